@@ -1,0 +1,5 @@
+"""`python -m bellmax`."""
+
+from bellmax.launch.main import main
+
+main()

@@ -1,0 +1,195 @@
+"""The one update behind every value-based agent."""
+
+import functools
+import logging
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from bellmax.agents.backups import Backup, Greedy
+from bellmax.agents.base import Agent, Learner, Update, Weights
+from bellmax.agents.exploration import ActionRule, EpsilonGreedy
+from bellmax.agents.heads import Evaluate, Head, Scalar, Target
+from bellmax.agents.regularizers import Conservative, Regularizer
+from bellmax.agents.risk import Neutral, Risk
+from bellmax.agents.targets import Hard, TargetNetwork
+from bellmax.errors import UserError
+from bellmax.losses.actions import hide_illegal, select
+from bellmax.networks import Scaler, ValueNetwork, unpack
+from bellmax.replay import Sampling, Uniform
+from bellmax.settings import setting
+from bellmax.spec import Spec
+from bellmax.structs import AnyArray, Batch
+
+_log = logging.getLogger("bellmax")
+
+
+class ValueAgent(Agent):
+    """Q-learning from a replay, put together from parts."""
+
+    head: Head = setting(Scalar(), "What the network predicts for each action.")
+    backup: Backup = setting(Greedy(), "How the next state's actions become a target.")
+    regularizer: Regularizer | None = setting(None, "A penalty on the action values.")
+    risk: Risk = setting(Neutral(), "How return distributions are scored.")
+    risk_in_target: bool = setting(True, "Risk also picks the target's action, not only acting's.")
+    target: TargetNetwork | None = setting(Hard(), "The target network; none allocates none.")
+    double: bool = setting(False, "The online network picks the target's action.")
+    dueling: bool = setting(False, "Separate streams for the value and the advantages.")
+    n_step: int = setting(1, "Rewards summed before the bootstrap.", at_least=1, at_most=10_000)
+    replay: Sampling = setting(Uniform(), "How experience is kept and drawn.")
+    explore: ActionRule = setting(EpsilonGreedy(), "How actions are chosen in training.")
+
+    def check(self) -> None:
+        risky, backup = not self.risk.is_neutral, self.backup.choice_name
+        if risky and not self.head.distributional:
+            raise UserError(
+                "Risk needs a return distribution, and a scalar head has none. "
+                "Use --agent=iqn or --agent=qrdqn."
+            )
+        if risky and self.risk_in_target and self.backup.soft:
+            raise UserError(
+                f"The {backup} backup's bonus holds for expected returns only, so risk cannot "
+                "pick its target. Add --agent.risk_in_target=false, or use --agent.backup=greedy."
+            )
+        if self.double and self.backup.has_reward_term:
+            raise UserError(
+                f"The {backup} backup takes its policy from the target network, so double "
+                "Q-learning cannot. Add --agent.double=false."
+            )
+        if self.target is None and self.double:
+            raise UserError(
+                "Double Q-learning needs a second network. "
+                "Add --agent.double=false, or use --agent.target=hard."
+            )
+        if self.target is None and self.backup.has_reward_term:
+            raise UserError(f"The {backup} backup needs a target network. Use --agent.target=hard.")
+
+    def bind(self, spec: Spec) -> "ValueLearner":
+        if isinstance(self.regularizer, Conservative) and not self.risk.is_neutral:
+            _log.warning(
+                "A strong CQL penalty lands mostly on the lowest quantiles, which distorts what "
+                "--agent.risk reads."
+            )
+        return ValueLearner(self, spec)
+
+
+class ValueState(NamedTuple):
+    """All that learning needs. `steps` is the run's step count at the last update."""
+
+    weights: Weights
+    target_params: Any
+    optimizer: optax.OptState
+    steps: Array
+
+
+class ValueLearner(Learner):
+    """The pure functions of a `ValueAgent`."""
+
+    agent: ValueAgent
+
+    def __init__(self, agent: ValueAgent, spec: Spec) -> None:
+        self.agent, self.spec = agent, spec
+        self.explore, self.sampling = agent.explore, agent.replay
+        self.network = ValueNetwork(
+            agent.torso, spec.num_actions, agent.head.outputs, agent.dueling
+        )
+
+    def init(self, key: Array) -> ValueState:
+        agent = self.agent
+        obs = jnp.zeros((1, *self.spec.obs_shape), self.spec.obs_dtype)
+        inputs = self._inputs(None, obs, agent.head.levels("prediction", 1, None))
+        params = self.network.init(key, *inputs)["params"]
+        return ValueState(
+            weights=Weights(params, Scaler.identity(self.spec) if agent.normalize else None),
+            target_params=jax.tree.map(jnp.copy, params) if agent.target else None,
+            optimizer=agent.optimizer.init(params),
+            steps=jnp.zeros((), jnp.int32),
+        )
+
+    def update(self, state: ValueState, batch: Batch, key: Array, steps: AnyArray) -> Update:
+        chex.assert_rank([batch.action, batch.reward, batch.discount], 1)
+        chex.assert_equal_shape_prefix(jax.tree.leaves(batch), 1)
+        agent, online = self.agent, state.weights
+        steps = jnp.asarray(steps, jnp.int32)
+        target_key, loss_key = jax.random.split(key)
+
+        target_params, slow = None, online
+        if agent.target:
+            target_params = agent.target.follow(
+                state.target_params, online.params, state.steps, steps
+            )
+            slow = online._replace(params=target_params)
+        target = self.target(online, slow, batch, target_key)
+
+        def loss(params: Any) -> tuple[Array, tuple[dict[str, Array], Array]]:
+            return self.loss(online._replace(params=params), batch, target, loss_key)
+
+        grads, (metrics, errors) = jax.grad(loss, has_aux=True)(online.params)
+        params, optimizer = agent.optimizer.step(online.params, grads, state.optimizer, steps)
+        state = ValueState(online._replace(params=params), target_params, optimizer, steps)
+        return Update(state, metrics, errors)
+
+    def target(self, online: Weights, slow: Weights, batch: Batch, key: Array) -> Target:
+        """What the batch's predictions are fitted to. `slow` is the target network."""
+        agent, size = self.agent, len(batch.action)
+        choice_key, level_key, reward_key = jax.random.split(key, 3)
+        risk = agent.risk if agent.risk_in_target else Neutral()
+        scores = self._scores(online if agent.double else slow, batch.next_obs, choice_key, risk)
+        policy, bonus = agent.backup.policy(scores, batch.next_mask)
+        offset = batch.reward + batch.discount * bonus
+        if agent.backup.has_reward_term:
+            scores = self._scores(slow, batch.obs, reward_key, risk)
+            offset += agent.backup.reward_term(scores, batch.action, batch.mask)
+        outputs = self._evaluate(slow, batch.next_obs)(agent.head.levels("target", size, level_key))
+        return Target(outputs, policy, offset, batch.discount)
+
+    def loss(
+        self, weights: Weights, batch: Batch, target: Target, key: Array
+    ) -> tuple[Array, tuple[dict[str, Array], Array]]:
+        """The batch's loss, with the metrics and each step's error."""
+        head, regularizer = self.agent.head, self.agent.regularizer
+        levels = head.levels("prediction", len(batch.action), key)
+        outputs = self._evaluate(weights, batch.obs)(levels)
+        loss, errors = head.loss(select(outputs, batch.action), levels, target)
+        chex.assert_equal_shape([loss, errors, batch.action])
+        q = head.mean(outputs)
+        metrics = {"q": select(q, batch.action).mean()}
+        if regularizer:
+            penalty = regularizer.penalty(q, batch.action, batch.mask)
+            metrics |= {"td_loss": loss.mean(), "penalty": penalty.mean()}
+            if regularizer.alpha:
+                loss += regularizer.alpha * penalty
+        total = (loss if batch.weight is None else batch.weight * loss).mean()
+        return total, (metrics | {"loss": total}, errors)
+
+    def act(self, weights: Weights, obs: Array, key: Array, *, mask: Array | None = None) -> Array:
+        level_key = jax.random.fold_in(key, 1)
+        scores = self._scores(weights, obs, level_key, self.agent.risk)
+        return self.agent.explore.choose(hide_illegal(scores, mask), key)
+
+    def scores(self, weights: Weights, obs: Array) -> Array:
+        return self._scores(weights, obs, None, self.agent.risk)
+
+    def q_values(self, weights: Weights, obs: Array) -> Array:
+        return self._scores(weights, obs, None, Neutral())
+
+    def quantiles(self, weights: Weights, obs: Array, levels: Array) -> Array:
+        levels = jnp.broadcast_to(levels, (len(obs), len(levels)))
+        return jnp.swapaxes(self.agent.head.quantiles(self._evaluate(weights, obs), levels), 1, 2)
+
+    def _scores(self, weights: Weights, obs: Array, key: Array | None, risk: Risk) -> Array:
+        levels = self.agent.head.levels("score", len(obs), key)
+        return self.agent.head.scores(self._evaluate(weights, obs), levels, risk)
+
+    def _evaluate(self, weights: Weights, obs: Array) -> Evaluate:
+        # Where two calls share weights and observations, XLA computes the common layers once.
+        apply = functools.partial(self.network.apply, {"params": weights.params})
+        return lambda levels: jnp.asarray(apply(*self._inputs(weights.scaler, obs, levels)))
+
+    def _inputs(self, scaler: Scaler | None, obs: Array, levels: Array | None) -> tuple[Any, ...]:
+        embedding = None if levels is None else self.agent.head.embed(levels)
+        return (*unpack(self.spec, obs, scaler), embedding)

@@ -1,0 +1,170 @@
+"""Atari games on ALE's C++ vector environment."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from bellmax import memory
+from bellmax.envs.base import Envs, MetricsFn, derive_seed, measure
+from bellmax.settings import Part, setting
+from bellmax.spec import Field, Spec
+from bellmax.structs import Transition
+
+# ALE cannot save a game with sticky actions, so a resume replays the actions since the last
+# seeded reset. Seeding reloads the ROM, which takes as long as 250 steps, so a game is seeded
+# afresh only at the first episode end after this many steps.
+RESEED_STEPS = 10_000
+_EMULATOR_BYTES = 2_000_000
+
+
+class Protocol(Part):
+    """The rules under which Atari is played. Scores under different rules are not comparable."""
+
+    sticky_chance: float = setting(
+        0.25, "Chance that a frame repeats the last action.", at_least=0, below=1
+    )
+    noop_max: int = setting(0, "A game starts with fewer random no-ops than this.", at_least=0)
+    life_loss_terminal: bool = setting(
+        False, "A lost life cuts the bootstrap. The game and its score go on."
+    )
+    full_action_space: bool = setting(False, "Offer all 18 actions, not only the game's own.")
+    frame_skip: int = setting(4, "Frames per step.", at_least=1)
+    frame_size: int = setting(84, "Height and width of a frame, in pixels.", at_least=16)
+    frame_stack: int = setting(4, "Frames in an observation.", at_least=1, at_most=128)
+    episode_frames: int = setting(108_000, "A game is cut after this many frames.", at_least=1)
+
+
+class Sticky(Protocol, name="sticky"):
+    """Sticky actions, with lives ignored (Machado et al., 2018)."""
+
+
+class NoopStarts(Protocol, name="noop"):
+    """A deterministic game after up to 30 no-ops, with lives as episodes (Mnih et al., 2015)."""
+
+    sticky_chance: float = 0.0
+    noop_max: int = 30
+    life_loss_terminal: bool = True
+
+
+class AtariEnvs(Envs):
+    """E copies of one game, with raw rewards. `game` is the ROM's name, such as `ms_pacman`."""
+
+    def __init__(
+        self,
+        game: str,
+        protocol: Protocol,
+        *,
+        seed: int,
+        num_envs: int,
+        metrics: MetricsFn | None = None,
+    ) -> None:
+        from ale_py import ALEInterface, LoggerMode
+        from ale_py.vector_env import AtariVectorEnv
+
+        memory.require({"--num_envs": num_envs * _EMULATOR_BYTES})
+        ALEInterface.setLoggerMode(LoggerMode.Error)
+        self._ale = AtariVectorEnv(
+            game,
+            num_envs,
+            autoreset_mode="SameStep",
+            repeat_action_probability=protocol.sticky_chance,
+            noop_max=protocol.noop_max,
+            full_action_space=protocol.full_action_space,
+            frameskip=protocol.frame_skip,
+            maxpool=protocol.frame_skip > 1,
+            img_height=protocol.frame_size,
+            img_width=protocol.frame_size,
+            stack_num=protocol.frame_stack,
+            max_num_frames_per_episode=protocol.episode_frames,
+            # ALE's own versions of these lose the raw score or the later lives.
+            reward_clipping=False,
+            episodic_life=False,
+            life_loss_info=False,
+            use_fire_reset=False,
+        )
+        shape = (protocol.frame_stack, protocol.frame_size, protocol.frame_size)
+        screen = Field(kind="image", shape=shape, dtype="uint8", scale=255.0, channels_first=True)
+        self.spec = Spec(
+            fields=(screen,),
+            action_sizes=(len(self._ale.ale.get_action_set()),),
+            frame_stack=protocol.frame_stack,
+        )
+        self.num_envs, self._seed, self._metrics = num_envs, seed, metrics
+        self._life_loss_terminal = protocol.life_loss_terminal
+        self._seedings = np.zeros(num_envs, int)
+        self._actions = [bytearray() for _ in range(num_envs)]
+        self._reseed(np.ones(num_envs, bool))
+
+    def _reseed(self, which: np.ndarray) -> None:
+        envs = np.flatnonzero(which).tolist()
+        seeds = np.array([derive_seed(self._seed, env, self._seedings[env]) for env in envs])
+        options = None if which.all() else {"reset_mask": which}
+        self.obs, info = self._ale.reset(seed=seeds, options=options)
+        self._lives = info["lives"]
+        for env in envs:
+            self._actions[env].clear()
+
+    def step(self, actions: np.ndarray) -> Transition:
+        obs, lives = self.obs, self._lives
+        reward, terminated, truncated, info = self._emulate(actions)
+        done = terminated | truncated
+        next_obs = self.obs
+        if self._life_loss_terminal:
+            terminated = terminated | (~done & (self._lives < lives))
+        if done.any():
+            next_obs = np.where(done[:, None, None, None], info.pop("final_obs"), next_obs)
+            stale = done & np.array([len(history) >= RESEED_STEPS for history in self._actions])
+            if stale.any():
+                self._seedings += stale
+                self._reseed(stale)
+        metrics = [
+            measure(self._metrics, next_obs[env], {key: value[env] for key, value in info.items()})
+            for env in range(self.num_envs)
+            if self._metrics
+        ]
+        reward = reward.astype(np.float64)
+        return Transition(
+            obs, actions, reward, next_obs, terminated, truncated, done, metrics=metrics
+        )
+
+    def _emulate(self, actions: np.ndarray) -> tuple[Any, Any, Any, dict[str, Any]]:
+        self.obs, reward, terminated, truncated, info = self._ale.step(actions.astype(np.int32))
+        self._lives = info["lives"]
+        for history, action in zip(self._actions, actions.tolist(), strict=True):
+            history.append(action)
+        return reward, terminated, truncated, info
+
+    def snapshot(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "seeding": int(self._seedings[env]),
+                "actions": np.array(self._actions[env], np.uint8),
+                "obs_crc": zlib.crc32(self.obs[env].tobytes()),
+            }
+            for env in range(self.num_envs)
+        ]
+
+    def restore(self, snapshots: Sequence[Mapping[str, Any]]) -> np.ndarray:
+        self._seedings = np.array([saved["seeding"] for saved in snapshots])
+        # The games can only step together, so each is seeded just in time to finish with the rest.
+        longest = max(len(saved["actions"]) for saved in snapshots)
+        starts = np.array([longest - len(saved["actions"]) for saved in snapshots])
+        actions = np.zeros((longest, self.num_envs), np.int32)
+        for env, saved in enumerate(snapshots):
+            actions[starts[env] :, env] = saved["actions"]
+        for time in range(longest + 1):
+            if time in starts:
+                self._reseed(starts == time)
+            if time < longest:
+                self._emulate(actions[time])
+        pairs = zip(self.snapshot(), snapshots, strict=True)
+        differs = np.array([now["obs_crc"] != saved["obs_crc"] for now, saved in pairs])
+        if differs.any():
+            self._seedings += differs
+            self._reseed(differs)
+        return differs
+
+    def close(self) -> None:
+        self._ale.close()

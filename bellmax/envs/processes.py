@@ -1,0 +1,194 @@
+"""Gymnasium environments spread over worker processes.
+
+Workers are fresh interpreters on pipes. Unlike `multiprocessing`, that neither forks a running
+JAX nor imports the user's script again. Messages are pickled; they never leave these pipes.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+import gymnasium
+import numpy as np
+
+from bellmax import memory
+from bellmax.envs.base import Envs, MetricsFn
+from bellmax.envs.serial import SerialEnvs
+from bellmax.errors import RunError, UserError, describe
+from bellmax.spec import Spec
+from bellmax.structs import Transition
+
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; import bellmax.envs.processes as p; p.serve()"
+
+
+class _Worker:
+    """The parent's end of one process."""
+
+    def __init__(self, indices: range) -> None:
+        self.indices = indices
+        self.part = slice(indices.start, indices.stop)
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", _BOOT, *sys.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for the parent, which saves first.
+        )
+
+    def send(self, message: bytes) -> None:
+        assert self.process.stdin
+        with contextlib.suppress(BrokenPipeError):  # `receive` reports the death.
+            self.process.stdin.write(message)
+            self.process.stdin.flush()
+
+    def receive(self) -> Any:
+        assert self.process.stdout
+        try:
+            reply = pickle.load(self.process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            self.stop()
+            code = self.process.returncode
+            how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+            raise RunError(f"The worker of environment {self.indices.start} {how}.") from None
+        if isinstance(reply, Exception):
+            raise reply
+        result, self.obs, self.mask = reply
+        return result
+
+    def hang_up(self) -> None:
+        for pipe in (self.process.stdin, self.process.stdout):
+            with contextlib.suppress(OSError):
+                assert pipe
+                pipe.close()
+
+    def stop(self) -> None:
+        self.hang_up()
+        try:
+            self.process.wait(timeout=3)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+
+class ProcessEnvs(Envs):
+    """The same environments, step for step, as `SerialEnvs` gives."""
+
+    def __init__(
+        self,
+        make: Callable[[], gymnasium.Env],
+        spec: Spec,
+        *,
+        seed: int,
+        num_envs: int,
+        processes: int,
+        metrics: MetricsFn | None = None,
+    ) -> None:
+        self.spec, self.num_envs = spec, num_envs
+        self._workers: list[_Worker] = []
+        try:
+            recipe = cloudpickle.dumps((make, spec, seed, metrics))
+        except Exception as error:
+            raise UserError(
+                f"The environment cannot be sent to a worker ({describe(error)}). Build it in a "
+                "module of its own, or use --processes=0."
+            ) from error
+        try:
+            for number in range(processes):
+                indices = range(
+                    number * num_envs // processes, (number + 1) * num_envs // processes
+                )
+                worker = _Worker(indices)
+                self._workers.append(worker)
+                worker.send(pickle.dumps((recipe, indices)))
+                if number == 0:
+                    worker.receive()
+                    each = memory.resident_bytes(worker.process.pid)
+                    memory.require({"--processes or --num_envs": each * (processes - 1)})
+            for worker in self._workers[1:]:
+                worker.receive()
+        except BaseException:
+            self.close()
+            raise
+        self._gather()
+
+    def _call(self, method: str, *arguments: Any) -> list[Any]:
+        """Calls a method in every worker, each with its part of the arguments."""
+        for worker in self._workers:
+            worker.send(pickle.dumps((method, [argument[worker.part] for argument in arguments])))
+        results = [worker.receive() for worker in self._workers]
+        self._gather()
+        return results
+
+    def _gather(self) -> None:
+        self.obs = np.concatenate([worker.obs for worker in self._workers])
+        if self.spec.masked:
+            self.mask = np.concatenate([worker.mask for worker in self._workers])
+
+    def step(self, actions: np.ndarray) -> Transition:
+        obs = self.obs
+        *columns, metrics = zip(*self._call("step", actions), strict=True)
+        joined: list[Any] = [None if c[0] is None else np.concatenate(c) for c in columns]
+        return Transition(*joined)._replace(obs=obs, metrics=[m for part in metrics for m in part])
+
+    def snapshot(self) -> list[dict[str, Any]]:
+        return [snapshot for part in self._call("snapshot") for snapshot in part]
+
+    def restore(self, snapshots: Sequence[Mapping[str, Any]]) -> np.ndarray:
+        return np.concatenate(self._call("restore", snapshots))
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.hang_up()
+        while self._workers:
+            self._workers.pop().stop()
+
+
+def serve() -> None:
+    """A worker's life: answers the parent until it hangs up or dies."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What an environment prints must not mix with the replies.
+    # A scheduler signals every process of a job, and the parent needs its workers to save.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.signal(signal.SIGINT, lambda *_: None)
+    threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
+    if hasattr(os, "register_at_fork"):  # A child that kept the pipe open would hide our death.
+        os.register_at_fork(after_in_child=lambda: os.dup2(2, replies.fileno()))
+
+    def reply(message: Any) -> None:
+        pickle.dump(message, replies, pickle.HIGHEST_PROTOCOL)
+        replies.flush()
+
+    with contextlib.suppress(EOFError, BrokenPipeError), replies:
+        recipe, indices = pickle.load(requests)
+        try:
+            make, spec, seed, metrics = pickle.loads(recipe)
+            with SerialEnvs(make, spec, seed=seed, indices=indices, metrics=metrics) as envs:
+                result = None
+                while True:
+                    reply((result, envs.obs, envs.mask))
+                    method, arguments = pickle.load(requests)
+                    result = getattr(envs, method)(*arguments)
+                    if isinstance(result, Transition):
+                        result = result._replace(obs=None)  # The parent has it.
+        except (RunError, UserError) as error:
+            reply(error)
+        except (EOFError, BrokenPipeError):
+            raise
+        except Exception as error:
+            reply(
+                RunError(f"The worker of environment {indices.start} failed ({describe(error)}).")
+            )
+
+
+def _follow_parent(parent: int) -> None:
+    """Ends a worker whose parent was killed, even while its environment is stuck in a step."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)

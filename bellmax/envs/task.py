@@ -1,0 +1,173 @@
+"""From a name or a factory to running environments."""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from bellmax.envs.atari import AtariEnvs, Protocol, Sticky
+from bellmax.envs.base import Envs, MetricsFn
+from bellmax.envs.processes import ProcessEnvs
+from bellmax.envs.serial import SerialEnvs
+from bellmax.envs.spaces import spec_of
+from bellmax.errors import UserError, describe, suggest
+from bellmax.settings import Ref
+from bellmax.settings.values import import_module
+from bellmax.spec import Spec
+
+
+def is_atari(name: str) -> bool:
+    return name.removeprefix("ale_py:").startswith("ALE/")
+
+
+class Task:
+    """An environment that has been looked up and can be opened any number of times.
+
+    Args:
+      env: a Gymnasium id, `module:Id`, `module:factory`, or a function that builds one.
+      args: keyword arguments for `gymnasium.make` or the factory.
+      protocol: the rules for an `ALE/` game; sticky actions by default.
+      max_episode_steps: a time limit, in place of the environment's own.
+    """
+
+    def __init__(
+        self,
+        env: str | Ref | Callable[..., gymnasium.Env],
+        *,
+        args: Mapping[str, Any] | None = None,
+        protocol: Protocol | None = None,
+        max_episode_steps: int | None = None,
+    ) -> None:
+        ref = env if isinstance(env, Ref) else Ref(env) if isinstance(env, str) else Ref.to(env)
+        self.name = ref.name
+        self._source = _look_up(ref)
+        self._game = None
+        if is_atari(self.name):
+            if args or max_episode_steps:
+                raise UserError(
+                    "Atari games take no --env_args or --max_episode_steps. Use the --protocol "
+                    "settings, such as --protocol.episode_frames."
+                )
+            self._game = self._source.kwargs["game"]
+        elif protocol:
+            raise UserError(f"--protocol is for ALE/ games, and {self.name} is not one. Remove it.")
+        self._protocol = protocol or Sticky()
+        self._make = functools.partial(
+            _make, self.name, self._source, args or {}, max_episode_steps
+        )
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        """The observations and actions, found by trying one copy."""
+        if self._game:
+            with self.open() as envs:
+                return envs.spec
+        with contextlib.closing(self._make()) as env:
+            return spec_of(env.observation_space, env.action_space, masked=_has_masks(env))
+
+    def open(
+        self,
+        *,
+        num_envs: int = 1,
+        seed: int = 0,
+        processes: int = 0,
+        metrics: MetricsFn | None = None,
+        cap_steps: int | None = None,
+    ) -> Envs:
+        """Starts `num_envs` copies, in this process or spread over `processes` workers.
+
+        `cap_steps` cuts any episode that the task's own limit lets run longer.
+        """
+        common: dict[str, Any] = {"seed": seed, "metrics": metrics}
+        if self._game:
+            if processes:
+                raise UserError("Atari games run on ALE's own threads. Remove --processes.")
+            protocol = self._protocol
+            if cap_steps:
+                frames = min(protocol.episode_frames, cap_steps * protocol.frame_skip)
+                protocol = dataclasses.replace(protocol, episode_frames=frames)
+            return AtariEnvs(self._game, protocol, num_envs=num_envs, **common)
+        if processes > num_envs:
+            raise UserError(
+                f"--processes={processes} is more than the {num_envs} environment(s) to run. "
+                "Lower it, or raise --num_envs."
+            )
+        make = functools.partial(self._make, cap=cap_steps)
+        if processes:
+            return ProcessEnvs(make, self.spec, num_envs=num_envs, processes=processes, **common)
+        return SerialEnvs(make, self.spec, indices=range(num_envs), **common)
+
+
+def make(
+    env: str | Callable[..., gymnasium.Env], *, num_envs: int = 1, seed: int = 0, processes: int = 0
+) -> Envs:
+    """Starts environments with their usual settings. `Task` offers the rest."""
+    return Task(env).open(num_envs=num_envs, seed=seed, processes=processes)
+
+
+def _look_up(ref: Ref) -> Any:
+    """A Gymnasium registration, or a factory."""
+    module, _, name = ref.name.rpartition(":")
+    if ref.target is None:
+        if module and "<" not in name:
+            import_module(module)
+        elif name not in gymnasium.registry:
+            import_module("ale_py")  # Registers the games.
+        if name in gymnasium.registry:
+            return gymnasium.registry[name]
+        if not module or "-" in name or "/" in name:
+            hint = suggest(name, _current_ids()) or "Give a Gymnasium id, or module:Id."
+            raise UserError(f"There is no environment {name!r}. {hint}")
+    if not callable(factory := ref.get()):
+        raise UserError(
+            f"The environment must be an id or a function that builds one, not a "
+            f"{type(factory).__name__}: training and evaluation each need their own copies."
+        )
+    return factory
+
+
+def _current_ids() -> list[str]:
+    """The newest version of each id, with Atari under its `ALE/` names only."""
+    newest = {}
+    for spec in sorted(gymnasium.registry.values(), key=lambda spec: spec.version or 0):
+        if is_atari(spec.id) or "ale_py" not in str(spec.entry_point):
+            newest[spec.namespace, spec.name] = spec.id
+    return list(newest.values())
+
+
+def _make(
+    name: str, source: Any, args: Mapping[str, Any], limit: int | None, *, cap: int | None = None
+) -> gymnasium.Env:
+    try:
+        if isinstance(source, EnvSpec):
+            env = gymnasium.make(source, max_episode_steps=limit, disable_env_checker=True, **args)
+            limit = None
+        else:
+            env = source(**args)
+    except gymnasium.error.DependencyNotInstalled as error:
+        cure = "pip install 'gymnasium[box2d]'" if "Box2D" in str(error) else str(error)
+        raise UserError(f"{name} needs a package that is not installed: {cure}") from error
+    except Exception as error:
+        cure = " Check --env_args." if args else ""
+        raise UserError(f"{name} could not be built ({describe(error)}).{cure}") from error
+    if not isinstance(env, gymnasium.Env):
+        raise UserError(f"{name} must return a gymnasium.Env, not a {type(env).__name__}.")
+    for steps in filter(None, (limit, cap)):
+        env = gymnasium.wrappers.TimeLimit(env, steps)
+    return env
+
+
+def _has_masks(env: gymnasium.Env) -> bool:
+    """Whether a mask comes with a reset or, failing that, with the first step."""
+    # A crash here happens again in the real copies, which report it.
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        if "action_mask" in env.reset(seed=0)[1]:
+            return True
+        env.action_space.seed(0)
+        return "action_mask" in env.step(env.action_space.sample())[4]
+    return False

@@ -1,0 +1,116 @@
+"""One absl flag for each setting.
+
+Which flags exist depends on the parts chosen, so a command defines those that it knows, parses,
+and defines more until no new ones appear. Values stay text here: the settings classes convert
+and check them, the same for flags as for Python.
+"""
+
+import dataclasses
+import difflib
+import shutil
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from absl import flags
+
+from bellmax.errors import UserError
+from bellmax.launch import flagfile
+from bellmax.settings.base import FieldInfo
+from bellmax.settings.tree import Entry, unknown_setting
+from bellmax.settings.values import to_text
+
+
+def option(name: str, default: Any, help: str) -> Entry:
+    """A flag of a command that is no setting of a run."""
+    kind = bool if isinstance(default, bool) else str
+    return Entry(name, FieldInfo(kind, default, {"help": help}, object), default)
+
+
+class CommandLine:
+    """The arguments of one command.
+
+    Attributes:
+      given: the flags that were found, by name, with their text.
+      wants_help: whether `--help` is among them.
+    """
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        self._arguments = list(flagfile.expand(arguments))
+        self.wants_help = bool({"--help", "-h", "--helpfull"} & set(self._arguments))
+        self.given: dict[str, Any] = {}
+        self._entries: dict[str, Entry] = {}
+        self._rest: list[str] = []
+
+    def define(self, entries: Iterable[Entry]) -> None:
+        """Adds flags, and parses the arguments again."""
+        self._entries |= {entry.name: entry for entry in entries}
+        values = flags.FlagValues()
+        for entry in self._entries.values():
+            parser, serializer = flags.ArgumentParser[str](), flags.ArgumentSerializer[str]()
+            boolean = entry.field.kind is bool
+            flag = flags.Flag(parser, serializer, entry.name, None, _help(entry), boolean=boolean)
+            flags.DEFINE_flag(flag, values, module_name=__name__)
+        try:
+            self._rest = values(["bellmax", *self._arguments], known_only=True)[1:]
+        except (flags.Error, ValueError) as error:
+            raise UserError(f"{str(error).rstrip('.')}. Write flags as --name=value.") from error
+        self.given = {name: values[name].value for name in self._entries if values[name].present}
+
+    def define_tree(self, entries_for: Callable[[Mapping[str, Any]], Iterable[Entry]]) -> None:
+        """Defines the flags of a tree of settings, following each selector that is given."""
+        fixed, chosen = dict(self._entries), None
+        while chosen != (chosen := self._selectors()):
+            self._entries = dict(fixed)
+            self.define(entries_for(chosen))
+
+    def _selectors(self) -> dict[str, Any]:
+        return {name: text for name, text in self.given.items() if self._entries[name].field.family}
+
+    @property
+    def positional(self) -> list[str]:
+        return [argument for argument in self._rest if not argument.startswith("-")]
+
+    def refuse_the_rest(self, *, positional: int = 0) -> None:
+        """Raises for any unknown flag, and for more than `positional` other arguments."""
+        for argument in self._rest:
+            if argument.startswith("-") and argument not in ("--help", "-h", "--helpfull"):
+                raise unknown_setting(argument.lstrip("-").partition("=")[0], self._entries)
+        if extra := self.positional[positional:]:
+            raise UserError(f"Unexpected argument {extra[0]!r}. Write flags as --name=value.")
+
+    def refuse_misspelt(self, names: Iterable[str]) -> None:
+        """Raises for an unknown flag that is close to one of `names`."""
+        for argument in self._rest:
+            name = argument.lstrip("-").partition("=")[0]
+            near = difflib.get_close_matches(name.lower(), list(names), cutoff=0.42)
+            if near and argument.startswith("-") and "." not in name and name != "help":
+                raise UserError(f"There is no setting --{name}. Did you mean --{near[0]}?")
+
+    def take(self, name: str) -> Any:
+        """Removes a command's own option from `given`, and gives its value."""
+        entry = self._entries[name]
+        return (
+            entry.field.convert(name, self.given.pop(name)) if name in self.given else entry.value
+        )
+
+    def print_help(self, usage: str, shown: Mapping[str, Any] | None = None) -> None:
+        """Lists the flags with their values: the `shown` ones, or else their defaults."""
+        print(textwrap.dedent(usage).strip(), end="\n\n")
+        width = min(shutil.get_terminal_size().columns, 100)
+        for name, entry in self._entries.items():
+            value = (shown or {}).get(name, entry.value)
+            print(f"  --{name}={'' if value is dataclasses.MISSING else to_text(value)}")
+            print(
+                textwrap.fill(
+                    _help(entry), width, initial_indent=" " * 6, subsequent_indent=" " * 6
+                )
+            )
+
+
+def _help(entry: Entry) -> str:
+    text = entry.field.metadata.get("help", f"A setting of {entry.field.owner.__name__}.")
+    if family := entry.field.family:
+        optional = ["none"] if entry.field.optional else []
+        return f"{text} One of {', '.join([*family.choices, *optional])} or module:Name."
+    return f"{text} One of {', '.join(entry.field.words)}." if entry.field.words else text

@@ -1,0 +1,71 @@
+"""The `bellmax` command."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from bellmax._version import __version__
+from bellmax.errors import RunError, UserError, suggest
+
+# Each command's module, and what it does.
+_COMMANDS = {
+    "train": ("train", "Train an agent, or continue the run in --out."),
+    "eval": ("evaluate", "Play episodes with a trained policy."),
+    "list": ("catalog", "Show the agents and presets."),
+}
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs a command line, and gives its exit status."""
+    notices, log = _Notices(), logging.getLogger("bellmax")
+    log.addHandler(notices)
+    log.propagate = False
+    try:
+        _dispatch(arguments)
+        sys.stdout.flush()
+    except (UserError, RunError) as error:
+        if os.environ.get("BELLMAX_TRACEBACK"):
+            raise
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt as interrupt:
+        print(str(interrupt) or "Stopped. Any earlier checkpoint is intact.", file=sys.stderr)
+        return 128 + getattr(interrupt, "signal_number", signal.SIGINT)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    finally:
+        log.removeHandler(notices)
+        log.propagate = True
+    return 0
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    name, *rest = arguments or ["help"]
+    if name in ("help", "--help", "-h"):
+        if rest:
+            return _dispatch([rest[0], "--help"])
+        print("Usage: bellmax COMMAND [--flag=value ...]\n")
+        for command, (_, summary) in _COMMANDS.items():
+            print(f"  {command:<7}{summary}")
+        print("\nStart with: bellmax train --agent=iqn --env=CartPole-v1")
+        print("Add --help to a command for its flags.")
+    elif name == "--version":
+        print(f"bellmax {__version__}")
+    elif name.startswith("-"):
+        raise UserError(f"Give a command before the flags, as in: bellmax train {name}")
+    elif name not in _COMMANDS:
+        raise UserError(f"There is no command {name!r}. {suggest(name, _COMMANDS)}")
+    else:
+        importlib.import_module(f"bellmax.launch.{_COMMANDS[name][0]}").main(rest)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"Note: {record.getMessage()}", file=sys.stderr)

@@ -1,0 +1,71 @@
+"""`bellmax train`."""
+
+import json
+from collections.abc import Sequence
+
+from bellmax import api, presets
+from bellmax.launch.flags import CommandLine, option
+from bellmax.settings import flatten
+from bellmax.settings.base import fields
+from bellmax.settings.tree import Entry, walk
+from bellmax.training import Config
+
+DEVICE = option("device", "auto", "Where the network runs: auto, cpu, gpu, gpu:1 or tpu.")
+JSON = option("json", False, "Print the result as JSON.")
+
+_USAGE = """
+    Usage: bellmax train --agent=NAME --env=ID [--out=FOLDER] [--flag=value ...]
+
+    Trains an agent. The same command with the same --out continues the run.
+    The flags below are those of {agent} on {env}, with the values that it would use.
+    Add --agent, --env or a part such as --agent.risk=cvar to see theirs.
+"""
+_OPTIONS = (
+    option("out", None, "The run folder; none makes a new one under runs/."),
+    option("preset", None, "A preset from `bellmax list`; none takes the usual one."),
+    option("epsilon", None, "A constant epsilon, in place of the schedule."),
+    option("flagfile", None, "A file of more flags, one per line. Later flags win."),
+    DEVICE,
+    option("progress", True, "Report progress on standard error."),
+    JSON,
+)
+
+
+def main(arguments: Sequence[str]) -> None:
+    line = CommandLine(arguments)
+    top = [Entry(name, field, field.default) for name, field in fields(Config).items()]
+    line.define([*top[:2], *_OPTIONS, *top[2:]])
+    example = {"agent": "dqn", "env": "CartPole-v1"}
+    if "preset" in line.given:
+        del example["agent"]
+    if missing := {name: value for name, value in example.items() if name not in line.given}:
+        # A misspelt --agent or --env is better news than a missing one.
+        line.refuse_misspelt(missing)
+    assumed = missing if line.wants_help else {}
+    base = presets.base_config(assumed | line.given)
+    line.define_tree(lambda chosen: walk(base, chosen))
+    line.refuse_the_rest()
+    out, device, progress, as_json = map(line.take, ("out", "device", "progress", "json"))
+    if line.wants_help:
+        shown = flatten(presets.configure(assumed | line.given))
+        line.print_help(_USAGE.format(agent=shown["agent"], env=shown["env"]), shown)
+        return
+
+    run = api.train(out=out, settings=line.given, device=device, progress=progress)
+    summary = run.summary
+    if as_json:
+        print(json.dumps({"out": str(run.path), **summary}))
+        return
+    print(
+        f"{run.path}: {summary['steps']:,} steps and {summary['updates']:,} updates "
+        f"in {summary['seconds']:.0f} s"
+    )
+    if summary["evaluation"]:
+        print(describe_returns(summary["evaluation"]))
+
+
+def describe_returns(result: dict) -> str:
+    return (
+        f"Mean return {result['mean_return']:.2f} (standard deviation {result['std_return']:.2f}) "
+        f"over {len(result['returns'])} evaluation episode(s)"
+    )

@@ -1,0 +1,38 @@
+"""Helpers over the action axis."""
+
+import chex
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+
+def legal_actions(q: Array, mask: ArrayLike | None) -> Array:
+    """`mask` as booleans of `q`'s shape. A row that allows nothing, as at the end, allows all."""
+    if mask is None:
+        return jnp.ones(q.shape, bool)
+    legal = jnp.asarray(mask, bool)
+    chex.assert_equal_shape_suffix([q, legal], 1)
+    return jnp.broadcast_to(legal | ~legal.any(axis=-1, keepdims=True), q.shape)
+
+
+def hide_illegal(q: Array, mask: ArrayLike | None) -> Array:
+    """`q` with minus infinity for illegal actions."""
+    return q if mask is None else jnp.where(legal_actions(q, mask), q, -jnp.inf)
+
+
+def select(values: Array, action: ArrayLike) -> Array:
+    """Each row's entry for its action: [..., A, *rest] and [...] give [..., *rest].
+
+    Written as a masked sum, whose gradient is far cheaper than a gather's.
+    """
+    action = jnp.asarray(action)
+    chex.assert_type(action, int)
+    chex.assert_equal_shape_prefix([values, action], action.ndim)
+    chosen = action[..., None] == jnp.arange(values.shape[action.ndim])
+    chosen = chosen.reshape(chosen.shape + (1,) * (values.ndim - chosen.ndim))
+    return jnp.where(chosen, values, 0).sum(axis=action.ndim)
+
+
+def as_float(x: ArrayLike) -> Array:
+    x = jnp.asarray(x)
+    return x.astype(jnp.result_type(x, float))

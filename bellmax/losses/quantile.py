@@ -1,0 +1,121 @@
+"""Quantile regression, and IQN's embedding of quantile levels."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from bellmax.losses.actions import as_float
+
+_BLOCK = 20  # Targets per pass over the predictions; the quickest of 4 to 40 on a CPU.
+
+
+def quantile_levels(count: int) -> Array:
+    """The midpoints (i + 0.5) / count."""
+    return (jnp.arange(count) + 0.5) / count
+
+
+def cosine_embedding(levels: ArrayLike, size: int = 64, *, first: int = 1) -> Array:
+    """cos(pi i tau) for i = first, ..., first + size - 1: [...] gives [..., size].
+
+    From Dabney et al. (2018), "Implicit Quantile Networks".
+    """
+    return jnp.cos(jnp.pi * jnp.arange(first, first + size) * as_float(levels)[..., None])
+
+
+def quantile_huber(
+    quantiles: ArrayLike,
+    targets: ArrayLike,
+    levels: ArrayLike | None = None,
+    *,
+    kappa: float = 1.0,
+) -> Array:
+    """sum_i mean_j |tau_i - 1[u_ij < 0]| Huber(u_ij) / kappa, with u_ij = target_j - quantile_i.
+
+    Only `quantiles` gets a gradient. The minimiser is the true quantile only as kappa nears 0
+    (Dabney et al., 2018, "Distributional Reinforcement Learning with Quantile Regression").
+
+    Args:
+      quantiles: predictions, [..., N].
+      targets: equally likely outcomes, [..., N'].
+      levels: the predictions' levels, [N] or [..., N]; by default the N midpoints.
+      kappa: the Huber threshold, a Python number. At 0, |u| takes the place of Huber / kappa.
+
+    Returns:
+      The loss, [...].
+    """
+    if kappa < 0:
+        raise ValueError(f"kappa must be at least 0, not {kappa}.")
+    quantiles, targets = as_float(quantiles), as_float(targets)
+    chex.assert_shape(targets, (*quantiles.shape[:-1], None))
+    levels = quantile_levels(quantiles.shape[-1]) if levels is None else as_float(levels)
+    chex.assert_equal_shape_suffix([quantiles, levels], levels.ndim)
+    dtype = jnp.result_type(quantiles, targets, jnp.float32)
+    return _loss(quantiles.astype(dtype), targets.astype(dtype), levels.astype(dtype), kappa)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _loss(quantiles: Array, targets: Array, levels: Array, kappa: float) -> Array:
+    return _loss_and_gradient(quantiles, targets, levels, kappa)[0]
+
+
+@_loss.defjvp
+def _loss_jvp(kappa: float, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    quantiles, targets, levels = primals
+    loss, gradient = _loss_and_gradient(quantiles, targets, levels, kappa)
+    return loss, (gradient * tangents[0]).sum(axis=-1)
+
+
+def _loss_and_gradient(
+    quantiles: Array, targets: Array, levels: Array, kappa: float
+) -> tuple[Array, Array]:
+    loss, pull = jax.lax.platform_dependent(
+        quantiles,
+        jax.lax.stop_gradient(targets),
+        levels,
+        cpu=functools.partial(_sums_in_blocks, kappa=kappa),
+        default=functools.partial(_sums_at_once, kappa=kappa),
+    )
+    scale = 1 / (targets.shape[-1] * (kappa or 1))
+    return scale * loss.sum(axis=-1), -scale * pull
+
+
+def _terms(error: Array, levels: Array, kappa: float) -> tuple[Array, Array]:
+    """A pair's loss and its derivative in the error, both times kappa."""
+    clipped = jnp.clip(error, -kappa, kappa) if kappa else jnp.sign(error)
+    pull = jnp.where(error < 0, 1 - levels, levels) * clipped
+    return pull * (error - clipped / 2 if kappa else error), pull
+
+
+def _sums_at_once(
+    quantiles: Array, targets: Array, levels: Array, kappa: float
+) -> tuple[Array, Array]:
+    loss, pull = _terms(targets[..., None, :] - quantiles[..., None], levels[..., None], kappa)
+    return loss.sum(axis=-1), pull.sum(axis=-1)
+
+
+def _sums_in_blocks(
+    quantiles: Array, targets: Array, levels: Array, kappa: float
+) -> tuple[Array, Array]:
+    """The same sums without the [..., N, N'] array, which XLA would write out on a CPU.
+
+    The two sums travel as one complex number, because a CPU kernel has a single output.
+    """
+
+    def add(sums: Array, block: Array) -> tuple[Array, None]:
+        loss, pull = sums.real, sums.imag
+        for target in block:
+            more_loss, more_pull = _terms(target - quantiles, levels, kappa)
+            loss, pull = loss + more_loss, pull + more_pull
+        return jax.lax.complex(loss, pull), None
+
+    columns = jnp.moveaxis(targets, -1, 0)[..., None]
+    rest = len(columns) % _BLOCK
+    zeros = jnp.zeros_like(quantiles)
+    sums, _ = add(jax.lax.complex(zeros, zeros), columns[:rest])
+    if len(columns) > rest:
+        sums, _ = jax.lax.scan(add, sums, columns[rest:].reshape(-1, _BLOCK, *columns.shape[1:]))
+    return sums.real, sums.imag

@@ -1,0 +1,66 @@
+"""Refusing what cannot fit in memory before it is allocated."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import psutil
+
+from bellmax.errors import UserError
+
+# The files that hold the limit and the usage, and the key of the cache that can be reclaimed.
+_CGROUP_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
+_CGROUP_V1 = (
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    ("total_inactive_file", "total_active_file"),
+)
+
+
+def available_bytes() -> int:
+    """What this process can still allocate, under the machine's, container's and shell's limits."""
+    room = [psutil.virtual_memory().available, *container_room()]
+    if hasattr(psutil, "RLIMIT_AS"):
+        process = psutil.Process()
+        limit, _ = process.rlimit(psutil.RLIMIT_AS)
+        if limit != psutil.RLIM_INFINITY:
+            room.append(limit - process.memory_info().vms)
+    return max(0, min(room))
+
+
+def container_room(root: Path = Path("/")) -> Iterator[int]:
+    """The bytes left under each control group that this process is in."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in memberships:
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        limit_file, usage_file, cache_keys = _CGROUP_V1 if controllers else _CGROUP_V2
+        mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
+        group = Path(path.lstrip("/"))
+        for folder in (mount / level for level in (group, *group.parents)):
+            with contextlib.suppress(OSError, ValueError):  # No such group, or a limit of "max".
+                limit = int((folder / limit_file).read_text())
+                usage = int((folder / usage_file).read_text())
+                stats = (row.split() for row in (folder / "memory.stat").read_text().splitlines())
+                yield limit - usage + sum(int(size) for key, size in stats if key in cache_keys)
+
+
+def require(needs: Mapping[str, float], *, available: int | None = None) -> None:
+    """Raises unless all of `needs`, bytes by the flags that set them, fit together."""
+    available = available_bytes() if available is None else available
+    total = sum(needs.values())
+    if total > available:
+        flags = max(needs, key=lambda name: needs[name])
+        raise UserError(
+            f"This run needs {total / 1e9:,.1f} GB of memory and {available / 1e9:,.1f} GB is "
+            f"available. Lower {flags}, which accounts for {needs[flags] / 1e9:,.1f} GB."
+        )
+
+
+def resident_bytes(pid: int | None = None) -> int:
+    """The memory that a process, by default this one, holds now."""
+    return int(psutil.Process(pid).memory_info().rss)

@@ -1,0 +1,54 @@
+"""The network of the value-based agents."""
+
+from collections.abc import Sequence
+
+import chex
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from bellmax.networks.torsos import Torso, kernel_init
+
+
+class ValueNetwork(nn.Module):
+    """N numbers for each action: one value, N fixed quantiles, or quantiles at N given levels.
+
+    Attributes:
+      torso: the hidden layers.
+      num_actions: A.
+      outputs: N, when no levels are given.
+      dueling: split the last hidden layer into a value and an advantage stream
+        (Wang et al., 2016).
+    """
+
+    torso: Torso
+    num_actions: int
+    outputs: int = 1
+    dueling: bool = False
+
+    @nn.compact
+    def __call__(
+        self, images: Sequence[Array], vector: Array, embedding: Array | None = None
+    ) -> Array:
+        """[B, A, N] from unpacked observations and, for IQN, embedded levels, [B, N, C]."""
+        sizes = self.torso.sizes
+        # IQN's levels and the two streams enter before the last hidden layer, unless that would
+        # put them straight onto the raw features.
+        split = len(sizes) - 1 if images or len(sizes) > 1 else len(sizes)
+        x = self.torso.dense(self.torso.encode(images, vector), sizes[:split])
+        if embedding is not None:
+            chex.assert_shape(embedding, (len(x), None, None))
+            gate = nn.Dense(x.shape[-1], kernel_init=kernel_init, name="levels")(embedding)
+            x = x[:, None] * nn.relu(gate)
+
+        def stream(width: int, name: str) -> Array:
+            layer = nn.Dense(width * self.outputs, kernel_init=kernel_init, name=name)
+            out = layer(self.torso.dense(x, sizes[split:]))
+            if embedding is None:
+                return out.reshape(len(x), width, self.outputs)
+            return jnp.swapaxes(out, 1, 2)
+
+        z = stream(self.num_actions, "actions")
+        if self.dueling:
+            z += stream(1, "value") - z.mean(axis=1, keepdims=True)
+        return z

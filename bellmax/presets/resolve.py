@@ -1,0 +1,100 @@
+"""From what a user gave to a whole Config: class defaults, then the preset, then their settings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from bellmax.envs import Task
+from bellmax.envs.task import is_atari
+from bellmax.errors import UserError, suggest
+from bellmax.presets.table import KINDS, PRESETS, Preset
+from bellmax.settings import override
+from bellmax.settings.base import fields
+from bellmax.training import Config
+
+_SCHEDULE = "agent.explore.schedule"
+
+
+def configure(given: Mapping[str, Any]) -> Config:
+    """The Config for settings by dotted name. `preset` and `epsilon` may be among them."""
+    base = base_config(given)
+    changes = {name: value for name, value in given.items() if name not in ("preset", "agent")}
+    if "epsilon" in changes:
+        changes |= _constant_epsilon(changes.pop("epsilon"), changes)
+    if _field("episodes", given) and "steps" not in changes:
+        changes = {"steps": None, "schedule_steps": base.steps} | changes
+    return override(base, changes)
+
+
+def base_config(given: Mapping[str, Any]) -> Config:
+    """The Config before the user's own settings: the agent and environment, with their preset."""
+    preset = None
+    if (name := given.get("preset")) is not None:
+        if name not in PRESETS:
+            raise UserError(f"There is no preset {name!r}. {suggest(name, PRESETS)}".strip())
+        preset = PRESETS[name]
+    agent = given.get("agent") or (preset and preset.agent)
+    env = given.get("env") or (preset and preset.env)
+    if not agent:
+        raise UserError("Choose an agent, such as --agent=dqn. `bellmax list` shows them all.")
+    if not env:
+        raise UserError("Choose an environment, such as --env=CartPole-v1.")
+    config = Config(agent=agent, env=env)
+    if preset and preset.agent != _named_ancestor(config):
+        raise UserError(
+            f"The preset {name} is for {preset.agent}, not {config.agent.choice_name}. "
+            "Remove --agent or --preset."
+        )
+    preset = preset or _usual_preset(config, given)
+    settings = dict(preset.settings)
+    if not isinstance(agent, str | type) or config.agent.choice_name != preset.agent:
+        settings = _without_agent(settings, config, whole=not isinstance(agent, str | type))
+    if is_atari(config.env.name):
+        settings.setdefault("protocol", "sticky")
+    return override(config, settings)
+
+
+def _usual_preset(config: Config, given: Mapping[str, Any]) -> Preset:
+    name = config.env.name
+    if is_atari(name):
+        kind = "atari"
+    elif not (kind := KINDS.get(name, "")):
+        spec = Task(config.env, args=_field("env_args", given)).spec
+        kind = "pixels" if spec.has_images else "default"
+    agent = _named_ancestor(config) or "dqn"
+    return PRESETS.get(f"{agent}/{kind}") or PRESETS[f"{agent}/default"]
+
+
+def _named_ancestor(config: Config) -> str | None:
+    """The built-in agent that this one is, or derives from."""
+    names = (getattr(cls, "choice_name", "") for cls in type(config.agent).__mro__)
+    return next((name for name in names if name in config.agent.choices), None)
+
+
+def _without_agent(settings: dict[str, Any], config: Config, *, whole: bool) -> dict[str, Any]:
+    """A preset without what the user's own agent has decided.
+
+    An agent given as an object is taken `whole`. A class of the user's own keeps the defaults
+    that it declares, and takes the preset's values for those that it inherits from a named agent.
+    """
+    ancestor = config.agent.choices.get(_named_ancestor(config) or "")
+    inherited = set()
+    if ancestor and not whole:
+        own = type(config.agent).__mro__[: type(config.agent).__mro__.index(ancestor)]
+        inherited = fields(ancestor).keys() - {n for cls in own for n in cls.__annotations__}
+    return {
+        name: value
+        for name, value in settings.items()
+        if not name.startswith("agent.") or name.split(".")[1] in inherited
+    }
+
+
+def _constant_epsilon(epsilon: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
+    if clash := next((name for name in changes if name.startswith("agent.explore")), None):
+        raise UserError(f"--epsilon takes the place of --{clash}. Remove one of them.")
+    value = fields(Config)["eval_epsilon"].convert("epsilon", epsilon)
+    return {"agent.explore": "epsilon_greedy", _SCHEDULE: "constant", "agent.explore.floor": value}
+
+
+def _field(name: str, given: Mapping[str, Any]) -> Any:
+    field = fields(Config)[name]
+    return field.convert(name, given.get(name, field.default))

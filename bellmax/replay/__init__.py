@@ -1,0 +1,18 @@
+"""Experience replay in NumPy."""
+
+from bellmax.replay.prioritized import PrioritizedReplay
+from bellmax.replay.ring import Replay
+from bellmax.replay.sampling import Prioritized, Sampling, Uniform
+from bellmax.replay.sum_tree import SumTree
+from bellmax.structs import Batch, Transition
+
+__all__ = [
+    "Batch",
+    "Prioritized",
+    "PrioritizedReplay",
+    "Replay",
+    "Sampling",
+    "SumTree",
+    "Transition",
+    "Uniform",
+]

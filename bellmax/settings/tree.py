@@ -1,0 +1,128 @@
+"""Nested settings as a flat mapping from dotted names to values."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from bellmax.errors import UserError, suggest
+from bellmax.settings import values
+from bellmax.settings.base import FieldInfo, Part, SettingError, Settings, fields
+
+S = TypeVar("S", bound=Settings)
+
+
+class Entry(NamedTuple):
+    """One setting of a tree. A selector's value is the name of its choice."""
+
+    name: str
+    field: FieldInfo
+    value: Any
+
+
+def walk(settings: Settings, changes: Mapping[str, Any] | None = None) -> Iterator[Entry]:
+    """Every setting that exists once the selectors among `changes` are applied."""
+    return _walk(type(settings), _values(settings), changes or {}, "")
+
+
+def flatten(settings: Settings) -> dict[str, Any]:
+    """All values by dotted name, in the types of JSON."""
+    return {entry.name: entry.value for entry in walk(settings)}
+
+
+def override(settings: S, changes: Mapping[str, Any]) -> S:
+    """A copy with `changes`, given by dotted name as text or as Python values.
+
+    Choosing another part resets its settings, except those that the old and the new part inherit
+    from the same class: a learning rate survives a change of optimizer.
+    """
+    entries = {entry.name: entry for entry in walk(settings, changes)}
+    for name in changes:
+        if name not in entries:
+            raise unknown_setting(name, entries)
+    return _build(type(settings), _values(settings), changes, "")
+
+
+def fix_shares(settings: S, run_steps: int) -> S:
+    """A copy in which each share of the run has become a number of steps."""
+    shares = {e.name: e.value for e in walk(settings) if isinstance(e.value, values.Share)}
+    return override(settings, {name: share.of(run_steps) for name, share in shares.items()})
+
+
+def unknown_setting(name: str, entries: Mapping[str, Entry], *extra: str) -> UserError:
+    """Explains that `name` belongs to a part that was not chosen, or offers the nearest name."""
+    for selector, entry in reversed(entries.items()):
+        if entry.field.family and name.startswith(f"{selector}."):
+            rest = name.removeprefix(f"{selector}.")
+            owners = [
+                choice
+                for choice, cls in entry.field.family.choices.items()
+                if any(e.name == rest for e in _walk(cls, _defaults(cls), {}, ""))
+            ]
+            if owners:
+                return UserError(
+                    f"--{name} is not used with --{selector}={values.to_text(entry.value)}. "
+                    f"Remove it, or choose --{selector}={' or '.join(owners[:4])}."
+                )
+    names = [*entries, *extra]
+    nested = [known for known in names if known.endswith(f".{name.rpartition('.')[2]}")]
+    hint = f"Did you mean --{nested[0]}?" if nested else suggest(name, names, prefix="--")
+    return UserError(f"There is no setting --{name}. {hint or 'Add --help to list them.'}")
+
+
+def _values(settings: Settings) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in fields(type(settings))}
+
+
+def _defaults(cls: type) -> dict[str, Any]:
+    return {name: field.default for name, field in fields(cls).items()}
+
+
+def _child(
+    path: str, field: FieldInfo, current: Any, changes: Mapping[str, Any]
+) -> tuple[type[Part], dict[str, Any]] | None:
+    """The class and starting values of the part at `path`, without building it."""
+    assert field.family
+    choice = field.select(path, field.family, changes.get(path, current))
+    if choice is None:
+        return None
+    if not isinstance(choice, type):
+        return type(choice), _values(choice)
+    start = _defaults(choice)
+    if isinstance(current, Part):
+        old = fields(type(current))
+        for name, new in fields(choice).items():
+            shared = name in old and old[name].owner is new.owner
+            if choice is type(current) or (shared and old[name].default == new.default):
+                start[name] = getattr(current, name)
+    return choice, start
+
+
+def _walk(
+    cls: type, start: Mapping[str, Any], changes: Mapping[str, Any], prefix: str
+) -> Iterator[Entry]:
+    for name, field in fields(cls).items():
+        path = prefix + name
+        if not field.family:
+            yield Entry(path, field, values.to_json(start[name]))
+        elif child := _child(path, field, start[name], changes):
+            yield Entry(path, field, child[0].choice_name)
+            yield from _walk(*child, changes, f"{path}.")
+        else:
+            yield Entry(path, field, None)
+
+
+def _build(cls: type[S], start: Mapping[str, Any], changes: Mapping[str, Any], prefix: str) -> S:
+    arguments = {}
+    for name, field in fields(cls).items():
+        path = prefix + name
+        if field.family:
+            child = _child(path, field, start[name], changes)
+            arguments[name] = child and _build(*child, changes, f"{path}.")
+        else:
+            arguments[name] = changes.get(path, start[name])
+        if arguments[name] is dataclasses.MISSING:
+            raise SettingError(path, "has no default: give it a value.")
+    try:
+        return cls(**arguments)
+    except SettingError as error:
+        raise SettingError(prefix + error.name, error.problem) from None

@@ -1,0 +1,172 @@
+"""Reading a setting's value from text, JSON or Python, and writing it back."""
+
+import contextlib
+import dataclasses
+import decimal
+import importlib
+import json
+import math
+import numbers
+import re
+import sys
+import types
+import typing
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from bellmax.errors import UserError, describe, suggest
+
+
+class Share(str):
+    """A share of the run, written as a percentage: "20%"."""
+
+    def of(self, steps: int) -> int:
+        return max(1, round(steps * float(self[:-1]) / 100))
+
+
+Span: TypeAlias = int | str  # A number of steps, or a share of the run such as "20%".
+
+
+@dataclasses.dataclass(frozen=True)
+class Ref:
+    """A user's object, known by the name `module:name` and imported only when needed."""
+
+    name: str
+    target: Any = dataclasses.field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def to(cls, target: Any) -> "Ref":
+        named = target if hasattr(target, "__qualname__") else type(target)
+        return cls(f"{named.__module__}:{named.__qualname__}", target)
+
+    def get(self) -> Any:
+        if self.target is not None:
+            return self.target
+        module, _, path = self.name.partition(":")
+        if not path:
+            raise UserError(f"{self.name!r} is not of the form module:name.")
+        if "<" in path:
+            raise UserError(
+                f"{self.name} has no importable name. Pass the object again from Python, or "
+                "define it at the top level of a module."
+            )
+        found = import_module(module)
+        for name in path.split("."):
+            if not hasattr(found, name):
+                hint = suggest(name, (n for n in dir(found) if not n.startswith("_")))
+                raise UserError(f"Module {module} has no {path}. {hint}".strip())
+            found = getattr(found, name)
+        return found
+
+
+def import_module(name: str) -> Any:
+    """Imports an installed module, or one in the working folder."""
+    if (folder := str(Path.cwd())) not in sys.path:
+        sys.path.append(folder)
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        raise UserError(
+            f"Cannot import {name} ({describe(error)}). It must be installed or lie in the "
+            "working folder, and import without errors."
+        ) from error
+
+
+def members(kind: Any) -> tuple[Any, ...]:
+    """The alternatives of a union, or the type alone."""
+    is_union = typing.get_origin(kind) in (typing.Union, types.UnionType)
+    return typing.get_args(kind) if is_union else (kind,)
+
+
+def parse(value: Any, kind: Any) -> Any:
+    """`value` as the type `kind`. Raises ValueError with what was expected."""
+    options = members(kind)
+    if type(None) in options and (value is None or _word(value) in ("none", "null")):
+        return None
+    if int in options and str in options:
+        options = (int, Share)
+    options = tuple(option for option in options if option is not type(None))
+    for option in options:
+        with contextlib.suppress(ValueError, TypeError, ArithmeticError):
+            return _parse_as(value, option)
+    raise ValueError(" or ".join(_expected(option) for option in options))
+
+
+def _word(value: Any) -> str | None:
+    return value.strip().lower() if isinstance(value, str) else None
+
+
+def _parse_as(value: Any, kind: Any) -> Any:
+    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if kind is bool:
+        spellings = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+        if (word := _word(str(value))) in spellings:
+            return spellings[word]
+    elif kind in (int, float):
+        if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
+            number = decimal.Decimal(str(value).strip())
+            if math.isfinite(number) and (kind is float or number == int(number)):
+                return kind(number)
+    elif kind is Share:
+        if re.fullmatch(r"\d+(\.\d+)?%", value) and float(value[:-1]) > 0:
+            return Share(value)
+    elif origin is Literal:
+        if _word(value) in arguments:
+            return _word(value)
+    elif origin is tuple:
+        if isinstance(value, str):
+            value = value.strip("[]() ").replace(",", " ").split()
+        items = value if isinstance(value, Iterable) else [value]
+        return tuple(parse(item, arguments[0]) for item in items)
+    elif origin is dict:
+        value = json.loads(value if isinstance(value, str) else json.dumps(value, default=_plain))
+        if isinstance(value, dict):
+            return value
+    elif kind is Ref:
+        if isinstance(value, str):
+            return Ref(value.strip())
+        return value if isinstance(value, Ref) else Ref.to(value)
+    elif kind is Any or isinstance(value, origin):
+        return value
+    raise ValueError(value)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise TypeError(value)
+
+
+def _expected(kind: Any) -> str:
+    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if origin is Literal:
+        return " or ".join(arguments)
+    if origin is tuple:
+        return f"a list with commas, each item {_expected(arguments[0])}"
+    return {
+        bool: "true or false",
+        int: "a whole number",
+        float: "a number",
+        str: "text",
+        Share: "a share of the run such as 20%",
+        dict: 'a JSON object such as {"key": 1}',
+    }.get(origin, f"a {origin.__name__}")
+
+
+def to_json(value: Any) -> Any:
+    """A parsed value in the types of JSON."""
+    if isinstance(value, Ref):
+        return value.name
+    return [to_json(item) for item in value] if isinstance(value, tuple) else value
+
+
+def to_text(value: Any) -> str:
+    """A JSON value as it is typed in a flag."""
+    if isinstance(value, list):
+        return ",".join(to_text(item) for item in value)
+    if value is None:
+        return "none"
+    return value if isinstance(value, str) else json.dumps(value)

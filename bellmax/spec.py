@@ -1,0 +1,131 @@
+"""What an agent must know of its task: how observations are packed and actions numbered."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Field:
+    """One leaf of an observation.
+
+    Attributes:
+      path: the keys and indices that lead to it in a raw observation.
+      kind: numbers, flags, indices that the network turns into one-hot vectors, or a picture.
+      shape: its shape in a raw observation.
+      starts: of categories, each element's lowest value.
+      sizes: of categories, each element's number of values.
+      dtype: the type that it is stored in.
+      scale: of an image, the value of full brightness.
+      channels_first: of an image with three axes, whether it is [C, H, W].
+    """
+
+    path: tuple[str | int, ...] = ()
+    kind: Literal["real", "binary", "category", "image"] = "real"
+    shape: tuple[int, ...] = ()
+    starts: tuple[int, ...] = ()
+    sizes: tuple[int, ...] = ()
+    dtype: str = "float32"
+    scale: float = 1.0
+    channels_first: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self, obs: Any) -> np.ndarray:
+        """This field of a raw observation, flat, with categories counted from 0."""
+        for key in self.path:
+            obs = obs[key]
+        value = np.asarray(obs)
+        if value.size != self.size or (self.kind == "image" and value.shape != self.shape):
+            raise ValueError(f"expected shape {self.shape}, got {value.shape}")
+        value = value.ravel()
+        if self.kind == "category":
+            index = value - np.asarray(self.starts)
+            if not all(0 <= i < n for i, n in zip(index.tolist(), self.sizes, strict=True)):
+                raise ValueError(f"{obs} is outside the observation space")
+            value = index
+        return value.astype(self.dtype, copy=False)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Spec:
+    """The observations and actions of a task.
+
+    Any observation is packed into one array, so replays and loops never see its structure.
+    A lone image keeps its shape and type. Other fields are laid end to end as float32, or as
+    bytes if an image is among them.
+
+    Attributes:
+      fields: the leaves of an observation.
+      action_sizes: the number of values of each element of an action. Agents choose an index
+        into all their combinations.
+      action_starts: the lowest value of each element.
+      action_shape: the shape of the environment's own action; () for a plain integer.
+      masked: whether the environment says which actions are legal.
+      frame_stack: above 1, an observation's first axis holds this many frames, newest last,
+        with zeros before an episode's start.
+      left_out: the names of fields that a network cannot read, such as text.
+    """
+
+    fields: tuple[Field, ...]
+    action_sizes: tuple[int, ...]
+    action_starts: tuple[int, ...] = (0,)
+    action_shape: tuple[int, ...] = ()
+    masked: bool = False
+    frame_stack: int = 1
+    left_out: tuple[str, ...] = ()
+
+    @cached_property
+    def num_actions(self) -> int:
+        return math.prod(self.action_sizes)
+
+    @cached_property
+    def has_images(self) -> bool:
+        return any(field.kind == "image" for field in self.fields)
+
+    @cached_property
+    def packs_bytes(self) -> bool:
+        return self.has_images and len(self.fields) > 1
+
+    @cached_property
+    def obs_shape(self) -> tuple[int, ...]:
+        """The shape of a packed observation."""
+        if self.packs_bytes:
+            return (sum(field.size * np.dtype(field.dtype).itemsize for field in self.fields),)
+        if self.has_images:
+            return self.fields[0].shape
+        return (sum(field.size for field in self.fields),)
+
+    @cached_property
+    def obs_dtype(self) -> np.dtype:
+        """The type of a packed observation."""
+        return np.dtype("uint8" if self.packs_bytes else self.fields[0].dtype)
+
+    def pack(self, obs: Any) -> np.ndarray:
+        """A raw observation as one array."""
+        if len(self.fields) == 1:
+            return self.fields[0].read(obs).reshape(self.obs_shape)
+        return np.concatenate([field.read(obs).view(self.obs_dtype) for field in self.fields])
+
+    def action(self, index: int) -> Any:
+        """The environment's own action for an agent's index."""
+        if not self.action_shape:
+            return index + self.action_starts[0]
+        digits = np.array(np.unravel_index(index, self.action_sizes))
+        return (digits + self.action_starts).reshape(self.action_shape)
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> "Spec":
+        """Undoes `dataclasses.asdict` and a trip through JSON."""
+
+        def tuples(items: Mapping[str, Any]) -> dict[str, Any]:
+            return {k: tuple(v) if isinstance(v, list) else v for k, v in items.items()}
+
+        fields = tuple(Field(**tuples(field)) for field in record["fields"])
+        return cls(**tuples(record) | {"fields": fields})

@@ -1,0 +1,211 @@
+"""Two generations of checkpoints that share no file.
+
+Saves alternate between the folders `a` and `b`. New files get new names, and renaming the
+manifest commits them, so a save that fails at any point leaves both generations as they were.
+Long tables, such as the replay, are kept in pieces, and a save adds only the rows that its own
+folder lacks. Sharing pieces would halve that cost, but one bad byte would then ruin both.
+"""
+
+import contextlib
+import dataclasses
+import json
+import logging
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from bellmax.errors import RunError, UserError
+from bellmax.storage import files
+
+_MANIFEST = "manifest.json"
+_PIECE_BYTES = 1 << 24  # Before compression. This bounds the memory that saving and loading take.
+_SMALL_PIECE_BYTES = 1 << 16  # A smaller last piece is written again with the new rows.
+_UNSETTLED_ROWS = 2
+
+_log = logging.getLogger("bellmax")
+
+
+class Table(Protocol):
+    """Rows that are added at one end and dropped at the other. Only the last two may change."""
+
+    @property
+    def row_bytes(self) -> int: ...
+    def live_rows(self) -> range: ...
+    def read_rows(self, rows: range) -> Any: ...
+    def write_rows(self, rows: range, piece: Any) -> None: ...
+
+
+class _DamagedError(Exception):
+    """Says what is wrong with a checkpoint."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """One generation.
+
+    Attributes:
+      folder: where it lies.
+      serial: its number among the run's saves.
+      header: what the run says of it in plain JSON: the step count and the settings.
+      entries: for each file, its name, part, size and checksum, and the rows of a piece.
+    """
+
+    folder: Path
+    serial: int
+    header: dict[str, Any]
+    entries: list[dict[str, Any]]
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        try:
+            manifest = json.loads((folder / _MANIFEST).read_bytes())
+            intact = manifest.pop("sha256") == _checksum(manifest)
+        except OSError:
+            raise _DamagedError("its manifest is missing") from None
+        except (ValueError, LookupError, TypeError, AttributeError):
+            intact = False
+        if not intact:
+            raise _DamagedError("its manifest is damaged")
+        files.check_version(manifest, folder)
+        return cls(folder, manifest["serial"], manifest["header"], manifest["files"])
+
+    def verify(self, parts: Collection[str] | None = None) -> None:
+        for entry in self.entries:
+            if parts is None or entry["part"] in parts:
+                self._read(entry)
+
+    def load(self, part: str) -> Any:
+        (entry,) = self._of(part)
+        return self._decode(entry)
+
+    def load_table(self, part: str, table: Table) -> None:
+        for entry in self._of(part):
+            table.write_rows(range(*entry["rows"]), self._decode(entry))
+
+    def _of(self, part: str) -> list[dict[str, Any]]:
+        return [entry for entry in self.entries if entry["part"] == part]
+
+    def _decode(self, entry: Mapping[str, Any]) -> Any:
+        try:
+            return files.decode(self._read(entry))
+        except _DamagedError as damage:
+            raise RunError(f"{self.folder} changed while it was read: {damage}. Retry.") from None
+
+    def _read(self, entry: Mapping[str, Any]) -> bytes:
+        name = Path(entry["name"]).name
+        try:
+            data = (self.folder / name).read_bytes()
+        except OSError:
+            raise _DamagedError(f"{name} is missing or unreadable") from None
+        if len(data) < entry["bytes"]:
+            raise _DamagedError(f"{name} is cut short")
+        if files.checksum(data) != entry["sha256"]:
+            raise _DamagedError(f"{name} fails its checksum")
+        return data
+
+
+class Checkpoints:
+    """The checkpoints of one run."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._slots = (folder / "a", folder / "b")
+        self._whole: list[Checkpoint] = []  # Newest first.
+        self._serial = 0
+
+    @property
+    def latest(self) -> Checkpoint | None:
+        """The newest one that is known to be whole."""
+        return self._whole[0] if self._whole else None
+
+    def scan(self, *, required: bool, parts: Collection[str] | None = None) -> Checkpoint | None:
+        """Checks every generation, or only their `parts`, and returns the newest whole one.
+
+        Gives None only if no save was ever completed and none is `required`.
+        """
+        whole, problems = [], []
+        for slot in self._slots:
+            names = [path.name for path in slot.glob("[!.]*")]
+            if not names:
+                continue
+            required |= any(not name.startswith("000001-") for name in names)
+            try:
+                checkpoint = Checkpoint.open(slot)
+                self._serial = max(self._serial, checkpoint.serial)
+                checkpoint.verify(parts)
+                whole.append(checkpoint)
+            except _DamagedError as damage:
+                problems.append(f"{slot} cannot be used: {damage}")
+        self._whole = sorted(whole, key=lambda checkpoint: -checkpoint.serial)
+        if self.latest and problems:
+            steps = f"{self.latest.header['steps']:,}"
+            _log.warning("%s. Falling back to the checkpoint of step %s.", problems[0], steps)
+        if required and not self.latest:
+            cause = "; ".join(problems) or f"{self.folder} is empty"
+            raise UserError(
+                f"No checkpoint loads: {cause}. Restore the folder from a copy or wait until it "
+                "has synced, or train afresh with another --out."
+            )
+        return self.latest
+
+    def save(
+        self, header: dict[str, Any], parts: Mapping[str, Any], tables: Mapping[str, Table]
+    ) -> None:
+        """Replaces the older generation."""
+        slot = next(s for s in self._slots if not self.latest or s != self.latest.folder)
+        old = next((checkpoint for checkpoint in self._whole if checkpoint.folder == slot), None)
+        self._serial += 1
+        entries: list[dict[str, Any]] = []
+
+        def put(part: str, label: str, tree: Any, **extra: Any) -> None:
+            data, name = files.encode(tree), f"{self._serial:06d}-{label}.npz.zst"
+            files.write(slot / name, data)
+            sha256 = files.checksum(data)
+            entries.append(dict(name=name, part=part, bytes=len(data), sha256=sha256, **extra))
+
+        with files.writing(slot):
+            slot.mkdir(parents=True, exist_ok=True)
+        try:
+            for part, tree in parts.items():
+                put(part, part, tree)
+            for part, table in tables.items():
+                live, step = table.live_rows(), max(1, _PIECE_BYTES // table.row_bytes)
+                kept = _reusable(old, part, live) if old else []
+                entries += kept
+                first = max(live.start, kept[-1]["rows"][1] - _UNSETTLED_ROWS if kept else 0)
+                for start in range(first, live.stop, step):
+                    rows = range(start, min(start + step, live.stop))
+                    put(part, f"{part}-{start}", table.read_rows(rows), rows=[start, rows.stop])
+            manifest = {
+                "format_version": files.FORMAT_VERSION,
+                "serial": self._serial,
+                "header": header,
+                "files": entries,
+            }
+            files.replace_json(slot / _MANIFEST, manifest | {"sha256": _checksum(manifest)})
+        except RunError:
+            _remove(list(slot.glob(f"{self._serial:06d}-*")))  # Gives a full disk its space back.
+            raise
+        self._whole = [Checkpoint(slot, self._serial, header, entries), *self._whole[:1]]
+        needed = {_MANIFEST, *(entry["name"] for entry in entries)}
+        _remove([path for path in slot.iterdir() if path.name not in needed])
+
+
+def _reusable(old: Checkpoint, part: str, live: range) -> list[dict[str, Any]]:
+    """The pieces of an old generation that still hold live rows."""
+    kept = [entry for entry in old._of(part) if entry["rows"][1] > live.start]
+    for index, entry in enumerate(kept):
+        path = old.folder / entry["name"]
+        if not path.is_file() or path.stat().st_size != entry["bytes"]:
+            return kept[:index]
+    return kept[:-1] if kept and kept[-1]["bytes"] < _SMALL_PIECE_BYTES else kept
+
+
+def _remove(paths: list[Path]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):  # The next save tries again.
+            path.unlink()
+
+
+def _checksum(manifest: Mapping[str, Any]) -> str:
+    return files.checksum(json.dumps(manifest, sort_keys=True).encode())

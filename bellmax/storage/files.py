@@ -1,0 +1,96 @@
+"""Durable writes, and a checksummed, pickle-free form for trees of arrays."""
+
+import contextlib
+import hashlib
+import io
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zstandard
+
+from bellmax.errors import RunError, UserError
+
+FORMAT_VERSION = 1
+_ARRAY = "$array"
+
+
+def check_version(record: Mapping[str, Any], path: Path) -> None:
+    if record["format_version"] > FORMAT_VERSION:
+        raise UserError(
+            f"{path} is in format {record['format_version']}, and this Bellmax reads up to "
+            f"{FORMAT_VERSION}. Upgrade Bellmax to open it."
+        )
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failed write into an error that says what happened."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {path}: {error.strerror or error}. Free some space or repair the disk."
+        ) from error
+
+
+def write(path: Path, data: bytes) -> None:
+    """Writes a file through to the disk, or leaves none."""
+    try:
+        with writing(path), path.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+    except RunError:
+        with contextlib.suppress(OSError):
+            path.unlink()
+        raise
+
+
+def replace(path: Path, data: bytes) -> None:
+    """Writes a file atomically: a reader or a crash sees the old content or the new."""
+    draft = path.with_name(f".{path.name}.draft")
+    write(draft, data)
+    with writing(path):
+        draft.replace(path)
+    with contextlib.suppress(OSError):  # Windows and some network drives cannot sync a folder.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def replace_json(path: Path, record: Any) -> None:
+    replace(path, (json.dumps(record, indent=2, allow_nan=False) + "\n").encode())
+
+
+def checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def encode(tree: Any) -> bytes:
+    """JSON values with arrays among them, as a zstd-compressed NPZ archive."""
+    arrays: dict[str, Any] = {}
+
+    def set_aside(array: Any) -> dict[str, str]:
+        name = str(len(arrays))
+        arrays[name] = np.asarray(array)
+        return {_ARRAY: name}
+
+    arrays["tree"] = np.frombuffer(json.dumps(tree, default=set_aside).encode(), np.uint8)
+    archive = io.BytesIO()
+    np.savez(archive, allow_pickle=False, **arrays)
+    return zstandard.ZstdCompressor(level=1).compress(archive.getbuffer())
+
+
+def decode(data: bytes) -> Any:
+    """Undoes `encode`. Tuples come back as lists."""
+    with np.load(io.BytesIO(zstandard.decompress(data)), allow_pickle=False) as arrays:
+        return json.loads(
+            arrays["tree"].tobytes(),
+            object_hook=lambda item: arrays[item[_ARRAY]] if _ARRAY in item else item,
+        )

@@ -1,0 +1,108 @@
+"""The run folder: its lock and its plain files."""
+
+import contextlib
+import importlib.metadata
+import json
+import platform
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from bellmax._version import __version__
+from bellmax.errors import UserError
+from bellmax.settings.values import to_text
+from bellmax.storage import files
+from bellmax.storage.checkpoints import Checkpoints
+from bellmax.storage.history import History
+
+_OWN_NAMES = ("config.json", "flags.txt", "metrics.jsonl", "summary.json", "curve.png")
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "gymnasium", "ale-py")
+
+
+def versions() -> dict[str, str]:
+    """Of everything that can change a run's numbers."""
+    found = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    return {"bellmax": __version__, "python": platform.python_version(), **found}
+
+
+def fresh_path(*words: str) -> Path:
+    """A folder under `runs/` that is named after `words` and does not exist yet."""
+    name = re.sub(r"[^\w.]+", "-", "-".join(words)).strip("-.")[:120]
+    path, number = Path("runs", name), 1
+    while path.exists():
+        number += 1
+        path = Path("runs", f"{name}-{number}")
+    return path
+
+
+class RunFolder:
+    """One run on disk."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.history = History(self.path)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Creates the folder and keeps other processes out. An unused new folder is removed.
+
+        The lock is the operating system's, so it dies with its process.
+        """
+        lock, created = filelock.FileLock(self.path / ".lock", blocking=False), []
+        try:
+            try:
+                for folder in (*reversed(self.path.parents), self.path):
+                    if not folder.is_dir():
+                        folder.mkdir(exist_ok=True)
+                        created.append(folder)
+                lock.acquire()
+            except filelock.Timeout:
+                raise UserError(
+                    f"Another process is training in {self.path}. Stop it, or use another --out."
+                ) from None
+            except OSError as error:
+                reason = "a file is in the way" if isinstance(error, FileExistsError) else None
+                raise UserError(
+                    f"Cannot write to {self.path}: {reason or error.strerror}. Use another --out."
+                ) from error
+            yield
+        finally:
+            if lock.is_locked and not self.checkpoints.folder.exists():
+                for name in (".lock", *(_OWN_NAMES if created else ())):
+                    with contextlib.suppress(OSError):
+                        (self.path / name).unlink()
+            lock.release()
+            for folder in reversed(created):
+                with contextlib.suppress(OSError):
+                    folder.rmdir()
+
+    def read_config(self) -> dict[str, Any] | None:
+        """The content of `config.json`, if Bellmax wrote it and it can be read."""
+        path = self.path / "config.json"
+        try:
+            record = json.loads(path.read_bytes())
+            record["versions"]["bellmax"], record["settings"].items()
+            files.check_version(record, self.path)
+        except UserError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            return None
+        return record
+
+    def refuse_foreign_files(self) -> None:
+        for name in _OWN_NAMES:
+            if (self.path / name).exists():
+                raise UserError(
+                    f"{self.path} is not a Bellmax run, and its {name} would be overwritten. "
+                    "Use another --out."
+                )
+
+    def write_config(self, record: Mapping[str, Any]) -> None:
+        files.replace_json(self.path / "config.json", record)
+        lines = ["# To repeat this run: bellmax train --flagfile=flags.txt"]
+        lines += [f"--{name}={to_text(value)}" for name, value in record["settings"].items()]
+        files.replace(self.path / "flags.txt", "".join(f"{line}\n" for line in lines).encode())

@@ -1,0 +1,60 @@
+"""The records that environments, replays and agents hand to each other."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+AnyArray: TypeAlias = Any  # A NumPy array on the host, a JAX array under `jit`.
+
+
+class Transition(NamedTuple):
+    """One step in each of E environments.
+
+    Attributes:
+      obs: what the agent saw, [E, ...].
+      action: the index that it chose, [E].
+      reward: raw rewards, [E].
+      next_obs: the true successor, [E, ...]. At an episode's end this is its last observation,
+        never the first of the next one.
+      terminated: nothing follows, so the bootstrap is cut, [E].
+      truncated: the episode was stopped from outside, so its value goes on, [E].
+      done: the environment was reset, [E]; by default `terminated | truncated`. They differ
+        where a lost life counts as terminal while the game goes on.
+      mask: legal actions at `obs`, [E, A], if the environment has masks.
+      next_mask: legal actions at `next_obs`.
+      metrics: what the user's metrics function returned for each environment.
+    """
+
+    obs: AnyArray
+    action: AnyArray
+    reward: AnyArray
+    next_obs: AnyArray
+    terminated: AnyArray
+    truncated: AnyArray
+    done: AnyArray = None
+    mask: AnyArray = None
+    next_mask: AnyArray = None
+    metrics: Sequence[Mapping[str, float]] = ()
+
+
+class Batch(NamedTuple):
+    """B windows of m <= n steps, each with the target `reward + discount * value(next_obs)`.
+
+    Attributes:
+      obs: the window's first observation, [B, ...].
+      action: the action taken there, [B].
+      reward: the discounted sum of the window's rewards, [B].
+      discount: gamma^m, or 0 where the window ends in a termination, [B].
+      next_obs: the observation after the window, [B, ...]; arbitrary where `discount` is 0.
+      mask: legal actions at `obs`, [B, A], or None.
+      next_mask: legal actions at `next_obs`, or None.
+      weight: importance weights, [B], or None for equal ones.
+    """
+
+    obs: AnyArray
+    action: AnyArray
+    reward: AnyArray
+    discount: AnyArray
+    next_obs: AnyArray
+    mask: AnyArray = None
+    next_mask: AnyArray = None
+    weight: AnyArray = None

@@ -1,0 +1,6 @@
+"""Loops, evaluation, and the driver that keeps a run safe on disk."""
+
+from bellmax.training.config import Config
+from bellmax.training.host import HostLoop
+
+__all__ = ["Config", "HostLoop"]

@@ -1,0 +1,60 @@
+"""Choosing a device, and compiling for it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+
+from bellmax.errors import UserError
+
+# The default generator, Threefry, compiles to loops on a CPU and costs more than a small network.
+_GENERATOR = "philox2x32"
+
+
+def select(name: str | None) -> Any:
+    """The device `cpu`, `gpu`, `gpu:1` or `tpu`; by default, JAX's first."""
+    # Handing each call to another thread takes longer than a small network does. JAX reads this
+    # once, when it starts, and it affects only the CPU.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if name in (None, "auto"):
+        return jax.config.jax_default_device or jax.local_devices()[0]
+    platform, _, index = str(name).lower().partition(":")
+    try:
+        return jax.local_devices(backend=platform)[int(index or 0)]
+    except (RuntimeError, IndexError, ValueError):
+        found = sorted({"cpu:0", *(f"{d.platform}:{d.id}" for d in jax.local_devices())})
+        raise UserError(
+            f"There is no device {name!r}; JAX sees {', '.join(found)}. For an accelerator, "
+            "install the cuda or tpu extra."
+        ) from None
+
+
+def current() -> Any:
+    return select(None)
+
+
+def describe(device: Any) -> str:
+    return "cpu" if device.platform == "cpu" else f"{device.platform} ({device.device_kind})"
+
+
+def key(word: Array) -> Array:
+    """The random key of a uint32. Each word gives an independent stream, so counters will do."""
+    return jax.random.wrap_key_data(word[None], impl=_GENERATOR)
+
+
+def jit(function: Callable[..., Any], **options: Any) -> Any:
+    """`jax.jit` with the compiler options that measured best on the current device."""
+    tuned = _cpu_options() if current().platform == "cpu" else {}
+    return jax.jit(function, compiler_options=tuned, **options)
+
+
+@functools.cache
+def _cpu_options() -> dict[str, Any]:
+    options = {"xla_cpu_prefer_vector_width": 512}
+    try:
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:  # XLA's options come and go between versions.
+        return {}
+    return options

@@ -1,0 +1,57 @@
+"""Scoring a policy on environments of its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bellmax.envs import Task
+from bellmax.envs.base import derive_seed
+from bellmax.errors import RunError
+from bellmax.training.config import Config
+from bellmax.training.policy import Policy
+from bellmax.training.tally import Tally
+
+
+def evaluate(
+    policy: Policy,
+    task: Task,
+    config: Config,
+    *,
+    seed: int,
+    stop: Callable[[], bool] = lambda: False,
+) -> dict[str, Any] | None:
+    """Plays `config.eval_episodes` episodes, or gives None if `stop()` turns true first.
+
+    Each environment plays a fixed number of them. Taking the first to finish would favour
+    short episodes.
+    """
+    num_envs = min(config.eval_episodes, config.num_envs)
+    quotas = [len(range(env, config.eval_episodes, num_envs)) for env in range(num_envs)]
+    returns, lengths = [], []
+    rng, tally = np.random.default_rng(derive_seed(seed, "ties")), Tally(num_envs)
+    try:
+        with task.open(
+            num_envs=num_envs,
+            seed=derive_seed(seed, "eval"),
+            processes=min(config.processes, num_envs),
+            cap_steps=config.eval_episode_steps,
+        ) as envs:
+            while len(returns) < config.eval_episodes:
+                if stop():
+                    return None
+                actions = policy._choose(envs.obs, envs.mask, rng, config.eval_epsilon)
+                for env, score, length in tally.add(envs.step(actions)):
+                    if quotas[env]:
+                        quotas[env] -= 1
+                        returns.append(score)
+                        lengths.append(length)
+    except RunError as error:
+        raise RunError(f"In evaluation: {error}") from error.__cause__
+    return {
+        "mean_return": float(np.mean(returns)),
+        "std_return": float(np.std(returns)),
+        "mean_length": float(np.mean(lengths)),
+        "returns": returns,
+        "lengths": lengths,
+    }

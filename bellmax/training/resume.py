@@ -1,0 +1,43 @@
+"""Deciding whether a command continues the run in its folder."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bellmax.errors import UserError
+from bellmax.settings import flatten
+from bellmax.settings.values import to_text
+from bellmax.training.config import Config
+
+_BUDGETS = ("steps", "episodes")
+_SHOWN_DIFFERENCES = 6
+
+
+def continue_with(config: Config, saved: Mapping[str, Any], folder: Path) -> Config:
+    """`config` with the schedules of the `saved` settings, if only a budget has grown."""
+    if config.schedule_steps is None:
+        config = dataclasses.replace(config, schedule_steps=saved["schedule_steps"])
+    wanted = flatten(config)
+    changed: list[str] = []
+    for name, value in wanted.items():
+        old = saved.get(name, value)
+        grown = name in _BUDGETS and old is not None and (value is None or value > old)
+        if old != value and not grown and not name.startswith(tuple(f"{n}." for n in changed)):
+            changed.append(name)
+    if changed:
+        if "agent" in changed or "env" in changed:  # The rest follows from these.
+            changed = [name for name in changed if name in ("agent", "env")]
+        lines = [f"  --{n}: {to_text(saved[n])} -> {to_text(wanted[n])}" for n in changed]
+        if (more := len(lines) - _SHOWN_DIFFERENCES) > 0:
+            lines[_SHOWN_DIFFERENCES:] = [f"  and {more} more"]
+        raise UserError(
+            "\n".join(
+                [
+                    f"{folder} holds a run with other settings, and only its budget may grow:",
+                    *lines,
+                    f"Use another --out, or continue it with --flagfile={folder / 'flags.txt'}.",
+                ]
+            )
+        )
+    return config

@@ -1,0 +1,38 @@
+"""Turning Ctrl-C and SIGTERM into a request to stop."""
+
+import signal
+import threading
+import time
+from typing import Any, Self
+
+
+class StopRequest:
+    """While entered, notes the first signal. A later one interrupts at once.
+
+    Attributes:
+      signal_number: that first signal, or 0.
+    """
+
+    def __init__(self) -> None:
+        self.signal_number = 0
+        self._previous: dict[int, Any] = {}
+
+    def __call__(self) -> bool:
+        return self.signal_number != 0
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note(self, number: int, _: object) -> None:
+        # `timeout` and other wrappers deliver one signal twice, a moment apart.
+        if not self.signal_number:
+            self.signal_number, self._first_time = number, time.monotonic()
+        elif time.monotonic() - self._first_time > 1:
+            raise KeyboardInterrupt
