@@ -1,6 +1,7 @@
 """Quantile regression, and IQN's embedding of quantile levels."""
 
 import functools
+import math
 
 import chex
 import jax
@@ -23,7 +24,14 @@ def cosine_embedding(levels: ArrayLike, size: int = 64, *, first: int = 1) -> Ar
 
     From Dabney et al. (2018), "Implicit Quantile Networks".
     """
-    return jnp.cos(jnp.pi * jnp.arange(first, first + size) * as_float(levels)[..., None])
+    half_turns = jnp.arange(first, first + size) * as_float(levels)[..., None]
+    # XLA's cosine is not vectorised on a CPU, and took a quarter of IQN's update. This is the
+    # sine's series after an exact reduction to [-pi / 2, pi / 2], good to 1e-9.
+    angle = jnp.pi * (0.5 - jnp.abs(half_turns - 2 * jnp.floor(half_turns / 2 + 0.5)))
+    series = jnp.zeros_like(angle)
+    for k in reversed(range(7)):
+        series = series * angle**2 + (-1) ** k / math.factorial(2 * k + 1)
+    return angle * series
 
 
 def quantile_huber(

@@ -1,12 +1,12 @@
-"""The presets."""
+"""The presets: one for each agent on each kind of environment."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-Flat = dict[str, Any]
+Flat: TypeAlias = dict[str, Any]
 
 
 class Preset(NamedTuple):
-    """Settings by dotted name for one agent on one kind of environment, with their source."""
+    """Settings by dotted name, with the environment that they were tuned on and their source."""
 
     agent: str
     env: str | None
@@ -14,6 +14,7 @@ class Preset(NamedTuple):
     settings: Flat
 
 
+# The environments that have presets of their own.
 KINDS = {
     "CartPole-v1": "cartpole",
     "Acrobot-v1": "acrobot",
@@ -22,28 +23,130 @@ KINDS = {
     "Taxi-v4": "taxi",
 }
 
-_DEFAULT: Flat = {
+_RATE = "agent.optimizer.learning_rate"
+_ADAM_EPS = "agent.optimizer.eps"
+_TARGET = "agent.target.period_steps"
+_FLOOR = "agent.explore.floor"
+_EXPLORE = "agent.explore.schedule.decay_steps"
+
+# Vector observations. Each agent's own settings come first, then the task's.
+_VECTOR: Flat = {
     "steps": 100_000,
-    "batch_size": 64,
-    "steps_per_update": 2,
     "updates_per_cycle": 16,
     "agent.normalize": True,
+    "agent.torso.layer_norm": True,
     "agent.n_step": 3,
-    "agent.optimizer.learning_rate": 1e-3,
     "agent.optimizer.decay_steps": "100%",
+    _RATE: 1e-3,
+    _FLOOR: 0.02,
 }
-_TUNED: dict[str, Flat] = {
-    "default": _DEFAULT,
-    "pixels": {},
-    "atari": {},
-    "cartpole": _DEFAULT | {"steps": 50_000},
-    "acrobot": _DEFAULT,
-    "mountaincar": _DEFAULT,
-    "lunarlander": _DEFAULT,
-    "taxi": _DEFAULT,
+_VECTOR_AGENTS: dict[str, Flat] = {
+    "dqn": {"agent.head.kappa": None},
+    "qrdqn": {"agent.head.num_quantiles": 16},
+    "iqn": {"agent.head.score_samples": 8, "agent.head.cosines": 32},
+    "mellowmax": {"agent.backup.omega": 100},
+    "cql": {"agent.head.num_quantiles": 16, "agent.regularizer.alpha": 0.16},
 }
-PRESETS = {
-    f"{agent}/{kind}": Preset(agent, None, "", settings)
-    for agent in ("dqn", "qrdqn", "iqn", "mellowmax", "cql")
-    for kind, settings in _TUNED.items()
+_VECTOR_TASKS: dict[str, Flat] = {
+    "default": {},
+    "cartpole": {"steps": 50_000, "agent.torso.sizes": (64, 64), "agent.n_step": 5, _TARGET: 200},
+    "acrobot": {},
+    "mountaincar": {},
+    "lunarlander": {},
+    "taxi": {},
 }
+_VECTOR_EXCEPTIONS: dict[str, Flat] = {
+    "mellowmax/cartpole": {"agent.backup.omega": 5, "agent.head.kappa": None},
+}
+
+# Pictures from anything but Atari.
+_PIXELS: Flat = {
+    "steps": 500_000,
+    "num_envs": 4,
+    "batch_size": 32,
+    "warmup_steps": 2_000,
+    "agent.normalize": True,
+    "agent.torso.sizes": (256,),
+    "agent.n_step": 3,
+    _RATE: 3e-4,
+    _TARGET: 1_000,
+    _FLOOR: 0.02,
+    _EXPLORE: "10%",
+}
+
+# Atari for 200M frames with sticky actions, after Dopamine (Castro et al., 2018).
+_ATARI: Flat = {
+    "steps": 50_000_000,
+    "batch_size": 32,
+    "warmup_steps": 20_000,
+    "log_steps": 10_000,
+    "eval_steps": 250_000,
+    "eval_epsilon": 0.001,
+    "checkpoint_steps": 250_000,
+    "agent.torso": "nature",
+    "agent.reward_clip": 1,
+    "agent.replay.capacity_steps": 1_000_000,
+    "agent.optimizer.clip_norm": None,
+    _RATE: 5e-5,
+    _ADAM_EPS: 3.125e-4,
+    _TARGET: 8_000,
+    _FLOOR: 0.01,
+    _EXPLORE: 250_000,
+}
+_ATARI_AGENTS: dict[str, tuple[str, Flat]] = {
+    "dqn": ("Dopamine's dqn.gin", {_RATE: 6.25e-5, _ADAM_EPS: 1.5e-4, "agent.head.kappa": None}),
+    "qrdqn": (
+        "Dopamine's quantile.gin",
+        {
+            "agent.head.num_quantiles": 200,
+            "agent.n_step": 3,
+            "agent.replay": "prioritized",
+            "agent.replay.alpha": 0.5,
+            "agent.replay.beta": 0.5,
+            "agent.replay.beta_steps": None,
+        },
+    ),
+    "iqn": (
+        "Dopamine's implicit_quantile.gin",
+        {"agent.head.prediction_samples": 64, "agent.head.target_samples": 64, "agent.n_step": 3},
+    ),
+    "mellowmax": (
+        "a starting point, not tuned",
+        {
+            "warmup_steps": 50_000,
+            "eval_epsilon": 0.01,
+            "agent.backup.omega": 100,
+            "agent.replay.capacity_steps": 100_000,
+            _RATE: 1e-4,
+            _ADAM_EPS: 1e-8,
+            _FLOOR: 0.05,
+        },
+    ),
+    "cql": (
+        "Kumar et al. (2020), with their alpha for 10% of the data",
+        {"agent.head.num_quantiles": 200, "agent.regularizer.alpha": 1},
+    ),
+}
+
+
+def _presets() -> dict[str, Preset]:
+    envs = {kind: env for env, kind in KINDS.items()}
+    presets = {}
+    for agent, own in _VECTOR_AGENTS.items():
+        kinds = {
+            kind: (f"for {envs.get(kind, 'any other vectors')}", _VECTOR | own | task)
+            for kind, task in _VECTOR_TASKS.items()
+        }
+        kinds["pixels"] = ("for any other pictures", _PIXELS | own)
+        source, atari = _ATARI_AGENTS[agent]
+        kinds["atari"] = (f"for ALE/ games; {source}", _ATARI | atari)
+        for kind, (source, settings) in kinds.items():
+            name = f"{agent}/{kind}"
+            settings |= _VECTOR_EXCEPTIONS.get(name, {})
+            if agent == "mellowmax":  # It has no target network.
+                settings.pop(_TARGET, None)
+            presets[name] = Preset(agent, envs.get(kind), source, settings)
+    return presets
+
+
+PRESETS = _presets()

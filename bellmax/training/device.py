@@ -1,5 +1,6 @@
 """Choosing a device, and compiling for it."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,11 @@ from bellmax.errors import UserError
 
 # The default generator, Threefry, compiles to loops on a CPU and costs more than a small network.
 _GENERATOR = "philox2x32"
+_CPU_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,
+    # YNNPACK's matrix products are quicker than XLA's own; its fused reductions are slower.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+}
 
 
 def select(name: str | None) -> Any:
@@ -52,9 +58,10 @@ def jit(function: Callable[..., Any], **options: Any) -> Any:
 
 @functools.cache
 def _cpu_options() -> dict[str, Any]:
-    options = {"xla_cpu_prefer_vector_width": 512}
-    try:
-        jax.jit(lambda: 0, compiler_options=options).lower().compile()
-    except jax.errors.JaxRuntimeError:  # XLA's options come and go between versions.
-        return {}
-    return options
+    accepted = {}
+    for name, value in _CPU_OPTIONS.items():
+        # XLA's options come and go between versions.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
+            accepted[name] = value
+    return accepted

@@ -1,0 +1,26 @@
+import os
+
+import hypothesis
+import jax
+import jax.experimental.compilation_cache.compilation_cache
+import pytest
+
+jax.config.update("jax_cpu_enable_async_dispatch", False)
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Most tests compile the same few programs, in this process and in those that they start."""
+    folder = str(tmp_path_factory.mktemp("compiled"))
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.experimental.compilation_cache.compilation_cache.reset_cache()
+
+
+@pytest.fixture(autouse=True)
+def own_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,64 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import bellmax
+from bellmax.spec import Field, Spec
+from bellmax.storage.folder import RunFolder
+
+ROOT = Path(__file__).parent.parent
+TIMINGS = ("time", "seconds", "steps_per_second")
+
+# A run of a second or so. Tests that share these shapes share their compiled programs.
+TINY = {
+    "agent": "dqn",
+    "env": "CartPole-v1",
+    "steps": 400,
+    "warmup_steps": 50,
+    "batch_size": 8,
+    "updates_per_cycle": 1,
+    "steps_per_update": 4,
+    "agent.torso.sizes": 16,
+    "log_steps": 50,
+    "eval_episodes": 0,
+}
+
+
+def train(out="run", changes=None, **named):
+    return bellmax.train(out=out, settings=TINY | named | (changes or {}), progress=False)
+
+
+def flags(settings):
+    return [f"--{name}={value}" for name, value in settings.items()]
+
+
+def start(*arguments, **options):
+    """The real command in a process of its own."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-m", "bellmax", *arguments]
+    return subprocess.Popen(command, env=environment, **pipes | options)
+
+
+def vector_spec(size=3, actions=2, **options):
+    return Spec(fields=(Field(shape=(size,)),), action_sizes=(actions,), **options)
+
+
+def outcome(run):
+    """All that a run computed: its weights, its loop's state, and its records without timings."""
+    checkpoint = RunFolder(run).checkpoints.scan(required=True)
+    records = [{k: v for k, v in r.items() if k not in TIMINGS} for r in bellmax.Run(run).metrics]
+    return {part: checkpoint.load(part) for part in ("weights", "loop")} | {"records": records}
+
+
+def assert_identical(first, second):
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), first, second)
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
+    return {path.relative_to(folder): path.read_bytes() for path in files}

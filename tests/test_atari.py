@@ -1,0 +1,81 @@
+import ale_py
+import gymnasium
+import numpy as np
+import pytest
+
+import bellmax
+from bellmax import envs
+from bellmax.envs import atari
+from bellmax.replay import PrioritizedReplay, Replay
+from bellmax.training.tally import Tally
+from tests.helpers import assert_identical
+
+gymnasium.register_envs(ale_py)
+
+
+@pytest.mark.parametrize("agent", ["dqn", "qrdqn", "iqn", "mellowmax", "cql"])
+def test_each_agent_learns_from_pongs_pixels(agent):
+    small = {"steps": 48, "warmup_steps": 40, "batch_size": 2, "log_steps": 48}
+    config = bellmax.configure(agent=agent, env="ALE/Pong-v5", **small)
+    assert config.protocol == envs.Sticky()
+    with bellmax.training.HostLoop(config) as loop:
+        before = np.array(loop.state.weights.params["Conv_0"]["kernel"])
+        ((state, metrics),) = loop
+    assert metrics["updates"] == 2 and metrics["loss"] > 0
+    assert (state.weights.params["Conv_0"]["kernel"] != before).any()
+
+
+def test_a_step_takes_about_one_frame():
+    spec = envs.Task("ALE/Pong-v5").spec
+    assert 84 * 84 < Replay.step_bytes(spec) < PrioritizedReplay.step_bytes(spec) < 7100
+    assert Replay(spec, 100).row_bytes == Replay.step_bytes(spec)
+
+
+def test_the_replay_rebuilds_the_stacks_that_the_actor_saw():
+    task = envs.Task("ALE/Breakout-v5", protocol=envs.NoopStarts(episode_frames=560))
+    with task.open(num_envs=2) as games:
+        replay, rng = Replay(games.spec, 1000, num_envs=2), np.random.default_rng(0)
+        steps = [games.step(rng.integers(4, size=2)) for _ in range(300)]
+    for step in steps:
+        replay.add(step)
+    seen = type(steps[0])(
+        *(np.concatenate(column) for column in list(zip(*steps, strict=True))[:7])
+    )
+    batch = replay.get(replay.slots())
+    assert seen.truncated.any() and (seen.terminated & ~seen.done).any()
+    assert (batch.obs == seen.obs).all()
+    assert (batch.next_obs == seen.next_obs)[~seen.terminated].all()
+
+
+def test_scores_are_raw_and_cover_every_life():
+    """Ms Pac-Man has three lives, and a pellet is worth ten points."""
+    protocol = envs.NoopStarts(noop_max=0)
+    with envs.Task("ALE/MsPacman-v5", protocol=protocol).open() as game:
+        tally, lives, ended = Tally(1), 0, []
+        while not ended:
+            step = game.step(np.array([3]))
+            lives += step.terminated[0]
+            ended = tally.add(step)
+    reference = gymnasium.make("ALE/MsPacman-v5", repeat_action_probability=0, obs_type="ram")
+    reference.reset(seed=0)
+    score, over = 0, False
+    while not over:
+        _, reward, over, *_ = reference.step(3)
+        score += reward
+    assert (lives, ended[0][1]) == (3, score)
+    assert score >= 30
+
+
+def test_a_sticky_game_continues_exactly_across_reseeding(monkeypatch):
+    monkeypatch.setattr(atari, "RESEED_STEPS", 200)
+    actions = np.random.default_rng(0).integers(4, size=(800, 2))
+    task = envs.Task("ALE/Breakout-v5")
+    with task.open(num_envs=2) as first, task.open(num_envs=2) as second:
+        for action in actions[:500]:
+            first.step(action)
+        saved = first.snapshot()
+        assert all(game["seeding"] for game in saved)
+        assert len(saved[0]["actions"]) != len(saved[1]["actions"])
+        assert not second.restore(saved).any()
+        for action in actions[500:]:
+            assert_identical(first.step(action), second.step(action))

@@ -1,0 +1,148 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import bellmax
+from bellmax.launch import flagfile, main
+from tests.helpers import TINY, assert_identical, flags, outcome, start
+
+TRAIN = ["train", *flags(TINY)]
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        return main.run(arguments), *capsys.readouterr()
+
+    return run
+
+
+def test_the_real_command_beside_modules_with_our_packages_names():
+    for name in ("agents", "networks", "losses", "replay", "launch"):
+        Path(f"{name}.py").write_text("raise SystemExit('the wrong module was imported')")
+    process = start(*TRAIN, "--eval_episodes=1", "--processes", "1")
+    out, err = process.communicate()
+    assert process.returncode == 0, err
+    assert "400 steps" in out and "Mean return" in out
+    assert all(text in err for text in ("parameters on cpu", "steps/s", "return", "length"))
+    assert [path.name for path in Path("runs").iterdir()] == ["dqn-CartPole-v1-seed0"]
+
+
+def test_the_flagfile_repeats_the_run_and_eval_reads_it(cli):
+    extra = ["--agent=qrdqn", "--agent.risk=cvar", "--agent.risk.level", "0.5", "--noagent.double"]
+    assert cli(*TRAIN, *extra, "--out=first")[0] == 0
+    status, out, _ = cli("train", "--flagfile", "first/flags.txt", "--out=second", "--json")
+    assert (status, json.loads(out)["steps"]) == (0, 400)
+    assert_identical(outcome("first"), outcome("second"))
+    result = json.loads(cli("eval", "second", "--episodes=3", "--json", "--agent.risk=wang")[1])
+    assert result["mean_return"] == pytest.approx(sum(result["returns"]) / 3)
+
+
+def test_a_users_part_brings_its_own_flags(cli):
+    Path("my_backup.py").write_text(
+        "import jax\n"
+        "from bellmax.agents import Backup\n"
+        "class Boltzmann(Backup):\n"
+        "    temperature: float = 1.0\n"
+        "    def policy(self, scores, mask):\n"
+        "        return jax.nn.softmax(scores / self.temperature), 0 * scores[:, 0]\n"
+    )
+    chosen = ["--agent.backup=my_backup:Boltzmann", "--agent.backup.temperature=0.5"]
+    assert cli(*TRAIN, *chosen, "--out=run")[0] == 0
+    assert bellmax.Run("run").settings["agent.backup.temperature"] == 0.5
+    assert "--agent.backup.temperature=0.5" in cli(*TRAIN, *chosen, "--help")[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["trian"], "Did you mean train?"),
+        (["train"], "Choose an agent"),
+        (["train", "--agent=dqn"], "Choose an environment"),
+        (["train", "--agnet=dqn", "--env=CartPole-v1"], "Did you mean --agent?"),
+        ([*TRAIN, "--agent=iqm"], "Did you mean iqn?"),
+        ([*TRAIN, "--env=cartpole"], "Did you mean CartPole-v1?"),
+        ([*TRAIN, "--env=ALE/Pnog-v5"], "Did you mean ALE/Pong-v5?"),
+        ([*TRAIN, "--env=Pendulum-v1"], "discrete actions"),
+        ([*TRAIN, '--env_args={"nope": 1}'], "Check --env_args"),
+        ([*TRAIN, "--stpes=5"], "Did you mean --steps?"),
+        ([*TRAIN, "--steps"], "--steps"),
+        ([*TRAIN, "--steps=-5"], "at least 1"),
+        ([*TRAIN, "extra"], "Unexpected argument 'extra'"),
+        ([*TRAIN, "--agent.backup.omega=5"], "--agent.backup=mellowmax"),
+        ([*TRAIN, "--agent.risk=cvar"], "scalar head has none"),
+        ([*TRAIN, "--agent.explore.floor=0.1,0.2"], "lists 2 values"),
+        ([*TRAIN, "--agent.torso=nature"], "needs images"),
+        ([*TRAIN, "--protocol=noop"], "is for ALE/ games"),
+        ([*TRAIN, "--processes=2"], "raise --num_envs"),
+        ([*TRAIN, "--device=tpu:9"], "There is no device"),
+        ([*TRAIN, "--flagfile=absent"], "Cannot read the flagfile"),
+        ([*TRAIN, "--out=/dev/null/run"], "Cannot write to"),
+        ([*TRAIN, "--agent.torso.sizes=1e6,1e6"], "Lower --agent.torso.sizes"),
+        ([*TRAIN, "--batch_size=1e12"], "Lower --batch_size"),
+        ([*TRAIN, "--num_envs=1e11", "--updates_per_cycle=1"], "Lower --num_envs"),
+        (
+            [
+                "train",
+                "--agent=dqn",
+                "--env=ALE/Pong-v5",
+                "--steps=1e9",
+                "--agent.replay.capacity_steps=1e9",
+            ],
+            "Lower --agent.replay.capacity_steps",
+        ),
+        (["eval"], "Name the run"),
+        (["eval", "absent"], "does not exist"),
+        (["eval", "."], "is not a Bellmax run"),
+    ],
+    ids=lambda value: value[-1] if isinstance(value, list) else "",
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(cli, arguments, message):
+    status, out, err = cli(*arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+    assert not list(Path().iterdir())
+
+
+def test_help_follows_the_chosen_agent(cli):
+    assert "--agent.backup.omega=" in cli("train", "--agent=mellowmax", "--help")[1]
+    assert "--agent.backup.omega" not in cli("train", "--help")[1]
+    assert "--episodes=10" in cli("eval", "--help")[1]
+    assert "train" in cli()[1]
+    assert all(name in cli("list")[1] for name in ("mellowmax", "iqn/cartpole", "cql/atari"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_flagfiles_as_people_write_them(encoding):
+    Path("inner").write_text("--seed=1")
+    lines = [
+        "# Caf\xe9",
+        "",
+        "  --agent = dqn  # the baseline",
+        "--steps 1e3 \\",
+        '--out="my runs/#1"',
+        '--env_args={"a": "b #c"}',
+        "--noprogress # quiet",
+        "--flagfile=inner",
+    ]
+    Path("outer").write_bytes("\r\n".join(lines).encode(encoding))
+    assert list(flagfile.expand(["--flagfile=outer", "--last"])) == [
+        "--agent=dqn",
+        "--steps=1e3",
+        "--out=my runs/#1",
+        '--env_args={"a": "b #c"}',
+        "--noprogress",
+        "--seed=1",
+        "--last",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("steps=5", "Line 1"), ("\n--a=1 --b=2", "Line 2"), ("--flagfile=bad", "includes itself")],
+)
+def test_bad_flagfiles(text, message):
+    Path("bad").write_text(text)
+    with pytest.raises(bellmax.UserError, match=message):
+        list(flagfile.expand(["--flagfile=bad"]))

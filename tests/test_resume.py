@@ -1,0 +1,201 @@
+"""Runs that are killed, interrupted, extended or broken by their environment."""
+
+import functools
+import random
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import bellmax
+from bellmax import Interrupted, RunError, UserError
+from bellmax.storage.folder import RunFolder
+from bellmax.training import HostLoop
+from tests import tasks
+from tests.helpers import ROOT, TINY, assert_identical, contents, flags, outcome, start, train
+
+BUSY = {"agent.replay": "prioritized", "num_envs": 3, "agent.replay.capacity_steps": 300}
+PONG = {
+    "env": "ALE/Pong-v5",
+    "protocol.frame_size": 42,
+    "protocol.episode_frames": 600,
+    "agent.torso": "small",
+    "steps": 600,
+}
+
+
+def wait_until(condition, process=None):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        assert process is None or process.poll() is None, process.communicate()
+        time.sleep(0.005)
+
+
+def logged_steps(out):
+    try:
+        return bellmax.Run(out).metrics[-1]["steps"]
+    except (UserError, OSError, IndexError):
+        return 0
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [BUSY | {"processes": 2}, {"env": "LunarLander-v3", "agent": "iqn"}, PONG],
+    ids=["CartPole", "LunarLander", "Pong"],
+)
+def test_a_killed_run_ends_as_an_unbroken_one(changes):
+    settings = {"steps": 1500, "checkpoint_steps": 70, "eval_episodes": 1, "eval_steps": "50%"}
+    settings = TINY | settings | changes
+    whole = outcome(train("whole", settings))
+    rng = random.Random(0)
+    for share in (0.2, 0.6):
+        process = start("train", *flags(settings), "--out=run")
+        wait_until(lambda share=share: logged_steps("run") >= share * settings["steps"], process)
+        workers = psutil.Process(process.pid).children()
+        time.sleep(rng.random() / 50)
+        process.kill()
+        err = process.communicate()[1]
+        wait_until(lambda workers=workers: all(map(is_gone, workers)))
+    assert "Resumed at step" in err and process.returncode == -signal.SIGKILL
+    assert_identical(outcome(train("run", settings)), whole)
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_signal_saves_the_very_step(name):
+    handler, env = signal.getsignal(signal.SIGINT), functools.partial(tasks.Faulty, name, 123)
+    with pytest.raises(Interrupted, match=f"{name} and saved at step 123"):
+        train(env=env)
+    assert signal.getsignal(signal.SIGINT) is handler
+    assert bellmax.Run("run").summary["status"] == "interrupted"
+    Path("repaired").touch()
+    assert_identical(outcome(train(env=env)), outcome(train("whole", env=env)))
+
+
+def test_a_live_run_holds_its_folder_and_leaves_cleanly_with_its_whole_job():
+    settings = TINY | {"steps": 10**8, "processes": 1}
+    process = start("train", *flags(settings), "--out=run")
+    wait_until(lambda: logged_steps("run"), process)
+    with pytest.raises(UserError, match="Another process"):
+        train("run", settings)
+    job = [*psutil.Process(process.pid).children(), process]
+    for member in job:
+        member.terminate()
+    err = process.communicate()[1]
+    assert process.returncode == 128 + signal.SIGTERM
+    assert "saved at step" in err and "Traceback" not in err and is_gone(job[0])
+
+
+def test_a_stuck_worker_does_not_outlive_its_parent():
+    settings = TINY | {"env": "tests.tasks:Faulty", "env_args": '{"fault": "hang"}', "processes": 1}
+    process = start("train", *flags(settings))
+    wait_until(Path("hanging").exists, process)
+    (worker,) = psutil.Process(process.pid).children()
+    process.kill()
+    process.communicate(timeout=30)  # The worker holds standard error open while it lives.
+    wait_until(lambda: is_gone(worker))
+
+
+@pytest.mark.parametrize(
+    ("fault", "processes", "message"),
+    [
+        ("reward", 0, r"Step 250: Environment 0 returned a non-finite reward \(nan\)"),
+        ("observation", 1, "Step 250: Environment 0 returned a non-finite observation"),
+        ("raise", 0, "Step 250: Environment 0 crashed in step .OSError: the simulator is gone"),
+        ("raise", 1, "Step 250: Environment 0 crashed in step .OSError: the simulator is gone"),
+        ("die", 1, "Step 250: The worker of environment 0 was killed by signal 9"),
+        ("huge", 0, r"The loss became NaN or infinite in the update of step 2\d\d"),
+    ],
+)
+def test_a_fault_stops_the_run_and_keeps_the_last_checkpoint(fault, processes, message):
+    settings = {"env": functools.partial(tasks.Faulty, fault), "processes": processes}
+    settings |= {"checkpoint_steps": 200, "agent.head.kappa": None, "batch_size": 64}
+    children = psutil.Process().children()
+    with pytest.raises(RunError, match=f"{message}.*checkpoint of step 200 is intact"):
+        train("run", settings)
+    assert psutil.Process().children() == children
+    assert bellmax.Run("run").summary["status"] == "failed"
+    Path("repaired").touch()
+    assert_identical(outcome(train("run", settings)), outcome(train("whole", settings)))
+
+
+def test_a_finished_run_is_not_trained_again(monkeypatch):
+    before = contents(train().path)
+    monkeypatch.setattr(HostLoop, "__init__", None)
+    after = contents(train().path)
+    assert {name for name in before if before[name] != after[name]} <= {
+        Path("events.out.tfevents.bellmax")
+    }
+
+
+def test_a_larger_budget_extends_a_run_and_stretches_no_schedule():
+    settings = {"agent.explore.floor": 0.1, "agent.explore.schedule.decay_steps": "200%"}
+    settings |= {"warmup_steps": 0}
+    assert train("run", settings).metrics[-1]["epsilon"] == pytest.approx(0.55)
+    longer = train("run", settings, steps=800)
+    epsilons = {record["steps"]: record["epsilon"] for record in longer.metrics}
+    assert (epsilons[600], epsilons[800]) == pytest.approx((0.325, 0.1))
+    whole = train("whole", settings, steps=800, schedule_steps=400)
+    assert_identical(outcome(longer), outcome(whole))
+
+
+@pytest.mark.parametrize(
+    ("changes", "shown"),
+    [
+        ({"agent.n_step": 33, "seed": 4}, r"--agent.n_step: \d+ -> 33\n  --seed: 0 -> 4"),
+        ({"steps": 300}, "--steps: 400 -> 300"),
+        ({"agent": "iqn"}, "--agent: dqn -> iqn\nUse another"),
+    ],
+)
+def test_other_changes_are_refused_with_the_difference(changes, shown):
+    before = contents(train().path)
+    with pytest.raises(UserError, match=shown):
+        train("run", changes)
+    assert contents("run") == before
+
+
+def test_someone_elses_files_are_not_overwritten():
+    Path("run").mkdir()
+    Path("run/config.json").write_text("{}")
+    with pytest.raises(UserError, match="not a Bellmax run"):
+        train()
+    assert {path.name: path.read_text() for path in Path("run").iterdir()} == {"config.json": "{}"}
+
+
+def test_an_environment_that_cannot_be_restored_begins_anew(caplog):
+    settings = {"env": tasks.Unseeded, "agent.n_step": 3, "agent.gamma": 0.5}
+    for steps in (101, 200, 300):
+        run = train("run", settings, steps=steps)
+    assert "begin a new episode" in caplog.text
+    assert {record["return"] for record in run.metrics if "return" in record} == {7}
+    saved = RunFolder(run).checkpoints.scan(required=True)
+    replay = bellmax.replay.Replay(bellmax.envs.Task(tasks.Unseeded).spec, 300, n_step=3, gamma=0.5)
+    replay.restore(saved.load("loop")["replay"])
+    saved.load_table("replay", replay)
+    batch = replay.get(replay.slots())
+    alive = batch.discount > 0
+    assert len(replay) == 300
+    assert (batch.next_obs[alive, 0] == batch.obs[alive, 0]).all()
+    assert (batch.next_obs[alive, 1] - batch.obs[alive, 1] == -np.log2(batch.discount[alive])).all()
+
+
+def test_a_run_in_format_1_opens_and_continues():
+    out = shutil.copytree(ROOT / "tests/data/run-format-1", "run")
+    expected = np.loadtxt(ROOT / "tests/data/run-format-1-q.txt")
+    np.testing.assert_allclose(bellmax.load(out).q_values([0.1, 0, -0.1, 0.5]), expected, 1e-4)
+    before = bellmax.Run(out)
+    records, settings = before.metrics, before.settings
+    run = bellmax.train(out=out, settings=settings | {"steps": 450}, progress=False)
+    assert run.metrics[: len(records)] == records
+    assert (run.summary["steps"], run.summary["updates"]) == (450, 100)
