@@ -151,9 +151,8 @@ def evaluate(
     checkpoint, changes = _newest(run), dict(settings or {})
     for name in changes:
         if not is_eval_setting(name):
-            raise UserError(
-                f"--{name} cannot be changed after training. These can: --{', --'.join(EVAL_SETTINGS)}."
-            )
+            allowed = ", --".join(EVAL_SETTINGS)
+            raise UserError(f"--{name} cannot be changed after training. These can: --{allowed}.")
     options = override(EvalOptions(), {"episodes": episodes, "epsilon": epsilon, "seed": seed})
     changes["eval_episodes"] = options.episodes
     if options.epsilon is not None:

@@ -128,4 +128,4 @@ class Spec:
             return {k: tuple(v) if isinstance(v, list) else v for k, v in items.items()}
 
         fields = tuple(Field(**tuples(field)) for field in record["fields"])
-        return cls(**tuples(record) | {"fields": fields})
+        return cls(**tuples({**record, "fields": fields}))

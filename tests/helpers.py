@@ -62,3 +62,10 @@ def assert_identical(first, second):
 def contents(folder):
     files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
     return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+def logged_steps(out):
+    try:
+        return bellmax.Run(out).metrics[-1]["steps"]
+    except (bellmax.UserError, OSError, IndexError):
+        return 0

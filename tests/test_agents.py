@@ -107,7 +107,9 @@ def test_mellowmax_has_no_target_network_and_no_gradient_through_its_target():
     y = b.reward + b.discount * (jax.nn.logsumexp(10 * next_q, axis=1) - np.log(4)) / 10
 
     def loss(params):
-        return rlax.huber_loss(y - outputs(learner, params, b.obs)[range(6), b.action, 0]).mean()
+        return rlax.huber_loss(
+            y - outputs(learner, params, b.obs)[np.arange(6), b.action, 0]
+        ).mean()
 
     assert state.target_params is None
     assert_descends(learner, state, b, loss)
@@ -121,7 +123,7 @@ def test_cql_adds_a_weighted_penalty_that_stays_out_of_the_priorities():
         learner, state = build(agents.CQL, regularizer=penalty)
         results[alpha] = jax.jit(learner.update)(state, b, KEY, 1)
     q = learner.q_values(state.weights, b.obs)
-    penalty = jax.nn.logsumexp(q, axis=1) - q[range(6), b.action]
+    penalty = jax.nn.logsumexp(q, axis=1) - q[np.arange(6), b.action]
     assert_identical(results[0].state, results[None].state)
     assert_identical(results[2].errors, results[None].errors)
     expected = results[None].metrics["loss"] + 2 * (b.weight * penalty).mean()

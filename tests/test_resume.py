@@ -16,7 +16,17 @@ from bellmax import Interrupted, RunError, UserError
 from bellmax.storage.folder import RunFolder
 from bellmax.training import HostLoop
 from tests import tasks
-from tests.helpers import ROOT, TINY, assert_identical, contents, flags, outcome, start, train
+from tests.helpers import (
+    ROOT,
+    TINY,
+    assert_identical,
+    contents,
+    flags,
+    logged_steps,
+    outcome,
+    start,
+    train,
+)
 
 BUSY = {"agent.replay": "prioritized", "num_envs": 3, "agent.replay.capacity_steps": 300}
 PONG = {
@@ -34,13 +44,6 @@ def wait_until(condition, process=None):
         assert time.monotonic() < deadline
         assert process is None or process.poll() is None, process.communicate()
         time.sleep(0.005)
-
-
-def logged_steps(out):
-    try:
-        return bellmax.Run(out).metrics[-1]["steps"]
-    except (UserError, OSError, IndexError):
-        return 0
 
 
 def is_gone(process):

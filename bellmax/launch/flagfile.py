@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bellmax.errors import UserError
 
-_QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
+_QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
 _LINE = re.compile(r"(?:--?|[\u2013\u2014])(?P<name>[\w.-]+)(?:(?:\s*=\s*|\s+)(?P<value>.*))?")
 
 
@@ -49,7 +49,7 @@ def _flags(path: Path) -> Iterator[str]:
 
 def _bare(value: str) -> str:
     """A value without its quotes or a trailing comment."""
-    for opening, closing in _QUOTES:
+    for opening, closing in _QUOTES.items():
         if quoted := re.fullmatch(rf"{opening}(.*){closing}(\s+#.*)?", value):
             return quoted[1]
     if value.startswith("{"):  # JSON, whose strings may hold a "#".

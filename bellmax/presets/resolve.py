@@ -32,8 +32,8 @@ def base_config(given: Mapping[str, Any]) -> Config:
         if name not in PRESETS:
             raise UserError(f"There is no preset {name!r}. {suggest(name, PRESETS)}".strip())
         preset = PRESETS[name]
-    agent = given.get("agent") or (preset and preset.agent)
-    env = given.get("env") or (preset and preset.env)
+    agent: Any = given.get("agent") or (preset and preset.agent)
+    env: Any = given.get("env") or (preset and preset.env)
     if not agent:
         raise UserError("Choose an agent, such as --agent=dqn. `bellmax list` shows them all.")
     if not env:

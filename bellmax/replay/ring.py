@@ -55,7 +55,7 @@ class Replay:
             name: column.reshape(self._ring_rows, num_envs, *column.shape[1:])
             for name, column in self._flat.items()
         }
-        self._seen = [name for name in ("frame", "mask") if name in self._flat]
+        self._seen: list[str] = [name for name in ("frame", "mask") if name in self._flat]
         self._finals: dict[int, dict[str, np.ndarray]] = {}
         self._added_rows = 0
         self._window = np.arange(n_step) * num_envs

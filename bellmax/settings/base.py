@@ -103,7 +103,7 @@ class FieldInfo(NamedTuple):
         cls = value if isinstance(value, type) else type(value)
         if issubclass(cls, family):
             if inspect.isabstract(cls):
-                missing = ", ".join(sorted(cls.__abstractmethods__))
+                missing = ", ".join(sorted(vars(cls)["__abstractmethods__"]))
                 raise SettingError(name, f"cannot be {cls.__name__} until it defines {missing}.")
             return value
         if (adopted := family.adopt(value)) is None:
@@ -113,9 +113,13 @@ class FieldInfo(NamedTuple):
         return adopted
 
 
-@functools.cache
 def fields(cls: type) -> dict[str, FieldInfo]:
     """A class's fields. One that only changes a default keeps its parent's help and bounds."""
+    return _fields(cls)
+
+
+@functools.cache
+def _fields(cls: type) -> dict[str, FieldInfo]:
     kinds = typing.get_type_hints(cls)
     found = {}
     for field in dataclasses.fields(cls):

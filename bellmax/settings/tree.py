@@ -50,7 +50,7 @@ def fix_shares(settings: S, run_steps: int) -> S:
 
 def unknown_setting(name: str, entries: Mapping[str, Entry], *extra: str) -> UserError:
     """Explains that `name` belongs to a part that was not chosen, or offers the nearest name."""
-    for selector, entry in reversed(entries.items()):
+    for selector, entry in reversed(list(entries.items())):
         if entry.field.family and name.startswith(f"{selector}."):
             rest = name.removeprefix(f"{selector}.")
             owners = [

@@ -25,7 +25,7 @@ def select(name: str | None) -> Any:
     # once, when it starts, and it affects only the CPU.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     if name in (None, "auto"):
-        return jax.config.jax_default_device or jax.local_devices()[0]
+        return jax.default_device.value or jax.local_devices()[0]
     platform, _, index = str(name).lower().partition(":")
     try:
         return jax.local_devices(backend=platform)[int(index or 0)]

@@ -88,7 +88,7 @@ class _Driver:
         self.progress, self.stop = progress, stop
         self.policy = Policy(loop.learner, loop.state.weights)
         self.parameters = sum(leaf.size for leaf in jax.tree.leaves(loop.state.weights.params))
-        self.record = {
+        self.record: dict[str, Any] = {
             "format_version": files.FORMAT_VERSION,
             "versions": versions(),
             "device": device.describe(device.current()),

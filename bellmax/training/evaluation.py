@@ -28,7 +28,8 @@ def evaluate(
     """
     num_envs = min(config.eval_episodes, config.num_envs)
     quotas = [len(range(env, config.eval_episodes, num_envs)) for env in range(num_envs)]
-    returns, lengths = [], []
+    returns: list[float] = []
+    lengths: list[int] = []
     rng, tally = np.random.default_rng(derive_seed(seed, "ties")), Tally(num_envs)
     try:
         with task.open(

@@ -45,9 +45,9 @@ class HostLoop:
         self.learner = learner = config.agent.bind(self.task.spec)
         self.steps = 0
         self._rng = np.random.default_rng(derive_seed(config.seed, "host"))
-        self._floors = learner.explore.floors(config.num_envs, self._rng)
         self._key_offset = derive_seed(config.seed, "act")
         self._compile()
+        self._floors = learner.explore.floors(config.num_envs, self._rng)
         self.tally = Tally(config.num_envs)
         self.replay = learner.make_replay(config.num_envs)
         self.updater.start()

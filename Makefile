@@ -1,0 +1,37 @@
+# Every target sets up what it needs. Choose the interpreter with `make test PYTHON=python3.12`.
+PYTHON ?= python3
+VENV ?= .venv
+PEERS ?= .venv-peers
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint benchmark
+
+demo: $(VENV)/base.done
+	$(BIN)/bellmax train --agent=iqn --env=CartPole-v1 --out=runs/demo
+	@echo "The learning curve is in runs/demo/curve.png."
+
+test: $(VENV)/dev.done
+	$(BIN)/pytest -q -n 2 --dist=worksteal
+
+lint: $(VENV)/dev.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/base.done $(PEERS)/peers.done
+	$(BIN)/python -m benchmarks.speed --peers=$(PEERS)/bin/python
+
+$(VENV)/base.done: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/dev.done: $(VENV)/base.done
+	$(BIN)/python -m pip install -q -e '.[dev]'
+	touch $@
+
+$(PEERS)/peers.done: benchmarks/peers.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install -q -r $<
+	touch $@

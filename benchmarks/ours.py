@@ -1,0 +1,60 @@
+"""Bellmax's side of the speed benchmark."""
+
+import functools
+import tempfile
+
+import numpy as np
+
+import bellmax
+from benchmarks import timing
+
+# The work that Stable-Baselines3 does: no n-step, LayerNorm, scaling, or bursts of updates.
+PLAIN = {
+    "env": "CartPole-v1",
+    "epsilon": 0.05,
+    "batch_size": 64,
+    "steps_per_update": 4,
+    "updates_per_cycle": 1,
+    "warmup_steps": timing.WARMUP_STEPS,
+    "log_steps": 1_000,
+    "eval_episodes": 0,
+}
+
+
+def plain_agent(name, **parts):
+    agents = bellmax.agents
+    head = agents.Scalar() if name == "dqn" else agents.Quantile(num_quantiles=200)
+    return agents.ValueAgent(head=head, torso=bellmax.networks.MLP(sizes=(64, 64)), **parts)
+
+
+def train(name, steps):
+    with tempfile.TemporaryDirectory() as out:
+        run = bellmax.train(plain_agent(name), steps=steps, out=out, **PLAIN)
+        seconds = {record["steps"]: record["seconds"] for record in run.metrics}
+    return (steps - timing.TIMED_FROM_STEP) / (seconds[steps] - seconds[timing.TIMED_FROM_STEP])
+
+
+def tree(batch_size):
+    """With the exponent and the importance weights, which cpprb's calls include."""
+    rng, tree = np.random.default_rng(0), bellmax.replay.SumTree(timing.TREE_SIZE)
+    tree.update(np.arange(timing.TREE_SIZE), (rng.random(timing.TREE_SIZE) + 0.01) ** 0.6)
+    errors = rng.random(batch_size) + 0.01
+
+    def cycle():
+        indices = tree.sample(batch_size, rng)
+        priorities = tree.get(indices)
+        tree.update(indices, errors**0.6)
+        return (priorities.min() / priorities) ** 0.4
+
+    return 1 / timing.seconds_per_call(cycle)
+
+
+if __name__ == "__main__":
+    timing.answer(
+        {
+            "dqn": functools.partial(train, "dqn"),
+            "qrdqn": functools.partial(train, "qrdqn"),
+            "loss": lambda: timing.quantile_loss_rate(bellmax.losses.quantile_huber),
+            "tree": tree,
+        }
+    )

@@ -1,0 +1,42 @@
+"""Shared by Bellmax's and the peers' side of the speed benchmark."""
+
+import json
+import statistics
+import sys
+import time
+
+import numpy as np
+
+WARMUP_STEPS = 1_000
+TIMED_FROM_STEP = 2_000
+TREE_SIZE = 2**20
+
+
+def seconds_per_call(function, *, seconds=1.0):
+    """The median over ten equal stretches, after a first call that may compile."""
+    function()
+    times = []
+    for _ in range(10):
+        calls, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < seconds / 10:
+            function()
+            calls += 1
+        times.append(elapsed / calls)
+    return statistics.median(times)
+
+
+def quantile_loss_rate(loss):
+    """Calls per second of the value and gradient of `loss(quantiles, targets, levels)`."""
+    import jax
+
+    rng = np.random.default_rng(0)
+    quantiles, targets = jax.numpy.asarray(rng.normal(size=(2, 32, 200)), "float32")
+    levels = (jax.numpy.arange(200) + 0.5) / 200
+    both = jax.jit(jax.value_and_grad(lambda *arguments: loss(*arguments).mean()))
+    return 1 / seconds_per_call(lambda: jax.block_until_ready(both(quantiles, targets, levels)))
+
+
+def answer(workloads):
+    """Runs the workload that the command line names, and prints its rate."""
+    name, *arguments = sys.argv[1:]
+    print(json.dumps(workloads[name](*map(int, arguments))))
