@@ -51,7 +51,7 @@ def values(policy, states):
         {},
         {"run": {"num_envs": 8}},
         {"double": True, "dueling": True, "replay": Prioritized()},
-        {"target": None},
+        {"target": None, "reward_scale": 2},
         {"target": agents.Polyak(rate=0.1)},
         {"kind": agents.QRDQN, "head": agents.Quantile(num_quantiles=4)},
         {"kind": agents.IQN, "head": agents.Implicit(score_samples=4, cosines=8), "dueling": True},

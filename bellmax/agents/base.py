@@ -113,7 +113,7 @@ class Learner(abc.ABC):
         """What a finished policy maximises, [B, A]. No randomness."""
 
     def q_values(self, weights: Weights, obs: Array) -> Array:
-        """Expected returns, [B, A]."""
+        """Expected returns, [B, A], with `reward_scale` undone."""
         raise UserError(f"The {self.agent.choice_name} agent has no action values.")
 
     def quantiles(self, weights: Weights, obs: Array, levels: Array) -> Array:

@@ -175,11 +175,12 @@ class ValueLearner(Learner):
         return self._scores(weights, obs, None, self.agent.risk)
 
     def q_values(self, weights: Weights, obs: Array) -> Array:
-        return self._scores(weights, obs, None, Neutral())
+        return self._scores(weights, obs, None, Neutral()) / self.agent.reward_scale
 
     def quantiles(self, weights: Weights, obs: Array, levels: Array) -> Array:
         levels = jnp.broadcast_to(levels, (len(obs), len(levels)))
-        return jnp.swapaxes(self.agent.head.quantiles(self._evaluate(weights, obs), levels), 1, 2)
+        scaled = self.agent.head.quantiles(self._evaluate(weights, obs), levels)
+        return jnp.swapaxes(scaled, 1, 2) / self.agent.reward_scale
 
     def _scores(self, weights: Weights, obs: Array, key: Array | None, risk: Risk) -> Array:
         levels = self.agent.head.levels("score", len(obs), key)

@@ -28,35 +28,81 @@ _ADAM_EPS = "agent.optimizer.eps"
 _TARGET = "agent.target.period_steps"
 _FLOOR = "agent.explore.floor"
 _EXPLORE = "agent.explore.schedule.decay_steps"
+_SIZES = "agent.torso.sizes"
+_CAPACITY = "agent.replay.capacity_steps"
 
-# Vector observations. Each agent's own settings come first, then the task's.
+# Vector observations: what all share, then the agent's own, the task's, and their exceptions.
 _VECTOR: Flat = {
     "steps": 100_000,
     "updates_per_cycle": 16,
     "agent.normalize": True,
     "agent.torso.layer_norm": True,
+    "agent.double": True,
+    "agent.dueling": True,
     "agent.n_step": 3,
     "agent.optimizer.decay_steps": "100%",
     _RATE: 1e-3,
+    _TARGET: 400,
     _FLOOR: 0.02,
+    _EXPLORE: "10%",
 }
 _VECTOR_AGENTS: dict[str, Flat] = {
     "dqn": {"agent.head.kappa": None},
     "qrdqn": {"agent.head.num_quantiles": 16},
     "iqn": {"agent.head.score_samples": 8, "agent.head.cosines": 32},
-    "mellowmax": {"agent.backup.omega": 100},
+    "mellowmax": {"agent.head.kappa": None, "agent.backup.omega": 100},
     "cql": {"agent.head.num_quantiles": 16, "agent.regularizer.alpha": 0.16},
 }
+_NARROW: Flat = {_SIZES: (64, 64), _RATE: 2e-3}
 _VECTOR_TASKS: dict[str, Flat] = {
     "default": {},
-    "cartpole": {"steps": 50_000, "agent.torso.sizes": (64, 64), "agent.n_step": 5, _TARGET: 200},
-    "acrobot": {},
-    "mountaincar": {},
-    "lunarlander": {},
-    "taxi": {},
+    "cartpole": _NARROW
+    | {
+        "steps": 50_000,
+        "agent.torso.layer_norm": False,
+        "agent.gamma": 0.995,
+        "agent.n_step": 8,
+        _TARGET: 200,
+        _FLOOR: 0.05,
+        _EXPLORE: "20%",
+    },
+    "acrobot": _NARROW
+    | {
+        "steps": 150_000,
+        "num_envs": 4,
+        "agent.normalize": False,
+        "agent.torso.layer_norm": False,
+        _CAPACITY: 50_000,
+        _FLOOR: 0.05,
+    },
+    "mountaincar": _NARROW
+    | {"num_envs": 4, "agent.n_step": 8, _CAPACITY: 20_000, _TARGET: 1_000, _EXPLORE: "5%"},
+    "lunarlander": {"steps": 200_000, "num_envs": 4, "agent.gamma": 0.995},
+    "taxi": _NARROW
+    | {
+        "num_envs": 4,
+        "agent.torso.layer_norm": False,
+        "agent.dueling": False,
+        "agent.n_step": 1,
+        _EXPLORE: "20%",
+    },
 }
-_VECTOR_EXCEPTIONS: dict[str, Flat] = {
-    "mellowmax/cartpole": {"agent.backup.omega": 5, "agent.head.kappa": None},
+# A quantile loss climbs to large returns slowly, unless they are scaled down.
+_SCALED: Flat = {"agent.reward_scale": 0.1}
+_EXCEPTIONS: dict[str, Flat] = {
+    "qrdqn/cartpole": _SCALED,
+    "iqn/cartpole": _SCALED | {"agent.n_step": 16},
+    "cql/cartpole": _SCALED | {"agent.regularizer.alpha": 0.016},
+    "mellowmax/cartpole": {
+        "agent.torso.layer_norm": True,
+        "agent.dueling": False,
+        "agent.backup.omega": 5,
+        _RATE: 1e-3,
+        _FLOOR: 0.02,
+    },
+    "dqn/acrobot": {"batch_size": 128, "agent.head.kappa": 1},
+    "iqn/lunarlander": _NARROW | _SCALED | {"agent.dueling": False},
+    "dqn/taxi": {"agent.head.kappa": 1},
 }
 
 # Pictures from anything but Atari.
@@ -66,7 +112,7 @@ _PIXELS: Flat = {
     "batch_size": 32,
     "warmup_steps": 2_000,
     "agent.normalize": True,
-    "agent.torso.sizes": (256,),
+    _SIZES: (256,),
     "agent.n_step": 3,
     _RATE: 3e-4,
     _TARGET: 1_000,
@@ -85,7 +131,7 @@ _ATARI: Flat = {
     "checkpoint_steps": 250_000,
     "agent.torso": "nature",
     "agent.reward_clip": 1,
-    "agent.replay.capacity_steps": 1_000_000,
+    _CAPACITY: 1_000_000,
     "agent.optimizer.clip_norm": None,
     _RATE: 5e-5,
     _ADAM_EPS: 3.125e-4,
@@ -116,7 +162,7 @@ _ATARI_AGENTS: dict[str, tuple[str, Flat]] = {
             "warmup_steps": 50_000,
             "eval_epsilon": 0.01,
             "agent.backup.omega": 100,
-            "agent.replay.capacity_steps": 100_000,
+            _CAPACITY: 100_000,
             _RATE: 1e-4,
             _ADAM_EPS: 1e-8,
             _FLOOR: 0.05,
@@ -142,9 +188,10 @@ def _presets() -> dict[str, Preset]:
         kinds["atari"] = (f"for ALE/ games; {source}", _ATARI | atari)
         for kind, (source, settings) in kinds.items():
             name = f"{agent}/{kind}"
-            settings |= _VECTOR_EXCEPTIONS.get(name, {})
+            settings |= _EXCEPTIONS.get(name, {})
             if agent == "mellowmax":  # It has no target network.
                 settings.pop(_TARGET, None)
+                settings.pop("agent.double", None)
             presets[name] = Preset(agent, envs.get(kind), source, settings)
     return presets
 

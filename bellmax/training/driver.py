@@ -35,7 +35,8 @@ def train(config: Config, folder: RunFolder, progress: Progress) -> None:
     with folder.locked():
         saved = folder.read_config()
         checkpoint = folder.checkpoints.scan(required=bool(saved) and folder.history.path.exists())
-        saved = saved or (checkpoint.header["config"] if checkpoint else None)
+        if checkpoint:  # Its copy has a checksum.
+            saved = checkpoint.header["config"]
         if saved:
             config = resume.continue_with(config, saved["settings"], folder.path)
         else:
@@ -123,8 +124,9 @@ class _Driver:
         except RunError as error:
             with contextlib.suppress(RunError):
                 _report(self.folder, self._header("failed") | {"error": str(error)})
-            raise RunError(f"{error} {self._what_is_safe()}") from error.__cause__
-        _report(self.folder, self._header("finished" if finished else "interrupted"))
+            safe = f"The checkpoint of step {self._latest().header['steps']:,} is intact."
+            raise RunError(f"{error} {safe}") from error.__cause__
+        _report(self.folder, self._latest().header)
         if not finished:
             raise Interrupted(
                 f"Stopped by {signal.Signals(self.stop.signal_number).name} and saved at step "
@@ -252,7 +254,6 @@ class _Driver:
                 f"{config.warmup_steps:,}",
             )
 
-    def _what_is_safe(self) -> str:
-        latest = self.folder.checkpoints.latest
-        assert latest
-        return f"The checkpoint of step {latest.header['steps']:,} is intact."
+    def _latest(self) -> Checkpoint:
+        assert self.folder.checkpoints.latest
+        return self.folder.checkpoints.latest
