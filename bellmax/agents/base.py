@@ -78,6 +78,7 @@ class Learner(abc.ABC):
     spec: Spec
     explore: ActionRule
     sampling: Sampling
+    acts_greedily = False  # Whether `act` only takes the best of `scores`, so a loop may do that.
 
     def make_replay(self, num_envs: int = 1) -> Replay:
         """An empty replay whose batches `update` takes."""

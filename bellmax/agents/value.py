@@ -97,6 +97,10 @@ class ValueLearner(Learner):
         self.network = ValueNetwork(
             agent.torso, spec.num_actions, agent.head.outputs, agent.dueling
         )
+        self.acts_greedily = (
+            type(agent.explore).choose is ActionRule.choose
+            and type(agent.head).levels is Head.levels
+        )
 
     def init(self, key: Array) -> ValueState:
         agent = self.agent

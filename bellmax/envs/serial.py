@@ -132,8 +132,9 @@ class SerialEnvs(Envs):
         reward, terminated, truncated = map(np.array, zip(*outcomes, strict=True))
         metrics = [measure(self._metrics, p.raw, p.info) for p in players] if self._metrics else ()
         next_obs, next_mask = self._gather()
-        done = terminated | truncated
-        if ended := done.nonzero()[0].tolist():
+        done = terminated
+        if ended := [index for index, (_, end, cut) in enumerate(outcomes) if end or cut]:
+            done = terminated | truncated
             for index in ended:
                 players[index].reset(players[index].episode + 1)
             self._gather()

@@ -96,7 +96,7 @@ class Replay:
             rows["mask"][row] = step.mask
             rows["mask"][after] = step.next_mask
         self._added_rows += 1
-        if np.count_nonzero(step.truncated):
+        if any(np.asarray(step.truncated).tolist()):
             self.truncate(step.truncated)
 
     def truncate(self, which: np.ndarray) -> None:
@@ -179,7 +179,7 @@ class Replay:
 
     def _rewards(self, slots: np.ndarray) -> np.ndarray:
         raw = self._flat["reward"].take(slots)
-        return self._shape_reward(raw) if self._shape_reward else raw
+        return self._shape_reward(raw).astype(np.float32, copy=False) if self._shape_reward else raw
 
     def _stacked(self, newest: np.ndarray, age: np.ndarray) -> np.ndarray:
         back = np.arange(self._stack - 1, -1, -1)

@@ -1,12 +1,23 @@
 """A sum tree for drawing indices in proportion to their priorities."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import ArrayLike
 
-_BITS = 4
-_FAN_OUT = 1 << _BITS
+_FAN_OUT = 32
+# As arrays, which NumPy takes without a conversion on each call.
+_BITS, _ONE, _TINY = np.array(5), np.array(1), np.array(1e-300)
+_ROW = np.dtype((np.void, 8 * (_FAN_OUT + 1)))  # Whole rows are quickest to write as one item.
 _ROOT_WIDTH = 1024
 _LARGEST = 1e290  # No sum of priorities this large can overflow.
+
+
+class _Level(NamedTuple):
+    children: np.ndarray
+    cells: np.ndarray  # `children`, flat. Child i of the whole level is at i + i // _FAN_OUT.
+    sums: np.ndarray
+    sum_rows: np.ndarray
 
 
 class SumTree:
@@ -21,15 +32,16 @@ class SumTree:
         if capacity < 1:
             raise ValueError(f"A sum tree needs a capacity of at least 1, not {capacity}.")
         self.capacity = capacity
-        # From the leaves up: each node's children, and their running sums after a leading zero.
-        self._levels: list[tuple[np.ndarray, np.ndarray]] = []
+        # From the leaves up: each node's children after a leading zero, and their running sums.
+        self._levels: list[_Level] = []
         width = capacity
         while width > _ROOT_WIDTH:
             width = -(-width // _FAN_OUT)
-            self._levels.append((np.zeros((width, _FAN_OUT)), np.zeros((width, _FAN_OUT + 1))))
+            children, sums = np.zeros((2, width, _FAN_OUT + 1))
+            self._levels.append(_Level(children, children.ravel()[1:], sums, sums.view(_ROW)))
         self._root = np.zeros(width)
         self._root_sums = np.zeros(width + 1)
-        self._leaves = (self._levels[0][0].ravel() if self._levels else self._root)[:capacity]
+        self._root_ends = self._root_sums[1:]
 
     @property
     def total(self) -> float:
@@ -38,7 +50,10 @@ class SumTree:
 
     def get(self, indices: ArrayLike) -> np.ndarray:
         """The priorities at `indices`."""
-        return self._leaves.take(np.asarray(indices))
+        leaves = np.asarray(indices)
+        if not self._levels:
+            return self._root.take(leaves)
+        return self._levels[0].cells.take(leaves + (leaves >> _BITS))
 
     def update(self, indices: ArrayLike, priorities: ArrayLike) -> None:
         """Sets priorities; of repeated indices the last wins. Bad input changes nothing."""
@@ -52,45 +67,50 @@ class SumTree:
             raise ValueError("Priorities must be finite and not negative.")
         if nodes[nodes.argmin()] < 0 or nodes[nodes.argmax()] >= self.capacity:
             raise IndexError(f"Indices must be from 0 to {self.capacity - 1}.")
-        for children, sums in self._levels:
-            children.put(nodes, values)
-            nodes = nodes >> _BITS
-            running = np.add.accumulate(children.take(nodes, axis=0), axis=1)
-            sums[nodes, 1:] = running
-            values = running[:, -1]
+        for children, cells, _, sum_rows in self._levels:
+            parents = nodes >> _BITS
+            cells.put(nodes + parents, values)
+            running = np.add.accumulate(children.take(parents, 0), 1)
+            sum_rows.put(parents, running.view(_ROW))
+            nodes, values = parents, running[:, -1]
         self._root.put(nodes, values)
-        np.add.accumulate(self._root, out=self._root_sums[1:])
+        np.add.accumulate(self._root, out=self._root_ends)
 
     def find(self, masses: ArrayLike) -> np.ndarray:
         """For each mass from 0 to `total`, the first leaf at which the running sum reaches it.
 
         The leaf never has priority zero, whatever the rounding.
         """
-        total = self._root_sums[-1]
-        if not total > 0:
-            raise ValueError("Every priority is zero, so nothing can be drawn.")
-        # A mass in (0, sum] can only land on a child that adds to the sum.
-        mass = np.minimum(np.maximum(np.asarray(masses).ravel(), 1e-300, dtype=np.float64), total)
-        nodes = self._root_sums[1:].searchsorted(mass)
-        mass -= self._root_sums.take(nodes)
-        for _, sums in reversed(self._levels):
-            running = sums.take(nodes, axis=0)
-            np.minimum(mass, running[:, -1], out=mass)
-            child = (running >= mass[:, None]).argmax(axis=1)
-            child -= 1
-            child += nodes << _BITS
-            mass -= sums.take(child + nodes)
-            nodes = child
-        return nodes.reshape(np.shape(masses))
+        masses = np.array(masses, np.float64)
+        return self._descend(masses.ravel()).reshape(masses.shape)
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Stratified draws: one from each of `count` equal slices of the total."""
         masses = rng.random(count)
-        masses += np.arange(count)
-        masses *= self._root_sums[-1] / count
-        return self.find(masses)
+        masses += np.arange(float(count))
+        masses *= self.total / count
+        return self._descend(masses)
+
+    def _descend(self, mass: np.ndarray) -> np.ndarray:
+        total = self._root_sums[-1:]
+        if not total.item() > 0:
+            raise ValueError("Every priority is zero, so nothing can be drawn.")
+        # A mass in (0, sum] can only land on a child that adds to the sum.
+        np.minimum(np.maximum(mass, _TINY), total, out=mass)
+        nodes, column = self._root_ends.searchsorted(mass), mass[:, None]
+        sums, before = self._root_sums, None
+        for level in reversed(self._levels):
+            mass -= sums.take(nodes if before is None else nodes + before)
+            sums, before = level.sums, nodes
+            running = sums.take(nodes, 0)
+            np.minimum(mass, running[:, -1], out=mass)
+            nodes = (nodes << _BITS) + (running >= column).argmax(1) - _ONE
+        return nodes
 
     def clear(self) -> None:
         """Sets every priority to zero."""
-        for array in (self._root, self._root_sums, *(a for level in self._levels for a in level)):
+        for array in (self._root, self._root_sums):
             array.fill(0)
+        for level in self._levels:
+            level.children.fill(0)
+            level.sums.fill(0)

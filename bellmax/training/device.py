@@ -14,6 +14,8 @@ from bellmax.errors import UserError
 _GENERATOR = "philox2x32"
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
+    # One sequence of operations: spreading small ones over threads costs more than it saves.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     # YNNPACK's matrix products are quicker than XLA's own; its fused reductions are slower.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }

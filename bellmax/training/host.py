@@ -6,15 +6,15 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from jax import Array
 
 from bellmax import memory
-from bellmax.agents import Weights
 from bellmax.envs.base import derive_seed
 from bellmax.errors import RunError
 from bellmax.replay import PrioritizedReplay
 from bellmax.structs import Batch
 from bellmax.training import device, states
+from bellmax.training.actor import Actor
+from bellmax.training.chance import Chance
 from bellmax.training.config import Config
 from bellmax.training.tally import Tally
 from bellmax.training.updater import Updater
@@ -45,9 +45,14 @@ class HostLoop:
         self.learner = learner = config.agent.bind(self.task.spec)
         self.steps = 0
         self._rng = np.random.default_rng(derive_seed(config.seed, "host"))
-        self._key_offset = derive_seed(config.seed, "act")
         self._compile()
         self._floors = learner.explore.floors(config.num_envs, self._rng)
+        chance = Chance(
+            self._epsilon, seed=derive_seed(config.seed, "explore"), num_envs=config.num_envs
+        )
+        self._actor = Actor(
+            learner, self.updater, chance, seed=config.seed, num_envs=config.num_envs
+        )
         self.tally = Tally(config.num_envs)
         self.replay = learner.make_replay(config.num_envs)
         self.updater.start()
@@ -65,7 +70,7 @@ class HostLoop:
             1, int(config.num_envs / config.steps_per_update)
         )
         # On a CPU, convolutions are many times slower inside a scan.
-        slow_scan = spec.has_images and device.current().platform == "cpu"
+        slow_scan = device.current().platform == "cpu" and spec.has_images
         self._per_call = 1 if slow_scan else self._cycle
         prioritized = issubclass(learner.sampling.replay_class, PrioritizedReplay)
         self.updater = Updater(
@@ -92,11 +97,6 @@ class HostLoop:
         if device.current().platform == "cpu":
             memory.require(needs | {"--batch_size": needs["--batch_size"] + scratch})
 
-        def act(weights: Weights, obs: Array, mask: Array | None, word: Array) -> Array:
-            return learner.act(weights, obs, device.key(word), mask=mask)
-
-        self._act = device.jit(act)
-
     @property
     def state(self) -> Any:
         return self.updater.state
@@ -116,27 +116,22 @@ class HostLoop:
 
     def advance(self, until_steps: int, *, pause: Callable[[], bool] = lambda: False) -> None:
         """Trains until `until_steps` is reached, the budget is spent, or `pause()` is true."""
-        updater = self.updater
-        while self.steps < until_steps and not self.finished:
+        updater, last = self.updater, self._cycle - 1
+        until_steps = min(until_steps, self.config.step_limit)
+        episodes, due = self.config.episodes or math.inf, updater.due_step(updater.updates + last)
+        while self.steps < until_steps and self.tally.episodes < episodes:
             self._collect()
-            while updater.due_step(updater.updates + self._cycle - 1) <= self.steps:
+            while due <= self.steps:
                 for _ in range(self._cycle // self._per_call):
                     self._learn()
+                due = updater.due_step(updater.updates + last)
             if pause():
                 break
         updater.check()
 
     def _collect(self) -> None:
         envs = self.envs
-        draws = self._rng.random((2, envs.num_envs))
-        explores = draws[0] < self._epsilon()
-        exploring = np.count_nonzero(explores)
-        if exploring < envs.num_envs:
-            word = np.array(self._key_offset + self.steps, np.uint32)
-            actions = np.asarray(self._act(self.state.weights, envs.obs, envs.mask, word))
-        if exploring:
-            random = uniform_actions(draws[1], envs.spec.num_actions, envs.mask)
-            actions = random if exploring == envs.num_envs else np.where(explores, random, actions)
+        actions = self._actor.act(envs.obs, envs.mask, self.steps, self.tally.episodes)
         self.steps += envs.num_envs
         try:
             step = envs.step(actions)
@@ -145,9 +140,9 @@ class HostLoop:
         self.replay.add(step)
         self.tally.add(step)
 
-    def _epsilon(self) -> np.ndarray:
-        learning_steps = max(0, self.steps - self.config.warmup_steps)
-        return self.learner.explore.epsilon(self._floors, learning_steps, self.tally.episodes)
+    def _epsilon(self, steps: Any, episodes: int) -> np.ndarray:
+        learning_steps = np.maximum(0, steps - self.config.warmup_steps)
+        return self.learner.explore.epsilon(self._floors, learning_steps, episodes)
 
     def _learn(self) -> None:
         replay, updater = self.replay, self.updater
@@ -169,7 +164,7 @@ class HostLoop:
 
     def drain(self) -> dict[str, float]:
         """The counters, the schedules' values, and the metrics' means since the last call."""
-        epsilon = self._epsilon().tolist()
+        epsilon = self._epsilon(self.steps, self.tally.episodes).tolist()
         record = {**self.counts(), "epsilon": sum(epsilon) / len(epsilon)}
         if len(epsilon) > 1:
             record |= {f"worker/{env}/epsilon": value for env, value in enumerate(epsilon)}
@@ -208,14 +203,6 @@ class HostLoop:
 
     def __exit__(self, *_: object) -> None:
         self.envs.close()
-
-
-def uniform_actions(draws: np.ndarray, num_actions: int, mask: np.ndarray | None) -> np.ndarray:
-    """Turns numbers from [0, 1), [E], into actions that are uniform over the legal ones."""
-    if mask is None:
-        return (draws * num_actions).astype(np.int32)
-    counts = mask.cumsum(axis=-1)
-    return (counts > (draws * counts[:, -1])[:, None]).argmax(axis=-1)
 
 
 def _batch_shapes(spec: Any, shape: tuple[int, ...], *, weighted: bool) -> Batch:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from bellmax.agents import Learner, Weights
 from bellmax.errors import UserError, describe
 from bellmax.training import device
-from bellmax.training.host import uniform_actions
+from bellmax.training.chance import best_actions
 
 
 class Policy:
@@ -57,10 +57,7 @@ class Policy:
         draws = rng.random((2, len(scores)))
         if epsilon:
             scores = np.where(draws[0, :, None] < epsilon, 0, scores)
-        if mask is not None:
-            scores = np.where(mask, scores, -np.inf)
-        best = scores == scores.max(axis=-1, keepdims=True)
-        return uniform_actions(draws[1], self._spec.num_actions, best)
+        return best_actions(scores, mask, draws[1])
 
     def _pack(self, obs: Any) -> np.ndarray:
         try:

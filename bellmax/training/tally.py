@@ -22,23 +22,25 @@ class Tally:
     def __init__(self, num_envs: int) -> None:
         self.episodes = 0
         self.recent: collections.deque = collections.deque(maxlen=_RECENT_EPISODES)
-        self._returns = np.zeros(num_envs)
-        self._starts = np.zeros(num_envs, int)
-        self._rows = 0
+        self._returns = [0.0] * num_envs
+        self._lengths = [0] * num_envs
         self._sums: dict[str, list[float]] = {}
 
     def add(self, step: Transition) -> list[tuple[int, float, int]]:
         """Counts a step. Gives the environment, return and length of each episode that it ends."""
-        self._returns += step.reward
-        self._rows += 1
         for measured in step.metrics:
             for name, value in measured.items():
                 self._note(f"user/{name}", value)
-        ended = []
-        for env in step.done.nonzero()[0].tolist():
-            ended.append((env, float(self._returns[env]), self._rows - int(self._starts[env])))
-            self.count_episode(*ended[-1])
-            self.restart(env)
+        ended, returns, lengths = [], self._returns, self._lengths
+        for env, (reward, done) in enumerate(
+            zip(step.reward.tolist(), step.done.tolist(), strict=True)
+        ):
+            returns[env] += reward
+            lengths[env] += 1
+            if done:
+                ended.append((env, returns[env], lengths[env]))
+                self.count_episode(*ended[-1])
+                returns[env], lengths[env] = 0.0, 0
         return ended
 
     def count_episode(self, env: int, score: float, length: int) -> None:
@@ -49,10 +51,10 @@ class Tally:
         if len(self._returns) > 1:
             self._note(f"worker/{env}/return", score)
 
-    def restart(self, which: Any) -> None:
-        """Drops the running episodes of some environments."""
-        self._returns[which] = 0
-        self._starts[which] = self._rows
+    def restart(self, which: np.ndarray) -> None:
+        """Drops the running episodes of the environments marked in `which`."""
+        for env in np.flatnonzero(which):
+            self._returns[env], self._lengths[env] = 0.0, 0
 
     def drain(self) -> dict[str, float]:
         """The means since the last call."""
@@ -69,11 +71,11 @@ class Tally:
             "episodes": self.episodes,
             "recent": list(self.recent),
             "returns": self._returns,
-            "lengths": self._rows - self._starts,
+            "lengths": self._lengths,
             "sums": list(self._sums.items()),
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self.episodes, self._sums = saved["episodes"], dict(saved["sums"])
         self.recent.extend(saved["recent"])
-        self._returns, self._starts = saved["returns"], self._rows - saved["lengths"]
+        self._returns, self._lengths = saved["returns"], saved["lengths"]

@@ -12,6 +12,7 @@ from bellmax.agents import Learner
 from bellmax.envs.base import derive_seed
 from bellmax.errors import RunError
 from bellmax.training import device, states
+from bellmax.training.packing import Packed, Packing
 
 _MOST_METRICS = 63  # A fixed size spares tracing the update twice to count them.
 
@@ -22,11 +23,11 @@ class Updater:
     Metrics are summed on the device and fetched only when logged.
 
     Attributes:
-      state: the agent's state, once `start` or `restore` has made one. The next call donates it.
+      packed: the agent's state as `packing` joins it, once `start` or `restore` has made one.
       updates: how many have run.
     """
 
-    state: Any
+    packed: Packed
 
     def __init__(
         self,
@@ -45,6 +46,18 @@ class Updater:
         self._key_offset = derive_seed(seed, "update")
         self._drained_updates = 0
         self.template = jax.eval_shape(self._init, np.uint32(0))
+        self.packing = Packing(self.template)
+
+    @property
+    def state(self) -> Any:
+        """The agent's state. The next update donates its large arrays."""
+        packed = Packed(np.asarray(self.packed.joined), self.packed.alone)
+        return jax.tree.map(jnp.asarray, self.packing.unpack(packed))
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        packed = self.packing.pack_host(jax.device_get(state))
+        self.packed = jax.tree.map(jnp.array, packed)
 
     def due_step(self, update: int) -> int:
         """The step count at which an update falls due. Its schedules are read there."""
@@ -54,8 +67,9 @@ class Updater:
         """Compiles for the shapes of `batches` [per_call, ...]. Gives a call's bytes of scratch."""
         self._names: list[str] = []
         self._sums = jnp.zeros(_MOST_METRICS + 1)
-        lowered = device.jit(self._run, donate_argnums=(0, 1)).lower(
-            self.template, self._sums, batches, self._clock()
+        self._inputs = Packing((batches, self._clock()))
+        lowered = device.jit(self._run, donate_argnums=(1, 2)).lower(
+            *self.packing.template, self._sums, self._inputs.template
         )
         self._compiled = lowered.compile()
         usage = self._compiled.memory_analysis()
@@ -66,9 +80,8 @@ class Updater:
 
     def run(self, batches: Any) -> np.ndarray | None:
         """Updates on `batches`, and gives their errors if those are wanted."""
-        self.state, self._sums, errors = self._compiled(
-            self.state, self._sums, batches, self._clock()
-        )
+        inputs = self._inputs.pack_host((batches, self._clock()))
+        self.packed, self._sums, errors = self._compiled(*self.packed, self._sums, inputs)
         self.updates += self._per_call
         if errors is None:
             return None
@@ -129,7 +142,7 @@ class Updater:
     def _init(self, word: Array) -> Any:
         return self._learner.init(device.key(word))
 
-    def _run(self, state: Any, sums: Array, batches: Any, clock: Array) -> tuple[Any, Array, Any]:
+    def _run(self, joined: Array, alone: Any, sums: Array, inputs: Packed) -> tuple[Any, ...]:
         def one(carry: tuple[Any, Array], inputs: tuple[Any, Array]) -> tuple[Any, Any]:
             (state, sums), (batch, (word, steps)) = carry, inputs
             result = self._learner.update(state, batch, device.key(word), steps.astype(jnp.int32))
@@ -140,8 +153,10 @@ class Updater:
             sums = jnp.concatenate([sums[:1] + jnp.isfinite(totals).all(), totals])
             return (result.state, sums), result.errors if self._wants_errors else None
 
+        carry = (self.packing.unpack(Packed(joined, alone)), sums)
+        batches = self._inputs.unpack(inputs)
         if self._per_call == 1:
-            carry, errors = one((state, sums), jax.tree.map(lambda x: x[0], (batches, clock)))
+            (state, sums), errors = one(carry, jax.tree.map(lambda x: x[0], batches))
         else:
-            carry, errors = jax.lax.scan(one, (state, sums), (batches, clock))
-        return *carry, errors
+            (state, sums), errors = jax.lax.scan(one, carry, batches)
+        return self.packing.pack(state), sums, errors

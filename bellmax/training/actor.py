@@ -1,0 +1,63 @@
+"""Choosing actions for environments on the host."""
+
+import contextlib
+
+import jax
+import numpy as np
+from jax import Array
+
+from bellmax.agents import Learner
+from bellmax.envs.base import derive_seed
+from bellmax.training import device
+from bellmax.training.chance import Chance, best_actions
+from bellmax.training.numpy_program import NumpyProgram, UnsuitableError
+from bellmax.training.packing import Packed
+from bellmax.training.updater import Updater
+
+
+class Actor:
+    """Acts with the updater's current weights, and mixes in the random actions of `chance`."""
+
+    def __init__(
+        self, learner: Learner, updater: Updater, chance: Chance, *, seed: int, num_envs: int
+    ) -> None:
+        self._updater, self._chance, self._num_envs = updater, chance, num_envs
+        self._num_actions = learner.spec.num_actions
+        self._key_offset = derive_seed(seed, "act")
+        unpack = updater.packing.unpack
+
+        def act(state: Packed, obs: Array, mask: Array | None, word: Array) -> Array:
+            return learner.act(unpack(state).weights, obs, device.key(word), mask=mask)
+
+        def scores(state: Packed, obs: Array) -> Array:
+            return learner.scores(unpack(state).weights, obs)
+
+        self._act = device.jit(act)
+        self._scores: NumpyProgram | None = None
+        self._loaded: Packed | None = None
+        if learner.acts_greedily:
+            obs = jax.ShapeDtypeStruct((num_envs, *learner.spec.obs_shape), learner.spec.obs_dtype)
+            with contextlib.suppress(UnsuitableError):
+                self._scores = NumpyProgram(scores, updater.packing.template, obs)
+
+    def act(
+        self, obs: np.ndarray, mask: np.ndarray | None, steps: int, episodes: int
+    ) -> np.ndarray:
+        """The actions of the step that follows `steps`."""
+        chance, state = self._chance, self._updater.packed
+        explorers = chance.move_to(steps, episodes)
+        if explorers == self._num_envs:
+            return chance.random_actions(self._num_actions, mask)
+        if self._scores:
+            if state is not self._loaded:
+                self._scores.load(state)
+                self._loaded = state
+            actions = best_actions(self._scores(obs), mask, chance.draws)
+        else:
+            word = np.array(self._key_offset + steps, np.uint32)
+            actions = np.asarray(self._act(state, obs, mask, word))
+        if explorers:
+            return np.where(
+                chance.explores, chance.random_actions(self._num_actions, mask), actions
+            )
+        return actions

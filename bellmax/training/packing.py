@@ -1,0 +1,58 @@
+"""Passing a tree of many small arrays to a compiled function as one."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bellmax.structs import AnyArray
+
+# Up to this size, copying an array is quicker than passing it as an argument of its own.
+_SMALL = 1 << 14
+
+
+class Packed(NamedTuple):
+    """The bits of a tree's small 32-bit arrays, end to end, and its other arrays as they are."""
+
+    joined: AnyArray
+    alone: Sequence[AnyArray]
+
+
+class Packing:
+    """Packs and unpacks trees with the shapes of `template`, on the host or under `jit`."""
+
+    def __init__(self, template: Any) -> None:
+        self._leaves, self._structure = jax.tree.flatten(template)
+        self._joins = [leaf.dtype.itemsize == 4 and leaf.size <= _SMALL for leaf in self._leaves]
+        self.template = jax.eval_shape(self.pack, template)
+
+    def pack(self, tree: Any) -> Packed:
+        joined, alone = self._part(tree)
+        words = [jax.lax.bitcast_convert_type(leaf, jnp.uint32).ravel() for leaf in joined]
+        return Packed(jnp.concatenate(words), alone)
+
+    def pack_host(self, tree: Any) -> Packed:
+        """`pack`, for NumPy arrays of exactly the template's types."""
+        joined, alone = self._part(tree)
+        data = b"".join([leaf.tobytes() for leaf in joined])
+        return Packed(np.frombuffer(data, np.uint32), alone)
+
+    def unpack(self, packed: Packed) -> Any:
+        leaves, alone, start = [], iter(packed.alone), 0
+        for leaf, joins in zip(self._leaves, self._joins, strict=True):
+            if joins:
+                words = packed.joined[start : start + leaf.size]
+                leaves.append(words.view(leaf.dtype).reshape(leaf.shape))
+                start += leaf.size
+            else:
+                leaves.append(next(alone))
+        return self._structure.unflatten(leaves)
+
+    def _part(self, tree: Any) -> tuple[list[AnyArray], list[AnyArray]]:
+        joined: list[AnyArray] = []
+        alone: list[AnyArray] = []
+        for leaf, joins in zip(self._structure.flatten_up_to(tree), self._joins, strict=True):
+            (joined if joins else alone).append(leaf)
+        return joined, alone
