@@ -3,15 +3,14 @@
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import jax
+from typing import TYPE_CHECKING, Any, overload
 
 from bellmax import presets
 from bellmax.errors import UserError
 from bellmax.settings import Settings, override, setting
+from bellmax.settings.values import parse_seeds
 from bellmax.spec import Spec
 from bellmax.storage.checkpoints import Checkpoint
 from bellmax.storage.folder import RunFolder, fresh_path
@@ -49,6 +48,10 @@ class Run:
         self.path = folder.path
         if not folder.read_config() and not folder.checkpoints.folder.is_dir():
             what = "is not a Bellmax run" if self.path.exists() else "does not exist"
+            if inner := next(iter(sorted(self.path.glob("seed-*/config.json"))), None):
+                raise UserError(
+                    f"{self.path} holds several seeds. Name one, such as {inner.parent}."
+                )
             raise UserError(f"{self.path} {what}. Give the folder that training wrote to (--out).")
 
     def __fspath__(self) -> str:
@@ -84,16 +87,23 @@ def configure(*, settings: Mapping[str, Any] | None = None, **named: Any) -> Con
     return presets.configure({**named, **(settings or {})})
 
 
+@overload
+def train(agent: Any = None, env: Any = None, *, seeds: None = None, **options: Any) -> Run: ...
+@overload
+def train(
+    agent: Any = None, env: Any = None, *, seeds: str | Iterable[int], **options: Any
+) -> list[Run]: ...
 def train(
     agent: Any = None,
     env: Any = None,
     *,
     out: str | os.PathLike[str] | None = None,
+    seeds: str | Iterable[int] | None = None,
     settings: Mapping[str, Any] | None = None,
     device: str | None = None,
     progress: bool = True,
     **named: Any,
-) -> Run:
+) -> Run | list[Run]:
     """Trains an agent, or continues the run that `out` holds.
 
     Args:
@@ -101,6 +111,8 @@ def train(
         then gives only the settings outside the agent.
       env: a Gymnasium id, `module:Id`, or a function that builds an environment.
       out: the run folder; by default a new one under `runs/`.
+      seeds: several seeds, such as `range(16)` or `"0-3,7"`. Each gets the run folder
+        `out/seed-N`, and the result is a list.
       settings: any flag of `bellmax train` by its dotted name, as in `{"agent.gamma": 0.9}`.
       device: `cpu`, `gpu`, `gpu:1` or `tpu`; by default JAX's first.
       progress: whether to report on standard error.
@@ -114,13 +126,21 @@ def train(
     chosen = {name: value for name, value in (("agent", agent), ("env", env)) if value is not None}
     config = configure(settings=settings, **chosen, **named)
     if out is None:
-        out = fresh_path(config.agent.choice_name, config.env.name, f"seed{config.seed}")
+        which = f"seed{config.seed}" if seeds is None else "seeds"
+        out = fresh_path(config.agent.choice_name, config.env.name, which)
     elif not str(out).strip():
         raise UserError("--out is empty. Name a folder, or leave the flag out.")
-    folder = RunFolder(Path(out))
-    with jax.default_device(devices.select(device)):
-        driver.train(config, folder, Progress(shown=progress))
-    return Run(folder.path)
+    folders = {config.seed: RunFolder(Path(out))}
+    if seeds is not None:
+        if "seed" in {**named, **(settings or {})}:
+            raise UserError("--seeds takes the place of --seed. Remove one of them.")
+        if folders[config.seed].read_config():
+            raise UserError(f"{out} holds a single run. Use another --out for --seeds.")
+        folders = {seed: RunFolder(Path(out, f"seed-{seed}")) for seed in parse_seeds(seeds)}
+    with devices.using(device):
+        driver.train(config, folders, Progress(shown=progress))
+    runs = [Run(folder.path) for folder in folders.values()]
+    return runs[0] if seeds is None else runs
 
 
 def load(run: str | os.PathLike[str], *, risk: Any = None) -> Policy:
@@ -164,7 +184,7 @@ def evaluate(
             f"{task.name} has other observations or actions than this policy was trained on. "
             "Evaluate it on an environment with the same spaces."
         )
-    with jax.default_device(devices.select(device)):
+    with devices.using(device):
         result = evaluation.evaluate(_policy(checkpoint, config), task, config, seed=options.seed)
     assert result
     return result | {

@@ -37,11 +37,15 @@ class Field:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def read(self, obs: Any) -> np.ndarray:
-        """This field of a raw observation, flat, with categories counted from 0."""
+    def find(self, obs: Any) -> Any:
+        """This field of a raw observation, as it is there."""
         for key in self.path:
             obs = obs[key]
-        value = np.asarray(obs)
+        return obs
+
+    def read(self, obs: Any) -> np.ndarray:
+        """This field of a raw observation, flat, with categories counted from 0."""
+        value = np.asarray(obs := self.find(obs))
         if value.size != self.size or (self.kind == "image" and value.shape != self.shape):
             raise ValueError(f"expected shape {self.shape}, got {value.shape}")
         value = value.ravel()
@@ -113,12 +117,12 @@ class Spec:
             return self.fields[0].read(obs).reshape(self.obs_shape)
         return np.concatenate([field.read(obs).view(self.obs_dtype) for field in self.fields])
 
-    def action(self, index: int) -> Any:
-        """The environment's own action for an agent's index."""
+    def action(self, index: Any, xp: Any = np) -> Any:
+        """The environment's own action for an agent's index. Under `jit`, `xp` is `jax.numpy`."""
         if not self.action_shape:
             return index + self.action_starts[0]
-        digits = np.array(np.unravel_index(index, self.action_sizes))
-        return (digits + self.action_starts).reshape(self.action_shape)
+        digits = xp.array(xp.unravel_index(index, self.action_sizes))
+        return (digits + xp.array(self.action_starts)).reshape(self.action_shape)
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "Spec":

@@ -58,3 +58,20 @@ class Batch(NamedTuple):
     mask: AnyArray = None
     next_mask: AnyArray = None
     weight: AnyArray = None
+
+
+class Rollout(NamedTuple):
+    """A segment of T steps from each of E environments. Segments may span episodes.
+
+    Attributes:
+      steps: the transitions, with the leading axes [T, E].
+      memory: the actor's memory before it saw the first observation, [E, ...], or None.
+      carry: what the update of these environments' previous rollout handed on, or None.
+      log_prob: each action's log-probability when it was chosen, [T, E]. None means that the
+        weights have not changed since.
+    """
+
+    steps: Transition
+    memory: Any = None
+    carry: Any = None
+    log_prob: AnyArray = None

@@ -15,7 +15,8 @@ import numpy as np
 import bellmax
 from bellmax.memory import resident_bytes
 from bellmax.storage.checkpoints import Checkpoints
-from bellmax.training import HostLoop, driver
+from bellmax.training import HostLoop
+from bellmax.training.recorder import Recorder
 from benchmarks.ours import PLAIN, plain_agent
 
 MILLION = 1_000_000
@@ -62,14 +63,14 @@ def memory():
 
 def timed_saves(**settings):
     """The seconds of each save, and of the whole run."""
-    spent, save = [], driver._Driver._save
+    spent, save = [], Recorder._save
 
-    def timed(self, status):
+    def timed(self):
         start = time.perf_counter()
-        save(self, status)
+        save(self)
         spent.append(time.perf_counter() - start)
 
-    with tempfile.TemporaryDirectory() as out, mock.patch.object(driver._Driver, "_save", timed):
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(Recorder, "_save", timed):
         run = bellmax.train(out=out, progress=False, eval_episodes=0, **settings)
         return spent, run.summary["seconds"]
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from numpy.testing import assert_allclose
 
 import bellmax
 from bellmax.spec import Field, Spec
@@ -26,19 +27,32 @@ TINY = {
     "log_steps": 50,
     "eval_episodes": 0,
 }
+TINY_PPO = {
+    "agent": "recurrent_ppo",
+    "env": "CartPole-v1",
+    "steps": 400,
+    "num_envs": 3,
+    "agent.segment_steps": 8,
+    "agent.memory_size": 4,
+    "agent.dense_size": 4,
+    "agent.entropy": "tuned",
+    "agent.novelty": "hash",
+    "log_steps": 50,
+    "eval_episodes": 0,
+}
 
 
-def train(out="run", changes=None, **named):
-    return bellmax.train(out=out, settings=TINY | named | (changes or {}), progress=False)
+def train(out="run", changes=None, seeds=None, **named):
+    return bellmax.train(out=out, seeds=seeds, settings=TINY | named | (changes or {}), progress=False)
 
 
 def flags(settings):
     return [f"--{name}={value}" for name, value in settings.items()]
 
 
-def start(*arguments, **options):
+def start(*arguments, variables=None, **options):
     """The real command in a process of its own."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | (variables or {})
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = [sys.executable, "-m", "bellmax", *arguments]
     return subprocess.Popen(command, env=environment, **pipes | options)
@@ -57,6 +71,18 @@ def outcome(run):
 
 def assert_identical(first, second):
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), first, second)
+
+
+def assert_descends(learner, state, batch, loss):
+    """With plain gradient descent at rate 1, an update subtracts the gradient of `loss`."""
+    value, gradient = jax.jit(jax.value_and_grad(loss))(state.weights.params)
+    result = jax.jit(learner.update)(state, batch, jax.random.key(0), 1)
+    assert_allclose(result.metrics["loss"], value, 1e-5)
+    jax.tree.map(
+        lambda before, after, slope: assert_allclose(before - after, slope, atol=1e-5),
+        *(state.weights.params, result.state.weights.params, gradient),
+    )
+    return result
 
 
 def contents(folder):

@@ -76,6 +76,25 @@ def masked():
     return Table([[[(1, 0)]] * 3, pays, pays], masks=masks)
 
 
+def cue():
+    """State 0 or 1 is the cue. Five steps later, the matching action pays 1 (left) or 0.5."""
+    waits = [[[(state + 2, 0)]] * 2 for state in range(10)]
+    env = Table([*waits, [[(END, 1)], [(END, 0)]], [[(END, 0)], [(END, 0.5)]]], starts=(0, 1))
+    return gymnasium.wrappers.TransformObservation(
+        env, lambda state: state if state < 2 else 2 + (state >= 10), spaces.Discrete(4)
+    )
+
+
+def bandit():
+    return Table([[[(END, 1)], [(END, 0)]]])
+
+
+def categories():
+    """Moves to one of four states with the chances 0.7, 0.2, 0.09 and 0.01, and pays nothing."""
+    moves = [(0, 0)] * 70 + [(1, 0)] * 20 + [(2, 0)] * 9 + [(3, 0)]
+    return Table([[moves]] * 4, limit=50)
+
+
 class Counter(gymnasium.Env):
     """Observes (its episode's length, the time). The length follows from the first seed."""
 

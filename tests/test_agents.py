@@ -10,11 +10,10 @@ import rlax
 from numpy.testing import assert_allclose
 
 import bellmax
-from bellmax import agents, losses
+from bellmax import agents, keys, losses
 from bellmax.networks import MLP, unpack
 from bellmax.replay import Batch
-from bellmax.training import device
-from tests.helpers import assert_identical, vector_spec
+from tests.helpers import assert_descends, assert_identical, vector_spec
 
 KEY = jax.random.key(0)
 SPEC = vector_spec(3, actions=4)
@@ -43,17 +42,6 @@ def build(kind, spec=SPEC, **parts):
 def outputs(learner, params, obs, levels=None):
     embedding = None if levels is None else losses.cosine_embedding(levels)
     return learner.network.apply({"params": params}, *unpack(SPEC, obs), embedding)
-
-
-def assert_descends(learner, state, batch, loss):
-    """With plain gradient descent at rate 1, an update subtracts the gradient of `loss`."""
-    value, gradient = jax.jit(jax.value_and_grad(loss))(state.weights.params)
-    new, metrics, _ = jax.jit(learner.update)(state, batch, KEY, 1)
-    assert_allclose(metrics["loss"], value, 1e-5)
-    jax.tree.map(
-        lambda before, after, slope: assert_allclose(before - after, slope, atol=1e-5),
-        *(state.weights.params, new.weights.params, gradient),
-    )
 
 
 @pytest.mark.parametrize("double", [False, True])
@@ -174,7 +162,7 @@ def test_the_update_lowers_for_cuda_and_tpu(name, env):
     learner = config.agent.build(spec := config.task().spec, run_steps=100)
 
     def update(state, batch, word):
-        return learner.update(state, batch, device.key(word), 1)
+        return learner.update(state, batch, keys.key(word), 1)
 
     arguments = jax.eval_shape(learner.init, KEY), random_batch(spec), np.uint32(0)
     exported = jax.export.export(jax.jit(update), platforms=["cuda", "tpu"])(*arguments)

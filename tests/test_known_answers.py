@@ -170,7 +170,7 @@ def test_offline_bandit(replay, alpha, expected):
     state = jax.jit(learner.init)(key)
     for steps in range(1000):
         slots, batch = memory.sample(512, rng)
-        state, _, errors = update(state, batch, key, steps)
+        state, _, errors, _ = update(state, batch, key, steps)
         if isinstance(replay, Prioritized):
             memory.update_priorities(slots, errors)
     assert_allclose(learner.q_values(state.weights, obs)[0], expected, atol=0.02)

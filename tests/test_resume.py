@@ -19,6 +19,7 @@ from tests import tasks
 from tests.helpers import (
     ROOT,
     TINY,
+    TINY_PPO,
     assert_identical,
     contents,
     flags,
@@ -55,13 +56,19 @@ def is_gone(process):
 
 @pytest.mark.parametrize(
     "changes",
-    [BUSY | {"processes": 2}, {"env": "LunarLander-v3", "agent": "iqn"}, PONG],
-    ids=["CartPole", "LunarLander", "Pong"],
+    [
+        TINY | BUSY | {"processes": 2},
+        TINY | {"env": "LunarLander-v3", "agent": "iqn"},
+        TINY | PONG,
+        TINY_PPO,
+        TINY | BUSY | {"loop": "compiled", "steps": 3000},
+    ],
+    ids=["CartPole", "LunarLander", "Pong", "recurrent", "compiled"],
 )
 def test_a_killed_run_ends_as_an_unbroken_one(changes):
-    settings = {"steps": 1500, "checkpoint_steps": 70, "eval_episodes": 1, "eval_steps": "50%"}
-    settings = TINY | settings | changes
-    whole = outcome(train("whole", settings))
+    settings = changes | {"checkpoint_steps": 70, "eval_episodes": 1, "eval_steps": "50%"}
+    settings["steps"] = 1500 if changes["steps"] == TINY["steps"] else changes["steps"]
+    whole = outcome(bellmax.train(out="whole", settings=settings, progress=False))
     rng = random.Random(0)
     for share in (0.2, 0.6):
         process = start("train", *flags(settings), "--out=run")
@@ -72,7 +79,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(changes):
         err = process.communicate()[1]
         wait_until(lambda workers=workers: all(map(is_gone, workers)))
     assert "Resumed at step" in err and process.returncode == -signal.SIGKILL
-    assert_identical(outcome(train("run", settings)), whole)
+    assert_identical(outcome(bellmax.train(out="run", settings=settings, progress=False)), whole)
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
@@ -191,6 +198,14 @@ def test_an_environment_that_cannot_be_restored_begins_anew(caplog):
     assert len(replay) == 300
     assert (batch.next_obs[alive, 0] == batch.obs[alive, 0]).all()
     assert (batch.next_obs[alive, 1] - batch.obs[alive, 1] == -np.log2(batch.discount[alive])).all()
+
+
+def test_a_rollout_is_cut_where_its_environment_begins_anew():
+    for steps in (9, 12):
+        run = bellmax.train(out="run", **TINY_PPO | {"env": tasks.Unseeded, "steps": steps})
+    saved = outcome(run)["loop"]["rollout"]["steps"]
+    assert saved["truncated"][:, 0].tolist() == saved["done"][:, 0].tolist() == [0, 0, 1, 0]
+    assert saved["obs"][:, 0, 1].tolist() == [0, 1, 2, 0]
 
 
 def test_a_run_in_format_1_opens_and_continues():

@@ -1,8 +1,10 @@
 """Agents: frozen settings that build pure `init`, `act` and `update` functions."""
 
+from bellmax.agents.actor_critic import RecurrentAC, RecurrentPPO
 from bellmax.agents.backups import Backup, Greedy, Mellowmax, Munchausen
 from bellmax.agents.base import Agent, Learner, Update, Weights
 from bellmax.agents.catalog import CQL, DQN, IQN, QRDQN, DeepMellow
+from bellmax.agents.entropy import ConstantEntropy, Entropy, ScheduledEntropy, TunedEntropy
 from bellmax.agents.exploration import (
     ActionRule,
     AlwaysGreedy,
@@ -16,17 +18,21 @@ from bellmax.agents.exploration import (
     Schedule,
 )
 from bellmax.agents.heads import Head, Implicit, Quantile, Scalar, Target
+from bellmax.agents.novelty import DiscreteNovelty, HashNovelty, Novelty, OneHotNovelty
 from bellmax.agents.optimizers import Adam, Optax, Optimizer, RAdam, RMSProp
+from bellmax.agents.pqn import PQN
 from bellmax.agents.regularizers import Conservative, Regularizer
 from bellmax.agents.risk import CPW, CVaR, Neutral, Pow, Risk, Wang
 from bellmax.agents.targets import Hard, Polyak, TargetNetwork
 from bellmax.agents.value import ValueAgent
+from bellmax.structs import Rollout
 
 __all__ = [
     "CPW",
     "CQL",
     "DQN",
     "IQN",
+    "PQN",
     "QRDQN",
     "ActionRule",
     "Adam",
@@ -37,11 +43,15 @@ __all__ = [
     "CVaR",
     "Conservative",
     "Constant",
+    "ConstantEntropy",
     "DeepMellow",
+    "DiscreteNovelty",
+    "Entropy",
     "EpsilonGreedy",
     "Exponential",
     "Greedy",
     "Hard",
+    "HashNovelty",
     "Head",
     "Implicit",
     "Learner",
@@ -50,6 +60,8 @@ __all__ = [
     "Mellowmax",
     "Munchausen",
     "Neutral",
+    "Novelty",
+    "OneHotNovelty",
     "Optax",
     "Optimizer",
     "Polyak",
@@ -58,12 +70,17 @@ __all__ = [
     "RAdam",
     "RMSProp",
     "Reciprocal",
+    "RecurrentAC",
+    "RecurrentPPO",
     "Regularizer",
     "Risk",
+    "Rollout",
     "Scalar",
     "Schedule",
+    "ScheduledEntropy",
     "Target",
     "TargetNetwork",
+    "TunedEntropy",
     "Update",
     "ValueAgent",
     "Wang",

@@ -84,6 +84,11 @@ class ActionRule(Part):
         best = scores == scores.max(axis=-1, keepdims=True)
         return jnp.where(best, jax.random.uniform(key, scores.shape), -1).argmax(axis=-1)
 
+    @property
+    def is_greedy(self) -> bool:
+        """Whether `choose` takes the best action."""
+        return type(self).choose is ActionRule.choose
+
     def floors(self, num_envs: int, rng: np.random.Generator) -> np.ndarray:
         """Each worker's lowest epsilon."""
         return np.zeros(num_envs)

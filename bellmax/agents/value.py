@@ -11,7 +11,7 @@ import optax
 from jax import Array
 
 from bellmax.agents.backups import Backup, Greedy
-from bellmax.agents.base import Agent, Learner, Update, Weights
+from bellmax.agents.base import Agent, ReplayLearner, Update, Weights
 from bellmax.agents.exploration import ActionRule, EpsilonGreedy
 from bellmax.agents.heads import Evaluate, Head, Scalar, Target
 from bellmax.agents.regularizers import Conservative, Regularizer
@@ -86,7 +86,7 @@ class ValueState(NamedTuple):
     steps: Array
 
 
-class ValueLearner(Learner):
+class ValueLearner(ReplayLearner):
     """The pure functions of a `ValueAgent`."""
 
     agent: ValueAgent
@@ -97,18 +97,14 @@ class ValueLearner(Learner):
         self.network = ValueNetwork(
             agent.torso, spec.num_actions, agent.head.outputs, agent.dueling
         )
-        self.acts_greedily = (
-            type(agent.explore).choose is ActionRule.choose
-            and type(agent.head).levels is Head.levels
-        )
+        self.acts_greedily = agent.explore.is_greedy and type(agent.head).levels is Head.levels
 
     def init(self, key: Array) -> ValueState:
         agent = self.agent
-        obs = jnp.zeros((1, *self.spec.obs_shape), self.spec.obs_dtype)
-        inputs = self._inputs(None, obs, agent.head.levels("prediction", 1, None))
+        inputs = self._inputs(None, self._blank_obs(), agent.head.levels("prediction", 1, None))
         params = self.network.init(key, *inputs)["params"]
         return ValueState(
-            weights=Weights(params, Scaler.identity(self.spec) if agent.normalize else None),
+            weights=self._first_weights(params),
             target_params=jax.tree.map(jnp.copy, params) if agent.target else None,
             optimizer=agent.optimizer.init(params),
             steps=jnp.zeros((), jnp.int32),
@@ -170,12 +166,20 @@ class ValueLearner(Learner):
         total = (loss if batch.weight is None else batch.weight * loss).mean()
         return total, (metrics | {"loss": total}, errors)
 
-    def act(self, weights: Weights, obs: Array, key: Array, *, mask: Array | None = None) -> Array:
+    def act(
+        self,
+        weights: Weights,
+        obs: Array,
+        key: Array,
+        *,
+        mask: Array | None = None,
+        memory: Any = None,
+    ) -> Array:
         level_key = jax.random.fold_in(key, 1)
         scores = self._scores(weights, obs, level_key, self.agent.risk)
         return self.agent.explore.choose(hide_illegal(scores, mask), key)
 
-    def scores(self, weights: Weights, obs: Array) -> Array:
+    def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
         return self._scores(weights, obs, None, self.agent.risk)
 
     def q_values(self, weights: Weights, obs: Array) -> Array:

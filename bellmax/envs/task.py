@@ -5,13 +5,14 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from bellmax.envs.atari import AtariEnvs, Protocol, Sticky
 from bellmax.envs.base import Envs, MetricsFn
+from bellmax.envs.device import FORMS, DeviceEnv
 from bellmax.envs.processes import ProcessEnvs
 from bellmax.envs.serial import SerialEnvs
 from bellmax.envs.spaces import spec_of
@@ -19,6 +20,9 @@ from bellmax.errors import UserError, describe, suggest
 from bellmax.settings import Ref
 from bellmax.settings.values import import_module
 from bellmax.spec import Spec
+
+if TYPE_CHECKING:
+    from bellmax.envs.device.group import DeviceEnvs
 
 
 def is_atari(name: str) -> bool:
@@ -29,7 +33,8 @@ class Task:
     """An environment that has been looked up and can be opened any number of times.
 
     Args:
-      env: a Gymnasium id, `module:Id`, `module:factory`, or a function that builds one.
+      env: a Gymnasium id, `module:Id`, `module:factory`, or a function that builds a Gymnasium
+        environment or a `DeviceEnv`.
       args: keyword arguments for `gymnasium.make` or the factory.
       protocol: the rules for an `ALE/` game; sticky actions by default.
       max_episode_steps: a time limit, in place of the environment's own.
@@ -37,7 +42,7 @@ class Task:
 
     def __init__(
         self,
-        env: str | Ref | Callable[..., gymnasium.Env],
+        env: str | Ref | Callable[..., gymnasium.Env | DeviceEnv],
         *,
         args: Mapping[str, Any] | None = None,
         protocol: Protocol | None = None,
@@ -57,9 +62,8 @@ class Task:
         elif protocol:
             raise UserError(f"--protocol is for ALE/ games, and {self.name} is not one. Remove it.")
         self._protocol = protocol or Sticky()
-        self._make = functools.partial(
-            _make, self.name, self._source, args or {}, max_episode_steps
-        )
+        self._args, self._limit = args or {}, max_episode_steps
+        self._make = _Maker(self.name, self._source, self._args, max_episode_steps)
 
     @functools.cached_property
     def spec(self) -> Spec:
@@ -102,6 +106,22 @@ class Task:
             return ProcessEnvs(make, self.spec, num_envs=num_envs, processes=processes, **common)
         return SerialEnvs(make, self.spec, indices=range(num_envs), **common)
 
+    def on_device(self, *, num_envs: int) -> "DeviceEnvs":
+        """`num_envs` copies as pure functions, for the compiled loop."""
+        from bellmax.envs.device.group import DeviceEnvs
+
+        env = None
+        if self.name in FORMS:
+            env = _build(self.name, _built_in(self.name), self._args)
+        elif not isinstance(self._source, EnvSpec):
+            env = self._make.build()
+        if not isinstance(env, DeviceEnv):
+            raise UserError(
+                f"{self.name} has no JAX form, so it needs --loop=host. These have one: "
+                f"{', '.join(FORMS)}, and any bellmax.envs.DeviceEnv as module:Name."
+            )
+        return DeviceEnvs(env, self.spec, num_envs=num_envs, limit=self._limit)
+
 
 def make(
     env: str | Callable[..., gymnasium.Env], *, num_envs: int = 1, seed: int = 0, processes: int = 0
@@ -120,8 +140,10 @@ def _look_up(ref: Ref) -> Any:
             import_module("ale_py")  # Registers the games.
         if name in gymnasium.registry:
             return gymnasium.registry[name]
+        if ref.name in FORMS:
+            return _built_in(name)
         if not module or "-" in name or "/" in name:
-            hint = suggest(name, _current_ids()) or "Give a Gymnasium id, or module:Id."
+            hint = suggest(name, [*_current_ids(), *FORMS]) or "Give a Gymnasium id, or module:Id."
             raise UserError(f"There is no environment {name!r}. {hint}")
     if not callable(factory := ref.get()):
         raise UserError(
@@ -140,25 +162,58 @@ def _current_ids() -> list[str]:
     return list(newest.values())
 
 
-def _make(
-    name: str, source: Any, args: Mapping[str, Any], limit: int | None, *, cap: int | None = None
-) -> gymnasium.Env:
-    try:
+def _built_in(name: str) -> Callable[..., DeviceEnv]:
+    path, arguments = FORMS[name]
+    return functools.partial(Ref(f"bellmax.envs.device.{path}").get(), *arguments)
+
+
+@dataclasses.dataclass
+class _Maker:
+    """Builds one Gymnasium copy per call. Worker processes get it too."""
+
+    name: str
+    source: Any
+    args: Mapping[str, Any]
+    limit: int | None
+    shared: DeviceEnv | None = None  # It holds no state, and one object is compiled once.
+
+    def build(self) -> gymnasium.Env | DeviceEnv:
+        source = self.source
         if isinstance(source, EnvSpec):
-            env = gymnasium.make(source, max_episode_steps=limit, disable_env_checker=True, **args)
-            limit = None
-        else:
-            env = source(**args)
+            options: dict[str, Any] = {"max_episode_steps": self.limit, "disable_env_checker": True}
+            source = functools.partial(gymnasium.make, source, **options)
+        env = self.shared or _build(self.name, source, self.args)
+        self.shared = env if isinstance(env, DeviceEnv) else None
+        return env
+
+    def __call__(self, *, cap: int | None = None) -> gymnasium.Env:
+        env, limit = self.build(), None if isinstance(self.source, EnvSpec) else self.limit
+        if isinstance(env, DeviceEnv):
+            from bellmax.envs.device.adapter import Played
+
+            limit, env = limit or env.max_episode_steps, Played(env)
+        for steps in filter(None, (limit, cap)):
+            env = gymnasium.wrappers.TimeLimit(env, steps)
+        return env
+
+
+def _build(name: str, factory: Any, args: Mapping[str, Any]) -> gymnasium.Env | DeviceEnv:
+    try:
+        env = factory(**args)
+    except UserError:
+        raise
     except gymnasium.error.DependencyNotInstalled as error:
         cure = "pip install 'gymnasium[box2d]'" if "Box2D" in str(error) else str(error)
         raise UserError(f"{name} needs a package that is not installed: {cure}") from error
     except Exception as error:
         cure = " Check --env_args." if args else ""
         raise UserError(f"{name} could not be built ({describe(error)}).{cure}") from error
-    if not isinstance(env, gymnasium.Env):
-        raise UserError(f"{name} must return a gymnasium.Env, not a {type(env).__name__}.")
-    for steps in filter(None, (limit, cap)):
-        env = gymnasium.wrappers.TimeLimit(env, steps)
+    if not isinstance(env, gymnasium.Env | DeviceEnv):
+        raise UserError(
+            f"{name} must return a gymnasium.Env or a DeviceEnv, not a {type(env).__name__}."
+        )
+    if missing := [n for n in ("observation_space", "action_space") if not hasattr(env, n)]:
+        raise UserError(f"{name} has no {missing[0]}. Set it to a Gymnasium space.")
     return env
 
 

@@ -94,6 +94,11 @@ class CommandLine:
             entry.field.convert(name, self.given.pop(name)) if name in self.given else entry.value
         )
 
+    def hide(self, names: Iterable[str]) -> None:
+        """Leaves flags out of the help."""
+        for name in names:
+            del self._entries[name]
+
     def print_help(self, usage: str, shown: Mapping[str, Any] | None = None) -> None:
         """Lists the flags with their values: the `shown` ones, or else their defaults."""
         print(textwrap.dedent(usage).strip(), end="\n\n")

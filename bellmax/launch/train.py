@@ -22,6 +22,7 @@ _USAGE = """
 """
 _OPTIONS = (
     option("out", None, "The run folder; none makes a new one under runs/."),
+    option("seeds", None, "Several seeds, such as 0-15 or 0,3,7, each in FOLDER/seed-N."),
     option("preset", None, "A preset from `bellmax list`; none takes the usual one."),
     option("epsilon", None, "A constant epsilon, in place of the schedule."),
     option("flagfile", None, "A file of more flags, one per line. Later flags win."),
@@ -45,23 +46,29 @@ def main(arguments: Sequence[str]) -> None:
     base = presets.base_config(assumed | line.given)
     line.define_tree(lambda chosen: walk(base, chosen))
     line.refuse_the_rest()
-    out, device, progress, as_json = map(line.take, ("out", "device", "progress", "json"))
+    options = {name: line.take(name) for name in ("out", "seeds", "device", "progress")}
+    as_json = line.take("json")
+    if options["seeds"] is not None and not any(a.split("=")[0] == "--seed" for a in arguments):
+        line.given.pop("seed", None)  # Every run's flagfile has one.
     if line.wants_help:
         shown = flatten(presets.configure(assumed | line.given))
+        line.hide(fields(Config).keys() - shown.keys())
         line.print_help(_USAGE.format(agent=shown["agent"], env=shown["env"]), shown)
         return
 
-    run = api.train(out=out, settings=line.given, device=device, progress=progress)
-    summary = run.summary
+    result = api.train(settings=line.given, **options)
+    runs = result if isinstance(result, list) else [result]
+    summaries = [{"out": str(run.path), **run.summary} for run in runs]
     if as_json:
-        print(json.dumps({"out": str(run.path), **summary}))
+        print(json.dumps(summaries if isinstance(result, list) else summaries[0]))
         return
-    print(
-        f"{run.path}: {summary['steps']:,} steps and {summary['updates']:,} updates "
-        f"in {summary['seconds']:.0f} s"
-    )
-    if summary["evaluation"]:
-        print(describe_returns(summary["evaluation"]))
+    for summary in summaries:
+        print(
+            f"{summary['out']}: {summary['steps']:,} steps and {summary['updates']:,} updates "
+            f"in {summary['seconds']:.0f} s"
+        )
+        if summary["evaluation"]:
+            print(describe_returns(summary["evaluation"]))
 
 
 def describe_returns(result: dict) -> str:

@@ -1,19 +1,37 @@
 """Pure array functions. Losses keep their batch axes, so the caller weights and averages them."""
 
 from bellmax.losses.conservative import cql_penalty
+from bellmax.losses.policy import (
+    categorical_entropy,
+    categorical_kl,
+    categorical_log_prob,
+    categorical_sample,
+    clipped_objective,
+    likelihood_ratio,
+    mixed_logits,
+)
 from bellmax.losses.quantile import cosine_embedding, quantile_huber, quantile_levels
+from bellmax.losses.returns import lambda_returns
 from bellmax.losses.risk import cpw, cvar, power, risk_weights, wang
 from bellmax.losses.soft import masked_max, mellowmax
 from bellmax.losses.td import huber, td_error, td_loss
 
 __all__ = [
+    "categorical_entropy",
+    "categorical_kl",
+    "categorical_log_prob",
+    "categorical_sample",
+    "clipped_objective",
     "cosine_embedding",
     "cpw",
     "cql_penalty",
     "cvar",
     "huber",
+    "lambda_returns",
+    "likelihood_ratio",
     "masked_max",
     "mellowmax",
+    "mixed_logits",
     "power",
     "quantile_huber",
     "quantile_levels",

@@ -1,7 +1,18 @@
 """Flax Linen networks, and the settings that shape them."""
 
-from bellmax.networks.inputs import Scaler, unpack
+from bellmax.networks.inputs import Scaler, flat_features, unpack
 from bellmax.networks.torsos import MLP, Auto, Grid, Nature, Small, Torso
 from bellmax.networks.value import ValueNetwork
 
-__all__ = ["MLP", "Auto", "Grid", "Nature", "Scaler", "Small", "Torso", "ValueNetwork", "unpack"]
+__all__ = [
+    "MLP",
+    "Auto",
+    "Grid",
+    "Nature",
+    "Scaler",
+    "Small",
+    "Torso",
+    "ValueNetwork",
+    "flat_features",
+    "unpack",
+]

@@ -67,6 +67,12 @@ def unpack(spec: Spec, obs: Array, scaler: Scaler | None = None) -> tuple[list[A
     return images, jnp.concatenate([real, *flags], axis=-1)
 
 
+def flat_features(spec: Spec, obs: Array, scaler: Scaler | None = None) -> Array:
+    """All that `unpack` gives, end to end: [B, F]."""
+    images, vector = unpack(spec, obs, scaler)
+    return jnp.concatenate([*(image.reshape(len(obs), -1) for image in images), vector], axis=-1)
+
+
 def _split(spec: Spec, obs: Array) -> Iterator[tuple[Field, Array]]:
     """Each field's values, flat: [B, size]."""
     flat, start = jnp.reshape(obs, (len(obs), -1)), 0

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bellmax.errors import UserError
+from bellmax.networks.convolution import convolve
 from bellmax.settings import Part, setting
 
 # Uniform within 1 / sqrt(fan-in), the scale that DQN's published settings were tuned with.
@@ -52,7 +53,10 @@ class Torso(Part):
         return getattr(nn, self.activation)(x)
 
     def convolutions(self, image: Array, layers: Sequence[tuple[int, int, int]]) -> Array:
-        """Unpadded convolutions, each given as (channels, kernel size, stride)."""
+        """Convolutions, each given as (channels, kernel size, stride).
+
+        They are padded only where a stride would otherwise leave the last pixels unseen.
+        """
         x = image
         for channels, kernel, stride in layers:
             if min(x.shape[1:3]) < kernel:
@@ -60,7 +64,15 @@ class Torso(Part):
                     f"Images of {image.shape[1]}x{image.shape[2]} are too small for the "
                     f"{self.choice_name} torso. Use --agent.torso=auto."
                 )
-            layer = nn.Conv(channels, (kernel, kernel), stride, "VALID", kernel_init=kernel_init)
+            x = jnp.pad(x, [(0, 0), *((0, (kernel - n) % stride) for n in x.shape[1:3]), (0, 0)])
+            layer = nn.Conv(
+                channels,
+                (kernel, kernel),
+                stride,
+                "VALID",
+                kernel_init=kernel_init,
+                conv_general_dilated=convolve,
+            )
             x = self.activate(layer(x))
         return x
 

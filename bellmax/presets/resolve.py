@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from bellmax.agents.rollout import RolloutAgent
 from bellmax.envs import Task
 from bellmax.envs.task import is_atari
 from bellmax.errors import UserError, suggest
-from bellmax.presets.table import KINDS, PRESETS, Preset
+from bellmax.presets.table import FAMILIES, KINDS, PRESETS, Preset
 from bellmax.settings import override
 from bellmax.settings.base import fields
 from bellmax.training import Config
@@ -19,7 +20,7 @@ def configure(given: Mapping[str, Any]) -> Config:
     base = base_config(given)
     changes = {name: value for name, value in given.items() if name not in ("preset", "agent")}
     if "epsilon" in changes:
-        changes |= _constant_epsilon(changes.pop("epsilon"), changes)
+        changes |= _constant_epsilon(changes.pop("epsilon"), changes, base)
     if _field("episodes", given) and "steps" not in changes:
         changes = {"steps": None, "schedule_steps": base.steps} | changes
     return override(base, changes)
@@ -54,13 +55,12 @@ def base_config(given: Mapping[str, Any]) -> Config:
 
 
 def _usual_preset(config: Config, given: Mapping[str, Any]) -> Preset:
-    name = config.env.name
-    if is_atari(name):
-        kind = "atari"
-    elif not (kind := KINDS.get(name, "")):
+    name = config.env.name.rpartition(":")[2]
+    family = next((kind for start, kind in FAMILIES.items() if name.startswith(start)), None)
+    if not (kind := family or KINDS.get(name)):
         spec = Task(config.env, args=_field("env_args", given)).spec
         kind = "pixels" if spec.has_images else "default"
-    agent = _named_ancestor(config) or "dqn"
+    agent = _named_ancestor(config) or ("pqn" if isinstance(config.agent, RolloutAgent) else "dqn")
     return PRESETS.get(f"{agent}/{kind}") or PRESETS[f"{agent}/default"]
 
 
@@ -88,10 +88,14 @@ def _without_agent(settings: dict[str, Any], config: Config, *, whole: bool) -> 
     }
 
 
-def _constant_epsilon(epsilon: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
-    if clash := next((name for name in changes if name.startswith("agent.explore")), None):
+def _constant_epsilon(epsilon: Any, changes: Mapping[str, Any], base: Config) -> dict[str, Any]:
+    if clash := next(
+        (n for n in changes if n.startswith(("agent.explore", "agent.epsilon"))), None
+    ):
         raise UserError(f"--epsilon takes the place of --{clash}. Remove one of them.")
     value = fields(Config)["eval_epsilon"].convert("epsilon", epsilon)
+    if hasattr(base.agent, "epsilon"):
+        return {"agent.epsilon": value}
     return {"agent.explore": "epsilon_greedy", _SCHEDULE: "constant", "agent.explore.floor": value}
 
 

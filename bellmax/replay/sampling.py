@@ -6,6 +6,7 @@ from bellmax.replay.prioritized import PrioritizedReplay
 from bellmax.replay.ring import Replay
 from bellmax.settings import Part, Span, setting
 from bellmax.spec import Spec
+from bellmax.structs import AnyArray
 
 
 class Sampling(Part):
@@ -19,7 +20,7 @@ class Sampling(Part):
         """An empty replay. `options` are those of `Replay`."""
         return self.replay_class(spec, self.capacity_steps, **options)
 
-    def sample_options(self, steps: int) -> dict[str, Any]:
+    def sample_options(self, steps: AnyArray) -> dict[str, Any]:
         """The scheduled arguments of the replay's `sample` after `steps` steps."""
         return {}
 
@@ -43,6 +44,6 @@ class Prioritized(Sampling, name="prioritized"):
     def build(self, spec: Spec, **options: Any) -> Replay:
         return super().build(spec, alpha=self.alpha, eps=self.eps, **options)
 
-    def sample_options(self, steps: int) -> dict[str, Any]:
-        progress = 0 if self.beta_steps is None else min(1, steps / int(self.beta_steps))
-        return {"beta": self.beta + (1 - self.beta) * progress}
+    def sample_options(self, steps: AnyArray) -> dict[str, Any]:
+        share = 0 if self.beta_steps is None else steps / int(self.beta_steps)
+        return {"beta": 1 - (1 - self.beta) * (1 - share) * (share < 1)}

@@ -160,6 +160,11 @@ class Settings:
     def check(self) -> None:
         """Raises UserError for a combination of values that makes no sense."""
 
+    @classmethod
+    def unused(cls, parts: Mapping[str, type]) -> Mapping[str, str]:
+        """The fields that do not exist beside the chosen `parts`, each with a sentence on why."""
+        return {}
+
 
 # Every part by `module:Name`, so that those of a notebook or a function are found again too.
 _DEFINED: dict[str, type] = {}

@@ -38,6 +38,8 @@ def override(settings: S, changes: Mapping[str, Any]) -> S:
     entries = {entry.name: entry for entry in walk(settings, changes)}
     for name in changes:
         if name not in entries:
+            if reason := _unused(type(settings), _values(settings), changes, "").get(name):
+                raise UserError(f"--{name} {reason}")
             raise unknown_setting(name, entries)
     return _build(type(settings), _values(settings), changes, "")
 
@@ -97,11 +99,25 @@ def _child(
     return choice, start
 
 
+def _unused(
+    cls: type[Settings], start: Mapping[str, Any], changes: Mapping[str, Any], prefix: str
+) -> Mapping[str, str]:
+    children = {
+        name: _child(prefix + name, field, start[name], changes)
+        for name, field in fields(cls).items()
+        if field.family
+    }
+    return cls.unused({name: child[0] for name, child in children.items() if child})
+
+
 def _walk(
-    cls: type, start: Mapping[str, Any], changes: Mapping[str, Any], prefix: str
+    cls: type[Settings], start: Mapping[str, Any], changes: Mapping[str, Any], prefix: str
 ) -> Iterator[Entry]:
+    unused = _unused(cls, start, changes, prefix)
     for name, field in fields(cls).items():
         path = prefix + name
+        if name in unused:
+            continue
         if not field.family:
             yield Entry(path, field, values.to_json(start[name]))
         elif child := _child(path, field, start[name], changes):

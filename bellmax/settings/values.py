@@ -19,6 +19,8 @@ import numpy as np
 
 from bellmax.errors import UserError, describe, suggest
 
+_MOST_SEEDS = 512  # Each holds a lock, and systems commonly allow 1,024 open files.
+
 
 class Share(str):
     """A share of the run, written as a percentage: "20%"."""
@@ -154,6 +156,26 @@ def _expected(kind: Any) -> str:
         Share: "a share of the run such as 20%",
         dict: 'a JSON object such as {"key": 1}',
     }.get(origin, f"a {origin.__name__}")
+
+
+def parse_seeds(seeds: Any) -> list[int]:
+    """Distinct seeds in rising order, from numbers or from text such as "0-3,7"."""
+    text = (
+        ",".join(map(str, seeds))
+        if isinstance(seeds, Iterable) and not isinstance(seeds, str)
+        else str(seeds)
+    )
+    found: set[int] = set()
+    for item in text.split(","):
+        span = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", item)
+        first, last = (int(span[1]), int(span[2] or span[1])) if span else (1, 0)
+        if not 0 <= last - first < _MOST_SEEDS - len(found):
+            raise UserError(
+                f"--seeds must list up to {_MOST_SEEDS} whole numbers or rising ranges, "
+                f"such as 0-15 or 0,3,7-9, not {item.strip()!r}."
+            )
+        found.update(range(first, last + 1))
+    return sorted(found)
 
 
 def to_json(value: Any) -> Any:

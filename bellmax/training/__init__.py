@@ -1,6 +1,7 @@
 """Loops, evaluation, and the driver that keeps a run safe on disk."""
 
+from bellmax.training.compiled.loop import CompiledLoop
 from bellmax.training.config import Config
 from bellmax.training.host import HostLoop
 
-__all__ = ["Config", "HostLoop"]
+__all__ = ["CompiledLoop", "Config", "HostLoop"]

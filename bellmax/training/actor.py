@@ -1,11 +1,13 @@
 """Choosing actions for environments on the host."""
 
 import contextlib
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
+from bellmax import keys
 from bellmax.agents import Learner
 from bellmax.envs.base import derive_seed
 from bellmax.training import device
@@ -16,7 +18,11 @@ from bellmax.training.updater import Updater
 
 
 class Actor:
-    """Acts with the updater's current weights, and mixes in the random actions of `chance`."""
+    """Acts with the updater's current weights, and mixes in the random actions of `chance`.
+
+    Attributes:
+      memory: what the agent carries into the next step.
+    """
 
     def __init__(
         self, learner: Learner, updater: Updater, chance: Chance, *, seed: int, num_envs: int
@@ -26,12 +32,15 @@ class Actor:
         self._key_offset = derive_seed(seed, "act")
         unpack = updater.packing.unpack
 
-        def act(state: Packed, obs: Array, mask: Array | None, word: Array) -> Array:
-            return learner.act(unpack(state).weights, obs, device.key(word), mask=mask)
+        def act(state: Packed, obs: Array, mask: Array | None, memory: Any, word: Array) -> Any:
+            weights = unpack(state).weights
+            memory = learner.observe(weights, obs, memory)
+            return learner.act(weights, obs, keys.key(word), mask=mask, memory=memory), memory
 
         def scores(state: Packed, obs: Array) -> Array:
             return learner.scores(unpack(state).weights, obs)
 
+        self.memory = jax.tree.map(np.array, learner.initial_memory(num_envs))
         self._act = device.jit(act)
         self._scores: NumpyProgram | None = None
         self._loaded: Packed | None = None
@@ -46,7 +55,7 @@ class Actor:
         """The actions of the step that follows `steps`."""
         chance, state = self._chance, self._updater.packed
         explorers = chance.move_to(steps, episodes)
-        if explorers == self._num_envs:
+        if explorers == self._num_envs and self.memory is None:
             return chance.random_actions(self._num_actions, mask)
         if self._scores:
             if state is not self._loaded:
@@ -55,7 +64,10 @@ class Actor:
             actions = best_actions(self._scores(obs), mask, chance.draws)
         else:
             word = np.array(self._key_offset + steps, np.uint32)
-            actions = np.asarray(self._act(state, obs, mask, word))
+            chosen, memory = self._act(state, obs, mask, self.memory, word)
+            actions = np.asarray(chosen)
+            if memory is not None:
+                self.memory = jax.tree.map(np.asarray, memory)
         if explorers:
             return np.where(
                 chance.explores, chance.random_actions(self._num_actions, mask), actions

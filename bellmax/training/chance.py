@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from bellmax.structs import AnyArray
+
 _BLOCK_STEPS = 256
 
 
@@ -61,7 +63,7 @@ def best_actions(scores: np.ndarray, mask: np.ndarray | None, draws: np.ndarray)
     return uniform_actions(draws, scores.shape[1], scores == scores.max(axis=1, keepdims=True))
 
 
-def uniform_actions(draws: np.ndarray, num_actions: int, mask: np.ndarray | None) -> np.ndarray:
+def uniform_actions(draws: AnyArray, num_actions: int, mask: AnyArray) -> AnyArray:
     """Turns numbers from [0, 1), [E], into actions that are uniform over the legal ones."""
     if mask is None:
         return (draws * num_actions).astype(np.int32)

@@ -3,15 +3,17 @@
 import dataclasses
 import typing
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from bellmax.agents import Agent
+from bellmax.agents.rollout import RolloutAgent
 from bellmax.envs import Protocol, Task
 from bellmax.errors import UserError
 from bellmax.settings import Ref, Settings, Span, override, setting
 from bellmax.settings.tree import fix_shares
 
 _MOST_STEPS = 2_000_000_000  # Agents count steps in 32 bits.
+_REPLAY_ONLY = ("batch_size", "steps_per_update", "updates_per_cycle", "warmup_steps")
 _REQUIRED = typing.cast(Any, dataclasses.MISSING)
 
 
@@ -27,6 +29,9 @@ class Config(Settings):
     protocol: Protocol | None = setting(None, "The rules for an ALE/ game.")
     metrics: Ref | None = setting(
         None, "module:function from (obs, info) to a dict of numbers, whose means are logged."
+    )
+    loop: Literal["host", "compiled"] = setting(
+        "host", "Where the loop runs: in Python, or compiled together with a JAX environment."
     )
     num_envs: int = setting(1, "Environments that collect for the one agent.", at_least=1)
     processes: int = setting(0, "Worker processes to run them in; 0 uses this one.", at_least=0)
@@ -58,6 +63,24 @@ class Config(Settings):
     def check(self) -> None:
         if self.steps is None and not (self.episodes and self.schedule_steps):
             raise UserError("A run needs a budget. Give --steps, or --episodes.")
+        for name, reason in self.unused({"agent": type(self.agent)}).items():
+            if getattr(self, name) != getattr(Config, name):
+                raise UserError(f"--{name} {reason}")
+        for name in ("episodes", "metrics", "processes"):
+            if self.loop == "compiled" and getattr(self, name):
+                raise UserError(
+                    f"--{name} needs Python between steps. Remove it, or use --loop=host."
+                )
+
+    @classmethod
+    def unused(cls, parts: Mapping[str, type]) -> Mapping[str, str]:
+        if not issubclass(agent := parts["agent"], RolloutAgent):
+            return {}
+        reason = (
+            f"is not used by {agent.choice_name}, which has no replay. Remove it: an update takes "
+            "--agent.segment_steps steps from each of --num_envs environments."
+        )
+        return dict.fromkeys(_REPLAY_ONLY, reason)
 
     @classmethod
     def from_flat(cls, flat: Mapping[str, Any]) -> "Config":

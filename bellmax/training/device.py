@@ -2,16 +2,14 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import Array
 
 from bellmax.errors import UserError
 
-# The default generator, Threefry, compiles to loops on a CPU and costs more than a small network.
-_GENERATOR = "philox2x32"
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
     # One sequence of operations: spreading small ones over threads costs more than it saves.
@@ -39,6 +37,13 @@ def select(name: str | None) -> Any:
         ) from None
 
 
+def using(name: str | None) -> contextlib.AbstractContextManager:
+    """Runs on the device `name`. Without an index, seeds may spread over the default kind."""
+    device = select(name)
+    is_default = ":" not in (name or "") and device == current()
+    return contextlib.nullcontext() if is_default else jax.default_device(device)
+
+
 def current() -> Any:
     return select(None)
 
@@ -47,15 +52,30 @@ def describe(device: Any) -> str:
     return "cpu" if device.platform == "cpu" else f"{device.platform} ({device.device_kind})"
 
 
-def key(word: Array) -> Array:
-    """The random key of a uint32. Each word gives an independent stream, so counters will do."""
-    return jax.random.wrap_key_data(word[None], impl=_GENERATOR)
+def spread() -> list[Any]:
+    """A device for each share of independent work. A CPU appears once for each of its cores."""
+    device = current()
+    if (
+        len(found := jax.local_devices(backend=device.platform)) > 1
+        and not jax.default_device.value
+    ):
+        return found
+    if device.platform != "cpu":
+        return [device]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return [device] * (cores or 1)
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit` with the compiler options that measured best on the current device."""
     tuned = _cpu_options() if current().platform == "cpu" else {}
     return jax.jit(function, compiler_options=tuned, **options)
+
+
+def scratch_bytes(compiled: Any) -> int:
+    """The host's memory that a call of a compiled function takes for its temporaries."""
+    usage = compiled.memory_analysis()
+    return usage.temp_size_in_bytes if usage and current().platform == "cpu" else 0
 
 
 @functools.cache

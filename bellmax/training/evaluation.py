@@ -12,6 +12,8 @@ from bellmax.training.config import Config
 from bellmax.training.policy import Policy
 from bellmax.training.tally import Tally
 
+_AT_ONCE = 32
+
 
 def evaluate(
     policy: Policy,
@@ -26,7 +28,10 @@ def evaluate(
     Each environment plays a fixed number of them. Taking the first to finish would favour
     short episodes.
     """
-    num_envs = min(config.eval_episodes, config.num_envs)
+    # JAX environments are cheap to hold, so a compiled run may use more than it trains on.
+    num_envs = min(config.eval_episodes, _AT_ONCE if config.loop == "compiled" else config.num_envs)
+    learner = policy._learner
+    memory = learner.initial_memory(num_envs)
     quotas = [len(range(env, config.eval_episodes, num_envs)) for env in range(num_envs)]
     returns: list[float] = []
     lengths: list[int] = []
@@ -41,8 +46,12 @@ def evaluate(
             while len(returns) < config.eval_episodes:
                 if stop():
                     return None
-                actions = policy._choose(envs.obs, envs.mask, rng, config.eval_epsilon)
-                for env, score, length in tally.add(envs.step(actions)):
+                actions, memory = policy._choose(
+                    envs.obs, envs.mask, memory, rng, config.eval_epsilon
+                )
+                step = envs.step(actions)
+                memory = learner.forget(memory, step.done)
+                for env, score, length in tally.add(step):
                     if quotas[env]:
                         quotas[env] -= 1
                         returns.append(score)

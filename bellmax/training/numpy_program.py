@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Var
 
 _MOST_CALLS = 40
 _MOST_PRODUCTS = 1 << 18  # Multiply-adds. Beyond this, NumPy's BLAS also starts threads.
@@ -76,7 +76,7 @@ class NumpyProgram:
         arrays |= zip(jaxpr.constvars, map(np.asarray, traced.consts), strict=True)
 
         def read(var: Any) -> np.ndarray:
-            return np.array(var.val, var.aval.dtype) if isinstance(var, Literal) else arrays[var]
+            return arrays[var] if isinstance(var, Var) else np.array(var.val, var.aval.dtype)
 
         for equation in jaxpr.eqns:
             name, params = equation.primitive.name, equation.params

@@ -24,7 +24,8 @@ class Packing:
     """Packs and unpacks trees with the shapes of `template`, on the host or under `jit`."""
 
     def __init__(self, template: Any) -> None:
-        self._leaves, self._structure = jax.tree.flatten(template)
+        self._leaves = jax.tree.leaves(template)
+        self._structure: Any = jax.tree.structure(template)
         self._joins = [leaf.dtype.itemsize == 4 and leaf.size <= _SMALL for leaf in self._leaves]
         self.template = jax.eval_shape(self.pack, template)
 

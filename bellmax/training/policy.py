@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
+from jax import Array
 from numpy.typing import ArrayLike
 
 from bellmax.agents import Learner, Weights
@@ -15,6 +17,8 @@ from bellmax.training.chance import best_actions
 class Policy:
     """A trained agent. Actions are numbered from 0 in `mask` and in the arrays that come back.
 
+    A recurrent policy remembers the observations given to `act`, until `reset`.
+
     Attributes:
       weights: the network's parameters.
     """
@@ -23,20 +27,36 @@ class Policy:
         self.weights = weights
         self._spec = learner.spec
         self._rng = np.random.default_rng(seed)
-        self._scores = device.jit(learner.scores)
+        self._learner = learner
+
+        def step(weights: Weights, obs: Array, memory: Any) -> tuple[Array, Any]:
+            memory = learner.observe(weights, obs, memory)
+            return learner.scores(weights, obs, memory=memory), memory
+
+        def logits(weights: Weights, obs: Array, mask: Array | None, memory: Any) -> Array:
+            memory = learner.observe(weights, obs, memory)
+            return learner.logits(weights, obs, mask=mask, memory=memory)
+
+        self._step, self._logits = device.jit(step), device.jit(logits)
         self._q_values = device.jit(learner.q_values)
         self._quantiles = device.jit(learner.quantiles)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets all earlier observations. Call it when an episode starts."""
+        self._memory = self._learner.initial_memory(1)
 
     def act(self, obs: Any, mask: ArrayLike | None = None) -> Any:
         """The environment's own form of the best action among the legal ones in `mask`."""
-        legal = None
-        if mask is not None:
-            legal = np.asarray(mask, bool)[None]
-            if legal.shape != (1, self._spec.num_actions) or not legal.any():
-                raise UserError(
-                    f"The mask must hold {self._spec.num_actions} flags, at least one of them true."
-                )
-        return self._spec.action(int(self._choose(self._pack(obs), legal, self._rng)[0]))
+        actions, self._memory = self._choose(
+            self._pack(obs), self._legal(mask), self._memory, self._rng
+        )
+        return self._spec.action(int(actions[0]))
+
+    def probabilities(self, obs: Any, mask: ArrayLike | None = None) -> np.ndarray:
+        """An actor-critic's chance of each action in training, [A]. The memory stays as it is."""
+        logits = self._logits(self.weights, self._pack(obs), self._legal(mask), self._memory)
+        return np.exp(np.asarray(logits))[0]
 
     def q_values(self, obs: Any) -> np.ndarray:
         """Each action's expected return, [A]."""
@@ -50,14 +70,29 @@ class Policy:
         return np.array(self._quantiles(self.weights, self._pack(obs), taus))[0]
 
     def _choose(
-        self, obs: np.ndarray, mask: np.ndarray | None, rng: np.random.Generator, epsilon: float = 0
-    ) -> np.ndarray:
-        """Action indices for a batch of packed observations. Ties break at random."""
-        scores = np.asarray(self._scores(self.weights, obs))
+        self,
+        obs: np.ndarray,
+        mask: np.ndarray | None,
+        memory: Any,
+        rng: np.random.Generator,
+        epsilon: float = 0,
+    ) -> tuple[np.ndarray, Any]:
+        """Action indices for a batch of packed observations, and the memory after them."""
+        scores, memory = jax.tree.map(np.asarray, self._step(self.weights, obs, memory))
         draws = rng.random((2, len(scores)))
         if epsilon:
             scores = np.where(draws[0, :, None] < epsilon, 0, scores)
-        return best_actions(scores, mask, draws[1])
+        return best_actions(scores, mask, draws[1]), memory
+
+    def _legal(self, mask: ArrayLike | None) -> np.ndarray | None:
+        if mask is None:
+            return None
+        legal = np.asarray(mask, bool)[None]
+        if legal.shape != (1, self._spec.num_actions) or not legal.any():
+            raise UserError(
+                f"The mask must hold {self._spec.num_actions} flags, at least one of them true."
+            )
+        return legal
 
     def _pack(self, obs: Any) -> np.ndarray:
         try:

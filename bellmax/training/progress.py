@@ -15,15 +15,13 @@ class Progress:
     def __init__(self, *, shown: bool) -> None:
         self._shown = shown
         self._bar: Any = None
-        self._unit = "steps"
 
     def say(self, message: str) -> None:
         if self._shown:
             tqdm.write(message, file=sys.stderr)
 
-    def start(self, counts: dict[str, int], unit: str, total: int) -> None:
+    def _start(self, counts: dict[str, int], unit: str, total: int) -> None:
         live = sys.stderr.isatty() or "ipykernel" in sys.modules
-        self._unit = unit
         self._bar = tqdm(
             initial=counts[unit],
             total=total,
@@ -33,17 +31,21 @@ class Progress:
             smoothing=0.05 if live else 0.5,
             miniters=0,
             mininterval=0.2 if live else 10,  # Spares log files.
-            disable=not self._shown,
         )
 
-    def show(self, counts: dict[str, int], recent: Sequence[tuple[float, int]]) -> None:
+    def show(
+        self, counts: dict[str, int], unit: str, total: int, recent: Sequence[tuple[float, int]]
+    ) -> None:
         if not self._shown:
             return
+        if self._bar is None:
+            self._start(counts, unit, total)
         if recent:
             score, length = (sum(column) / len(recent) for column in zip(*recent, strict=True))
             self._bar.set_postfix_str(f"return {score:.4g}, length {length:.0f}", refresh=False)
-        self._bar.update(min(counts[self._unit], self._bar.total) - self._bar.n)
+        self._bar.update(min(counts[unit], total) - self._bar.n)
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+            self._bar = None

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
-from bellmax.agents import Weights
+from bellmax.agents import Learner, Weights
 from bellmax.errors import UserError
 from bellmax.networks import Scaler
 
@@ -35,6 +35,16 @@ def from_plain(template: Any, plain: Any) -> Any:
         ) from error
 
 
+def to_leaves(tree: Any) -> list[np.ndarray]:
+    """The plain form of a tree whose nodes Flax does not know. `from_leaves` undoes it."""
+    return [np.array(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def from_leaves(template: Any, leaves: list[np.ndarray]) -> Any:
+    expected, structure = jax.tree.flatten(template)
+    return jax.tree.unflatten(structure, from_plain(expected, to_plain(leaves)))
+
+
 def weights_from_plain(plain: Mapping[str, Any]) -> Weights:
     """Needs no template, so a policy loads without its optimizer."""
     plain = jax.tree.map(jnp.array, dict(plain))
@@ -47,3 +57,11 @@ def is_finite(plain: Any) -> bool:
 
 def count_bytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def memory_needs(learner: Learner, template: Any) -> dict[str, float]:
+    """The bytes of a state and of a checkpoint's copies, by the flags that set them."""
+    flags = "--agent.torso.sizes"
+    if jax.eval_shape(lambda: learner.initial_memory(1)) is not None:
+        flags += " or --agent.memory_size"
+    return {flags: 4 * count_bytes(template)}

@@ -77,5 +77,6 @@ class Tally:
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self.episodes, self._sums = saved["episodes"], dict(saved["sums"])
+        self.recent.clear()
         self.recent.extend(saved["recent"])
         self._returns, self._lengths = saved["returns"], saved["lengths"]

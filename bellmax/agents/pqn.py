@@ -1,0 +1,92 @@
+"""Q-learning from many workers, with no replay and no target network."""
+
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from bellmax import losses
+from bellmax.agents.base import Update, Weights
+from bellmax.agents.exploration import ActionRule, EpsilonGreedy
+from bellmax.agents.optimizers import Optimizer, RAdam
+from bellmax.agents.rollout import Metrics, RolloutAgent, RolloutLearner, join_time
+from bellmax.losses.actions import hide_illegal, select
+from bellmax.networks import Auto, Torso, ValueNetwork, unpack
+from bellmax.networks.convolution import in_loop
+from bellmax.settings import setting
+from bellmax.spec import Spec
+from bellmax.structs import AnyArray, Rollout
+
+
+class PQN(RolloutAgent, name="pqn"):
+    """Replay-free Q-learning with LayerNorm and lambda-returns (Gallici et al., 2025)."""
+
+    torso: Torso = Auto(layer_norm=True)
+    optimizer: Optimizer = RAdam()
+    trace_lambda: float = 0.65
+    epochs: int = setting(2, "Passes over each rollout.", at_least=1)
+    minibatches: int = setting(
+        8, "Parts of a rollout per pass; lowered until they are of equal size.", at_least=1
+    )
+    explore: ActionRule = setting(EpsilonGreedy(), "How actions are chosen in training.")
+
+    def bind(self, spec: Spec) -> "PQNLearner":
+        return PQNLearner(self, spec)
+
+
+class PQNState(NamedTuple):
+    weights: Weights
+    optimizer: optax.OptState
+
+
+class PQNLearner(RolloutLearner):
+    """The pure functions of `PQN`."""
+
+    agent: PQN
+
+    def __init__(self, agent: PQN, spec: Spec) -> None:
+        self.agent, self.spec, self.explore = agent, spec, agent.explore
+        self.network = ValueNetwork(agent.torso, spec.num_actions)
+        self.acts_greedily = agent.explore.is_greedy
+
+    def init(self, key: Array) -> PQNState:
+        params = self.network.init(key, *unpack(self.spec, self._blank_obs()))["params"]
+        return PQNState(self._first_weights(params), self.agent.optimizer.init(params))
+
+    def update(self, state: PQNState, batch: Rollout, key: Array, steps: AnyArray) -> Update:
+        agent, weights, seen = self.agent, state.weights, batch.steps
+        chex.assert_rank([seen.action, seen.reward], 2)
+        with in_loop():  # Row by row, which keeps the temporaries in the cache.
+            next_q = jax.lax.map(lambda obs: self.scores(weights, obs), seen.next_obs)
+        next_value = losses.masked_max(next_q, mask=seen.next_mask)
+        returns = self._returns(seen, agent.shape_reward(seen.reward), next_value)
+
+        def loss(params: Any, data: tuple[Array, Array, Array]) -> tuple[Array, Metrics]:
+            obs, action, target = data
+            q = select(self.scores(weights._replace(params=params), obs), action)
+            return losses.td_loss(q, target, kappa=None).mean(), {"q": q.mean()}
+
+        data = jax.tree.map(join_time, (seen.obs, seen.action, returns))
+        passes = {"epochs": agent.epochs, "minibatches": agent.minibatches}
+        return Update(*self._fit(state, loss, data, key, steps, **passes))
+
+    def act(
+        self,
+        weights: Weights,
+        obs: Array,
+        key: Array,
+        *,
+        mask: Array | None = None,
+        memory: Any = None,
+    ) -> Array:
+        return self.agent.explore.choose(hide_illegal(self.scores(weights, obs), mask), key)
+
+    def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
+        inputs = unpack(self.spec, obs, weights.scaler)
+        return jnp.asarray(self.network.apply({"params": weights.params}, *inputs))[..., 0]
+
+    def q_values(self, weights: Weights, obs: Array) -> Array:
+        return self.scores(weights, obs) / self.agent.reward_scale

@@ -1,0 +1,79 @@
+"""Copies of a JAX environment that step together and reset themselves, under `jit`."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bellmax.envs.device import DeviceEnv
+from bellmax.errors import UserError, describe
+from bellmax.spec import Spec
+from bellmax.structs import Transition
+
+
+class Playing(NamedTuple):
+    """E running episodes: their states, what the agent sees of them, and their steps so far."""
+
+    state: Any
+    obs: Array
+    mask: Array | None
+    time: Array
+
+
+class DeviceEnvs:
+    """The pure counterpart of `Envs`."""
+
+    def __init__(self, env: DeviceEnv, spec: Spec, *, num_envs: int, limit: int | None) -> None:
+        self._env, self._spec, self._num_envs = env, spec, num_envs
+        self._limit = limit or env.max_episode_steps
+        key = jax.random.key(0)
+        try:
+            jax.eval_shape(lambda: self._step(self._reset(key), jnp.int32(0), key))
+        except Exception as error:
+            raise UserError(
+                f"{type(env).__name__} cannot be compiled ({describe(error)[:300]}). Its functions "
+                "must be pure JAX, and its state must keep its shapes."
+            ) from error
+
+    def reset(self, key: Array) -> Playing:
+        return jax.vmap(self._reset)(jax.random.split(key, self._num_envs))
+
+    def step(self, playing: Playing, actions: Array, key: Array) -> tuple[Playing, Transition]:
+        return jax.vmap(self._step)(playing, actions, jax.random.split(key, self._num_envs))
+
+    def _reset(self, key: Array) -> Playing:
+        return self._look(self._env.reset(key), jnp.zeros((), jnp.int32))
+
+    def _step(self, before: Playing, index: Array, key: Array) -> tuple[Playing, Transition]:
+        step_key, reset_key = jax.random.split(key)
+        state, reward, ends = self._env.step(before.state, self._spec.action(index, jnp), step_key)
+        after = self._look(state, before.time + 1)
+        terminated = jnp.asarray(ends, bool).reshape(())
+        truncated = after.time >= self._limit if self._limit else jnp.zeros((), bool)
+        done = terminated | truncated
+        step = Transition(
+            *(before.obs, index, jnp.asarray(reward, jnp.float32).reshape(()), after.obs),
+            *(terminated, truncated, done, before.mask, after.mask),
+        )
+
+        def pick(fresh: Array, old: Array) -> Array:
+            if jnp.promote_types(fresh.dtype, old.dtype) != fresh.dtype:
+                raise TypeError(f"reset gives {fresh.dtype} where step gives {old.dtype}")
+            return jax.lax.select(done, fresh, old.astype(fresh.dtype))
+
+        return jax.tree.map(pick, self._reset(reset_key), after), step
+
+    def _look(self, state: Any, time: Array) -> Playing:
+        spec, raw, mask = self._spec, self._env.observe(state), self._env.action_mask(state)
+        parts = []
+        for field in spec.fields:
+            value = jnp.asarray(field.find(raw)).reshape(field.size)
+            if field.kind == "category":
+                value -= jnp.array(field.starts)
+            parts.append(value.astype(field.dtype).view(spec.obs_dtype))
+        if mask is not None:
+            mask = jnp.asarray(mask, bool).reshape(spec.num_actions)
+        # Asking for the type by name makes it a strong one, which a loop can carry.
+        state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
+        return Playing(state, jnp.concatenate(parts).reshape(spec.obs_shape), mask, time)

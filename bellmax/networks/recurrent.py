@@ -1,0 +1,75 @@
+"""The layers of the recurrent actor-critic."""
+
+from collections.abc import Sequence
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bellmax.networks.torsos import Torso
+
+
+class GRU(nn.Module):
+    """A gated recurrent unit (Cho et al., 2014) over whole segments.
+
+    The same function as Flax's `GRUCell`, but the inputs of all steps are projected at once, and
+    the three gates share one matrix product per step.
+    """
+
+    size: int
+
+    @nn.compact
+    def __call__(self, inputs: Array, memory: Array, done: Array) -> Array:
+        """The state after each of `inputs` [T, E, F]: [T, E, H].
+
+        `memory` [E, H] precedes the first. The step after one that is `done` [T, E] starts at zero.
+        """
+        chex.assert_shape(memory, (inputs.shape[1], self.size))
+        chex.assert_shape(done, inputs.shape[:2])
+        projected = nn.Dense(3 * self.size, name="inputs")(inputs)
+        init = nn.initializers.variance_scaling(1, "fan_in", "uniform")
+        kernel = self.param("kernel", init, (self.size, 3 * self.size))
+        bias = self.param("bias", nn.initializers.zeros, (self.size,))
+
+        def step(state: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
+            x, h = jnp.split(given[0], 3, axis=-1), jnp.split(state @ kernel, 3, axis=-1)
+            reset, keep = nn.sigmoid(x[0] + h[0]), nn.sigmoid(x[1] + h[1])
+            state = keep * state + (1 - keep) * nn.tanh(x[2] + reset * (h[2] + bias))
+            return jnp.where(given[1][:, None], 0, state), state
+
+        if len(inputs) == 1:
+            return step(memory, (projected[0], done[0]))[1][None]
+        return jax.lax.scan(step, memory, (projected, done))[1]
+
+
+class Core(nn.Module):
+    """A torso and then, unless `memory_size` is None, a GRU."""
+
+    torso: Torso
+    memory_size: int | None
+
+    @nn.compact
+    def __call__(
+        self, images: Sequence[Array], vector: Array, memory: Array | None, done: Array
+    ) -> Array:
+        """Features [T, E, F] from unpacked observations [T * E, ...] and `done` [T, E]."""
+        x = self.torso.dense(self.torso.encode(images, vector), self.torso.sizes)
+        x = x.reshape(*done.shape, -1)
+        if memory is None or self.memory_size is None:
+            return x
+        return GRU(self.memory_size)(x, memory, done)
+
+
+class Readout(nn.Module):
+    """A dense layer with ELU, then `outputs` numbers whose first weights are scaled by `gain`."""
+
+    size: int
+    outputs: int
+    gain: float = 1.0
+
+    @nn.compact
+    def __call__(self, features: Array) -> Array:
+        init = nn.initializers.variance_scaling(self.gain**2, "fan_in", "uniform")
+        return nn.Dense(self.outputs, kernel_init=init)(nn.elu(nn.Dense(self.size)(features)))

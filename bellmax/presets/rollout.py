@@ -1,0 +1,110 @@
+"""The presets of the agents that learn from rollouts."""
+
+from collections.abc import Iterator
+
+from bellmax.presets.value import Flat
+
+_RATE = "agent.optimizer.learning_rate"
+_DECAY = "agent.optimizer.decay_steps"
+_CLIP = "agent.optimizer.clip_norm"
+_SEGMENT = "agent.segment_steps"
+_LAMBDA = "agent.trace_lambda"
+_SIZES = "agent.torso.sizes"
+_FLOOR = "agent.explore.floor"
+_EXPLORE = "agent.explore.schedule.decay_steps"
+
+_ATARI: Flat = {
+    "steps": 10_000_000,
+    "num_envs": 8,
+    "log_steps": 10_000,
+    "eval_steps": 250_000,
+    "eval_epsilon": 0.001,
+    "checkpoint_steps": 250_000,
+    "agent.torso": "nature",
+    "agent.reward_clip": 1,
+    _SEGMENT: 128,
+    _RATE: 2.5e-4,
+    _DECAY: "100%",
+}
+
+_PQN: Flat = {
+    "steps": 500_000,
+    "num_envs": 16,
+    "agent.normalize": True,
+    _SIZES: (64, 64),
+    _SEGMENT: 32,
+    "agent.minibatches": 4,
+    _RATE: 2e-3,
+    _DECAY: "100%",
+    _FLOOR: 0.05,
+    _EXPLORE: "20%",
+}
+_PQN_PIXELS: Flat = _PQN | {"steps": 1_000_000, _SIZES: (256,), _RATE: 5e-4, _EXPLORE: "10%"}
+_PQN_KINDS: dict[str, tuple[str, Flat]] = {
+    "default": ("", _PQN),
+    "cartpole": ("", _PQN | {"steps": 300_000, "agent.reward_scale": 0.1, _LAMBDA: 0.95}),
+    "pixels": ("", _PQN_PIXELS),
+    "minatar": (
+        "",
+        _PQN_PIXELS
+        | {
+            "steps": 4_000_000,
+            "num_envs": 64,
+            "agent.normalize": False,
+            "agent.torso": "grid",
+            _SIZES: (128,),
+            "agent.epochs": 1,
+            "agent.minibatches": 16,
+            _RATE: 1e-3,
+        },
+    ),
+    "atari": (
+        "after CleanRL's pqn_atari_envpool.py",
+        _ATARI
+        | {
+            "agent.torso.layer_norm": True,
+            "agent.epochs": 4,
+            "agent.minibatches": 4,
+            _FLOOR: 0.01,
+            _EXPLORE: "10%",
+        },
+    ),
+}
+
+_ACTOR_CRITIC: Flat = {
+    "steps": 500_000,
+    "num_envs": 16,
+    "agent.normalize": True,
+    "agent.normalize_advantages": True,
+    "agent.memory_size": 64,
+    "agent.dense_size": 64,
+    _LAMBDA: 0.95,
+    _CLIP: 1,
+    _RATE: 2e-3,
+    _DECAY: "100%",
+}
+_ACTOR_CRITIC_AGENTS: dict[str, Flat] = {
+    "recurrent_ac": {_SEGMENT: 16},
+    "recurrent_ppo": {_SEGMENT: 32, "agent.minibatches": 2},
+}
+_SHARED_PIXELS: Flat = {"agent.shared": True, "agent.memory_size": 128, _RATE: 5e-4}
+_ACTOR_CRITIC_KINDS: dict[str, tuple[str, Flat]] = {
+    "default": ("", {}),
+    "cartpole": ("", {"steps": 200_000, "agent.reward_scale": 0.1}),
+    "popgym": ("", {}),
+    "pixels": ("", _SHARED_PIXELS | {"steps": 1_000_000, _SIZES: (256,)}),
+    "minatar": ("", _SHARED_PIXELS | {"steps": 5_000_000, "num_envs": 32, _SIZES: (128,)}),
+    "atari": (
+        "a starting point, not tuned",
+        _SHARED_PIXELS | _ATARI | {"agent.memory_size": 512, "agent.dense_size": 128},
+    ),
+}
+
+
+def presets() -> Iterator[tuple[str, str, str, Flat]]:
+    """Each preset's agent, kind of environment, source and settings."""
+    for kind, (source, settings) in _PQN_KINDS.items():
+        yield "pqn", kind, source, settings
+    for agent, own in _ACTOR_CRITIC_AGENTS.items():
+        for kind, (source, settings) in _ACTOR_CRITIC_KINDS.items():
+            yield agent, kind, source, _ACTOR_CRITIC | own | settings

@@ -1,0 +1,193 @@
+"""Compiled runs, as the driver and a user's own `for` statement see them."""
+
+import concurrent.futures
+import dataclasses
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bellmax import memory
+from bellmax.errors import RunError
+from bellmax.training import device, meter, states
+from bellmax.training.compiled.program import FAULTS, Program, Seeded
+from bellmax.training.compiled.shard import Functions, RingTable, Shard
+from bellmax.training.config import Config
+from bellmax.training.loop import Loop
+
+_CALL_SECONDS = 0.2
+
+
+class CompiledLoop(Loop):
+    """A `Loop` for an environment that has a JAX form."""
+
+    def __init__(self, config: Config) -> None:
+        _Fleet(config, {config.seed: self})
+
+    @classmethod
+    def together(cls, config: Config, seeds: Sequence[int]) -> list["CompiledLoop"]:
+        """A loop for each seed, all under `vmap`. Advancing any of them advances them all."""
+        loops = {seed: cls.__new__(cls) for seed in seeds}
+        _Fleet(config, loops)
+        return list(loops.values())
+
+    def _board(self, fleet: "_Fleet", shard: Shard, lane: int) -> None:
+        self._fleet, self._shard, self._lane = fleet, shard, lane
+        self._meter = meter.Meter(self.pace, fleet.program.names)
+        self._ring = RingTable(shard, lane, lambda: fleet.rows)
+        self._fault: str | None = None
+
+    @property
+    def steps(self) -> int:
+        return self._fleet.rows * self.config.num_envs
+
+    @property
+    def updates(self) -> int:
+        return self._fleet.updates
+
+    @property
+    def state(self) -> Any:
+        return jax.tree.map(jnp.asarray, self._read("state"))
+
+    def advance(self, until_steps: int, *, pause: Callable[[], bool] = lambda: False) -> None:
+        until_steps = min(until_steps, self.config.step_limit)
+        self._fleet.advance(-(-until_steps // self.config.num_envs), pause)
+        self.check()
+
+    def check(self) -> None:
+        if self._fault:
+            raise RunError(self._fault)
+        self._meter.check(self._read("sums"))
+
+    def _read_diary(self, diary: np.ndarray, first_row: int) -> None:
+        """Counts the episodes that ended, and notes the first fault."""
+        if self._fault:
+            return
+        for row, env in np.argwhere(diary[..., 2])[:1].tolist():
+            steps = (first_row + row + 1) * self.config.num_envs
+            self._fault = f"Step {steps:,}: Environment {env} {FAULTS[int(diary[row, env, 2])]}."
+            return
+        rows, envs = diary[..., 1].nonzero()
+        for env, (score, length, _) in zip(envs.tolist(), diary[rows, envs].tolist(), strict=True):
+            self.tally.count_episode(env, score, int(length))
+
+    def _drain_updates(self) -> dict[str, float]:
+        means = self._meter.drain(self._read("sums"), self.updates)
+        self._shard.write(self._lane, "sums", meter.zero_sums())
+        return means
+
+    def _read(self, name: str) -> Any:
+        return self._shard.read(self._lane, name)
+
+    def snapshot(self) -> dict[str, Any]:
+        self.check()
+        return {
+            "steps": self.steps,
+            "agent": self._meter.snapshot(self._read("state"), self._read("sums"), self.updates),
+            "tally": self.tally.snapshot(),
+            **{name: states.to_leaves(self._read(name)) for name in ("actors", "notes")},
+        }
+
+    @property
+    def tables(self) -> dict[str, Any]:
+        return {"replay": self._ring}
+
+    def restore(self, saved: Mapping[str, Any], load_table: Callable[[str, Any], None]) -> int:
+        """Also moves the counters of all seeds that run together."""
+        fleet, agent = self._fleet, saved["agent"]
+        fleet.rows, fleet.updates = saved["steps"] // self.config.num_envs, agent["updates"]
+        parts = {
+            name: states.from_leaves(self._read(name), saved[name]) for name in ("actors", "notes")
+        }
+        parts["state"] = states.from_plain(self._read("state"), agent["state"])
+        parts["sums"] = self._meter.restore(agent)
+        for name, value in parts.items():
+            self._shard.write(self._lane, name, value)
+        load_table("replay", self._ring)
+        self.tally.restore(saved["tally"])
+        self._fault = None
+        return 0
+
+    def close(self) -> None:
+        self._fleet.threads.shutdown()
+
+
+class _Fleet:
+    """Seeds in lock-step, in shards of equal size: one for each device, or else for each core."""
+
+    def __init__(self, config: Config, loops: Mapping[int, CompiledLoop]) -> None:
+        places = device.spread()
+        config = config.in_steps()
+        task = config.task()
+        learner = config.agent.bind(task.spec)
+        self.program = Program(config, task, learner)
+        self.rows = self.updates = 0
+        self._loops = list(loops.values())
+        self._rows_per_call = 1
+        for seed, loop in loops.items():
+            Loop.__init__(loop, dataclasses.replace(config, seed=seed), task, learner)
+
+        seeded = [Seeded.of(seed, loop.floors) for seed, loop in loops.items()]
+        lanes = -(-len(seeded) // len(places))
+        seeded += seeded[-1:] * (-len(seeded) % lanes)
+        functions = Functions(self.program, lanes)
+        self._shards = [
+            Shard(functions, seeded[start : start + lanes], place)
+            for start, place in zip(range(0, len(seeded), lanes), places, strict=False)
+        ]
+        self._start()
+        for index, loop in enumerate(self._loops):
+            loop._board(self, self._shards[index // lanes], index % lanes)
+        self.threads = concurrent.futures.ThreadPoolExecutor(len(self._shards))
+
+    def _start(self) -> None:
+        """Compiles, and refuses a run that cannot fit before any of it is allocated."""
+        program, count, world = self.program, len(self._shards), self._shards[0].template
+        needs = {
+            program.feed.size_flag: states.count_bytes((world.ring, world.notes)),
+            "--num_envs": 4 * states.count_bytes(world.actors),
+            **states.memory_needs(program.learner, world.state),
+        }
+        more = " or --seeds" if len(self._loops) > 1 else ""
+        needs = {flag + more: count * size for flag, size in needs.items()}
+        if on_host := device.current().platform == "cpu":
+            memory.require(needs)
+        scratch = sum(shard.compile(program.plan(0, 0, 1)) for shard in self._shards)
+        if on_host:
+            flag = program.feed.batch_flag
+            memory.require(needs | {flag + more: needs.get(flag + more, 0) + scratch})
+        for shard in self._shards:
+            shard.start()
+
+    def advance(self, until_rows: int, pause: Callable[[], bool]) -> None:
+        program = self.program
+        scales = self._shards[0].template.state.weights.scaler is not None
+        while self._updates_due() or self.rows < until_rows:
+            goal, learn = min(max(until_rows, self.rows), self.rows + self._rows_per_call), True
+            if scales and not self.updates:
+                if learn := self.rows == program.first_learning_row():
+                    for shard in self._shards:
+                        shard.calibrate()
+                else:
+                    goal = min(goal, program.first_learning_row())
+            self._run(program.plan(self.rows, self.updates, goal, learn=learn))
+            if not self._updates_due() and pause():
+                break
+
+    def _updates_due(self) -> bool:
+        steps = self.rows * self.program.num_envs
+        return self.rows > 0 and self.program.pace.next_cycle(self.updates) <= steps
+
+    def _run(self, plan: Any) -> None:
+        started = time.monotonic()
+        diaries = list(self.threads.map(lambda shard: shard.run(plan), self._shards))
+        for loop, diary in zip(self._loops, np.concatenate(diaries), strict=False):
+            loop._read_diary(diary, self.rows)
+        rows = int(plan.rows[plan.phases]) - self.rows
+        self.rows, self.updates = self.rows + rows, int(plan.updates[plan.phases])
+        # Calls are kept short enough for the progress bar and for Ctrl-C.
+        fitting = int(rows * _CALL_SECONDS / max(time.monotonic() - started, 1e-4))
+        self._rows_per_call = max(1, min(fitting, 4 * self._rows_per_call))

@@ -1,0 +1,209 @@
+"""One seed's training as a pure function."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bellmax import keys
+from bellmax.agents import Learner
+from bellmax.envs import Task
+from bellmax.envs.base import derive_seed
+from bellmax.envs.device.group import Playing
+from bellmax.networks.convolution import in_loop
+from bellmax.replay import device as replay
+from bellmax.structs import AnyArray, Transition
+from bellmax.training import meter
+from bellmax.training.chance import uniform_actions
+from bellmax.training.compiled.feeds import RolloutFeed, Stored, feed_for
+from bellmax.training.config import Config
+from bellmax.training.feeds import step_shapes
+from bellmax.training.loop import CALIBRATION_STEPS
+from bellmax.training.pace import Pace
+
+FAULTS = (
+    None,
+    "returned a non-finite reward",
+    "returned a non-finite observation",
+    "allows no action although its episode has not ended",
+)
+_CALL_STEPS = 1 << 15
+
+
+class Seeded(NamedTuple):
+    """All that differs between seeds at the start: their streams' first words, and the floors."""
+
+    init: AnyArray
+    reset: AnyArray
+    act: AnyArray
+    sample: AnyArray
+    update: AnyArray
+    floors: AnyArray
+
+    @classmethod
+    def of(cls, seed: int, floors: np.ndarray) -> "Seeded":
+        words = {name: np.uint32(derive_seed(seed, name)) for name in cls._fields}
+        return cls(**words | {"floors": floors.astype(np.float32)})
+
+
+class Actors(NamedTuple):
+    """The running episodes, their returns so far, the agent's memory, and the episodes ended."""
+
+    playing: Playing
+    returns: Array
+    memory: Any
+    episodes: Array
+
+
+class World(NamedTuple):
+    """All that changes. The counters are the host's, so that no loop's length differs by seed."""
+
+    state: Any
+    sums: Array
+    actors: Actors
+    notes: Any
+    ring: Transition
+
+
+class Plan(NamedTuple):
+    """One call's work. Phase i collects up to `rows[i + 1]`, then updates to `updates[i + 1]`.
+
+    `clock[k]` is the step count of the call's k-th update. Arrays are padded to a fixed size.
+    """
+
+    phases: AnyArray
+    rows: AnyArray
+    updates: AnyArray
+    clock: AnyArray
+
+
+class Program:
+    """Random numbers follow from the counters, so how a run is cut into calls has no effect.
+
+    Attributes:
+      most_rows: the rows that one call can collect.
+      names: the order of the metrics in `World.sums`, once `run` has been traced.
+    """
+
+    def __init__(self, config: Config, task: Task, learner: Learner) -> None:
+        self.learner, self.num_envs, self.pace = learner, config.num_envs, Pace.of(config)
+        self.envs = task.on_device(num_envs=config.num_envs)
+        self.feed = feed_for(learner, config)
+        self.most_rows = -(-_CALL_STEPS // config.num_envs)
+        self._most_cycles = -(-4096 // self.pace.cycle)
+        self.names: list[str] = []
+
+    def init(self, seeded: Seeded) -> World:
+        actors = Actors(
+            self.envs.reset(keys.key(seeded.reset)),
+            jnp.zeros(self.num_envs),
+            self.learner.initial_memory(self.num_envs),
+            jnp.zeros((), jnp.int32),
+        )
+        shapes = step_shapes(self.learner.spec, (self.feed.rows, self.num_envs))
+        ring = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+        state = self.learner.init(keys.key(seeded.init))
+        return World(state, jnp.array(meter.zero_sums()), actors, self.feed.init(), ring)
+
+    def first_learning_row(self) -> int:
+        return max(1, -(-self.pace.next_cycle(0) // self.num_envs))
+
+    def calibrate(self, state: Any, ring: Transition) -> Any:
+        """Fits the input scaling, once the ring has reached `first_learning_row`."""
+        obs = ring.obs[: self.first_learning_row()].reshape(-1, *self.learner.spec.obs_shape)
+        return self.learner.calibrate(state, obs[:: len(obs) // CALIBRATION_STEPS + 1])
+
+    def plan(self, rows: int, updates: int, until_rows: int, *, learn: bool = True) -> Plan:
+        """The work from these counts towards `until_rows`, as far as one call can go."""
+        cycle, size = self.pace.cycle, self._most_cycles
+        clock = self.pace.due_step(updates + np.arange(size * cycle))
+        starts = np.maximum(-(-clock[cycle - 1 :: cycle] // self.num_envs), 1)
+        until_rows = min(until_rows, rows + self.most_rows, starts[-1] if learn else until_rows)
+        cycles = np.count_nonzero(starts <= until_rows) if learn else 0
+        plan = Plan(
+            cycles + 1,
+            np.minimum(np.concatenate([[rows], starts, [until_rows]]), until_rows),
+            updates + cycle * np.minimum(np.arange(size + 2), cycles),
+            clock.clip(max=2**31 - 1),
+        )
+        return Plan(*(np.asarray(part, np.int32) for part in plan))
+
+    def run(self, world: World, seeded: Seeded, plan: Plan) -> tuple[World, Array]:
+        """Gives the new world, and a diary [most_rows, E, 3] with a row for each row collected.
+
+        An entry holds the episode's return, its length if it ended, and an index into `FAULTS`.
+        """
+
+        def phase(index: Array, before: tuple[World, Array]) -> tuple[World, Array]:
+            (state, sums, actors, notes, ring), diary = before
+
+            def collect(row: Array, before: tuple[Any, ...]) -> tuple[Any, ...]:
+                actors, notes, ring, diary = before
+                actors, step, entry = self._collect(state.weights, actors, seeded, row)
+                diary = jax.lax.dynamic_update_index_in_dim(diary, entry, row - plan.rows[0], 0)
+                return actors, self.feed.added(notes, row), replay.write(ring, row, step), diary
+
+            rows = plan.rows[index + 1]
+            actors, notes, ring, diary = jax.lax.fori_loop(
+                plan.rows[index], rows, collect, (actors, notes, ring, diary)
+            )
+            stored = Stored(ring, rows, actors.memory)
+
+            def learn(update: Array, before: tuple[Any, ...]) -> tuple[Any, ...]:
+                state, sums, notes = before
+                steps = plan.clock[update - plan.updates[0]]
+                batch, slots = self.feed.batch(notes, stored, _key(seeded.sample, update), steps)
+                result = self.learner.update(state, batch, _key(seeded.update, update), steps)
+                sums = meter.add(sums, result.metrics, self.names)
+                return result.state, sums, self.feed.learned(notes, stored, slots, result)
+
+            first, last, learned = plan.updates[index], plan.updates[index + 1], (state, sums, notes)
+            if isinstance(self.feed, RolloutFeed):
+                # XLA would lift much of the one update out of a loop, and run it when none is due.
+                learned = jax.lax.cond(first < last, learn, lambda _, same: same, first, learned)
+            else:
+                learned = jax.lax.fori_loop(first, last, learn, learned)
+            state, sums, notes = learned
+            return World(state, sums, actors, notes, ring), diary
+
+        with in_loop():
+            diary = jnp.zeros((self.most_rows, self.num_envs, 3))
+            return jax.lax.fori_loop(0, plan.phases, phase, (world, diary))
+
+    def _collect(
+        self, weights: Any, actors: Actors, seeded: Seeded, row: Array
+    ) -> tuple[Actors, Transition, Array]:
+        learner, playing = self.learner, actors.playing
+        act_key, explore_key, env_key = jax.random.split(_key(seeded.act, row), 3)
+        memory = learner.observe(weights, playing.obs, actors.memory)
+        actions = learner.act(weights, playing.obs, act_key, mask=playing.mask, memory=memory)
+        if learner.explore:
+            steps = jnp.maximum(0, row * self.num_envs - self.pace.first_step)
+            epsilon = learner.explore.epsilon(seeded.floors, steps, actors.episodes)
+            coins, draws = jax.random.uniform(explore_key, (2, self.num_envs))
+            random = uniform_actions(draws, learner.spec.num_actions, playing.mask)
+            actions = jnp.where(coins < epsilon, random, actions)
+        after, step = self.envs.step(playing, actions.astype(jnp.int32), env_key)
+        returns = actors.returns + step.reward
+        entry = [returns, jnp.where(step.done, playing.time + 1, 0), _fault(step)]
+        actors = Actors(
+            after,
+            jnp.where(step.done, 0, returns),
+            learner.forget(memory, step.done),
+            actors.episodes + step.done.sum(),
+        )
+        return actors, step, jnp.stack(entry, axis=-1, dtype=jnp.float32)
+
+
+def _key(first_word: Array, counter: Array) -> Array:
+    return keys.key(first_word + counter.astype(jnp.uint32))
+
+
+def _fault(step: Transition) -> Array:
+    finite = jnp.isfinite(step.obs) & jnp.isfinite(step.next_obs)
+    fault = jnp.where(finite.reshape(len(finite), -1).all(axis=1), 0, 2)
+    if step.mask is not None:
+        fault = jnp.where(step.mask.any(axis=1), fault, 3)
+    return jnp.where(jnp.isfinite(step.reward), fault, 1)

@@ -1,0 +1,116 @@
+"""Some seeds under one `vmap`, on one device."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from bellmax.training import device, states
+from bellmax.training.compiled.program import Plan, Program, Seeded, World
+
+_BLOCK_BYTES = 1 << 20  # Rows travel in blocks of one size, so that moving them compiles once.
+
+
+class Functions:
+    """A program's functions over `lanes` seeds, shared by all shards of that size."""
+
+    def __init__(self, program: Program, lanes: int) -> None:
+        def each(function: Callable[..., Any], batched: int) -> Callable[..., Any]:
+            def over_lanes(*arguments: Any) -> Any:
+                own, common = arguments[:batched], arguments[batched:]
+                if lanes > 1:
+                    return jax.vmap(lambda *own: function(*own, *common))(*own)
+                # One seed's matrix products are quicker without the extra axis.
+                result = function(*jax.tree.map(lambda x: x[0], own), *common)
+                return jax.tree.map(lambda x: x[None], result)
+
+            return over_lanes
+
+        self.init = jax.jit(each(program.init, 1))
+        self.calibrate = jax.jit(each(program.calibrate, 2))
+        self._run = device.jit(each(program.run, 2), donate_argnums=0)
+        self._compiled: dict[Any, Any] = {}
+
+    def compile(self, place: Any, *arguments: Any) -> Any:
+        if place not in self._compiled:
+            self._compiled[place] = self._run.lower(*arguments).compile()
+        return self._compiled[place]
+
+
+class Shard:
+    """Every array of `world` has a leading axis over the seeds, which are called lanes."""
+
+    world: World
+
+    def __init__(self, functions: Functions, seeded: Sequence[Seeded], place: Any) -> None:
+        self._functions, self._place = functions, place
+        self._seeded = jax.device_put(jax.tree.map(lambda *x: np.stack(x), *seeded), place)
+        self.template = functions.init.eval_shape(self._seeded)
+
+    def compile(self, plan: Plan) -> int:
+        """Gives a call's bytes of scratch."""
+        self._run = self._functions.compile(self._place, self.template, self._seeded, plan)
+        return device.scratch_bytes(self._run)
+
+    def start(self) -> None:
+        self.world = self._functions.init(self._seeded)
+
+    def calibrate(self) -> None:
+        state = self._functions.calibrate(self.world.state, self.world.ring)
+        self.world = self.world._replace(state=state)
+
+    def run(self, plan: Plan) -> np.ndarray:
+        """Gives each lane's diary."""
+        self.world, diaries = self._run(self.world, self._seeded, plan)
+        return np.asarray(diaries)[:, : plan.rows[plan.phases] - plan.rows[0]]
+
+    def read(self, lane: int, name: str) -> Any:
+        """A copy of one lane's part of the world."""
+        return jax.tree.map(lambda x: np.array(np.asarray(x)[lane]), getattr(self.world, name))
+
+    def write(self, lane: int, name: str, value: Any) -> None:
+        part = _put(getattr(self.world, name), lane, jax.device_get(value))
+        self.world = self.world._replace(**{name: part})
+
+
+class RingTable:
+    """One lane's ring as a checkpoint's table. `added_rows()` gives the rows ever written."""
+
+    def __init__(self, shard: Shard, lane: int, added_rows: Callable[[], int]) -> None:
+        self._shard, self._lane, self._added_rows = shard, lane, added_rows
+        lanes, self._size, _ = shard.template.ring.action.shape
+        self.row_bytes = states.count_bytes(shard.template.ring) // (lanes * self._size)
+        self._block = min(self._size, -(-_BLOCK_BYTES // self.row_bytes))
+
+    def live_rows(self) -> range:
+        return range(max(0, self._added_rows() - self._size), self._added_rows())
+
+    def read_rows(self, rows: range) -> list[np.ndarray]:
+        ring = jax.tree.leaves(self._shard.world.ring)
+        blocks = [_take(ring, self._lane, block % self._size) for block in self._blocks(rows)]
+        return [np.concatenate(column)[: len(rows)] for column in zip(*blocks, strict=True)]
+
+    def write_rows(self, rows: range, piece: list[np.ndarray]) -> None:
+        ring, structure = jax.tree.flatten(self._shard.world.ring)
+        for block in self._blocks(rows):
+            values = [column[block - rows.start] for column in piece]
+            ring = _put(ring, (self._lane, block % self._size), values)
+        self._shard.world = self._shard.world._replace(ring=jax.tree.unflatten(structure, ring))
+
+    def _blocks(self, rows: range) -> list[np.ndarray]:
+        """The last is filled up by repeating the last row."""
+        starts = range(rows.start, rows.stop, self._block)
+        return [np.minimum(start + np.arange(self._block), rows[-1]) for start in starts]
+
+
+@jax.jit
+def _take(tree: Any, lane: Array, rows: Array) -> Any:
+    return jax.tree.map(lambda x: x[lane, rows], tree)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _put(tree: Any, where: Any, values: Any) -> Any:
+    return jax.tree.map(lambda x, value: x.at[where].set(value), tree, values)

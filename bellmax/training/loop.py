@@ -1,0 +1,128 @@
+"""What the host and the compiled loop have in common."""
+
+import abc
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from bellmax.agents import Learner
+from bellmax.agents.base import ReplayLearner
+from bellmax.envs import Task
+from bellmax.envs.base import derive_seed
+from bellmax.structs import AnyArray
+from bellmax.training.config import Config
+from bellmax.training.pace import Pace
+from bellmax.training.tally import Tally
+
+CALIBRATION_STEPS = 4096  # The most observations that the input scaling is fitted to.
+
+
+class Loop(abc.ABC):
+    """Trains an agent, and writes nothing to disk.
+
+        with HostLoop(config) as loop:
+            for state, metrics in loop:
+                ...
+
+    Each iteration covers `log_steps`. The next one may donate the state, so copy what you keep.
+    Where the loop is paused has no effect on what it computes.
+
+    Attributes:
+      config: the settings, with every span in steps.
+      learner: the agent's functions.
+    """
+
+    def __init__(self, config: Config, task: Task, learner: Learner) -> None:
+        self.config, self.task, self.learner = config, task, learner
+        self.pace = Pace.of(config)
+        self.tally = Tally(config.num_envs)
+        self._rng = np.random.default_rng(derive_seed(config.seed, "host"))
+        self.floors = np.zeros(config.num_envs)
+        if learner.explore:
+            self.floors = learner.explore.floors(config.num_envs, self._rng)
+
+    @property
+    @abc.abstractmethod
+    def steps(self) -> int:
+        """Steps taken, over all environments."""
+
+    @property
+    @abc.abstractmethod
+    def updates(self) -> int:
+        """Updates done."""
+
+    @property
+    @abc.abstractmethod
+    def state(self) -> Any:
+        """The agent's state."""
+
+    @abc.abstractmethod
+    def advance(self, until_steps: int, *, pause: Callable[[], bool] = lambda: False) -> None:
+        """Trains until `until_steps` is reached, the budget is spent, or `pause()` is true."""
+
+    @abc.abstractmethod
+    def check(self) -> None:
+        """Raises RunError if something has stopped being finite."""
+
+    @property
+    def finished(self) -> bool:
+        episodes = self.config.episodes or math.inf
+        return self.steps >= self.config.step_limit or self.tally.episodes >= episodes
+
+    def __iter__(self) -> Iterator[tuple[Any, dict[str, float]]]:
+        period = int(self.config.log_steps)
+        while not self.finished:
+            self.advance((self.steps // period + 1) * period)
+            yield self.state, self.drain()
+
+    def counts(self) -> dict[str, int]:
+        return {"steps": self.steps, "updates": self.updates, "episodes": self.tally.episodes}
+
+    def drain(self) -> dict[str, float]:
+        """The counters, the schedules' values, and the metrics' means since the last call."""
+        record: dict[str, float] = dict(self.counts())
+        if self.learner.explore:
+            epsilon = self._epsilon(self.steps, self.tally.episodes).tolist()
+            record["epsilon"] = sum(epsilon) / len(epsilon)
+            if len(epsilon) > 1:
+                record |= {f"worker/{env}/epsilon": value for env, value in enumerate(epsilon)}
+        if isinstance(self.learner, ReplayLearner):
+            record |= self.learner.sampling.sample_options(self.steps)
+        return record | self._drain_updates() | self.tally.drain()
+
+    @abc.abstractmethod
+    def _drain_updates(self) -> dict[str, float]:
+        """The means of the updates' metrics since the last call."""
+
+    def _epsilon(self, steps: AnyArray, episodes: int) -> np.ndarray:
+        if not self.learner.explore:
+            return self.floors
+        learning_steps = np.maximum(0, steps - self.pace.first_step)
+        return self.learner.explore.epsilon(self.floors, learning_steps, episodes)
+
+    # What a checkpoint needs.
+
+    @abc.abstractmethod
+    def snapshot(self) -> dict[str, Any]:
+        """Everything but the rows of `tables`."""
+
+    @property
+    @abc.abstractmethod
+    def tables(self) -> dict[str, Any]:
+        """What is too long to be saved whole each time."""
+
+    @abc.abstractmethod
+    def restore(self, saved: Mapping[str, Any], load_table: Callable[[str, Any], None]) -> int:
+        """Undoes `snapshot`. Gives the number of environments that had to begin a new episode."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Ends any processes and threads."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
