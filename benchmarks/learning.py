@@ -1,4 +1,4 @@
-"""Trains each preset with no other flag, and evaluates the last checkpoint on fresh episodes.
+"""Trains each preset, and evaluates the last checkpoint on fresh episodes.
 
 The presets were tuned on seeds from 100 up. Finished runs in --out are not trained again.
 """
@@ -8,19 +8,68 @@ import concurrent.futures
 import json
 import os
 import queue
+import re
 import statistics
 import subprocess
 import sys
+from typing import NamedTuple
 
-# Agents, environment, seeds, and the score to reach: on 8 of 10 seeds, or as the median of 5.
-SUITES = {
-    "cartpole": ("dqn qrdqn iqn mellowmax", "CartPole-v1", 10, 475),
-    "acrobot": ("dqn iqn", "Acrobot-v1", 5, -85),
-    "mountaincar": ("dqn iqn", "MountainCar-v0", 5, -120),
-    "lunarlander": ("dqn iqn", "LunarLander-v3", 5, 200),
-    "taxi": ("dqn", "Taxi-v4", 5, 7),
-}
 EPISODES = 50
+COMPILED = ("--loop=compiled",)
+GYMNAX = (*COMPILED, '--env_args={"sticky_chance": 0}')
+CAPPED = (*GYMNAX, "--max_episode_steps=1000")
+NO_MEMORY = ("--agent.memory_size=none",)
+
+
+class Row(NamedTuple):
+    """`goal` is the score to reach, or for a control the score to stay below."""
+
+    agent: str
+    env: str
+    seeds: int
+    goal: float
+    flags: tuple = ()
+    control: str = ""
+
+
+def rows(agents, *rest):
+    return [Row(agent, *rest) for agent in agents.split()]
+
+
+SUITES = {
+    "cartpole": rows("dqn qrdqn iqn mellowmax", "CartPole-v1", 10, 475),
+    "acrobot": rows("dqn iqn", "Acrobot-v1", 5, -85),
+    "mountaincar": rows("dqn iqn", "MountainCar-v0", 5, -120),
+    "lunarlander": rows("dqn iqn", "LunarLander-v3", 5, 200),
+    "taxi": rows("dqn", "Taxi-v4", 5, 7),
+    "rollouts": rows("recurrent_ac recurrent_ppo pqn", "CartPole-v1", 3, 475),
+    "popgym": [
+        row
+        for task in ("RepeatPreviousEasy", "PositionOnlyCartPoleEasy")
+        for env in [f"popgym:popgym-{task}-v0"]
+        for row in (
+            *rows("recurrent_ppo recurrent_ac", env, 3, 0.9),
+            Row("recurrent_ppo", env, 3, 0.9, NO_MEMORY, "no memory"),
+        )
+    ],
+    "novelty": [
+        Row("recurrent_ppo", "MountainCar-v0", 10, -160, COMPILED),
+        Row(
+            "recurrent_ppo",
+            "MountainCar-v0",
+            10,
+            -160,
+            (*COMPILED, "--agent.novelty=none"),
+            "no bonus",
+        ),
+    ],
+    "minatar": [
+        Row("pqn", "MinAtar/Breakout-v1", 3, 28, CAPPED),
+        Row("pqn", "MinAtar/SpaceInvaders-v1", 3, 131, CAPPED),
+        Row("pqn", "MinAtar/Freeway-v1", 3, 58, GYMNAX),
+        Row("qrdqn", "MinAtar/Breakout-v1", 3, 15, CAPPED),
+    ],
+}
 
 
 def bellmax(cores, *arguments):
@@ -34,42 +83,48 @@ def bellmax(cores, *arguments):
         cores.put(core)
 
 
-def score(cores, folder, agent, env, seed):
-    out = f"{folder}/{agent}-{env}-{seed}"
-    flags = [f"--agent={agent}", f"--env={env}", f"--seed={seed}", f"--out={out}", "--noprogress"]
-    summary = bellmax(cores, "train", *flags)
-    return bellmax(cores, "eval", out, f"--episodes={EPISODES}")["mean_return"], summary
+def train_flags(row, seed, folder):
+    name = re.sub(r"\W+", "-", f"{row.agent} {row.env} {row.control} {seed}")
+    return [
+        f"--out={folder}/{name}",
+        f"--agent={row.agent}",
+        f"--env={row.env}",
+        f"--seed={seed}",
+        *row.flags,
+    ]
+
+
+def score(cores, folder, row, seed):
+    summary = bellmax(cores, "train", *train_flags(row, seed, folder), "--noprogress")
+    return bellmax(cores, "eval", summary["out"], f"--episodes={EPISODES}")["mean_return"], summary
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
-    parser.add_argument("--agents", nargs="+", help="in place of each suite's own")
     parser.add_argument("--out", default="runs/learning")
     options = parser.parse_args()
     cores = queue.Queue()
     for core in os.sched_getaffinity(0) if sys.platform == "linux" else [None]:
         cores.put(core)
-    print("| Task | Agent | Steps | Seconds | Median | Target | Seeds 0, 1, ... |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Task | Agent | Steps | Seconds | Median | Target | Reached | Seeds 0, 1, ... |")
+    print("|---|---|---|---|---|---|---|---|")
     with concurrent.futures.ThreadPoolExecutor(cores.qsize()) as pool:
-        rows = [
-            (
-                env,
-                agent,
-                goal,
-                [pool.submit(score, cores, options.out, agent, env, s) for s in range(seeds)],
-            )
-            for agents, env, seeds, goal in map(SUITES.get, options.only)
-            for agent in options.agents or agents.split()
+        started = [
+            (row, [pool.submit(score, cores, options.out, row, seed) for seed in range(row.seeds)])
+            for suite in options.only
+            for row in SUITES[suite]
         ]
-        for env, agent, goal, futures in rows:
+        for row, futures in started:
             scores, summaries = zip(*(future.result() for future in futures), strict=True)
             seconds = statistics.median(summary["seconds"] for summary in summaries)
+            digits = 2 if abs(row.goal) < 1 else 1
+            agent = f"`{row.agent}`, {row.control}".strip(", ")
             print(
-                f"| {env} | `{agent}` | {summaries[0]['steps']:,} | {seconds:.0f} "
-                f"| **{statistics.median(scores):.1f}** | {goal} "
-                f"| {', '.join(f'{value:.1f}' for value in scores)} |",
+                f"| {row.env.rpartition(':')[2]} | {agent} | {summaries[0]['steps']:,} "
+                f"| {seconds:.0f} | **{statistics.median(scores):.{digits}f}** | {row.goal} "
+                f"| {sum(value >= row.goal for value in scores)} of {row.seeds} "
+                f"| {', '.join(f'{value:.{digits}f}' for value in scores)} |",
                 flush=True,
             )
 

@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+import time
 
 import numpy as np
 
@@ -34,6 +35,18 @@ def train(name, steps):
     return (steps - timing.TIMED_FROM_STEP) / (seconds[steps] - seconds[timing.TIMED_FROM_STEP])
 
 
+def compiled(seeds, steps):
+    """Steps per second over all seeds, and the seconds before the first step."""
+    settings = PLAIN | {"loop": "compiled", "num_envs": 4, "steps": steps}
+    bellmax.configure(agent="dqn", **settings)  # Imports are not compilation.
+    with tempfile.TemporaryDirectory() as out:
+        start = time.time()
+        runs = bellmax.train(plain_agent("dqn"), seeds=range(seeds), out=out, **settings)
+        times = {record["steps"]: record["time"] for record in runs[0].metrics}
+    timed = seeds * (steps - timing.TIMED_FROM_STEP)
+    return timed / (times[steps] - times[timing.TIMED_FROM_STEP]), min(times.values()) - start
+
+
 def tree(batch_size):
     """With the exponent and the importance weights, which cpprb's calls include."""
     rng, tree = np.random.default_rng(0), bellmax.replay.SumTree(timing.TREE_SIZE)
@@ -56,5 +69,6 @@ if __name__ == "__main__":
             "qrdqn": functools.partial(train, "qrdqn"),
             "loss": lambda: timing.quantile_loss_rate(bellmax.losses.quantile_huber),
             "tree": tree,
+            "compiled": compiled,
         }
     )

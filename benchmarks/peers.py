@@ -50,6 +50,42 @@ def _train(name, steps):
         return steps / (time.perf_counter() - start)
 
 
+def compiled(seeds, steps):
+    """Rejax's steps per second over all seeds, and its seconds of compilation."""
+    import jax
+    import rejax
+
+    algorithm = rejax.DQN.create(
+        env="CartPole-v1",
+        agent_kwargs={"activation": "relu"},
+        num_envs=4,
+        total_timesteps=steps,
+        eval_freq=steps,
+        skip_initial_evaluation=True,
+        learning_rate=1e-3,
+        buffer_size=100_000,
+        fill_buffer=0,
+        batch_size=64,
+        ddqn=False,
+        target_update_freq=500,
+        polyak=0.0,
+        eps_start=0.05,
+        eps_end=0.05,
+        max_grad_norm=10,
+    ).replace(eval_callback=lambda *_: 0)
+
+    def run(key):
+        return algorithm.train(key)[0].q_ts.params
+
+    keys = jax.random.split(jax.random.PRNGKey(0), seeds)
+    function, keys = (run, keys[0]) if seeds == 1 else (jax.vmap(run), keys)
+    start = time.perf_counter()
+    program = jax.jit(function).lower(keys).compile()
+    ready = time.perf_counter()
+    jax.block_until_ready(program(keys))
+    return seeds * steps / (time.perf_counter() - ready), ready - start
+
+
 def loss():
     import jax
     import rlax
@@ -79,5 +115,6 @@ if __name__ == "__main__":
             "qrdqn": functools.partial(train, "qrdqn"),
             "loss": loss,
             "tree": tree,
+            "compiled": compiled,
         }
     )

@@ -1,6 +1,7 @@
 """Bellmax beside its peers, on the same work. Run it on a quiet machine: `make benchmark`."""
 
 import argparse
+import json
 import statistics
 import subprocess
 import sys
@@ -9,18 +10,36 @@ import sys
 WORKLOADS = {
     "dqn": ("DQN on CartPole", "steps/s", "Stable-Baselines3", "dqn 42000", "dqn 6000", 4),
     "qrdqn": ("QR-DQN, 200 quantiles", "steps/s", "SB3-Contrib", "qrdqn 17000", "qrdqn 500", 15),
+    "compiled1": (
+        "Compiled DQN, 1 seed",
+        "steps/s",
+        "Rejax",
+        "compiled 1 100000",
+        "compiled 1 20000",
+        8,
+    ),
+    "compiled16": (
+        "Compiled DQN, 16 seeds",
+        "steps/s",
+        "Rejax",
+        "compiled 16 20000",
+        "compiled 16 3000",
+        8,
+    ),
     "loss": ("Quantile Huber, 32x200x200", "calls/s", "RLax", "loss", "loss", 5),
     "tree32": ("Sum tree, batch 32", "cycles/s", "cpprb", "tree 32", "tree 32", 0.7),
     "tree256": ("Sum tree, batch 256", "cycles/s", "cpprb", "tree 256", "tree 256", 1.3),
 }
 
 
-def rate(python, module, arguments):
+def measure(python, module, arguments):
+    """A rate and, for a compiled loop, the seconds of compilation."""
     command = [python, "-m", f"benchmarks.{module}", *arguments.split()]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
-    return float(done.stdout.splitlines()[-1])
+    result = json.loads(done.stdout.splitlines()[-1])
+    return result if isinstance(result, list) else [result, 0]
 
 
 def main():
@@ -36,16 +55,22 @@ def main():
         title, unit, peer, our_arguments, their_arguments, target = WORKLOADS[name]
         pairs = [
             (
-                rate(sys.executable, "ours", our_arguments),
-                rate(options.peers, "peers", their_arguments),
+                measure(sys.executable, "ours", our_arguments),
+                measure(options.peers, "peers", their_arguments),
             )
             for _ in range(options.repeats)
         ]
-        ours, theirs = map(statistics.median, zip(*pairs, strict=True))
-        each = ", ".join(f"{a / b:.1f}" for a, b in pairs)
+        ours, theirs, our_wait, their_wait = (
+            statistics.median(pair[side][item] for pair in pairs)
+            for item in (0, 1)
+            for side in (0, 1)
+        )
+        each = ", ".join(f"{a[0] / b[0]:.2f}" for a, b in pairs)
+        if our_wait:
+            title += f" (compiling: {our_wait:.1f} s; {peer} {their_wait:.1f} s)"
         missed |= ours / theirs < target
         print(
-            f"| {title} | {ours:,.0f} {unit} | {peer} {theirs:,.0f} | **{ours / theirs:.1f}x** "
+            f"| {title} | {ours:,.0f} {unit} | {peer} {theirs:,.0f} | **{ours / theirs:.2f}x** "
             f"| {each} | {target}x |",
             flush=True,
         )

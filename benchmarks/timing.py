@@ -37,6 +37,6 @@ def quantile_loss_rate(loss):
 
 
 def answer(workloads):
-    """Runs the workload that the command line names, and prints its rate."""
+    """Runs the workload that the command line names, and prints its result."""
     name, *arguments = sys.argv[1:]
     print(json.dumps(workloads[name](*map(int, arguments))))

@@ -43,7 +43,9 @@ TINY_PPO = {
 
 
 def train(out="run", changes=None, seeds=None, **named):
-    return bellmax.train(out=out, seeds=seeds, settings=TINY | named | (changes or {}), progress=False)
+    return bellmax.train(
+        out=out, seeds=seeds, settings=TINY | named | (changes or {}), progress=False
+    )
 
 
 def flags(settings):

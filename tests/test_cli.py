@@ -8,6 +8,7 @@ from bellmax.launch import flagfile, main
 from tests.helpers import TINY, assert_identical, flags, outcome, start
 
 TRAIN = ["train", *flags(TINY)]
+PQN = ["train", "--agent=pqn", "--env=CartPole-v1"]
 
 
 @pytest.fixture
@@ -92,6 +93,15 @@ def test_a_users_part_brings_its_own_flags(cli):
             ],
             "Lower --agent.replay.capacity_steps",
         ),
+        ([*PQN, "--batch_size=64"], "not used by pqn"),
+        ([*PQN, "--agent.n_step=3"], "--agent=dqn"),
+        ([*PQN, "--seeds=3-1"], "such as 0-15"),
+        ([*PQN, "--seeds=0-1", "--seed=5"], "takes the place of --seed"),
+        ([*PQN, "--loop=compiled", "--episodes=5"], "use --loop=host"),
+        ([*PQN, "--loop=compiled", "--env=Taxi-v4"], "These have one: CartPole-v1"),
+        ([*PQN, "--agent.segment_steps=1e11"], "Lower --agent.segment_steps"),
+        ([*PQN, "--env=Breakout-MinAtar"], "There is no environment"),
+        ([*TRAIN, "--loop=compiled", "--agent.replay.capacity_steps=1e11"], "Lower --agent.replay"),
         (["eval"], "Name the run"),
         (["eval", "absent"], "does not exist"),
         (["eval", "."], "is not a Bellmax run"),

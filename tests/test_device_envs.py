@@ -1,5 +1,3 @@
-import re
-
 import gymnasium
 import jax
 import numpy as np
@@ -10,7 +8,7 @@ import bellmax
 from bellmax import envs
 from bellmax.envs.device import FORMS, classic
 from tests import device_tasks
-from tests.helpers import ROOT, assert_identical
+from tests.helpers import assert_identical
 
 KEY = jax.random.key(0)
 # Policies that reach each task's ends and walls.
@@ -89,10 +87,3 @@ def test_an_environment_without_a_jax_form_is_told_which_have_one():
 def test_an_impure_environment_is_explained():
     with pytest.raises(bellmax.UserError, match=r"Impure cannot be compiled.*pure JAX"):
         envs.Task(device_tasks.Impure).on_device(num_envs=1)
-
-
-def test_the_manuals_environment_is_learned():
-    names = {"__name__": "example"}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/compiled.md").read_text(), re.S)[1], names)
-    run = bellmax.train("pqn", names["Walk"], loop="compiled", steps=30_000, progress=False)
-    assert run.summary["evaluation"]["mean_return"] == 1

@@ -2,15 +2,32 @@ import re
 
 import pytest
 
+import bellmax
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def run_examples(page):
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S):
+        exec(code, names := {"__name__": "example"})
+    return names
+
+
 def test_the_library_pages_examples_run(capsys):
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.S):
-        exec(code, {"__name__": "example"})
+    run_examples("library.md")
     assert "[0 1 1 2 2 2 2 2 2 2]" in capsys.readouterr().out
+
+
+def test_the_separate_collector_runs():
+    assert run_examples("rollouts.md")["carry"].shape == (4, 16)
+
+
+def test_the_example_environment_is_learned():
+    walk = run_examples("compiled.md")["Walk"]
+    run = bellmax.train("pqn", walk, loop="compiled", steps=30_000, progress=False)
+    assert run.summary["evaluation"]["mean_return"] == 1
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -48,7 +48,7 @@ _PQN_KINDS: dict[str, tuple[str, Flat]] = {
         "",
         _PQN_PIXELS
         | {
-            "steps": 4_000_000,
+            "steps": 3_000_000,
             "num_envs": 64,
             "agent.normalize": False,
             "agent.torso": "grid",
@@ -56,6 +56,7 @@ _PQN_KINDS: dict[str, tuple[str, Flat]] = {
             "agent.epochs": 1,
             "agent.minibatches": 16,
             _RATE: 1e-3,
+            _FLOOR: 0.02,
         },
     ),
     "atari": (
@@ -91,13 +92,34 @@ _SHARED_PIXELS: Flat = {"agent.shared": True, "agent.memory_size": 128, _RATE: 5
 _ACTOR_CRITIC_KINDS: dict[str, tuple[str, Flat]] = {
     "default": ("", {}),
     "cartpole": ("", {"steps": 200_000, "agent.reward_scale": 0.1}),
-    "popgym": ("", {}),
+    "popgym": ("", {"steps": 200_000}),
+    "mountaincar": (
+        "with the novelty bonus",
+        {
+            "steps": 400_000,
+            "agent.memory_size": None,
+            "agent.reward_scale": 0.1,
+            "agent.novelty": "hash",
+            "agent.novelty.scale": 0.5,
+        },
+    ),
     "pixels": ("", _SHARED_PIXELS | {"steps": 1_000_000, _SIZES: (256,)}),
     "minatar": ("", _SHARED_PIXELS | {"steps": 5_000_000, "num_envs": 32, _SIZES: (128,)}),
     "atari": (
         "a starting point, not tuned",
         _SHARED_PIXELS | _ATARI | {"agent.memory_size": 512, "agent.dense_size": 128},
     ),
+}
+_EXCEPTIONS: dict[str, Flat] = {
+    "recurrent_ac/cartpole": {
+        "steps": 300_000,
+        "num_envs": 8,
+        "agent.memory_size": 32,
+        "agent.reward_scale": 0.02,
+        _SEGMENT: 32,
+        _RATE: 5e-3,
+    },
+    "recurrent_ac/popgym": {"steps": 300_000},
 }
 
 
@@ -107,4 +129,5 @@ def presets() -> Iterator[tuple[str, str, str, Flat]]:
         yield "pqn", kind, source, settings
     for agent, own in _ACTOR_CRITIC_AGENTS.items():
         for kind, (source, settings) in _ACTOR_CRITIC_KINDS.items():
-            yield agent, kind, source, _ACTOR_CRITIC | own | settings
+            exceptions = _EXCEPTIONS.get(f"{agent}/{kind}", {})
+            yield agent, kind, source, _ACTOR_CRITIC | own | settings | exceptions

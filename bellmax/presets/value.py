@@ -83,6 +83,7 @@ _EXCEPTIONS: dict[str, Flat] = {
         _FLOOR: 0.02,
     },
     "dqn/acrobot": {"batch_size": 128, "agent.head.kappa": 1},
+    "iqn/acrobot": _SCALED,
     "iqn/lunarlander": _NARROW | _SCALED | {"agent.dueling": False},
     "dqn/taxi": {"agent.head.kappa": 1},
 }

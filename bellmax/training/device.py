@@ -66,9 +66,15 @@ def spread() -> list[Any]:
     return [device] * (cores or 1)
 
 
-def jit(function: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit` with the compiler options that measured best on the current device."""
-    tuned = _cpu_options() if current().platform == "cpu" else {}
+def jit(function: Callable[..., Any], *, threads: bool = True, **options: Any) -> Any:
+    """`jax.jit` with the compiler options that measured best on the current device.
+
+    Without `threads`, a CPU does not split matrix products, which for small ones is quicker.
+    """
+    tuned = {}
+    if current().platform == "cpu":
+        wanted = _CPU_OPTIONS | ({} if threads else {"xla_cpu_multi_thread_eigen": False})
+        tuned = {name: value for name, value in wanted.items() if _is_known(name, value)}
     return jax.jit(function, compiler_options=tuned, **options)
 
 
@@ -79,11 +85,10 @@ def scratch_bytes(compiled: Any) -> int:
 
 
 @functools.cache
-def _cpu_options() -> dict[str, Any]:
-    accepted = {}
-    for name, value in _CPU_OPTIONS.items():
-        # XLA's options come and go between versions.
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
-            jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
-            accepted[name] = value
-    return accepted
+def _is_known(name: str, value: Any) -> bool:
+    """XLA's options come and go between versions."""
+    try:
+        jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

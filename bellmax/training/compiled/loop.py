@@ -19,6 +19,7 @@ from bellmax.training.config import Config
 from bellmax.training.loop import Loop
 
 _CALL_SECONDS = 0.2
+_SMALL_BYTES = 100_000  # Of weights. A network up to this size is quicker on one core.
 
 
 class CompiledLoop(Loop):
@@ -133,7 +134,9 @@ class _Fleet:
         seeded = [Seeded.of(seed, loop.floors) for seed, loop in loops.items()]
         lanes = -(-len(seeded) // len(places))
         seeded += seeded[-1:] * (-len(seeded) % lanes)
-        functions = Functions(self.program, lanes)
+        weights = jax.eval_shape(learner.init, jax.random.key(0)).weights
+        threads = len(seeded) == lanes and states.count_bytes(weights) > _SMALL_BYTES
+        functions = Functions(self.program, lanes, threads=threads)
         self._shards = [
             Shard(functions, seeded[start : start + lanes], place)
             for start, place in zip(range(0, len(seeded), lanes), places, strict=False)

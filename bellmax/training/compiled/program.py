@@ -159,7 +159,11 @@ class Program:
                 sums = meter.add(sums, result.metrics, self.names)
                 return result.state, sums, self.feed.learned(notes, stored, slots, result)
 
-            first, last, learned = plan.updates[index], plan.updates[index + 1], (state, sums, notes)
+            first, last, learned = (
+                plan.updates[index],
+                plan.updates[index + 1],
+                (state, sums, notes),
+            )
             if isinstance(self.feed, RolloutFeed):
                 # XLA would lift much of the one update out of a loop, and run it when none is due.
                 learned = jax.lax.cond(first < last, learn, lambda _, same: same, first, learned)

@@ -17,7 +17,7 @@ _BLOCK_BYTES = 1 << 20  # Rows travel in blocks of one size, so that moving them
 class Functions:
     """A program's functions over `lanes` seeds, shared by all shards of that size."""
 
-    def __init__(self, program: Program, lanes: int) -> None:
+    def __init__(self, program: Program, lanes: int, *, threads: bool) -> None:
         def each(function: Callable[..., Any], batched: int) -> Callable[..., Any]:
             def over_lanes(*arguments: Any) -> Any:
                 own, common = arguments[:batched], arguments[batched:]
@@ -31,7 +31,7 @@ class Functions:
 
         self.init = jax.jit(each(program.init, 1))
         self.calibrate = jax.jit(each(program.calibrate, 2))
-        self._run = device.jit(each(program.run, 2), donate_argnums=0)
+        self._run = device.jit(each(program.run, 2), threads=threads, donate_argnums=0)
         self._compiled: dict[Any, Any] = {}
 
     def compile(self, place: Any, *arguments: Any) -> Any:
