@@ -12,6 +12,7 @@ import re
 import statistics
 import subprocess
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 EPISODES = 50
@@ -73,30 +74,28 @@ SUITES = {
 
 
 def bellmax(cores, *arguments):
-    """The JSON result of a command, run on a core of its own where the system allows that."""
+    """A command's JSON result and its CPU seconds, on one core where the system allows that."""
     core = cores.get()
     try:
         pin = [] if core is None else ["taskset", "-c", str(core)]
         command = [*pin, sys.executable, "-m", "bellmax", *arguments, "--json"]
-        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        process = subprocess.Popen(command, stdout=subprocess.PIPE)
+        printed, (_, status, usage) = process.stdout.read(), os.wait4(process.pid, 0)
+        assert status == 0, command
+        return json.loads(printed), usage.ru_utime + usage.ru_stime
     finally:
         cores.put(core)
 
 
-def train_flags(row, seed, folder):
-    name = re.sub(r"\W+", "-", f"{row.agent} {row.env} {row.control} {seed}")
-    return [
-        f"--out={folder}/{name}",
-        f"--agent={row.agent}",
-        f"--env={row.env}",
-        f"--seed={seed}",
-        *row.flags,
-    ]
-
-
 def score(cores, folder, row, seed):
-    summary = bellmax(cores, "train", *train_flags(row, seed, folder), "--noprogress")
-    return bellmax(cores, "eval", summary["out"], f"--episodes={EPISODES}")["mean_return"], summary
+    """The mean return, the steps, and the CPU seconds of training."""
+    out = Path(folder, re.sub(r"\W+", "-", f"{row.agent} {row.env} {row.control} {seed}"))
+    if not (kept := out / "benchmark.json").exists():
+        flags = [f"--out={out}", f"--agent={row.agent}", f"--env={row.env}", f"--seed={seed}"]
+        summary, seconds = bellmax(cores, "train", *flags, *row.flags, "--noprogress")
+        result, _ = bellmax(cores, "eval", out, f"--episodes={EPISODES}")
+        kept.write_text(json.dumps([result["mean_return"], summary["steps"], seconds]))
+    return json.loads(kept.read_text())
 
 
 def main():
@@ -107,7 +106,7 @@ def main():
     cores = queue.Queue()
     for core in os.sched_getaffinity(0) if sys.platform == "linux" else [None]:
         cores.put(core)
-    print("| Task | Agent | Steps | Seconds | Median | Target | Reached | Seeds 0, 1, ... |")
+    print("| Task | Agent | Steps | CPU seconds | Median | Target | Reached | Seeds 0, 1, ... |")
     print("|---|---|---|---|---|---|---|---|")
     with concurrent.futures.ThreadPoolExecutor(cores.qsize()) as pool:
         started = [
@@ -116,12 +115,12 @@ def main():
             for row in SUITES[suite]
         ]
         for row, futures in started:
-            scores, summaries = zip(*(future.result() for future in futures), strict=True)
-            seconds = statistics.median(summary["seconds"] for summary in summaries)
+            scores, steps, times = zip(*(future.result() for future in futures), strict=True)
+            seconds = statistics.median(times)
             digits = 2 if abs(row.goal) < 1 else 1
             agent = f"`{row.agent}`, {row.control}".strip(", ")
             print(
-                f"| {row.env.rpartition(':')[2]} | {agent} | {summaries[0]['steps']:,} "
+                f"| {row.env.rpartition(':')[2]} | {agent} | {steps[0]:,} "
                 f"| {seconds:.0f} | **{statistics.median(scores):.{digits}f}** | {row.goal} "
                 f"| {sum(value >= row.goal for value in scores)} of {row.seeds} "
                 f"| {', '.join(f'{value:.{digits}f}' for value in scores)} |",

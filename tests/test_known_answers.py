@@ -1,5 +1,7 @@
 """Tasks with exact answers, learned through the public loop."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -98,6 +100,8 @@ def test_safe_or_gamble(kind, head, risk_in_target, root):
     assert_allclose(policy.q_values(0), root, atol=0.03 if risk_in_target else 0.3)
     assert policy.act(1) == 0
     spec = bellmax.envs.Task(tasks.safe_or_gamble).spec
+    if kind is agents.IQN:  # With 32 levels, each would move the gamble's worth by 0.375.
+        head = dataclasses.replace(head, score_samples=512)
     for risk, worth in [
         (agents.Neutral(), 2),
         (agents.CVaR(level=0.25), -4),

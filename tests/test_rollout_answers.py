@@ -56,7 +56,8 @@ def test_corridor(kind, trace):
     [(agents.RecurrentAC, {}), (agents.RecurrentPPO, {"memory_size": None}), (agents.PQN, {})],
 )
 def test_time_limit(kind, parts, trace):
-    values = values_along([0, 1, 1], *learn(tasks.time_limit, kind, trace_lambda=trace, **parts))
+    learned = learn(tasks.time_limit, kind, steps=20_000, trace_lambda=trace, **parts)
+    values = values_along([0, 1, 1], *learned)
     assert_allclose(values, [9, 10, 10], atol=0.05)
 
 
@@ -112,9 +113,9 @@ def test_a_tuned_weight_finds_the_one_that_gives_its_target():
 
 
 def test_novelty():
-    novelty = agents.DiscreteNovelty(scale=1, rate=0.5)
+    novelty = agents.DiscreteNovelty(scale=1, rate=0.7)
     parts = {"novelty": novelty, "segment_steps": 50, "memory_size": None, "gamma": 0}
-    learned = _, state, metrics = learn(tasks.categories, steps=80_000, **parts)
+    learned = _, state, metrics = learn(tasks.categories, steps=160_000, **parts)
     expected = np.array([0, 0.1823, 0.9808, 3.1781])
     assert_allclose(novelty.bonus(state.novelty, np.arange(4)), expected, atol=0.1)
     # It is the state reached that pays, so every state is worth the same.

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from bellmax import memory
 from bellmax.agents import Learner
 from bellmax.agents.base import ReplayLearner
 from bellmax.envs import Task
@@ -17,6 +18,7 @@ from bellmax.training.pace import Pace
 from bellmax.training.tally import Tally
 
 CALIBRATION_STEPS = 4096  # The most observations that the input scaling is fitted to.
+ENV_BYTES = 100  # The least that a loop keeps for each environment.
 
 
 class Loop(abc.ABC):
@@ -35,6 +37,7 @@ class Loop(abc.ABC):
     """
 
     def __init__(self, config: Config, task: Task, learner: Learner) -> None:
+        memory.require({"--num_envs": config.num_envs * ENV_BYTES})
         self.config, self.task, self.learner = config, task, learner
         self.pace = Pace.of(config)
         self.tally = Tally(config.num_envs)
