@@ -8,27 +8,49 @@ from bellmax.errors import Interrupted, RunError, UserError
 
 if TYPE_CHECKING:
     from bellmax.api import Policy, Run, configure, evaluate, load, train
+    from bellmax.datasets import Dataset
+    from bellmax.offline.collecting import collect
+    from bellmax.offline.exporting import export
+    from bellmax.offline.importing import import_data
+    from bellmax.offline.inspecting import inspect_data, plot_data
+    from bellmax.offline.judging import ope
 
 __all__ = [
+    "Dataset",
     "Interrupted",
     "Policy",
     "Run",
     "RunError",
     "UserError",
     "__version__",
+    "collect",
     "configure",
     "evaluate",
+    "export",
+    "import_data",
+    "inspect_data",
     "load",
+    "ope",
+    "plot_data",
     "train",
 ]
 
+_HOMES = {
+    "Dataset": "datasets",
+    "collect": "offline.collecting",
+    "export": "offline.exporting",
+    "import_data": "offline.importing",
+    "inspect_data": "offline.inspecting",
+    "ope": "offline.judging",
+    "plot_data": "offline.inspecting",
+}
 _PACKAGES = ("agents", "envs", "losses", "networks", "replay", "settings", "training")
 
 
 def __getattr__(name: str) -> Any:
     # Importing on first use keeps JAX out of environment workers.
     if name in __all__:
-        return getattr(importlib.import_module("bellmax.api"), name)
+        return getattr(importlib.import_module(f"bellmax.{_HOMES.get(name, 'api')}"), name)
     if name in _PACKAGES:
         return importlib.import_module(f"bellmax.{name}")
     raise AttributeError(f"module 'bellmax' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""What an agent must know of its task: how observations are packed and actions numbered."""
+"""How observations are packed and actions numbered. Exported policies carry a copy of this file."""
 
 import dataclasses
 import math
@@ -7,6 +7,8 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
+
+from bellmax.columns import Column, encode_row
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,6 +24,7 @@ class Field:
       dtype: the type that it is stored in.
       scale: of an image, the value of full brightness.
       channels_first: of an image with three axes, whether it is [C, H, W].
+      gaps: of numbers, whether NaN marks a missing one, which the network is then told of.
     """
 
     path: tuple[str | int, ...] = ()
@@ -32,6 +35,7 @@ class Field:
     dtype: str = "float32"
     scale: float = 1.0
     channels_first: bool = False
+    gaps: bool = False
 
     @property
     def size(self) -> int:
@@ -75,6 +79,8 @@ class Spec:
       frame_stack: above 1, an observation's first axis holds this many frames, newest last,
         with zeros before an episode's start.
       left_out: the names of fields that a network cannot read, such as text.
+      columns: for a table, the column behind each element of a packed observation.
+      action_labels: for logs whose actions are not 0, 1, 2, ..., the label of each index.
     """
 
     fields: tuple[Field, ...]
@@ -84,6 +90,8 @@ class Spec:
     masked: bool = False
     frame_stack: int = 1
     left_out: tuple[str, ...] = ()
+    columns: tuple[Column, ...] = ()
+    action_labels: tuple[Any, ...] = ()
 
     @cached_property
     def num_actions(self) -> int:
@@ -113,12 +121,35 @@ class Spec:
 
     def pack(self, obs: Any) -> np.ndarray:
         """A raw observation as one array."""
+        if self.columns:
+            return encode_row(self.columns, obs)
         if len(self.fields) == 1:
             return self.fields[0].read(obs).reshape(self.obs_shape)
         return np.concatenate([field.read(obs).view(self.obs_dtype) for field in self.fields])
 
+    def pack_checked(self, obs: Any) -> np.ndarray:
+        """`pack` for a user's input. Raises ValueError if that is no observation."""
+        try:
+            packed = self.pack(obs)
+        except (ValueError, TypeError, LookupError) as error:
+            raise ValueError(f"Give one observation, in its raw form ({error}).") from error
+        if np.isinf(packed).any() or (np.isnan(packed).any() and not self.columns):
+            raise ValueError("The observation holds NaN or infinity.")
+        return packed
+
+    def mask_checked(self, mask: Any) -> np.ndarray:
+        """A user's mask as flags, [A]. Raises ValueError if it allows no action."""
+        legal = np.asarray(mask, bool)
+        if legal.shape != (self.num_actions,) or not legal.any():
+            raise ValueError(
+                f"The mask must hold {self.num_actions} flags, at least one of them true."
+            )
+        return legal
+
     def action(self, index: Any, xp: Any = np) -> Any:
         """The environment's own action for an agent's index. Under `jit`, `xp` is `jax.numpy`."""
+        if self.action_labels:
+            return self.action_labels[index]
         if not self.action_shape:
             return index + self.action_starts[0]
         digits = xp.array(xp.unravel_index(index, self.action_sizes))
@@ -132,4 +163,5 @@ class Spec:
             return {k: tuple(v) if isinstance(v, list) else v for k, v in items.items()}
 
         fields = tuple(Field(**tuples(field)) for field in record["fields"])
-        return cls(**tuples({**record, "fields": fields}))
+        columns = tuple(Column(**tuples(column)) for column in record.get("columns", ()))
+        return cls(**tuples({**record, "fields": fields, "columns": columns}))

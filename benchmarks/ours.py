@@ -47,6 +47,16 @@ def compiled(seeds, steps):
     return timed / (times[steps] - times[timing.TIMED_FROM_STEP]), min(times.values()) - start
 
 
+def offline(updates):
+    """With the network and the batch of d3rlpy's defaults."""
+    settings = {"agent.torso.sizes": (256, 256), "agent.head.num_quantiles": 32, "batch_size": 32}
+    with tempfile.TemporaryDirectory() as out:
+        data = bellmax.import_data(timing.random_logs(), out=f"{out}/data")
+        run = bellmax.train("cql", data=data, updates=updates, out=f"{out}/run", settings=settings)
+        first, *_, last = run.metrics
+    return (last["updates"] - first["updates"]) / (last["seconds"] - first["seconds"])
+
+
 def tree(batch_size):
     """With the exponent and the importance weights, which cpprb's calls include."""
     rng, tree = np.random.default_rng(0), bellmax.replay.SumTree(timing.TREE_SIZE)
@@ -68,6 +78,7 @@ if __name__ == "__main__":
             "dqn": functools.partial(train, "dqn"),
             "qrdqn": functools.partial(train, "qrdqn"),
             "loss": lambda: timing.quantile_loss_rate(bellmax.losses.quantile_huber),
+            "offline": offline,
             "tree": tree,
             "compiled": compiled,
         }

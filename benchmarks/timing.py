@@ -36,6 +36,17 @@ def quantile_loss_rate(loss):
     return 1 / seconds_per_call(lambda: jax.block_until_ready(both(quantiles, targets, levels)))
 
 
+def random_logs(steps=100_000):
+    """With the shapes of LunarLander, in episodes of 200 steps."""
+    rng = np.random.default_rng(0)
+    return {
+        "observations": rng.standard_normal((steps, 8), np.float32),
+        "actions": rng.integers(4, size=steps),
+        "rewards": rng.standard_normal(steps, np.float32),
+        "terminals": np.arange(steps) % 200 == 199,
+    }
+
+
 def answer(workloads):
     """Runs the workload that the command line names, and prints its result."""
     name, *arguments = sys.argv[1:]

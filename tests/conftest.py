@@ -5,6 +5,8 @@ import jax
 import jax.experimental.compilation_cache.compilation_cache
 import pytest
 
+from bellmax.launch import main
+
 jax.config.update("jax_cpu_enable_async_dispatch", False)
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50)
 hypothesis.settings.load_profile("quick")
@@ -24,3 +26,13 @@ def compilation_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command line, and gives its status, standard output and standard error."""
+
+    def run(*arguments):
+        return main.run(arguments), *capsys.readouterr()
+
+    return run

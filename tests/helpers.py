@@ -97,3 +97,20 @@ def logged_steps(out):
         return bellmax.Run(out).metrics[-1]["steps"]
     except (bellmax.UserError, OSError, IndexError):
         return 0
+
+
+def episodes_of(dataset):
+    """A data set as a plain sorted list: each episode's (obs, action, reward), and its end."""
+    episodes, found = dataset.episodes, []
+    for start, length, terminated, _ in episodes.index.tolist():
+        steps = [
+            (
+                tuple(episodes.obs(np.array(row)).ravel().tolist()),
+                dataset.spec.action(int(episodes.arrays["action"][row])),
+                float(episodes.arrays["reward"][row]),
+            )
+            for row in range(start, start + length)
+        ]
+        last = () if terminated else episodes.obs(np.array(start + length)).ravel().tolist()
+        found.append((steps, tuple(last)))
+    return sorted(found)

@@ -4,19 +4,11 @@ from pathlib import Path
 import pytest
 
 import bellmax
-from bellmax.launch import flagfile, main
+from bellmax.launch import flagfile
 from tests.helpers import TINY, assert_identical, flags, outcome, start
 
 TRAIN = ["train", *flags(TINY)]
 PQN = ["train", "--agent=pqn", "--env=CartPole-v1"]
-
-
-@pytest.fixture
-def cli(capsys):
-    def run(*arguments):
-        return main.run(arguments), *capsys.readouterr()
-
-    return run
 
 
 def test_the_real_command_beside_modules_with_our_packages_names():

@@ -4,6 +4,7 @@ from bellmax.agents.actor_critic import RecurrentAC, RecurrentPPO
 from bellmax.agents.backups import Backup, Greedy, Mellowmax, Munchausen
 from bellmax.agents.base import Agent, Learner, Update, Weights
 from bellmax.agents.catalog import CQL, DQN, IQN, QRDQN, DeepMellow
+from bellmax.agents.cloning import BC
 from bellmax.agents.entropy import ConstantEntropy, Entropy, ScheduledEntropy, TunedEntropy
 from bellmax.agents.exploration import (
     ActionRule,
@@ -28,6 +29,7 @@ from bellmax.agents.value import ValueAgent
 from bellmax.structs import Rollout
 
 __all__ = [
+    "BC",
     "CPW",
     "CQL",
     "DQN",

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,8 @@ class Update(NamedTuple):
 
 class Agent(Part):
     """The learning algorithm."""
+
+    needs_data: ClassVar[bool] = False  # Whether it can learn only from a data set.
 
     gamma: float = setting(0.99, "The discount per step.", at_least=0, at_most=1)
     torso: Torso = setting(Auto(), "The hidden layers.")

@@ -24,7 +24,8 @@ def main(arguments: Sequence[str]) -> None:
         return
     print("Agents (--agent)")
     for name, summary in agents.items():
-        print(f"  {name:<24}{summary.splitlines()[0]}")
+        print(f"  {name:<26}{summary.splitlines()[0]}")
     print("\nPresets (--preset; the agent and the environment choose one if you do not)")
     for name, preset in PRESETS.items():
-        print(f"  {name:<24}{preset.settings['steps']:>11,} steps  {preset.source}")
+        unit = "updates" if "updates" in preset.settings else "steps"
+        print(f"  {name:<26}{preset.settings[unit]:>11,} {unit:<9}{preset.source}")

@@ -1,13 +1,14 @@
 """`bellmax eval`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from bellmax import api
-from bellmax.errors import UserError
 from bellmax.launch.flags import CommandLine
 from bellmax.launch.train import DEVICE, JSON, describe_returns
-from bellmax.settings.tree import walk
+from bellmax.runs import EVAL_SETTINGS, Trained, is_eval_setting
+from bellmax.settings.base import fields
+from bellmax.settings.tree import Entry, walk
 from bellmax.training import Config
 
 _USAGE = """
@@ -20,21 +21,23 @@ _USAGE = """
 def main(arguments: Sequence[str]) -> None:
     line = CommandLine(arguments)
     line.define([*walk(api.EvalOptions()), DEVICE, JSON])
-    if line.positional:
-        config = Config.from_flat(api.Run(line.positional[0]).settings)
-    elif line.wants_help:
-        config = api.configure(agent="iqn", env="CartPole-v1")
-    else:
-        raise UserError("Name the run to evaluate, as in: bellmax eval runs/iqn")
-    line.define_tree(
-        lambda chosen: (e for e in walk(config, chosen) if api.is_eval_setting(e.name))
-    )
-    line.refuse_the_rest(positional=1)
-    if line.wants_help:
-        line.print_help(_USAGE)
+    define_changes(line, _config)
+    if not line.read(_USAGE, subject="the run to evaluate"):
         return
-
     options = {name: line.take(name) for name in ("episodes", "epsilon", "seed", "device")}
     as_json = line.take("json")
     result = api.evaluate(line.positional[0], settings=line.given, **options)
     print(json.dumps(result) if as_json else describe_returns(result))
+
+
+def define_changes(line: CommandLine, config_of: Callable[[str | None], Config]) -> None:
+    """Defines the flags that may differ from training, for the run that the line names."""
+    line.define(
+        Entry(name, fields(Config)[name], None) for name in EVAL_SETTINGS if "." not in name
+    )
+    config = config_of(next(iter(line.positional), None))
+    line.define_tree(lambda chosen: (e for e in walk(config, chosen) if is_eval_setting(e.name)))
+
+
+def _config(run: str | None) -> Config:
+    return Trained.open(run).config() if run else api.configure(agent="iqn", env="CartPole-v1")

@@ -71,11 +71,14 @@ class CommandLine:
     def positional(self) -> list[str]:
         return [argument for argument in self._rest if not argument.startswith("-")]
 
-    def refuse_the_rest(self, *, positional: int = 0) -> None:
+    def refuse_the_rest(
+        self, *, positional: int = 0, reasons: Mapping[str, str] | None = None
+    ) -> None:
         """Raises for any unknown flag, and for more than `positional` other arguments."""
         for argument in self._rest:
             if argument.startswith("-") and argument not in ("--help", "-h", "--helpfull"):
-                raise unknown_setting(argument.lstrip("-").partition("=")[0], self._entries)
+                name = argument.lstrip("-").partition("=")[0]
+                raise unknown_setting(name, self._entries, reasons or {})
         if extra := self.positional[positional:]:
             raise UserError(f"Unexpected argument {extra[0]!r}. Write flags as --name=value.")
 
@@ -93,6 +96,23 @@ class CommandLine:
         return (
             entry.field.convert(name, self.given.pop(name)) if name in self.given else entry.value
         )
+
+    def read(self, usage: str, *, subject: str | None) -> bool:
+        """Checks a command whose flags are all defined, or prints its help and gives False.
+
+        `subject` asks for the one other argument; None makes that optional.
+        """
+        self.refuse_the_rest(positional=1)
+        if self.wants_help:
+            self.print_help(usage)
+        elif subject and not self.positional:
+            raise UserError(f"Name {subject}. {textwrap.dedent(usage).strip().splitlines()[0]}")
+        return not self.wants_help
+
+    def take_out(self) -> str:
+        if (out := self.take("out")) is None:
+            raise UserError("Name a new folder for the result, with --out=FOLDER.")
+        return out
 
     def hide(self, names: Iterable[str]) -> None:
         """Leaves flags out of the help."""

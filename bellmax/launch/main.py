@@ -14,6 +14,10 @@ from bellmax.errors import RunError, UserError, suggest
 _COMMANDS = {
     "train": ("train", "Train an agent, or continue the run in --out."),
     "eval": ("evaluate", "Play episodes with a trained policy."),
+    "collect": ("collect", "Record a data set from a trained or a random policy."),
+    "data": ("data", "Import logs as a data set, or inspect one."),
+    "ope": ("ope", "Judge a policy from logs alone."),
+    "export": ("export", "Write a policy that runs without Bellmax."),
     "list": ("catalog", "Show the agents and presets."),
 }
 
@@ -50,10 +54,10 @@ def _dispatch(arguments: Sequence[str]) -> None:
     name, *rest = arguments or ["help"]
     if name in ("help", "--help", "-h"):
         if rest:
-            return _dispatch([rest[0], "--help"])
+            return _dispatch([*rest, "--help"])
         print("Usage: bellmax COMMAND [--flag=value ...]\n")
         for command, (_, summary) in _COMMANDS.items():
-            print(f"  {command:<7}{summary}")
+            print(f"  {command:<9}{summary}")
         print("\nStart with: bellmax train --agent=iqn --env=CartPole-v1")
         print("Add --help to a command for its flags.")
     elif name == "--version":

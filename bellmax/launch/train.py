@@ -7,17 +7,19 @@ from bellmax import api, presets
 from bellmax.launch.flags import CommandLine, option
 from bellmax.settings import flatten
 from bellmax.settings.base import fields
-from bellmax.settings.tree import Entry, walk
-from bellmax.training import Config
+from bellmax.settings.tree import Entry, unused, walk
+from bellmax.training import Config, curve
 
 DEVICE = option("device", "auto", "Where the network runs: auto, cpu, gpu, gpu:1 or tpu.")
+PROGRESS = option("progress", True, "Report progress on standard error.")
 JSON = option("json", False, "Print the result as JSON.")
 
 _USAGE = """
     Usage: bellmax train --agent=NAME --env=ID [--out=FOLDER] [--flag=value ...]
+           bellmax train --agent=NAME --data=FOLDER [--updates=N] [--env=ID] [--flag=value ...]
 
     Trains an agent. The same command with the same --out continues the run.
-    The flags below are those of {agent} on {env}, with the values that it would use.
+    The flags below are those of {title}, with the values that it would use.
     Add --agent, --env or a part such as --agent.risk=cvar to see theirs.
 """
 _OPTIONS = (
@@ -27,7 +29,7 @@ _OPTIONS = (
     option("epsilon", None, "A constant epsilon, in place of the schedule."),
     option("flagfile", None, "A file of more flags, one per line. Later flags win."),
     DEVICE,
-    option("progress", True, "Report progress on standard error."),
+    PROGRESS,
     JSON,
 )
 
@@ -39,13 +41,15 @@ def main(arguments: Sequence[str]) -> None:
     example = {"agent": "dqn", "env": "CartPole-v1"}
     if "preset" in line.given:
         del example["agent"]
+    if presets.is_offline(line.given):
+        del example["env"]
     if missing := {name: value for name, value in example.items() if name not in line.given}:
         # A misspelt --agent or --env is better news than a missing one.
         line.refuse_misspelt(missing)
     assumed = missing if line.wants_help else {}
     base = presets.base_config(assumed | line.given)
     line.define_tree(lambda chosen: walk(base, chosen))
-    line.refuse_the_rest()
+    line.refuse_the_rest(reasons=unused(base))
     options = {name: line.take(name) for name in ("out", "seeds", "device", "progress")}
     as_json = line.take("json")
     if options["seeds"] is not None and not any(a.split("=")[0] == "--seed" for a in arguments):
@@ -53,7 +57,7 @@ def main(arguments: Sequence[str]) -> None:
     if line.wants_help:
         shown = flatten(presets.configure(assumed | line.given))
         line.hide(fields(Config).keys() - shown.keys())
-        line.print_help(_USAGE.format(agent=shown["agent"], env=shown["env"]), shown)
+        line.print_help(_USAGE.format(title=curve.title(shown)), shown)
         return
 
     result = api.train(settings=line.given, **options)
@@ -63,9 +67,9 @@ def main(arguments: Sequence[str]) -> None:
         print(json.dumps(summaries if isinstance(result, list) else summaries[0]))
         return
     for summary in summaries:
+        steps = "" if "data" in summary else f"{summary['steps']:,} steps and "
         print(
-            f"{summary['out']}: {summary['steps']:,} steps and {summary['updates']:,} updates "
-            f"in {summary['seconds']:.0f} s"
+            f"{summary['out']}: {steps}{summary['updates']:,} updates in {summary['seconds']:.0f} s"
         )
         if summary["evaluation"]:
             print(describe_returns(summary["evaluation"]))

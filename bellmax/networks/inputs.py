@@ -30,10 +30,10 @@ class Scaler(NamedTuple):
         if not reals:
             return cls.identity(spec)
         sample = jnp.concatenate(reals, axis=-1)
-        mean = sample.mean(axis=0)
+        mean = jnp.nan_to_num(jnp.nanmean(sample, axis=0))
         # A feature that has hardly moved yet may do so later, and must not be blown up then.
-        reach = jnp.abs(sample - mean).max(axis=0)
-        spread = jnp.maximum(sample.std(axis=0), reach / 3)
+        reach = jnp.nan_to_num(jnp.abs(sample - mean)).max(axis=0)
+        spread = jnp.maximum(jnp.nanstd(sample, axis=0), reach / 3)
         constant = reach <= 1e-4 * jnp.abs(mean) + 1e-12
         return cls(mean, 1 / jnp.where(constant, jnp.maximum(jnp.abs(mean), 1), spread))
 
@@ -41,7 +41,8 @@ class Scaler(NamedTuple):
 def unpack(spec: Spec, obs: Array, scaler: Scaler | None = None) -> tuple[list[Array], Array]:
     """Packed observations, [B, ...], as images, [B, H, W, C] in [0, 1], and one vector, [B, F].
 
-    In the vector, real features come first, then flags and one-hot categories.
+    In the vector, real features come first, then flags and one-hot categories. A missing number
+    becomes 0, which after scaling is the mean, and sets a flag of its own.
     """
     chex.assert_shape(obs, (None, *spec.obs_shape))
     images, reals, flags = [], [jnp.zeros((len(obs), 0))], []
@@ -61,9 +62,13 @@ def unpack(spec: Spec, obs: Array, scaler: Scaler | None = None) -> tuple[list[A
             )
         else:
             (reals if field.kind == "real" else flags).append(value)
+            if field.gaps:
+                flags.append(jnp.isnan(value).astype(jnp.float32))
     real = jnp.concatenate(reals, axis=-1)
     if scaler is not None:
         real = (real - scaler.shift) * scaler.scale
+    if any(field.gaps for field in spec.fields):
+        real = jnp.nan_to_num(real)
     return images, jnp.concatenate([real, *flags], axis=-1)
 
 

@@ -4,14 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from bellmax.agents.rollout import RolloutAgent
+from bellmax.datasets import Dataset
 from bellmax.envs import Task
 from bellmax.envs.task import is_atari
 from bellmax.errors import UserError, suggest
+from bellmax.presets import offline
 from bellmax.presets.table import FAMILIES, KINDS, PRESETS, Preset
-from bellmax.settings import override
+from bellmax.settings import flatten, override
 from bellmax.settings.base import fields
 from bellmax.training import Config
 
+_SCALE = "agent.reward_scale"
 _SCHEDULE = "agent.explore.schedule"
 
 
@@ -23,7 +26,15 @@ def configure(given: Mapping[str, Any]) -> Config:
         changes |= _constant_epsilon(changes.pop("epsilon"), changes, base)
     if _field("episodes", given) and "steps" not in changes:
         changes = {"steps": None, "schedule_steps": base.steps} | changes
-    return override(base, changes)
+    config = override(base, changes)
+    named = isinstance(given.get("agent", ""), str | type)
+    if config.data and named and flatten(config).get(_SCALE) == 1 and _SCALE not in changes:
+        config = override(config, {_SCALE: offline.reward_scale(config)})
+    return config
+
+
+def is_offline(given: Mapping[str, Any]) -> bool:
+    return bool(_field("data", given))
 
 
 def base_config(given: Mapping[str, Any]) -> Config:
@@ -37,9 +48,10 @@ def base_config(given: Mapping[str, Any]) -> Config:
     env: Any = given.get("env") or (preset and preset.env)
     if not agent:
         raise UserError("Choose an agent, such as --agent=dqn. `bellmax list` shows them all.")
-    if not env:
-        raise UserError("Choose an environment, such as --env=CartPole-v1.")
-    config = Config(agent=agent, env=env)
+    config = Config(agent=agent, env=env or None, data=_field("data", given))
+    if preset and ("updates" in preset.settings) != bool(config.data):
+        need = "learns online, not from --data" if config.data else "needs --data"
+        raise UserError(f"The preset {name} {need}. Remove --preset, or choose another.")
     if preset and preset.agent != _named_ancestor(config):
         raise UserError(
             f"The preset {name} is for {preset.agent}, not {config.agent.choice_name}. "
@@ -49,18 +61,21 @@ def base_config(given: Mapping[str, Any]) -> Config:
     settings = dict(preset.settings)
     if not isinstance(agent, str | type) or config.agent.choice_name != preset.agent:
         settings = _without_agent(settings, config, whole=not isinstance(agent, str | type))
-    if is_atari(config.env.name):
+    if config.env and is_atari(config.env.name):
         settings.setdefault("protocol", "sticky")
     return override(config, settings)
 
 
 def _usual_preset(config: Config, given: Mapping[str, Any]) -> Preset:
+    agent = _named_ancestor(config) or ("pqn" if isinstance(config.agent, RolloutAgent) else "dqn")
+    if config.data:
+        return PRESETS[f"{agent}/offline{'-pixels' * Dataset(config.data).spec.has_images}"]
+    assert config.env
     name = config.env.name.rpartition(":")[2]
     family = next((kind for start, kind in FAMILIES.items() if name.startswith(start)), None)
     if not (kind := family or KINDS.get(name)):
         spec = Task(config.env, args=_field("env_args", given)).spec
         kind = "pixels" if spec.has_images else "default"
-    agent = _named_ancestor(config) or ("pqn" if isinstance(config.agent, RolloutAgent) else "dqn")
     return PRESETS.get(f"{agent}/{kind}") or PRESETS[f"{agent}/default"]
 
 
@@ -89,6 +104,8 @@ def _without_agent(settings: dict[str, Any], config: Config, *, whole: bool) -> 
 
 
 def _constant_epsilon(epsilon: Any, changes: Mapping[str, Any], base: Config) -> dict[str, Any]:
+    if base.data:
+        raise UserError("--epsilon is not used with --data, where nothing is collected. Remove it.")
     if clash := next(
         (n for n in changes if n.startswith(("agent.explore", "agent.epsilon"))), None
     ):

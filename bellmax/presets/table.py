@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from bellmax.presets import rollout, value
+from bellmax.presets import offline, rollout, value
 
 
 class Preset(NamedTuple):
@@ -30,11 +30,16 @@ def _presets() -> dict[str, Preset]:
     envs = {kind: env for env, kind in KINDS.items()}
     uses = envs | {kind: f"{start}..." for start, kind in FAMILIES.items()}
     uses |= {"default": "any other vectors", "pixels": "any other pictures"}
+    uses |= {"offline": "--data with vectors or tables", "offline-pixels": "--data with pictures"}
     return {
         f"{agent}/{kind}": Preset(
             agent, envs.get(kind), f"for {uses[kind]}; {source}".strip("; "), settings
         )
-        for agent, kind, source, settings in (*value.presets(), *rollout.presets())
+        for agent, kind, source, settings in (
+            *value.presets(),
+            *rollout.presets(),
+            *offline.presets(),
+        )
     }
 
 

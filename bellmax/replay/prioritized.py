@@ -12,6 +12,22 @@ from bellmax.spec import Spec
 from bellmax.structs import Batch, Transition
 
 
+def priorities_of(errors: ArrayLike, alpha: float, eps: float) -> np.ndarray:
+    return (np.abs(np.asarray(errors, np.float64).ravel()) + eps) ** alpha
+
+
+def draw(
+    tree: SumTree, shape: tuple[int, ...], rng: np.random.Generator, beta: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Leaves and importance weights of `shape`, stratified along the last axis."""
+    masses = rng.random(shape)
+    masses += np.arange(shape[-1])
+    masses *= tree.total / shape[-1]
+    slots = tree.find(masses)
+    priorities = tree.get(slots)
+    return slots, ((priorities.min(axis=-1, keepdims=True) / priorities) ** beta).astype(np.float32)
+
+
 class PrioritizedReplay(Replay):
     """A replay that draws steps in proportion to `(|error| + eps) ** alpha`.
 
@@ -59,18 +75,14 @@ class PrioritizedReplay(Replay):
         if not self._added_rows:
             raise ValueError("The replay is empty: add steps before sampling.")
         self._enter_new_rows()
-        masses = rng.random((batch_size,) if batches is None else (batches, batch_size))
-        masses += np.arange(batch_size)
-        masses *= self._tree.total / batch_size
-        slots = self._tree.find(masses)
-        priorities = self._tree.get(slots)
-        weight = (priorities.min(axis=-1, keepdims=True) / priorities) ** beta
-        return slots, self.get(slots)._replace(weight=weight.astype(np.float32))
+        shape = (batch_size,) if batches is None else (batches, batch_size)
+        slots, weight = draw(self._tree, shape, rng, beta)
+        return slots, self.get(slots)._replace(weight=weight)
 
     def update_priorities(self, slots: ArrayLike, errors: ArrayLike) -> None:
         """Sets the priorities of sampled slots from their errors."""
         slots = np.asarray(slots).ravel()
-        priorities = (np.abs(np.asarray(errors, np.float64).ravel()) + self._eps) ** self._alpha
+        priorities = priorities_of(errors, self._alpha, self._eps)
         # A step that was dropped since it was sampled must not come back.
         stored = (slots - self._slot_at(np.zeros(1, np.intp))) % self._slots < len(self)
         self._set(slots[stored], priorities[stored])

@@ -165,6 +165,10 @@ class Replay:
         action = flat["action"].take(slots)
         return Batch(obs, action, reward, discount, next_obs, mask, successor.get("mask"))
 
+    def ended(self, slots: np.ndarray) -> np.ndarray:
+        """Whether each step was the last of its episode."""
+        return self._flat["end"].take(slots) != 0
+
     def clear(self) -> None:
         """Forgets every step. The next one added must start an episode in every environment."""
         self._added_rows = 0

@@ -161,8 +161,11 @@ class Settings:
         """Raises UserError for a combination of values that makes no sense."""
 
     @classmethod
-    def unused(cls, parts: Mapping[str, type]) -> Mapping[str, str]:
-        """The fields that do not exist beside the chosen `parts`, each with a sentence on why."""
+    def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
+        """The settings, by dotted name, that have no effect, each with a sentence on why.
+
+        `chosen` holds the class of each part, and the other fields' values as they were given.
+        """
         return {}
 
 

@@ -24,6 +24,13 @@ def walk(settings: Settings, changes: Mapping[str, Any] | None = None) -> Iterat
     return _walk(type(settings), _values(settings), changes or {}, "")
 
 
+def unused(settings: Settings, changes: Mapping[str, Any] | None = None) -> dict[str, str]:
+    """Why each setting that `walk` leaves out has no effect."""
+    reasons: dict[str, str] = {}
+    list(_walk(type(settings), _values(settings), changes or {}, "", reasons))
+    return reasons
+
+
 def flatten(settings: Settings) -> dict[str, Any]:
     """All values by dotted name, in the types of JSON."""
     return {entry.name: entry.value for entry in walk(settings)}
@@ -38,9 +45,7 @@ def override(settings: S, changes: Mapping[str, Any]) -> S:
     entries = {entry.name: entry for entry in walk(settings, changes)}
     for name in changes:
         if name not in entries:
-            if reason := _unused(type(settings), _values(settings), changes, "").get(name):
-                raise UserError(f"--{name} {reason}")
-            raise unknown_setting(name, entries)
+            raise unknown_setting(name, entries, unused(settings, changes))
     return _build(type(settings), _values(settings), changes, "")
 
 
@@ -50,8 +55,13 @@ def fix_shares(settings: S, run_steps: int) -> S:
     return override(settings, {name: share.of(run_steps) for name, share in shares.items()})
 
 
-def unknown_setting(name: str, entries: Mapping[str, Entry], *extra: str) -> UserError:
-    """Explains that `name` belongs to a part that was not chosen, or offers the nearest name."""
+def unknown_setting(
+    name: str, entries: Mapping[str, Entry], reasons: Mapping[str, str]
+) -> UserError:
+    """Explains why `name` is unused, if it is among `reasons` or its part's, or offers another."""
+    for root, reason in reasons.items():
+        if f"{name}.".startswith(f"{root}."):
+            return UserError(f"--{name} {reason}")
     for selector, entry in reversed(list(entries.items())):
         if entry.field.family and name.startswith(f"{selector}."):
             rest = name.removeprefix(f"{selector}.")
@@ -65,7 +75,7 @@ def unknown_setting(name: str, entries: Mapping[str, Entry], *extra: str) -> Use
                     f"--{name} is not used with --{selector}={values.to_text(entry.value)}. "
                     f"Remove it, or choose --{selector}={' or '.join(owners[:4])}."
                 )
-    names = [*entries, *extra]
+    names = list(entries)
     nested = [known for known in names if known.endswith(f".{name.rpartition('.')[2]}")]
     hint = f"Did you mean --{nested[0]}?" if nested else suggest(name, names, prefix="--")
     return UserError(f"There is no setting --{name}. {hint or 'Add --help to list them.'}")
@@ -99,30 +109,32 @@ def _child(
     return choice, start
 
 
-def _unused(
-    cls: type[Settings], start: Mapping[str, Any], changes: Mapping[str, Any], prefix: str
-) -> Mapping[str, str]:
+def _walk(
+    cls: type[Settings],
+    start: Mapping[str, Any],
+    changes: Mapping[str, Any],
+    prefix: str,
+    reasons: dict[str, str] | None = None,
+) -> Iterator[Entry]:
+    """Adds the unused settings that it meets to `reasons`."""
+    reasons = {} if reasons is None else reasons
     children = {
         name: _child(prefix + name, field, start[name], changes)
         for name, field in fields(cls).items()
         if field.family
     }
-    return cls.unused({name: child[0] for name, child in children.items() if child})
-
-
-def _walk(
-    cls: type[Settings], start: Mapping[str, Any], changes: Mapping[str, Any], prefix: str
-) -> Iterator[Entry]:
-    unused = _unused(cls, start, changes, prefix)
+    chosen = {name: changes.get(prefix + name, value) for name, value in start.items()}
+    chosen |= {name: child and child[0] for name, child in children.items()}
+    reasons |= {prefix + name: reason for name, reason in cls.unused(chosen).items()}
     for name, field in fields(cls).items():
         path = prefix + name
-        if name in unused:
+        if path in reasons:
             continue
         if not field.family:
             yield Entry(path, field, values.to_json(start[name]))
-        elif child := _child(path, field, start[name], changes):
+        elif child := children[name]:
             yield Entry(path, field, child[0].choice_name)
-            yield from _walk(*child, changes, f"{path}.")
+            yield from _walk(*child, changes, f"{path}.", reasons)
         else:
             yield Entry(path, field, None)
 

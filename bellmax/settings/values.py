@@ -7,6 +7,7 @@ import importlib
 import json
 import math
 import numbers
+import os
 import re
 import sys
 import types
@@ -131,6 +132,8 @@ def _parse_as(value: Any, kind: Any) -> Any:
         if isinstance(value, str):
             return Ref(value.strip())
         return value if isinstance(value, Ref) else Ref.to(value)
+    elif kind is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
     elif kind is Any or isinstance(value, origin):
         return value
     raise ValueError(value)

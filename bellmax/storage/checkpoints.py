@@ -10,7 +10,7 @@ import contextlib
 import dataclasses
 import json
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -78,9 +78,14 @@ class Checkpoint:
         (entry,) = self._of(part)
         return self._decode(entry)
 
-    def load_table(self, part: str, table: Table) -> None:
+    def pieces(self, part: str) -> Iterator[tuple[range, Any]]:
+        """A table's rows and their content, oldest first. Neighbours may overlap."""
         for entry in self._of(part):
-            table.write_rows(range(*entry["rows"]), self._decode(entry))
+            yield range(*entry["rows"]), self._decode(entry)
+
+    def load_table(self, part: str, table: Table) -> None:
+        for rows, piece in self.pieces(part):
+            table.write_rows(rows, piece)
 
     def _of(self, part: str) -> list[dict[str, Any]]:
         return [entry for entry in self.entries if entry["part"] == part]

@@ -18,11 +18,11 @@ FORMAT_VERSION = 1
 _ARRAY = "$array"
 
 
-def check_version(record: Mapping[str, Any], path: Path) -> None:
-    if record["format_version"] > FORMAT_VERSION:
+def check_version(record: Mapping[str, Any], path: Path, newest: int = FORMAT_VERSION) -> None:
+    if record["format_version"] > newest:
         raise UserError(
             f"{path} is in format {record['format_version']}, and this Bellmax reads up to "
-            f"{FORMAT_VERSION}. Upgrade Bellmax to open it."
+            f"{newest}. Upgrade Bellmax to open it."
         )
 
 

@@ -3,5 +3,6 @@
 from bellmax.training.compiled.loop import CompiledLoop
 from bellmax.training.config import Config
 from bellmax.training.host import HostLoop
+from bellmax.training.offline import OfflineLoop
 
-__all__ = ["CompiledLoop", "Config", "HostLoop"]
+__all__ = ["CompiledLoop", "Config", "HostLoop", "OfflineLoop"]

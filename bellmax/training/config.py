@@ -10,10 +10,15 @@ from bellmax.agents.rollout import RolloutAgent
 from bellmax.envs import Protocol, Task
 from bellmax.errors import UserError
 from bellmax.settings import Ref, Settings, Span, override, setting
+from bellmax.settings.base import fields
 from bellmax.settings.tree import fix_shares
 
 _MOST_STEPS = 2_000_000_000  # Agents count steps in 32 bits.
 _REPLAY_ONLY = ("batch_size", "steps_per_update", "updates_per_cycle", "warmup_steps")
+_ONLINE_ONLY = (
+    *("episodes", "metrics", "loop", "num_envs", "processes", "steps_per_update", "warmup_steps"),
+    *("agent.explore", "agent.replay.capacity_steps"),
+)
 _REQUIRED = typing.cast(Any, dataclasses.MISSING)
 
 
@@ -21,7 +26,10 @@ class Config(Settings):
     """Every setting of a run. Each field is also a flag of `bellmax train`."""
 
     agent: Agent = setting(_REQUIRED, "The learning algorithm.")
-    env: Ref = setting(_REQUIRED, "A Gymnasium id, module:Id, or module:function that builds one.")
+    env: Ref | None = setting(
+        None, "A Gymnasium id, module:Id, or module:function that builds one."
+    )
+    data: str | None = setting(None, "A data set to learn from. --env is then for evaluation only.")
     env_args: dict[str, Any] = setting({}, "Keyword arguments for the environment, as JSON.")
     max_episode_steps: int | None = setting(
         None, "A time limit, in place of the environment's own.", at_least=1
@@ -41,6 +49,15 @@ class Config(Settings):
         100_000, "The budget, in steps over all environments.", at_least=1, at_most=_MOST_STEPS
     )
     episodes: int | None = setting(None, "A budget in episodes.", at_least=1)
+    updates: int = setting(
+        20_000,
+        "The budget with --data, where a step is an update.",
+        at_least=1,
+        at_most=_MOST_STEPS,
+    )
+    holdout: float = setting(
+        0.2, "The share of the episodes of --data that is kept for `ope`.", at_least=0, below=1
+    )
     schedule_steps: int | None = setting(
         None, "What shares such as 20% refer to; none takes the first --steps.", at_least=1
     )
@@ -61,10 +78,22 @@ class Config(Settings):
     checkpoint_seconds: float = setting(300.0, "The longest time between checkpoints.", above=0)
 
     def check(self) -> None:
+        agent = self.agent.choice_name
+        if not self.data and not self.env:
+            raise UserError("Choose an environment, such as --env=CartPole-v1, or give --data.")
+        if not self.data and self.agent.needs_data:
+            raise UserError(f"The {agent} agent learns from a data set. Give one with --data.")
+        if self.data and isinstance(self.agent, RolloutAgent):
+            raise UserError(
+                f"The {agent} agent learns from its own actions, not from --data. Use --agent=cql, "
+                "another agent with a replay, or --agent=bc."
+            )
+        if not self.env and (self.env_args or self.max_episode_steps or self.protocol):
+            raise UserError("--env_args, --max_episode_steps and --protocol need an --env.")
         if self.steps is None and not (self.episodes and self.schedule_steps):
             raise UserError("A run needs a budget. Give --steps, or --episodes.")
-        for name, reason in self.unused({"agent": type(self.agent)}).items():
-            if getattr(self, name) != getattr(Config, name):
+        for name, reason in self.unused({"agent": type(self.agent), "data": self.data}).items():
+            if getattr(self, name, None) != getattr(Config, name, None):
                 raise UserError(f"--{name} {reason}")
         for name in ("episodes", "metrics", "processes"):
             if self.loop == "compiled" and getattr(self, name):
@@ -73,34 +102,43 @@ class Config(Settings):
                 )
 
     @classmethod
-    def unused(cls, parts: Mapping[str, type]) -> Mapping[str, str]:
-        if not issubclass(agent := parts["agent"], RolloutAgent):
-            return {}
-        reason = (
-            f"is not used by {agent.choice_name}, which has no replay. Remove it: an update takes "
-            "--agent.segment_steps steps from each of --num_envs environments."
-        )
-        return dict.fromkeys(_REPLAY_ONLY, reason)
+    def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
+        if fields(cls)["data"].convert("data", chosen["data"]):
+            reason = "is not used with --data, where nothing is collected. Remove it."
+            budget = "is not the budget with --data. Give --updates."
+            return dict.fromkeys(_ONLINE_ONLY, reason) | {"steps": budget}
+        reasons = dict.fromkeys(("updates", "holdout"), "is used only with --data. Remove it.")
+        if issubclass(agent := chosen["agent"], RolloutAgent):
+            reason = (
+                f"is not used by {agent.choice_name}, which has no replay. Remove it: an update "
+                "takes --agent.segment_steps steps from each of --num_envs environments."
+            )
+            reasons |= dict.fromkeys(_REPLAY_ONLY, reason)
+        return reasons
 
     @classmethod
     def from_flat(cls, flat: Mapping[str, Any]) -> "Config":
         """Undoes `flatten`."""
-        return override(cls(agent=flat["agent"], env=flat["env"]), flat)
+        return override(cls(agent=flat["agent"], env=flat["env"], data=flat.get("data")), flat)
 
     @property
     def run_steps(self) -> int:
         """The length of the run, as schedules see it."""
-        return self.schedule_steps or self.steps or 0
+        return self.schedule_steps or self.step_limit
 
     @property
     def step_limit(self) -> int:
-        return self.steps or _MOST_STEPS
+        return self.updates if self.data else self.steps or _MOST_STEPS
 
     def in_steps(self) -> "Config":
         """A copy with every share of the run as a number of steps."""
         return fix_shares(self, self.run_steps)
 
     def task(self) -> Task:
+        if not self.env:
+            raise UserError(
+                "This run learned from data and has no environment. Name one with --env."
+            )
         return Task(
             self.env,
             args=self.env_args,

@@ -7,35 +7,56 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+BLUE, RED = "#7aa6c2", "#c4452d"
+_RETURNS = (("return", "training, with exploration"), ("eval/return", "evaluation"))
+_LOSSES = (("loss", "training episodes"), ("holdout/loss", "held-out episodes"))
+_STYLES = ({"color": BLUE}, {"color": RED, "marker": "o", "markersize": 4})
 
-def draw(records: Sequence[Mapping[str, Any]], title: str) -> "Figure":
-    """Training and evaluation returns against steps. Needs no display and no pyplot."""
+
+def title(settings: Mapping[str, Any]) -> str:
+    return f"{settings['agent']} on {settings.get('data') or settings['env']}"
+
+
+def new_figure(width: float, height: float) -> "Figure":
+    """A figure that needs no display and no pyplot, and that a notebook shows."""
     from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
 
-    class Curve(Figure):
+    class Shown(Figure):
         def _repr_png_(self) -> bytes:
-            """Shows the figure in a notebook that has not loaded pyplot."""
             return to_png(self)
 
-    figure = Curve(figsize=(7, 4), dpi=120, layout="constrained")
-    axes = figure.subplots()
-    for name, label, style in (
-        ("return", "training, with exploration", {"color": "#7aa6c2"}),
-        ("eval/return", "evaluation", {"color": "#c4452d", "marker": "o"}),
-    ):
-        if points := [(record["steps"], record[name]) for record in records if name in record]:
-            style = {"marker": "." if len(points) == 1 else ""} | style
-            axes.plot(*zip(*points, strict=True), label=label, **style)  # type: ignore[arg-type]
-    if axes.lines:
-        axes.legend(frameon=False)
-    else:
-        axes.text(0.5, 0.5, "No episode has ended yet", ha="center", transform=axes.transAxes)
-    axes.set_title(title, parse_math=False)
-    axes.set(xlabel="steps", ylabel="mean return", xlim=(0, None))
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    return Shown(figsize=(width, height), dpi=120, layout="constrained")
+
+
+def tidy(axes: Any) -> None:
     axes.spines[["top", "right"]].set_visible(False)
+    axes.set_axisbelow(True)
     axes.grid(alpha=0.25)
+
+
+def draw(records: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> "Figure":
+    """Returns against steps. A run on data shows its losses, and any returns below them."""
+    from matplotlib.ticker import EngFormatter
+
+    panels = {"loss": _LOSSES} if settings.get("data") else {}
+    if not panels or any("eval/return" in record for record in records):
+        panels["mean return"] = _RETURNS
+    figure = new_figure(7, 2 + 2 * len(panels))
+    column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+    for axes, (quantity, lines) in zip(column, panels.items(), strict=True):
+        for (name, label), style in zip(lines, _STYLES, strict=True):
+            if points := [(record["steps"], record[name]) for record in records if name in record]:
+                marker = "." if len(points) == 1 else ""
+                axes.plot(*zip(*points, strict=True), label=label, **{"marker": marker, **style})
+        if axes.lines:
+            axes.legend(frameon=False)
+        else:
+            axes.text(0.5, 0.5, "No episode has ended yet", ha="center", transform=axes.transAxes)
+        axes.set(ylabel=quantity)
+        tidy(axes)
+    column[0].set_title(title(settings), parse_math=False)
+    column[-1].set(xlabel="updates" if settings.get("data") else "steps", xlim=(0, None))
+    column[-1].xaxis.set_major_formatter(EngFormatter(sep=""))
     return figure
 
 

@@ -15,6 +15,7 @@ from bellmax.training.compiled.loop import CompiledLoop
 from bellmax.training.config import Config
 from bellmax.training.host import HostLoop
 from bellmax.training.loop import Loop
+from bellmax.training.offline import OfflineLoop
 from bellmax.training.policy import Policy
 from bellmax.training.progress import Progress
 from bellmax.training.recorder import Recorder, rebuild
@@ -70,7 +71,7 @@ def _prepare(config: Config, folder: RunFolder) -> _Job:
     if checkpoint:  # Its copy has a checksum.
         saved = checkpoint.header["config"]
     if saved:
-        config = resume.continue_with(config, saved["settings"], folder.path)
+        config = resume.continue_with(config, saved, folder.path)
     else:
         folder.refuse_foreign_files()
         config = dataclasses.replace(config, schedule_steps=config.run_steps)
@@ -84,7 +85,7 @@ def _train_together(jobs: Sequence[_Job], progress: Progress, *, named: bool) ->
         # Finished seeds keep their places, since rounding can depend on the width of a vmap.
         loops = CompiledLoop.together(config, [job.config.seed for job in jobs])
     else:
-        loops = [HostLoop(config)]
+        loops = [OfflineLoop(config) if config.data else HostLoop(config)]
     with loops[0], StopRequest() as stop, contextlib.closing(progress):
         policy = Policy(loops[0].learner, loops[0].state.weights)
         recorders = [
@@ -113,7 +114,8 @@ def _drive(
     active: list[Recorder] = []
     failed: dict[Recorder, RunError] = {}
     config = waiting[0].config
-    budget = ("episodes", config.episodes) if config.episodes else ("steps", config.step_limit)
+    unit = "updates" if config.data else "steps"
+    budget = ("episodes", config.episodes) if config.episodes else (unit, config.step_limit)
     while active or (waiting and (not stop() or len(waiting) == len(recorders))):
         while waiting and (not active or waiting[0].first_step <= active[0].loop.steps):
             active.append(waiting.pop(0))

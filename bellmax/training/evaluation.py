@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from bellmax.datasets import Bridge
 from bellmax.envs import Task
 from bellmax.envs.base import derive_seed
 from bellmax.errors import RunError
@@ -28,9 +29,11 @@ def evaluate(
     Each environment plays a fixed number of them. Taking the first to finish would favour
     short episodes.
     """
-    # JAX environments are cheap to hold, so a compiled run may use more than it trains on.
-    num_envs = min(config.eval_episodes, _AT_ONCE if config.loop == "compiled" else config.num_envs)
+    # Only the host loop has a number of environments that is known to fit.
+    hosted = config.loop == "host" and not config.data
+    num_envs = min(config.eval_episodes, config.num_envs if hosted else _AT_ONCE)
     learner = policy._learner
+    bridge = Bridge(task.spec, learner.spec, task.name)
     memory = learner.initial_memory(num_envs)
     quotas = [len(range(env, config.eval_episodes, num_envs)) for env in range(num_envs)]
     returns: list[float] = []
@@ -47,9 +50,9 @@ def evaluate(
                 if stop():
                     return None
                 actions, memory = policy._choose(
-                    envs.obs, envs.mask, memory, rng, config.eval_epsilon
+                    bridge.obs(envs.obs), bridge.mask(envs.mask), memory, rng, config.eval_epsilon
                 )
-                step = envs.step(actions)
+                step = envs.step(bridge.actions[actions])
                 memory = learner.forget(memory, step.done)
                 for env, score, length in tally.add(step):
                     if quotas[env]:

@@ -74,15 +74,10 @@ class ReplayFeed(Feed):
     def __init__(self, learner: ReplayLearner, config: Config, rng: np.random.Generator) -> None:
         self._learner, self._config, self._rng = learner, config, rng
         spec, sampling = learner.spec, learner.sampling
-        # On a CPU, convolutions are quickest outside a scan.
-        if not (device.current().platform == "cpu" and spec.has_images):
-            self.per_call = Pace.of(config).cycle
+        self.per_call = updates_per_call(config, spec)
         self.wants_errors = issubclass(sampling.replay_class, PrioritizedReplay)
-        step = step_shapes(spec, (self.per_call, config.batch_size))
-        self.shapes = Batch(
-            *(step.obs, step.action, step.reward, step.reward, step.obs, step.mask, step.mask),
-            weight=step.reward if self.wants_errors else None,
-        )
+        shape = (self.per_call, config.batch_size)
+        self.shapes = batch_shapes(spec, shape, weighted=self.wants_errors)
         # Pages that are never written take no memory, so a short run needs only its own steps.
         kept_steps = min(sampling.capacity_steps, config.step_limit) + 2 * config.num_envs
         step_bytes = sampling.replay_class.step_bytes(spec)
@@ -103,7 +98,7 @@ class ReplayFeed(Feed):
         slots, batches = self.replay.sample(
             self._config.batch_size, self._rng, batches=self.per_call, **options
         )
-        errors, _ = updater.run(batches)
+        errors, _ = updater.run(batches, self.per_call)
         if isinstance(self.replay, PrioritizedReplay):
             self.replay.update_priorities(slots, errors)
 
@@ -187,6 +182,19 @@ def step_shapes(spec: Spec, shape: tuple[int, ...]) -> Transition:
     mask = jax.ShapeDtypeStruct((*shape, spec.num_actions), bool) if spec.masked else None
     action, reward, flag = (jax.ShapeDtypeStruct(shape, t) for t in (np.int32, np.float32, bool))
     return Transition(obs, action, reward, obs, flag, flag, flag, mask, mask)
+
+
+def batch_shapes(spec: Spec, shape: tuple[int, ...], *, weighted: bool) -> Batch:
+    step = step_shapes(spec, shape)
+    return Batch(
+        *(step.obs, step.action, step.reward, step.reward, step.obs, step.mask, step.mask),
+        weight=step.reward if weighted else None,
+    )
+
+
+def updates_per_call(config: Config, spec: Spec) -> int:
+    """A whole cycle, except that a CPU's convolutions are quickest outside a scan."""
+    return 1 if device.current().platform == "cpu" and spec.has_images else Pace.of(config).cycle
 
 
 def _one_call(rollout: Rollout) -> Rollout:

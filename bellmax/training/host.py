@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from bellmax import memory
 from bellmax.agents.base import ReplayLearner
 from bellmax.agents.rollout import RolloutLearner
 from bellmax.envs.base import derive_seed
@@ -42,10 +41,10 @@ class HostLoop(Loop):
             assert isinstance(learner, RolloutLearner)
             self._feed = RolloutFeed(learner, config)
         feed = self._feed
-        self._updater = Updater(
-            learner, self.pace, seed=seed, per_call=feed.per_call, wants_errors=feed.wants_errors
-        )
-        self._compile()
+        self._updater = Updater(learner, self.pace, seed=seed, wants_errors=feed.wants_errors)
+        env_bytes = num_envs * (1000 + 4 * math.prod(task.spec.obs_shape))
+        needs = feed.needs | {"--num_envs": env_bytes}
+        self._updater.require_memory(feed.shapes, feed.size_flag, needs)
         chance = Chance(self._epsilon, seed=derive_seed(seed, "explore"), num_envs=num_envs)
         self._actor = Actor(learner, self._updater, chance, seed=seed, num_envs=num_envs)
         feed.start()
@@ -56,18 +55,6 @@ class HostLoop(Loop):
             processes=config.processes,
             metrics=config.metrics.get() if config.metrics else None,
         )
-
-    def _compile(self) -> None:
-        """Compiles the agent, and refuses a run that cannot fit before any of it is allocated."""
-        feed = self._feed
-        needs = feed.needs | {
-            **states.memory_needs(self.learner, self._updater.template),
-            feed.size_flag: 2 * states.count_bytes(feed.shapes),
-            "--num_envs": self.config.num_envs * (1000 + 4 * math.prod(self.task.spec.obs_shape)),
-        }
-        memory.require(needs)
-        needs[feed.size_flag] += self._updater.compile(feed.shapes)
-        memory.require(needs)
 
     @property
     def steps(self) -> int:

@@ -1,6 +1,7 @@
-"""What the host and the compiled loop have in common."""
+"""What the host, compiled and offline loops have in common."""
 
 import abc
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -34,9 +35,10 @@ class Loop(abc.ABC):
     Attributes:
       config: the settings, with every span in steps.
       learner: the agent's functions.
+      task: the environment, which a loop that learns from data may lack.
     """
 
-    def __init__(self, config: Config, task: Task, learner: Learner) -> None:
+    def __init__(self, config: Config, task: Task | None, learner: Learner) -> None:
         memory.require({"--num_envs": config.num_envs * ENV_BYTES})
         self.config, self.task, self.learner = config, task, learner
         self.pace = Pace.of(config)
@@ -106,6 +108,17 @@ class Loop(abc.ABC):
         return self.learner.explore.epsilon(self.floors, learning_steps, episodes)
 
     # What a checkpoint needs.
+
+    def source(self) -> dict[str, Any]:
+        """What the run's record says of the task."""
+        return {"spec": dataclasses.asdict(self.learner.spec)}
+
+    def describe_restored(self, restarted: int) -> str:
+        """What `restore` brought back beyond the agent."""
+        count, kept = self.config.num_envs, "the rollout so far"
+        if isinstance(self.learner, ReplayLearner):
+            kept = f"a replay of {min(self.steps, self.learner.sampling.capacity_steps):,} steps"
+        return f"{kept} and {count - restarted} of {count} environment(s)"
 
     @abc.abstractmethod
     def snapshot(self) -> dict[str, Any]:

@@ -16,6 +16,8 @@ class Pace(NamedTuple):
 
     @classmethod
     def of(cls, config: Config) -> "Pace":
+        if config.data:
+            return cls(0, 1.0, config.updates_per_cycle or 1)
         if isinstance(config.agent, RolloutAgent):
             return cls(0, config.agent.segment_steps * config.num_envs, 1)
         cycle = config.updates_per_cycle or max(1, int(config.num_envs / config.steps_per_update))

@@ -1,6 +1,6 @@
 """A trained policy that takes raw observations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from bellmax.agents import Learner, Weights
-from bellmax.errors import UserError, describe
+from bellmax.errors import UserError
 from bellmax.training import device
 from bellmax.training.chance import best_actions
 
@@ -17,7 +17,8 @@ from bellmax.training.chance import best_actions
 class Policy:
     """A trained agent. Actions are numbered from 0 in `mask` and in the arrays that come back.
 
-    A recurrent policy remembers the observations given to `act`, until `reset`.
+    A recurrent policy remembers the observations given to `act`, until `reset`. One that was trained
+    on a table takes a mapping from column names to raw values.
 
     Attributes:
       weights: the network's parameters.
@@ -41,6 +42,11 @@ class Policy:
         self._q_values = device.jit(learner.q_values)
         self._quantiles = device.jit(learner.quantiles)
         self.reset()
+
+    @property
+    def actions(self) -> list[Any]:
+        """What `act` returns for each action's number."""
+        return [self._spec.action(index) for index in range(self._spec.num_actions)]
 
     def reset(self) -> None:
         """Forgets all earlier observations. Call it when an episode starts."""
@@ -85,22 +91,14 @@ class Policy:
         return best_actions(scores, mask, draws[1]), memory
 
     def _legal(self, mask: ArrayLike | None) -> np.ndarray | None:
-        if mask is None:
-            return None
-        legal = np.asarray(mask, bool)[None]
-        if legal.shape != (1, self._spec.num_actions) or not legal.any():
-            raise UserError(
-                f"The mask must hold {self._spec.num_actions} flags, at least one of them true."
-            )
-        return legal
+        return None if mask is None else _checked(self._spec.mask_checked, mask)
 
     def _pack(self, obs: Any) -> np.ndarray:
-        try:
-            packed = self._spec.pack(obs)
-        except (ValueError, TypeError, LookupError) as error:
-            raise UserError(
-                f"Give one observation, as the environment returns it ({describe(error)})."
-            ) from error
-        if not np.isfinite(packed).all():
-            raise UserError("The observation holds NaN or infinity.")
-        return packed[None]
+        return _checked(self._spec.pack_checked, obs)
+
+
+def _checked(read: Callable[[Any], np.ndarray], given: Any) -> np.ndarray:
+    try:
+        return read(given)[None]
+    except ValueError as error:
+        raise UserError(str(error)) from error

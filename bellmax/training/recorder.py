@@ -1,7 +1,6 @@
 """Logging, evaluating and saving one run while its loop advances."""
 
 import contextlib
-import dataclasses
 import logging
 import time
 from collections.abc import Sequence
@@ -42,11 +41,12 @@ def _report(folder: RunFolder, header: dict[str, Any]) -> None:
     """Writes the summary and the curve."""
     settings = header["config"]["settings"]
     summary = {name: settings[name] for name in ("agent", "env", "seed")}
+    summary |= {"data": settings["data"]} if settings.get("data") else {}
     summary |= {name: value for name, value in header.items() if name != "config"}
     files.replace_json(
         folder.path / "summary.json", {"format_version": files.FORMAT_VERSION, **summary}
     )
-    figure = curve.draw(folder.history.records, f"{settings['agent']} on {settings['env']}")
+    figure = curve.draw(folder.history.records, settings)
     files.replace(folder.path / "curve.png", curve.to_png(figure))
 
 
@@ -78,13 +78,13 @@ class Recorder:
             "versions": versions(),
             "device": device.describe(device.current()),
             "settings": flatten(config),
-            "spec": dataclasses.asdict(loop.task.spec),
+            **loop.source(),
         }
         fixed = loop.config
         self.periods = {
             "log": int(fixed.log_steps),
             "save": int(fixed.checkpoint_steps),
-            **({"eval": int(fixed.eval_steps)} if config.eval_episodes else {}),
+            **({"eval": int(fixed.eval_steps)} if config.eval_episodes and loop.task else {}),
         }
         self.done_at = dict.fromkeys(self.periods, 0)  # The step count when each was last done.
         self.evaluation: dict[str, Any] | None = None
@@ -153,6 +153,7 @@ class Recorder:
 
     def _evaluate(self) -> None:
         loop = self.loop
+        assert loop.task
         self.policy.weights = loop.state.weights
         seed = derive_seed(self.config.seed, loop.steps)
         if result := evaluate(self.policy, loop.task, self.config, seed=seed, stop=self.stop):
@@ -189,9 +190,9 @@ class Recorder:
     def _restore(self, checkpoint: Checkpoint) -> None:
         header, loop = checkpoint.header, self.loop
         then = header["config"]
-        if Spec.from_json(then["spec"]) != loop.task.spec:
+        if Spec.from_json(then["spec"]) != loop.learner.spec:
             raise UserError(
-                f"The observations or actions of {loop.task.name} have changed since "
+                "The environment's observations or actions have changed since "
                 f"{self.folder.path} was saved. Change them back, or use another --out."
             )
         before, now = ({**r["versions"], "device": r["device"]} for r in (then, self.record))
@@ -205,13 +206,9 @@ class Recorder:
         self.evaluation = header["evaluation"]
         self.saved_time = time.monotonic()
         self.started = self.saved_time - header["seconds"]
-        count, kept = self.config.num_envs, "the rollout so far"
-        if isinstance(loop.learner, ReplayLearner):
-            kept = f"a replay of {min(loop.steps, loop.learner.sampling.capacity_steps):,} steps"
         self.progress.say(
             f"Resumed at step {loop.steps:,} in {self.folder.path}: restored parameters, "
-            f"optimizer, {kept}, schedules, random streams, logs and {count - restarted} of "
-            f"{count} environment(s)."
+            f"optimizer, schedules, random streams, logs, {loop.describe_restored(restarted)}."
         )
         if restarted:
             _log.warning(
@@ -222,18 +219,18 @@ class Recorder:
 
     def introduce(self, together: Sequence["Recorder"]) -> None:
         """Says what is about to be trained, for all the runs that advance `together`."""
-        config, spec = self.config, self.loop.task.spec
+        config, spec = self.config, self.loop.learner.spec
         rules = f" ({config.protocol.choice_name} protocol)" if config.protocol else ""
         seeds, where = f"seed {config.seed}", self.folder.path
         if len(together) > 1:
             seeds, where = f"{len(together)} seeds at once", where.parent
         self.progress.say(
-            f"{config.agent.choice_name} on {config.env.name}{rules}, {seeds}: "
+            f"{curve.title(self.record['settings'])}{rules}, {seeds}: "
             f"{self.parameters:,} parameters on {self.record['device']}, in {where}"
         )
         for name in spec.left_out:
             _log.warning("The observation's field %r is not numeric, and is left out.", name)
-        if config.step_limit < (first := self.loop.pace.next_cycle(0)):
+        if not config.data and config.step_limit < (first := self.loop.pace.next_cycle(0)):
             replays = isinstance(self.loop.learner, ReplayLearner)
             _log.warning(
                 "The budget ends before the first update, at step %s, so nothing will be learned. "

@@ -5,17 +5,26 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from bellmax.datasets import Dataset
 from bellmax.errors import UserError
 from bellmax.settings import flatten
 from bellmax.settings.values import to_text
 from bellmax.training.config import Config
 
-_BUDGETS = ("steps", "episodes")
+_BUDGETS = ("steps", "episodes", "updates")
 _SHOWN_DIFFERENCES = 6
 
 
-def continue_with(config: Config, saved: Mapping[str, Any], folder: Path) -> Config:
-    """`config` with the schedules of the `saved` settings, if only a budget has grown."""
+def continue_with(config: Config, record: Mapping[str, Any], folder: Path) -> Config:
+    """`config` with the schedules of the run's `record`, if only a budget has grown."""
+    saved = {"data": None, **record["settings"]}
+    if config.data and saved["data"]:  # A data set may move, but not change.
+        if Dataset(config.data).fingerprint != record["fingerprint"]:
+            raise UserError(
+                f"{config.data} does not hold the data that {folder} was trained on. Give that "
+                "data set, or use another --out."
+            )
+        saved["data"] = config.data
     if config.schedule_steps is None:
         config = dataclasses.replace(config, schedule_steps=saved["schedule_steps"])
     wanted = flatten(config)
@@ -26,8 +35,8 @@ def continue_with(config: Config, saved: Mapping[str, Any], folder: Path) -> Con
         if old != value and not grown and not name.startswith(tuple(f"{n}." for n in changed)):
             changed.append(name)
     if changed:
-        if "agent" in changed or "env" in changed:  # The rest follows from these.
-            changed = [name for name in changed if name in ("agent", "env")]
+        # The rest follows from these.
+        changed = [name for name in changed if name in ("agent", "env", "data")] or changed
         lines = [f"  --{n}: {to_text(saved[n])} -> {to_text(wanted[n])}" for n in changed]
         if (more := len(lines) - _SHOWN_DIFFERENCES) > 0:
             lines[_SHOWN_DIFFERENCES:] = [f"  and {more} more"]

@@ -1,0 +1,8 @@
+"""Data sets on disk: the format, and batches from it."""
+
+from bellmax.datasets.bridge import Bridge
+from bellmax.datasets.dataset import Dataset
+from bellmax.datasets.episodes import Episodes
+from bellmax.datasets.writer import Writer
+
+__all__ = ["Bridge", "Dataset", "Episodes", "Writer"]

@@ -1,0 +1,99 @@
+"""Opening a data set."""
+
+import contextlib
+import json
+import mmap
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bellmax.datasets import layout
+from bellmax.datasets.episodes import Episodes
+from bellmax.errors import UserError, describe
+from bellmax.spec import Spec
+from bellmax.storage import files
+
+
+class Dataset:
+    """A data set's folder. Its arrays are memory-mapped, so it may be larger than the memory.
+
+    Attributes:
+      path: the folder.
+      spec: the observations and actions.
+      fingerprint: a hash of the transitions, whatever the order or the file that they came in.
+      origin: where it came from; after an import, the rows read, used and dropped.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        if not (self.path / layout.MANIFEST).is_file():
+            if not self.path.exists():
+                raise UserError(f"There is no data set {self.path}. Check the folder's name.")
+            raise UserError(
+                f"{self.path} is not a Bellmax data set. Make one from it with: "
+                f"bellmax data import {self.path} --out=FOLDER"
+            )
+        try:
+            record = json.loads((self.path / layout.MANIFEST).read_bytes())
+            files.check_version(record, self.path, layout.FORMAT_VERSION)
+            self.spec = Spec.from_json(record["spec"])
+            self.fingerprint: str = record["fingerprint"]
+            self.origin: dict[str, Any] = record["origin"]
+            self._steps: int = record["transitions"]
+            self._checksums: dict[str, int] = record["crc32"]
+            names = layout.columns(self.spec, propensities="propensity" in self._checksums)
+            self._arrays = {name: _map(self.path / f"{name}.npy") for name in names}
+            self._index = np.load(self.path / "episodes.npy", mmap_mode="r")
+        except UserError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError, EOFError) as error:
+            raise self._damage(describe(error)) from error
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Dataset({str(self.path)!r})"
+
+    def __len__(self) -> int:
+        """The number of transitions."""
+        return self._steps
+
+    @property
+    def episodes(self) -> Episodes:
+        return Episodes(self.spec, self._arrays, self._index)
+
+    def split(self, holdout: float) -> tuple[Episodes, Episodes]:
+        """The training and the held-out episodes. Only the data and the share decide which."""
+        count = len(self._index)
+        held = np.zeros(count, bool)
+        if size := min(round(holdout * count), count - 1):
+            held[np.argpartition(layout.mix(np.arange(count)), size)[:size]] = True
+        training, held_out = (self._index[which] for which in (~held, held))
+        return Episodes(self.spec, self._arrays, training), Episodes(
+            self.spec, self._arrays, held_out
+        )
+
+    def verify(self) -> None:
+        """Reads every array, and raises UserError if one has changed since it was written."""
+        for name in [*self._arrays, "episodes"]:
+            array, checksum = np.load(self.path / f"{name}.npy", mmap_mode="r"), 0
+            with (self.path / f"{name}.npy").open("rb") as file:
+                file.seek(array.offset)
+                while block := file.read(1 << 22):
+                    checksum = zlib.crc32(block, checksum)
+            if checksum != self._checksums[name]:
+                raise self._damage(f"{name}.npy fails its checksum")
+
+    def _damage(self, cause: str) -> UserError:
+        return UserError(f"{self.path} is damaged ({cause}). Copy, import or collect it again.")
+
+
+def _map(path: Path) -> np.ndarray:
+    array = np.load(path, mmap_mode="r", allow_pickle=False)
+    with contextlib.suppress(AttributeError, OSError):  # Reading ahead would only fill the memory.
+        array.base.madvise(mmap.MADV_RANDOM)
+    return np.asarray(array)

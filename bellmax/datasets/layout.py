@@ -1,0 +1,49 @@
+"""The files of a data set. Changing anything here needs a new format version."""
+
+from typing import Any
+
+import numpy as np
+
+from bellmax.spec import Spec
+
+FORMAT_VERSION = 1
+MANIFEST = "dataset.json"
+
+# `start` is the row of an episode's first step. It `opens` unless it goes on after a gap.
+EPISODE = np.dtype([("start", "<i8"), ("length", "<i8"), ("terminated", "?"), ("opens", "?")])
+
+
+def columns(spec: Spec, *, propensities: bool) -> dict[str, tuple[tuple[int, ...], Any]]:
+    """The shape of one row, and the type, of each array."""
+    return {
+        "obs": (spec.obs_shape[1:] if spec.frame_stack > 1 else spec.obs_shape, spec.obs_dtype),
+        "action": ((), np.int32),
+        "reward": ((), np.float32),
+        **({"propensity": ((), np.float32)} if propensities else {}),
+        **({"mask": ((spec.num_actions,), np.bool_)} if spec.masked else {}),
+    }
+
+
+def mix(words: np.ndarray) -> np.ndarray:
+    """SplitMix64 (Steele et al., 2014). NumPy does not promise to keep its own random streams."""
+    x = (words.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def hash_rows(*arrays: np.ndarray) -> np.ndarray:
+    """64 bits for each row of arrays [N, ...]."""
+    total = np.zeros(len(arrays[0]), np.uint64)
+    for array in arrays:
+        if array.dtype.kind == "f":  # Zero and NaN each have several bit patterns.
+            array = np.where(np.isnan(array), np.nan, array + 0).astype("<f4").view("<u4")
+        words = array.reshape(len(array), -1)
+        weights = mix(np.arange(words.shape[1]))
+        total = mix(total + np.einsum("ij,j->i", words, weights, dtype=np.uint64, casting="unsafe"))
+    return total
+
+
+def counting(lengths: np.ndarray) -> np.ndarray:
+    """0, 1, ..., n - 1 for each n of `lengths`, end to end."""
+    return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)

@@ -1,0 +1,115 @@
+"""Writing a data set, a block of episodes at a time."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bellmax.datasets import layout
+from bellmax.errors import UserError
+from bellmax.spec import Spec
+from bellmax.storage import files
+
+
+class _Array:
+    """A `.npy` file that grows. NumPy leaves room in the header for a longer first axis."""
+
+    def __init__(self, path: Path, shape: tuple[int, ...], dtype: Any) -> None:
+        self.path, self.shape, self.dtype = path, shape, np.dtype(dtype)
+        self.rows = self.checksum = 0
+        path.touch()
+        self.finish()
+
+    def append(self, rows: np.ndarray) -> None:
+        data = rows.tobytes()
+        with self.path.open("ab") as file:
+            file.write(data)
+        self.rows, self.checksum = self.rows + len(rows), zlib.crc32(data, self.checksum)
+
+    def finish(self) -> None:
+        descr = np.lib.format.dtype_to_descr(self.dtype)
+        header = {"descr": descr, "fortran_order": False, "shape": (self.rows, *self.shape)}
+        with self.path.open("r+b") as file:
+            np.lib.format.write_array_header_1_0(file, header)
+            file.flush()
+            os.fsync(file.fileno())
+
+
+class Writer:
+    """Fills an empty folder with a data set."""
+
+    def __init__(self, folder: Path, spec: Spec, *, propensities: bool) -> None:
+        self.spec, self._folder = spec, folder
+        self._arrays = {
+            name: _Array(folder / f"{name}.npy", *column)
+            for name, column in layout.columns(spec, propensities=propensities).items()
+        }
+        self._episodes: list[np.ndarray] = []
+        self._hashes: list[np.ndarray] = []
+
+    def add(
+        self, rows: Mapping[str, np.ndarray], length: Any, terminated: Any, opens: Any = True
+    ) -> None:
+        """Adds episodes whose rows lie end to end.
+
+        Each has `frame_stack - 1` rows of earlier frames, a row for each step and, unless it is
+        terminated, a row for the state that it stopped in.
+        """
+        lead = self.spec.frame_stack - 1
+        episodes = np.zeros(np.size(length), layout.EPISODE)
+        episodes["length"], episodes["terminated"], episodes["opens"] = length, terminated, opens
+        sizes = lead + episodes["length"] + ~episodes["terminated"]
+        firsts, time = sizes.cumsum() - sizes, layout.counting(sizes)
+        episodes["start"] = self._arrays["obs"].rows + firsts + lead
+        is_step = (time >= lead) & (time < np.repeat(lead + episodes["length"], sizes))
+        block = {}
+        for name, array in self._arrays.items():
+            values = rows[name] if name in ("obs", "mask") else np.where(is_step, rows[name], 0)
+            block[name] = np.asarray(values, array.dtype).reshape(len(time), *array.shape)
+            array.append(block[name])
+        sums = np.add.reduceat(layout.hash_rows(time, *block.values()), firsts)
+        self._hashes.append(layout.hash_rows(sums, episodes["terminated"], episodes["opens"]))
+        self._episodes.append(episodes)
+
+    def add_episode(self, steps: Mapping[str, Any], *, terminated: bool, opens: bool) -> None:
+        """Adds T steps. `obs` has the earlier frames first; it and `mask` end with the last state."""
+        lead, length = self.spec.frame_stack - 1, len(steps["action"])
+        size, rows = lead + length + (not terminated), {}
+        for name, array in self._arrays.items():
+            first = 0 if name == "obs" else lead
+            values = np.asarray(steps[name])[: size - first]
+            rows[name] = np.zeros((size, *array.shape), array.dtype)
+            rows[name][first : first + len(values)] = values.reshape(-1, *array.shape)
+        self.add(rows, length, terminated, opens)
+
+    def finish(self, origin: Mapping[str, Any]) -> None:
+        """Lists the episodes by their hashes, so that the order they came in has no effect."""
+        if not self._episodes:
+            raise UserError("There is no transition to keep. Check the source and the flags.")
+        hashes = np.concatenate(self._hashes)
+        order = hashes.argsort(kind="stable")
+        episodes = np.concatenate(self._episodes)[order]
+        index = _Array(self._folder / "episodes.npy", (), layout.EPISODE)
+        index.append(episodes)
+        arrays = self._arrays | {"episodes": index}
+        for array in arrays.values():
+            array.finish()
+        labels = [self.spec.action_labels, *(column.labels for column in self.spec.columns)]
+        digest = hashlib.sha256(json.dumps([item for item in labels if item]).encode())
+        digest.update(hashes[order].astype("<u8").tobytes())
+        record = {
+            "format_version": layout.FORMAT_VERSION,
+            "fingerprint": digest.hexdigest()[:32],
+            "transitions": int(episodes["length"].sum()),
+            "episodes": len(episodes),
+            "origin": origin,
+            "crc32": {name: array.checksum for name, array in arrays.items()},
+            "spec": dataclasses.asdict(self.spec),
+        }
+        files.replace_json(self._folder / layout.MANIFEST, record)

@@ -1,0 +1,33 @@
+"""`bellmax collect`."""
+
+from collections.abc import Sequence
+
+from bellmax.launch.data import report
+from bellmax.launch.evaluate import define_changes
+from bellmax.launch.flags import CommandLine, option
+from bellmax.launch.train import JSON, PROGRESS
+from bellmax.offline.collecting import CollectOptions, collect
+from bellmax.runs import Trained
+from bellmax.settings.tree import walk
+from bellmax.training import Config
+
+_USAGE = """
+    Usage: bellmax collect [RUN] --steps=N --out=FOLDER [--epsilon=0.1] [--flag=value ...]
+
+    Records a run's policy, with the chance of each action. Without a run, it records random play
+    on --env. To take a run's replay instead: bellmax data import RUN --out=FOLDER
+"""
+
+
+def main(arguments: Sequence[str]) -> None:
+    line = CommandLine(arguments)
+    own = [*walk(CollectOptions()), PROGRESS]
+    line.define([option("out", None, "A new folder for the data set."), *own, JSON])
+    define_changes(
+        line, lambda run: Trained.open(run).config() if run else Config(agent="dqn", env="?")
+    )
+    line.hide(["num_envs"])
+    if line.read(_USAGE, subject=None):
+        run, out, as_json = next(iter(line.positional), None), line.take_out(), line.take("json")
+        options = {entry.name: line.take(entry.name) for entry in own}
+        report(collect(run, out=out, settings=line.given, **options), as_json=as_json)

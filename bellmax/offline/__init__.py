@@ -1,0 +1,1 @@
+"""Before and after training on data: importing, collecting, inspecting, judging, exporting."""
