@@ -63,7 +63,7 @@ class Bridge:
         return np.array(columns, np.float32).T
 
     def mask(self, mask: np.ndarray | None) -> np.ndarray | None:
-        """The source's masks, [B, A], over the policy's actions. One that allows none allows all."""
+        """The source's masks, [B, A], over the policy's actions. If none is legal, all are."""
         if mask is None:
             return None
         legal = mask[:, self.actions] & (self.actions >= 0)

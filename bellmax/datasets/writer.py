@@ -78,7 +78,7 @@ class Writer:
         self._episodes.append(episodes)
 
     def add_episode(self, steps: Mapping[str, Any], *, terminated: bool, opens: bool) -> None:
-        """Adds T steps. `obs` has the earlier frames first; it and `mask` end with the last state."""
+        """Adds T steps. `obs` starts with the earlier frames; it and `mask` have T + 1 states."""
         lead, length = self.spec.frame_stack - 1, len(steps["action"])
         size, rows = lead + length + (not terminated), {}
         for name, array in self._arrays.items():

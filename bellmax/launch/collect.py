@@ -24,7 +24,10 @@ def main(arguments: Sequence[str]) -> None:
     own = [*walk(CollectOptions()), PROGRESS]
     line.define([option("out", None, "A new folder for the data set."), *own, JSON])
     define_changes(
-        line, lambda run: Trained.open(run).config() if run else Config(agent="dqn", env="?")
+        line,
+        lambda run: (
+            Trained.open(run).config() if run else Config.from_flat({"agent": "dqn", "env": "any"})
+        ),
     )
     line.hide(["num_envs"])
     if line.read(_USAGE, subject=None):

@@ -92,9 +92,7 @@ def _inspect(line: CommandLine) -> None:
     print(f"{folder}: {found['transitions']:,} transitions in {found['episodes']:,} episodes")
     for name in ("return", "length"):
         mean, std, low, high = (found[f"{kind}_{name}"] for kind in ("mean", "std", "min", "max"))
-        print(
-            f"  {name:<14}mean {mean:.4g} (standard deviation {std:.4g}), from {low:.4g} to {high:.4g}"
-        )
+        print(f"  {name:<14}mean {mean:.4g}, deviation {std:.4g}, from {low:.4g} to {high:.4g}")
     shares = sorted(zip(found["action_counts"], found["actions"], strict=True), key=lambda x: -x[0])
     actions = [f"{label}: {count / found['transitions']:.1%}" for count, label in shares]
     rows = {

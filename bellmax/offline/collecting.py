@@ -79,7 +79,7 @@ def collect(
     elif options.epsilon not in (None, 1):
         raise UserError("--epsilon needs a run: without one, every action is random. Remove it.")
     else:
-        config, epsilon = override(Config(agent="dqn", env=changes["env"]), changes), 1.0
+        config, epsilon = Config.from_flat({"agent": "dqn", **changes}), 1.0
     task, seed = config.task(), derive_seed(options.seed, "collect")
     bridge = Bridge(task.spec, policy._spec if policy else task.spec, task.name)
     with (

@@ -19,7 +19,7 @@ from bellmax.storage import exports
 from bellmax.storage.drafts import drafting
 from bellmax.training import states
 
-_PREFACE = '''"""A policy exported by Bellmax (Apache-2.0). It needs jax, numpy and flatbuffers alone.
+_PREFACE = '''"""A policy exported by Bellmax (Apache-2.0). It needs jax and flatbuffers alone.
 
     from policy import Policy
 

@@ -127,7 +127,7 @@ def _warnings(found: dict[str, Any], episodes: Episodes, rewarded: int) -> Itera
         if (share := np.isnan(values).mean()) > 0.2:
             yield f"Column {column.name!r} is missing in {share:.0%} of the steps."
         elif len(column.labels) > max(20, found["transitions"] / 5):
-            yield f"Column {column.name!r} has a new value in many rows. Leave it out if it is an id."
+            yield f"Column {column.name!r} has very many values. Leave it out if it is an id."
         elif (values == values[0]).all():
             yield f"Column {column.name!r} hardly ever changes."
 

@@ -10,7 +10,10 @@ if TYPE_CHECKING:
 BLUE, RED = "#7aa6c2", "#c4452d"
 _RETURNS = (("return", "training, with exploration"), ("eval/return", "evaluation"))
 _LOSSES = (("loss", "training episodes"), ("holdout/loss", "held-out episodes"))
-_STYLES = ({"color": BLUE}, {"color": RED, "marker": "o", "markersize": 4})
+_STYLES: tuple[dict[str, Any], ...] = (
+    {"color": BLUE},
+    {"color": RED, "marker": "o", "markersize": 4},
+)
 
 
 def title(settings: Mapping[str, Any]) -> str:

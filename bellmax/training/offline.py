@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -120,7 +121,7 @@ class OfflineLoop(Loop):
         return record
 
     def _held_out_metrics(self, state: Any, batch: Batch) -> tuple[Array, Array]:
-        loss = self.learner.update(state, batch, keys.key(np.uint32(0)), 0).metrics["loss"]
+        loss = self.learner.update(state, batch, keys.key(jnp.uint32(0)), 0).metrics["loss"]
         scores = hide_illegal(self.learner.scores(state.weights, batch.obs), batch.mask)
         return loss, (scores.argmax(axis=-1) == batch.action).mean()
 

@@ -17,8 +17,8 @@ from bellmax.training.chance import best_actions
 class Policy:
     """A trained agent. Actions are numbered from 0 in `mask` and in the arrays that come back.
 
-    A recurrent policy remembers the observations given to `act`, until `reset`. One that was trained
-    on a table takes a mapping from column names to raw values.
+    A recurrent policy remembers the observations given to `act`, until `reset`. One that was
+    trained on a table takes a mapping from column names to raw values.
 
     Attributes:
       weights: the network's parameters.

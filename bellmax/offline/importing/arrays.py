@@ -92,10 +92,9 @@ def write(source: Mapping[str, Any], folder: Path) -> None:
     if not arrays.keys() & {"terminals", "timeouts"}:
         terminated = ~terminated
         report.notes.append("There are no terminals or timeouts, so each row is an episode.")
-    values["obs"], next_obs = (
-        arrays[name].reshape(count, *spec.obs_shape) if name in arrays else None
-        for name in ("observations", "next_observations")
-    )
+    values["obs"] = arrays["observations"].reshape(count, *spec.obs_shape)
+    if (next_obs := arrays.get("next_observations")) is not None:
+        next_obs = next_obs.reshape(values["obs"].shape)
     flags = {"first": np.arange(count) == 0, "terminated": terminated, "truncated": truncated}
     rows.write(rows.Rows(values=values, next_obs=next_obs, **flags), spec, report, folder)
 

@@ -127,7 +127,7 @@ class Cells:
         return values
 
     def numbers_unless_text(self, cure: str) -> np.ndarray | None:
-        """None for a column that is mostly text. One with a little text among numbers is refused."""
+        """None for a column that is mostly text. A little text among numbers is refused."""
         if self.is_time:
             self.refuse(~self.empty, "is a time. Turn it into a number, or leave the column out.")
         values = self._read_text(cure) if self.is_text else _floats(self.raw)

@@ -50,7 +50,7 @@ def read(path: Path, options: TableOptions, scratch: Path) -> Table:
         ) from error
     except (pa.ArrowInvalid, csv.Error) as error:
         raise UserError(
-            f"{path} cannot be read as a table ({describe(error)[:160]}). Look for an unclosed quote."
+            f"{path} is no table ({describe(error)[:160]}). Look for an unclosed quote."
         ) from error
     except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
         raise UserError(f"{path} cannot be unpacked ({describe(error)}). Copy it again.") from error

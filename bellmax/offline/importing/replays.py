@@ -68,4 +68,5 @@ def _compiled_steps(
 
 def _rows(*columns: Any) -> Iterator[Transition]:
     for row in range(len(columns[0])):
-        yield Transition(*(None if column is None else column[row] for column in columns))
+        values: list[Any] = [None if column is None else column[row] for column in columns]
+        yield Transition(*values)

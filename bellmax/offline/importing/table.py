@@ -180,7 +180,7 @@ class _Importer:
             cells = self._role("terminated" if "terminated" in self._single else "truncated")
             cells.refuse(
                 ~found.terminated,
-                "leaves the episode open, and nothing says what follows. Give --episode or --next_obs.",
+                "leaves the episode open, with no next state. Give --episode or --next_obs.",
             )
 
 

@@ -84,9 +84,9 @@ def order_rows(episode: np.ndarray, cells: Cells) -> tuple[np.ndarray, np.ndarra
         if len(differing := np.flatnonzero(np.lexsort((other, episode)) != order)):
             place = order[differing[0]]
             raise UserError(
-                f"Row {cells.rows[place]}, column {cells.name!r}: {cells.text[place].as_py()!r} may "
-                "have the day or the month first, and the order depends on it. Write dates as "
-                "2024-03-01."
+                f"Row {cells.rows[place]}, column {cells.name!r}: {cells.text[place].as_py()!r} "
+                "may have the day or the month first, and the order depends on it. Write dates "
+                "as 2024-03-01."
             )
     same = (np.diff(episode[order]) == 0) & (np.diff(step[order]) == 0)
     return order, np.append(False, same)

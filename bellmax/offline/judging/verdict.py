@@ -108,11 +108,11 @@ def _fit(logs: Logs, question: Question, neutral: float, rng: np.random.Generato
     # A linear fit can diverge. This keeps its values to what rewards can add up to.
     steps = (question.gamma ** np.arange(question.horizon)).sum()
     rewards = (logs.reward.min(), logs.reward.max())
-    possible = [f(*rewards, *(r * steps for r in rewards), neutral) for f in (min, max)]
+    low, high = (f(*rewards, *(r * steps for r in rewards), neutral) for f in (min, max))
 
     def worth(fit: Fit) -> tuple[float, float]:
         value, unsupported = fit.value()
-        return float(np.clip(value + unsupported * neutral, *possible)), unsupported
+        return float(np.clip(value + unsupported * neutral, low, high)), unsupported
 
     for basis in bases.bases(logs, rng):
         chance, supported = basis.match_chance(logs)
@@ -125,16 +125,14 @@ def _fit(logs: Logs, question: Question, neutral: float, rng: np.random.Generato
             ]
             for _ in range(_REFITS // bases.count_bases(logs))
         ]
-        values = [
-            x.state_values().clip(min(possible[0], 0), max(possible[1], 0)) for x in (fit, own)
-        ]
+        values = [x.state_values().clip(min(low, 0), max(high, 0)) for x in (fit, own)]
         found.append(
             _Fits(
                 *worth(fit), fit.effective_count(), worth(own)[0], np.array(refits), chance, *values
             )
         )
     means = [np.mean(column, axis=0) for column in zip(*found, strict=True)]
-    mean = _Fits(*(x if x.ndim else float(x) for x in means))
+    mean = _Fits._make(x if x.ndim else float(x) for x in means)
     return mean._replace(refits=np.concatenate([fits.refits for fits in found]))
 
 
@@ -150,8 +148,8 @@ def _own_returns(logs: Logs, question: Question, values: np.ndarray) -> np.ndarr
 def _poor_coverage(logs: Logs, fits: _Fits) -> str | None:
     if fits.unsupported > _MOST_UNSUPPORTED:
         return (
-            f"In {fits.unsupported:.0%} of its episodes, the policy would act where the logs hardly "
-            "ever took its action. Log with more exploration, or train with more conservatism."
+            f"In {fits.unsupported:.0%} of its episodes, the policy would act where the logs "
+            "hardly ever took its action. Log with more exploration, or raise CQL's alpha."
         )
     if len(logs.starts) < FEWEST_EPISODES:
         return (
