@@ -2,7 +2,7 @@
 
 import difflib
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class UserError(ValueError):
@@ -33,6 +33,11 @@ def suggest(name: str, options: Iterable[str], *, prefix: str = "") -> str:
     if 0 < len(by_lower) <= 16:
         return f"Choose from {', '.join(prefix + option for option in by_lower.values())}."
     return ""
+
+
+def some(items: Sequence[str], shown: int = 8) -> str:
+    """The first few of a list, for a message."""
+    return ", ".join(items[:shown]) + f" and {len(items) - shown:,} more" * (len(items) > shown)
 
 
 def describe(error: BaseException) -> str:

@@ -71,3 +71,10 @@ def test_an_empty_tree_refuses_to_draw():
     tree.clear()
     with pytest.raises(ValueError, match="zero"):
         tree.sample(1, np.random.default_rng(0))
+
+
+def test_a_very_large_update_keeps_the_last_of_repeated_indices():
+    tree, indices = SumTree(5000), np.arange(30_000) % 5000
+    tree.update(indices, np.arange(30_000.0))
+    assert tree.get(np.arange(5000)).tolist() == list(range(25_000, 30_000))
+    assert tree.total == sum(range(25_000, 30_000))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bellmax.datasets import Dataset
-from bellmax.errors import RunError, UserError, suggest
+from bellmax.errors import RunError, UserError, some, suggest
 from bellmax.launch.flags import CommandLine, option
 from bellmax.launch.train import JSON
 from bellmax.offline.importing import import_data
@@ -96,8 +96,8 @@ def _inspect(line: CommandLine) -> None:
     shares = sorted(zip(found["action_counts"], found["actions"], strict=True), key=lambda x: -x[0])
     actions = [f"{label}: {count / found['transitions']:.1%}" for count, label in shares]
     rows = {
-        "observation": _some(found["columns"]) or f"shape {tuple(found['observation_shape'])}",
-        "actions": _some(actions),
+        "observation": some(found["columns"]) or f"shape {tuple(found['observation_shape'])}",
+        "actions": some(actions),
         "propensities": "given" if found["propensities"] else "none",
         "fingerprint": found["fingerprint"],
         "plot": found["plot"] or "none: the folder is read-only, so give --plot",
@@ -106,7 +106,3 @@ def _inspect(line: CommandLine) -> None:
         print(f"  {name:<14}{text}")
     for warning in found["warnings"]:
         print(f"Warning: {warning}")
-
-
-def _some(items: list[str]) -> str:
-    return ", ".join(items[:8]) + f" and {len(items) - 8:,} more" * (len(items) > 8)

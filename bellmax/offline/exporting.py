@@ -19,6 +19,7 @@ from bellmax.storage import exports
 from bellmax.storage.drafts import drafting
 from bellmax.training import states
 
+_FRAMES = "jax_traceback_in_locations_limit"
 _PREFACE = '''"""A policy exported by Bellmax (Apache-2.0). It needs jax and flatbuffers alone.
 
     from policy import Policy
@@ -62,7 +63,13 @@ def _program(learner: Learner, flat: dict[str, Any], memory: list[Array]) -> byt
     obs = jax.ShapeDtypeStruct((size, *learner.spec.obs_shape), learner.spec.obs_dtype)
     leaves = [jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for x in memory]
     many = jax.jit(jax.vmap(one, (None, 0, 0)))
-    exported = jax.export.export(many, platforms=("cpu", "cuda", "tpu"))(flat, obs, leaves)
+    # Source locations would put this machine's paths into the program.
+    frames = jax.config.values[_FRAMES]
+    jax.config.update(_FRAMES, 0)
+    try:
+        exported = jax.export.export(many, platforms=("cpu", "cuda", "tpu"))(flat, obs, leaves)
+    finally:
+        jax.config.update(_FRAMES, frames)
     return bytes(exported.serialize())
 
 

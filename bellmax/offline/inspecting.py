@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bellmax.datasets import Dataset, Episodes
+from bellmax.errors import some
 from bellmax.training import curve
 
 if TYPE_CHECKING:
@@ -116,21 +117,21 @@ def _warnings(found: dict[str, Any], episodes: Episodes, rewarded: int) -> Itera
     if len(counts) == 1:
         yield "There is only one action, so there is nothing to choose."
     elif rare := [str(found["actions"][index]) for index in np.flatnonzero(counts < _FEW_STEPS)]:
-        yield f"{len(rare)} action(s) were taken under {_FEW_STEPS} times: {_some(rare)}."
+        yield f"{len(rare)} action(s) were taken under {_FEW_STEPS} times: {some(rare)}."
     rows = episodes.locate(episodes.sample(_SAMPLED_STEPS)).row
     if not found["propensities"]:
         yield "There are no propensities, so `ope` has to estimate them."
     elif (episodes.arrays["propensity"][rows] > 0.999).all():
         yield "The logging policy never explored, so other actions cannot be judged."
+    traits: dict[str, list[str]] = {}
     for index, column in enumerate(episodes.spec.columns):
         values = episodes.arrays["obs"][rows, index]
-        if (share := np.isnan(values).mean()) > 0.2:
-            yield f"Column {column.name!r} is missing in {share:.0%} of the steps."
-        elif len(column.labels) > max(20, found["transitions"] / 5):
-            yield f"Column {column.name!r} has very many values. Leave it out if it is an id."
-        elif (values == values[0]).all():
-            yield f"Column {column.name!r} hardly ever changes."
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:8]) + ", ..." * (len(names) > 8)
+        for trait, holds in (
+            ("are missing in over a fifth of the steps", np.isnan(values).mean() > 0.2),
+            ("look like ids", len(column.labels) > max(20, found["transitions"] / 5)),
+            ("hardly ever change", (values == values[0]).all()),
+        ):
+            if holds:
+                traits.setdefault(trait, []).append(column.name)
+    for trait, names in traits.items():
+        yield f"{len(names)} column(s) {trait}: {some(names)}."

@@ -104,10 +104,7 @@ class PrioritizedReplay(Replay):
 
     def restore(self, snapshot: Mapping[str, Any]) -> None:
         super().restore(snapshot)
-        slots, chunk = self.slots(), 1 << 15  # In chunks, to keep the temporaries small.
-        for start in range(0, len(slots), chunk):
-            part = slice(start, start + chunk)
-            self._tree.update(slots[part], snapshot["priorities"][part])
+        self._tree.update(self.slots(), snapshot["priorities"])
         self._largest = snapshot["largest"]
         self._entered_rows = self._added_rows
 

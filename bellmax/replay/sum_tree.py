@@ -10,6 +10,7 @@ _FAN_OUT = 32
 _BITS, _ONE, _TINY = np.array(5), np.array(1), np.array(1e-300)
 _ROW = np.dtype((np.void, 8 * (_FAN_OUT + 1)))  # Whole rows are quickest to write as one item.
 _ROOT_WIDTH = 1024
+_AT_ONCE = 1 << 13  # An update takes nearly a kilobyte of temporaries for each index.
 _LARGEST = 1e290  # No sum of priorities this large can overflow.
 
 
@@ -67,6 +68,11 @@ class SumTree:
             raise ValueError("Priorities must be finite and not negative.")
         if nodes[nodes.argmin()] < 0 or nodes[nodes.argmax()] >= self.capacity:
             raise IndexError(f"Indices must be from 0 to {self.capacity - 1}.")
+        if nodes.size > _AT_ONCE:
+            values = np.broadcast_to(values, nodes.shape)
+            for start in range(0, nodes.size, _AT_ONCE):
+                self.update(nodes[start : start + _AT_ONCE], values[start : start + _AT_ONCE])
+            return
         for children, cells, _, sum_rows in self._levels:
             parents = nodes >> _BITS
             cells.put(nodes + parents, values)

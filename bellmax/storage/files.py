@@ -82,14 +82,27 @@ def encode(tree: Any) -> bytes:
         return {_ARRAY: name}
 
     arrays["tree"] = np.frombuffer(json.dumps(tree, default=set_aside).encode(), np.uint8)
-    archive = io.BytesIO()
-    np.savez(archive, allow_pickle=False, **arrays)
-    return zstandard.ZstdCompressor(level=1).compress(archive.getbuffer())
+    packed = io.BytesIO()
+    compressor = zstandard.ZstdCompressor(level=1)
+    with compressor.stream_writer(packed, closefd=False) as stream:
+        np.savez(_Pipe(stream), allow_pickle=False, **arrays)
+    return packed.getvalue()
+
+
+class _Pipe(io.RawIOBase):
+    """Tells `zipfile` that a stream cannot seek."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def write(self, data: Any) -> int:
+        return self._stream.write(data)
 
 
 def decode(data: bytes) -> Any:
     """Undoes `encode`. Tuples come back as lists."""
-    with np.load(io.BytesIO(zstandard.decompress(data)), allow_pickle=False) as arrays:
+    archive = zstandard.ZstdDecompressor().stream_reader(data).readall()
+    with np.load(io.BytesIO(archive), allow_pickle=False) as arrays:
         return json.loads(
             arrays["tree"].tobytes(),
             object_hook=lambda item: arrays[item[_ARRAY]] if _ARRAY in item else item,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from bellmax.columns import plain_name
-from bellmax.errors import UserError, suggest
+from bellmax.errors import UserError, some, suggest
 from bellmax.settings import Settings, setting
 
 _SINGLE = ("action", "reward", "episode", "step", "terminated", "truncated", "propensity")
@@ -100,5 +100,4 @@ def _natural(name: str) -> list[str]:
 
 
 def _listing(header: Sequence[str]) -> str:
-    shown = ", ".join(repr(name.strip()[:40]) for name in header[:12])
-    return f"The columns are {shown}{', ...' * (len(header) > 12)}."
+    return f"The columns are {some([repr(name.strip()[:40]) for name in header], 12)}."

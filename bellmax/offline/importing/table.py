@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from bellmax.columns import Column, plain_name
 from bellmax.datasets import layout
-from bellmax.errors import UserError
+from bellmax.errors import UserError, some
 from bellmax.offline.importing import rows, times
 from bellmax.offline.importing.cells import Cells, find_decimal_mark, flags_of
 from bellmax.offline.importing.options import TableOptions
@@ -138,8 +138,7 @@ class _Importer:
             arrays[..., index] = values.reshape(-1, count)[:, order]
             columns.append(column)
         if named := [f"{c.name} ({len(c.labels):,})" for c in columns if c.labels]:
-            more = ", ..." * (len(named) > 12)
-            self._report.notes.append(f"Read as categories: {', '.join(named[:12])}{more}.")
+            self._report.notes.append(f"Read as categories: {some(named)}.")
         return arrays[0], arrays[1] if roles.next_obs else None, columns
 
     def _without_repeats(
