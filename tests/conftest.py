@@ -7,6 +7,10 @@ import pytest
 
 from bellmax.launch import main
 
+# Most of the tests' time is compilation, which these halve. Later versions lack the second.
+QUICK = ["--xla_backend_optimization_level=0"]
+QUICK += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
 jax.config.update("jax_cpu_enable_async_dispatch", False)
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50)
 hypothesis.settings.load_profile("quick")
@@ -15,7 +19,8 @@ hypothesis.settings.load_profile("quick")
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
     """Most tests compile the same few programs, in this process and in those that they start."""
-    folder = str(tmp_path_factory.mktemp("compiled"))
+    base = tmp_path_factory.getbasetemp()
+    folder = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", folder)

@@ -98,7 +98,7 @@ def test_scaling_is_fitted_to_the_training_episodes_alone():
     (seen,), _ = (part.returns() for part in data.split(0.5))
     run = learn("cql", data, 20, holdout=0.5)
     assert_allclose(bellmax.load(run).weights.scaler.shift, [seen])
-    assert run.settings["agent.reward_scale"] == pytest.approx(20 / seen)
+    assert run.settings["agent.reward_scale"] == pytest.approx(35 / seen)
 
 
 def test_a_killed_run_on_moved_data_ends_as_an_unbroken_one():

@@ -23,9 +23,6 @@ class Optimizer(Part):
 
     clip_norm: float | None = setting(10.0, "Clip the gradient's global norm to this.", above=0)
     clip_value: float | None = setting(None, "Clip each gradient element to this.", above=0)
-    weight_decay: float = setting(
-        0.0, "Adds this times each parameter to its gradient, after clipping.", at_least=0
-    )
     decay_steps: Span | None = setting(
         None, "The learning rate falls linearly over this span; none keeps it.", at_least=1
     )
@@ -60,7 +57,6 @@ class Optimizer(Part):
         chain = optax.chain(
             *([optax.clip(self.clip_value)] if self.clip_value else []),
             *([optax.clip_by_global_norm(self.clip_norm)] if self.clip_norm else []),
-            *([optax.add_decayed_weights(self.weight_decay)] if self.weight_decay else []),
             self.transformation(),
         )
         small = sum(leaf.size for leaf in jax.tree.leaves(params)) < _FLAT_PARAMETERS

@@ -2,25 +2,28 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from bellmax.datasets import Dataset
 from bellmax.presets.value import Flat
+from bellmax.settings import flatten
 from bellmax.training import Config
 
-_RETURN_SPREAD = 2.0
+_SCALE = "agent.reward_scale"
+_RETURN_SPREAD = 7.0
+_PASSES = 15
+_UPDATES_PER_STEP_AHEAD = 300  # Three copies of the target network.
+_FEWEST_UPDATES = 2_000
 _SAMPLED_STEPS = 1_000_000
 
 _COMMON: Flat = {
+    "updates": 100_000,
     "updates_per_cycle": 20,
     "log_steps": "2%",
     "agent.normalize": True,
     "agent.optimizer.decay_steps": "100%",
 }
 _KINDS: dict[str, Flat] = {
-    "offline": {"updates": 30_000, "batch_size": 128, "agent.optimizer.learning_rate": 1e-3},
+    "offline": {"batch_size": 64, "agent.optimizer.learning_rate": 1e-3},
     "offline-pixels": {
-        "updates": 100_000,
         "batch_size": 32,
         "agent.torso.sizes": (512,),
         "agent.optimizer.learning_rate": 1e-4,
@@ -34,7 +37,7 @@ _AGENTS: dict[str, Flat] = {
     "qrdqn": _QUANTILES,
     "iqn": _VALUE | {"agent.head.score_samples": 8, "agent.head.cosines": 32},
     "mellowmax": {"agent.head.kappa": None, "agent.backup.omega": 100},
-    "cql": _QUANTILES | {"agent.regularizer.alpha": 0.16},
+    "cql": _QUANTILES | {"agent.regularizer.alpha": 0.5},
 }
 
 
@@ -42,14 +45,26 @@ def presets() -> Iterator[tuple[str, str, str, Flat]]:
     """Each preset's agent, kind of data, source and settings."""
     for agent, own in _AGENTS.items():
         for kind, settings in _KINDS.items():
-            yield agent, kind, "" if kind == "offline" else "not tuned", _COMMON | settings | own
+            yield (
+                agent,
+                kind,
+                "fewer updates for small data" if kind == "offline" else "not tuned",
+                _COMMON | settings | own,
+            )
 
 
-def reward_scale(config: Config) -> float:
-    """The scale that gives the training episodes' returns a fixed spread, whatever their unit."""
+def fitted(config: Config) -> Flat:
+    """The settings that follow from the training episodes: the budget and the reward scale."""
     assert config.data
     training, _ = Dataset(config.data).split(config.holdout)
-    returns = training.at_most(_SAMPLED_STEPS).returns_to_go(config.agent.gamma)
-    # Returns that hardly differ must not be blown up beyond what a network can reach.
-    spread = max(returns.std(), np.abs(returns.mean()) / 10)
-    return float(f"{_RETURN_SPREAD / spread:.4g}") if spread > 1e-30 else 1.0
+    gamma = config.agent.gamma
+    # Values must travel back from as far as the agent looks, but more passes only fit the noise.
+    ahead = min(training.index["length"].max(), 1 / max(1 - gamma, 1e-9))
+    wanted = max(_UPDATES_PER_STEP_AHEAD * ahead, _PASSES * training.steps / config.batch_size)
+    settings: Flat = {"updates": min(config.updates, max(_FEWEST_UPDATES, round(wanted, -3)))}
+    if flatten(config).get(_SCALE) == 1:
+        returns = training.at_most(_SAMPLED_STEPS).returns_to_go(gamma)
+        # Returns that hardly differ must not be blown up beyond what a network can reach.
+        if (spread := max(returns.std(), abs(returns.mean()) / 5)) > 1e-30:
+            settings[_SCALE] = float(f"{_RETURN_SPREAD / spread:.4g}")
+    return settings

@@ -10,11 +10,10 @@ from bellmax.envs.task import is_atari
 from bellmax.errors import UserError, suggest
 from bellmax.presets import offline
 from bellmax.presets.table import FAMILIES, KINDS, PRESETS, Preset
-from bellmax.settings import flatten, override
+from bellmax.settings import override
 from bellmax.settings.base import fields
 from bellmax.training import Config
 
-_SCALE = "agent.reward_scale"
 _SCHEDULE = "agent.explore.schedule"
 
 
@@ -27,9 +26,12 @@ def configure(given: Mapping[str, Any]) -> Config:
     if _field("episodes", given) and "steps" not in changes:
         changes = {"steps": None, "schedule_steps": base.steps} | changes
     config = override(base, changes)
-    named = isinstance(given.get("agent", ""), str | type)
-    if config.data and named and flatten(config).get(_SCALE) == 1 and _SCALE not in changes:
-        config = override(config, {_SCALE: offline.reward_scale(config)})
+    if config.data:
+        fitted = {
+            name: value for name, value in offline.fitted(config).items() if name not in changes
+        }
+        whole = not isinstance(given.get("agent", ""), str | type)
+        config = override(config, _without_agent(fitted, config, whole=True) if whole else fitted)
     return config
 
 
