@@ -191,7 +191,7 @@ def test_one_seeds_fault_does_not_stop_the_others():
 
 
 def test_seeds_spread_over_devices():
-    devices = {"XLA_FLAGS": "--xla_force_host_platform_device_count=3"}
+    devices = {"JAX_NUM_CPU_DEVICES": "3"}
     process = start(
         "train", *flags(TINY | COMPILED), "--seeds=0,5-6", "--out=run", "--json", variables=devices
     )

@@ -94,7 +94,7 @@ def contexts(chance_of_one, rng, size=4000):
 
 def test_continuous_states_with_estimated_propensities(judge):
     found = judge(contexts(lambda x: 0.5 - 0.4 * x, np.random.default_rng(0)), [[0, 1]], 1)
-    assert (found["verdict"], found["model"]) == ("better", "smooth")
+    assert (found["verdict"], found["model"]) == ("better", "networks")
     for name in ("policy_value", "importance_sampling", "doubly_robust"):
         assert found[name] == pytest.approx(0.25, abs=0.03)
 

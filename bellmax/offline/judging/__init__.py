@@ -6,7 +6,7 @@ from typing import Any
 
 from bellmax.datasets import Bridge, Dataset, Episodes
 from bellmax.errors import UserError
-from bellmax.offline.judging.fitted import Question
+from bellmax.offline.judging.fits import Question
 from bellmax.offline.judging.logs import Logs
 from bellmax.offline.judging.verdict import judge
 from bellmax.runs import Trained

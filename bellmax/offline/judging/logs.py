@@ -1,6 +1,7 @@
 """Held-out episodes, with what the policy would have done in each of their states."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from bellmax.networks.inputs import flat_features
 from bellmax.training import device
 from bellmax.training.policy import Policy
 
-_DIMENSIONS = 24
+_DIMENSIONS = 128
 _CHUNK = 512
 _SCALER_STATES = 4096
 
@@ -25,23 +26,25 @@ class Logs:
 
     Attributes:
       episode: each step's episode, [N].
+      action: [N].
       reward: [N].
-      matches: whether the policy would have taken the logged action, [N].
       propensity: the logged action's chance, or NaN, [N].
       successor: the state that follows, or -1 after a termination, [N].
       starts: the states that whole episodes begin in.
+      choice: the policy's action in each state, or -1 if the data has no such action, [S].
       time: the steps before each state in its episode, [S].
       identity: equal for equal states, counted from 0, [S].
-      point: where a state lies, in terms of its features and the policy's view of it, [S, D].
+      point: a state's standardised features and the policy's best score there, [S, D].
       num_actions: A.
     """
 
     episode: np.ndarray
+    action: np.ndarray
     reward: np.ndarray
-    matches: np.ndarray
     propensity: np.ndarray
     successor: np.ndarray
     starts: np.ndarray
+    choice: np.ndarray
     time: np.ndarray
     identity: np.ndarray
     point: np.ndarray
@@ -61,7 +64,8 @@ class Logs:
         return cls(
             episode=steps.episode,
             reward=episodes.arrays["reward"][steps.row].astype(np.float64),
-            matches=bridge.actions[choice[:count]] == episodes.arrays["action"][steps.row],
+            action=episodes.arrays["action"][steps.row],
+            choice=bridge.actions[choice],
             propensity=np.full(count, np.nan) if given is None else given[steps.row].astype(float),
             successor=successor,
             starts=np.flatnonzero((steps.time == 0) & index["opens"][steps.episode]),
@@ -73,6 +77,15 @@ class Logs:
 
     def __len__(self) -> int:
         return len(self.reward)
+
+    @property
+    def num_episodes(self) -> int:
+        return int(self.episode[-1]) + 1
+
+    @functools.cached_property
+    def matches(self) -> np.ndarray:
+        """Whether the policy would have taken the logged action, [N]."""
+        return self.choice[: len(self)] == self.action
 
 
 def _read_states(
@@ -90,7 +103,7 @@ def _read_states(
         features = jnp.clip(flat_features(spec, own, scaler), -5, 5)
         return learner.scores(weights, theirs), features @ mixer
 
-    found, actions = [], _mixer(learner.spec.num_actions)
+    found = []
     for first in range(0, len(rows), _CHUNK):
         chunk = rows.take(np.arange(first, first + _CHUNK), mode="clip")
         obs, mask = episodes.obs(chunk), episodes.mask(chunk)
@@ -102,8 +115,8 @@ def _read_states(
     choice, hashes, features, best = (
         np.concatenate(x)[: len(rows)] for x in zip(*found, strict=True)
     )
-    parts = (_spread(features, 1), _spread(best, 0.7), _spread(actions[choice], 0.5))
-    return choice, hashes, np.concatenate(parts, axis=1)
+    features = features if width <= _DIMENSIONS else _standardise(features)
+    return choice, hashes, np.append(features, _standardise(best), axis=1)
 
 
 def _mixer(width: int) -> np.ndarray:
@@ -113,7 +126,5 @@ def _mixer(width: int) -> np.ndarray:
     return np.random.default_rng(0).standard_normal((width, _DIMENSIONS), np.float32)
 
 
-def _spread(points: np.ndarray, size: float) -> np.ndarray:
-    """Centred, with a root mean square length of `size`."""
-    centred = points - points.mean(axis=0)
-    return centred * np.float32(size / (np.sqrt((centred**2).sum(axis=1).mean()) + 1e-20))
+def _standardise(values: np.ndarray) -> np.ndarray:
+    return (values - values.mean(axis=0)) / (values.std(axis=0) + 1e-6)

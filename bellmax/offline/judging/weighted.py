@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bellmax.offline.judging.fitted import Question
+from bellmax.offline.judging.fits import Question
 from bellmax.offline.judging.logs import Logs
 
 
