@@ -20,6 +20,12 @@ def test_the_library_pages_examples_run(capsys):
     assert "[0 1 1 2 2 2 2 2 2 2]" in capsys.readouterr().out
 
 
+def test_the_offline_example_finds_the_better_policy(capsys):
+    result = run_examples("offline.md")["result"]
+    assert (result["verdict"], capsys.readouterr().out.split()[-1]) == ("better", "call")
+    assert result["interval"][0] < 0.6 < result["interval"][1]
+
+
 def test_the_separate_collector_runs():
     assert run_examples("rollouts.md")["carry"].shape == (4, 16)
 
