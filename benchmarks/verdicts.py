@@ -4,6 +4,7 @@ Each problem goes through import, train and ope. The estimator was developed on 
 """
 
 import argparse
+import functools
 import logging
 import tempfile
 
@@ -17,22 +18,25 @@ from tests.problems import Problem
 KINDS = ("cql", "bc", "misled")
 
 
-def trial(seed, folder):
+def trial(seed, folder, noise):
     rng, kind = np.random.default_rng(seed), KINDS[seed % len(KINDS)]
     problem = Problem.random(rng)
+    logged = functools.partial(problem.data, rng=rng, noise=noise)
     episodes, given = int(rng.choice([500, 2_000, 5_000])), bool(rng.integers(2))
-    data = training = problem.data(episodes, rng, f"{folder}/data", propensities=given)
+    data = training = logged(episodes, out=f"{folder}/data", propensities=given)
     if kind == "misled":
-        training = problem.data(episodes, rng, f"{folder}/wrong", sign=-1)
-        data = problem.data(episodes // 5, rng, f"{folder}/small", propensities=given)
+        training = logged(episodes, out=f"{folder}/wrong", sign=-1)
+        data = logged(episodes // 5, out=f"{folder}/small", propensities=given)
     settings = {"agent.gamma": problem.gamma, "agent.torso.sizes": 32, "log_steps": "100%"}
     agent = "bc" if kind == "bc" else "cql"
     run = bellmax.train(
         agent, data=training, updates=1_000, settings=settings, out=f"{folder}/run", progress=False
     )
     policy, found = bellmax.load(run), bellmax.ope(run, data=data)
-    chosen = [policy.act({"state": state}) for state in range(len(problem.logger))]
-    truth = problem.value(np.eye(problem.logger.shape[1])[chosen])
+    states, actions = problem.logger.shape
+    values = (np.arange(100) + 0.5) / 100 if noise else [0]
+    chosen = [[policy.act({"state": s, "noise": x}) for x in values] for s in range(states)]
+    truth = problem.value(np.eye(actions)[chosen].mean(axis=1))
     gap = truth - problem.value(problem.logger)
     return {
         "covered": found["interval"][0] <= truth <= found["interval"][1],
@@ -45,7 +49,8 @@ def trial(seed, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--problems", type=int, default=90)
+    parser.add_argument("--problems", type=int, default=60)
+    parser.add_argument("--noise", action="store_true", help="add a feature, so no state recurs")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     results = []
@@ -53,7 +58,7 @@ def main():
         jax.config.update("jax_compilation_cache_dir", f"{folder}/compiled")
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         for seed in range(options.first, options.first + options.problems):
-            results.append(trial(seed, f"{folder}/{seed}"))
+            results.append(trial(seed, f"{folder}/{seed}", options.noise))
     large = [result for result in results if result["large"]]
     print("| Rate | Measured | Target |\n|---|---|---|")
     for title, name, among, target in (

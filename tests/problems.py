@@ -61,10 +61,12 @@ class Problem:
         names = ("episode", "step", "state", "action", "reward", "propensity")
         return dict(zip(names, map(np.concatenate, zip(*rows, strict=True)), strict=True))
 
-    def data(self, episodes, rng, out, *, propensities=True, sign=1):
+    def data(self, episodes, rng, out, *, propensities=True, sign=1, noise=False):
         logs = self.logs(episodes, rng)
         logs["reward"] *= sign
         roles = {name: name for name in logs if name != "state"}
         if not propensities:
             del roles["propensity"]
-        return bellmax.import_data(logs, out=out, obs="state", categorical="state", **roles)
+        obs = "state,noise" if noise else "state"
+        logs["noise"] = rng.random(len(logs["state"]))
+        return bellmax.import_data(logs, out=out, obs=obs, categorical="state", **roles)

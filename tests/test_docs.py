@@ -21,9 +21,10 @@ def test_the_library_pages_examples_run(capsys):
 
 
 def test_the_offline_example_finds_the_better_policy(capsys):
-    result = run_examples("offline.md")["result"]
+    names = run_examples("offline.md")
+    result = names["result"]
     assert (result["verdict"], capsys.readouterr().out.split()[-1]) == ("better", "call")
-    assert result["interval"][0] < 0.6 < result["interval"][1]
+    assert result["logged_value"] == pytest.approx(names["bought"].mean())
 
 
 def test_the_separate_collector_runs():

@@ -96,12 +96,12 @@ def test_two_coins(kappa, expected):
 @pytest.mark.parametrize(("risk_in_target", "root"), [(True, 0.45), (False, 1.8)])
 def test_safe_or_gamble(kind, head, risk_in_target, root):
     options = {"head": head, "risk": agents.CVaR(level=0.25), "risk_in_target": risk_in_target}
+    if kind is agents.IQN:  # Its levels are random, which adds noise.
+        options["optimizer"] = dataclasses.replace(COMMON["optimizer"], learning_rate=0.007)
     policy = learn(tasks.safe_or_gamble, kind, steps=20_000, **options)
     assert_allclose(policy.q_values(0), root, atol=0.03 if risk_in_target else 0.3)
     assert policy.act(1) == 0
     spec = bellmax.envs.Task(tasks.safe_or_gamble).spec
-    if kind is agents.IQN:  # With 32 levels, each would move the gamble's worth by 0.375.
-        head = dataclasses.replace(head, score_samples=512)
     for risk, worth in [
         (agents.Neutral(), 2),
         (agents.CVaR(level=0.25), -4),

@@ -1,5 +1,7 @@
 """Tasks with exact answers, learned from rollouts through the public loop."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -56,7 +58,9 @@ def test_corridor(kind, trace):
     [(agents.RecurrentAC, {}), (agents.RecurrentPPO, {"memory_size": None}), (agents.PQN, {})],
 )
 def test_time_limit(kind, parts, trace):
-    learned = learn(tasks.time_limit, kind, steps=20_000, trace_lambda=trace, **parts)
+    # Adam must forget the large first gradients, or the last steps are too small.
+    optimizer = dataclasses.replace(COMMON["optimizer"], beta2=0.9)
+    learned = learn(tasks.time_limit, kind, optimizer=optimizer, trace_lambda=trace, **parts)
     values = values_along([0, 1, 1], *learned)
     assert_allclose(values, [9, 10, 10], atol=0.05)
 

@@ -10,6 +10,7 @@ from bellmax.settings import flatten, override
 from bellmax.settings.tree import walk
 from bellmax.settings.values import to_text
 from bellmax.training import Config
+from tests.helpers import ROOT
 
 
 def configure(**settings):
@@ -117,7 +118,8 @@ def test_settings_are_frozen_even_under_a_users_own_decorator():
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_survives_json_and_flags(name):
     env = PRESETS[name].env or ("ALE/Pong-v5" if "atari" in name else "CartPole-v1")
-    config = bellmax.configure(preset=name, env=env)
+    data = ROOT / "tests/data/dataset-format-1" if "offline" in name else None
+    config = bellmax.configure(preset=name, env=env, data=data)
     flat = json.loads(json.dumps(flatten(config)))
     assert Config.from_flat(flat) == config
     assert bellmax.configure(settings={k: to_text(v) for k, v in flat.items()}) == config
