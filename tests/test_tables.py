@@ -167,6 +167,11 @@ def test_a_last_row_without_an_action_is_the_terminal_state():
     assert episodes_of(load("id,t,x,a,r\n1,0,1,up,4\n1,1,2,,\n")) == [([((1,), "up", 4)], ())]
 
 
+def test_labels_that_look_alike_are_pointed_out():
+    data = load("id,t,x,a,r\n1,0,1,go,1\n1,1,2,GO,1\n")
+    assert any("'GO' and 'go'" in note for note in data.origin["notes"])
+
+
 def test_every_dropped_row_has_its_reason():
     text = "id,t,x,a,r,d\n1,0,1,0,1,1\n1,0,1,0,1,1\n\nid,t,x,a,r,d\n,0,1,0,1,1\n2,,1,0,1,1\n"
     origin = load(text + "3,0,1,,1,1\n4,0,1,0,NA,1\n5,0,1,0,1,0\nEnd\n", terminated="d").origin

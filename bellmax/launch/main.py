@@ -1,6 +1,7 @@
 """The `bellmax` command."""
 
 import importlib
+import io
 import logging
 import os
 import signal
@@ -23,6 +24,8 @@ _COMMANDS = {
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A user's labels may not fit its encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))
 
 

@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from bellmax.datasets import Writer
@@ -68,7 +67,11 @@ def _add(writer: Writer, episode: dict[str, Any]) -> None:
 
 
 def _at(observations: Any, time: int) -> Any:
-    return jax.tree.map(lambda x: x[time], observations, is_leaf=lambda x: isinstance(x, list))
+    if isinstance(observations, dict):
+        return {key: _at(item, time) for key, item in observations.items()}
+    if isinstance(observations, tuple):
+        return tuple(_at(item, time) for item in observations)
+    return observations[time]
 
 
 def _indices(spec: Spec, actions: np.ndarray) -> np.ndarray:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import dataset
 
 from bellmax import memory
 from bellmax.errors import UserError, describe
@@ -70,6 +69,8 @@ def _is_parquet(path: Path) -> bool:
 
 
 def _parquet(path: Path) -> tuple[list[str], int, Callable[[int], pa.ChunkedArray]]:
+    from pyarrow import dataset
+
     def reading(action: Callable[[], Any]) -> Any:
         try:
             return action()

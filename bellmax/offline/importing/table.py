@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,13 @@ class _Importer:
             found = self._without_repeats(found, repeats, order)
         self._settle_ends(found, order)
         spec = Spec(fields=_fields(columns), columns=tuple(columns), **actions)
+        named = {self._table.header[self._single["action"]].strip(): spec.action_labels}
+        for name, labels in (named | {column.name: column.labels for column in columns}).items():
+            if twins := _twins(labels):
+                self._report.notes.append(
+                    f"In column {name!r}, these count as different labels: {some(twins, 3)}. "
+                    "If they mean the same, spell them alike."
+                )
         rows.write(found, spec, self._report, folder)
 
     def _cells(self, place: int) -> Cells:
@@ -199,6 +207,16 @@ def _feature(cells: Cells, room: int, *, categorical: bool) -> tuple[np.ndarray,
         return codes, Column(name=name, labels=tuple(labels))
     filler = None if np.isnan(values).any() else float(f"{values.mean():.6g}")
     return values, Column(name=name, filler=filler)
+
+
+def _twins(labels: tuple[Any, ...]) -> list[str]:
+    """Labels that differ only in case, width, spaces or a full stop."""
+    groups: dict[str, list[str]] = {}
+    for label in labels:
+        if isinstance(label, str):
+            key = plain_name(unicodedata.normalize("NFKC", label)).rstrip(".")
+            groups.setdefault(key, []).append(repr(label))
+    return [" and ".join(group) for group in groups.values() if len(group) > 1]
 
 
 def _fields(columns: list[Column]) -> tuple[Field, ...]:
