@@ -142,7 +142,8 @@ class Spec:
         legal = np.asarray(mask, bool)
         if legal.shape != (self.num_actions,) or not legal.any():
             raise ValueError(
-                f"The mask must hold {self.num_actions} flags, at least one of them true."
+                f"The mask must hold {self.num_actions} flags, in the order of the policy's "
+                "`actions`, and at least one must be true."
             )
         return legal
 

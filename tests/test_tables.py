@@ -169,7 +169,25 @@ def test_a_last_row_without_an_action_is_the_terminal_state():
 
 def test_labels_that_look_alike_are_pointed_out():
     data = load("id,t,x,a,r\n1,0,1,go,1\n1,1,2,GO,1\n")
-    assert any("'GO' and 'go'" in note for note in data.origin["notes"])
+    assert any("'GO' and 'go'" in note for note in data.origin["warnings"])
+
+
+def test_many_empty_rewards_must_be_explained():
+    text = "id,t,x,a,r\n" + "".join(f"{i},0,1,0,{'' if i % 2 else 8}\n" for i in range(200))
+    with pytest.raises(UserError, match=r"Row 3, column 'r'.*--missing_reward"):
+        load(text)
+    zero, drop = (bellmax.inspect_data(load(text, x, missing_reward=x)) for x in ("zero", "drop"))
+    assert (zero["mean_return"], drop["mean_return"]) == (4, 8)
+    assert drop["warnings"][0].startswith("50% of the rows")
+
+
+def test_a_placeholder_among_numbers_is_pointed_out():
+    text = "".join(f"{i},0,{-999999 if i == 7 else i},0,1\n" for i in range(200))
+    found = bellmax.inspect_data(load("id,t,x,a,r\n" + text))
+    assert "-999999 in row 9" in found["warnings"][0]
+    assert found["columns"] == [
+        {"name": "x", "missing": 0, "categories": 0, "min": -999999, "max": 199}
+    ]
 
 
 def test_every_dropped_row_has_its_reason():
@@ -220,7 +238,7 @@ GOOD = "id,t,x,a,r\n1,0,1,0,1\n1,1,2,1,0\n"
         (GOOD + "1,2,3", {}, "Row 4 has 3 cells.*'a'"),
         ("id,t,x,a,r\n1,01/02/2024,1,0,1\n1,02/01/2024,1,0,1", {}, "day or the month first"),
         ("id,t,x,a,r\n1,2024-01-01,1,0,1\n1,soon,1,0,1", {}, "Row 3, column 't': 'soon'"),
-        (GOOD, {"terminated": "x"}, "Row 3, column 'x': '2' is neither true nor false"),
+        (GOOD, {"terminated": "x", "obs": "t"}, "Row 3, column 'x': '2' is neither true nor false"),
         (GOOD, {"propensity": "t"}, "Row 2, column 't': '0' is not a chance"),
         (GOOD, {"episode": None, "terminated": "r"}, "Row 3.*--episode or --next_obs"),
         (GOOD, {"reward": "rr"}, "no column 'rr' for --reward. Did you mean r?"),

@@ -32,6 +32,8 @@ class Dataset:
         if not (self.path / layout.MANIFEST).is_file():
             if not self.path.exists():
                 raise UserError(f"There is no data set {self.path}. Check the folder's name.")
+            if inner := min(self.path.glob(f"*/{layout.MANIFEST}"), default=None):
+                raise UserError(f"{self.path} holds data sets. Name one, such as {inner.parent}.")
             raise UserError(
                 f"{self.path} is not a Bellmax data set. Make one from it with: "
                 f"bellmax data import {self.path} --out=FOLDER"

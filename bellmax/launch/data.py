@@ -16,6 +16,7 @@ from bellmax.settings.tree import walk
 from bellmax.storage import files
 from bellmax.training import curve
 
+_SHOWN_COLUMNS = 20
 _IMPORT = """
     Usage: bellmax data import SOURCE --out=FOLDER [--obs=COLUMNS --action=COLUMN --reward=COLUMN]
 
@@ -96,7 +97,7 @@ def _inspect(line: CommandLine) -> None:
     shares = sorted(zip(found["action_counts"], found["actions"], strict=True), key=lambda x: -x[0])
     actions = [f"{label}: {count / found['transitions']:.1%}" for count, label in shares]
     rows = {
-        "observation": some(found["columns"]) or f"shape {tuple(found['observation_shape'])}",
+        "observation": f"shape {tuple(found['observation_shape'])}",
         "actions": some(actions),
         "propensities": "given" if found["propensities"] else "none",
         "fingerprint": found["fingerprint"],
@@ -104,5 +105,12 @@ def _inspect(line: CommandLine) -> None:
     }
     for name, text in rows.items():
         print(f"  {name:<14}{text}")
+    for column in found["columns"][:_SHOWN_COLUMNS]:
+        kind = f"{column['categories']:,} categories" if column["categories"] else "numbers"
+        kind += " from {min:.6g} to {max:.6g}".format(**column) if "min" in column else ""
+        kind += f", {column['missing']:.1%} missing" if column["missing"] else ""
+        print(f"  column {column['name']!r}: {kind}")
+    if (more := len(found["columns"]) - _SHOWN_COLUMNS) > 0:
+        print(f"  and {more:,} more columns, which --json lists")
     for warning in found["warnings"]:
         print(f"Warning: {warning}")

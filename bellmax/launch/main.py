@@ -67,6 +67,8 @@ def _dispatch(arguments: Sequence[str]) -> None:
         print(f"bellmax {__version__}")
     elif name.startswith("-"):
         raise UserError(f"Give a command before the flags, as in: bellmax train {name}")
+    elif name in ("import", "inspect"):
+        raise UserError(f"There is no command {name!r}. Did you mean data {name}?")
     elif name not in _COMMANDS:
         raise UserError(f"There is no command {name!r}. {suggest(name, _COMMANDS)}")
     else:

@@ -13,6 +13,7 @@ _USAGE = """
 
     Estimates from logs alone whether a run's policy is better than the one that made them.
 """
+_FEW_EPISODES = 30
 _DATA = option("data", None, "The logs; none takes the episodes that the run held out.")
 
 
@@ -37,6 +38,8 @@ def main(arguments: Sequence[str]) -> None:
             "none: no episode follows the policy" if found[value] is None else f"{found[value]:.4g}"
         )
         span = "95% interval {:.4g} to {:.4g}".format(*found[interval]) if interval else ""
+        if not interval and 0 < found["effective_sample_size"] < _FEW_EPISODES:
+            span = "unreliable: few episodes follow the policy"
         print(f"  {title:<26}{shown:<12}{span}".rstrip())
     print(
         f"\nReturns cover {found['horizon_steps']:,} step(s), with gamma {found['gamma']:g}. Of "
@@ -44,3 +47,5 @@ def main(arguments: Sequence[str]) -> None:
         f"{found['effective_sample_size']:,.1f}, with {found['propensities']} propensities."
     )
     print(found["caveat"])
+    for warning in found["warnings"]:
+        print(f"Warning: {warning}")

@@ -34,7 +34,7 @@ def inspect_data(data: str | os.PathLike[str]) -> dict[str, Any]:
         **_spread("return", returns),
         **_spread("length", lengths),
         "observation_shape": list(spec.obs_shape),
-        "columns": [column.name for column in spec.columns],
+        "columns": _columns(episodes),
         "actions": labels,
         "action_counts": counts.tolist(),
         "propensities": "propensity" in episodes.arrays,
@@ -98,6 +98,20 @@ def _count(episodes: Episodes) -> tuple[np.ndarray, int]:
     return counts, rewarded
 
 
+def _columns(episodes: Episodes) -> list[dict[str, Any]]:
+    """Of a table: each column's missing share, and its number of categories or its range."""
+    found = []
+    for index, column in enumerate(episodes.spec.columns):
+        values, labels = episodes.arrays["obs"][:, index], column.labels
+        missing = values == labels.index(None) if None in labels else np.isnan(values)
+        found.append(
+            {"name": column.name, "missing": float(missing.mean()), "categories": len(labels)}
+        )
+        if not labels and not missing.all():
+            found[-1] |= {"min": float(np.nanmin(values)), "max": float(np.nanmax(values))}
+    return found
+
+
 def _spread(name: str, values: np.ndarray) -> dict[str, float]:
     return {
         f"{kind}_{name}": getattr(values, kind)().item() for kind in ("mean", "std", "min", "max")
@@ -105,6 +119,7 @@ def _spread(name: str, values: np.ndarray) -> dict[str, float]:
 
 
 def _warnings(found: dict[str, Any], episodes: Episodes, rewarded: int) -> Iterator[str]:
+    yield from found["origin"].get("warnings", [])
     count, counts = found["episodes"], np.array(found["action_counts"])
     if count < _FEW_EPISODES:
         yield f"With {count} episode(s), few can be held out, and `ope` cannot tell much."
@@ -124,14 +139,16 @@ def _warnings(found: dict[str, Any], episodes: Episodes, rewarded: int) -> Itera
     elif (episodes.arrays["propensity"][rows] > 0.999).all():
         yield "The logging policy never explored, so other actions cannot be judged."
     traits: dict[str, list[str]] = {}
-    for index, column in enumerate(episodes.spec.columns):
-        values = episodes.arrays["obs"][rows, index]
+    for column in found["columns"]:
         for trait, holds in (
-            ("are missing in over a fifth of the steps", np.isnan(values).mean() > 0.2),
-            ("look like ids", len(column.labels) > max(20, found["transitions"] / 5)),
-            ("hardly ever change", (values == values[0]).all()),
+            ("are missing in over a fifth of the steps", column["missing"] > 0.2),
+            ("look like ids", column["categories"] > max(20, found["transitions"] / 5)),
+            (
+                "never change",
+                column["categories"] == 1 or column.get("min", 0) == column.get("max"),
+            ),
         ):
             if holds:
-                traits.setdefault(trait, []).append(column.name)
+                traits.setdefault(trait, []).append(column["name"])
     for trait, names in traits.items():
         yield f"{len(names)} column(s) {trait}: {some(names)}."

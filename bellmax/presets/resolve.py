@@ -1,5 +1,6 @@
 """From what a user gave to a whole Config: class defaults, then the preset, then their settings."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,10 @@ _SCHEDULE = "agent.explore.schedule"
 
 def configure(given: Mapping[str, Any]) -> Config:
     """The Config for settings by dotted name. `preset` and `epsilon` may be among them."""
+    if not isinstance(data := given.get("data"), str | os.PathLike | None):
+        raise UserError(
+            f"data= takes a data set, not a {type(data).__name__}. Make one with import_data."
+        )
     base = base_config(given)
     changes = {name: value for name, value in given.items() if name not in ("preset", "agent")}
     if "epsilon" in changes:

@@ -94,6 +94,8 @@ class RunFolder:
         return record
 
     def refuse_foreign_files(self) -> None:
+        if any((self.path / name).exists() for name in ("dataset.json", "policy.json")):
+            raise UserError(f"{self.path} holds a data set or a policy. Use another --out.")
         for name in _OWN_NAMES:
             if (self.path / name).exists():
                 raise UserError(

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 BLUE, RED = "#7aa6c2", "#c4452d"
 _RETURNS = (("return", "training, with exploration"), ("eval/return", "evaluation"))
+_VALUES = (("q", "logged actions"),)
 _LOSSES = (("loss", "training episodes"), ("holdout/loss", "held-out episodes"))
 _STYLES: tuple[dict[str, Any], ...] = (
     {"color": BLUE},
@@ -38,16 +39,18 @@ def tidy(axes: Any) -> None:
 
 
 def draw(records: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> "Figure":
-    """Returns against steps. A run on data shows its losses, and any returns below them."""
+    """Returns against steps. A run on data shows values and losses, and any returns below."""
     from matplotlib.ticker import EngFormatter
 
     panels = {"loss": _LOSSES} if settings.get("data") else {}
+    if panels and any("q" in record for record in records):
+        panels = {"mean value, scaled": _VALUES, "loss, which grows with it": _LOSSES}
     if not panels or any("eval/return" in record for record in records):
         panels["mean return"] = _RETURNS
     figure = new_figure(7, 2 + 2 * len(panels))
     column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
     for axes, (quantity, lines) in zip(column, panels.items(), strict=True):
-        for (name, label), style in zip(lines, _STYLES, strict=True):
+        for (name, label), style in zip(lines, _STYLES, strict=False):
             if points := [(record["steps"], record[name]) for record in records if name in record]:
                 marker = "." if len(points) == 1 else ""
                 axes.plot(*zip(*points, strict=True), label=label, **{"marker": marker, **style})

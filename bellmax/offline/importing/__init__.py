@@ -27,7 +27,7 @@ def import_data(source: Any, *, out: str | os.PathLike[str], **columns: Any) -> 
       out: a new folder.
       **columns: for a table, the flags of `bellmax data import`: `obs`, `action`, `reward`,
         `episode`, `step`, `terminated`, `truncated`, `propensity`, `categorical`, `next_obs`,
-        `decimal` and `encoding`.
+        `missing_reward`, `decimal` and `encoding`.
     """
     options = override(TableOptions(), columns)
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
@@ -45,7 +45,7 @@ def import_data(source: Any, *, out: str | os.PathLike[str], **columns: Any) -> 
                     sources.open_table(path or source, options, Path(scratch)), options, folder
                 )
     dataset = Dataset(out)
-    for note in dataset.origin.get("notes", []):
+    for note in dataset.origin["notes"] + dataset.origin["warnings"]:
         _log.warning(note)
     return dataset
 

@@ -153,6 +153,8 @@ class Cells:
         if not marks:
             if 2 * self.matches(f"{_WITH_UNIT}|{'|'.join(_NUMBERS.values())}").sum() <= known.sum():
                 return None
+            unit = self.matches(_WITH_UNIT) & self.matches("[%$€£¥]")
+            self.refuse(unit, "is not a number: it has a unit. Remove the units from the column.")
             usual = max(self.fits.values(), key=np.sum)
             self.refuse(known & ~usual, f"is not a number like the column's others. {cure}")
         mark = marks[0] if len(marks) == 1 else self.decimal

@@ -25,6 +25,9 @@ class TableOptions(Settings):
     propensity: str | None = setting(None, "The chance that the logged action had.")
     categorical: str | list | None = setting(None, "Columns whose numbers are labels.")
     next_obs: str | list | None = setting(None, "The next observation's columns, as in --obs.")
+    missing_reward: Literal["zero", "drop"] | None = setting(
+        None, "What an empty reward means; none drops a few such rows, and refuses many."
+    )
     decimal: Literal["point", "comma"] | None = setting(None, "The decimal mark; none finds it.")
     encoding: str | None = setting(None, "A text file's encoding; none finds it.")
 
@@ -56,10 +59,10 @@ def find_roles(header: Sequence[str], options: TableOptions) -> Roles:
     next_obs = _match("next_obs", options.next_obs, header, names, taken)
     obs = _match("obs", options.obs, header, names, taken | set(next_obs))
     categorical = _match("categorical", options.categorical, header, names, set())
-    for flag in ("action", "reward"):
-        if single[flag] in obs:
+    for flag in ("action", "reward", "terminated"):
+        if single.get(flag) in obs:
             raise UserError(
-                f"--obs holds the {flag}, which a policy cannot know yet. Leave it out."
+                f"--obs holds the {flag} column, which a policy cannot know yet. Leave it out."
             )
     if stray := [i for i in categorical if i not in {*obs, *next_obs, single["action"]}]:
         raise UserError(f"--categorical names {header[stray[0]]!r}. Add that column to --obs.")

@@ -11,17 +11,19 @@ from bellmax.datasets import Writer, layout
 from bellmax.errors import UserError
 from bellmax.spec import Spec
 
+_FEW_DROPPED = 0.02
 _BLOCK_BYTES = 1 << 25
 
 
 @dataclasses.dataclass
 class Report:
-    """What an import did with its rows."""
+    """What an import did with its rows. `warnings` are repeated by `inspect` and `ope`."""
 
     source: str
     rows_read: int = 0
     dropped: dict[str, int] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
 
     def drop(self, reason: str, count: Any) -> None:
         if count:
@@ -83,6 +85,12 @@ def write(rows: Rows, spec: Spec, report: Report, folder: Path) -> None:
     report.drop("an unfinished episode's only row", (idle & ~state_only).sum())
     if not len(starts):
         raise UserError(f"No row can be used ({report.reasons()}). Check the columns' flags.")
+    # A last row without an action only shows the final state.
+    if (share := (~whole & ~(no_action & ends & _before(is_step))).mean()) > _FEW_DROPPED:
+        report.warnings.append(
+            f"{share:.0%} of the rows lack an action or a reward and were dropped, which biases "
+            "every result unless it is by chance. If an empty cell means something, write that in."
+        )
     report.note(
         state_only.sum(),
         "{} episode(s) are unfinished. Their last rows serve only as states to bootstrap from.",

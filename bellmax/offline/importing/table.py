@@ -19,6 +19,7 @@ from bellmax.offline.importing.options import TableOptions
 from bellmax.offline.importing.sources import Table
 from bellmax.spec import Field, Spec
 
+_VOID_WORDS = ("null", "nan", "n/a", "#n/a", "\\n")
 MOST_ACTIONS = 10_000
 MOST_CATEGORIES = 20_000  # Over all columns.
 
@@ -54,7 +55,7 @@ class _Importer:
         read = len(table.row_numbers) + sum(table.skipped.values())
         self._report = rows.Report("table", read, dict(table.skipped))
         self._kept = np.ones(len(table.row_numbers), bool)
-        self._decimal = None
+        self._decimal, self._missing_reward = None, options.missing_reward
         numeric = [self._single[flag] for flag in ("reward", "propensity") if flag in self._single]
         self._decimal = options.decimal or find_decimal_mark(
             self._cells(place) for place in (*numeric, *table.roles.obs)
@@ -65,7 +66,7 @@ class _Importer:
         order, first, repeats = self._order()
         obs, next_obs, columns = self._observations(order)
         action, actions = read_actions(self._role("action"))
-        reward = self._role("reward").numbers().astype(np.float32)
+        reward = self._rewards(action >= 0)
         values = {"obs": obs, "action": action[order], "reward": reward[order]}
         if "propensity" in self._single:
             values["propensity"] = read_propensities(self._role("propensity"))[order].astype("f4")
@@ -78,13 +79,7 @@ class _Importer:
             found = self._without_repeats(found, repeats, order)
         self._settle_ends(found, order)
         spec = Spec(fields=_fields(columns), columns=tuple(columns), **actions)
-        named = {self._table.header[self._single["action"]].strip(): spec.action_labels}
-        for name, labels in (named | {column.name: column.labels for column in columns}).items():
-            if twins := _twins(labels):
-                self._report.notes.append(
-                    f"In column {name!r}, these count as different labels: {some(twins, 3)}. "
-                    "If they mean the same, spell them alike."
-                )
+        self._doubt_labels(self._table.header[self._single["action"]].strip(), spec.action_labels)
         rows.write(found, spec, self._report, folder)
 
     def _cells(self, place: int) -> Cells:
@@ -145,9 +140,43 @@ class _Importer:
             values, column = _feature(cells, room, categorical=place in roles.categorical)
             arrays[..., index] = values.reshape(-1, count)[:, order]
             columns.append(column)
+            self._doubt_labels(cells.name, column.labels)
+            if not column.labels and (far := _outliers(values)).any():
+                self._report.warnings.append(
+                    f"Column {cells.name!r} has {far.sum():,} value(s) far from the rest, such as "
+                    f"{values[far.argmax()]:g} in row {cells.rows[far.argmax()]}. They can drown "
+                    "the column: if they stand for 'unknown', empty those cells."
+                )
         if named := [f"{c.name} ({len(c.labels):,})" for c in columns if c.labels]:
             self._report.notes.append(f"Read as categories: {some(named)}.")
         return arrays[0], arrays[1] if roles.next_obs else None, columns
+
+    def _rewards(self, acted: np.ndarray) -> np.ndarray:
+        cells = self._role("reward")
+        reward = cells.numbers().astype(np.float32)
+        absent = np.isnan(reward) & acted
+        if self._missing_reward == "zero":
+            reward[absent] = 0
+        elif not self._missing_reward and absent.sum() > max(50, acted.sum() / 5):
+            cells.refuse(
+                absent,
+                f"is one of {absent.sum():,} empty rewards, which may mean zero or unknown. "
+                "Add --missing_reward=zero or drop.",
+            )
+        return reward
+
+    def _doubt_labels(self, name: str, labels: tuple[Any, ...]) -> None:
+        if twins := _twins(labels):
+            self._report.warnings.append(
+                f"In column {name!r}, these count as different labels: {some(twins, 3)}. "
+                "If they mean the same, spell them alike."
+            )
+        if voids := [
+            repr(label) for label in labels if str(label).lower() in _VOID_WORDS and label
+        ]:
+            self._report.notes.append(
+                f"In column {name!r}, {voids[0]} is a label. If it means no value, empty its cells."
+            )
 
     def _without_repeats(
         self, found: rows.Rows, repeats: np.ndarray, order: np.ndarray
@@ -207,6 +236,14 @@ def _feature(cells: Cells, room: int, *, categorical: bool) -> tuple[np.ndarray,
         return codes, Column(name=name, labels=tuple(labels))
     filler = None if np.isnan(values).any() else float(f"{values.mean():.6g}")
     return values, Column(name=name, filler=filler)
+
+
+def _outliers(values: np.ndarray) -> np.ndarray:
+    """The values that lie a hundred times further out than the middle 96% spans."""
+    sample = values[:: len(values) // 100_000 + 1]
+    known = sample[~np.isnan(sample)]
+    low, high = np.percentile(known, [2, 98]) if len(known) else (0, 0)
+    return (high > low) & (np.abs(values - (low + high) / 2) > 100 * (high - low))
 
 
 def _twins(labels: tuple[Any, ...]) -> list[str]:

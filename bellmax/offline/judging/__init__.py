@@ -80,6 +80,7 @@ def ope(
         "gamma": question.gamma,
         "horizon_steps": question.horizon,
         "episodes": len(held_out),
+        "warnings": dataset.origin.get("warnings", []),
         "caveat": CAVEAT,
     }
 
