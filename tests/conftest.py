@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -6,11 +7,13 @@ import jax.experimental.compilation_cache.compilation_cache
 import pytest
 
 from bellmax.launch import main
+from bellmax.training import device
 
 # Most of the tests' time is compilation, which these halve. Later versions lack the second.
 QUICK = ["--xla_backend_optimization_level=0"]
 QUICK += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
+gc.set_threshold(100_000)  # Tracing makes many objects, and few of them are garbage.
 jax.config.update("jax_cpu_enable_async_dispatch", False)
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50)
 hypothesis.settings.load_profile("quick")
@@ -41,3 +44,9 @@ def cli(capsys):
         return main.run(arguments), *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """For a test that computes for longer than it compiles."""
+    monkeypatch.setitem(device._CPU_OPTIONS, "xla_backend_optimization_level", 3)

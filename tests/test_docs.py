@@ -20,6 +20,7 @@ def test_the_library_pages_examples_run(capsys):
     assert "[0 1 1 2 2 2 2 2 2 2]" in capsys.readouterr().out
 
 
+@pytest.mark.usefixtures("optimised")
 def test_the_offline_example_finds_the_better_policy(capsys):
     names = run_examples("offline.md")
     result = names["result"]

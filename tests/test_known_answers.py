@@ -94,6 +94,7 @@ def test_two_coins(kappa, expected):
     ids=["qrdqn", "iqn"],
 )
 @pytest.mark.parametrize(("risk_in_target", "root"), [(True, 0.45), (False, 1.8)])
+@pytest.mark.usefixtures("optimised")
 def test_safe_or_gamble(kind, head, risk_in_target, root):
     options = {"head": head, "risk": agents.CVaR(level=0.25), "risk_in_target": risk_in_target}
     if kind is agents.IQN:  # Its levels are random, which adds noise.

@@ -169,6 +169,7 @@ def without_bellmax(folder, code):
     return json.loads(done.stdout), done.stderr
 
 
+@pytest.mark.usefixtures("optimised")
 def test_from_a_csv_file_to_a_verdict_and_an_exported_policy(cli):
     """Calls work in Namibia, mail works if the age is unknown, and otherwise holding does."""
     rng, size = np.random.default_rng(0), 3000

@@ -92,6 +92,7 @@ def contexts(chance_of_one, rng, size=4000):
     return bellmax.import_data(table, obs="x", action="a", reward="r", out="data")
 
 
+@pytest.mark.usefixtures("optimised")
 def test_continuous_states_with_estimated_propensities(judge):
     found = judge(contexts(lambda x: 0.5 - 0.4 * x, np.random.default_rng(0)), [[0, 1]], 1)
     assert (found["verdict"], found["model"]) == ("better", "networks")
@@ -99,6 +100,7 @@ def test_continuous_states_with_estimated_propensities(judge):
         assert found[name] == pytest.approx(0.25, abs=0.03)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_a_region_where_the_action_was_never_taken(judge):
     found = judge(contexts(lambda x: 0.5 * (x < 0.3), np.random.default_rng(0)), [[0, 1]], 1)
     assert (found["verdict"], found["unsupported"]) == ("cannot tell", pytest.approx(0.35, abs=0.1))
