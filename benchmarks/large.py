@@ -64,9 +64,10 @@ def importing(folder):
 @contextlib.contextmanager
 def memory_limit():
     """A function that puts the calling process under LIMIT_BYTES, cached files included."""
-    root = Path("/sys/fs/cgroup")
-    old = (root / "memory").is_dir()
-    group = (root / "memory" if old else root) / f"bellmax-{os.getpid()}"
+    own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
+    old = "memory" in own
+    parent = Path("/sys/fs/cgroup" + (f"/memory{own['memory']}" if old else own[""]))
+    group = parent / f"bellmax-{os.getpid()}"  # Inside our own, whose limits still hold.
     group.mkdir()
     try:
         (group / ("memory.limit_in_bytes" if old else "memory.max")).write_text(str(LIMIT_BYTES))

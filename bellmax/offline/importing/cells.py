@@ -39,7 +39,7 @@ def find_decimal_mark(columns: Iterable["Cells"]) -> str | None:
     marks = set()
     for column in columns:
         if column.is_text:
-            start = column.take(np.arange(min(len(column.rows), 20_000)))
+            start = column.first(20_000)
             fitting = [mark for mark, fits in start.fits.items() if (fits | start.missing).all()]
             marks |= set(fitting) if len(fitting) == 1 else set()
     return marks.pop() if len(marks) == 1 else None
@@ -74,8 +74,8 @@ class Cells:
     def is_time(self) -> bool:
         return pa.types.is_timestamp(self.raw.type) or pa.types.is_date(self.raw.type)
 
-    def take(self, places: np.ndarray) -> "Cells":
-        return dataclasses.replace(self, raw=self.raw.take(places), rows=self.rows[places])
+    def first(self, count: int) -> "Cells":
+        return dataclasses.replace(self, raw=self.raw[:count], rows=self.rows[:count])
 
     def where(self, kept: np.ndarray) -> "Cells":
         if kept.all():

@@ -122,9 +122,8 @@ def _copy(path: Path, encoding: str, options: TableOptions, scratch: Path) -> Ta
     require_room(count, roles)
 
     def read_column(place: int) -> pa.ChunkedArray:
-        only = pa.ipc.IpcReadOptions(included_fields=[roles.used.index(place)])
-        with pa.OSFile(str(copy)) as file:
-            return pa.ipc.open_file(file, options=only).read_all().column(0)
+        with pa.memory_map(str(copy)) as file:  # Only this column's pages are read.
+            return pa.ipc.open_file(file).read_all().column(names[place])
 
     numbers = np.delete(np.arange(1, count + len(odd.rows) + 1), np.array(odd.rows, int) - 1)
     return Table(header.cells, roles, read_column, numbers + header.row, odd.reasons)

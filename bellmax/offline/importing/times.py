@@ -30,7 +30,7 @@ def readings(cells: Cells) -> list[np.ndarray]:
     for kind in (pa.timestamp("ns"), pa.timestamp("ns", "UTC")) if cells.is_text else ():
         with contextlib.suppress(pa.ArrowInvalid):
             return [np.array(source.cast(kind).cast(pa.int64()))]
-    if not cells.is_text or not cells.take(np.arange(1)).matches(r":|\d[-./]\d+[-./]\d")[0]:
+    if not cells.is_text or not cells.first(1).matches(r":|\d[-./]\d+[-./]\d")[0]:
         return [cells.numbers(_CURE)]
     return _written_times(cells)
 
