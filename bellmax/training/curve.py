@@ -42,9 +42,11 @@ def draw(records: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> "
     """Returns against steps. A run on data shows values and losses, and any returns below."""
     from matplotlib.ticker import EngFormatter
 
-    panels = {"loss": _LOSSES} if settings.get("data") else {}
-    if panels and any("q" in record for record in records):
-        panels = {"mean value, scaled": _VALUES, "loss, which grows with it": _LOSSES}
+    panels: dict[str, Sequence[tuple[str, str]]] = {}
+    if settings.get("data"):
+        panels = {"loss": _LOSSES}
+        if any("q" in record for record in records):
+            panels = {"mean value, scaled": _VALUES, "loss, which grows with it": _LOSSES}
     if not panels or any("eval/return" in record for record in records):
         panels["mean return"] = _RETURNS
     figure = new_figure(7, 2 + 2 * len(panels))
