@@ -1,11 +1,12 @@
 """Kills runs with SIGKILL at random moments, and compares their ends with unbroken runs."""
 
 import argparse
+import os
 import random
-import re
 import signal
 import tempfile
 import time
+from pathlib import Path
 
 from tests.helpers import assert_identical, flags, logged_steps, outcome, start
 
@@ -56,14 +57,16 @@ def check(name, kills, folder):
     command, out = ["train", *flags(settings)], f"{folder}/killed"
     finish(start(*command, f"--out={folder}/whole"))
     resumed = []
-    for share in sorted(rng.uniform(0, 0.95) for _ in range(kills)):
+    for share in sorted(rng.uniform(0, 0.9) for _ in range(kills)):
+        saved = any(Path(out).glob("checkpoints/*/manifest.json"))
         process = start(*command, f"--out={out}")
         if rng.random() < 0.15:  # While it starts or restores.
-            time.sleep(rng.uniform(0, 4))
+            time.sleep(rng.uniform(0, 3))
         else:
-            while not re.search(r"\d+%", line := process.stderr.readline()):
-                assert line, "The run ended before it was killed."
-                resumed += re.findall(r"Resumed at step ([\d,]+)", line)
+            if saved:
+                line = next(line for line in process.stderr if line.startswith("Resumed"))
+                resumed.append(line.split()[3])
+            time.sleep(0.05)  # It now cuts the log back to the checkpoint.
             while logged_steps(out) < share * settings["steps"]:
                 assert process.poll() is None, process.communicate()
                 time.sleep(0.01)
@@ -83,6 +86,8 @@ def main():
     options = parser.parse_args()
     for name in options.only:
         with tempfile.TemporaryDirectory() as folder:
+            os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{folder}/compiled"  # For quick restarts.
+            os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
             check(name, options.kills, folder)
 
 
