@@ -16,6 +16,7 @@ from bellmax.training import Config, driver, evaluation
 from bellmax.training import device as devices
 from bellmax.training.policy import Policy
 from bellmax.training.progress import Progress
+from bellmax.training.video import Film
 
 __all__ = ["Policy", "Run", "configure", "evaluate", "load", "train"]
 
@@ -97,6 +98,8 @@ def evaluate(
     episodes: int = 10,
     epsilon: float | None = None,
     seed: int = 0,
+    video: str | os.PathLike[str] | None = None,
+    distributions: bool = False,
     settings: Mapping[str, Any] | None = None,
     device: str | None = None,
 ) -> dict[str, Any]:
@@ -107,12 +110,15 @@ def evaluate(
       episodes: how many to play.
       epsilon: the chance of a random action; by default the run's `eval_epsilon`.
       seed: the seed of the episodes.
+      video: a `.gif` or `.mp4` file for the first episode.
+      distributions: whether the video shows each action's return distribution.
       settings: changes to the risk or the environment, by dotted name.
       device: as in `train`.
     """
     trained, changes = Trained.open(run), dict(settings or {})
     check_changes(changes)
-    options = override(EvalOptions(), {"episodes": episodes, "epsilon": epsilon, "seed": seed})
+    given = {"episodes": episodes, "epsilon": epsilon, "seed": seed}
+    options = override(EvalOptions(), given | {"video": video, "distributions": distributions})
     changes["eval_episodes"] = options.episodes
     if options.epsilon is not None:
         changes["eval_epsilon"] = options.epsilon
@@ -125,8 +131,14 @@ def evaluate(
             "Evaluate it on an environment with the same spaces."
         )
     with devices.using(device):
-        result = evaluation.evaluate(trained.policy(config), task, config, seed=options.seed)
+        policy, film = trained.policy(config), None
+        if options.video is not None:
+            film = Film(options.video, policy, distributions=options.distributions)
+        result = evaluation.evaluate(policy, task, config, seed=options.seed, film=film)
     assert result
+    if film:
+        film.save()
+        result |= {"video": str(film.path), "video_return": film.score}
     return result | {
         "episodes": options.episodes,
         "epsilon": config.eval_epsilon,
@@ -144,3 +156,9 @@ class EvalOptions(Settings):
         None, "The chance of a random action; none takes the run's own.", at_least=0, at_most=1
     )
     seed: int = setting(0, "The seed of the episodes.", at_least=0)
+    video: str | None = setting(None, "A .gif or .mp4 file to record the first episode in.")
+    distributions: bool = setting(False, "The video shows each action's return distribution.")
+
+    def check(self) -> None:
+        if self.distributions and self.video is None:
+            raise UserError("--distributions are drawn in a video. Add --video=FILE.gif.")

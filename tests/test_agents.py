@@ -7,17 +7,19 @@ import numpy as np
 import optax
 import pytest
 import rlax
+import scipy.special
 from numpy.testing import assert_allclose
 
 import bellmax
 from bellmax import agents, keys, losses
 from bellmax.networks import MLP, unpack
 from bellmax.replay import Batch
+from bellmax.spec import Field, Spec
 from tests.helpers import assert_descends, assert_identical, vector_spec
 
 KEY = jax.random.key(0)
 SPEC = vector_spec(3, actions=4)
-NAMES = ["dqn", "qrdqn", "iqn", "mellowmax", "cql"]
+NAMES = ["dqn", "qrdqn", "iqn", "mellowmax", "cql", "rainbow", "miqn"]
 
 
 def random_batch(spec=SPEC, size=6, **changes):
@@ -88,6 +90,96 @@ def test_quantile_agents_agree_with_rlax(implicit):
     assert_descends(learner, state, b, loss)
 
 
+@pytest.mark.parametrize("double", [False, True])
+def test_c51_agrees_with_rlax(double):
+    head = agents.Categorical(num_atoms=7, low=-1, high=2)
+    learner, state = build(agents.C51, head=head, double=double, optimizer=optax.sgd(1.0))
+    b, atoms = random_batch(), np.linspace(-1, 2, 7, dtype=np.float32)
+
+    def loss(params):
+        slow = outputs(learner, state.target_params, b.next_obs)
+        chooser = outputs(learner, params, b.next_obs) if double else slow
+        return jax.vmap(rlax.categorical_double_q_learning, (None, 0, 0, 0, 0, None, 0, 0))(
+            *(atoms, outputs(learner, params, b.obs), b.action, b.reward, b.discount),
+            *(atoms, slow, jax.nn.softmax(chooser) @ atoms),
+        ).mean()
+
+    assert_descends(learner, state, b, loss)
+
+
+@pytest.mark.parametrize("backup", ["greedy", "mellowmax", "munchausen"])
+@pytest.mark.parametrize(
+    "head",
+    [
+        agents.Scalar(),
+        agents.Categorical(num_atoms=41, low=-20, high=20),
+        agents.Quantile(num_quantiles=5),
+        FixedLevels(target_samples=4, score_samples=4),
+    ],
+    ids=lambda head: type(head).__name__,
+)
+def test_the_mean_of_each_target_is_the_papers_scalar_target(head, backup):
+    learner, state = build(agents.ValueAgent, head=head, backup=backup)
+    b = random_batch()
+    b = b._replace(discount=b.discount / 2)  # Nothing falls beyond the atoms.
+    slow = state.weights._replace(params=state.target_params)
+
+    def compute():
+        target = learner.target(state.weights, slow, b, KEY)
+        if isinstance(head, agents.Categorical):
+            mean = head.probabilities(target) @ head.support
+        else:
+            mean = target.outcomes().mean(axis=1)
+        return mean, learner.q_values(slow, b.obs), learner.q_values(slow, b.next_obs)
+
+    found, q, next_q = map(np.float64, jax.jit(compute)())
+    reward, value = b.reward, next_q.max(axis=1)
+    if backup == "mellowmax":
+        value = np.log(np.exp(10 * next_q).mean(axis=1)) / 10
+    if backup == "munchausen":
+        log_pi, next_log_pi = (scipy.special.log_softmax(x / 0.03, axis=1) for x in (q, next_q))
+        reward = reward + 0.9 * np.clip(0.03 * log_pi[np.arange(6), b.action], -1, 0)
+        value = (np.exp(next_log_pi) * (next_q - 0.03 * next_log_pi)).sum(axis=1)
+    assert_allclose(found, reward + b.discount * value, atol=2e-5)
+
+
+def test_noise_explores_in_training_and_rests_in_a_finished_policy():
+    learner, state = build(agents.Rainbow, noise=2.0)
+    obs = np.ones((200, 3), np.float32)
+    assert len(set(jax.jit(learner.act)(state.weights, obs, KEY).tolist())) == 4
+    assert np.ptp(jax.jit(learner.scores)(state.weights, obs), axis=0).max() < 1e-5
+    after = jax.jit(learner.update)(state, random_batch(), KEY, 1).state
+    assert np.ptp(after.weights.params["actions"]["spread"]["kernel"]) > 0
+
+
+def test_a_random_shift_is_one_of_the_padded_images_crops():
+    image = np.arange(30, dtype=np.float32).reshape(5, 6, 1) + 1
+    padded = np.pad(image, [(1, 1), (1, 1), (0, 0)], "edge")
+    crops = {padded[i : i + 5, j : j + 6].tobytes() for i in range(3) for j in range(3)}
+    images = np.tile(image, (300, 1, 1, 1))
+    shifted = jax.jit(agents.RandomShift(pixels=1, intensity=0).apply)(images, KEY)
+    assert {np.asarray(one).tobytes() for one in shifted} == crops
+    factors = jax.jit(agents.RandomShift(pixels=0).apply)(images, KEY) / images
+    assert np.ptp(factors, axis=(1, 2, 3)).max() < 1e-6
+    assert np.abs(factors - 1).max() == pytest.approx(0.1, abs=1e-5)
+
+
+def test_augmentation_changes_updates_and_not_acting():
+    class Blank(agents.Augmentation):
+        def apply(self, images, key):
+            return 0 * images
+
+    spec = Spec(fields=(Field(kind="image", shape=(5, 5)),), action_sizes=(4,))
+    (plain, state), (changed, _) = (build(agents.DQN, spec, augment=a) for a in (None, Blank()))
+    b = random_batch(spec)
+    blank = b._replace(obs=0 * b.obs, next_obs=0 * b.obs)
+    expected = jax.jit(plain.update)(state, blank, KEY, 1).errors
+    assert_allclose(jax.jit(changed.update)(state, b, KEY, 1).errors, expected)
+    assert_identical(*(jax.jit(x.act)(state.weights, b.obs, KEY) for x in (plain, changed)))
+    with pytest.raises(bellmax.UserError, match="hold none"):
+        build(agents.DQN, augment="shift")
+
+
 def test_mellowmax_has_no_target_network_and_no_gradient_through_its_target():
     learner, state = build(agents.DeepMellow, optimizer=optax.sgd(1.0))
     b = random_batch()
@@ -126,6 +218,7 @@ def test_the_target_network_starts_as_a_copy():
 
 def test_every_combination_works_or_is_refused_with_a_reason():
     heads = [agents.Scalar(), agents.Quantile(num_quantiles=2), agents.Implicit(target_samples=1)]
+    heads += [agents.Categorical(num_atoms=3)]
     b = random_batch(mask=np.ones((6, 4), bool), next_mask=np.ones((6, 4), bool))
     for number, (head, backup, risk, in_target, target, double) in enumerate(
         itertools.product(heads, agents.Backup.choices, ["neutral", "wang"], *[(True, False)] * 3)

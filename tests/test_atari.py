@@ -2,10 +2,12 @@ import ale_py
 import gymnasium
 import numpy as np
 import pytest
+from PIL import Image
 
 import bellmax
 from bellmax import envs
 from bellmax.envs import atari
+from bellmax.envs.atari_scores import GAMES
 from bellmax.replay import PrioritizedReplay, Replay
 from bellmax.training.tally import Tally
 from tests.helpers import assert_identical
@@ -13,16 +15,41 @@ from tests.helpers import assert_identical
 gymnasium.register_envs(ale_py)
 
 
-@pytest.mark.parametrize("agent", ["dqn", "qrdqn", "iqn", "mellowmax", "cql"])
-def test_each_agent_learns_from_pongs_pixels(agent):
+@pytest.mark.parametrize(
+    "preset",
+    [
+        *("qrdqn/atari", "mellowmax/atari", "cql/atari", "miqn/atari"),
+        *("dqn/atari-paper", "dqn/atari-100k", "rainbow/atari-100k"),
+    ],
+)
+def test_agents_learn_from_pongs_pixels(preset):
     small = {"steps": 48, "warmup_steps": 40, "batch_size": 2, "log_steps": 48}
-    config = bellmax.configure(agent=agent, env="ALE/Pong-v5", **small)
-    assert config.protocol == envs.Sticky()
+    config = bellmax.configure(preset=preset, env="ALE/Pong-v5", steps_per_update=4, **small)
+    assert config.protocol == (envs.NoopStarts() if "-" in preset else envs.Sticky())
     with bellmax.training.HostLoop(config) as loop:
         before = np.array(loop.state.weights.params["Conv_0"]["kernel"])
         ((state, metrics),) = loop
     assert metrics["updates"] == 2 and metrics["loss"] > 0
     assert (state.weights.params["Conv_0"]["kernel"] != before).any()
+
+
+def test_the_57_games_have_ids_and_reference_scores():
+    assert len(GAMES) == 57
+    assert all(gymnasium.spec(name).kwargs["game"] == game for name, game in GAMES.items())
+    normalized = [envs.human_normalized("ALE/Pong-v5", score) for score in (-20.7, 14.6)]
+    assert normalized == pytest.approx([0, 1])
+    assert envs.human_normalized("ALE/Adventure-v5", 1) is None
+
+
+def test_the_picture_shows_the_game_that_the_agent_plays():
+    rng, grey = np.random.default_rng(0), [0.299, 0.587, 0.114]
+    with envs.Task("ALE/Breakout-v5").open(num_envs=2, seed=3, render=True) as games:
+        for _ in range(300):
+            games.step(rng.integers(4, size=2))
+        seen = Image.fromarray(games.picture() @ grey).resize((84, 84), Image.Resampling.BOX)
+        own, other = (np.abs(np.asarray(seen) - obs[-1])[-12:].max() for obs in games.obs)
+        assert own < 40 < other  # The rows of the paddle.
+        assert [games.action_name(i) for i in range(4)] == ["NOOP", "FIRE", "RIGHT", "LEFT"]
 
 
 def test_a_step_takes_about_one_frame():

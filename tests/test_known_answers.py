@@ -21,6 +21,8 @@ COMMON = {
     "optimizer": agents.Adam(learning_rate=0.02, decay_steps="90%", decay_to=0.005),
 }
 FAST_TARGET = agents.Hard(period_steps=20)
+ATOMS = agents.Categorical(num_atoms=21, low=-0.5, high=1.5)
+MUNCHAUSEN = agents.Munchausen(temperature=1, scale=0.5, floor=-10)
 SQUARED = agents.Scalar(kappa=None)
 
 
@@ -57,6 +59,8 @@ def values(policy, states):
         {"target": agents.Polyak(rate=0.1)},
         {"kind": agents.QRDQN, "head": agents.Quantile(num_quantiles=4)},
         {"kind": agents.IQN, "head": agents.Implicit(score_samples=4, cosines=8), "dueling": True},
+        {"kind": agents.C51, "head": ATOMS},
+        {"kind": agents.Rainbow, "head": ATOMS, "n_step": 1},
     ],
     ids=lambda parts: "-".join(parts),
 )
@@ -68,6 +72,11 @@ def test_chain(parts):
 @pytest.mark.parametrize("n", [1, 3, 7])
 def test_time_limit(n):
     assert_allclose(values(learn(tasks.time_limit, n_step=n), 2)[:, 0], [9, 10], atol=0.02)
+
+
+def test_rainbow_bootstraps_at_a_time_limit():
+    policy = learn(tasks.time_limit, agents.Rainbow, head=agents.Categorical(low=0, high=12))
+    assert_allclose(values(policy, 2)[:, 0], [9, 10], atol=0.05)
 
 
 @pytest.mark.parametrize("n", [1, 3, 7])
@@ -85,13 +94,22 @@ def test_two_coins(kappa, expected):
     assert_allclose(policy.quantiles(0, [1 / 8, 3 / 8, 5 / 8, 7 / 8])[:, 0], expected, atol=0.05)
 
 
+@pytest.mark.parametrize("kind", [agents.C51, agents.Rainbow])
+def test_two_coins_on_atoms(kind):
+    head = agents.Categorical(num_atoms=7, low=-1, high=5)
+    policy = learn(tasks.two_coins, kind, head=head, gamma=0.5, steps=20_000)
+    assert policy.quantiles(0, [1 / 8, 3 / 8, 5 / 8, 7 / 8])[:, 0].tolist() == [0, 1, 2, 3]
+    assert policy.q_values(0)[0] == pytest.approx(1.5, abs=0.05)
+
+
 @pytest.mark.parametrize(
     ("kind", "head"),
     [
         (agents.QRDQN, agents.Quantile(num_quantiles=64, kappa=0.01)),
         (agents.IQN, agents.Implicit(kappa=0.01, cosines=16)),
+        (agents.C51, agents.Categorical(num_atoms=41)),
     ],
-    ids=["qrdqn", "iqn"],
+    ids=["qrdqn", "iqn", "c51"],
 )
 @pytest.mark.parametrize(("risk_in_target", "root"), [(True, 0.45), (False, 1.8)])
 @pytest.mark.usefixtures("optimised")
@@ -124,7 +142,15 @@ def test_safe_or_gamble(kind, head, risk_in_target, root):
             {"head": agents.Quantile(num_quantiles=4), "backup": agents.Mellowmax(omega=1)},
             (6.581, 5.581),
         ),
-        ({"backup": agents.Munchausen(temperature=1, scale=0.5, floor=-10)}, (10.508, 8.508)),
+        (
+            {"head": agents.Categorical(low=0, high=10), "backup": agents.Mellowmax(omega=1)},
+            (6.581, 5.581),
+        ),
+        ({"kind": agents.MDQN, "backup": MUNCHAUSEN}, (10.508, 8.508)),
+        (
+            {"kind": agents.MIQN, "head": agents.Implicit(cosines=4), "backup": MUNCHAUSEN},
+            (10.508, 8.508),
+        ),
     ],
 )
 def test_loop(parts, expected):

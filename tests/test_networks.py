@@ -5,23 +5,68 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from bellmax.networks import Auto, ValueNetwork
-from bellmax.networks.convolution import as_matmul
+from bellmax.networks import MLP, Auto, Impala, ValueNetwork
+from bellmax.networks.convolution import convolve
+from bellmax.networks.layers import NoisyDense
 from bellmax.networks.recurrent import GRU
 
 KEY = jax.random.key(0)
 
 
-@pytest.mark.parametrize(("size", "stride"), [(3, 1), (4, 2), (6, 3), (3, 2)])
-def test_the_matmul_form_is_a_convolution(size, stride):
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (4, 2), (6, 3), (3, 2), (5, 5)])
+def test_the_convolution_and_its_gradients_are_xlas(size, stride):
     rng = np.random.default_rng(0)
-    image, kernel = rng.normal(size=(2, 13, 17, 3)), rng.normal(size=(size, size, 3, 5))
-    layout = ("NHWC", "HWIO", "NHWC")
-    expected = jax.lax.conv_general_dilated(
-        image, kernel, (stride,) * 2, "VALID", None, None, layout
-    )
-    found = jax.jit(as_matmul, static_argnames="stride")(image, kernel, stride=stride)
-    assert_allclose(found, expected, atol=1e-4)
+    arrays = [rng.normal(size=shape) for shape in ((2, 13, 17, 3), (size, size, 3, 5), (5,))]
+
+    def plain(image, kernel, bias, stride):
+        options = {"dimension_numbers": ("NHWC", "HWIO", "NHWC")}
+        return jax.lax.conv_general_dilated(image, kernel, (stride,) * 2, "VALID", **options) + bias
+
+    def with_gradients(form):
+        value, pull = jax.vjp(lambda *arrays: form(*arrays, stride), *arrays)
+        return value, *pull(jnp.cos(jnp.arange(value.size)).reshape(value.shape))
+
+    found, expected = jax.jit(lambda: (with_gradients(convolve), with_gradients(plain)))()
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=2e-4), found, expected)
+
+
+def test_impala_is_the_published_network():
+    class Reference(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            for width in (2, 3):
+                x = nn.max_pool(nn.Conv(width, (3, 3))(x), (3, 3), (2, 2), "SAME")
+                for _ in range(2):
+                    inner = nn.Conv(width, (3, 3))(nn.relu(x))
+                    x = x + nn.Conv(width, (3, 3))(nn.relu(inner))
+            return nn.Dense(2, name="actions")(nn.relu(x).reshape(len(x), -1))
+
+    image, vector = np.random.default_rng(0).normal(size=(2, 9, 9, 4)), jnp.zeros((2, 0))
+    expected, params = jax.jit(Reference().init_with_output)(KEY, image)
+    network = ValueNetwork(Impala(channels=(2, 3), sizes=()), 2)
+    assert_allclose(jax.jit(network.apply)(params, [image], vector)[..., 0], expected, atol=1e-4)
+    full = jax.eval_shape(ValueNetwork(Impala(), 6).init, KEY, [jnp.zeros((2, 84, 84, 4))], vector)
+    assert full["params"]["Dense_0"]["kernel"].shape == (11 * 11 * 32, 512)
+
+
+def test_noisy_layers_have_the_mean_and_variance_of_factorised_noise():
+    layer, x = NoisyDense(3, 0.5), np.tile(np.float32([1, -2, 0, 2]), (20_000, 1))
+    params = layer.init(KEY, x[:1])
+    mean, noisy = layer.apply(params, x[:1]), layer.apply(params, x, rngs={"noise": KEY})
+    assert_allclose(mean, x[:1] @ params["params"]["mean"]["kernel"], atol=1e-6)
+    assert_allclose(noisy.mean(axis=0), mean[0], atol=0.02)
+    square = np.sqrt(2 / np.pi)  # The mean square of sign(e) sqrt(|e|).
+    assert_allclose(noisy.var(axis=0), 0.25**2 * square * (9 * square + 1), 0.06)
+
+
+@pytest.mark.parametrize("kind", [MLP, Auto])
+def test_bfloat16_keeps_parameters_and_outputs_in_float32(kind):
+    inputs = [np.random.default_rng(0).random((2, 6, 6, 2))], jnp.ones((2, 1))
+    exact, rough = (ValueNetwork(kind(sizes=[8], dtype=t), 2) for t in ("float32", "bfloat16"))
+    found, params = jax.jit(rough.init_with_output)(KEY, *inputs)
+    slopes = jax.jit(jax.grad(lambda params: rough.apply(params, *inputs).sum()))(params)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves((found, params, slopes))} == {"float32"}
+    assert 0 < np.abs(found - jax.jit(exact.apply)(params, *inputs)).max() < 0.01
 
 
 @pytest.mark.parametrize("shape", [(32, 35), (70, 81)])

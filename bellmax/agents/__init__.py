@@ -1,9 +1,10 @@
 """Agents: frozen settings that build pure `init`, `act` and `update` functions."""
 
 from bellmax.agents.actor_critic import RecurrentAC, RecurrentPPO
+from bellmax.agents.augmentation import Augmentation, RandomShift
 from bellmax.agents.backups import Backup, Greedy, Mellowmax, Munchausen
 from bellmax.agents.base import Agent, Learner, Update, Weights
-from bellmax.agents.catalog import CQL, DQN, IQN, QRDQN, DeepMellow
+from bellmax.agents.catalog import C51, CQL, DQN, IQN, MDQN, MIQN, QRDQN, DeepMellow, Rainbow
 from bellmax.agents.cloning import BC
 from bellmax.agents.entropy import ConstantEntropy, Entropy, ScheduledEntropy, TunedEntropy
 from bellmax.agents.exploration import (
@@ -18,7 +19,7 @@ from bellmax.agents.exploration import (
     Reciprocal,
     Schedule,
 )
-from bellmax.agents.heads import Head, Implicit, Quantile, Scalar, Target
+from bellmax.agents.heads import Categorical, Head, Implicit, Quantile, Scalar, Target
 from bellmax.agents.novelty import DiscreteNovelty, HashNovelty, Novelty, OneHotNovelty
 from bellmax.agents.optimizers import Adam, Optax, Optimizer, RAdam, RMSProp
 from bellmax.agents.pqn import PQN
@@ -30,19 +31,24 @@ from bellmax.structs import Rollout
 
 __all__ = [
     "BC",
+    "C51",
     "CPW",
     "CQL",
     "DQN",
     "IQN",
+    "MDQN",
+    "MIQN",
     "PQN",
     "QRDQN",
     "ActionRule",
     "Adam",
     "Agent",
     "AlwaysGreedy",
+    "Augmentation",
     "Backup",
     "Boltzmann",
     "CVaR",
+    "Categorical",
     "Conservative",
     "Constant",
     "ConstantEntropy",
@@ -71,6 +77,8 @@ __all__ = [
     "Quantile",
     "RAdam",
     "RMSProp",
+    "Rainbow",
+    "RandomShift",
     "Reciprocal",
     "RecurrentAC",
     "RecurrentPPO",

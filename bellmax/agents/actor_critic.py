@@ -23,6 +23,8 @@ from bellmax.structs import AnyArray, Rollout, Transition
 class RecurrentAC(RolloutAgent, name="recurrent_ac"):
     """An actor and a critic with a GRU each, and one gradient step per rollout."""
 
+    on_policy = True
+
     torso: Torso = Auto(sizes=())
     reward_clip: float | None = 2.0
     memory_size: int | None = setting(512, "The GRU's size; none has no memory.", at_least=1)

@@ -46,11 +46,12 @@ class Agent(Part):
     """The learning algorithm."""
 
     needs_data: ClassVar[bool] = False  # Whether it can learn only from a data set.
+    on_policy: ClassVar[bool] = False  # Whether it can learn only from its newest weights' actions.
 
     gamma: float = setting(0.99, "The discount per step.", at_least=0, at_most=1)
     torso: Torso = setting(Auto(), "The hidden layers.")
     optimizer: Optimizer = setting(Adam(), "The optimizer; any Optax one as optax:name.")
-    normalize: bool = setting(False, "Standardise real-valued features, from the first data seen.")
+    normalize: bool = setting(False, "Standardise features and images, from the first data seen.")
     reward_scale: float = setting(1.0, "Multiplies rewards for learning only.", above=0)
     reward_clip: float | None = setting(
         None, "Bounds the size of scaled rewards, for learning only.", above=0

@@ -1,7 +1,8 @@
 """The named agents: each is a choice of parts for the one value-based update."""
 
-from bellmax.agents.backups import Backup, Mellowmax
-from bellmax.agents.heads import Head, Implicit, Quantile
+from bellmax.agents.backups import Backup, Mellowmax, Munchausen
+from bellmax.agents.exploration import ActionRule, AlwaysGreedy
+from bellmax.agents.heads import Categorical, Head, Implicit, Quantile
 from bellmax.agents.regularizers import Conservative, Regularizer
 from bellmax.agents.targets import TargetNetwork
 from bellmax.agents.value import ValueAgent
@@ -37,3 +38,34 @@ class CQL(ValueAgent, name="cql"):
 
     head: Head = Quantile()
     regularizer: Regularizer | None = Conservative()
+
+
+class C51(ValueAgent, name="c51"):
+    """Probabilities of fixed returns (Bellemare et al., 2017)."""
+
+    head: Head = Categorical()
+
+
+class Rainbow(ValueAgent, name="rainbow"):
+    """C51 with double, dueling, noisy layers, n-step and priorities (Hessel et al., 2018)."""
+
+    head: Head = Categorical()
+    double: bool = True
+    dueling: bool = True
+    noise: float | None = 0.5
+    n_step: int = 3
+    replay: Sampling = Prioritized(alpha=0.5)
+    explore: ActionRule = AlwaysGreedy()
+
+
+class MDQN(ValueAgent, name="mdqn"):
+    """DQN with the Munchausen backup (Vieillard et al., 2020)."""
+
+    backup: Backup = Munchausen()
+
+
+class MIQN(ValueAgent, name="miqn"):
+    """IQN with the Munchausen backup (Vieillard et al., 2020)."""
+
+    head: Head = Implicit()
+    backup: Backup = Munchausen()

@@ -6,6 +6,7 @@ from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from bellmax import losses
@@ -72,7 +73,7 @@ class Head(Part):
     def quantiles(self, evaluate: Evaluate, levels: Array) -> Array:
         """Return quantiles, [B, A, L], at `levels` [B, L]."""
         raise UserError(
-            f"A {self.choice_name} head has no return distribution. Train qrdqn or iqn for one."
+            f"A {self.choice_name} head has no return distribution. Use c51, qrdqn or iqn."
         )
 
 
@@ -88,6 +89,49 @@ class Scalar(Head, name="scalar"):
     def loss(self, prediction: Array, levels: Array | None, target: Target) -> tuple[Array, Array]:
         q, y = prediction[:, 0], target.outcomes()[:, 0]
         return losses.td_loss(q, y, kappa=self.kappa), y - q
+
+
+class Categorical(Head, name="categorical"):
+    """Probabilities of fixed, evenly spaced returns (Bellemare et al., 2017, C51)."""
+
+    num_atoms: int = setting(51, "Returns that get a probability.", at_least=2)
+    low: float = setting(-10.0, "The lowest of them, after scaling. Lower returns count as it.")
+    high: float = setting(10.0, "The highest of them, after scaling. Higher returns count as it.")
+
+    def check(self) -> None:
+        if self.low >= self.high:
+            raise UserError("--agent.head.low must be below --agent.head.high.")
+
+    @property
+    def outputs(self) -> int:
+        return self.num_atoms
+
+    @property
+    def support(self) -> Array:
+        return jnp.asarray(np.linspace(self.low, self.high, self.num_atoms), jnp.float32)
+
+    def mean(self, outputs: Array) -> Array:
+        return (jax.nn.softmax(outputs) * self.support).sum(axis=-1)
+
+    def scores(self, evaluate: Evaluate, levels: Array | None, risk: Risk) -> Array:
+        if risk.is_neutral:
+            return self.mean(evaluate(None))
+        weights = losses.risk_weights(jax.nn.softmax(evaluate(None)), risk.distort)
+        return (weights * self.support).sum(axis=-1)
+
+    def probabilities(self, target: Target) -> Array:
+        """The target on the support, [B, N]: the actions are mixed, and then projected once."""
+        mixed = (target.policy[..., None] * jax.nn.softmax(target.outputs)).sum(axis=1)
+        outcomes = target.offset[:, None] + target.discount[:, None] * self.support
+        return losses.project(outcomes, mixed, self.support)
+
+    def loss(self, prediction: Array, levels: Array | None, target: Target) -> tuple[Array, Array]:
+        loss = losses.cross_entropy(prediction, self.probabilities(target))
+        return loss, loss
+
+    def quantiles(self, evaluate: Evaluate, levels: Array) -> Array:
+        below = jax.nn.softmax(evaluate(None)).cumsum(axis=-1)[..., None, :-1]
+        return self.support[(below < levels[:, None, :, None]).sum(axis=-1)]
 
 
 class _QuantileRegression(Head):

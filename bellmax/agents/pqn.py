@@ -15,7 +15,6 @@ from bellmax.agents.optimizers import Optimizer, RAdam
 from bellmax.agents.rollout import Metrics, RolloutAgent, RolloutLearner, join_time
 from bellmax.losses.actions import hide_illegal, select
 from bellmax.networks import Auto, Torso, ValueNetwork, unpack
-from bellmax.networks.convolution import in_loop
 from bellmax.settings import setting
 from bellmax.spec import Spec
 from bellmax.structs import AnyArray, Rollout
@@ -59,8 +58,8 @@ class PQNLearner(RolloutLearner):
     def update(self, state: PQNState, batch: Rollout, key: Array, steps: AnyArray) -> Update:
         agent, weights, seen = self.agent, state.weights, batch.steps
         chex.assert_rank([seen.action, seen.reward], 2)
-        with in_loop():  # Row by row, which keeps the temporaries in the cache.
-            next_q = jax.lax.map(lambda obs: self.scores(weights, obs), seen.next_obs)
+        # Row by row, which keeps the temporaries in the cache.
+        next_q = jax.lax.map(lambda obs: self.scores(weights, obs), seen.next_obs)
         next_value = losses.masked_max(next_q, mask=seen.next_mask)
         returns = self._returns(seen, agent.shape_reward(seen.reward), next_value)
 

@@ -10,7 +10,6 @@ from jax import Array
 
 from bellmax import losses
 from bellmax.agents.base import Agent, Learner
-from bellmax.networks.convolution import in_loop
 from bellmax.settings import setting
 from bellmax.structs import AnyArray, Transition
 
@@ -68,8 +67,7 @@ class RolloutLearner(Learner):
             shuffle = jax.vmap(lambda key: jax.random.permutation(key, size))
             order = shuffle(jax.random.split(key, epochs)).reshape(epochs * parts, -1)
         start = state.weights.params, state.optimizer
-        with in_loop():
-            (params, optimizer), metrics = jax.lax.scan(descend, start, order, epochs * parts)
+        (params, optimizer), metrics = jax.lax.scan(descend, start, order, epochs * parts)
         state = state._replace(weights=state.weights._replace(params=params), optimizer=optimizer)
         return state, jax.tree.map(jnp.mean, metrics)
 

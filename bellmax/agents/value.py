@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from bellmax.agents.augmentation import Augmentation
 from bellmax.agents.backups import Backup, Greedy
 from bellmax.agents.base import Agent, ReplayLearner, Update, Weights
 from bellmax.agents.exploration import ActionRule, EpsilonGreedy
@@ -19,7 +20,7 @@ from bellmax.agents.risk import Neutral, Risk
 from bellmax.agents.targets import Hard, TargetNetwork
 from bellmax.errors import UserError
 from bellmax.losses.actions import hide_illegal, select
-from bellmax.networks import Scaler, ValueNetwork, unpack
+from bellmax.networks import ValueNetwork, unpack
 from bellmax.replay import Sampling, Uniform
 from bellmax.settings import setting
 from bellmax.spec import Spec
@@ -39,6 +40,10 @@ class ValueAgent(Agent):
     target: TargetNetwork | None = setting(Hard(), "The target network; none allocates none.")
     double: bool = setting(False, "The online network picks the target's action.")
     dueling: bool = setting(False, "Separate streams for the value and the advantages.")
+    noise: float | None = setting(
+        None, "Makes the last layers noisy, with this first spread; none keeps them plain.", above=0
+    )
+    augment: Augmentation | None = setting(None, "Random changes to the images in updates.")
     n_step: int = setting(1, "Rewards summed before the bootstrap.", at_least=1, at_most=10_000)
     replay: Sampling = setting(Uniform(), "How experience is kept and drawn.")
     explore: ActionRule = setting(EpsilonGreedy(), "How actions are chosen in training.")
@@ -48,7 +53,7 @@ class ValueAgent(Agent):
         if risky and not self.head.distributional:
             raise UserError(
                 "Risk needs a return distribution, and a scalar head has none. "
-                "Use --agent=iqn or --agent=qrdqn."
+                "Use --agent=iqn, qrdqn or c51."
             )
         if risky and self.risk_in_target and self.backup.soft:
             raise UserError(
@@ -69,6 +74,11 @@ class ValueAgent(Agent):
             raise UserError(f"The {backup} backup needs a target network. Use --agent.target=hard.")
 
     def bind(self, spec: Spec) -> "ValueLearner":
+        if self.augment and not spec.has_images:
+            raise UserError(
+                "Augmentation changes images, and these observations hold none. "
+                "Use --agent.augment=none."
+            )
         if isinstance(self.regularizer, Conservative) and not self.risk.is_neutral:
             _log.warning(
                 "A strong CQL penalty lands mostly on the lowest quantiles, which distorts what "
@@ -95,14 +105,15 @@ class ValueLearner(ReplayLearner):
         self.agent, self.spec = agent, spec
         self.explore, self.sampling = agent.explore, agent.replay
         self.network = ValueNetwork(
-            agent.torso, spec.num_actions, agent.head.outputs, agent.dueling
+            agent.torso, spec.num_actions, agent.head.outputs, agent.dueling, agent.noise
         )
-        self.acts_greedily = agent.explore.is_greedy and type(agent.head).levels is Head.levels
+        is_random = agent.noise or type(agent.head).levels is not Head.levels
+        self.acts_greedily = agent.explore.is_greedy and not is_random
 
     def init(self, key: Array) -> ValueState:
         agent = self.agent
-        inputs = self._inputs(None, self._blank_obs(), agent.head.levels("prediction", 1, None))
-        params = self.network.init(key, *inputs)["params"]
+        embedding = self._embed(agent.head.levels("prediction", 1, None))
+        params = self.network.init(key, *unpack(self.spec, self._blank_obs()), embedding)["params"]
         return ValueState(
             weights=self._first_weights(params),
             target_params=jax.tree.map(jnp.copy, params) if agent.target else None,
@@ -138,13 +149,17 @@ class ValueLearner(ReplayLearner):
         agent, size = self.agent, len(batch.action)
         choice_key, level_key, reward_key = jax.random.split(key, 3)
         risk = agent.risk if agent.risk_in_target else Neutral()
-        scores = self._scores(online if agent.double else slow, batch.next_obs, choice_key, risk)
+        after = chooser = self._evaluate(slow, batch.next_obs, level_key, augment=True)
+        if agent.double:
+            chooser = self._evaluate(online, batch.next_obs, choice_key, augment=True)
+        scores = self._scores(chooser, size, choice_key, risk)
         policy, bonus = agent.backup.policy(scores, batch.next_mask)
         offset = batch.reward + batch.discount * bonus
         if agent.backup.has_reward_term:
-            scores = self._scores(slow, batch.obs, reward_key, risk)
+            before = self._evaluate(slow, batch.obs, reward_key, augment=True)
+            scores = self._scores(before, size, reward_key, risk)
             offset += agent.backup.reward_term(scores, batch.action, batch.mask)
-        outputs = self._evaluate(slow, batch.next_obs)(agent.head.levels("target", size, level_key))
+        outputs = after(agent.head.levels("target", size, level_key))
         return Target(outputs, policy, offset, batch.discount)
 
     def loss(
@@ -153,7 +168,7 @@ class ValueLearner(ReplayLearner):
         """The batch's loss, with the metrics and each step's error."""
         head, regularizer = self.agent.head, self.agent.regularizer
         levels = head.levels("prediction", len(batch.action), key)
-        outputs = self._evaluate(weights, batch.obs)(levels)
+        outputs = self._evaluate(weights, batch.obs, key, augment=True)(levels)
         loss, errors = head.loss(select(outputs, batch.action), levels, target)
         chex.assert_equal_shape([loss, errors, batch.action])
         q = head.mean(outputs)
@@ -175,30 +190,41 @@ class ValueLearner(ReplayLearner):
         mask: Array | None = None,
         memory: Any = None,
     ) -> Array:
-        level_key = jax.random.fold_in(key, 1)
-        scores = self._scores(weights, obs, level_key, self.agent.risk)
+        own_key = jax.random.fold_in(key, 1)
+        evaluate = self._evaluate(weights, obs, own_key)
+        scores = self._scores(evaluate, len(obs), own_key, self.agent.risk)
         return self.agent.explore.choose(hide_illegal(scores, mask), key)
 
     def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        return self._scores(weights, obs, None, self.agent.risk)
+        return self._scores(self._evaluate(weights, obs), len(obs), None, self.agent.risk)
 
     def q_values(self, weights: Weights, obs: Array) -> Array:
-        return self._scores(weights, obs, None, Neutral()) / self.agent.reward_scale
+        scaled = self._scores(self._evaluate(weights, obs), len(obs), None, Neutral())
+        return scaled / self.agent.reward_scale
 
     def quantiles(self, weights: Weights, obs: Array, levels: Array) -> Array:
         levels = jnp.broadcast_to(levels, (len(obs), len(levels)))
         scaled = self.agent.head.quantiles(self._evaluate(weights, obs), levels)
         return jnp.swapaxes(scaled, 1, 2) / self.agent.reward_scale
 
-    def _scores(self, weights: Weights, obs: Array, key: Array | None, risk: Risk) -> Array:
-        levels = self.agent.head.levels("score", len(obs), key)
-        return self.agent.head.scores(self._evaluate(weights, obs), levels, risk)
+    def _scores(self, evaluate: Evaluate, size: int, key: Array | None, risk: Risk) -> Array:
+        head = self.agent.head
+        return head.scores(evaluate, head.levels("score", size, key), risk)
 
-    def _evaluate(self, weights: Weights, obs: Array) -> Evaluate:
-        # Where two calls share weights and observations, XLA computes the common layers once.
-        apply = functools.partial(self.network.apply, {"params": weights.params})
-        return lambda levels: jnp.asarray(apply(*self._inputs(weights.scaler, obs, levels)))
+    def _evaluate(
+        self, weights: Weights, obs: Array, key: Array | None = None, *, augment: bool = False
+    ) -> Evaluate:
+        """The network on `obs`. All calls of the result share one draw of noise from `key`."""
+        agent, streams = self.agent, {}
+        images, vector = unpack(self.spec, obs, weights.scaler)
+        if key is not None and agent.noise:
+            streams["noise"] = jax.random.fold_in(key, 2)
+        if key is not None and augment and agent.augment:
+            keys = jax.random.split(jax.random.fold_in(key, 3), len(images))
+            images = list(map(agent.augment.apply, images, keys))
+        # XLA computes the layers that two calls have in common once.
+        apply = functools.partial(self.network.apply, {"params": weights.params}, rngs=streams)
+        return lambda levels: jnp.asarray(apply(images, vector, self._embed(levels)))
 
-    def _inputs(self, scaler: Scaler | None, obs: Array, levels: Array | None) -> tuple[Any, ...]:
-        embedding = None if levels is None else self.agent.head.embed(levels)
-        return (*unpack(self.spec, obs, scaler), embedding)
+    def _embed(self, levels: Array | None) -> Array | None:
+        return None if levels is None else self.agent.head.embed(levels)

@@ -68,16 +68,17 @@ class Dataset:
     def episodes(self) -> Episodes:
         return Episodes(self.spec, self._arrays, self._index)
 
-    def split(self, holdout: float) -> tuple[Episodes, Episodes]:
-        """The training and the held-out episodes. Only the data and the share decide which."""
+    def split(self, holdout: float, share: float = 1.0) -> tuple[Episodes, Episodes]:
+        """The training and the held-out episodes. Only the data and `holdout` decide which.
+
+        Of the training episodes, a fixed random choice with about `share` of the steps is kept.
+        """
         count = len(self._index)
         held = np.zeros(count, bool)
         if size := min(round(holdout * count), count - 1):
             held[np.argpartition(layout.mix(np.arange(count)), size)[:size]] = True
-        training, held_out = (self._index[which] for which in (~held, held))
-        return Episodes(self.spec, self._arrays, training), Episodes(
-            self.spec, self._arrays, held_out
-        )
+        training = self.episodes.where(~held)
+        return training.at_most(round(share * training.steps)), self.episodes.where(held)
 
     def verify(self) -> None:
         """Reads every array, and raises UserError if one has changed since it was written."""

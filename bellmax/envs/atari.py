@@ -1,5 +1,6 @@
 """Atari games on ALE's C++ vector environment."""
 
+import functools
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from bellmax.structs import Transition
 # afresh only at the first episode end after this many steps.
 RESEED_STEPS = 10_000
 _EMULATOR_BYTES = 2_000_000
+_WHOLE_SCREEN = {"stack_num": 1, "img_height": 210, "img_width": 160, "grayscale": False}
 
 
 class Protocol(Part):
@@ -59,24 +61,22 @@ class AtariEnvs(Envs):
         seed: int,
         num_envs: int,
         metrics: MetricsFn | None = None,
+        render: bool = False,
     ) -> None:
         from ale_py import ALEInterface, LoggerMode
         from ale_py.vector_env import AtariVectorEnv
 
         memory.require({"--num_envs": num_envs * _EMULATOR_BYTES})
         ALEInterface.setLoggerMode(LoggerMode.Error)
-        self._ale = AtariVectorEnv(
+        emulator = functools.partial(
+            AtariVectorEnv,
             game,
-            num_envs,
             autoreset_mode="SameStep",
             repeat_action_probability=protocol.sticky_chance,
             noop_max=protocol.noop_max,
             full_action_space=protocol.full_action_space,
             frameskip=protocol.frame_skip,
             maxpool=protocol.frame_skip > 1,
-            img_height=protocol.frame_size,
-            img_width=protocol.frame_size,
-            stack_num=protocol.frame_stack,
             max_num_frames_per_episode=protocol.episode_frames,
             # ALE's own versions of these lose the raw score or the later lives.
             reward_clipping=False,
@@ -85,6 +85,10 @@ class AtariEnvs(Envs):
             use_fire_reset=False,
         )
         shape = (protocol.frame_stack, protocol.frame_size, protocol.frame_size)
+        self._ale = emulator(num_envs, stack_num=shape[0], img_height=shape[1], img_width=shape[2])
+        # ALE gives only the frames that the agent sees, so a twin plays the first game in colour.
+        self._twin = emulator(1, **_WHOLE_SCREEN) if render else None
+        self.steps_per_second = 60 / protocol.frame_skip
         screen = Field(kind="image", shape=shape, dtype="uint8", scale=255.0, channels_first=True)
         self.spec = Spec(
             fields=(screen,),
@@ -103,6 +107,8 @@ class AtariEnvs(Envs):
         options = None if which.all() else {"reset_mask": which}
         self.obs, info = self._ale.reset(seed=seeds, options=options)
         self._lives = info["lives"]
+        if self._twin and which[0]:
+            self._screen = self._twin.reset(seed=seeds[:1])[0]
         for env in envs:
             self._actions[env].clear()
 
@@ -132,9 +138,17 @@ class AtariEnvs(Envs):
     def _emulate(self, actions: np.ndarray) -> tuple[Any, Any, Any, dict[str, Any]]:
         self.obs, reward, terminated, truncated, info = self._ale.step(actions.astype(np.int32))
         self._lives = info["lives"]
+        if self._twin:
+            self._screen = self._twin.step(actions[:1].astype(np.int32))[0]
         for history, action in zip(self._actions, actions.tolist(), strict=True):
             history.append(action)
         return reward, terminated, truncated, info
+
+    def picture(self) -> np.ndarray:
+        return self._screen[0, 0]
+
+    def action_name(self, index: int) -> str:
+        return self._ale.ale.get_action_set()[index].name
 
     def snapshot(self) -> list[dict[str, Any]]:
         return [
@@ -167,4 +181,5 @@ class AtariEnvs(Envs):
         return differs
 
     def close(self) -> None:
-        self._ale.close()
+        for emulator in filter(None, (self._ale, self._twin)):
+            emulator.close()

@@ -23,12 +23,14 @@ class Envs(abc.ABC):
       num_envs: E.
       obs: the packed observations to act on, [E, ...]. Replaced by each step, never overwritten.
       mask: the legal actions there, [E, A], or None.
+      steps_per_second: the pace of a video.
     """
 
     spec: Spec
     num_envs: int
     obs: np.ndarray
     mask: np.ndarray | None = None
+    steps_per_second: float = 15
 
     @abc.abstractmethod
     def step(self, actions: np.ndarray) -> Transition:
@@ -45,6 +47,13 @@ class Envs(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """Frees the environments, and ends any processes."""
+
+    def picture(self) -> np.ndarray:
+        """The first environment as [H, W, 3] bytes, if it was opened to be rendered."""
+        raise NotImplementedError
+
+    def action_name(self, index: int) -> str:
+        return str(self.spec.action(int(index)))
 
     def __enter__(self) -> Self:
         return self

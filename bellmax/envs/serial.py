@@ -1,5 +1,6 @@
 """Gymnasium environments stepped one after another in this process."""
 
+import colorsys
 import contextlib
 import math
 import zlib
@@ -11,8 +12,8 @@ import numpy as np
 
 from bellmax import memory
 from bellmax.envs.base import Envs, MetricsFn, derive_seed, measure
-from bellmax.errors import RunError, describe
-from bellmax.spec import Spec
+from bellmax.errors import RunError, UserError, describe
+from bellmax.spec import Field, Spec
 from bellmax.structs import Transition
 
 
@@ -148,6 +149,25 @@ class SerialEnvs(Envs):
             self.mask = np.array([player.mask for player in self._players])
         return self.obs, self.mask
 
+    def picture(self) -> np.ndarray:
+        player = self._players[0]
+        if player.env.render_mode == "rgb_array":
+            self.steps_per_second = player.env.metadata.get("render_fps", self.steps_per_second)
+            try:
+                return np.asarray(player.env.render())[..., :3]
+            except gymnasium.error.DependencyNotInstalled as error:
+                cure = "pip install pygame-ce" if "pygame" in str(error) else str(error)
+                raise UserError(f"--video needs a package that is not installed: {cure}") from error
+            except Exception as error:
+                raise player.failure(f"crashed in render ({describe(error)})") from error
+        for field in self.spec.fields:
+            if field.kind == "image":
+                return _in_colour(field, field.find(player.raw))
+        raise UserError(
+            "This environment has no pictures for --video. Give it the render mode rgb_array, and "
+            "a render method."
+        )
+
     def snapshot(self) -> list[dict[str, Any]]:
         return [player.snapshot() for player in self._players]
 
@@ -160,3 +180,11 @@ class SerialEnvs(Envs):
         while self._players:
             with contextlib.suppress(Exception):  # A crashed one must not hide why it crashed.
                 self._players.pop().env.close()
+
+
+def _in_colour(field: Field, image: Any) -> np.ndarray:
+    """An observed image as RGB. Unless there are three channels, each gets a hue of its own."""
+    image = np.atleast_3d(np.moveaxis(image, 0, -1) if field.channels_first else image)
+    count = image.shape[-1]
+    hues = [colorsys.hsv_to_rgb(index / count, 0.6 * (count > 1), 1) for index in range(count)]
+    return (255 / field.scale * image @ (np.eye(3) if count == 3 else hues)).clip(0, 255)

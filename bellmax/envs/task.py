@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from bellmax.envs.atari import AtariEnvs, Protocol, Sticky
 from bellmax.envs.base import Envs, MetricsFn
@@ -82,10 +83,12 @@ class Task:
         processes: int = 0,
         metrics: MetricsFn | None = None,
         cap_steps: int | None = None,
+        render: bool = False,
     ) -> Envs:
         """Starts `num_envs` copies, in this process or spread over `processes` workers.
 
-        `cap_steps` cuts any episode that the task's own limit lets run longer.
+        `cap_steps` cuts any episode that the task's own limit lets run longer. `render` prepares
+        for `picture`, which needs the copies in this process.
         """
         common: dict[str, Any] = {"seed": seed, "metrics": metrics}
         if self._game:
@@ -95,14 +98,14 @@ class Task:
             if cap_steps:
                 frames = min(protocol.episode_frames, cap_steps * protocol.frame_skip)
                 protocol = dataclasses.replace(protocol, episode_frames=frames)
-            return AtariEnvs(self._game, protocol, num_envs=num_envs, **common)
+            return AtariEnvs(self._game, protocol, num_envs=num_envs, render=render, **common)
         if processes > num_envs:
             raise UserError(
                 f"--processes={processes} is more than the {num_envs} environment(s) to run. "
                 "Lower it, or raise --num_envs."
             )
-        make = functools.partial(self._make, cap=cap_steps)
-        if processes:
+        make = functools.partial(self._make, cap=cap_steps, render=render)
+        if processes and not render:
             return ProcessEnvs(make, self.spec, num_envs=num_envs, processes=processes, **common)
         return SerialEnvs(make, self.spec, indices=range(num_envs), **common)
 
@@ -177,17 +180,20 @@ class _Maker:
     limit: int | None
     shared: DeviceEnv | None = None  # It holds no state, and one object is compiled once.
 
-    def build(self) -> gymnasium.Env | DeviceEnv:
-        source = self.source
+    def build(self, *, render: bool = False) -> gymnasium.Env | DeviceEnv:
+        source, args = self.source, self.args
+        if render and _takes_render_mode(source):
+            args = {**args, "render_mode": "rgb_array"}
         if isinstance(source, EnvSpec):
             options: dict[str, Any] = {"max_episode_steps": self.limit, "disable_env_checker": True}
             source = functools.partial(gymnasium.make, source, **options)
-        env = self.shared or _build(self.name, source, self.args)
+        env = self.shared or _build(self.name, source, args)
         self.shared = env if isinstance(env, DeviceEnv) else None
         return env
 
-    def __call__(self, *, cap: int | None = None) -> gymnasium.Env:
-        env, limit = self.build(), None if isinstance(self.source, EnvSpec) else self.limit
+    def __call__(self, *, cap: int | None = None, render: bool = False) -> gymnasium.Env:
+        env = self.build(render=render)
+        limit = None if isinstance(self.source, EnvSpec) else self.limit
         if isinstance(env, DeviceEnv):
             from bellmax.envs.device.adapter import Played
 
@@ -195,6 +201,15 @@ class _Maker:
         for steps in filter(None, (limit, cap)):
             env = gymnasium.wrappers.TimeLimit(env, steps)
         return env
+
+
+def _takes_render_mode(source: Any) -> bool:
+    if isinstance(source, EnvSpec):
+        source = source.entry_point
+    if isinstance(source, str):
+        source = load_env_creator(source)
+    offered = getattr(source, "metadata", {}).get("render_modes", ())
+    return "rgb_array" in offered or "render_mode" in inspect.signature(source).parameters
 
 
 def _build(name: str, factory: Any, args: Mapping[str, Any]) -> gymnasium.Env | DeviceEnv:

@@ -12,7 +12,7 @@ from bellmax.settings.tree import Entry, walk
 from bellmax.training import Config
 
 _USAGE = """
-    Usage: bellmax eval FOLDER [--episodes=N] [--json] [--flag=value ...]
+    Usage: bellmax eval FOLDER [--episodes=N] [--video=FILE] [--json] [--flag=value ...]
 
     Plays whole episodes with the policy in a run's newest checkpoint.
 """
@@ -24,10 +24,12 @@ def main(arguments: Sequence[str]) -> None:
     define_changes(line, _config)
     if not line.read(_USAGE, subject="the run to evaluate"):
         return
-    options = {name: line.take(name) for name in ("episodes", "epsilon", "seed", "device")}
+    options = {name: line.take(name) for name in (*fields(api.EvalOptions), "device")}
     as_json = line.take("json")
     result = api.evaluate(line.positional[0], settings=line.given, **options)
     print(json.dumps(result) if as_json else describe_returns(result))
+    if "video" in result and not as_json:
+        print(f"{result['video']} shows an episode with a return of {result['video_return']:g}")
 
 
 def define_changes(line: CommandLine, config_of: Callable[[str | None], Config]) -> None:

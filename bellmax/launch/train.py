@@ -76,7 +76,8 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def describe_returns(result: dict) -> str:
+    normalized = result.get("human_normalized")
     return (
         f"Mean return {result['mean_return']:.2f} (standard deviation {result['std_return']:.2f}) "
         f"over {len(result['returns'])} evaluation episode(s)"
-    )
+    ) + ("" if normalized is None else f"; human-normalised {normalized:.1%}")

@@ -1,5 +1,6 @@
 """Pure array functions. Losses keep their batch axes, so the caller weights and averages them."""
 
+from bellmax.losses.categorical import cross_entropy, project
 from bellmax.losses.conservative import cql_penalty
 from bellmax.losses.policy import (
     categorical_entropy,
@@ -25,6 +26,7 @@ __all__ = [
     "cosine_embedding",
     "cpw",
     "cql_penalty",
+    "cross_entropy",
     "cvar",
     "huber",
     "lambda_returns",
@@ -33,6 +35,7 @@ __all__ = [
     "mellowmax",
     "mixed_logits",
     "power",
+    "project",
     "quantile_huber",
     "quantile_levels",
     "risk_weights",

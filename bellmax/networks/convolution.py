@@ -1,64 +1,85 @@
-"""A convolution in the form that is quickest on each back end."""
+"""An unpadded convolution, in the form that is quickest on each back end.
 
-import contextlib
-import contextvars
+Accelerators get XLA's own. On a CPU, XLA's own gradients are slow, and inside a compiled loop
+they miss the fast library altogether. There, the stride is first folded into the channels, and
+both gradients are spelt out as operations that the library takes. The parameters are the same.
+"""
+
 import functools
-from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-_in_loop = contextvars.ContextVar("in_loop", default=False)
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def convolve(image: Array, kernel: Array, bias: Array, stride: int) -> Array:
+    """Images [B, H, W, C], a kernel [K, K, C, F] and a bias [F] give [B, H', W', F]."""
+    cpu, default = (functools.partial(form, stride=stride) for form in (_folded, _plain))
+    return jax.lax.platform_dependent(image, kernel, cpu=cpu, default=default) + bias
 
 
-@contextlib.contextmanager
-def in_loop() -> Iterator[None]:
-    """Says that what is traced now will run inside a compiled loop.
-
-    On a CPU, XLA's own convolution trains many times slower there. Elsewhere it is the quickest.
-    """
-    token = _in_loop.set(True)
-    try:
-        yield
-    finally:
-        _in_loop.reset(token)
+def _forward(image: Array, kernel: Array, bias: Array, stride: int) -> tuple[Array, tuple]:
+    return convolve(image, kernel, bias, stride), (image, kernel)
 
 
-def convolve(image: Array, kernel: Array, strides: Any, *rest: Any, **options: Any) -> Array:
-    """Stands in for `lax.conv_general_dilated` in an unpadded, square `nn.Conv`."""
+def _backward(stride: int, saved: tuple[Array, Array], slope: Array) -> tuple[Array, ...]:
+    def default(image: Array, kernel: Array, slope: Array) -> tuple[Array, ...]:
+        pull = jax.vjp(functools.partial(_plain, stride=stride), image, kernel)[1]
+        return *pull(slope), slope.sum(axis=(0, 1, 2))
 
-    def plain(x: Array, weights: Array) -> Array:
-        return jax.lax.conv_general_dilated(x, weights, strides, *rest, **options)
+    def cpu(image: Array, kernel: Array, slope: Array) -> tuple[Array, ...]:
+        (image, kernel), unfold = jax.vjp(functools.partial(_fold, stride=stride), image, kernel)
+        rows = slope.reshape(-1, slope.shape[-1])
+        slopes = _image_slope(kernel, slope), _kernel_slope(image, slope)
+        return *unfold(slopes), (jnp.ones((1, len(rows)), rows.dtype) @ rows)[0]
 
-    if not _in_loop.get():
-        return plain(image, kernel)
-    on_cpu = functools.partial(as_matmul, stride=strides[0])
-    return jax.lax.platform_dependent(image, kernel, cpu=on_cpu, default=plain)
+    return jax.lax.platform_dependent(*saved, slope, cpu=cpu, default=default)
 
 
-def as_matmul(image: Array, kernel: Array, *, stride: int) -> Array:
-    """Images [B, H, W, C] and a kernel [K, K, C, F] give [B, H', W', F]."""
-    size = len(kernel)
-    rows, columns = ((side - size) // stride + 1 for side in image.shape[1:3])
-    image = image[:, : (rows - 1) * stride + size, : (columns - 1) * stride + size]
-    if stride > 1 and size % stride == 0:
-        # With each stride's square of pixels as channels, patches are a few long slices.
-        image, kernel = _fold(image, stride), _fold(kernel.reshape(1, size, size, -1), stride)
-        size, stride = size // stride, 1
-    height, width = (side - size + 1 for side in image.shape[1:3])
+convolve.defvjp(_forward, _backward)
+
+
+def _plain(image: Array, kernel: Array, *, stride: int = 1) -> Array:
+    layout = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(image, kernel, (stride,) * 2, "VALID", None, None, layout)
+
+
+def _folded(image: Array, kernel: Array, *, stride: int) -> Array:
+    return _plain(*_fold(image, kernel, stride=stride))
+
+
+def _fold(image: Array, kernel: Array, *, stride: int) -> tuple[Array, Array]:
+    """The same convolution at stride 1, with each stride's square of pixels as channels."""
+    size, features = -(-len(kernel) // stride), kernel.shape[-1]
+    rows, columns = ((side - len(kernel)) // stride + size for side in image.shape[1:3])
+
+    def fold(x: Array, rows: int, columns: int) -> Array:
+        x = x[:, : rows * stride, : columns * stride]
+        short = [(0, rows * stride - x.shape[1]), (0, columns * stride - x.shape[2])]
+        x = jnp.pad(x, [(0, 0), *short, (0, 0)]).reshape(len(x), rows, stride, columns, -1)
+        return x.swapaxes(2, 3).reshape(len(x), rows, columns, -1)
+
+    kernel = fold(kernel.reshape(1, *kernel.shape[:2], -1), size, size)
+    return fold(image, rows, columns), kernel.reshape(size, size, -1, features)
+
+
+def _kernel_slope(image: Array, slope: Array) -> Array:
+    """A convolution over the batch. The barriers keep XLA from merging the transposes into it."""
+    turned = jax.lax.optimization_barrier((image.swapaxes(0, 3), slope.transpose(1, 2, 0, 3)))
+    return jax.lax.optimization_barrier(_plain(*turned)).transpose(1, 2, 0, 3)
+
+
+def _image_slope(kernel: Array, slope: Array) -> Array:
+    """One matrix product for all of the kernel's offsets, which are then shifted and added."""
+    last, (*_, channels, features) = len(kernel) - 1, kernel.shape
+    patches = slope.reshape(-1, features) @ kernel.reshape(-1, features).T
+    patches = patches.reshape(*slope.shape[:3], last + 1, last + 1, channels)
     shifted = [
-        image[:, top : top + height : stride, left : left + width : stride]
-        for top in range(size)
-        for left in range(size)
+        jnp.pad(
+            patches[..., top, left, :], [(0, 0), (top, last - top), (left, last - left), (0, 0)]
+        )
+        for top in range(last + 1)
+        for left in range(last + 1)
     ]
-    patches = jnp.concatenate(shifted, axis=-1).reshape(len(image) * rows * columns, -1)
-    return (patches @ kernel.reshape(patches.shape[1], -1)).reshape(len(image), rows, columns, -1)
-
-
-def _fold(x: Array, side: int) -> Array:
-    """[B, H, W, C] as [B, H / side, W / side, side * side * C]."""
-    count, height, width, _ = x.shape
-    x = x.reshape(count, height // side, side, width // side, -1).swapaxes(2, 3)
-    return x.reshape(count, height // side, width // side, -1)
+    return functools.reduce(jnp.add, shifted)

@@ -56,7 +56,7 @@ class Core(nn.Module):
     ) -> Array:
         """Features [T, E, F] from unpacked observations [T * E, ...] and `done` [T, E]."""
         x = self.torso.dense(self.torso.encode(images, vector), self.torso.sizes)
-        x = x.reshape(*done.shape, -1)
+        x = x.reshape(*done.shape, -1).astype(jnp.float32)
         if memory is None or self.memory_size is None:
             return x
         return GRU(self.memory_size)(x, memory, done)

@@ -8,11 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from bellmax.errors import UserError
-from bellmax.networks.convolution import convolve
+from bellmax.networks import layers
 from bellmax.settings import Part, setting
-
-# Uniform within 1 / sqrt(fan-in), the scale that DQN's published settings were tuned with.
-kernel_init = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
 # Each layer's channels, kernel size and stride.
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
@@ -32,6 +29,11 @@ class Torso(Part):
         "relu", "The non-linearity."
     )
     layer_norm: bool = setting(False, "Apply LayerNorm after each hidden layer.")
+    dtype: Literal["float32", "bfloat16"] = setting(
+        "float32",
+        "What the hidden layers compute in; bfloat16 is for accelerators. Parameters, outputs and "
+        "losses stay float32.",
+    )
 
     def convolve(self, image: Array) -> Array:
         """Features of any shape [B, ...] from an image, [B, H, W, C]."""
@@ -40,40 +42,33 @@ class Torso(Part):
     def encode(self, images: Sequence[Array], vector: Array) -> Array:
         """The input of the dense layers, [B, F]."""
         features = [self.convolve(image).reshape(len(image), -1) for image in images]
-        return jnp.concatenate([*features, vector], axis=-1)
+        return jnp.concatenate([x.astype(self.dtype) for x in (*features, vector)], axis=-1)
 
-    def dense(self, x: Array, sizes: Sequence[int]) -> Array:
+    def dense(self, x: Array, sizes: Sequence[int], *, noise: float | None = None) -> Array:
+        """Activated dense layers, which with `noise` are noisy ones."""
         for size in sizes:
-            x = self.activate(nn.Dense(size, kernel_init=kernel_init)(x))
+            x = self.activate(layers.dense(size, noise=noise, dtype=self.dtype)(x))
         return x
 
     def activate(self, x: Array) -> Array:
         if self.layer_norm:
-            x = nn.LayerNorm()(x)
+            x = nn.LayerNorm(dtype=self.dtype)(x)
         return getattr(nn, self.activation)(x)
 
-    def convolutions(self, image: Array, layers: Sequence[tuple[int, int, int]]) -> Array:
+    def convolutions(self, image: Array, shapes: Sequence[tuple[int, int, int]]) -> Array:
         """Convolutions, each given as (channels, kernel size, stride).
 
         They are padded only where a stride would otherwise leave the last pixels unseen.
         """
         x = image
-        for channels, kernel, stride in layers:
+        for channels, kernel, stride in shapes:
             if min(x.shape[1:3]) < kernel:
                 raise UserError(
                     f"Images of {image.shape[1]}x{image.shape[2]} are too small for the "
                     f"{self.choice_name} torso. Use --agent.torso=auto."
                 )
             x = jnp.pad(x, [(0, 0), *((0, (kernel - n) % stride) for n in x.shape[1:3]), (0, 0)])
-            layer = nn.Conv(
-                channels,
-                (kernel, kernel),
-                stride,
-                "VALID",
-                kernel_init=kernel_init,
-                conv_general_dilated=convolve,
-            )
-            x = self.activate(layer(x))
+            x = self.activate(layers.Conv(channels, kernel, stride, self.dtype)(x))
         return x
 
 
@@ -115,6 +110,25 @@ class Small(_Convolutional, name="small"):
 
     def convolve(self, image: Array) -> Array:
         return self.convolutions(image, _SMALL)
+
+
+class Impala(_Convolutional, name="impala"):
+    """Three stages of a convolution, pooling and two residual blocks (Espeholt et al., 2018)."""
+
+    sizes: tuple[int, ...] = (512,)
+    channels: tuple[int, ...] = setting((16, 32, 32), "The width of each stage.", at_least=1)
+
+    def convolve(self, image: Array) -> Array:
+        def same_size(x: Array, channels: int) -> Array:
+            x = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
+            return layers.Conv(channels, 3, dtype=self.dtype)(x)
+
+        x = image
+        for width in self.channels:
+            x = nn.max_pool(same_size(x, width), (3, 3), (2, 2), "SAME")
+            for _ in range(2):
+                x += same_size(self.activate(same_size(self.activate(x), width)), width)
+        return self.activate(x)
 
 
 class Grid(_Convolutional, name="grid"):

@@ -7,11 +7,12 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from bellmax.networks.torsos import Torso, kernel_init
+from bellmax.networks import layers
+from bellmax.networks.torsos import Torso
 
 
 class ValueNetwork(nn.Module):
-    """N numbers for each action: one value, N fixed quantiles, or quantiles at N given levels.
+    """N numbers for each action: a value, N quantiles or logits, or quantiles at N levels.
 
     Attributes:
       torso: the hidden layers.
@@ -19,12 +20,15 @@ class ValueNetwork(nn.Module):
       outputs: N, when no levels are given.
       dueling: split the last hidden layer into a value and an advantage stream
         (Wang et al., 2016).
+      noise: makes the last hidden layer and the outputs noisy, with this first spread. They draw
+        from the stream "noise" if `apply` is given one.
     """
 
     torso: Torso
     num_actions: int
     outputs: int = 1
     dueling: bool = False
+    noise: float | None = None
 
     @nn.compact
     def __call__(
@@ -38,12 +42,12 @@ class ValueNetwork(nn.Module):
         x = self.torso.dense(self.torso.encode(images, vector), sizes[:split])
         if embedding is not None:
             chex.assert_shape(embedding, (len(x), None, None))
-            gate = nn.Dense(x.shape[-1], kernel_init=kernel_init, name="levels")(embedding)
+            gate = layers.dense(x.shape[-1], dtype=self.torso.dtype, name="levels")(embedding)
             x = x[:, None] * nn.relu(gate)
 
         def stream(width: int, name: str) -> Array:
-            layer = nn.Dense(width * self.outputs, kernel_init=kernel_init, name=name)
-            out = layer(self.torso.dense(x, sizes[split:]))
+            layer = layers.dense(width * self.outputs, noise=self.noise, name=name)
+            out = layer(self.torso.dense(x, sizes[split:], noise=self.noise))
             if embedding is None:
                 return out.reshape(len(x), width, self.outputs)
             return jnp.swapaxes(out, 1, 2)

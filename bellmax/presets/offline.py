@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from bellmax.datasets import Dataset
-from bellmax.presets.value import Flat
+from bellmax.presets.names import Flat
 from bellmax.settings import flatten
 from bellmax.training import Config
 
@@ -31,6 +31,7 @@ _KINDS: dict[str, Flat] = {
 }
 _VALUE: Flat = {"agent.double": True, "agent.target.period_steps": 100}
 _QUANTILES: Flat = _VALUE | {"agent.head.num_quantiles": 16}
+_ATOMS: Flat = {"agent.head.num_atoms": 121, "agent.head.low": -60, "agent.head.high": 60}
 _AGENTS: dict[str, Flat] = {
     "bc": {},
     "dqn": _VALUE | {"agent.head.kappa": None},
@@ -38,6 +39,10 @@ _AGENTS: dict[str, Flat] = {
     "iqn": _VALUE | {"agent.head.score_samples": 8, "agent.head.cosines": 32},
     "mellowmax": {"agent.head.kappa": None, "agent.backup.omega": 100},
     "cql": _QUANTILES | {"agent.regularizer.alpha": 0.5},
+    "c51": _VALUE | _ATOMS,
+    "rainbow": _VALUE | _ATOMS,
+    "mdqn": _VALUE | {"agent.head.kappa": None},
+    "miqn": _VALUE | {"agent.head.score_samples": 8, "agent.head.cosines": 32},
 }
 
 
@@ -56,7 +61,7 @@ def presets() -> Iterator[tuple[str, str, str, Flat]]:
 def fitted(config: Config) -> Flat:
     """The settings that follow from the training episodes: the budget and the reward scale."""
     assert config.data
-    training, _ = Dataset(config.data).split(config.holdout)
+    training, _ = Dataset(config.data).split(config.holdout, config.data_share)
     gamma = config.agent.gamma
     # Values must travel back from as far as the agent looks, but more passes only fit the noise.
     ahead = min(training.index["length"].max(), 1 / max(1 - gamma, 1e-9))

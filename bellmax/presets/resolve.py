@@ -31,7 +31,7 @@ def configure(given: Mapping[str, Any]) -> Config:
     if _field("episodes", given) and "steps" not in changes:
         changes = {"steps": None, "schedule_steps": base.steps} | changes
     config = override(base, changes)
-    if config.data:
+    if config.data and "/offline" in (given.get("preset") or "/offline"):  # Not a published one.
         fitted = {
             name: value for name, value in offline.fitted(config).items() if name not in changes
         }
@@ -70,6 +70,8 @@ def base_config(given: Mapping[str, Any]) -> Config:
         settings = _without_agent(settings, config, whole=not isinstance(agent, str | type))
     if config.env and is_atari(config.env.name):
         settings.setdefault("protocol", "sticky")
+    elif "protocol" in settings:
+        raise UserError(f"The preset {name} is for Atari. Choose a game such as --env=ALE/Pong-v5.")
     return override(config, settings)
 
 

@@ -2,16 +2,7 @@
 
 from collections.abc import Iterator
 
-from bellmax.presets.value import Flat
-
-_RATE = "agent.optimizer.learning_rate"
-_DECAY = "agent.optimizer.decay_steps"
-_CLIP = "agent.optimizer.clip_norm"
-_SEGMENT = "agent.segment_steps"
-_LAMBDA = "agent.trace_lambda"
-_SIZES = "agent.torso.sizes"
-_FLOOR = "agent.explore.floor"
-_EXPLORE = "agent.explore.schedule.decay_steps"
+from bellmax.presets.names import CLIP, DECAY, EXPLORE, FLOOR, LAMBDA, RATE, SEGMENT, SIZES, Flat
 
 _ATARI: Flat = {
     "steps": 10_000_000,
@@ -22,27 +13,27 @@ _ATARI: Flat = {
     "checkpoint_steps": 250_000,
     "agent.torso": "nature",
     "agent.reward_clip": 1,
-    _SEGMENT: 128,
-    _RATE: 2.5e-4,
-    _DECAY: "100%",
+    SEGMENT: 128,
+    RATE: 2.5e-4,
+    DECAY: "100%",
 }
 
 _PQN: Flat = {
     "steps": 500_000,
     "num_envs": 16,
     "agent.normalize": True,
-    _SIZES: (64, 64),
-    _SEGMENT: 32,
+    SIZES: (64, 64),
+    SEGMENT: 32,
     "agent.minibatches": 4,
-    _RATE: 2e-3,
-    _DECAY: "100%",
-    _FLOOR: 0.05,
-    _EXPLORE: "20%",
+    RATE: 2e-3,
+    DECAY: "100%",
+    FLOOR: 0.05,
+    EXPLORE: "20%",
 }
-_PQN_PIXELS: Flat = _PQN | {"steps": 1_000_000, _SIZES: (256,), _RATE: 5e-4, _EXPLORE: "10%"}
+_PQN_PIXELS: Flat = _PQN | {"steps": 1_000_000, SIZES: (256,), RATE: 5e-4, EXPLORE: "10%"}
 _PQN_KINDS: dict[str, tuple[str, Flat]] = {
     "default": ("", _PQN),
-    "cartpole": ("", _PQN | {"steps": 300_000, "agent.reward_scale": 0.1, _LAMBDA: 0.95}),
+    "cartpole": ("", _PQN | {"steps": 300_000, "agent.reward_scale": 0.1, LAMBDA: 0.95}),
     "pixels": ("", _PQN_PIXELS),
     "minatar": (
         "",
@@ -52,11 +43,11 @@ _PQN_KINDS: dict[str, tuple[str, Flat]] = {
             "num_envs": 64,
             "agent.normalize": False,
             "agent.torso": "grid",
-            _SIZES: (128,),
+            SIZES: (128,),
             "agent.epochs": 1,
             "agent.minibatches": 16,
-            _RATE: 1e-3,
-            _FLOOR: 0.02,
+            RATE: 1e-3,
+            FLOOR: 0.02,
         },
     ),
     "atari": (
@@ -66,8 +57,8 @@ _PQN_KINDS: dict[str, tuple[str, Flat]] = {
             "agent.torso.layer_norm": True,
             "agent.epochs": 4,
             "agent.minibatches": 4,
-            _FLOOR: 0.01,
-            _EXPLORE: "10%",
+            FLOOR: 0.01,
+            EXPLORE: "10%",
         },
     ),
 }
@@ -79,16 +70,16 @@ _ACTOR_CRITIC: Flat = {
     "agent.normalize_advantages": True,
     "agent.memory_size": 64,
     "agent.dense_size": 64,
-    _LAMBDA: 0.95,
-    _CLIP: 1,
-    _RATE: 2e-3,
-    _DECAY: "100%",
+    LAMBDA: 0.95,
+    CLIP: 1,
+    RATE: 2e-3,
+    DECAY: "100%",
 }
 _ACTOR_CRITIC_AGENTS: dict[str, Flat] = {
-    "recurrent_ac": {_SEGMENT: 16},
-    "recurrent_ppo": {_SEGMENT: 32, "agent.minibatches": 2},
+    "recurrent_ac": {SEGMENT: 16},
+    "recurrent_ppo": {SEGMENT: 32, "agent.minibatches": 2},
 }
-_SHARED_PIXELS: Flat = {"agent.shared": True, "agent.memory_size": 128, _RATE: 5e-4}
+_SHARED_PIXELS: Flat = {"agent.shared": True, "agent.memory_size": 128, RATE: 5e-4}
 _ACTOR_CRITIC_KINDS: dict[str, tuple[str, Flat]] = {
     "default": ("", {}),
     "cartpole": ("", {"steps": 200_000, "agent.reward_scale": 0.1}),
@@ -103,8 +94,8 @@ _ACTOR_CRITIC_KINDS: dict[str, tuple[str, Flat]] = {
             "agent.novelty.scale": 0.5,
         },
     ),
-    "pixels": ("", _SHARED_PIXELS | {"steps": 1_000_000, _SIZES: (256,)}),
-    "minatar": ("", _SHARED_PIXELS | {"steps": 5_000_000, "num_envs": 32, _SIZES: (128,)}),
+    "pixels": ("", _SHARED_PIXELS | {"steps": 1_000_000, SIZES: (256,)}),
+    "minatar": ("", _SHARED_PIXELS | {"steps": 5_000_000, "num_envs": 32, SIZES: (128,)}),
     "atari": (
         "a starting point, not tuned",
         _SHARED_PIXELS | _ATARI | {"agent.memory_size": 512, "agent.dense_size": 128},
@@ -116,8 +107,8 @@ _EXCEPTIONS: dict[str, Flat] = {
         "num_envs": 8,
         "agent.memory_size": 32,
         "agent.reward_scale": 0.02,
-        _SEGMENT: 32,
-        _RATE: 5e-3,
+        SEGMENT: 32,
+        RATE: 5e-3,
     },
     "recurrent_ac/popgym": {"steps": 300_000},
 }

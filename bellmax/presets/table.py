@@ -1,8 +1,10 @@
 """The presets: one for each agent on each kind of environment."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from bellmax.presets import offline, rollout, value
+from bellmax.presets import atari, offline, rollout, value
+from bellmax.presets.names import EXPLORE, FLOOR, TARGET
 
 
 class Preset(NamedTuple):
@@ -24,23 +26,26 @@ KINDS = {
 }
 # The families that do, by the start of their ids.
 FAMILIES = {"ALE/": "atari", "MinAtar/": "minatar", "popgym-": "popgym"}
+# The settings, among those that most agents share, that an agent has no use for.
+_LACKS = {
+    "mellowmax": (TARGET, "agent.double"),
+    "mdqn": ("agent.double",),
+    "miqn": ("agent.double",),
+    "rainbow": (FLOOR, EXPLORE),
+}
 
 
-def _presets() -> dict[str, Preset]:
+def _presets() -> Iterator[tuple[str, Preset]]:
     envs = {kind: env for env, kind in KINDS.items()}
     uses = envs | {kind: f"{start}..." for start, kind in FAMILIES.items()}
     uses |= {"default": "any other vectors", "pixels": "any other pictures"}
     uses |= {"offline": "--data with vectors or tables", "offline-pixels": "--data with pictures"}
-    return {
-        f"{agent}/{kind}": Preset(
-            agent, envs.get(kind), f"for {uses[kind]}; {source}".strip("; "), settings
-        )
-        for agent, kind, source, settings in (
-            *value.presets(),
-            *rollout.presets(),
-            *offline.presets(),
-        )
-    }
+    for module in (value, atari, rollout, offline):
+        for agent, kind, source, settings in module.presets():
+            if "agent.explore" not in settings:
+                settings = {k: v for k, v in settings.items() if k not in _LACKS.get(agent, ())}
+            source = f"for {uses.get(kind, uses['atari'])}; {source}".strip("; ")
+            yield f"{agent}/{kind}", Preset(agent, envs.get(kind), source, settings)
 
 
-PRESETS = _presets()
+PRESETS = dict(sorted(_presets()))

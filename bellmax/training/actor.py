@@ -30,15 +30,14 @@ class Actor:
         self._updater, self._chance, self._num_envs = updater, chance, num_envs
         self._num_actions = learner.spec.num_actions
         self._key_offset = derive_seed(seed, "act")
-        unpack = updater.packing.unpack
 
         def act(state: Packed, obs: Array, mask: Array | None, memory: Any, word: Array) -> Any:
-            weights = unpack(state).weights
+            weights = updater.weights_of(state)
             memory = learner.observe(weights, obs, memory)
             return learner.act(weights, obs, keys.key(word), mask=mask, memory=memory), memory
 
         def scores(state: Packed, obs: Array) -> Array:
-            return learner.scores(unpack(state).weights, obs)
+            return learner.scores(updater.weights_of(state), obs)
 
         self.memory = jax.tree.map(np.array, learner.initial_memory(num_envs))
         self._act = device.jit(act)
@@ -47,13 +46,13 @@ class Actor:
         if learner.acts_greedily:
             obs = jax.ShapeDtypeStruct((num_envs, *learner.spec.obs_shape), learner.spec.obs_dtype)
             with contextlib.suppress(UnsuitableError):
-                self._scores = NumpyProgram(scores, updater.packing.template, obs)
+                self._scores = NumpyProgram(scores, updater.acting_template, obs)
 
     def act(
         self, obs: np.ndarray, mask: np.ndarray | None, steps: int, episodes: int
     ) -> np.ndarray:
         """The actions of the step that follows `steps`."""
-        chance, state = self._chance, self._updater.packed
+        chance, state = self._chance, self._updater.acting
         explorers = chance.move_to(steps, episodes)
         if explorers == self._num_envs and self.memory is None:
             return chance.random_actions(self._num_actions, mask)

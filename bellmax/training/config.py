@@ -19,6 +19,7 @@ _ONLINE_ONLY = (
     *("episodes", "metrics", "loop", "num_envs", "processes", "steps_per_update", "warmup_steps"),
     *("agent.explore", "agent.replay.capacity_steps"),
 )
+_OFFLINE_ONLY = ("updates", "holdout", "data_share")
 _REQUIRED = typing.cast(Any, dataclasses.MISSING)
 
 
@@ -58,6 +59,9 @@ class Config(Settings):
     holdout: float = setting(
         0.2, "The share of the episodes of --data that is kept for `ope`.", at_least=0, below=1
     )
+    data_share: float = setting(
+        1.0, "The share of the other episodes that is learned from.", above=0, at_most=1
+    )
     schedule_steps: int | None = setting(
         None, "What shares such as 20% refer to; none takes the first --steps.", at_least=1
     )
@@ -68,6 +72,9 @@ class Config(Settings):
         None, "Updates run together; none runs them as soon as they are due.", at_least=1
     )
     warmup_steps: int = setting(1_000, "Steps collected before learning starts.", at_least=0)
+    overlap: bool = setting(
+        False, "Collect and sample while the updates run. Acting then lags by one cycle."
+    )
 
     log_steps: Span = setting("1%", "Steps between logged records.", at_least=1)
     eval_steps: Span = setting("20%", "Steps between evaluations.", at_least=1)
@@ -95,7 +102,7 @@ class Config(Settings):
         for name, reason in self.unused({"agent": type(self.agent), "data": self.data}).items():
             if getattr(self, name, None) != getattr(Config, name, None):
                 raise UserError(f"--{name} {reason}")
-        for name in ("episodes", "metrics", "processes"):
+        for name in ("episodes", "metrics", "processes", "overlap"):
             if self.loop == "compiled" and getattr(self, name):
                 raise UserError(
                     f"--{name} needs Python between steps. Remove it, or use --loop=host."
@@ -107,13 +114,17 @@ class Config(Settings):
             reason = "is not used with --data, where nothing is collected. Remove it."
             budget = "is not the budget with --data. Give --updates."
             return dict.fromkeys(_ONLINE_ONLY, reason) | {"steps": budget}
-        reasons = dict.fromkeys(("updates", "holdout"), "is used only with --data. Remove it.")
+        reasons = dict.fromkeys(_OFFLINE_ONLY, "is used only with --data. Remove it.")
         if issubclass(agent := chosen["agent"], RolloutAgent):
             reason = (
                 f"is not used by {agent.choice_name}, which has no replay. Remove it: an update "
                 "takes --agent.segment_steps steps from each of --num_envs environments."
             )
             reasons |= dict.fromkeys(_REPLAY_ONLY, reason)
+        if agent.on_policy:
+            reasons["overlap"] = (
+                f"would make {agent.choice_name} learn from an older policy's actions. Remove it."
+            )
         return reasons
 
     @classmethod

@@ -7,11 +7,13 @@ import numpy as np
 
 from bellmax.datasets import Bridge
 from bellmax.envs import Task
+from bellmax.envs.atari_scores import human_normalized
 from bellmax.envs.base import derive_seed
 from bellmax.errors import RunError
 from bellmax.training.config import Config
 from bellmax.training.policy import Policy
 from bellmax.training.tally import Tally
+from bellmax.training.video import Film
 
 _AT_ONCE = 32
 
@@ -23,6 +25,7 @@ def evaluate(
     *,
     seed: int,
     stop: Callable[[], bool] = lambda: False,
+    film: Film | None = None,
 ) -> dict[str, Any] | None:
     """Plays `config.eval_episodes` episodes, or gives None if `stop()` turns true first.
 
@@ -45,14 +48,18 @@ def evaluate(
             seed=derive_seed(seed, "eval"),
             processes=min(config.processes, num_envs),
             cap_steps=config.eval_episode_steps,
+            render=film is not None,
         ) as envs:
             while len(returns) < config.eval_episodes:
                 if stop():
                     return None
-                actions, memory = policy._choose(
-                    bridge.obs(envs.obs), bridge.mask(envs.mask), memory, rng, config.eval_epsilon
-                )
+                obs, mask = bridge.obs(envs.obs), bridge.mask(envs.mask)
+                actions, memory = policy._choose(obs, mask, memory, rng, config.eval_epsilon)
+                if film:
+                    film.look(envs, obs, actions, bridge.actions)
                 step = envs.step(bridge.actions[actions])
+                if film:
+                    film.note(step)
                 memory = learner.forget(memory, step.done)
                 for env, score, length in tally.add(step):
                     if quotas[env]:
@@ -61,8 +68,11 @@ def evaluate(
                         lengths.append(length)
     except RunError as error:
         raise RunError(f"In evaluation: {error}") from error.__cause__
+    mean = float(np.mean(returns))
+    normalized = human_normalized(task.name, mean)
     return {
-        "mean_return": float(np.mean(returns)),
+        "mean_return": mean,
+        **({} if normalized is None else {"human_normalized": normalized}),
         "std_return": float(np.std(returns)),
         "mean_length": float(np.mean(lengths)),
         "returns": returns,

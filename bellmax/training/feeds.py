@@ -12,7 +12,7 @@ from bellmax.agents.rollout import RolloutLearner
 from bellmax.replay import PrioritizedReplay
 from bellmax.spec import Spec
 from bellmax.structs import Batch, Rollout, Transition
-from bellmax.training import device, states
+from bellmax.training import states
 from bellmax.training.config import Config
 from bellmax.training.loop import CALIBRATION_STEPS
 from bellmax.training.pace import Pace
@@ -23,13 +23,11 @@ class Feed(abc.ABC):
     """Keeps steps until they are learned from.
 
     Attributes:
-      per_call: updates in one compiled call.
-      shapes: those of a call's batches, [per_call, ...].
+      shapes: those of a cycle's batches, [updates, ...].
       size_flag: the flag that sets their size.
       needs: the bytes that the feed itself will take, by flag.
     """
 
-    per_call = 1
     wants_errors = False
     shapes: Any
     size_flag: str
@@ -49,7 +47,7 @@ class Feed(abc.ABC):
 
     @abc.abstractmethod
     def learn(self, updater: Updater, steps: int) -> None:
-        """Runs one call of updates."""
+        """Runs one cycle of updates."""
 
     @abc.abstractmethod
     def snapshot(self) -> dict[str, Any]:
@@ -74,9 +72,9 @@ class ReplayFeed(Feed):
     def __init__(self, learner: ReplayLearner, config: Config, rng: np.random.Generator) -> None:
         self._learner, self._config, self._rng = learner, config, rng
         spec, sampling = learner.spec, learner.sampling
-        self.per_call = updates_per_call(config, spec)
+        self._cycle = Pace.of(config).cycle
         self.wants_errors = issubclass(sampling.replay_class, PrioritizedReplay)
-        shape = (self.per_call, config.batch_size)
+        shape = (self._cycle, config.batch_size)
         self.shapes = batch_shapes(spec, shape, weighted=self.wants_errors)
         # Pages that are never written take no memory, so a short run needs only its own steps.
         kept_steps = min(sampling.capacity_steps, config.step_limit) + 2 * config.num_envs
@@ -96,11 +94,11 @@ class ReplayFeed(Feed):
     def learn(self, updater: Updater, steps: int) -> None:
         options = self._learner.sampling.sample_options(steps)
         slots, batches = self.replay.sample(
-            self._config.batch_size, self._rng, batches=self.per_call, **options
+            self._config.batch_size, self._rng, batches=self._cycle, **options
         )
-        errors, _ = updater.run(batches, self.per_call)
-        if isinstance(self.replay, PrioritizedReplay):
-            self.replay.update_priorities(slots, errors)
+        feedback = updater.run(batches, self._cycle, slots)
+        if isinstance(self.replay, PrioritizedReplay) and feedback.errors is not None:
+            self.replay.update_priorities(feedback.slots, feedback.errors)
 
     def snapshot(self) -> dict[str, Any]:
         return {"replay": self.replay.snapshot()}
@@ -153,8 +151,8 @@ class RolloutFeed(Feed):
         return obs[:: len(obs) // CALIBRATION_STEPS + 1]
 
     def learn(self, updater: Updater, steps: int) -> None:
-        _, carry = updater.run(_one_call(Rollout(self._stacked(), self._memory, self._carry)))
-        self._steps, self._carry = [], jax.tree.map(np.array, carry)
+        feedback = updater.run(_one_call(Rollout(self._stacked(), self._memory, self._carry)))
+        self._steps, self._carry = [], jax.tree.map(np.array, feedback.carry)
 
     def snapshot(self) -> dict[str, Any]:
         start = states.to_leaves((self._memory, self._carry))
@@ -190,11 +188,6 @@ def batch_shapes(spec: Spec, shape: tuple[int, ...], *, weighted: bool) -> Batch
         *(step.obs, step.action, step.reward, step.reward, step.obs, step.mask, step.mask),
         weight=step.reward if weighted else None,
     )
-
-
-def updates_per_call(config: Config, spec: Spec) -> int:
-    """A whole cycle, except that a CPU's convolutions are quickest outside a scan."""
-    return 1 if device.current().platform == "cpu" and spec.has_images else Pace.of(config).cycle
 
 
 def _one_call(rollout: Rollout) -> Rollout:

@@ -17,11 +17,10 @@ from bellmax.training.actor import Actor
 from bellmax.training.chance import Chance
 from bellmax.training.config import Config
 from bellmax.training.feeds import Feed, ReplayFeed, RolloutFeed
-from bellmax.training.loop import Loop
-from bellmax.training.updater import Updater
+from bellmax.training.hosted import HostedLoop
 
 
-class HostLoop(Loop):
+class HostLoop(HostedLoop):
     """A `Loop` for any environment.
 
     Attributes:
@@ -41,14 +40,12 @@ class HostLoop(Loop):
             assert isinstance(learner, RolloutLearner)
             self._feed = RolloutFeed(learner, config)
         feed = self._feed
-        self._updater = Updater(learner, self.pace, seed=seed, wants_errors=feed.wants_errors)
         env_bytes = num_envs * (1000 + 4 * math.prod(task.spec.obs_shape))
         needs = feed.needs | {"--num_envs": env_bytes}
-        self._updater.require_memory(feed.shapes, feed.size_flag, needs)
+        self._make_updater(feed.shapes, feed.size_flag, needs, wants_errors=feed.wants_errors)
         chance = Chance(self._epsilon, seed=derive_seed(seed, "explore"), num_envs=num_envs)
         self._actor = Actor(learner, self._updater, chance, seed=seed, num_envs=num_envs)
         feed.start()
-        self._updater.start()
         self.envs = task.open(
             num_envs=num_envs,
             seed=derive_seed(seed, "train"),
@@ -59,14 +56,6 @@ class HostLoop(Loop):
     @property
     def steps(self) -> int:
         return self._steps
-
-    @property
-    def updates(self) -> int:
-        return self._updater.updates
-
-    @property
-    def state(self) -> Any:
-        return self._updater.state
 
     @property
     def replay(self) -> Replay:
@@ -101,17 +90,9 @@ class HostLoop(Loop):
             actor.memory = self.learner.forget(actor.memory, step.done)
 
     def _learn(self) -> None:
-        feed, updater = self._feed, self._updater
-        if not updater.updates and updater.template.weights.scaler is not None:
-            updater.state = jax.jit(self.learner.calibrate)(self.state, feed.observations())
-        for _ in range(self.pace.cycle // feed.per_call):
-            feed.learn(updater, self._steps)
-
-    def check(self) -> None:
-        self._updater.check()
-
-    def _drain_updates(self) -> dict[str, float]:
-        return self._updater.drain()
+        if self._needs_calibration:
+            self._calibrate(self._feed.observations())
+        self._feed.learn(self._updater, self._steps)
 
     def snapshot(self) -> dict[str, Any]:
         return {
@@ -141,4 +122,5 @@ class HostLoop(Loop):
         return int(restarted.sum())
 
     def close(self) -> None:
+        super().close()
         self.envs.close()

@@ -17,14 +17,14 @@ from bellmax.replay import Prioritized, SumTree, Uniform, prioritized
 from bellmax.structs import Batch
 from bellmax.training import device, feeds
 from bellmax.training.config import Config
-from bellmax.training.loop import CALIBRATION_STEPS, Loop
-from bellmax.training.updater import Updater
+from bellmax.training.hosted import HostedLoop
+from bellmax.training.loop import CALIBRATION_STEPS
 
 _HELD_OUT_BATCHES = 16
 _PRIORITY_BYTES = 40  # For each step: the tree, and a checkpoint's copies.
 
 
-class OfflineLoop(Loop):
+class OfflineLoop(HostedLoop):
     """A `Loop` over the training episodes of `config.data`. Each of its steps is one update.
 
     Attributes:
@@ -45,44 +45,27 @@ class OfflineLoop(Loop):
         sampling = self.learner.sampling
         if sampling.replay_class not in (Uniform.replay_class, Prioritized.replay_class):
             raise UserError("--data takes --agent.replay=uniform or prioritized, and no other.")
-        self._training, self._held_out = self.dataset.split(config.holdout)
-        self._per_call = feeds.updates_per_call(config, spec)
+        self._training, self._held_out = self.dataset.split(config.holdout, config.data_share)
         weighted, size = isinstance(sampling, Prioritized), self._training.steps
-        self._updater = Updater(self.learner, self.pace, seed=config.seed, wants_errors=weighted)
-        self._updater.require_memory(
-            feeds.batch_shapes(spec, (self._per_call, config.batch_size), weighted=weighted),
-            "--batch_size",
-            {
-                "the size of --data, or use --agent.replay=uniform": weighted
-                * size
-                * _PRIORITY_BYTES
-            },
-        )
+        shapes = feeds.batch_shapes(spec, (self.pace.cycle, config.batch_size), weighted=weighted)
+        needs = {"--data_share, or use --agent.replay=uniform": weighted * size * _PRIORITY_BYTES}
+        self._make_updater(shapes, "--batch_size", needs, wants_errors=weighted)
         self._tree = SumTree(size) if weighted else None
         if self._tree:
             self._tree.update(np.arange(size), np.ones(size))
-        self._updater.start()
-        if self.state.weights.scaler is not None:
-            obs = self._windows(self._training, self._training.sample(CALIBRATION_STEPS)).obs
-            self._updater.state = jax.jit(self.learner.calibrate)(self.state, obs)
+        if self._needs_calibration:
+            ranks = self._training.sample(CALIBRATION_STEPS)
+            self._calibrate(self._windows(self._training, ranks).obs)
         self._measure = device.jit(self._held_out_metrics)
 
     @property
     def steps(self) -> int:
         return self._updater.updates
 
-    @property
-    def updates(self) -> int:
-        return self._updater.updates
-
-    @property
-    def state(self) -> Any:
-        return self._updater.state
-
     def advance(self, until_steps: int, *, pause: Callable[[], bool] = lambda: False) -> None:
-        limit = self.config.step_limit
+        limit, cycle = self.config.step_limit, self.pace.cycle
         while self.updates < min(until_steps, limit):
-            self._learn(min(self._per_call - self.updates % self._per_call, limit - self.updates))
+            self._learn(min(cycle - self.updates % cycle, limit - self.updates))
             if pause():
                 break
         self.check()
@@ -97,16 +80,13 @@ class OfflineLoop(Loop):
         beta = sampling.sample_options(self.steps)["beta"]
         ranks, weight = prioritized.draw(self._tree, shape, self._rng, beta)
         batches = self._windows(self._training, ranks)._replace(weight=weight)
-        errors, _ = self._updater.run(batches, count)
-        self._tree.update(
-            ranks.ravel(), prioritized.priorities_of(errors, sampling.alpha, sampling.eps)
-        )
+        slots, errors, _ = self._updater.run(batches, count, ranks)
+        if slots is not None and errors is not None:
+            priorities = prioritized.priorities_of(errors, sampling.alpha, sampling.eps)
+            self._tree.update(slots.ravel(), priorities)
 
     def _windows(self, episodes: Episodes, ranks: np.ndarray) -> Batch:
         return episodes.windows(ranks, **self.learner.window_options())
-
-    def check(self) -> None:
-        self._updater.check()
 
     def drain(self) -> dict[str, float]:
         """The counters, the metrics' means, and the loss and agreement on held-out episodes."""
@@ -124,9 +104,6 @@ class OfflineLoop(Loop):
         loss = self.learner.update(state, batch, keys.key(jnp.uint32(0)), 0).metrics["loss"]
         scores = hide_illegal(self.learner.scores(state.weights, batch.obs), batch.mask)
         return loss, (scores.argmax(axis=-1) == batch.action).mean()
-
-    def _drain_updates(self) -> dict[str, float]:
-        return self._updater.drain()
 
     def source(self) -> dict[str, Any]:
         return super().source() | {"fingerprint": self.dataset.fingerprint}
@@ -151,6 +128,3 @@ class OfflineLoop(Loop):
         if self._tree:
             self._tree.update(np.arange(self._training.steps), saved["priorities"])
         return 0
-
-    def close(self) -> None:
-        """Holds nothing that needs closing."""

@@ -73,7 +73,10 @@ class Policy:
         taus = np.atleast_1d(np.asarray(levels, np.float32))
         if taus.ndim != 1 or not ((taus >= 0) & (taus <= 1)).all():
             raise UserError("Quantile levels must be a list of numbers from 0 to 1.")
-        return np.array(self._quantiles(self.weights, self._pack(obs), taus))[0]
+        return self._quantiles_of(self._pack(obs), taus)[0]
+
+    def _quantiles_of(self, obs: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        return np.array(self._quantiles(self.weights, obs, levels))
 
     def _choose(
         self,

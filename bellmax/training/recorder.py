@@ -159,6 +159,8 @@ class Recorder:
         if result := evaluate(self.policy, loop.task, self.config, seed=seed, stop=self.stop):
             self.evaluation, self.done_at["eval"] = {"steps": loop.steps, **result}, loop.steps
             scores = {"eval/return": result["mean_return"], "eval/length": result["mean_length"]}
+            if "human_normalized" in result:
+                scores["eval/human_normalized"] = result["human_normalized"]
             self._append(loop.counts() | scores)
 
     def _append(self, record: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,22 +10,31 @@ import numpy as np
 from jax import Array
 
 from bellmax import keys, memory
-from bellmax.agents import Learner
+from bellmax.agents import Learner, Weights
 from bellmax.envs.base import derive_seed
 from bellmax.training import device, meter, states
 from bellmax.training.pace import Pace
 from bellmax.training.packing import Packed, Packing
 
 
+class Feedback(NamedTuple):
+    """What a call of updates has to say: the errors at the `slots` of its batches, and a carry."""
+
+    slots: np.ndarray | None = None
+    errors: np.ndarray | None = None
+    carry: Any = None
+
+
 class Updater:
     """Owns an agent's state, and updates it several times in one compiled call.
 
     Attributes:
-      packed: the agent's state as `packing` joins it, once `start` or `restore` has made one.
+      acting: what to act with, once `start` or `restore` has made a state. See `weights_of`.
+      acting_template: its shapes.
       updates: how many have run.
     """
 
-    packed: Packed
+    acting: Packed
 
     def __init__(
         self, learner: Learner, pace: Pace, *, seed: int, wants_errors: bool = False
@@ -40,16 +49,21 @@ class Updater:
         self._sums = jnp.array(meter.zero_sums())
         self.template = jax.eval_shape(self._init, np.uint32(0))
         self.packing = Packing(self.template)
+        self.acting_template = self.packing.template
+
+    def weights_of(self, acting: Packed) -> Weights:
+        return self.packing.unpack(acting).weights
 
     @property
     def state(self) -> Any:
         """The agent's state. The next update donates its large arrays."""
-        packed = Packed(np.asarray(self.packed.joined), self.packed.alone)
+        self._wait()
+        packed = Packed(np.asarray(self._packed.joined), self._packed.alone)
         return jax.tree.map(jnp.asarray, self.packing.unpack(packed))
 
-    @state.setter
-    def state(self, state: Any) -> None:
-        self.packed = jax.tree.map(jnp.array, self.packing.pack_host(jax.device_get(state)))
+    def set_state(self, state: Any) -> None:
+        packed = self.packing.pack_host(jax.device_get(state))
+        self.acting = self._packed = jax.tree.map(jnp.array, packed)
 
     def compile(self, batches: Any) -> int:
         """Compiles for the shapes of `batches` [K, ...]. Gives a call's bytes of scratch."""
@@ -73,27 +87,22 @@ class Updater:
         memory.require(needs)
 
     def start(self) -> None:
-        self.state = jax.jit(self._init)(np.uint32(derive_seed(self._seed, "init")))
+        self.set_state(jax.jit(self._init)(np.uint32(derive_seed(self._seed, "init"))))
 
-    def run(self, batches: Any, count: int = 1) -> tuple[Any, Any]:
-        """Runs `count` updates on `batches`. Gives their errors, if wanted, and the carry."""
-        if count not in self._programs:
-            self.compile(batches)
-        packing, program = self._programs[count]
-        inputs = packing.pack_host((batches, self._clock(count)))
-        self.packed, self._sums, errors, carry = program(*self.packed, self._sums, inputs)
+    def run(self, batches: Any, count: int = 1, slots: np.ndarray | None = None) -> Feedback:
+        """Runs `count` updates on `batches`, which were drawn from `slots`."""
+        inputs = self._inputs(batches, count)
         self.updates += count
-        if errors is not None:
-            errors = np.asarray(errors)
-            if not np.isfinite(errors).all():
-                self.check()
-                raise self._meter.divergence("error", self.updates - 1)
-        return errors, carry
+        feedback = self._call(inputs, count, slots)
+        self.acting = self._packed
+        return feedback
 
     def check(self) -> None:
+        self._wait()
         self._meter.check(np.array(self._sums))
 
     def drain(self) -> dict[str, float]:
+        self._wait()
         means = self._meter.drain(np.array(self._sums), self.updates)
         self._sums = jnp.array(meter.zero_sums())
         return means
@@ -102,8 +111,29 @@ class Updater:
         return self._meter.snapshot(self.state, np.array(self._sums), self.updates)
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        self.state = states.from_plain(self.template, saved["state"])
+        self.set_state(states.from_plain(self.template, saved["state"]))
         self.updates, self._sums = saved["updates"], jnp.array(self._meter.restore(saved))
+
+    def close(self) -> None:
+        """Ends any thread."""
+
+    def _wait(self) -> None:
+        """Returns once no update is under way."""
+
+    def _inputs(self, batches: Any, count: int) -> Packed:
+        if count not in self._programs:
+            self.compile(batches)
+        return self._programs[count][0].pack_host((batches, self._clock(count)))
+
+    def _call(self, inputs: Packed, count: int, slots: np.ndarray | None) -> Feedback:
+        program = self._programs[count][1]
+        self._packed, self._sums, errors, carry = program(*self._packed, self._sums, inputs)
+        if errors is None:
+            return Feedback(carry=carry)
+        if not np.isfinite(errors := np.asarray(errors)).all():
+            self._meter.check(np.array(self._sums))
+            raise self._meter.divergence("error", self.updates - 1)
+        return Feedback(slots, errors, carry)
 
     def _clock(self, count: int) -> np.ndarray:
         """The key and step count of each update in the next call."""

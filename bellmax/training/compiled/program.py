@@ -12,7 +12,6 @@ from bellmax.agents import Learner
 from bellmax.envs import Task
 from bellmax.envs.base import derive_seed
 from bellmax.envs.device.group import Playing
-from bellmax.networks.convolution import in_loop
 from bellmax.replay import device as replay
 from bellmax.structs import AnyArray, Transition
 from bellmax.training import meter
@@ -172,9 +171,8 @@ class Program:
             state, sums, notes = learned
             return World(state, sums, actors, notes, ring), diary
 
-        with in_loop():
-            diary = jnp.zeros((self.most_rows, self.num_envs, 3))
-            return jax.lax.fori_loop(0, plan.phases, phase, (world, diary))
+        diary = jnp.zeros((self.most_rows, self.num_envs, 3))
+        return jax.lax.fori_loop(0, plan.phases, phase, (world, diary))
 
     def _collect(
         self, weights: Any, actors: Actors, seeded: Seeded, row: Array

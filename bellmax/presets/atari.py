@@ -1,0 +1,166 @@
+"""The Atari presets of the agents with a replay: published settings, and one tuned for a CPU."""
+
+from collections.abc import Iterator
+
+from bellmax.presets.names import (
+    ADAM_EPS,
+    CAPACITY,
+    CLIP,
+    DECAY,
+    EXPLORE,
+    FLOOR,
+    RATE,
+    TARGET,
+    Flat,
+)
+
+_COMMON: Flat = {
+    "batch_size": 32,
+    "overlap": True,
+    "log_steps": 10_000,
+    "eval_steps": 250_000,
+    "eval_epsilon": 0.001,
+    "checkpoint_steps": 250_000,
+    "agent.torso": "nature",
+    "agent.reward_clip": 1,
+    CLIP: None,
+    RATE: 5e-5,
+    ADAM_EPS: 3.125e-4,
+}
+_QUANTILES: Flat = {"agent.head.num_quantiles": 200}
+_LEVELS: Flat = {"agent.head.prediction_samples": 64, "agent.head.target_samples": 64}
+_SQUARED: Flat = {"agent.head.kappa": None}
+_FIXED_BETA: Flat = {
+    "agent.replay": "prioritized",
+    "agent.replay.alpha": 0.5,
+    "agent.replay.beta": 0.5,
+    "agent.replay.beta_steps": None,
+}
+# Dopamine keeps a little epsilon beside the noisy layers.
+_EPSILON: Flat = {"agent.explore": "epsilon_greedy"}
+
+# 200M frames with sticky actions, after Dopamine (Castro et al., 2018).
+_STICKY: Flat = _COMMON | {
+    "steps": 50_000_000,
+    "warmup_steps": 20_000,
+    CAPACITY: 1_000_000,
+    TARGET: 8_000,
+    FLOOR: 0.01,
+    EXPLORE: 250_000,
+}
+# 200M frames with no-op starts, as in the agents' papers.
+_PAPER: Flat = _STICKY | {
+    "protocol": "noop",
+    "warmup_steps": 50_000,
+    TARGET: 10_000,
+    EXPLORE: 1_000_000,
+}
+_NATURE: Flat = _PAPER | {"agent.optimizer": "rmsprop", RATE: 2.5e-4, ADAM_EPS: 0.01 / 32**2}
+_DOUBLE: Flat = _NATURE | {"agent.double": True, "eval_epsilon": 0.01, TARGET: 30_000}
+# Two hours of play (Kaiser et al., 2020), with the settings in Dopamine's labs/atari_100k.
+_100K: Flat = _PAPER | {
+    "steps": 100_000,
+    "warmup_steps": 1_600,
+    "steps_per_update": 1,
+    "log_steps": 2_000,
+    "eval_episodes": 100,
+    "agent.n_step": 10,
+    "agent.double": True,
+    "agent.dueling": True,
+    CAPACITY: 100_000,
+    RATE: 1e-4,
+    ADAM_EPS: 1.5e-4,
+}
+_DRQ: Flat = _100K | {"agent.augment": "shift", TARGET: 1, EXPLORE: 5_000}
+# From logs of DQN, for 200 iterations of 62,500 updates (Kumar et al., 2020).
+_LOGGED: Flat = (
+    _COMMON
+    | _QUANTILES
+    | {"updates": 12_500_000, "holdout": 0, "eval_steps": 62_500, TARGET: 2_000}
+)
+
+_CPU: Flat = {
+    "steps": 500_000,
+    DECAY: "100%",
+}
+
+_PRESETS: dict[str, tuple[str, Flat]] = {
+    "dqn/atari": ("Dopamine's dqn.gin", _STICKY | _SQUARED | {RATE: 6.25e-5, ADAM_EPS: 1.5e-4}),
+    "qrdqn/atari": (
+        "Dopamine's quantile.gin",
+        _STICKY | _QUANTILES | _FIXED_BETA | {"agent.n_step": 3},
+    ),
+    "iqn/atari": ("Dopamine's implicit_quantile.gin", _STICKY | _LEVELS | {"agent.n_step": 3}),
+    "c51/atari": ("Dopamine's c51.gin", _STICKY | {RATE: 2.5e-4}),
+    "rainbow/atari": (
+        "Dopamine's full_rainbow.gin",
+        {name: value for name, value in _STICKY.items() if name != EXPLORE}
+        | _FIXED_BETA
+        | _EPSILON
+        | {"agent.explore.schedule": "constant", RATE: 6.25e-5, ADAM_EPS: 1.5e-4},
+    ),
+    "mdqn/atari": ("Vieillard et al. (2020), munchausen_rl's atari.gin", _STICKY),
+    "miqn/atari": ("Vieillard et al. (2020), munchausen_rl's atari.gin", _STICKY | _LEVELS),
+    "mellowmax/atari": (
+        "a starting point, not tuned",
+        _STICKY
+        | {"warmup_steps": 50_000, "eval_epsilon": 0.01, "agent.backup.omega": 100}
+        | {CAPACITY: 100_000, RATE: 1e-4, ADAM_EPS: 1e-8, FLOOR: 0.05},
+    ),
+    "cql/atari": (
+        "online, with the alpha of Kumar et al. (2020) for 10% of the data",
+        _STICKY | _QUANTILES | {"agent.regularizer.alpha": 1},
+    ),
+    "dqn/atari-paper": (
+        "Mnih et al. (2015), as in DQN Zoo",
+        _NATURE | {"eval_epsilon": 0.05, FLOOR: 0.1},
+    ),
+    "dqn/atari-double": ("van Hasselt et al. (2016), as in DQN Zoo", _DOUBLE),
+    "dqn/atari-prioritized": (
+        "Schaul et al. (2016), as in DQN Zoo but without its 0.1% of uniform draws",
+        _DOUBLE | {"agent.replay": "prioritized", RATE: 6.25e-5, ADAM_EPS: 0.01 / 32**2 / 16},
+    ),
+    "c51/atari-paper": (
+        "Bellemare et al. (2017), Dopamine's c51_icml.gin",
+        _PAPER | {RATE: 2.5e-4},
+    ),
+    "qrdqn/atari-paper": (
+        "Dabney et al. (2018), with DQN Zoo's gradient clip",
+        _PAPER | _QUANTILES | {CLIP: 10},
+    ),
+    "iqn/atari-paper": (
+        "Dabney et al. (2018), Dopamine's implicit_quantile_icml.gin",
+        _PAPER | _LEVELS,
+    ),
+    "rainbow/atari-paper": (
+        "Hessel et al. (2018), as in DQN Zoo",
+        _PAPER
+        | {"warmup_steps": 20_000, "agent.noise": 0.1}
+        | {TARGET: 8_000, RATE: 6.25e-5, ADAM_EPS: 1.5625e-4, CLIP: 10},
+    ),
+    "rainbow/atari-100k": (
+        "DER (van Hasselt et al., 2019), as in Dopamine",
+        _100K | _FIXED_BETA | _EPSILON | {TARGET: 2_000, EXPLORE: 2_000},
+    ),
+    "dqn/atari-100k": (
+        "DrQ (Kostrikov et al., 2021), as in Dopamine",
+        _DRQ | {"eval_epsilon": 0.05, FLOOR: 0.1},
+    ),
+    "dqn/atari-100k-eps": ("DrQ with the lower epsilon of Agarwal et al. (2021)", _DRQ),
+    "cql/atari-1pct": (
+        "Kumar et al. (2020), on 1% of --data",
+        _LOGGED | {"data_share": 0.01, "agent.regularizer.alpha": 4},
+    ),
+    "cql/atari-10pct": (
+        "Kumar et al. (2020), on 10% of --data",
+        _LOGGED | {"data_share": 0.1, "agent.regularizer.alpha": 1},
+    ),
+    "dqn/atari-cpu": ("tuned for time on a laptop", _CPU),
+}
+
+
+def presets() -> Iterator[tuple[str, str, str, Flat]]:
+    """Each preset's agent, kind of environment, source and settings."""
+    for name, (source, settings) in _PRESETS.items():
+        agent, kind = name.split("/")
+        yield agent, kind, source, settings

@@ -1,0 +1,17 @@
+"""Short names for the settings that many presets share."""
+
+from typing import Any, TypeAlias
+
+Flat: TypeAlias = dict[str, Any]
+
+RATE = "agent.optimizer.learning_rate"
+ADAM_EPS = "agent.optimizer.eps"
+DECAY = "agent.optimizer.decay_steps"
+CLIP = "agent.optimizer.clip_norm"
+TARGET = "agent.target.period_steps"
+FLOOR = "agent.explore.floor"
+EXPLORE = "agent.explore.schedule.decay_steps"
+SIZES = "agent.torso.sizes"
+CAPACITY = "agent.replay.capacity_steps"
+SEGMENT = "agent.segment_steps"
+LAMBDA = "agent.trace_lambda"
