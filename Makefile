@@ -4,7 +4,7 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test notebooks lint benchmark
 
 demo: $(VENV)/base.done
 	$(BIN)/bellmax train --agent=iqn --env=CartPole-v1 --out=runs/demo
@@ -12,6 +12,9 @@ demo: $(VENV)/base.done
 
 test: $(VENV)/dev.done
 	$(BIN)/pytest -q -n 2 --dist=worksteal
+
+notebooks: $(VENV)/dev.done
+	BELLMAX_SCALE=0.002 $(BIN)/python notebooks/execute.py
 
 lint: $(VENV)/dev.done
 	$(BIN)/ruff check .

@@ -7,22 +7,27 @@ from bellmax._version import __version__
 from bellmax.errors import Interrupted, RunError, UserError
 
 if TYPE_CHECKING:
+    from bellmax.analysis.reporting import Report, report
     from bellmax.api import Policy, Run, configure, evaluate, load, train
+    from bellmax.checking import check
     from bellmax.datasets import Dataset
     from bellmax.offline.collecting import collect
     from bellmax.offline.exporting import export
     from bellmax.offline.importing import import_data
     from bellmax.offline.inspecting import inspect_data, plot_data
     from bellmax.offline.judging import ope
+    from bellmax.studies.sweeping import sweep
 
 __all__ = [
     "Dataset",
     "Interrupted",
     "Policy",
+    "Report",
     "Run",
     "RunError",
     "UserError",
     "__version__",
+    "check",
     "collect",
     "configure",
     "evaluate",
@@ -32,17 +37,23 @@ __all__ = [
     "load",
     "ope",
     "plot_data",
+    "report",
+    "sweep",
     "train",
 ]
 
 _HOMES = {
     "Dataset": "datasets",
+    "check": "checking",
     "collect": "offline.collecting",
     "export": "offline.exporting",
     "import_data": "offline.importing",
     "inspect_data": "offline.inspecting",
     "ope": "offline.judging",
     "plot_data": "offline.inspecting",
+    "report": "analysis.reporting",
+    "Report": "analysis.reporting",
+    "sweep": "studies.sweeping",
 }
 _PACKAGES = ("agents", "envs", "losses", "networks", "replay", "settings", "training")
 

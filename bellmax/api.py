@@ -13,9 +13,10 @@ from bellmax.settings import Settings, override, setting
 from bellmax.settings.values import parse_seeds
 from bellmax.storage.folder import RunFolder, fresh_path
 from bellmax.training import Config, driver, evaluation
-from bellmax.training import device as devices
+from bellmax.training.device import using
 from bellmax.training.policy import Policy
 from bellmax.training.progress import Progress
+from bellmax.training.team import Team
 from bellmax.training.video import Film
 
 __all__ = ["Policy", "Run", "configure", "evaluate", "load", "train"]
@@ -40,6 +41,10 @@ def train(
     seeds: str | Iterable[int] | None = None,
     settings: Mapping[str, Any] | None = None,
     device: str | None = None,
+    devices: int = 1,
+    hosts: int = 1,
+    host: int = 0,
+    coordinator: str | None = None,
     progress: bool = True,
     **named: Any,
 ) -> Run | list[Run]:
@@ -54,6 +59,10 @@ def train(
         `out/seed-N`, and the result is a list.
       settings: any flag of `bellmax train` by its dotted name, as in `{"agent.gamma": 0.9}`.
       device: `cpu`, `gpu`, `gpu:1` or `tpu`; by default JAX's first.
+      devices: how many of this host's devices share each update.
+      hosts: how many processes share the updates and the environments. Each calls `train`.
+      host: this one's number among them. Host 0 writes the run.
+      coordinator: `ADDRESS:PORT`, where host 0 listens for the others.
       progress: whether to report on standard error.
       **named: more flags, such as `steps=50_000`, `preset="dqn/atari"` or `data="data/logs"`.
 
@@ -62,7 +71,11 @@ def train(
       RunError: if training cannot go on. The last checkpoint is intact.
       Interrupted: after a signal, once the run is saved.
     """
+    team = Team(devices=devices, hosts=hosts, host=host, coordinator=coordinator)
+    if out is None and team.hosts > 1:
+        raise UserError("Several --hosts need an --out on a disk that they share.")
     chosen = {name: value for name, value in (("agent", agent), ("env", env)) if value is not None}
+    team.join()  # Before anything starts JAX, as looking at an environment may.
     config = configure(settings=settings, **chosen, **named)
     if out is None:
         which = f"seed{config.seed}" if seeds is None else "seeds"
@@ -77,7 +90,7 @@ def train(
         if folders[config.seed].read_config():
             raise UserError(f"{out} holds a single run. Use another --out for --seeds.")
         folders = {seed: RunFolder(Path(out, f"seed-{seed}")) for seed in parse_seeds(seeds)}
-    with devices.using(device):
+    with team.at_work(device):
         driver.train(config, folders, Progress(shown=progress))
     runs = [Run(folder.path) for folder in folders.values()]
     return runs[0] if seeds is None else runs
@@ -130,7 +143,7 @@ def evaluate(
             f"{task.name} has other observations or actions than this policy was trained on. "
             "Evaluate it on an environment with the same spaces."
         )
-    with devices.using(device):
+    with using(device):
         policy, film = trained.policy(config), None
         if options.video is not None:
             film = Film(options.video, policy, distributions=options.distributions)

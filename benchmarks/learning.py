@@ -39,6 +39,7 @@ def rows(agents, *rest):
 
 SUITES = {
     "cartpole": rows("dqn qrdqn iqn mellowmax", "CartPole-v1", 10, 475),
+    "family": rows("c51 rainbow mdqn miqn", "CartPole-v1", 3, 475),
     "acrobot": rows("dqn iqn", "Acrobot-v1", 5, -85),
     "mountaincar": rows("dqn iqn", "MountainCar-v0", 5, -120),
     "lunarlander": rows("dqn iqn", "LunarLander-v3", 5, 200),

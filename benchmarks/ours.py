@@ -31,8 +31,35 @@ def plain_agent(name, **parts):
 def train(name, steps):
     with tempfile.TemporaryDirectory() as out:
         run = bellmax.train(plain_agent(name), steps=steps, out=out, **PLAIN)
-        seconds = {record["steps"]: record["seconds"] for record in run.metrics}
-    return (steps - timing.TIMED_FROM_STEP) / (seconds[steps] - seconds[timing.TIMED_FROM_STEP])
+        return steps_per_second(run, timing.TIMED_FROM_STEP)
+
+
+def steps_per_second(run, first_step):
+    seconds = {record["steps"]: record["seconds"] for record in run.metrics}
+    last_step = max(seconds)
+    return (last_step - first_step) / (seconds[last_step] - seconds[first_step])
+
+
+def pong(name, steps):
+    """The Atari preset, with the plain replay and the gradient clip of Stable-Baselines3."""
+    settings = PLAIN | {"env": "ALE/Pong-v5", "batch_size": 32, "log_steps": 40}
+    settings |= {"agent.n_step": 1, "agent.replay": "uniform", "agent.optimizer.clip_norm": 10}
+    first = timing.WARMUP_STEPS + 40
+    with tempfile.TemporaryDirectory() as out:
+        return steps_per_second(
+            bellmax.train(name, steps=first + steps, out=out, settings=settings), first
+        )
+
+
+def pong_iqn(steps):
+    """GFLOP/s, counting only the matrix products that IQN cannot do without."""
+    first, rest = 20 * 20 * 32 * 8 * 8 * 4, 9 * 9 * 64 * 4 * 4 * 32 + 7 * 7 * 64 * 3 * 3 * 64
+    embedding, dense = 64 * 3136, 3136 * 512 + 512 * 6
+    picture, level = first + rest, embedding + dense
+    # A backward pass costs two forward ones, or one in a layer whose input needs no gradient.
+    online = 2 * first + 3 * rest + 64 * (2 * embedding + 3 * dense)
+    update, act = 32 * (online + picture + (64 + 32) * level), picture + 32 * level
+    return 2 * (update / 4 + 0.95 * act) * pong("iqn", steps) / 1e9
 
 
 def compiled(seeds, steps):
@@ -78,6 +105,9 @@ if __name__ == "__main__":
             "dqn": functools.partial(train, "dqn"),
             "qrdqn": functools.partial(train, "qrdqn"),
             "loss": lambda: timing.quantile_loss_rate(bellmax.losses.quantile_huber),
+            "pong-dqn": functools.partial(pong, "dqn"),
+            "pong-qrdqn": functools.partial(pong, "qrdqn"),
+            "pong-iqn": pong_iqn,
             "offline": offline,
             "tree": tree,
             "compiled": compiled,

@@ -9,33 +9,45 @@ import numpy as np
 from benchmarks import timing
 
 
-def train(name, steps):
+def train(name, steps, *, pixels=False):
     """The better of one PyTorch thread and its default."""
     import torch
 
     rates = []
     for threads in (torch.get_num_threads(), 1):
         torch.set_num_threads(threads)
-        rates.append(_train(name, steps))
+        rates.append(_train(name, steps, pixels))
     return max(rates)
 
 
-def _train(name, steps):
+def _pong():
+    import ale_py
+    import gymnasium
+    from stable_baselines3.common.env_util import make_atari_env
+    from stable_baselines3.common.vec_env import VecFrameStack
+
+    gymnasium.register_envs(ale_py)
+    rules = {"noop_max": 0, "terminal_on_life_loss": False, "action_repeat_probability": 0.25}
+    return VecFrameStack(make_atari_env("PongNoFrameskip-v4", wrapper_kwargs=rules), 4)
+
+
+def _train(name, steps, pixels):
     from sb3_contrib import QRDQN
     from stable_baselines3 import DQN
     from stable_baselines3.common.logger import configure
 
+    network = {} if pixels else {"net_arch": [64, 64]}
     model = (DQN if name == "dqn" else QRDQN)(
-        "MlpPolicy",
-        "CartPole-v1",
-        policy_kwargs={"net_arch": [64, 64]} | ({} if name == "dqn" else {"n_quantiles": 200}),
-        learning_rate=1e-3,
+        "CnnPolicy" if pixels else "MlpPolicy",
+        _pong() if pixels else "CartPole-v1",
+        policy_kwargs=network | ({} if name == "dqn" else {"n_quantiles": 200}),
+        learning_rate=5e-5 if pixels else 1e-3,
         buffer_size=100_000,
         learning_starts=timing.WARMUP_STEPS,
-        batch_size=64,
+        batch_size=32 if pixels else 64,
         train_freq=4,
         gradient_steps=1,
-        target_update_interval=500,
+        target_update_interval=8_000 if pixels else 500,
         exploration_initial_eps=0.05,
         exploration_final_eps=0.05,
         max_grad_norm=10,
@@ -44,10 +56,19 @@ def _train(name, steps):
     )
     with tempfile.TemporaryDirectory() as out:
         model.set_logger(configure(out, ["csv"]))
-        model.learn(timing.WARMUP_STEPS + 100)
+        model.learn(timing.WARMUP_STEPS + 40)
         start = time.perf_counter()
         model.learn(steps, reset_num_timesteps=False, log_interval=20)
         return steps / (time.perf_counter() - start)
+
+
+def matmul():
+    """GFLOP/s of a large float32 product, in the quicker of NumPy and PyTorch."""
+    import torch
+
+    square = np.random.default_rng(0).random((2048, 2048), np.float32)
+    calls = [lambda x=x: x @ x for x in (square, torch.from_numpy(square))]
+    return 2 * 2048**3 / min(timing.seconds_per_call(call) for call in calls) / 1e9
 
 
 def compiled(seeds, steps):
@@ -113,6 +134,9 @@ if __name__ == "__main__":
         {
             "dqn": functools.partial(train, "dqn"),
             "qrdqn": functools.partial(train, "qrdqn"),
+            "pong-dqn": functools.partial(train, "dqn", pixels=True),
+            "pong-qrdqn": functools.partial(train, "qrdqn", pixels=True),
+            "matmul": matmul,
             "loss": loss,
             "tree": tree,
             "compiled": compiled,

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 
 import bellmax
 from bellmax import agents, keys, losses
+from bellmax.agents import pieces
 from bellmax.networks import MLP, unpack
 from bellmax.replay import Batch
 from bellmax.spec import Field, Spec
@@ -162,6 +163,17 @@ def test_a_random_shift_is_one_of_the_padded_images_crops():
     factors = jax.jit(agents.RandomShift(pixels=0).apply)(images, KEY) / images
     assert np.ptp(factors, axis=(1, 2, 3)).max() < 1e-6
     assert np.abs(factors - 1).max() == pytest.approx(0.1, abs=1e-5)
+
+
+def test_a_batch_in_pieces_gives_the_same_update(monkeypatch):
+    spec = Spec(fields=(Field(kind="image", shape=(5, 5)),), action_sizes=(4,))
+    learner, state = build(agents.CQL, spec, optimizer=optax.sgd(1.0))
+    b, results = random_batch(spec, weight=np.linspace(0.2, 1, 6, dtype=np.float32)), []
+    for largest in (10**6, 1200):
+        monkeypatch.setattr(pieces, "_LARGEST_BYTES", largest)
+        results.append(jax.jit(lambda *given: learner.update(*given, KEY, 1))(state, b))
+    jax.tree.map(lambda x, y: assert_allclose(x, y, 1e-5, 1e-5), *results)
+    assert pieces.count(lambda obs: jnp.ones((len(obs), 128)) * obs[:, :1, 0], b.obs) == 3
 
 
 def test_augmentation_changes_updates_and_not_acting():

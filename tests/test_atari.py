@@ -2,7 +2,6 @@ import ale_py
 import gymnasium
 import numpy as np
 import pytest
-from PIL import Image
 
 import bellmax
 from bellmax import envs
@@ -42,13 +41,15 @@ def test_the_57_games_have_ids_and_reference_scores():
 
 
 def test_the_picture_shows_the_game_that_the_agent_plays():
-    rng, grey = np.random.default_rng(0), [0.299, 0.587, 0.114]
-    with envs.Task("ALE/Breakout-v5").open(num_envs=2, seed=3, render=True) as games:
+    def paddle(row):
+        return np.flatnonzero(row[10:-10]).tolist()
+
+    rng, wide = np.random.default_rng(0), envs.Sticky(frame_size=160)
+    with envs.Task("ALE/Breakout-v5", protocol=wide).open(num_envs=2, render=True) as games:
         for _ in range(300):
             games.step(rng.integers(4, size=2))
-        seen = Image.fromarray(games.picture() @ grey).resize((84, 84), Image.Resampling.BOX)
-        own, other = (np.abs(np.asarray(seen) - obs[-1])[-12:].max() for obs in games.obs)
-        assert own < 40 < other  # The rows of the paddle.
+        own, other = (paddle(obs[-1, 145]) for obs in games.obs)
+        assert paddle(games.picture()[191, :, 0]) == own != other
         assert [games.action_name(i) for i in range(4)] == ["NOOP", "FIRE", "RIGHT", "LEFT"]
 
 

@@ -21,6 +21,7 @@ COMMON = {
     "optimizer": agents.Adam(learning_rate=0.02, decay_steps="90%", decay_to=0.005),
 }
 FAST_TARGET = agents.Hard(period_steps=20)
+CHAIN = [(0.5, 0.855), (0.95, 0.81), (0.2, 0.9), (0, 1)]
 ATOMS = agents.Categorical(num_atoms=21, low=-0.5, high=1.5)
 MUNCHAUSEN = agents.Munchausen(temperature=1, scale=0.5, floor=-10)
 SQUARED = agents.Scalar(kappa=None)
@@ -59,14 +60,17 @@ def values(policy, states):
         {"target": agents.Polyak(rate=0.1)},
         {"kind": agents.QRDQN, "head": agents.Quantile(num_quantiles=4)},
         {"kind": agents.IQN, "head": agents.Implicit(score_samples=4, cosines=8), "dueling": True},
-        {"kind": agents.C51, "head": ATOMS},
-        {"kind": agents.Rainbow, "head": ATOMS, "n_step": 1},
     ],
     ids=lambda parts: "-".join(parts),
 )
 def test_chain(parts):
-    expected = [(0.5, 0.855), (0.95, 0.81), (0.2, 0.9), (0, 1)]
-    assert_allclose(values(learn(tasks.chain, **parts), 4), expected, atol=0.01)
+    assert_allclose(values(learn(tasks.chain, **parts), 4), CHAIN, atol=0.01)
+
+
+@pytest.mark.parametrize("kind", [agents.C51, agents.Rainbow])
+@pytest.mark.usefixtures("optimised")
+def test_chain_on_atoms(kind):
+    assert_allclose(values(learn(tasks.chain, kind, head=ATOMS, n_step=1), 4), CHAIN, atol=0.01)
 
 
 @pytest.mark.parametrize("n", [1, 3, 7])
@@ -74,8 +78,11 @@ def test_time_limit(n):
     assert_allclose(values(learn(tasks.time_limit, n_step=n), 2)[:, 0], [9, 10], atol=0.02)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_rainbow_bootstraps_at_a_time_limit():
-    policy = learn(tasks.time_limit, agents.Rainbow, head=agents.Categorical(low=0, high=12))
+    policy = learn(
+        tasks.time_limit, agents.Rainbow, head=agents.Categorical(num_atoms=13, high=12, low=0)
+    )
     assert_allclose(values(policy, 2)[:, 0], [9, 10], atol=0.05)
 
 
@@ -95,6 +102,7 @@ def test_two_coins(kappa, expected):
 
 
 @pytest.mark.parametrize("kind", [agents.C51, agents.Rainbow])
+@pytest.mark.usefixtures("optimised")
 def test_two_coins_on_atoms(kind):
     head = agents.Categorical(num_atoms=7, low=-1, high=5)
     policy = learn(tasks.two_coins, kind, head=head, gamma=0.5, steps=20_000)
@@ -143,16 +151,25 @@ def test_safe_or_gamble(kind, head, risk_in_target, root):
             (6.581, 5.581),
         ),
         (
-            {"head": agents.Categorical(low=0, high=10), "backup": agents.Mellowmax(omega=1)},
+            {
+                "head": agents.Categorical(num_atoms=11, low=0, high=10),
+                "backup": agents.Mellowmax(omega=1),
+            },
             (6.581, 5.581),
         ),
         ({"kind": agents.MDQN, "backup": MUNCHAUSEN}, (10.508, 8.508)),
         (
-            {"kind": agents.MIQN, "head": agents.Implicit(cosines=4), "backup": MUNCHAUSEN},
+            {
+                "kind": agents.MIQN,
+                "head": agents.Implicit(score_samples=8, cosines=4),
+                "backup": MUNCHAUSEN,
+                "optimizer": dataclasses.replace(COMMON["optimizer"], learning_rate=0.01),
+            },
             (10.508, 8.508),
         ),
     ],
 )
+@pytest.mark.usefixtures("optimised")
 def test_loop(parts, expected):
     assert_allclose(learn(tasks.loop, **parts).q_values(0), expected, atol=0.02)
 

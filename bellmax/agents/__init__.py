@@ -19,6 +19,7 @@ from bellmax.agents.exploration import (
     Reciprocal,
     Schedule,
 )
+from bellmax.agents.fitting import Loss
 from bellmax.agents.heads import Categorical, Head, Implicit, Quantile, Scalar, Target
 from bellmax.agents.novelty import DiscreteNovelty, HashNovelty, Novelty, OneHotNovelty
 from bellmax.agents.optimizers import Adam, Optax, Optimizer, RAdam, RMSProp
@@ -65,6 +66,7 @@ __all__ = [
     "Learner",
     "Linear",
     "LinearInEpisodes",
+    "Loss",
     "Mellowmax",
     "Munchausen",
     "Neutral",

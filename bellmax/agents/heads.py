@@ -70,6 +70,13 @@ class Head(Part):
     def loss(self, prediction: Array, levels: Array | None, target: Target) -> tuple[Array, Array]:
         """The loss and the error for priorities, both [B], from the taken action's [B, N]."""
 
+    def fitted_to(self, levels: Array | None, target: Target) -> tuple[Array, Array]:
+        """The `target` and `levels` that a `Loss` gets in place of this head's own."""
+        outcomes = target.outcomes()
+        if levels is None:
+            levels = jnp.tile(losses.quantile_levels(self.outputs), (len(outcomes), 1))
+        return outcomes, levels
+
     def quantiles(self, evaluate: Evaluate, levels: Array) -> Array:
         """Return quantiles, [B, A, L], at `levels` [B, L]."""
         raise UserError(
@@ -124,6 +131,9 @@ class Categorical(Head, name="categorical"):
         mixed = (target.policy[..., None] * jax.nn.softmax(target.outputs)).sum(axis=1)
         outcomes = target.offset[:, None] + target.discount[:, None] * self.support
         return losses.project(outcomes, mixed, self.support)
+
+    def fitted_to(self, levels: Array | None, target: Target) -> tuple[Array, Array]:
+        return self.probabilities(target), jnp.tile(self.support, (len(target.offset), 1))
 
     def loss(self, prediction: Array, levels: Array | None, target: Target) -> tuple[Array, Array]:
         loss = losses.cross_entropy(prediction, self.probabilities(target))

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import chex
@@ -10,10 +11,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from bellmax.agents import pieces
 from bellmax.agents.augmentation import Augmentation
 from bellmax.agents.backups import Backup, Greedy
 from bellmax.agents.base import Agent, ReplayLearner, Update, Weights
 from bellmax.agents.exploration import ActionRule, EpsilonGreedy
+from bellmax.agents.fitting import Loss
 from bellmax.agents.heads import Evaluate, Head, Scalar, Target
 from bellmax.agents.regularizers import Conservative, Regularizer
 from bellmax.agents.risk import Neutral, Risk
@@ -33,6 +36,7 @@ class ValueAgent(Agent):
     """Q-learning from a replay, put together from parts."""
 
     head: Head = setting(Scalar(), "What the network predicts for each action.")
+    loss: Loss | None = setting(None, "A loss of your own, in place of the head's.")
     backup: Backup = setting(Greedy(), "How the next state's actions become a target.")
     regularizer: Regularizer | None = setting(None, "A penalty on the action values.")
     risk: Risk = setting(Neutral(), "How return distributions are scored.")
@@ -47,6 +51,11 @@ class ValueAgent(Agent):
     n_step: int = setting(1, "Rewards summed before the bootstrap.", at_least=1, at_most=10_000)
     replay: Sampling = setting(Uniform(), "How experience is kept and drawn.")
     explore: ActionRule = setting(EpsilonGreedy(), "How actions are chosen in training.")
+
+    @classmethod
+    def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
+        reason = "belongs to the head's own loss, which --agent.loss replaces. Remove it."
+        return {"head.kappa": reason} if chosen["loss"] else {}
 
     def check(self) -> None:
         risky, backup = not self.risk.is_neutral, self.backup.choice_name
@@ -126,7 +135,6 @@ class ValueLearner(ReplayLearner):
         chex.assert_equal_shape_prefix(jax.tree.leaves(batch), 1)
         agent, online = self.agent, state.weights
         steps = jnp.asarray(steps, jnp.int32)
-        target_key, loss_key = jax.random.split(key)
 
         target_params, slow = None, online
         if agent.target:
@@ -134,12 +142,22 @@ class ValueLearner(ReplayLearner):
                 state.target_params, online.params, state.steps, steps
             )
             slow = online._replace(params=target_params)
-        target = self.target(online, slow, batch, target_key)
 
-        def loss(params: Any) -> tuple[Array, tuple[dict[str, Array], Array]]:
-            return self.loss(online._replace(params=params), batch, target, loss_key)
+        def slopes(batch: Batch, key: Array) -> tuple[Any, Array]:
+            target_key, loss_key = jax.random.split(key)
+            target = self.target(online, slow, batch, target_key)
 
-        grads, (metrics, errors) = jax.grad(loss, has_aux=True)(online.params)
+            def loss(params: Any) -> tuple[Array, tuple[dict[str, Array], Array]]:
+                return self.loss(online._replace(params=params), batch, target, loss_key)
+
+            grads, (metrics, errors) = jax.grad(loss, has_aux=True)(online.params)
+            return (grads, metrics), errors
+
+        def predict(obs: Array) -> Array:
+            return self._evaluate(online, obs)(agent.head.levels("prediction", len(obs), None))
+
+        parts = pieces.count(predict, batch.obs) if self.spec.has_images else 1
+        (grads, metrics), errors = pieces.average(slopes, batch, key, parts=parts)
         params, optimizer = agent.optimizer.step(online.params, grads, state.optimizer, steps)
         state = ValueState(online._replace(params=params), target_params, optimizer, steps)
         return Update(state, metrics, errors)
@@ -154,6 +172,7 @@ class ValueLearner(ReplayLearner):
             chooser = self._evaluate(online, batch.next_obs, choice_key, augment=True)
         scores = self._scores(chooser, size, choice_key, risk)
         policy, bonus = agent.backup.policy(scores, batch.next_mask)
+        chex.assert_shape([policy, bonus], [scores.shape, (size,)])
         offset = batch.reward + batch.discount * bonus
         if agent.backup.has_reward_term:
             before = self._evaluate(slow, batch.obs, reward_key, augment=True)
@@ -169,12 +188,22 @@ class ValueLearner(ReplayLearner):
         head, regularizer = self.agent.head, self.agent.regularizer
         levels = head.levels("prediction", len(batch.action), key)
         outputs = self._evaluate(weights, batch.obs, key, augment=True)(levels)
-        loss, errors = head.loss(select(outputs, batch.action), levels, target)
-        chex.assert_equal_shape([loss, errors, batch.action])
+        prediction = select(outputs, batch.action)
+        loss, errors = head.loss(prediction, levels, target)
+        if self.agent.loss:
+            loss = self.agent.loss(prediction, *head.fitted_to(levels, target))
+            errors = loss if head.distributional else errors
+        if not jnp.shape(loss) == jnp.shape(errors) == batch.action.shape:
+            raise UserError(
+                f"{(self.agent.loss or head).choice_name} must give a loss for each step of the "
+                f"batch, of shape {batch.action.shape}, not {jnp.shape(loss)}. Reduce over the "
+                "other axes only."
+            )
         q = head.mean(outputs)
         metrics = {"q": select(q, batch.action).mean()}
         if regularizer:
             penalty = regularizer.penalty(q, batch.action, batch.mask)
+            chex.assert_shape(penalty, loss.shape)
             metrics |= {"td_loss": loss.mean(), "penalty": penalty.mean()}
             if regularizer.alpha:
                 loss += regularizer.alpha * penalty

@@ -18,7 +18,12 @@ from bellmax.structs import Transition
 # afresh only at the first episode end after this many steps.
 RESEED_STEPS = 10_000
 _EMULATOR_BYTES = 2_000_000
-_WHOLE_SCREEN = {"stack_num": 1, "img_height": 210, "img_width": 160, "grayscale": False}
+_WHOLE_SCREEN: dict[str, Any] = {
+    "stack_num": 1,
+    "img_height": 210,
+    "img_width": 160,
+    "grayscale": False,
+}
 
 
 class Protocol(Part):
@@ -62,6 +67,7 @@ class AtariEnvs(Envs):
         num_envs: int,
         metrics: MetricsFn | None = None,
         render: bool = False,
+        first: int = 0,
     ) -> None:
         from ale_py import ALEInterface, LoggerMode
         from ale_py.vector_env import AtariVectorEnv
@@ -96,6 +102,7 @@ class AtariEnvs(Envs):
             frame_stack=protocol.frame_stack,
         )
         self.num_envs, self._seed, self._metrics = num_envs, seed, metrics
+        self._first = first
         self._life_loss_terminal = protocol.life_loss_terminal
         self._seedings = np.zeros(num_envs, int)
         self._actions = [bytearray() for _ in range(num_envs)]
@@ -103,7 +110,9 @@ class AtariEnvs(Envs):
 
     def _reseed(self, which: np.ndarray) -> None:
         envs = np.flatnonzero(which).tolist()
-        seeds = np.array([derive_seed(self._seed, env, self._seedings[env]) for env in envs])
+        seeds = np.array(
+            [derive_seed(self._seed, self._first + e, self._seedings[e]) for e in envs]
+        )
         options = None if which.all() else {"reset_mask": which}
         self.obs, info = self._ale.reset(seed=seeds, options=options)
         self._lives = info["lives"]

@@ -62,6 +62,18 @@ class Envs(abc.ABC):
         self.close()
 
 
+def share_of(num_envs: int, number: int, count: int) -> range:
+    """The environments of one among `count` owners."""
+    return range(number * num_envs // count, (number + 1) * num_envs // count)
+
+
+def join_steps(parts: Sequence[Sequence[Any]], obs: np.ndarray) -> Transition:
+    """The owners' steps as one. They leave out `obs`, which the caller has."""
+    *columns, metrics = zip(*parts, strict=True)
+    joined: list[Any] = [None if c[0] is None else np.concatenate(c) for c in columns]
+    return Transition(*joined)._replace(obs=obs, metrics=[m for part in metrics for m in part])
+
+
 def derive_seed(*parts: int | str) -> int:
     """A 31-bit seed from a hash, so that neighbouring runs and environments share no stream."""
     digest = hashlib.blake2b(" ".join(map(str, parts)).encode(), digest_size=4).digest()

@@ -20,7 +20,7 @@ import gymnasium
 import numpy as np
 
 from bellmax import memory
-from bellmax.envs.base import Envs, MetricsFn
+from bellmax.envs.base import Envs, MetricsFn, join_steps, share_of
 from bellmax.envs.serial import SerialEnvs
 from bellmax.errors import RunError, UserError, describe
 from bellmax.spec import Spec
@@ -88,6 +88,7 @@ class ProcessEnvs(Envs):
         seed: int,
         num_envs: int,
         processes: int,
+        first: int = 0,
         metrics: MetricsFn | None = None,
     ) -> None:
         self.spec, self.num_envs = spec, num_envs
@@ -101,12 +102,12 @@ class ProcessEnvs(Envs):
             ) from error
         try:
             for number in range(processes):
-                indices = range(
-                    number * num_envs // processes, (number + 1) * num_envs // processes
-                )
+                indices = share_of(num_envs, number, processes)
                 worker = _Worker(indices)
                 self._workers.append(worker)
-                worker.send(pickle.dumps((recipe, indices)))
+                worker.send(
+                    pickle.dumps((recipe, range(first + indices.start, first + indices.stop)))
+                )
                 if number == 0:
                     worker.receive()
                     each = memory.resident_bytes(worker.process.pid)
@@ -133,9 +134,7 @@ class ProcessEnvs(Envs):
 
     def step(self, actions: np.ndarray) -> Transition:
         obs = self.obs
-        *columns, metrics = zip(*self._call("step", actions), strict=True)
-        joined: list[Any] = [None if c[0] is None else np.concatenate(c) for c in columns]
-        return Transition(*joined)._replace(obs=obs, metrics=[m for part in metrics for m in part])
+        return join_steps(self._call("step", actions), obs)
 
     def snapshot(self) -> list[dict[str, Any]]:
         return [snapshot for part in self._call("snapshot") for snapshot in part]

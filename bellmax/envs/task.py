@@ -84,11 +84,13 @@ class Task:
         metrics: MetricsFn | None = None,
         cap_steps: int | None = None,
         render: bool = False,
+        first: int = 0,
     ) -> Envs:
         """Starts `num_envs` copies, in this process or spread over `processes` workers.
 
         `cap_steps` cuts any episode that the task's own limit lets run longer. `render` prepares
-        for `picture`, which needs the copies in this process.
+        for `picture`, which needs the copies in this process. `first` is the first one's number,
+        from which their seeds follow.
         """
         common: dict[str, Any] = {"seed": seed, "metrics": metrics}
         if self._game:
@@ -98,7 +100,9 @@ class Task:
             if cap_steps:
                 frames = min(protocol.episode_frames, cap_steps * protocol.frame_skip)
                 protocol = dataclasses.replace(protocol, episode_frames=frames)
-            return AtariEnvs(self._game, protocol, num_envs=num_envs, render=render, **common)
+            return AtariEnvs(
+                self._game, protocol, num_envs=num_envs, render=render, first=first, **common
+            )
         if processes > num_envs:
             raise UserError(
                 f"--processes={processes} is more than the {num_envs} environment(s) to run. "
@@ -106,19 +110,29 @@ class Task:
             )
         make = functools.partial(self._make, cap=cap_steps, render=render)
         if processes and not render:
-            return ProcessEnvs(make, self.spec, num_envs=num_envs, processes=processes, **common)
-        return SerialEnvs(make, self.spec, indices=range(num_envs), **common)
+            return ProcessEnvs(
+                make, self.spec, num_envs=num_envs, processes=processes, first=first, **common
+            )
+        return SerialEnvs(make, self.spec, indices=range(first, first + num_envs), **common)
 
-    def on_device(self, *, num_envs: int) -> "DeviceEnvs":
-        """`num_envs` copies as pure functions, for the compiled loop."""
-        from bellmax.envs.device.group import DeviceEnvs
+    @property
+    def has_device_form(self) -> bool:
+        return self._device_form is not None
 
+    @functools.cached_property
+    def _device_form(self) -> DeviceEnv | None:
         env = None
         if self.name in FORMS:
             env = _build(self.name, _built_in(self.name), self._args)
         elif not isinstance(self._source, EnvSpec):
             env = self._make.build()
-        if not isinstance(env, DeviceEnv):
+        return env if isinstance(env, DeviceEnv) else None
+
+    def on_device(self, *, num_envs: int) -> "DeviceEnvs":
+        """`num_envs` copies as pure functions, for the compiled loop."""
+        from bellmax.envs.device.group import DeviceEnvs
+
+        if (env := self._device_form) is None:
             raise UserError(
                 f"{self.name} has no JAX form, so it needs --loop=host. These have one: "
                 f"{', '.join(FORMS)}, and any bellmax.envs.DeviceEnv as module:Name."
@@ -131,6 +145,19 @@ def make(
 ) -> Envs:
     """Starts environments with their usual settings. `Task` offers the rest."""
     return Task(env).open(num_envs=num_envs, seed=seed, processes=processes)
+
+
+def arguments(env: Ref) -> dict[str, Any]:
+    """The keyword arguments that an environment takes, with their defaults."""
+    source = _look_up(env)
+    if is_atari(env.name):
+        return {}
+    found = {
+        name: None if p.default is p.empty else p.default
+        for name, p in inspect.signature(_factory(source)).parameters.items()
+        if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD) and name != "render_mode"
+    }
+    return found | (source.kwargs if isinstance(source, EnvSpec) else {})
 
 
 def _look_up(ref: Ref) -> Any:
@@ -203,11 +230,17 @@ class _Maker:
         return env
 
 
+def _factory(source: Any) -> Any:
+    """The class or function behind a registration. Without its packages, one with no arguments."""
+    source = source.entry_point if isinstance(source, EnvSpec) else source
+    try:
+        return load_env_creator(source) if isinstance(source, str) else source
+    except (gymnasium.error.DependencyNotInstalled, ImportError):
+        return lambda: None
+
+
 def _takes_render_mode(source: Any) -> bool:
-    if isinstance(source, EnvSpec):
-        source = source.entry_point
-    if isinstance(source, str):
-        source = load_env_creator(source)
+    source = _factory(source)
     offered = getattr(source, "metadata", {}).get("render_modes", ())
     return "rgb_array" in offered or "render_mode" in inspect.signature(source).parameters
 

@@ -20,11 +20,26 @@ from bellmax.settings.base import FieldInfo
 from bellmax.settings.tree import Entry, unknown_setting
 from bellmax.settings.values import to_text
 
+_HELP = {"--help", "-h", "--helpfull"}
+
 
 def option(name: str, default: Any, help: str) -> Entry:
     """A flag of a command that is no setting of a run."""
     kind = bool if isinstance(default, bool) else str
     return Entry(name, FieldInfo(kind, default, {"help": help}, object), default)
+
+
+def as_settings(arguments: Iterable[str]) -> dict[str, str]:
+    """Flags for runs that are not known yet, by name. Each is checked when a run is configured."""
+    settings = {}
+    for argument in arguments:
+        name, equals, text = argument.lstrip("-").partition("=")
+        if not argument.startswith("-"):
+            raise UserError(f"Unexpected argument {argument!r}. Write flags as --name=value.")
+        if not equals:
+            name, text = name.removeprefix("no"), "false" if name.startswith("no") else "true"
+        settings[name] = text
+    return settings
 
 
 class CommandLine:
@@ -37,7 +52,7 @@ class CommandLine:
 
     def __init__(self, arguments: Sequence[str]) -> None:
         self._arguments = list(flagfile.expand(arguments))
-        self.wants_help = bool({"--help", "-h", "--helpfull"} & set(self._arguments))
+        self.wants_help = bool(_HELP & set(self._arguments))
         self.given: dict[str, Any] = {}
         self._entries: dict[str, Entry] = {}
         self._rest: list[str] = []
@@ -76,7 +91,7 @@ class CommandLine:
     ) -> None:
         """Raises for any unknown flag, and for more than `positional` other arguments."""
         for argument in self._rest:
-            if argument.startswith("-") and argument not in ("--help", "-h", "--helpfull"):
+            if argument.startswith("-") and argument not in _HELP:
                 name = argument.lstrip("-").partition("=")[0]
                 raise unknown_setting(name, self._entries, reasons or {})
         if extra := self.positional[positional:]:
@@ -97,12 +112,18 @@ class CommandLine:
             entry.field.convert(name, self.given.pop(name)) if name in self.given else entry.value
         )
 
-    def read(self, usage: str, *, subject: str | None) -> bool:
+    def take_the_rest(self) -> dict[str, str]:
+        """Removes the flags that are not defined, and gives them as `as_settings` does."""
+        rest = [a for a in self._rest if a.startswith("-") and a not in _HELP]
+        self._rest = [argument for argument in self._rest if argument not in rest]
+        return as_settings(rest)
+
+    def read(self, usage: str, *, subject: str | None, several: bool = False) -> bool:
         """Checks a command whose flags are all defined, or prints its help and gives False.
 
-        `subject` asks for the one other argument; None makes that optional.
+        `subject` asks for the one other argument, or `several`; None makes that optional.
         """
-        self.refuse_the_rest(positional=1)
+        self.refuse_the_rest(positional=len(self._rest) if several else 1)
         if self.wants_help:
             self.print_help(usage)
         elif subject and not self.positional:

@@ -15,6 +15,9 @@ from bellmax.errors import RunError, UserError, suggest
 _COMMANDS = {
     "train": ("train", "Train an agent, or continue the run in --out."),
     "eval": ("evaluate", "Play episodes with a trained policy."),
+    "sweep": ("sweep", "Train many agents, environments, seeds and settings."),
+    "report": ("report", "Compare runs: statistics, figures and tables."),
+    "check": ("check", "Try a loss, part, agent, preset or environment of your own."),
     "collect": ("collect", "Record a data set from a trained or a random policy."),
     "data": ("data", "Import logs as a data set, or inspect one."),
     "ope": ("ope", "Judge a policy from logs alone."),

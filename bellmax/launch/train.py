@@ -9,6 +9,7 @@ from bellmax.settings import flatten
 from bellmax.settings.base import fields
 from bellmax.settings.tree import Entry, unused, walk
 from bellmax.training import Config, curve
+from bellmax.training.team import Team
 
 DEVICE = option("device", "auto", "Where the network runs: auto, cpu, gpu, gpu:1 or tpu.")
 PROGRESS = option("progress", True, "Report progress on standard error.")
@@ -25,32 +26,42 @@ _USAGE = """
 _OPTIONS = (
     option("out", None, "The run folder; none makes a new one under runs/."),
     option("seeds", None, "Several seeds, such as 0-15 or 0,3,7, each in FOLDER/seed-N."),
-    option("preset", None, "A preset from `bellmax list`; none takes the usual one."),
+    option("preset", None, "From `bellmax list`, or a dict as module:NAME; none is the usual one."),
     option("epsilon", None, "A constant epsilon, in place of the schedule."),
     option("flagfile", None, "A file of more flags, one per line. Later flags win."),
     DEVICE,
+    *walk(Team()),
     PROGRESS,
     JSON,
 )
+_LAUNCH = ("out", "seeds", "device", "progress", *fields(Team))
 
 
 def main(arguments: Sequence[str]) -> None:
     line = CommandLine(arguments)
     top = [Entry(name, field, field.default) for name, field in fields(Config).items()]
     line.define([*top[:2], *_OPTIONS, *top[2:]])
+    team = Team(**{name: line.take(name) for name in fields(Team)})
+    if not line.wants_help:
+        team.join()  # Before anything starts JAX, as looking at an environment may.
+    known = presets.expand(line.given)
     example = {"agent": "dqn", "env": "CartPole-v1"}
-    if "preset" in line.given:
+    if "preset" in known:
         del example["agent"]
-    if presets.is_offline(line.given):
+    if presets.is_offline(known):
         del example["env"]
-    if missing := {name: value for name, value in example.items() if name not in line.given}:
+    if missing := {name: value for name, value in example.items() if name not in known}:
         # A misspelt --agent or --env is better news than a missing one.
         line.refuse_misspelt(missing)
     assumed = missing if line.wants_help else {}
-    base = presets.base_config(assumed | line.given)
-    line.define_tree(lambda chosen: walk(base, chosen))
-    line.refuse_the_rest(reasons=unused(base))
-    options = {name: line.take(name) for name in ("out", "seeds", "device", "progress")}
+    base = presets.base_config(assumed | known)
+    line.define(
+        option(f"env.{name}", repr(default), "An argument of the environment.")
+        for name, default in presets.env_arguments(assumed | known).items()
+    )
+    line.define_tree(lambda chosen: walk(base, {**known, **chosen}))
+    line.refuse_the_rest(reasons=unused(base, known | line.given))
+    options = {name: line.take(name) for name in _LAUNCH}
     as_json = line.take("json")
     if options["seeds"] is not None and not any(a.split("=")[0] == "--seed" for a in arguments):
         line.given.pop("seed", None)  # Every run's flagfile has one.

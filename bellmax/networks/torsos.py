@@ -1,7 +1,7 @@
 """Torsos: the layers between an observation and an agent's outputs."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -24,6 +24,8 @@ class Torso(Part):
     overrides `convolve`, or `encode` for full control.
     """
 
+    needs_images: ClassVar[bool] = False
+
     sizes: tuple[int, ...] = setting((128, 128), "Widths of the dense layers.", at_least=1)
     activation: Literal["relu", "elu", "gelu", "silu", "tanh"] = setting(
         "relu", "The non-linearity."
@@ -41,6 +43,11 @@ class Torso(Part):
 
     def encode(self, images: Sequence[Array], vector: Array) -> Array:
         """The input of the dense layers, [B, F]."""
+        if self.needs_images and not images:
+            raise UserError(
+                f"The {self.choice_name} torso needs images, and these observations hold none. "
+                "Use --agent.torso=mlp."
+            )
         features = [self.convolve(image).reshape(len(image), -1) for image in images]
         return jnp.concatenate([x.astype(self.dtype) for x in (*features, vector)], axis=-1)
 
@@ -85,13 +92,7 @@ class MLP(Torso, name="mlp"):
 
 
 class _Convolutional(Torso):
-    def encode(self, images: Sequence[Array], vector: Array) -> Array:
-        if not images:
-            raise UserError(
-                f"The {self.choice_name} torso needs images, and these observations hold none. "
-                "Use --agent.torso=mlp."
-            )
-        return super().encode(images, vector)
+    needs_images = True
 
 
 class Nature(_Convolutional, name="nature"):

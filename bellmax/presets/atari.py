@@ -79,9 +79,34 @@ _LOGGED: Flat = (
     | {"updates": 12_500_000, "holdout": 0, "eval_steps": 62_500, TARGET: 2_000}
 )
 
-_CPU: Flat = {
-    "steps": 500_000,
+# Frames of half the size, without their background, and a tenth of the Nature network's arithmetic.
+FOR_A_CPU: Flat = {
+    "protocol": "sticky",
+    "protocol.frame_size": 42,
+    "overlap": True,
+    "log_steps": 10_000,
+    "eval_steps": "100%",
+    "eval_epsilon": 0.001,
+    "agent.torso": "small",
+    "agent.normalize": True,
+    "agent.reward_clip": 1,
+    "agent.optimizer": "adam",
+    RATE: 1e-3,
     DECAY: "100%",
+    FLOOR: 0.01,
+}
+_CPU: Flat = FOR_A_CPU | {
+    "steps": 600_000,
+    "num_envs": 16,
+    "batch_size": 64,
+    "steps_per_update": 16,
+    "warmup_steps": 5_000,
+    "agent.head.num_quantiles": 16,
+    "agent.dueling": True,
+    "agent.n_step": 5,
+    ADAM_EPS: 1e-4,
+    TARGET: 2_000,
+    EXPLORE: 30_000,
 }
 
 _PRESETS: dict[str, tuple[str, Flat]] = {
@@ -155,7 +180,7 @@ _PRESETS: dict[str, tuple[str, Flat]] = {
         "Kumar et al. (2020), on 10% of --data",
         _LOGGED | {"data_share": 0.1, "agent.regularizer.alpha": 1},
     ),
-    "dqn/atari-cpu": ("tuned for time on a laptop", _CPU),
+    "qrdqn/atari-cpu": ("tuned on Pong for time on a laptop", _CPU),
 }
 
 

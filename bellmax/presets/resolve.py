@@ -1,5 +1,7 @@
 """From what a user gave to a whole Config: class defaults, then the preset, then their settings."""
 
+import contextlib
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -7,14 +9,15 @@ from typing import Any
 from bellmax.agents.rollout import RolloutAgent
 from bellmax.datasets import Dataset
 from bellmax.envs import Task
-from bellmax.envs.task import is_atari
+from bellmax.envs.task import arguments, is_atari
 from bellmax.errors import UserError, suggest
 from bellmax.presets import offline
 from bellmax.presets.table import FAMILIES, KINDS, PRESETS, Preset
-from bellmax.settings import override
+from bellmax.settings import Ref, override
 from bellmax.settings.base import fields
 from bellmax.training import Config
 
+_WORDS = {"true": "true", "false": "false", "none": "null"}
 _SCHEDULE = "agent.explore.schedule"
 
 
@@ -24,6 +27,7 @@ def configure(given: Mapping[str, Any]) -> Config:
         raise UserError(
             f"data= takes a data set, not a {type(data).__name__}. Make one with import_data."
         )
+    given = expand(given)
     base = base_config(given)
     changes = {name: value for name, value in given.items() if name not in ("preset", "agent")}
     if "epsilon" in changes:
@@ -38,6 +42,37 @@ def configure(given: Mapping[str, Any]) -> Config:
         whole = not isinstance(given.get("agent", ""), str | type)
         config = override(config, _without_agent(fitted, config, whole=True) if whole else fitted)
     return config
+
+
+def expand(given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` over any preset of the user's own, and with each `env.NAME` in `env_args`."""
+    given, name = dict(given), given.get("preset")
+    if isinstance(name, Mapping) or ":" in str(name):
+        own = name if isinstance(name, Mapping) else Ref(str(name)).get()
+        if not isinstance(own, Mapping) or ":" in str(own.get("preset")):
+            raise UserError(
+                f"The preset {name} must be a dict of settings by dotted name. Its own key preset "
+                "may name a built-in one."
+            )
+        given = {**own, **{key: value for key, value in given.items() if key != "preset"}}
+    for key in [key for key in given if key.startswith("env.")]:
+        known, argument = env_arguments(given), key.removeprefix("env.")
+        if argument not in known:
+            hint = suggest(argument, known, prefix="--env.") or "It takes none."
+            raise UserError(f"The environment has no argument {argument!r}. {hint}")
+        value = given.pop(key)
+        if isinstance(value, str) and not isinstance(known[argument], str):
+            with contextlib.suppress(ValueError):
+                value = json.loads(_WORDS.get(value.lower(), value))
+        given["env_args"] = _field("env_args", given) | {argument: value}
+    return given
+
+
+def env_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """What can follow `env.`, with the defaults."""
+    preset = PRESETS.get(str(given.get("preset")))
+    env = _field("env", {"env": given.get("env") or (preset and preset.env)})
+    return arguments(env) if env else {}
 
 
 def is_offline(given: Mapping[str, Any]) -> bool:

@@ -2,7 +2,19 @@
 
 from collections.abc import Iterator
 
-from bellmax.presets.names import CLIP, DECAY, EXPLORE, FLOOR, LAMBDA, RATE, SEGMENT, SIZES, Flat
+from bellmax.presets.atari import FOR_A_CPU
+from bellmax.presets.names import (
+    ADAM_EPS,
+    CLIP,
+    DECAY,
+    EXPLORE,
+    FLOOR,
+    LAMBDA,
+    RATE,
+    SEGMENT,
+    SIZES,
+    Flat,
+)
 
 _ATARI: Flat = {
     "steps": 10_000_000,
@@ -59,6 +71,21 @@ _PQN_KINDS: dict[str, tuple[str, Flat]] = {
             "agent.minibatches": 4,
             FLOOR: 0.01,
             EXPLORE: "10%",
+        },
+    ),
+    "atari-cpu": (
+        "tuned on Pong for time on a laptop; qrdqn/atari-cpu gets there sooner",
+        FOR_A_CPU
+        | {
+            "steps": 1_500_000,
+            "num_envs": 32,
+            "agent.torso.layer_norm": False,
+            "agent.epochs": 3,
+            "agent.minibatches": 8,
+            SEGMENT: 16,
+            LAMBDA: 0.8,
+            ADAM_EPS: 1e-5,
+            EXPLORE: 50_000,
         },
     ),
 }

@@ -191,6 +191,6 @@ class Part(Settings):
         (cls.choices if name else _DEFINED)[cls.choice_name] = cls
 
     @classmethod
-    def adopt(cls, value: Any) -> "Part | None":
-        """Wraps a foreign object as a part of this family, where the family allows that."""
+    def adopt(cls, value: Any) -> "Part | type[Part] | None":
+        """Wraps a foreign object as a part, or a class of them, where the family allows that."""
         return None

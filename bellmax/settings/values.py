@@ -67,8 +67,16 @@ class Ref:
 
 def import_module(name: str) -> Any:
     """Imports an installed module, or one in the working folder."""
+    if name.endswith(".py") or "/" in name or os.sep in name:
+        dotted = ".".join(Path(name).with_suffix("").parts[-2:])
+        raise UserError(
+            f"{name} is a file's name. Give its module's, such as {dotted.strip('./')}, from the "
+            "working folder."
+        )
     if (folder := str(Path.cwd())) not in sys.path:
         sys.path.append(folder)
+    if name not in sys.modules:
+        importlib.invalidate_caches()  # A notebook may have written the file a moment ago.
     try:
         return importlib.import_module(name)
     except Exception as error:

@@ -19,6 +19,7 @@ from bellmax.storage.checkpoints import Checkpoints
 from bellmax.storage.history import History
 
 _OWN_NAMES = ("config.json", "flags.txt", "metrics.jsonl", "summary.json", "curve.png")
+_LONGEST_LINE = 1 << 15
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "gymnasium", "ale-py")
 
 
@@ -36,6 +37,16 @@ def fresh_path(*words: str) -> Path:
         number += 1
         path = Path("runs", f"{name}-{number}")
     return path
+
+
+def last_line(path: Path) -> str:
+    """Of a text file that may be long or absent."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - _LONGEST_LINE))
+            return "".join(file.read().decode(errors="replace").strip().splitlines()[-1:])
+    except OSError:
+        return ""
 
 
 class RunFolder:
@@ -92,6 +103,17 @@ class RunFolder:
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             return None
         return record
+
+    def read_summary(self) -> dict[str, Any] | None:
+        with contextlib.suppress(OSError, ValueError):
+            return json.loads((self.path / "summary.json").read_bytes())
+        return None
+
+    def logged_steps(self) -> int:
+        """The step count of the newest record, or 0 if none can be read just now."""
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            return json.loads(last_line(self.history.path))["steps"]
+        return 0
 
     def refuse_foreign_files(self) -> None:
         if any((self.path / name).exists() for name in ("dataset.json", "policy.json")):

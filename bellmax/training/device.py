@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from bellmax import parallel
 from bellmax.errors import UserError
 
 _CPU_OPTIONS = {
@@ -19,11 +20,15 @@ _CPU_OPTIONS = {
 }
 
 
-def select(name: str | None) -> Any:
-    """The device `cpu`, `gpu`, `gpu:1` or `tpu`; by default, JAX's first."""
+def prepare() -> None:
     # Handing each call to another thread takes longer than a small network does. JAX reads this
     # once, when it starts, and it affects only the CPU.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+def select(name: str | None) -> Any:
+    """The device `cpu`, `gpu`, `gpu:1` or `tpu`; by default, JAX's first."""
+    prepare()
     if name in (None, "auto"):
         return jax.default_device.value or jax.local_devices()[0]
     platform, _, index = str(name).lower().partition(":")
@@ -49,12 +54,15 @@ def current() -> Any:
 
 
 def describe(device: Any) -> str:
-    return "cpu" if device.platform == "cpu" else f"{device.platform} ({device.device_kind})"
+    kind = "cpu" if device.platform == "cpu" else f"{device.platform} ({device.device_kind})"
+    return f"{parallel.count()} x {kind}" if parallel.count() > 1 else kind
 
 
 def spread() -> list[Any]:
     """A device for each share of independent work. A CPU appears once for each of its cores."""
     device = current()
+    if whole := parallel.sharding():  # They share each piece of work instead.
+        return [whole]
     if (
         len(found := jax.local_devices(backend=device.platform)) > 1
         and not jax.default_device.value
@@ -62,8 +70,12 @@ def spread() -> list[Any]:
         return found
     if device.platform != "cpu":
         return [device]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return [device] * (cores or 1)
+    return [device] * count_cores()
+
+
+def count_cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def jit(function: Callable[..., Any], *, threads: bool = True, **options: Any) -> Any:

@@ -4,13 +4,16 @@ import contextlib
 import dataclasses
 import signal
 import time
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from bellmax.errors import Interrupted, RunError
+import jax
+
+from bellmax.errors import Interrupted, RunError, UserError
 from bellmax.storage.checkpoints import Checkpoint
 from bellmax.storage.folder import RunFolder
-from bellmax.training import resume
+from bellmax.training import leading, resume, team
 from bellmax.training.compiled.loop import CompiledLoop
 from bellmax.training.config import Config
 from bellmax.training.host import HostLoop
@@ -31,10 +34,7 @@ class _Job(NamedTuple):
 
     @property
     def is_finished(self) -> bool:
-        if not self.checkpoint or (header := self.checkpoint.header)["status"] != "finished":
-            return False
-        episodes = self.config.episodes
-        return header["steps"] >= self.config.step_limit or header["episodes"] >= (episodes or 1e30)
+        return resume.is_finished(self.config, self.checkpoint.header if self.checkpoint else {})
 
 
 def train(config: Config, folders: Mapping[int, RunFolder], progress: Progress) -> None:
@@ -43,8 +43,16 @@ def train(config: Config, folders: Mapping[int, RunFolder], progress: Progress) 
     The host loop takes them in turn, and the compiled loop together. One's failure does not stop
     the others.
     """
+    if team.size() > 1 and config.loop == "compiled":
+        raise UserError(
+            "--loop=compiled runs on one host's --devices. Use --loop=host for --hosts."
+        )
+    if team.size() > 1 and jax.process_index():
+        return leading.follow(_hosted)
     failures: list[RunError] = []
     with contextlib.ExitStack() as stack:
+        if leader := leading.Leader() if team.size() > 1 else None:
+            stack.enter_context(leader.leading())
         groups: dict[int | None, list[_Job]] = {}
         for seed, folder in folders.items():
             stack.enter_context(folder.locked())
@@ -60,9 +68,9 @@ def train(config: Config, folders: Mapping[int, RunFolder], progress: Progress) 
                     )
                     rebuild(job.folder, job.checkpoint)
             if not all(job.is_finished for job in jobs):
-                failures += _train_together(jobs, progress, named=len(folders) > 1)
-    if failures:
-        raise RunError("\n".join(map(str, failures))) from failures[0].__cause__
+                failures += _train_together(jobs, progress, leader, named=len(folders) > 1)
+        if failures:
+            raise RunError("\n".join(map(str, failures))) from failures[0].__cause__
 
 
 def _prepare(config: Config, folder: RunFolder) -> _Job:
@@ -78,15 +86,24 @@ def _prepare(config: Config, folder: RunFolder) -> _Job:
     return _Job(config, folder, checkpoint)
 
 
-def _train_together(jobs: Sequence[_Job], progress: Progress, *, named: bool) -> list[RunError]:
-    config = jobs[0].config
+def _hosted(config: Config) -> Loop:
+    return OfflineLoop(config) if config.data else HostLoop(config)
+
+
+def _train_together(
+    jobs: Sequence[_Job], progress: Progress, leader: leading.Leader | None, *, named: bool
+) -> list[RunError]:
+    config, stop = jobs[0].config, StopRequest()
     loops: Sequence[Loop]
     if config.loop == "compiled":
         # Finished seeds keep their places, since rounding can depend on the width of a vmap.
         loops = CompiledLoop.together(config, [job.config.seed for job in jobs])
+    elif leader:
+        led = leading.LedLoop(leader, _hosted, config, jobs[0].checkpoint, stop)
+        loops = [typing.cast(Loop, led)]
     else:
-        loops = [OfflineLoop(config) if config.data else HostLoop(config)]
-    with loops[0], StopRequest() as stop, contextlib.closing(progress):
+        loops = [_hosted(config)]
+    with contextlib.closing(loops[0]), stop, contextlib.closing(progress):
         policy = Policy(loops[0].learner, loops[0].state.weights)
         recorders = [
             Recorder(*job, loop, policy, progress, stop)

@@ -96,9 +96,10 @@ class ReplayFeed(Feed):
         slots, batches = self.replay.sample(
             self._config.batch_size, self._rng, batches=self._cycle, **options
         )
-        feedback = updater.run(batches, self._cycle, slots)
-        if isinstance(self.replay, PrioritizedReplay) and feedback.errors is not None:
-            self.replay.update_priorities(feedback.slots, feedback.errors)
+        fitted, errors, _ = updater.run(batches, self._cycle, slots)
+        if fitted is not None and errors is not None:
+            assert isinstance(self.replay, PrioritizedReplay)
+            self.replay.update_priorities(fitted, errors)
 
     def snapshot(self) -> dict[str, Any]:
         return {"replay": self.replay.snapshot()}

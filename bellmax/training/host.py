@@ -1,5 +1,6 @@
 """The host loop: environments and replay in Python, the agent compiled."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,12 +13,13 @@ from bellmax.agents.rollout import RolloutLearner
 from bellmax.envs.base import derive_seed
 from bellmax.errors import RunError, UserError
 from bellmax.replay import Replay
-from bellmax.training import device, states
+from bellmax.training import device, states, team
 from bellmax.training.actor import Actor
 from bellmax.training.chance import Chance
 from bellmax.training.config import Config
 from bellmax.training.feeds import Feed, ReplayFeed, RolloutFeed
 from bellmax.training.hosted import HostedLoop
+from bellmax.training.shared_envs import SharedEnvs
 
 
 class HostLoop(HostedLoop):
@@ -46,7 +48,7 @@ class HostLoop(HostedLoop):
         chance = Chance(self._epsilon, seed=derive_seed(seed, "explore"), num_envs=num_envs)
         self._actor = Actor(learner, self._updater, chance, seed=seed, num_envs=num_envs)
         feed.start()
-        self.envs = task.open(
+        self.envs = (task.open if team.size() == 1 else functools.partial(SharedEnvs, task))(
             num_envs=num_envs,
             seed=derive_seed(seed, "train"),
             processes=config.processes,

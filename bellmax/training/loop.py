@@ -8,11 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from bellmax import memory
+from bellmax import memory, parallel
 from bellmax.agents import Learner
 from bellmax.agents.base import ReplayLearner
 from bellmax.envs import Task
 from bellmax.envs.base import derive_seed
+from bellmax.errors import UserError
 from bellmax.structs import AnyArray
 from bellmax.training.config import Config
 from bellmax.training.pace import Pace
@@ -40,6 +41,11 @@ class Loop(abc.ABC):
 
     def __init__(self, config: Config, task: Task | None, learner: Learner) -> None:
         memory.require({"--num_envs": config.num_envs * ENV_BYTES})
+        flag = "batch_size" if isinstance(learner, ReplayLearner) else "num_envs"
+        if getattr(config, flag) % parallel.count():
+            raise UserError(
+                f"{parallel.count()} devices need a --{flag} that is a multiple of that."
+            )
         self.config, self.task, self.learner = config, task, learner
         self.pace = Pace.of(config)
         self.tally = Tally(config.num_envs)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from bellmax.agents import Learner, Weights
-from bellmax.training import device, states
+from bellmax.training import device, states, team
 from bellmax.training.pace import Pace
 from bellmax.training.packing import Packed, Packing
 from bellmax.training.updater import Feedback, Updater
@@ -36,18 +36,22 @@ class OverlappingUpdater(Updater):
 
     def set_state(self, state: Any) -> None:
         super().set_state(state)
-        self.acting = self._newest = self._copy_weights(self._packed)
+        self.acting = self._newest = self._copy_weights(self._local())
 
     def run(self, batches: Any, count: int = 1, slots: np.ndarray | None = None) -> Feedback:
-        inputs = jax.device_put(self._inputs(batches, count), device.current())
+        inputs = self._inputs(batches, count)
+        if not self._whole:
+            inputs = jax.device_put(inputs, device.current())
         self._wait()
         self.acting, feedback = self._newest, self._feedback
         self.updates += count
 
         def work() -> tuple[Feedback, Packed]:
-            return self._call(inputs, count, slots), self._copy_weights(self._packed)
+            return self._call(inputs, count, slots), self._copy_weights(self._local())
 
         self._running = self._thread.submit(work)
+        if team.size() > 1:  # Hosts must exchange updates and steps in one order.
+            self._wait()
         return feedback
 
     def _wait(self) -> None:

@@ -37,6 +37,13 @@ def rebuild(folder: RunFolder, checkpoint: Checkpoint) -> None:
     _report(folder, checkpoint.header)
 
 
+def load_snapshot(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What the loop's `snapshot` gave. The weights are saved apart, so a policy loads quickly."""
+    snapshot = checkpoint.load("loop")
+    snapshot["agent"]["state"]["weights"] = checkpoint.load("weights")
+    return snapshot
+
+
 def _report(folder: RunFolder, header: dict[str, Any]) -> None:
     """Writes the summary and the curve."""
     settings = header["config"]["settings"]
@@ -200,9 +207,8 @@ class Recorder:
         before, now = ({**r["versions"], "device": r["device"]} for r in (then, self.record))
         if changes := [f"{k} {v} -> {now.get(k)}" for k, v in before.items() if now.get(k) != v]:
             _log.warning("The run goes on, but not bit for bit: %s.", ", ".join(changes))
-        snapshot, own = checkpoint.load("loop"), checkpoint.load("driver")
-        snapshot["agent"]["state"]["weights"] = checkpoint.load("weights")
-        restarted = loop.restore(snapshot, checkpoint.load_table)
+        own = checkpoint.load("driver")
+        restarted = loop.restore(load_snapshot(checkpoint), checkpoint.load_table)
         checkpoint.load_table("log", self.folder.history)
         self.done_at, self.logged_seconds = own["done_at"], own["logged_seconds"]
         self.evaluation = header["evaluation"]

@@ -15,6 +15,13 @@ _BUDGETS = ("steps", "episodes", "updates")
 _SHOWN_DIFFERENCES = 6
 
 
+def is_finished(config: Config, header: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint's header, or a summary, is of a run that has spent `config`'s budget."""
+    if header.get("status") != "finished":
+        return False
+    return header["steps"] >= config.step_limit or header["episodes"] >= (config.episodes or 1e30)
+
+
 def continue_with(config: Config, record: Mapping[str, Any], folder: Path) -> Config:
     """`config` with the schedules of the run's `record`, if only a budget has grown."""
     saved = {"data": None, **record["settings"]}

@@ -15,6 +15,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal_number = 0
+        self._first_time: float | None = None
         self._previous: dict[int, Any] = {}
 
     def __call__(self) -> bool:
@@ -32,7 +33,7 @@ class StopRequest:
 
     def _note(self, number: int, _: object) -> None:
         # `timeout` and other wrappers deliver one signal twice, a moment apart.
-        if not self.signal_number:
+        if self._first_time is None:
             self.signal_number, self._first_time = number, time.monotonic()
         elif time.monotonic() - self._first_time > 1:
             raise KeyboardInterrupt

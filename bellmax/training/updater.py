@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bellmax import keys, memory
+from bellmax import keys, memory, parallel
 from bellmax.agents import Learner, Weights
 from bellmax.envs.base import derive_seed
+from bellmax.structs import Batch
 from bellmax.training import device, meter, states
 from bellmax.training.pace import Pace
 from bellmax.training.packing import Packed, Packing
@@ -42,11 +43,12 @@ class Updater:
         self.updates = 0
         self._learner, self._pace, self._seed = learner, pace, seed
         self._wants_errors = wants_errors
+        self._whole = parallel.sharding()  # None on one device.
         self._key_offset = derive_seed(seed, "update")
         self._names: list[str] = []
         self._programs: dict[int, tuple[Packing, Any]] = {}  # By the number of updates in a call.
         self._meter = meter.Meter(pace, self._names)
-        self._sums = jnp.array(meter.zero_sums())
+        self._sums = self._place(meter.zero_sums())
         self.template = jax.eval_shape(self._init, np.uint32(0))
         self.packing = Packing(self.template)
         self.acting_template = self.packing.template
@@ -58,20 +60,25 @@ class Updater:
     def state(self) -> Any:
         """The agent's state. The next update donates its large arrays."""
         self._wait()
-        packed = Packed(np.asarray(self._packed.joined), self._packed.alone)
-        return jax.tree.map(jnp.asarray, self.packing.unpack(packed))
+        joined, alone = self._local()
+        return jax.tree.map(jnp.asarray, self.packing.unpack(Packed(np.asarray(joined), alone)))
 
     def set_state(self, state: Any) -> None:
-        packed = self.packing.pack_host(jax.device_get(state))
-        self.acting = self._packed = jax.tree.map(jnp.array, packed)
+        self._packed = self._place(self.packing.pack_host(jax.device_get(state)))
+        self.acting = self._local()
 
     def compile(self, batches: Any) -> int:
         """Compiles for the shapes of `batches` [K, ...]. Gives a call's bytes of scratch."""
         count = jax.tree.leaves(batches)[0].shape[0]
         inputs = Packing((batches, self._clock(count)))
-        lowered = device.jit(functools.partial(self._run, inputs), donate_argnums=(1, 2)).lower(
-            *self.packing.template, self._sums, inputs.template
-        )
+        layouts: dict[str, Any] = {}
+        if whole := self._whole:
+            # A rollout's minibatches mix its environments, so every device needs all of it.
+            self._input_layout: Any = parallel.sharding(1) if isinstance(batches, Batch) else whole
+            given = (whole, whole, whole, Packed(whole, self._input_layout))
+            layouts = {"in_shardings": given, "out_shardings": whole}
+        run = device.jit(functools.partial(self._run, inputs), donate_argnums=(1, 2), **layouts)
+        lowered = run.lower(*self.packing.template, self._sums, inputs.template)
         self._programs[count] = inputs, lowered.compile()
         return device.scratch_bytes(self._programs[count][1])
 
@@ -94,7 +101,7 @@ class Updater:
         inputs = self._inputs(batches, count)
         self.updates += count
         feedback = self._call(inputs, count, slots)
-        self.acting = self._packed
+        self.acting = self._local()
         return feedback
 
     def check(self) -> None:
@@ -104,7 +111,7 @@ class Updater:
     def drain(self) -> dict[str, float]:
         self._wait()
         means = self._meter.drain(np.array(self._sums), self.updates)
-        self._sums = jnp.array(meter.zero_sums())
+        self._sums = self._place(meter.zero_sums())
         return means
 
     def snapshot(self) -> dict[str, Any]:
@@ -112,7 +119,7 @@ class Updater:
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self.set_state(states.from_plain(self.template, saved["state"]))
-        self.updates, self._sums = saved["updates"], jnp.array(self._meter.restore(saved))
+        self.updates, self._sums = saved["updates"], self._place(self._meter.restore(saved))
 
     def close(self) -> None:
         """Ends any thread."""
@@ -123,7 +130,18 @@ class Updater:
     def _inputs(self, batches: Any, count: int) -> Packed:
         if count not in self._programs:
             self.compile(batches)
-        return self._programs[count][0].pack_host((batches, self._clock(count)))
+        inputs = self._programs[count][0].pack_host((batches, self._clock(count)))
+        if self._whole:
+            return Packed(
+                self._place(inputs.joined), parallel.place(inputs.alone, self._input_layout)
+            )
+        return inputs
+
+    def _place(self, tree: Any) -> Any:
+        return parallel.place(tree, self._whole) if self._whole else jax.tree.map(jnp.array, tree)
+
+    def _local(self) -> Packed:
+        return parallel.local(self._packed) if self._whole else self._packed
 
     def _call(self, inputs: Packed, count: int, slots: np.ndarray | None) -> Feedback:
         program = self._programs[count][1]
@@ -150,6 +168,7 @@ class Updater:
     ) -> tuple[Any, ...]:
         def one(before: tuple[Any, Array], inputs: tuple[Any, Array]) -> tuple[Any, Any]:
             (state, sums), (batch, (word, steps)) = before, inputs
+            batch = parallel.split_batch(batch)
             result = self._learner.update(state, batch, keys.key(word), steps.astype(jnp.int32))
             sums = meter.add(sums, result.metrics, self._names)
             return (result.state, sums), (

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bellmax import keys
+from bellmax import keys, parallel
 from bellmax.agents import Learner
 from bellmax.envs import Task
 from bellmax.envs.base import derive_seed
@@ -154,6 +154,7 @@ class Program:
                 state, sums, notes = before
                 steps = plan.clock[update - plan.updates[0]]
                 batch, slots = self.feed.batch(notes, stored, _key(seeded.sample, update), steps)
+                batch = parallel.split_batch(batch)
                 result = self.learner.update(state, batch, _key(seeded.update, update), steps)
                 sums = meter.add(sums, result.metrics, self.names)
                 return result.state, sums, self.feed.learned(notes, stored, slots, result)
@@ -177,7 +178,7 @@ class Program:
     def _collect(
         self, weights: Any, actors: Actors, seeded: Seeded, row: Array
     ) -> tuple[Actors, Transition, Array]:
-        learner, playing = self.learner, actors.playing
+        learner, playing = self.learner, parallel.split(actors.playing)
         act_key, explore_key, env_key = jax.random.split(_key(seeded.act, row), 3)
         memory = learner.observe(weights, playing.obs, actors.memory)
         actions = learner.act(weights, playing.obs, act_key, mask=playing.mask, memory=memory)

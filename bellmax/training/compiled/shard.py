@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from bellmax import parallel
 from bellmax.training import device, states
 from bellmax.training.compiled.program import Plan, Program, Seeded, World
 
@@ -29,9 +30,12 @@ class Functions:
 
             return over_lanes
 
-        self.init = jax.jit(each(program.init, 1))
-        self.calibrate = jax.jit(each(program.calibrate, 2))
-        self._run = device.jit(each(program.run, 2), threads=threads, donate_argnums=0)
+        layout: dict[str, Any] = {}
+        if whole := parallel.sharding():
+            layout = {"in_shardings": whole, "out_shardings": whole}
+        self.init = jax.jit(each(program.init, 1), **layout)
+        self.calibrate = jax.jit(each(program.calibrate, 2), **layout)
+        self._run = device.jit(each(program.run, 2), threads=threads, donate_argnums=0, **layout)
         self._compiled: dict[Any, Any] = {}
 
     def compile(self, place: Any, *arguments: Any) -> Any:

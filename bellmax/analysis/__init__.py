@@ -1,0 +1,1 @@
+"""Comparing runs: statistics over seeds and tasks, figures, tables and a page."""

@@ -1,0 +1,203 @@
+"""From runs to scores, curves and estimates."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import numpy as np
+
+from bellmax.analysis import gathering, statistics
+from bellmax.analysis.gathering import Entry
+from bellmax.analysis.statistics import Estimate
+from bellmax.envs import human_normalized
+from bellmax.errors import UserError, suggest
+from bellmax.runs import Run
+from bellmax.settings import Settings, setting
+
+AGGREGATES = {
+    "Interquartile mean": statistics.interquartile_mean,
+    "Median": statistics.median,
+    "Mean": statistics.mean,
+    "Optimality gap": statistics.optimality_gap,
+}
+SCORES = {
+    "final": "A run's score is its mean return in the evaluation at the end of training.",
+    "training": "A run's score is its mean training return over the last tenth of its steps.",
+    "best": "A run's score is its BEST evaluation. Picking it by that result makes it optimistic.",
+}
+_CURVE_POINTS, _PROFILE_POINTS = 50, 101
+_BAND_RESAMPLES = 2_000  # The most for a band, whose every point takes as long as a statistic.
+
+
+class ReportOptions(Settings):
+    """How runs are compared. Each field is also a flag of `bellmax report`."""
+
+    score: Literal["final", "training", "best"] = setting(
+        "final", "A run's last evaluation, its last training returns, or its best evaluation."
+    )
+    baseline: str | None = setting(None, "The method to compare the others with; none pairs all.")
+    ranges: dict = setting({}, 'The returns that count as 0 and 1, as {"CartPole-v1": [0, 500]}.')
+    resamples: int = setting(10_000, "Bootstrap resamples.", at_least=100, at_most=1_000_000)
+
+    def check(self) -> None:
+        for task, ends in self.ranges.items():
+            numbers = isinstance(ends, list) and all(isinstance(x, int | float) for x in ends)
+            if not (numbers and len(ends) == 2 and -np.inf < ends[0] < ends[1] < np.inf):
+                raise UserError(f"--ranges needs a low and a higher return for {task}: [0, 500].")
+
+
+class Comparison:
+    """Methods on tasks. Estimates that pool tasks use only those that every method has.
+
+    Attributes:
+      entries: every run, including those with a `problem`.
+      scores: each usable run's, by its path.
+      returns: the scores of each (method, task).
+      ranges: the returns of each task that count as 0 and 1, and where they come from.
+      shared: the tasks that are pooled.
+      notes: what a reader must know: runs that were left out, and unequal terms.
+    """
+
+    def __init__(self, entries: Sequence[Entry], options: ReportOptions) -> None:
+        self.options, self.entries, self.scores = options, [], {}
+        self._estimate = functools.partial(statistics.estimate, resamples=options.resamples)
+        self._records = {e.path: Run(e.path).metrics for e in entries if not e.problem}
+        self._cells: dict[tuple[str, str], list[Entry]] = {}
+        for entry in entries:
+            if not entry.problem and (score := self._score(entry)) is not None:
+                self.scores[entry.path] = score
+                self._cells.setdefault(entry[:2], []).append(entry)
+            elif not entry.problem:
+                other = "final" if options.score == "training" else "training"
+                entry = entry._replace(problem=f"has no such score; try --score={other}")
+            self.entries.append(entry)
+        self.notes = [
+            f"Left out: {e.method} on {e.task}, seed {e.seed}, {e.problem.rstrip('.')}."
+            for e in self.entries
+            if e.problem
+        ]
+        if not self._cells:
+            raise UserError(f"No run has a score yet. {self.notes[0]}")
+        self.methods = list(dict.fromkeys(method for method, _ in self._cells))
+        self.tasks = list(dict.fromkeys(task for _, task in self._cells))
+        self._check_names()
+        self.returns = {
+            cell: np.array([self.scores[entry.path] for entry in group])
+            for cell, group in self._cells.items()
+        }
+        self.ranges = {task: self._range(task) for task in self.tasks}
+        self.shared = [t for t in self.tasks if all((m, t) in self._cells for m in self.methods)]
+        self.notes += [
+            f"{task} is not pooled, since some methods have no score on it."
+            for task in self.tasks
+            if task not in self.shared
+        ]
+        self.notes += gathering.caveats([e for e in self.entries if not e.problem])
+
+    def _check_names(self) -> None:
+        baseline = self.options.baseline
+        if baseline is not None and baseline not in self.methods:
+            raise UserError(f"No method is named {baseline!r}. {suggest(baseline, self.methods)}")
+        for task in self.options.ranges.keys() - set(self.tasks):
+            raise UserError(
+                f"--ranges names {task!r}, which has no run. {suggest(task, self.tasks)}"
+            )
+
+    def _series(self, entry: Entry, name: str) -> np.ndarray:
+        """Steps and values, [2, records]."""
+        records = self._records[entry.path]
+        return np.array([(r["steps"], r[name]) for r in records if name in r]).reshape(-1, 2).T
+
+    def _score(self, entry: Entry) -> float | None:
+        if self.options.score != "training":
+            values = self._series(entry, "eval/return")[1]
+            chosen = values if self.options.score == "best" else values[-1:]
+            return float(chosen.max()) if len(chosen) else None
+        (steps, values), episodes = self._series(entry, "return"), self._series(entry, "episodes")
+        counts = np.diff(np.interp(steps, *episodes), prepend=0)
+        late = steps > 0.9 * entry.summary["steps"]
+        return float(np.average(values[late], weights=counts[late])) if late.any() else None
+
+    def _range(self, task: str) -> tuple[float, float, str]:
+        if task in self.options.ranges:
+            low, high = self.options.ranges[task]
+            return low, high, "given"
+        if (zero := human_normalized(task, 0)) is not None:
+            slope = (human_normalized(task, 1) or 0) - zero
+            return -zero / slope, (1 - zero) / slope, "random and human play"
+        own = [e for cell, group in self._cells.items() if cell[1] == task for e in group]
+        scores = [self.scores[entry.path] for entry in own]
+        low = np.concatenate([scores, *(self._series(e, "return")[1] for e in own)]).min()
+        high = max(scores)
+        return low - (high == low), high, "the lowest return and the best score in these runs"
+
+    def normalize(self, task: str, returns: np.ndarray | float) -> np.ndarray:
+        low, high, _ = self.ranges[task]
+        return (np.asarray(returns) - low) / (high - low)
+
+    def _pooled(self, method: str) -> statistics.Scores:
+        return [self.normalize(task, self.returns[method, task]) for task in self.shared]
+
+    @functools.cached_property
+    def means(self) -> dict[tuple[str, str], Estimate]:
+        """The mean raw score of each (method, task)."""
+        return {cell: self._estimate(statistics.mean, [x]) for cell, x in self.returns.items()}
+
+    @functools.cached_property
+    def aggregates(self) -> dict[str, dict[str, Estimate]]:
+        """By statistic, and then by method."""
+        return {
+            name: {
+                method: self._estimate(statistic, self._pooled(method)) for method in self.methods
+            }
+            for name, statistic in AGGREGATES.items()
+            if self.shared
+        }
+
+    @functools.cached_property
+    def improvements(self) -> dict[tuple[str, str], Estimate]:
+        """The chance that the first method of each pair beats the second."""
+        pairs = [(b, a) for a, b in itertools.combinations(self.methods, 2)]
+        if (baseline := self.options.baseline) is not None:
+            pairs = [(method, baseline) for method in self.methods if method != baseline]
+        return {
+            pair: self._estimate(statistics.improvement, *map(self._pooled, pair))
+            for pair in pairs
+            if self.shared
+        }
+
+    def profiles(self) -> tuple[np.ndarray, dict[str, Estimate]]:
+        """Thresholds, and each method's share of runs above them."""
+        every = np.concatenate([task for m in self.methods for task in self._pooled(m)])
+        top = min(every.max(), 8)  # A few Atari games reach many times the human score.
+        thresholds = np.linspace(min(0, every.min()), max(1, top) + 0.02, _PROFILE_POINTS)
+        statistic = functools.partial(statistics.profile, thresholds=thresholds)
+        return thresholds, {m: self._band(statistic, self._pooled(m)) for m in self.methods}
+
+    def curve(self, method: str, task: str) -> tuple[np.ndarray, Estimate] | None:
+        """Steps, and the mean return over seeds: in training or, offline, in evaluation."""
+        group = self._cells.get((method, task), [])
+        series = [self._series(e, "eval/return" if self.is_offline else "return") for e in group]
+        if not (series := [one for one in series if one.size]):
+            return None
+        first, last = max(one[0, 0] for one in series), min(one[0, -1] for one in series)
+        steps = np.unique(np.linspace(min(first, last), last, _CURVE_POINTS))
+        returns = np.stack([_resample(steps, *one) for one in series], axis=-1)
+        return steps, self._band(statistics.mean, [returns])
+
+    @property
+    def is_offline(self) -> bool:
+        return any(entry.settings.get("data") for entry in self.entries)
+
+    def _band(self, statistic: Callable[..., np.ndarray], scores: statistics.Scores) -> Estimate:
+        resamples = min(self.options.resamples, _BAND_RESAMPLES)
+        return statistics.estimate(statistic, scores, resamples=resamples)
+
+
+def _resample(grid: np.ndarray, steps: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The mean of the values nearest to each point, or where there are none a line through them."""
+    nearest = np.searchsorted((grid[1:] + grid[:-1]) / 2, steps[steps <= grid[-1]])
+    counts = np.bincount(nearest, minlength=len(grid))
+    sums = np.bincount(nearest, values[: len(nearest)], len(grid))
+    return np.where(counts, sums / np.maximum(counts, 1), np.interp(grid, steps, values))

@@ -1,0 +1,135 @@
+"""The figures of a report. A method has the same colour in all of them."""
+
+import itertools
+import math
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from bellmax.analysis.comparison import Comparison
+from bellmax.analysis.statistics import Estimate
+from bellmax.training.curve import new_figure, tidy
+
+# Names are never read as mathematics, and fonts are embedded as journals ask.
+STYLE: dict[Any, Any] = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "pdf.fonttype": 42,
+    "font.size": 9,
+    "svg.hashsalt": "bellmax",
+}
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
+_DASHES = ("-", "--", ":", "-.")
+
+
+def draw(comparison: Comparison) -> dict[str, Figure]:
+    """By the stem of their files. Call it, and save them, under `STYLE`."""
+    looks = itertools.cycle(itertools.product(_DASHES, _COLOURS))
+    styles = {
+        method: {"linestyle": dashes, "color": colour}
+        for method, (dashes, colour) in zip(comparison.methods, looks, strict=False)
+    }
+    figures = {"curves": _curves(comparison, styles)}
+    if comparison.shared:
+        figures["aggregates"] = _aggregates(comparison, styles)
+        figures["profiles"] = _profiles(comparison, styles)
+    if comparison.improvements:
+        figures["improvement"] = _improvement(comparison, styles)
+    return figures
+
+
+def _curves(comparison: Comparison, styles: Mapping[str, dict]) -> Figure:
+    count = len(comparison.tasks)
+    columns = min(count, 3 if count <= 9 else 5)
+    rows = math.ceil(count / columns)
+    figure = new_figure(max(5.5, 3.2 * columns), 2.6 * rows + _legend_height(styles))
+    for place, task in enumerate(comparison.tasks):
+        axes = figure.add_subplot(rows, columns, place + 1)
+        for method, style in styles.items():
+            if curve := comparison.curve(method, task):
+                _band(axes, *curve, style)
+        axes.set(title=_wrap(task), xlabel="updates" if comparison.is_offline else "steps")
+        if place % columns == 0:
+            axes.set(ylabel=f"{'evaluation' if comparison.is_offline else 'training'} return")
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_locator(MaxNLocator(5))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        tidy(axes)
+    _legend(figure, styles)
+    return figure
+
+
+def _aggregates(comparison: Comparison, styles: Mapping[str, dict]) -> Figure:
+    figure = new_figure(9.6, 1.1 + 0.36 * len(styles))
+    panels = figure.subplots(1, len(comparison.aggregates), sharey=True)
+    for axes, (name, estimates) in zip(panels, comparison.aggregates.items(), strict=True):
+        _intervals(axes, [(method, one, styles[method]) for method, one in estimates.items()])
+        axes.set(title=name)
+    figure.supxlabel(_scale(comparison), fontsize=9)
+    return figure
+
+
+def _profiles(comparison: Comparison, styles: Mapping[str, dict]) -> Figure:
+    figure = new_figure(5.5, 3.2 + _legend_height(styles))
+    axes, (thresholds, shares) = figure.subplots(), comparison.profiles()
+    for method, style in styles.items():
+        _band(axes, thresholds, shares[method], style)
+    axes.set(xlabel=_scale(comparison), ylabel="share of runs above it", ylim=(-0.02, 1.02))
+    tidy(axes)
+    _legend(figure, styles)
+    return figure
+
+
+def _improvement(comparison: Comparison, styles: Mapping[str, dict]) -> Figure:
+    pairs = comparison.improvements
+    figure = new_figure(5.5, 1 + 0.36 * len(pairs))
+    axes = figure.subplots()
+    _intervals(axes, [(f"{x} over {y}", one, styles[x]) for (x, y), one in pairs.items()])
+    axes.axvline(0.5, color="black", linewidth=0.6, linestyle=":")
+    axes.set(xlabel="probability of improvement", xlim=(-0.02, 1.02))
+    return figure
+
+
+def _band(axes: Any, x: np.ndarray, estimate: Estimate, style: dict) -> None:
+    axes.plot(x, estimate.value, linewidth=1.4, marker="." if len(x) == 1 else "", **style)
+    axes.fill_between(x, estimate.low, estimate.high, color=style["color"], alpha=0.18, linewidth=0)
+
+
+def _intervals(axes: Any, rows: list[tuple[str, Estimate, dict]]) -> None:
+    for row, (_, (value, low, high), style) in enumerate(rows):
+        axes.barh(row, high - low, 0.6, low, color=style["color"], alpha=0.7)
+        axes.vlines(value, row - 0.3, row + 0.3, color="black")
+    axes.set_yticks(range(len(rows)), [_wrap(label) for label, *_ in rows])
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.use_sticky_edges = False
+    axes.xaxis.set_major_locator(MaxNLocator(4))
+    tidy(axes)
+
+
+def _legend(figure: Figure, styles: Mapping[str, dict]) -> None:
+    lines = [Line2D([], [], **style) for style in styles.values()]
+    place: dict[str, Any] = {"loc": "outside upper center", "ncols": 2 if len(styles) > 3 else 3}
+    legend = figure.legend(lines, ["x"] * len(lines), frameon=False, **place)
+    # Set afterwards, since Matplotlib drops a label that starts with an underscore.
+    for text, method in zip(legend.get_texts(), styles, strict=True):
+        text.set_text(_wrap(method))
+
+
+def _legend_height(styles: Mapping[str, dict]) -> float:
+    return 0.25 * math.ceil(len(styles) / 2)
+
+
+def _scale(comparison: Comparison) -> str:
+    human = all("human" in comparison.ranges[task][2] for task in comparison.shared)
+    best = ", of each run's best evaluation" * (comparison.options.score == "best")
+    return f"{'human-' * human}normalised score{best}"
+
+
+def _wrap(name: str) -> str:
+    return textwrap.fill(name, 36)

@@ -1,0 +1,109 @@
+"""A report's tables, as text for people and as CSV for programs."""
+
+import csv
+import io
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+from bellmax.analysis.comparison import SCORES, Comparison
+from bellmax.analysis.statistics import Estimate
+
+Rows: TypeAlias = list[list[Any]]  # The first is the header.
+
+_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # After a line break, these two would be read as its arguments.
+    "*": "{*}",
+    "\n": " ",
+}
+
+
+def aggregates(comparison: Comparison) -> Rows:
+    found = comparison.aggregates
+    rows = [[m, *(_interval(column[m]) for column in found.values())] for m in comparison.methods]
+    return [["Method", *found], *rows]
+
+
+def returns(comparison: Comparison) -> Rows:
+    def cell(key: tuple[str, str]) -> str:
+        if key not in comparison.means:
+            return "no score"
+        return f"{_interval(comparison.means[key])}, n={len(comparison.returns[key])}"
+
+    rows = [[task, *(cell((m, task)) for m in comparison.methods)] for task in comparison.tasks]
+    return [["Task", *comparison.methods], *rows]
+
+
+def ranges(comparison: Comparison) -> Rows:
+    rows = [[task, f"{a:.6g}", f"{b:.6g}", why] for task, (a, b, why) in comparison.ranges.items()]
+    return [["Task", "Counts as 0", "Counts as 1", "From"], *rows]
+
+
+def runs(comparison: Comparison) -> Rows:
+    """Every run, with or without a score."""
+    kind = comparison.options.score
+    rows: Rows = [["method", "task", "seed", "steps", f"{kind}_score", "normalized", "problem"]]
+    for entry in comparison.entries:
+        score = comparison.scores.get(entry.path)
+        normalized = None if score is None else float(comparison.normalize(entry.task, score))
+        rows.append([*entry[:3], entry.summary.get("steps"), score, normalized, entry.problem])
+    return rows
+
+
+def estimates(comparison: Comparison) -> Rows:
+    """Every estimate. `of` is a task, or the method that is improved on."""
+    found = [
+        *(
+            (name, method, "", one)
+            for name, column in comparison.aggregates.items()
+            for method, one in column.items()
+        ),
+        *(("Probability of improvement", *k, one) for k, one in comparison.improvements.items()),
+        *(("Mean return", *cell, one) for cell, one in comparison.means.items()),
+    ]
+    rows = [[*names, *map(float, one)] for *names, one in found]
+    return [["statistic", "method", "of", "value", "low", "high"], *rows]
+
+
+def _interval(estimate: Estimate) -> str:
+    size = max(abs(float(number)) for number in estimate)
+    digits = max(0, 2 - math.floor(math.log10(size))) if size > 1 else 2
+    return "{} [{}, {}]".format(*(f"{number:z.{digits}f}" for number in estimate))
+
+
+def to_csv(rows: Iterable[Sequence[Any]]) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+
+    def quiet(cell: Any) -> Any:
+        risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{cell}" if risky else cell
+
+    buffer = io.StringIO()
+    csv.writer(buffer).writerows([quiet(cell) for cell in row] for row in rows)
+    return buffer.getvalue()
+
+
+def to_latex(rows: Rows, comparison: Comparison) -> str:
+    """A `tabular` with the rules of booktabs."""
+    head, *body = (
+        " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) for row in rows
+    )
+    lines = [
+        f"% {SCORES[comparison.options.score]} Brackets hold 95% intervals. Needs booktabs.",
+        rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}",
+        *(r"\toprule", rf"{head} \\", r"\midrule"),
+        *(rf"{row} \\" for row in body),
+        *(r"\bottomrule", r"\end{tabular}"),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def to_text(rows: Rows) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

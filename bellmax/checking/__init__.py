@@ -1,0 +1,106 @@
+"""Trying a plug-in in seconds, before any long run depends on it."""
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from bellmax import presets
+from bellmax.agents import Agent, Entropy, Loss, Novelty, Risk
+from bellmax.checking import agent, environment
+from bellmax.envs import DeviceEnv
+from bellmax.errors import UserError, describe
+from bellmax.settings import Part, Ref
+from bellmax.settings.tree import walk
+from bellmax.settings.values import import_module
+
+# The agents that other kinds of part than DQN's are tried in.
+_HOSTS: dict[type, str] = {
+    Loss: "qrdqn",
+    Risk: "qrdqn",
+    Entropy: "recurrent_ppo",
+    Novelty: "recurrent_ppo",
+}
+
+
+def check(plugin: Any, *, settings: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
+    """Tries a part, loss function, agent, preset or environment, up to the first failure.
+
+    Args:
+      plugin: the object, or its name as `module:Name`.
+      settings: flags of `bellmax train` by dotted name, such as the plug-in's own, or the `agent`
+        to try it in.
+
+    Returns:
+      For each trial its `name`, whether it `passed`, and a `detail`.
+    """
+    return list(results(plugin, settings or {}))
+
+
+def results(plugin: Any, settings: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    for name, trial in _trials(plugin, dict(settings)):
+        try:
+            passed, detail = True, trial()
+        except Exception as error:
+            passed, detail = False, _explain(error)
+        yield {"name": name, "passed": passed, "detail": detail}
+        if not passed:
+            return
+
+
+def _trials(plugin: Any, settings: dict[str, Any]) -> Iterator[tuple[str, Callable[[], str]]]:
+    found = _find(plugin)
+    if isinstance(found, Mapping):
+        given = presets.expand({"preset": found, **settings})
+        config = presets.configure(given if "preset" in given else {"env": "CartPole-v1"} | given)
+        return agent.trials({"agent": config.agent}, None)
+    if _is_environment(found):
+        return environment.trials({"agent": "dqn", "env": plugin, **settings})
+    kind = found if isinstance(found, type) else type(found)
+    if issubclass(kind, Agent):
+        return agent.trials({**settings, "agent": plugin}, None)
+    if not issubclass(kind, Part) and (isinstance(found, type) or not callable(found)):
+        raise UserError(
+            f"{plugin} is no part, loss function, agent, preset or environment. Derive it from a "
+            "class in bellmax.agents, such as Backup."
+        )
+    family = next((base for base in kind.__mro__ if Part in base.__bases__), Loss)
+    given = {"agent": _HOSTS.get(family, "dqn"), **settings}
+    host = presets.base_config({"agent": given["agent"], "env": "CartPole-v1"})
+    flag = next((entry.name for entry in walk(host) if entry.field.family is family), None)
+    if flag is None:
+        raise UserError(
+            f"The {given['agent']} agent has no {family.__name__}. Use another --agent."
+        )
+    return agent.trials({**given, flag: plugin}, family)
+
+
+def _find(plugin: Any) -> Any:
+    if not isinstance(plugin, str):
+        return plugin
+    module, _, name = plugin.rpartition(":")
+    if module:
+        import_module(module)
+    return gymnasium.registry.get(name) or Ref(plugin).get()
+
+
+def _is_environment(found: Any) -> bool:
+    if isinstance(found, type):
+        return issubclass(found, gymnasium.Env | DeviceEnv)
+    if isinstance(found, gymnasium.envs.registration.EnvSpec):
+        return True
+    code = getattr(found, "__code__", None)  # A loss has three arguments without defaults.
+    return code is not None and code.co_argcount == len(found.__defaults__ or ())
+
+
+def _explain(error: Exception) -> str:
+    """The error, and the line of the user's own code that it came from."""
+    text = str(error) if isinstance(error, UserError) else describe(error).split(" See http")[0]
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        ours = path.is_relative_to(Path(__file__).parent.parent)
+        if path.is_relative_to(Path.cwd()) and not ours and "site-packages" not in path.parts:
+            return f"{text[:300]} ({path.name}, line {frame.lineno}: {frame.line})"
+    return text[:400]

@@ -1,0 +1,175 @@
+"""The trials of an agent, or of one part inside an agent."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bellmax import agents, keys, presets
+from bellmax.agents.base import ReplayLearner
+from bellmax.agents.rollout import RolloutLearner
+from bellmax.checking import chain
+from bellmax.errors import UserError
+from bellmax.networks import Torso
+from bellmax.settings import flatten, override
+from bellmax.structs import Batch, Rollout
+from bellmax.training import Config, HostLoop, device, feeds
+from bellmax.training.policy import Policy
+
+_SIZE, _TIME = 6, 5  # Unlike each other and the 2 actions, so that no wrong axis fits.
+_TOLERANCE = 0.05
+# Each applies if the agent has such a setting, and neither the plug-in nor the user has set it.
+_SMALL = {
+    "agent.torso.sizes": (32,),
+    "agent.torso.layer_norm": False,
+    "agent.normalize": False,
+    "agent.dueling": False,
+    "agent.optimizer.learning_rate": 5e-3,
+    "agent.target.period_steps": 50,
+    "agent.explore.floor": 0.5,
+    "agent.memory_size": 8,
+    "agent.segment_steps": 8,
+    "agent.head.num_atoms": 51,
+    "agent.head.low": -2,
+    "agent.head.high": 2,
+    "batch_size": 32,
+    "warmup_steps": 200,
+    "updates_per_cycle": 20,
+    "steps_per_update": 4,
+    "num_envs": 8,
+}
+# The task's exact values hold only with these.
+_FIXED = {"agent.gamma": chain.GAMMA, "agent.n_step": 1, "agent.optimizer.decay_steps": "100%"}
+
+
+def trials(
+    given: Mapping[str, Any], family: type | None
+) -> Iterator[tuple[str, Callable[[], str]]]:
+    """`family` is the plug-in's kind of part, if it is one."""
+    device.current()
+    config = _configure(given, family)
+    probe = _Probe(config)
+    yield "shapes", probe.shapes
+    yield "jit", probe.jit
+    yield "finite gradients", probe.gradients
+    yield "vmap", probe.vmap
+    if not config.agent.needs_data:
+        yield "known answer", functools.partial(_learn, config)
+
+
+def _configure(given: Mapping[str, Any], family: type | None) -> Config:
+    if "env" in given or "data" in given:
+        raise UserError("A part is tried on a task with known values. Remove --env and --data.")
+    config = presets.configure({"env": chain.Chain, "steps": 6_000, "eval_episodes": 0, **given})
+    torso = config.agent.torso
+    convolves = family is Torso and type(torso).convolve is not Torso.convolve
+    if convolves or torso.needs_images or getattr(config.agent, "augment", None):
+        config = override(config, {"env_args": {"pictures": True}})
+    flat = flatten(config)
+    own = tuple(f"{name}." for name in given if name != "agent")
+    small = {k: v for k, v in (_SMALL | _FIXED).items() if not f"{k}.".startswith(own)}
+    return override(config, {name: value for name, value in small.items() if name in flat})
+
+
+class _Probe:
+    """The agent's functions on made-up batches, with masks, ends and extreme rewards."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._key = config, keys.key(jnp.uint32(0))
+
+    def _step(self, key: jax.Array, batch: Any, gain: jax.Array) -> tuple[Any, ...]:
+        """One update and one action from fresh parameters, which are multiplied by `gain`."""
+        learner = self._learner
+        state = jax.tree.map(lambda x: x * gain.astype(x.dtype), learner.init(key))
+        result = learner.update(state, batch, key, 1)
+        seen = jax.tree.map(lambda x: x[0], batch.steps) if isinstance(batch, Rollout) else batch
+        memory = learner.observe(state.weights, seen.obs, learner.initial_memory(_SIZE))
+        actions = learner.act(state.weights, seen.obs, key, mask=seen.mask, memory=memory)
+        return state, result, actions, seen.mask
+
+    def _batch(self, reward: float) -> Any:
+        learner, rng = self._learner, np.random.default_rng(0)
+        shape = (_SIZE,) if isinstance(learner, ReplayLearner) else (_TIME, _SIZE)
+        step = jax.tree.map(
+            lambda x: rng.integers(2, size=x.shape).astype(x.dtype),
+            feeds.step_shapes(learner.spec, shape),
+        )
+        mask = np.eye(2, dtype=bool)[step.action] | (np.arange(_SIZE) % 2 == 0)[:, None]
+        step = step._replace(reward=(2 * step.reward - 1) * reward, mask=mask, next_mask=mask)
+        if isinstance(learner, ReplayLearner):
+            discount = np.float32(chain.GAMMA) * ~step.terminated
+            return Batch(step.obs, step.action, step.reward, discount, step.next_obs, mask, mask)
+        assert isinstance(learner, RolloutLearner)
+        step = step._replace(done=step.terminated | step.truncated)
+        return Rollout(step, learner.initial_memory(_SIZE), learner.initial_carry(_SIZE))
+
+    def shapes(self) -> str:
+        config = self._config
+        self._learner = config.agent.build(config.task().spec, run_steps=config.run_steps)
+        arguments = self._key, self._batch(1), jnp.float32(1)
+        self._traced = jax.jit(self._step).trace(*arguments)
+        state, result, actions, _ = self._traced.out_info
+        before, after = (
+            jax.tree.map(lambda x: (x.shape, x.dtype), s) for s in (state, result.state)
+        )
+        _require(before == after, "An update changes the shapes or types of the state.")
+        _require("loss" in result.metrics, "An update's metrics must hold `loss`.")
+        _require(not any(x.shape for x in result.metrics.values()), "Metrics must be scalars.")
+        _require(actions.shape == (_SIZE,), f"Actions have shape {actions.shape}, not ({_SIZE},).")
+        count = sum(leaf.size for leaf in jax.tree.leaves(state.weights.params))
+        return f"in {config.agent.choice_name}, with {count:,} parameters"
+
+    def jit(self) -> str:
+        self._compiled = self._traced.lower().compile()
+        *_, actions, mask = self._compiled(self._key, self._batch(1), jnp.float32(1))
+        _require(mask[np.arange(_SIZE), actions].all(), "It chose an action that the mask forbids.")
+        return "it compiles, and acts within the mask"
+
+    def gradients(self) -> str:
+        for case, reward, gain in (
+            ("an ordinary batch", 1, 1),
+            ("errors of exactly 0 (a square root or a norm has no slope there)", 0, 0),
+            ("rewards of 1,000 (exp and cosh overflow)", 1000, 1),
+        ):
+            state, result, *_ = self._compiled(self._key, self._batch(reward), jnp.float32(gain))
+            finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result))
+            _require(finite, f"The loss or its gradient is NaN or infinite for {case}.")
+            moved = jax.tree.map(np.not_equal, state.weights.params, result.state.weights.params)
+            moves = gain == 0 or any(leaf.any() for leaf in jax.tree.leaves(moved))
+            _require(moves, f"The gradient is zero for {case}, so nothing would be learned.")
+        return "also at errors of 0, rewards of 1,000, and masked actions"
+
+    def vmap(self) -> str:
+        seeds, arguments = jax.random.split(self._key), (self._batch(1), jnp.float32(1))
+        together = jax.jit(jax.vmap(lambda key: self._step(key, *arguments)[1].metrics["loss"]))
+        alone = [self._compiled(key, *arguments)[1].metrics["loss"] for key in seeds]
+        same = np.allclose(together(seeds), alone, 0.02, 1e-4)
+        _require(same, "Two seeds under vmap have other losses than alone.")
+        return "two seeds together equal each alone"
+
+
+def _learn(config: Config) -> str:
+    with HostLoop(config) as loop:
+        loop.advance(config.step_limit)
+        policy = Policy(loop.learner, loop.state.weights)
+    exact, task, agent = chain.exact_values(), chain.Chain(**config.env_args), config.agent
+    states = [task.observe(state) for state in range(len(exact))]
+    chosen = []
+    for obs in states:
+        policy.reset()
+        chosen.append(policy.act(obs))
+    best = exact.argmax(axis=1).tolist()
+    _require(chosen == best, f"On a chain of 4 states it takes {chosen}; the best are {best}.")
+    if not isinstance(agent, agents.ValueAgent) or agent.backup.soft or agent.regularizer:
+        return "the best action in each state of a chain"
+    error = np.abs([policy.q_values(obs) for obs in states] - exact).max()
+    _require(error < _TOLERANCE, f"On a chain of 4 states its values are off by {error:.2f}.")
+    return f"a chain's values to within {error:.3f}"
+
+
+def _require(holds: Any, problem: str) -> None:
+    if not holds:
+        raise UserError(problem)

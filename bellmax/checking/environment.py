@@ -1,0 +1,53 @@
+"""The trials of an environment."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from bellmax import presets
+from bellmax.envs import Task
+from bellmax.errors import UserError
+from bellmax.training import device
+from bellmax.training.chance import uniform_actions
+from bellmax.training.tally import Tally
+
+_STEPS, _COPIES = 300, 2
+
+
+def trials(given: Mapping[str, Any]) -> Iterator[tuple[str, Callable[[], str]]]:
+    device.current()
+    task = presets.configure(given).task()
+    yield "spaces", functools.partial(_spaces, task)
+    yield "random play", functools.partial(_play, task)
+    if task.has_device_form:
+        yield "jit and vmap", functools.partial(_compile, task)
+
+
+def _spaces(task: Task) -> str:
+    spec = task.spec
+    kinds = ", ".join(f"{field.kind} {field.shape or ''}".strip() for field in spec.fields)
+    return f"{kinds}; {spec.num_actions} actions{', with masks' * spec.masked}"
+
+
+def _play(task: Task) -> str:
+    """Plays, and then brings fresh copies to the same state, as a resume does."""
+    rng, tally = np.random.default_rng(0), Tally(_COPIES)
+    with task.open(num_envs=_COPIES) as envs, task.open(num_envs=_COPIES) as fresh:
+        for time in range(1, _STEPS + 1):
+            draws = rng.random(_COPIES)
+            tally.add(envs.step(uniform_actions(draws, task.spec.num_actions, envs.mask)))
+            if time % (_STEPS // 3) == 0 and fresh.restore(envs.snapshot()).any():
+                raise UserError(
+                    "The same seed and actions gave another episode, so a resume would not be "
+                    "exact. Call super().reset(seed=seed), and draw from self.np_random alone."
+                )
+    return f"{_STEPS * _COPIES} steps and {tally.episodes} episodes, which follow from their seeds"
+
+
+def _compile(task: Task) -> str:
+    envs, key = task.on_device(num_envs=_COPIES), jax.random.key(0)
+    jax.jit(lambda: envs.step(envs.reset(key), jax.numpy.zeros(_COPIES, int), key))()
+    return "it runs with --loop=compiled"

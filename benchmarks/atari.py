@@ -1,0 +1,106 @@
+"""Atari: every game, the presets for a CPU, and one published curve. Finished runs are kept."""
+
+import argparse
+import statistics
+from pathlib import Path
+
+import numpy as np
+
+import bellmax
+from bellmax.envs.atari_scores import GAMES
+from bellmax.training import curve
+
+EPISODES = 20
+# Preset, game, seeds and the score to reach. The presets were tuned on Pong with seed 100.
+CPU_RUNS = (
+    ("qrdqn/atari-cpu", "Pong", (0, 1), 15),
+    ("qrdqn/atari-cpu", "Breakout", (0,), 20),
+    ("pqn/atari-cpu", "Pong", (0,), 15),
+)
+# Dopamine's five QR-DQN runs on Breakout: the mean training return in each 250,000 steps
+# (Castro et al., 2018, baselines/atari/data/breakout.json).
+ITERATION_STEPS, DOPAMINE = 250_000, (4.5, 18.7)
+
+
+def train(out, preset, game, seed, **settings):
+    folder = Path(out, f"{preset.replace('/', '-')}-{game}-{seed}")
+    if (folder / "summary.json").exists() and bellmax.Run(folder).summary["status"] == "finished":
+        return bellmax.Run(folder)
+    return bellmax.train(env=f"ALE/{game}-v5", preset=preset, seed=seed, out=folder, **settings)
+
+
+def column(run, *names):
+    """Those values of the records that have a training return."""
+    return np.array([[r[name] for name in names] for r in run.metrics if "return" in r]).T
+
+
+def games(options):
+    """Plays and learns for a moment in each of the 57."""
+    small = {"steps": 120, "warmup_steps": 100, "num_envs": 1, "steps_per_update": 10}
+    for name in GAMES:
+        config = bellmax.configure(preset="qrdqn/atari-cpu", env=name, log_steps=120, **small)
+        with bellmax.training.HostLoop(config) as loop:
+            ((_, metrics),) = loop
+        assert metrics["updates"] == 2 and np.isfinite(metrics["loss"]), name
+    print(f"All {len(GAMES)} games run.")
+
+
+def cpu(options):
+    print("| Preset | Game | Seed | Steps | Minutes | Score | Human-normalised | Target |")
+    print("|---|---|---|---|---|---|---|---|")
+    figure = curve.new_figure(8, 3.2)
+    panels = dict(zip(("Pong", "Breakout"), figure.subplots(1, 2), strict=True))
+    for preset, game, seeds, target in CPU_RUNS:
+        for seed in seeds:
+            run = train(options.out, preset, game, seed)
+            result = bellmax.evaluate(run, episodes=EPISODES)
+            seconds, returns = column(run, "seconds", "return")
+            print(
+                f"| `{preset}` | {game} | {seed} | {run.summary['steps']:,} "
+                f"| {run.summary['seconds'] / 60:.1f} | **{result['mean_return']:.1f}** "
+                f"| {result['human_normalized']:.0%} | {target} |",
+                flush=True,
+            )
+            panels[game].plot(seconds / 60, returns, label=f"{preset}, seed {seed}", linewidth=1.2)
+    for game, axes in panels.items():
+        axes.set(title=game, xlabel="minutes", ylabel="training return", xlim=(0, None))
+        axes.legend(frameon=False, fontsize=8)
+        curve.tidy(axes)
+    figure.savefig(Path(options.pictures, "atari-cpu.png"))
+
+
+def published(options):
+    run = train(options.out, "qrdqn/atari", "Breakout", 0, steps=500_000, eval_episodes=0)
+    steps, episodes, returns = column(run, "steps", "episodes", "return")
+    counts = np.diff(episodes, prepend=0)
+    figure = curve.new_figure(6, 3.2)
+    axes = figure.subplots()
+    axes.plot(steps / 1000, returns, color=curve.BLUE, label="Bellmax")
+    print("| Steps | Bellmax | Dopamine | Difference |\n|---|---|---|---|")
+    for number, theirs in enumerate(DOPAMINE):
+        first, last = number * ITERATION_STEPS, (number + 1) * ITERATION_STEPS
+        inside = (steps > first) & (steps <= last)
+        ours = statistics.fmean(returns[inside], counts[inside])
+        print(f"| {first:,} to {last:,} | **{ours:.1f}** | {theirs} | {ours / theirs - 1:+.0%} |")
+        for mean, name, colour in ((ours, "Bellmax", "black"), (theirs, "Dopamine", curve.RED)):
+            label = None if number else f"{name}'s mean per 250,000 steps"
+            axes.hlines(mean, first / 1000, last / 1000, colour, "--", label)
+    axes.set(title="QR-DQN on Breakout", xlabel="thousand steps", ylabel="training return")
+    axes.legend(frameon=False, fontsize=8)
+    curve.tidy(axes)
+    figure.savefig(Path(options.pictures, "breakout.png"))
+
+
+def main():
+    parts = {"games": games, "cpu": cpu, "published": published}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--out", default="runs/atari")
+    parser.add_argument("--pictures", default="docs/images")
+    options = parser.parse_args()
+    for name in options.only:
+        parts[name](options)
+
+
+if __name__ == "__main__":
+    main()

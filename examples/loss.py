@@ -1,0 +1,11 @@
+"""A new quantile loss: bellmax train --agent=iqn --agent.loss=examples.loss:log_cosh ..."""
+
+import jax.numpy as jnp
+
+
+def log_cosh(quantiles, targets, levels, *, width: float = 0.5):
+    """Quantile regression with log-cosh in place of Huber. It is smooth everywhere."""
+    error = targets[:, None, :] - quantiles[:, :, None]  # [batch, quantiles, targets]
+    weight = jnp.abs(levels[:, :, None] - (error < 0))
+    size = width * (jnp.logaddexp(error / width, -error / width) - jnp.log(2))
+    return (weight * size).mean(axis=2).sum(axis=1)

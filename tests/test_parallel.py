@@ -1,0 +1,100 @@
+"""One agent on several devices and hosts. Each needs a JAX of its own, so a process too."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import pytest
+
+import bellmax
+from tests.helpers import (
+    ROOT,
+    TINY,
+    TINY_PPO,
+    assert_identical,
+    flags,
+    logged_steps,
+    outcome,
+    start,
+)
+
+REPLAY = TINY | {"num_envs": 4, "agent.replay": "prioritized", "schedule_steps": 400}
+CASES = {
+    "host": REPLAY | {"overlap": True},
+    "rollout": TINY_PPO | {"num_envs": 8, "agent.novelty": None, "schedule_steps": 400},
+    "compiled": REPLAY | {"loop": "compiled", "agent.replay": "uniform"},
+}
+ON_FOUR = """
+import json, sys, bellmax
+for name, settings in json.loads(sys.argv[1]).items():
+    for steps in (200, 400):
+        bellmax.train(out=name, devices=4, settings=settings | {"steps": steps}, progress=False)
+"""
+
+
+def assert_close(run, settings):
+    alone = bellmax.train(out=f"{run}-alone", settings=settings, progress=False)
+    found, expected = outcome(run), outcome(alone)
+    assert found["records"][-1]["updates"] > 5
+    assert found["records"][-1]["episodes"] == expected["records"][-1]["episodes"]
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=2e-4),
+        *(found["weights"], expected["weights"]),
+    )
+
+
+def test_four_devices_match_one_across_a_resume(monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    subprocess.run([sys.executable, "-c", ON_FOUR, json.dumps(CASES)], check=True)
+    for name, settings in CASES.items():
+        assert (
+            json.loads((bellmax.Run(name).path / "config.json").read_text())["device"] == "4 x cpu"
+        )
+        assert_close(name, settings)
+
+
+def two_hosts(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        team = ["--hosts=2", f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"]
+    return [start("train", *arguments, *team, f"--host={host}") for host in range(2)]
+
+
+def test_two_hosts_stop_together_resume_and_match_one():
+    settings = REPLAY | {"steps": 1200, "agent.optimizer.learning_rate": 1e-4}
+    hosts = two_hosts(*flags(settings), "--out=run")
+    try:
+        while not logged_steps("run") and hosts[0].poll() is None:
+            time.sleep(0.01)
+        hosts[1].send_signal(signal.SIGTERM)
+        errors = [host.communicate(timeout=60)[1] for host in hosts]
+        assert [host.returncode for host in hosts] == [143, 143], errors
+        assert bellmax.Run("run").summary["steps"] < 1200
+        hosts = two_hosts(*flags(settings), "--out=run")
+        errors = [host.communicate(timeout=60)[1] for host in hosts]
+        assert [host.returncode for host in hosts] == [0, 0], errors
+    finally:
+        for host in hosts:
+            host.kill()
+    assert "Resumed at step" in errors[0]
+    assert_close("run", settings)
+    assert_identical(*(outcome(run)["loop"]["envs"] for run in ("run", "run-alone")))
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"devices": 64}, "JAX_NUM_CPU_DEVICES=64"),
+        ({"hosts": 2}, "--coordinator=ADDRESS:PORT"),
+        ({"host": 1}, "below --hosts=1"),
+    ],
+)
+def test_mistakes_are_explained(given, words):
+    with pytest.raises(bellmax.UserError, match=words):
+        bellmax.train(settings=TINY, **given)

@@ -1,0 +1,149 @@
+"""Parts from a user's own file, and the command that tries them."""
+
+import json
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import bellmax
+from bellmax import agents
+from bellmax.checking import chain
+from tests.helpers import ROOT, TINY, assert_identical, flags, outcome, train
+
+TOGETHER = {
+    "agent": "examples.parts:CarefulIQN",
+    "agent.risk": "neutral",
+    "agent.loss": "examples.loss:log_cosh",
+    "agent.backup": "examples.parts:Softmax",
+    "agent.regularizer": "examples.parts:Shrink",
+    "agent.torso": "examples.parts:Fourier",
+    "agent.torso.waves": 3,
+    "env": "examples.cliff:WindyCliff",
+    "env.wind": 0.5,
+    "eval_episodes": 0,
+}
+
+
+@pytest.mark.parametrize(
+    "plugin",
+    [
+        *("loss:log_cosh", "parts:Gaussian", "parts:Softmax", "parts:Shrink", "parts:Fourier"),
+        *("parts:TopTwo", "parts:CarefulIQN", "parts:QUICK", "cliff:WindyCliff"),
+    ],
+)
+def test_each_example_passes(cli, plugin):
+    status, out, _ = cli("check", f"examples.{plugin}", "--json")
+    assert status == 0, out
+    assert json.loads(out)[-1]["name"] == ("jit and vmap" if "cliff" in plugin else "known answer")
+
+
+def averaged(prediction, target, levels):
+    return ((prediction - target) ** 2).mean()
+
+
+def branching(prediction, target, levels):
+    return prediction[:, 0] if prediction.sum() > 0 else target[:, 0]
+
+
+def rooted(prediction, target, levels):
+    return jnp.sqrt(((prediction - target) ** 2).sum(axis=1))
+
+
+def biased(prediction, target, levels):
+    return ((prediction - 0.8 * target) ** 2).sum(axis=1)
+
+
+class Forgetful(chain.Chain):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=None)
+
+
+@pytest.mark.parametrize(
+    ("plugin", "trial", "words"),
+    [
+        (averaged, "shapes", "for each step"),
+        (branching, "shapes", "TracerBoolConversionError"),
+        (rooted, "finite gradients", "exactly 0"),
+        (biased, "known answer", "values are off"),
+        (Forgetful, "random play", "np_random"),
+    ],
+)
+def test_each_fault_is_found(plugin, trial, words):
+    *good, last = bellmax.check(plugin)
+    assert all(result["passed"] for result in good)
+    assert (last["name"], last["passed"]) == (trial, False) and words in last["detail"]
+
+
+def test_the_chains_values():
+    np.testing.assert_allclose(
+        chain.exact_values(), [(0.3, 0.81), (0.2, 0.9), (1, 0.54), (0.1, 0.6)]
+    )
+
+
+@pytest.mark.parametrize("agent", ["qrdqn", "iqn"])
+def test_the_built_in_loss_as_a_plug_in_changes_no_bit(agent):
+    common = {"agent": agent, "agent.replay": "prioritized"}
+    own = train("own", common | {"agent.head.kappa": 0.5})
+    plugged = {"agent.loss": "bellmax.losses:quantile_huber", "agent.loss.kappa": 0.5}
+    run = train("plugged", common | plugged)
+    assert_identical(outcome(run), outcome(own))
+    assert run.settings.items() >= plugged.items() and "agent.head.kappa" not in run.settings
+
+
+@pytest.mark.parametrize("loop", ["host", "compiled", "offline"])
+def test_plug_ins_and_their_flags_work_in_every_loop(cli, loop):
+    rest = {
+        "loop": loop,
+        "steps": 200,
+        "warmup_steps": 40,
+        "agent.explore": "examples.parts:TopTwo",
+    }
+    if loop == "offline":
+        bellmax.collect(env=TOGETHER["env"], steps=50, out="data", progress=False)
+        rest = {"data": "data", "updates": 40, "holdout": 0}
+    status, _, error = cli("train", *flags(TOGETHER | rest), "--agent.loss.width=2", "--out=run")
+    assert status == 0, error
+    run = bellmax.Run("run")
+    assert (run.settings["agent.loss.width"], run.settings["env_args"]) == (2, {"wind": 0.5})
+    assert run.summary["updates"] >= 32 and run.metrics[-1]["updates"] == run.summary["updates"]
+    assert bellmax.load(run).weights.params["Dense_0"]["kernel"].shape == (15, 3)
+
+
+def test_a_preset_of_ones_own_lies_between_the_built_in_one_and_the_flags(cli):
+    config = bellmax.configure(preset="examples.parts:QUICK", steps=7)
+    assert (config.steps, config.agent.n_step, config.agent.gamma) == (7, 4, 0.995)
+    Path("own_preset.py").write_text("SAFE = {'agent': 'iqn', 'agent.risk': 'cvar'}")
+    out = cli("train", "--preset=own_preset:SAFE", "--agent.risk.level=0.5", "--help")[1]
+    assert "--agent.risk.level=0.5" in out and "--env.sutton_barto_reward=" in out
+
+
+def test_a_function_brings_typed_settings():
+    def loss(prediction, target, levels, power=2, *, soft: bool = False):
+        return prediction
+
+    found = agents.DQN(loss=loss).loss
+    assert (type(found)(power="1.5", soft="yes").power, found.soft) == (1.5, False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["check"], "Name what to check"),
+        (["check", "examples/loss.py:log_cosh"], "such as examples.loss"),
+        (["check", "examples.cliff:ROWS"], "is no part"),
+        (["check", "examples.loss:log_cosh", "--agent=pqn"], "has no Loss"),
+        (["check", "examples.loss:log_cosh", "--agent.loss.widht=1"], "--agent.loss.width"),
+        (["train", *flags(TINY), "--agent.loss=bellmax.losses:huber"], "three arrays"),
+        (["train", *flags(TINY | TOGETHER), "--env.wnd=1"], "--env.wind"),
+        (["train", *flags(TINY | TOGETHER), "--agent.head.kappa=1"], "--agent.loss replaces"),
+    ],
+)
+def test_mistakes_are_explained(cli, arguments, words):
+    status, _, error = cli(*arguments)
+    assert status == 2 and words in error
+
+
+def test_the_example_loss_is_short():
+    assert len((ROOT / "examples/loss.py").read_text().splitlines()) < 20

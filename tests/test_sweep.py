@@ -1,0 +1,146 @@
+import json
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import bellmax
+from tests.helpers import (
+    ROOT,
+    TINY,
+    assert_identical,
+    contents,
+    flags,
+    logged_steps,
+    outcome,
+    start,
+)
+
+COMMON = {name: value for name, value in TINY.items() if name not in ("agent", "env")}
+SWEEP = ["sweep", "--envs=CartPole-v1", "--out=study", *flags(COMMON)]
+
+
+def test_a_dry_run_lists_every_combination_and_writes_nothing(cli):
+    status, out, _ = cli(
+        *(*SWEEP, "--agents=dqn,iqn", "--envs=CartPole-v1,Acrobot-v1", "--seeds=0-1,5"),
+        *("--variant.long=--agent.n_step=9", "--variant.../up=--agent=c51 --noagent.double"),
+        *("--grid.agent.torso.sizes=4,4;8", "--dry_run", "--json"),
+    )
+    runs = json.loads(out)
+    assert (status, len(runs), {run["status"] for run in runs}) == (0, 5 * 2 * 2 * 3, {"new"})
+    assert {run["method"] for run in runs} == {
+        f"{method} torso.sizes={sizes}"
+        for method in ("dqn", "iqn", "dqn+long", "iqn+long", "../up")
+        for sizes in ("4,4", "8")
+    }
+    paths = {Path(run["path"]).resolve() for run in runs}
+    assert len(paths) == len(runs) and {path.parents[2] for path in paths} == {Path.cwd() / "study"}
+    assert not list(Path().iterdir())
+
+
+def test_a_new_loss_goes_from_a_file_to_a_figure_past_a_crash(cli):
+    Path("new_loss.py").write_text((ROOT / "examples/loss.py").read_text())
+    command = [*SWEEP, "--agents=qrdqn", "--eval_episodes=1", "--eval_steps=100%", "--workers=1"]
+    command += ["--variant.wild=--agent.optimizer.learning_rate=1e30"]
+    command += ["--variant.mine=--agent.loss=new_loss:log_cosh --agent.loss.width=2"]
+    status, out, error = cli(*command)
+    assert [line.split()[0] for line in out.splitlines()] == ["finished", "failed", "finished"]
+    assert status == 1 and "NaN or infinite" in out and "[3/3]" in error
+    mine = bellmax.Run("study/qrdqn+mine/CartPole-v1/seed-0")
+    assert mine.settings["agent.loss.width"] == 2
+    before = contents("study")
+    assert cli(*command[:-2], command[-1])[0] == 0 and contents("study") == before
+    assert "only its budget may grow" in cli(*command, "--batch_size=9")[2]
+
+    status, out, _ = cli("report", "study", "--out=report", "--resamples=100")
+    assert status == 0 and "qrdqn+wild on CartPole-v1, seed 0, crashed: The loss" in out
+    assert Path("report/curves.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_stopped_sweep_resumes_exactly():
+    settings = COMMON | {"steps": 3000}
+    command, run = [*SWEEP, "--agents=dqn", *flags(settings)], "study/dqn/CartPole-v1/seed-0"
+    process = start(*command)
+    while not logged_steps(run) and process.poll() is None:
+        time.sleep(0.01)
+    process.terminate()
+    assert "with every run saved" in process.communicate()[1] and process.returncode == 143
+    given = {"agents": ["dqn"], "envs": "CartPole-v1", "out": "study", "settings": settings}
+    assert bellmax.sweep(**given, dry_run=True)[0]["status"] == "unfinished"
+    assert bellmax.sweep(**given, progress=False)[0]["status"] == "finished"
+    alone = bellmax.train("dqn", "CartPole-v1", settings=settings, progress=False)
+    assert_identical(outcome(run), outcome(alone))
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    """Two nodes on loopback, which work in a folder without the user's files."""
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # On any system: loopback only.
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_DISABLE_IMPORT_WARNING", "1")
+    from ray.cluster_utils import Cluster
+
+    Path("elsewhere").mkdir()
+    with monkeypatch.context() as patch:
+        patch.chdir("elsewhere")
+        nodes = Cluster()
+        try:
+            for _ in range(2):
+                nodes.add_node(num_cpus=1, node_ip_address="127.0.0.1", include_dashboard=False)
+            patch.undo()
+            yield nodes
+        finally:
+            nodes.shutdown()
+
+
+def test_ray_gives_the_local_results_after_a_worker_is_killed(cluster):
+    Path("shipped_loss.py").write_text((ROOT / "examples/loss.py").read_text())
+    settings = COMMON | {"steps": 3000, "checkpoint_steps": 500}
+    settings["agent.loss"] = "shipped_loss:log_cosh"
+    run, killed = Path("study/qrdqn/CartPole-v1/seed-0").resolve(), []
+
+    def kill_its_worker():
+        deadline = time.monotonic() + 90
+        while logged_steps(run) <= 500 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        for process in psutil.Process().children(recursive=True):
+            if process.status() != "zombie" and f"{run}.log" in str(process.open_files()):
+                os.kill(process.pid, signal.SIGKILL)
+                killed.append(process.pid)
+                return
+
+    killer = threading.Thread(target=kill_its_worker)
+    killer.start()
+    runs = bellmax.sweep(
+        "qrdqn", "CartPole-v1", seeds="0-1", out="study", settings=settings, ray=cluster.address
+    )
+    killer.join()
+    assert killed and [one["status"] for one in runs] == ["finished"] * 2
+    assert "Resumed at step" in Path(f"{run}.log").read_text()
+    local = bellmax.train("qrdqn", "CartPole-v1", seeds="0-1", settings=settings, progress=False)
+    assert_identical([outcome(one["path"]) for one in runs], [outcome(one) for one in local])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "--agents=dqn,iqn"),
+        (["--agents=dqn,pqn"], "pqn on CartPole-v1: --warmup_steps is not used"),
+        (["--agents=dqn", "--envs=CartPole-v9"], "Did you mean CartPole-v1"),
+        (["--agents=dqn", "--seed=3"], "--seeds in place of --seed"),
+        (["--agents=dqn", "--grid.agent.gama=0.9,0.8"], "--agent.gamma"),
+        (["--agents=dqn", "--grid.agent.gamma="], "has no values"),
+        (["--variant.a=--agent.gamma=0.9"], "has no agent"),
+        (["--agents=dqn", "--variant.a=gamma"], "In --variant.a"),
+        (["--agents=dqn", "--variant.a=--agent=c51", "--variant.A=--agent=iqn"], "share a folder"),
+        (["--agents=dqn", "--workers=0"], "at least 1"),
+    ],
+)
+def test_mistakes_are_explained_before_anything_starts(cli, arguments, words):
+    status, _, error = cli(*SWEEP, *arguments)
+    assert status == 2 and words in error
+    assert not list(Path().iterdir())
