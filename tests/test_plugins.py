@@ -30,7 +30,7 @@ TOGETHER = {
     "plugin",
     [
         *("loss:log_cosh", "parts:Gaussian", "parts:Softmax", "parts:Shrink", "parts:Fourier"),
-        *("parts:TopTwo", "parts:CarefulIQN", "parts:QUICK", "cliff:WindyCliff"),
+        *("parts:TopTwo", "parts:CarefulIQN", "parts:QUICK", "agent:Residual", "cliff:WindyCliff"),
     ],
 )
 def test_each_example_passes(cli, plugin):

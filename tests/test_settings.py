@@ -118,7 +118,7 @@ def test_settings_are_frozen_even_under_a_users_own_decorator():
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_survives_json_and_flags(name):
     env = PRESETS[name].env or ("ALE/Pong-v5" if "atari" in name else "CartPole-v1")
-    data = ROOT / "tests/data/dataset-format-1" if "offline" in name else None
+    data = ROOT / "tests/data/dataset-format-1" if "updates" in PRESETS[name].settings else None
     config = bellmax.configure(preset=name, env=env, data=data)
     flat = json.loads(json.dumps(flatten(config)))
     assert Config.from_flat(flat) == config

@@ -3,7 +3,7 @@
 from bellmax.agents.actor_critic import RecurrentAC, RecurrentPPO
 from bellmax.agents.augmentation import Augmentation, RandomShift
 from bellmax.agents.backups import Backup, Greedy, Mellowmax, Munchausen
-from bellmax.agents.base import Agent, Learner, Update, Weights
+from bellmax.agents.base import Agent, Learner, ReplayLearner, Update, Weights
 from bellmax.agents.catalog import C51, CQL, DQN, IQN, MDQN, MIQN, QRDQN, DeepMellow, Rainbow
 from bellmax.agents.cloning import BC
 from bellmax.agents.entropy import ConstantEntropy, Entropy, ScheduledEntropy, TunedEntropy
@@ -26,6 +26,7 @@ from bellmax.agents.optimizers import Adam, Optax, Optimizer, RAdam, RMSProp
 from bellmax.agents.pqn import PQN
 from bellmax.agents.regularizers import Conservative, Regularizer
 from bellmax.agents.risk import CPW, CVaR, Neutral, Pow, Risk, Wang
+from bellmax.agents.rollout import RolloutAgent, RolloutLearner
 from bellmax.agents.targets import Hard, Polyak, TargetNetwork
 from bellmax.agents.value import ValueAgent
 from bellmax.structs import Rollout
@@ -85,8 +86,11 @@ __all__ = [
     "RecurrentAC",
     "RecurrentPPO",
     "Regularizer",
+    "ReplayLearner",
     "Risk",
     "Rollout",
+    "RolloutAgent",
+    "RolloutLearner",
     "Scalar",
     "Schedule",
     "ScheduledEntropy",

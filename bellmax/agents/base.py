@@ -170,5 +170,4 @@ class ReplayLearner(Learner):
 
     def window_options(self) -> dict[str, Any]:
         """How a replay turns steps into this agent's windows."""
-        agent = self.agent
-        return {"n_step": agent.n_step, "gamma": agent.gamma, "shape_reward": agent.shape_reward}
+        return {"gamma": self.agent.gamma, "shape_reward": self.agent.shape_reward}

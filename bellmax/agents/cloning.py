@@ -1,18 +1,17 @@
 """Behaviour cloning, the baseline of offline learning."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from bellmax import losses
 from bellmax.agents.base import Agent, ReplayLearner, Update, Weights
+from bellmax.agents.scoring import ScoringLearner, ScoringState
 from bellmax.losses.actions import hide_illegal
-from bellmax.networks import ValueNetwork, unpack
 from bellmax.replay import Uniform
 from bellmax.settings import setting
 from bellmax.spec import Spec
@@ -35,12 +34,7 @@ class BC(Agent, name="bc"):
         return CloningLearner(self, spec)
 
 
-class CloningState(NamedTuple):
-    weights: Weights
-    optimizer: optax.OptState
-
-
-class CloningLearner(ReplayLearner):
+class CloningLearner(ScoringLearner, ReplayLearner):
     """The pure functions of `BC`."""
 
     agent: BC
@@ -48,16 +42,8 @@ class CloningLearner(ReplayLearner):
 
     def __init__(self, agent: BC, spec: Spec) -> None:
         self.agent, self.spec = agent, spec
-        self.network = ValueNetwork(agent.torso, spec.num_actions)
 
-    def window_options(self) -> dict[str, Any]:
-        return {}
-
-    def init(self, key: Array) -> CloningState:
-        params = self.network.init(key, *unpack(self.spec, self._blank_obs()))["params"]
-        return CloningState(self._first_weights(params), self.agent.optimizer.init(params))
-
-    def update(self, state: CloningState, batch: Batch, key: Array, steps: AnyArray) -> Update:
+    def update(self, state: ScoringState, batch: Batch, key: Array, steps: AnyArray) -> Update:
         chex.assert_equal_shape_prefix([batch.obs, batch.action], 1)
 
         def loss(params: Any) -> Array:
@@ -69,12 +55,8 @@ class CloningLearner(ReplayLearner):
         params, optimizer = self.agent.optimizer.step(
             state.weights.params, grads, state.optimizer, jnp.asarray(steps)
         )
-        state = CloningState(state.weights._replace(params=params), optimizer)
+        state = ScoringState(state.weights._replace(params=params), optimizer)
         return Update(state, {"loss": value})
-
-    def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        inputs = unpack(self.spec, obs, weights.scaler)
-        return jnp.asarray(self.network.apply({"params": weights.params}, *inputs))[..., 0]
 
     def logits(
         self, weights: Weights, obs: Array, *, mask: Array | None = None, memory: Any = None

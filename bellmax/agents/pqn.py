@@ -1,11 +1,9 @@
 """Q-learning from many workers, with no replay and no target network."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import chex
 import jax
-import jax.numpy as jnp
-import optax
 from jax import Array
 
 from bellmax import losses
@@ -13,8 +11,9 @@ from bellmax.agents.base import Update, Weights
 from bellmax.agents.exploration import ActionRule, EpsilonGreedy
 from bellmax.agents.optimizers import Optimizer, RAdam
 from bellmax.agents.rollout import Metrics, RolloutAgent, RolloutLearner, join_time
+from bellmax.agents.scoring import ScoringLearner, ScoringState
 from bellmax.losses.actions import hide_illegal, select
-from bellmax.networks import Auto, Torso, ValueNetwork, unpack
+from bellmax.networks import Auto, Torso
 from bellmax.settings import setting
 from bellmax.spec import Spec
 from bellmax.structs import AnyArray, Rollout
@@ -36,26 +35,16 @@ class PQN(RolloutAgent, name="pqn"):
         return PQNLearner(self, spec)
 
 
-class PQNState(NamedTuple):
-    weights: Weights
-    optimizer: optax.OptState
-
-
-class PQNLearner(RolloutLearner):
+class PQNLearner(ScoringLearner, RolloutLearner):
     """The pure functions of `PQN`."""
 
     agent: PQN
 
     def __init__(self, agent: PQN, spec: Spec) -> None:
         self.agent, self.spec, self.explore = agent, spec, agent.explore
-        self.network = ValueNetwork(agent.torso, spec.num_actions)
         self.acts_greedily = agent.explore.is_greedy
 
-    def init(self, key: Array) -> PQNState:
-        params = self.network.init(key, *unpack(self.spec, self._blank_obs()))["params"]
-        return PQNState(self._first_weights(params), self.agent.optimizer.init(params))
-
-    def update(self, state: PQNState, batch: Rollout, key: Array, steps: AnyArray) -> Update:
+    def update(self, state: ScoringState, batch: Rollout, key: Array, steps: AnyArray) -> Update:
         agent, weights, seen = self.agent, state.weights, batch.steps
         chex.assert_rank([seen.action, seen.reward], 2)
         # Row by row, which keeps the temporaries in the cache.
@@ -82,10 +71,6 @@ class PQNLearner(RolloutLearner):
         memory: Any = None,
     ) -> Array:
         return self.agent.explore.choose(hide_illegal(self.scores(weights, obs), mask), key)
-
-    def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        inputs = unpack(self.spec, obs, weights.scaler)
-        return jnp.asarray(self.network.apply({"params": weights.params}, *inputs))[..., 0]
 
     def q_values(self, weights: Weights, obs: Array) -> Array:
         return self.scores(weights, obs) / self.agent.reward_scale

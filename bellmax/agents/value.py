@@ -119,6 +119,9 @@ class ValueLearner(ReplayLearner):
         is_random = agent.noise or type(agent.head).levels is not Head.levels
         self.acts_greedily = agent.explore.is_greedy and not is_random
 
+    def window_options(self) -> dict[str, Any]:
+        return super().window_options() | {"n_step": self.agent.n_step}
+
     def init(self, key: Array) -> ValueState:
         agent = self.agent
         embedding = self._embed(agent.head.levels("prediction", 1, None))

@@ -11,6 +11,7 @@ from bellmax.launch.flags import CommandLine, option
 from bellmax.launch.train import JSON
 from bellmax.offline.importing import import_data
 from bellmax.offline.importing.options import TableOptions
+from bellmax.offline.importing.rows import reasons
 from bellmax.offline.inspecting import inspect_data, plot_data
 from bellmax.settings.tree import walk
 from bellmax.storage import files
@@ -63,10 +64,10 @@ def report(dataset: Dataset, *, as_json: bool) -> None:
         )
         return
     if "rows_read" in origin:
-        reasons = "; ".join(f"{reason}: {count:,}" for reason, count in origin["dropped"].items())
+        why = reasons(origin["dropped"])
         print(
             f"{origin['rows_read']:,} rows read = {origin['rows_used']:,} used + "
-            f"{origin['rows_dropped']:,} dropped{f' ({reasons})' * bool(reasons)}"
+            f"{origin['rows_dropped']:,} dropped{f' ({why})' * bool(why)}"
         )
     print(
         f"{dataset.path}: {len(dataset):,} transitions in {episodes:,} episodes, "

@@ -81,7 +81,7 @@ def collect(
     else:
         config, epsilon = Config.from_flat({"agent": "dqn", **changes}), 1.0
     task, seed = config.task(), derive_seed(options.seed, "collect")
-    bridge = Bridge(task.spec, policy._spec if policy else task.spec, task.name)
+    bridge = Bridge(task.spec, policy.learner.spec if policy else task.spec, task.name)
     with (
         drafting(out, layout.MANIFEST) as folder,
         task.open(seed=seed, cap_steps=config.eval_episode_steps) as envs,

@@ -35,7 +35,7 @@ def export(run: str | os.PathLike[str], *, out: str | os.PathLike[str]) -> Path:
     The `policy.py` there runs it without Bellmax, and `load` opens the folder too.
     """
     trained = Trained.open(run)
-    learner = trained.policy(trained.config())._learner
+    learner = trained.policy(trained.config()).learner
     memory = jax.tree.leaves(learner.initial_memory(1))
     record = {name: trained.header[name] for name in ("steps", "updates", "config")}
     record["memory_shapes"] = [leaf.shape[1:] for leaf in memory]

@@ -35,7 +35,7 @@ def evaluate(
     # Only the host loop has a number of environments that is known to fit.
     hosted = config.loop == "host" and not config.data
     num_envs = min(config.eval_episodes, config.num_envs if hosted else _AT_ONCE)
-    learner = policy._learner
+    learner = policy.learner
     bridge = Bridge(task.spec, learner.spec, task.name)
     memory = learner.initial_memory(num_envs)
     quotas = [len(range(env, config.eval_episodes, num_envs)) for env in range(num_envs)]

@@ -21,6 +21,7 @@ class Policy:
     trained on a table takes a mapping from column names to raw values.
 
     Attributes:
+      learner: the agent's pure functions.
       weights: the network's parameters.
     """
 
@@ -28,7 +29,7 @@ class Policy:
         self.weights = weights
         self._spec = learner.spec
         self._rng = np.random.default_rng(seed)
-        self._learner = learner
+        self.learner = learner
 
         def step(weights: Weights, obs: Array, memory: Any) -> tuple[Array, Any]:
             memory = learner.observe(weights, obs, memory)
@@ -50,7 +51,7 @@ class Policy:
 
     def reset(self) -> None:
         """Forgets all earlier observations. Call it when an episode starts."""
-        self._memory = self._learner.initial_memory(1)
+        self._memory = self.learner.initial_memory(1)
 
     def act(self, obs: Any, mask: ArrayLike | None = None) -> Any:
         """The environment's own form of the best action among the legal ones in `mask`."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,10 @@ from bellmax.spec import Spec
 
 _FEW_DROPPED = 0.02
 _BLOCK_BYTES = 1 << 25
+
+
+def reasons(dropped: Mapping[str, int]) -> str:
+    return "; ".join(f"{reason}: {count:,}" for reason, count in dropped.items())
 
 
 @dataclasses.dataclass
@@ -32,9 +37,6 @@ class Report:
     def note(self, count: Any, sentence: str) -> None:
         if count:
             self.notes.append(sentence.format(f"{int(count):,}"))
-
-    def reasons(self) -> str:
-        return "; ".join(f"{reason}: {count:,}" for reason, count in self.dropped.items())
 
     def origin(self) -> dict[str, Any]:
         dropped = sum(self.dropped.values())
@@ -84,7 +86,9 @@ def write(rows: Rows, spec: Spec, report: Report, folder: Path) -> None:
     report.drop("no reward", (~whole & ~no_action).sum())
     report.drop("an unfinished episode's only row", (idle & ~state_only).sum())
     if not len(starts):
-        raise UserError(f"No row can be used ({report.reasons()}). Check the columns' flags.")
+        raise UserError(
+            f"No row can be used ({reasons(report.dropped)}). Check the columns' flags."
+        )
     # A last row without an action only shows the final state.
     if (share := (~whole & ~(no_action & ends & _before(is_step))).mean()) > _FEW_DROPPED:
         report.warnings.append(

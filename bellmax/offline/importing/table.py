@@ -16,6 +16,7 @@ from bellmax.errors import UserError, some
 from bellmax.offline.importing import rows, times
 from bellmax.offline.importing.cells import Cells, find_decimal_mark, flags_of
 from bellmax.offline.importing.options import TableOptions
+from bellmax.offline.importing.rows import reasons
 from bellmax.offline.importing.sources import Table
 from bellmax.spec import Field, Spec
 
@@ -96,7 +97,8 @@ class _Importer:
         self._report.drop(reason, which.sum())
         self._kept[self._kept] = ~which
         if not self._kept.any():
-            raise UserError(f"The table has no row that can be used ({self._report.reasons()}).")
+            why = reasons(self._report.dropped)
+            raise UserError(f"The table has no row that can be used ({why}).")
 
     def _drop_non_rows(self) -> None:
         blank = self._role("action").empty.copy()

@@ -56,7 +56,7 @@ def ope(
     options = override(OpeOptions(), {"gamma": gamma, "horizon_steps": horizon_steps, "seed": seed})
     trained = Trained.open(run)
     policy = trained.policy(config := trained.config())
-    if policy._learner.initial_memory(1) is not None:
+    if policy.learner.initial_memory(1) is not None:
         raise UserError("A recurrent policy cannot be judged from logs. Use `bellmax eval`.")
     if not (data := data or config.data):
         raise UserError(f"{run} did not learn from a data set. Name the logs with --data.")

@@ -92,7 +92,7 @@ def _read_states(
     episodes: Episodes, rows: np.ndarray, policy: Policy, bridge: Bridge
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The policy's choice in each state, the state's hash, and its point."""
-    spec, learner = episodes.spec, policy._learner
+    spec, learner = episodes.spec, policy.learner
     sample = episodes.obs(rows[:: len(rows) // _SCALER_STATES + 1])
     scaler = jax.jit(Scaler.fit, static_argnums=0)(spec, sample)
     width = jax.eval_shape(lambda obs: flat_features(spec, obs), sample[:1]).shape[1]
