@@ -14,7 +14,7 @@ test: $(VENV)/dev.done
 	$(BIN)/pytest -q -n 2 --dist=worksteal
 
 notebooks: $(VENV)/dev.done
-	BELLMAX_SCALE=0.002 $(BIN)/python notebooks/execute.py
+	BELLMAX_SCALE=0.002 XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python notebooks/execute.py
 
 lint: $(VENV)/dev.done
 	$(BIN)/ruff check .

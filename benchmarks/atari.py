@@ -11,10 +11,11 @@ from bellmax.envs.atari_scores import GAMES
 from bellmax.training import curve
 
 EPISODES = 20
-# Preset, game, seeds and the score to reach. The presets were tuned on Pong with seed 100.
+# Preset, game, seeds and the score to reach. The presets were tuned on Pong with seed 100,
+# and on Breakout with seed 0.
 CPU_RUNS = (
     ("qrdqn/atari-cpu", "Pong", (0, 1), 15),
-    ("qrdqn/atari-cpu", "Breakout", (0,), 20),
+    ("qrdqn/atari-cpu", "Breakout", (1,), 20),
     ("pqn/atari-cpu", "Pong", (0,), 15),
 )
 # Dopamine's five QR-DQN runs on Breakout: the mean training return in each 250,000 steps

@@ -5,9 +5,8 @@ import inspect
 import json
 import re
 
-import bellmax
 from bellmax.presets import PRESETS
-from bellmax.settings import Part
+from bellmax.settings import Part, Settings
 from bellmax.settings.base import fields
 from tests.helpers import ROOT
 
@@ -40,11 +39,9 @@ def interface(help_of):
             for member, function in vars(value).items():
                 if member == "__init__" or not member.startswith("_"):
                     found.add(f"{name}.{member}")
-                    if inspect.isfunction(function) and not issubclass(
-                        value, bellmax.settings.Settings
-                    ):
+                    if inspect.isfunction(function) and not issubclass(value, Settings):
                         found.update(arguments(f"{name}.{member}", function))
-            if issubclass(value, bellmax.settings.Settings):
+            if issubclass(value, Settings):
                 found.update(f"{name}.{field}" for field in fields(value))
             if Part in value.__bases__:
                 found.update(f"{name}={choice}" for choice in value.choices)

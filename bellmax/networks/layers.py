@@ -10,7 +10,11 @@ from jax import Array
 from bellmax.networks.convolution import convolve
 
 # Uniform within 1 / sqrt(fan-in), the scale that DQN's published settings were tuned with.
-kernel_init = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+INIT_SCALE = 1 / 3
+
+
+def _uniform(scale: float) -> nn.initializers.Initializer:
+    return nn.initializers.variance_scaling(scale, "fan_in", "uniform")
 
 
 class Conv(nn.Module):
@@ -20,11 +24,12 @@ class Conv(nn.Module):
     size: int
     stride: int = 1
     dtype: Any = jnp.float32
+    init_scale: float = INIT_SCALE
 
     @nn.compact
     def __call__(self, image: Array) -> Array:
         shape = (self.size, self.size, image.shape[-1], self.features)
-        kernel = self.param("kernel", kernel_init, shape)
+        kernel = self.param("kernel", _uniform(self.init_scale), shape)
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         return convolve(*(x.astype(self.dtype) for x in (image, kernel, bias)), self.stride)
 
@@ -42,12 +47,13 @@ class NoisyDense(nn.Module):
     features: int
     noise: float
     dtype: Any = jnp.float32
+    init_scale: float = INIT_SCALE
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         inputs = x.shape[-1]
         spread = nn.initializers.constant(self.noise / inputs**0.5)
-        mean = nn.Dense(self.features, kernel_init=kernel_init, dtype=self.dtype, name="mean")
+        mean = dense(self.features, init_scale=self.init_scale, dtype=self.dtype, name="mean")
         swing = nn.Dense(
             self.features, kernel_init=spread, bias_init=spread, dtype=self.dtype, name="spread"
         )
@@ -59,8 +65,10 @@ class NoisyDense(nn.Module):
         return mean(x) + swing(x * draws[..., :inputs]) * draws[..., inputs:]
 
 
-def dense(features: int, *, noise: float | None = None, **options: Any) -> nn.Module:
+def dense(
+    features: int, *, noise: float | None = None, init_scale: float = INIT_SCALE, **options: Any
+) -> nn.Module:
     """A plain layer, or with `noise` a noisy one."""
     if noise is None:
-        return nn.Dense(features, kernel_init=kernel_init, **options)
-    return NoisyDense(features, noise, **options)
+        return nn.Dense(features, kernel_init=_uniform(init_scale), **options)
+    return NoisyDense(features, noise, init_scale=init_scale, **options)

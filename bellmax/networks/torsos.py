@@ -1,7 +1,7 @@
 """Torsos: the layers between an observation and an agent's outputs."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -31,11 +31,18 @@ class Torso(Part):
         "relu", "The non-linearity."
     )
     layer_norm: bool = setting(False, "Apply LayerNorm after each hidden layer.")
+    init_scale: float = setting(
+        layers.INIT_SCALE, "The variance of the first weights, times the fan-in.", above=0
+    )
     dtype: Literal["float32", "bfloat16"] = setting(
         "float32",
         "What the hidden layers compute in; bfloat16 is for accelerators. Parameters, outputs and "
         "losses stay float32.",
     )
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"dtype": self.dtype, "init_scale": self.init_scale}
 
     def convolve(self, image: Array) -> Array:
         """Features of any shape [B, ...] from an image, [B, H, W, C]."""
@@ -54,7 +61,7 @@ class Torso(Part):
     def dense(self, x: Array, sizes: Sequence[int], *, noise: float | None = None) -> Array:
         """Activated dense layers, which with `noise` are noisy ones."""
         for size in sizes:
-            x = self.activate(layers.dense(size, noise=noise, dtype=self.dtype)(x))
+            x = self.activate(layers.dense(size, noise=noise, **self._options)(x))
         return x
 
     def activate(self, x: Array) -> Array:
@@ -75,7 +82,7 @@ class Torso(Part):
                     f"{self.choice_name} torso. Use --agent.torso=auto."
                 )
             x = jnp.pad(x, [(0, 0), *((0, (kernel - n) % stride) for n in x.shape[1:3]), (0, 0)])
-            x = self.activate(layers.Conv(channels, kernel, stride, self.dtype)(x))
+            x = self.activate(layers.Conv(channels, kernel, stride, **self._options)(x))
         return x
 
 
@@ -122,7 +129,7 @@ class Impala(_Convolutional, name="impala"):
     def convolve(self, image: Array) -> Array:
         def same_size(x: Array, channels: int) -> Array:
             x = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
-            return layers.Conv(channels, 3, dtype=self.dtype)(x)
+            return layers.Conv(channels, 3, **self._options)(x)
 
         x = image
         for width in self.channels:

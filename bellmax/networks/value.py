@@ -1,5 +1,6 @@
 """The network of the value-based agents."""
 
+import functools
 from collections.abc import Sequence
 
 import chex
@@ -36,17 +37,18 @@ class ValueNetwork(nn.Module):
     ) -> Array:
         """[B, A, N] from unpacked observations and, for IQN, embedded levels, [B, N, C]."""
         sizes = self.torso.sizes
+        dense = functools.partial(layers.dense, init_scale=self.torso.init_scale)
         # IQN's levels and the two streams enter before the last hidden layer, unless that would
         # put them straight onto the raw features.
         split = len(sizes) - 1 if images or len(sizes) > 1 else len(sizes)
         x = self.torso.dense(self.torso.encode(images, vector), sizes[:split])
         if embedding is not None:
             chex.assert_shape(embedding, (len(x), None, None))
-            gate = layers.dense(x.shape[-1], dtype=self.torso.dtype, name="levels")(embedding)
+            gate = dense(x.shape[-1], dtype=self.torso.dtype, name="levels")(embedding)
             x = x[:, None] * nn.relu(gate)
 
         def stream(width: int, name: str) -> Array:
-            layer = layers.dense(width * self.outputs, noise=self.noise, name=name)
+            layer = dense(width * self.outputs, noise=self.noise, name=name)
             out = layer(self.torso.dense(x, sizes[split:], noise=self.noise))
             if embedding is None:
                 return out.reshape(len(x), width, self.outputs)

@@ -83,6 +83,7 @@ _LOGGED: Flat = (
 FOR_A_CPU: Flat = {
     "protocol": "sticky",
     "protocol.frame_size": 42,
+    "protocol.life_loss_terminal": True,
     "overlap": True,
     "log_steps": 10_000,
     "eval_steps": "100%",
