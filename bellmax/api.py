@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, overload
 
 from bellmax import presets
+from bellmax.datasets.bridge import note_other_env
 from bellmax.errors import UserError
 from bellmax.runs import Run, Trained, check_changes
 from bellmax.settings import Settings, override, setting
@@ -41,9 +42,9 @@ def train(
     seeds: str | Iterable[int] | None = None,
     settings: Mapping[str, Any] | None = None,
     device: str | None = None,
-    devices: int = 1,
-    hosts: int = 1,
-    host: int = 0,
+    num_devices: int = 1,
+    num_hosts: int = 1,
+    host_index: int = 0,
     coordinator: str | None = None,
     progress: bool = True,
     **named: Any,
@@ -59,9 +60,9 @@ def train(
         `out/seed-N`, and the result is a list.
       settings: any flag of `bellmax train` by its dotted name, as in `{"agent.gamma": 0.9}`.
       device: `cpu`, `gpu`, `gpu:1` or `tpu`; by default JAX's first.
-      devices: how many of this host's devices share each update.
-      hosts: how many processes share the updates and the environments. Each calls `train`.
-      host: this one's number among them. Host 0 writes the run.
+      num_devices: how many of this host's devices share each update.
+      num_hosts: how many processes share the updates and the environments. Each calls `train`.
+      host_index: this one's number among them. Host 0 writes the run.
       coordinator: `ADDRESS:PORT`, where host 0 listens for the others.
       progress: whether to report on standard error.
       **named: more flags, such as `steps=50_000`, `preset="dqn/atari"` or `data="data/logs"`.
@@ -71,9 +72,11 @@ def train(
       RunError: if training cannot go on. The last checkpoint is intact.
       Interrupted: after a signal, once the run is saved.
     """
-    team = Team(devices=devices, hosts=hosts, host=host, coordinator=coordinator)
-    if out is None and team.hosts > 1:
-        raise UserError("Several --hosts need an --out on a disk that they share.")
+    team = Team(
+        num_devices=num_devices, num_hosts=num_hosts, host_index=host_index, coordinator=coordinator
+    )
+    if out is None and team.num_hosts > 1:
+        raise UserError("Several --num_hosts need an --out on a disk that they share.")
     chosen = {name: value for name, value in (("agent", agent), ("env", env)) if value is not None}
     team.join()  # Before anything starts JAX, as looking at an environment may.
     config = configure(settings=settings, **chosen, **named)
@@ -143,6 +146,7 @@ def evaluate(
             f"{task.name} has other observations or actions than this policy was trained on. "
             "Evaluate it on an environment with the same spaces."
         )
+    note_other_env(trained.data_origin, task.name)
     with using(device):
         policy, film = trained.policy(config), None
         if options.video is not None:

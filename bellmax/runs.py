@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from bellmax.envs.task import is_atari
 from bellmax.errors import UserError
 from bellmax.settings import override
 from bellmax.spec import Spec
@@ -97,7 +98,16 @@ class Trained(NamedTuple):
         flat = self.header["config"]["settings"]
         if "agent.risk_in_target" in flat:  # No more targets are made, so none can forbid a risk.
             flat = flat | {"agent.risk_in_target": False}
-        return override(Config.from_flat(flat), changes or {})
+        changes = changes or {}
+        if not flat["env"] and is_atari(str(changes.get("env"))):  # It learned from data alone.
+            flat = flat | {"env": changes["env"], "protocol": "sticky"}
+            flat |= self.data_origin.get("protocol", {})
+        return override(Config.from_flat(flat), changes)
+
+    @property
+    def data_origin(self) -> dict[str, Any]:
+        """The environment and the protocol that its data was collected with, if they are known."""
+        return self.header["config"].get("data_origin", {})
 
     def policy(self, config: Config) -> Policy:
         device.current()
@@ -109,7 +119,7 @@ def is_eval_setting(name: str) -> bool:
     return any(name == root or name.startswith(f"{root}.") for root in EVAL_SETTINGS)
 
 
-def check_changes(changes: Mapping[str, Any]) -> None:
+def check_changes(changes: Iterable[str]) -> None:
     for name in changes:
         if not is_eval_setting(name):
             allowed = ", --".join(EVAL_SETTINGS)

@@ -23,7 +23,7 @@ class Gaussian(agents.Head):
     def spread(self, outputs):
         return self.floor + nn.softplus(outputs[..., 1])
 
-    def loss(self, prediction, levels, target):
+    def loss(self, prediction, target, levels):
         """The squared Wasserstein distance between two Gaussians."""
         mean = target.offset + target.discount * (target.policy * self.mean(target.outputs)).sum(1)
         spread = target.discount * (target.policy * self.spread(target.outputs)).sum(1)

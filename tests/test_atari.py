@@ -1,3 +1,5 @@
+import json
+
 import ale_py
 import gymnasium
 import numpy as np
@@ -51,6 +53,20 @@ def test_the_picture_shows_the_game_that_the_agent_plays():
         own, other = (paddle(obs[-1, 145]) for obs in games.obs)
         assert paddle(games.picture()[191, :, 0]) == own != other
         assert [games.action_name(i) for i in range(4)] == ["NOOP", "FIRE", "RIGHT", "LEFT"]
+
+
+def test_data_keeps_its_protocol_and_its_game(caplog):
+    rules = {"protocol": "noop", "protocol.frame_size": 24}
+    data = bellmax.collect(env="ALE/Breakout-v5", steps=500, settings=rules, out="data")
+    settings = {"updates": 1, "batch_size": 2, "data_share": 0.3, "agent.torso.sizes": 4}
+    run = bellmax.train("bc", data=data, holdout=0, settings=settings)
+    assert 0 < json.loads((run.path / "config.json").read_text())["data_steps"]["training"] < 300
+    other = {"env": "ALE/Pong-v5", "eval_episode_steps": 5}
+    result = bellmax.evaluate(run, episodes=1, settings=other)
+    assert (result["protocol"], result["cut_episodes"]) == ("noop", 1)
+    assert "human_normalized" not in result and "came from ALE/Breakout-v5" in caplog.text
+    online = bellmax.configure(preset="cql/atari-1pct", data=data, env="ALE/Breakout-v5")
+    assert online.protocol == envs.NoopStarts(frame_size=24)
 
 
 def test_a_step_takes_about_one_frame():

@@ -33,7 +33,7 @@ ON_FOUR = """
 import json, sys, bellmax
 for name, settings in json.loads(sys.argv[1]).items():
     for steps in (200, 400):
-        bellmax.train(out=name, devices=4, settings=settings | {"steps": steps}, progress=False)
+        bellmax.train(out=name, num_devices=4, settings=settings | {"steps": steps}, progress=False)
 """
 
 
@@ -62,8 +62,8 @@ def test_four_devices_match_one_across_a_resume(monkeypatch):
 def two_hosts(*arguments):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        team = ["--hosts=2", f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"]
-    return [start("train", *arguments, *team, f"--host={host}") for host in range(2)]
+        team = ["--num_hosts=2", f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"]
+    return [start("train", *arguments, *team, f"--host_index={host}") for host in range(2)]
 
 
 def test_two_hosts_stop_together_resume_and_match_one():
@@ -90,9 +90,9 @@ def test_two_hosts_stop_together_resume_and_match_one():
 @pytest.mark.parametrize(
     ("given", "words"),
     [
-        ({"devices": 64}, "JAX_NUM_CPU_DEVICES=64"),
-        ({"hosts": 2}, "--coordinator=ADDRESS:PORT"),
-        ({"host": 1}, "below --hosts=1"),
+        ({"num_devices": 64}, "JAX_NUM_CPU_DEVICES=64"),
+        ({"num_hosts": 2}, "--coordinator=ADDRESS:PORT"),
+        ({"host_index": 1}, "below --num_hosts=1"),
     ],
 )
 def test_mistakes_are_explained(given, words):

@@ -36,7 +36,8 @@ TOGETHER = {
 def test_each_example_passes(cli, plugin):
     status, out, _ = cli("check", f"examples.{plugin}", "--json")
     assert status == 0, out
-    assert json.loads(out)[-1]["name"] == ("jit and vmap" if "cliff" in plugin else "known answer")
+    last = {"cliff": "jit and vmap", "loss": "spread"}.get(plugin.split(":")[0], "known answer")
+    assert json.loads(out)[-1]["name"] == last
 
 
 def averaged(prediction, target, levels):
@@ -55,6 +56,10 @@ def biased(prediction, target, levels):
     return ((prediction - 0.8 * target) ** 2).sum(axis=1)
 
 
+def mirrored(prediction, target, levels):
+    return bellmax.losses.quantile_huber(prediction, target, 1 - levels)
+
+
 class Forgetful(chain.Chain):
     def reset(self, *, seed=None, options=None):
         return super().reset(seed=None)
@@ -67,6 +72,7 @@ class Forgetful(chain.Chain):
         (branching, "shapes", "TracerBoolConversionError"),
         (rooted, "finite gradients", "exactly 0"),
         (biased, "known answer", "values are off"),
+        (mirrored, "spread", "must rise"),
         (Forgetful, "random play", "np_random"),
     ],
 )

@@ -42,6 +42,16 @@ def test_a_dry_run_lists_every_combination_and_writes_nothing(cli):
     assert not list(Path().iterdir())
 
 
+def test_a_grid_applies_to_the_methods_that_have_its_setting():
+    variants = {"mine": {"agent.loss": "examples.loss:log_cosh"}, "fixed": {"agent.n_step": 2}}
+    grid = {"agent.loss.width": ["1e-1", 2], "agent.n_step": [1]}
+    runs = bellmax.sweep("iqn", "CartPole-v1", variants=variants, grid=grid, out="s", dry_run=True)
+    assert [run["method"] for run in runs] == [
+        *("iqn n_step=1", "iqn+mine loss.width=0.1 n_step=1", "iqn+mine loss.width=2.0 n_step=1"),
+        "iqn+fixed",
+    ]
+
+
 def test_a_new_loss_goes_from_a_file_to_a_figure_past_a_crash(cli):
     Path("new_loss.py").write_text((ROOT / "examples/loss.py").read_text())
     command = [*SWEEP, "--agents=qrdqn", "--eval_episodes=1", "--eval_steps=100%", "--workers=1"]
@@ -54,6 +64,8 @@ def test_a_new_loss_goes_from_a_file_to_a_figure_past_a_crash(cli):
     assert mine.settings["agent.loss.width"] == 2
     before = contents("study")
     assert cli(*command[:-2], command[-1])[0] == 0 and contents("study") == before
+    Path("new_loss.py").write_text(Path("new_loss.py").read_text().replace("log(2)", "log(2.0)"))
+    assert "new_loss:log_cosh has been edited" in cli(*command, "--dry_run")[2]
     assert "only its budget may grow" in cli(*command, "--batch_size=9")[2]
 
     status, out, _ = cli("report", "study", "--out=report", "--resamples=100")

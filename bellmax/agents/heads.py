@@ -67,10 +67,10 @@ class Head(Part):
         return self.mean(evaluate(levels))
 
     @abc.abstractmethod
-    def loss(self, prediction: Array, levels: Array | None, target: Target) -> tuple[Array, Array]:
+    def loss(self, prediction: Array, target: Target, levels: Array | None) -> tuple[Array, Array]:
         """The loss and the error for priorities, both [B], from the taken action's [B, N]."""
 
-    def fitted_to(self, levels: Array | None, target: Target) -> tuple[Array, Array]:
+    def fitted_to(self, target: Target, levels: Array | None) -> tuple[Array, Array]:
         """The `target` and `levels` that a `Loss` gets in place of this head's own."""
         outcomes = target.outcomes()
         if levels is None:
@@ -80,7 +80,8 @@ class Head(Part):
     def quantiles(self, evaluate: Evaluate, levels: Array) -> Array:
         """Return quantiles, [B, A, L], at `levels` [B, L]."""
         raise UserError(
-            f"A {self.choice_name} head has no return distribution. Use c51, qrdqn or iqn."
+            f"A {self.choice_name} head has no return distribution. Do without it, or train an "
+            "agent such as qrdqn, iqn or c51."
         )
 
 
@@ -93,7 +94,7 @@ class Scalar(Head, name="scalar"):
         1.0, "The Huber threshold; none gives half the squared error.", above=0
     )
 
-    def loss(self, prediction: Array, levels: Array | None, target: Target) -> tuple[Array, Array]:
+    def loss(self, prediction: Array, target: Target, levels: Array | None) -> tuple[Array, Array]:
         q, y = prediction[:, 0], target.outcomes()[:, 0]
         return losses.td_loss(q, y, kappa=self.kappa), y - q
 
@@ -132,10 +133,10 @@ class Categorical(Head, name="categorical"):
         outcomes = target.offset[:, None] + target.discount[:, None] * self.support
         return losses.project(outcomes, mixed, self.support)
 
-    def fitted_to(self, levels: Array | None, target: Target) -> tuple[Array, Array]:
+    def fitted_to(self, target: Target, levels: Array | None) -> tuple[Array, Array]:
         return self.probabilities(target), jnp.tile(self.support, (len(target.offset), 1))
 
-    def loss(self, prediction: Array, levels: Array | None, target: Target) -> tuple[Array, Array]:
+    def loss(self, prediction: Array, target: Target, levels: Array | None) -> tuple[Array, Array]:
         loss = losses.cross_entropy(prediction, self.probabilities(target))
         return loss, loss
 
@@ -149,7 +150,7 @@ class _QuantileRegression(Head):
         1.0, "The Huber threshold. Only a small one learns true quantiles.", at_least=0
     )
 
-    def loss(self, prediction: Array, levels: Array | None, target: Target) -> tuple[Array, Array]:
+    def loss(self, prediction: Array, target: Target, levels: Array | None) -> tuple[Array, Array]:
         loss = losses.quantile_huber(prediction, target.outcomes(), levels, kappa=self.kappa)
         return loss, loss
 

@@ -25,7 +25,7 @@ from bellmax.errors import UserError
 from bellmax.losses.actions import hide_illegal, select
 from bellmax.networks import ValueNetwork, unpack
 from bellmax.replay import Sampling, Uniform
-from bellmax.settings import setting
+from bellmax.settings import Part, setting
 from bellmax.spec import Spec
 from bellmax.structs import AnyArray, Batch
 
@@ -94,6 +94,12 @@ class ValueAgent(Agent):
                 "--agent.risk reads."
             )
         return ValueLearner(self, spec)
+
+
+def _expect(part: Part, what: str, found: Any, shape: tuple[int, ...]) -> None:
+    """A shape check that names the plug-in. A wrong shape would often broadcast silently."""
+    if (given := getattr(found, "shape", found)) != shape:
+        raise UserError(f"{part.choice_name} must return {what}, of shape {shape}, not {given}.")
 
 
 class ValueState(NamedTuple):
@@ -175,7 +181,8 @@ class ValueLearner(ReplayLearner):
             chooser = self._evaluate(online, batch.next_obs, choice_key, augment=True)
         scores = self._scores(chooser, size, choice_key, risk)
         policy, bonus = agent.backup.policy(scores, batch.next_mask)
-        chex.assert_shape([policy, bonus], [scores.shape, (size,)])
+        _expect(agent.backup, "a probability for each action", policy, scores.shape)
+        _expect(agent.backup, "a bonus for each step", bonus, (size,))
         offset = batch.reward + batch.discount * bonus
         if agent.backup.has_reward_term:
             before = self._evaluate(slow, batch.obs, reward_key, augment=True)
@@ -192,21 +199,17 @@ class ValueLearner(ReplayLearner):
         levels = head.levels("prediction", len(batch.action), key)
         outputs = self._evaluate(weights, batch.obs, key, augment=True)(levels)
         prediction = select(outputs, batch.action)
-        loss, errors = head.loss(prediction, levels, target)
+        loss, errors = head.loss(prediction, target, levels)
         if self.agent.loss:
-            loss = self.agent.loss(prediction, *head.fitted_to(levels, target))
+            loss = self.agent.loss(prediction, *head.fitted_to(target, levels))
             errors = loss if head.distributional else errors
-        if not jnp.shape(loss) == jnp.shape(errors) == batch.action.shape:
-            raise UserError(
-                f"{(self.agent.loss or head).choice_name} must give a loss for each step of the "
-                f"batch, of shape {batch.action.shape}, not {jnp.shape(loss)}. Reduce over the "
-                "other axes only."
-            )
+        _expect(self.agent.loss or head, "a loss for each step", loss, batch.action.shape)
+        _expect(head, "an error for each step", errors, batch.action.shape)
         q = head.mean(outputs)
         metrics = {"q": select(q, batch.action).mean()}
         if regularizer:
             penalty = regularizer.penalty(q, batch.action, batch.mask)
-            chex.assert_shape(penalty, loss.shape)
+            _expect(regularizer, "a penalty for each step", penalty, loss.shape)
             metrics |= {"td_loss": loss.mean(), "penalty": penalty.mean()}
             if regularizer.alpha:
                 loss += regularizer.alpha * penalty

@@ -26,6 +26,7 @@ SCORES = {
     "training": "A run's score is its mean training return over the last tenth of its steps.",
     "best": "A run's score is its BEST evaluation. Picking it by that result makes it optimistic.",
 }
+_FROM_RUNS = "the worst score or logged training return, and the best score"
 _CURVE_POINTS, _PROFILE_POINTS = 50, 101
 _BAND_RESAMPLES = 2_000  # The most for a band, whose every point takes as long as a statistic.
 
@@ -44,7 +45,9 @@ class ReportOptions(Settings):
         for task, ends in self.ranges.items():
             numbers = isinstance(ends, list) and all(isinstance(x, int | float) for x in ends)
             if not (numbers and len(ends) == 2 and -np.inf < ends[0] < ends[1] < np.inf):
-                raise UserError(f"--ranges needs a low and a higher return for {task}: [0, 500].")
+                raise UserError(
+                    f"--ranges gives {task} {ends}. Give a return and then a higher one."
+                )
 
 
 class Comparison:
@@ -93,6 +96,11 @@ class Comparison:
             for task in self.tasks
             if task not in self.shared
         ]
+        if len(self.shared) > 1 and any(self.ranges[t][2] == _FROM_RUNS for t in self.shared):
+            self.notes.append(
+                "Tasks are scaled by the range of these runs, so where all do alike, small "
+                "differences count for much. Fix the scales with --ranges."
+            )
         self.notes += gathering.caveats([e for e in self.entries if not e.problem])
 
     def _check_names(self) -> None:
@@ -130,7 +138,7 @@ class Comparison:
         scores = [self.scores[entry.path] for entry in own]
         low = np.concatenate([scores, *(self._series(e, "return")[1] for e in own)]).min()
         high = max(scores)
-        return low - (high == low), high, "the lowest return and the best score in these runs"
+        return low - (high == low), high, _FROM_RUNS
 
     def normalize(self, task: str, returns: np.ndarray | float) -> np.ndarray:
         low, high, _ = self.ranges[task]
@@ -177,12 +185,16 @@ class Comparison:
 
     def curve(self, method: str, task: str) -> tuple[np.ndarray, Estimate] | None:
         """Steps, and the mean return over seeds: in training or, offline, in evaluation."""
+        name = "eval/return" if self.is_offline else "return"
         group = self._cells.get((method, task), [])
-        series = [self._series(e, "eval/return" if self.is_offline else "return") for e in group]
-        if not (series := [one for one in series if one.size]):
+        if not (series := [one for e in group if (one := self._series(e, name)).size]):
             return None
+        # All methods are smoothed on one grid, where every seed has a return.
+        end = max(e.summary["steps"] for e in self.entries if e.task == task and not e.problem)
         first, last = max(one[0, 0] for one in series), min(one[0, -1] for one in series)
-        steps = np.unique(np.linspace(min(first, last), last, _CURVE_POINTS))
+        steps = np.linspace(0, end, _CURVE_POINTS + 1)
+        steps = steps[(first <= steps) & (steps <= last)] if first < last else steps[:0]
+        steps = np.unique([min(first, last), *steps, last])
         returns = np.stack([_resample(steps, *one) for one in series], axis=-1)
         return steps, self._band(statistics.mean, [returns])
 

@@ -54,11 +54,14 @@ def _curves(comparison: Comparison, styles: Mapping[str, dict]) -> Figure:
         for method, style in styles.items():
             if curve := comparison.curve(method, task):
                 _band(axes, *curve, style)
+        if not axes.lines:
+            axes.set(xticks=[], yticks=[])
+            axes.text(0.5, 0.5, "No episode ended", ha="center", transform=axes.transAxes)
         axes.set(title=_wrap(task), xlabel="updates" if comparison.is_offline else "steps")
         if place % columns == 0:
             axes.set(ylabel=f"{'evaluation' if comparison.is_offline else 'training'} return")
         axes.set_xlim(left=0)
-        axes.xaxis.set_major_locator(MaxNLocator(5))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         tidy(axes)
     _legend(figure, styles)

@@ -27,6 +27,7 @@ class Entry(NamedTuple):
     settings: Mapping[str, Any]
     summary: Mapping[str, Any]
     problem: str
+    code: Mapping[str, str]
 
 
 def gather(folders: Iterable[Path]) -> list[Entry]:
@@ -63,7 +64,8 @@ def _unplanned(folder: Path) -> Iterator[Entry]:
 
 def _read(path: Path, last_words: str) -> Entry:
     folder = RunFolder(path)
-    settings = (folder.read_config() or {}).get("settings", {})
+    record = folder.read_config() or {}
+    settings = record.get("settings", {})
     summary, problem = folder.read_summary() or {}, ""
     if summary.get("status") == "failed":
         problem = f"crashed: {summary['error']}"
@@ -72,7 +74,9 @@ def _read(path: Path, last_words: str) -> Entry:
     elif summary.get("status") != "finished":
         problem = f"is unfinished, at step {folder.logged_steps():,}"
     task = settings.get("env") or Path(settings.get("data") or "").name
-    return Entry("", task, settings.get("seed", 0), path, settings, summary, problem)
+    return Entry(
+        "", task, settings.get("seed", 0), path, settings, summary, problem, record.get("code", {})
+    )
 
 
 def _name_methods(entries: list[Entry]) -> list[Entry]:
@@ -138,6 +142,9 @@ def caveats(entries: Sequence[Entry]) -> Iterator[str]:
     for (method, task), group in cells.items():
         if varied := _differences(group):
             yield f"The seeds of {method} on {task} differ in --{', --'.join(varied[:4])}."
+    for name in sorted({name for entry in entries for name in entry.code}):
+        if len({entry.code[name] for entry in entries if name in entry.code}) > 1:
+            yield f"{name} was edited between runs, so they did not all use the same code."
     for task, group in tasks.items():
         for name in set(_differences(group)) & {"steps", "updates", "episodes", "eval_epsilon"}:
             values = dict.fromkeys(to_text(settings.get(name)) for settings in group)

@@ -40,7 +40,7 @@ _SECTIONS = {
     ),
     "profiles": (
         "Performance profiles",
-        "A method whose line lies above another's is better at every threshold.",
+        "A line above another means more runs beyond that score. Mind the bands.",
     ),
 }
 

@@ -77,10 +77,11 @@ def report(
     shown = {"aggregates": tables.aggregates(comparison)} if comparison.shared else {}
     shown["returns"] = tables.returns(comparison)
     names, *rows = estimates = tables.estimates(comparison)
-    title = ", ".join(Path(run).resolve().name for run in runs)
+    title = "Report on " + ", ".join(Path(run).resolve().name for run in runs)
     texts = {
         _PAGE: page.write(comparison, title, drawings),
-        "runs.csv": "\ufeff" + tables.to_csv(tables.runs(comparison)),
+        "runs.csv": "\ufeff"
+        + tables.to_csv(tables.with_paths(tables.runs(comparison), comparison)),
         "estimates.csv": "\ufeff" + tables.to_csv(estimates),
         **{f"{name}.tex": tables.to_latex(table, comparison) for name, table in shown.items()},
     }

@@ -11,7 +11,7 @@ from bellmax.analysis.statistics import Estimate
 
 Rows: TypeAlias = list[list[Any]]  # The first is the header.
 
-_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
+_ESCAPES = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -22,6 +22,7 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "*": "{*}",
     "\n": " ",
 }
+_LATEX = str.maketrans(_ESCAPES)
 
 
 def aggregates(comparison: Comparison) -> Rows:
@@ -48,27 +49,30 @@ def ranges(comparison: Comparison) -> Rows:
 def runs(comparison: Comparison) -> Rows:
     """Every run, with or without a score."""
     kind = comparison.options.score
-    rows: Rows = [["method", "task", "seed", "steps", f"{kind}_score", "normalized", "problem"]]
+    rows: Rows = [["method", "env", "seed", "steps", "kind", "score", "normalized", "problem"]]
     for entry in comparison.entries:
-        score = comparison.scores.get(entry.path)
+        score, steps = comparison.scores.get(entry.path), entry.summary.get("steps")
         normalized = None if score is None else float(comparison.normalize(entry.task, score))
-        rows.append([*entry[:3], entry.summary.get("steps"), score, normalized, entry.problem])
+        rows.append([*entry[:3], steps, kind, score, normalized, entry.problem])
     return rows
 
 
+def with_paths(rows: Rows, comparison: Comparison) -> Rows:
+    """`runs` with each one's folder, which the page that others will see leaves out."""
+    paths = ["path", *(str(entry.path) for entry in comparison.entries)]
+    return [[*row, path] for row, path in zip(rows, paths, strict=True)]
+
+
 def estimates(comparison: Comparison) -> Rows:
-    """Every estimate. `of` is a task, or the method that is improved on."""
-    found = [
-        *(
-            (name, method, "", one)
-            for name, column in comparison.aggregates.items()
-            for method, one in column.items()
-        ),
-        *(("Probability of improvement", *k, one) for k, one in comparison.improvements.items()),
-        *(("Mean return", *cell, one) for cell, one in comparison.means.items()),
-    ]
-    rows = [[*names, *map(float, one)] for *names, one in found]
-    return [["statistic", "method", "of", "value", "low", "high"], *rows]
+    """Every estimate. One that pools the environments has no `env`."""
+    rows: Rows = [["statistic", "method", "versus", "env", "value", "low", "high"]]
+    for name, column in comparison.aggregates.items():
+        rows += [[name, method, "", "", *map(float, one)] for method, one in column.items()]
+    for pair, one in comparison.improvements.items():
+        rows.append(["Probability of improvement", *pair, "", *map(float, one)])
+    for (method, task), one in comparison.means.items():
+        rows.append(["Mean return", method, "", task, *map(float, one)])
+    return rows
 
 
 def _interval(estimate: Estimate) -> str:
@@ -91,11 +95,10 @@ def to_csv(rows: Iterable[Sequence[Any]]) -> str:
 
 def to_latex(rows: Rows, comparison: Comparison) -> str:
     """A `tabular` with the rules of booktabs."""
-    head, *body = (
-        " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) for row in rows
-    )
+    head, *body = (" & ".join(cell.translate(_LATEX) for cell in row) for row in rows)
     lines = [
         f"% {SCORES[comparison.options.score]} Brackets hold 95% intervals. Needs booktabs.",
+        *(f"% {' '.join(note.split()).translate(_LATEX)}" for note in comparison.notes),
         rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}",
         *(r"\toprule", rf"{head} \\", r"\midrule"),
         *(rf"{row} \\" for row in body),

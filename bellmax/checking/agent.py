@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
-from bellmax import agents, keys, presets
+from bellmax import agents, keys, losses, presets
 from bellmax.agents.base import ReplayLearner
 from bellmax.agents.rollout import RolloutLearner
 from bellmax.checking import chain
@@ -58,6 +59,13 @@ def trials(
     yield "vmap", probe.vmap
     if not config.agent.needs_data:
         yield "known answer", functools.partial(_learn, config)
+    agent = config.agent
+    has_levels = isinstance(getattr(agent, "head", None), agents.Quantile | agents.Implicit)
+    if isinstance(agent, agents.ValueAgent) and agent.loss and has_levels:
+        yield (
+            "spread",
+            functools.partial(_spread, agent.loss, isinstance(agent.head, agents.Implicit)),
+        )
 
 
 def _configure(given: Mapping[str, Any], family: type | None) -> Config:
@@ -168,6 +176,29 @@ def _learn(config: Config) -> str:
     error = np.abs([policy.q_values(obs) for obs in states] - exact).max()
     _require(error < _TOLERANCE, f"On a chain of 4 states its values are off by {error:.2f}.")
     return f"a chain's values to within {error:.3f}"
+
+
+def _spread(loss: agents.Loss, unequal: bool) -> str:
+    """Minimises the loss on a skewed sample. The chain cannot tell a quantile from its mirror."""
+    levels = losses.quantile_levels(15)[None]
+    outcomes = -5 * jnp.log1p(-losses.quantile_levels(45 if unequal else 15))[None]
+    optimizer = optax.adam(optax.linear_schedule(0.2, 0, 1000))
+
+    def step(_: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        slope = jax.grad(lambda z: loss(z, outcomes, levels).sum())(carry[0])
+        change, state = optimizer.update(slope, carry[1])
+        return carry[0] + change, state
+
+    found = np.asarray(jax.lax.fori_loop(0, 1000, step, (levels, optimizer.init(levels)))[0])[0]
+    exact = -5 * np.log1p(-np.asarray(levels[0]))
+    ours, theirs = (", ".join(f"{x:.1f}" for x in z[1::6]) for z in (found, exact))
+    text = f"it learns {ours} where a skewed sample's 10%, 50% and 90% quantiles are {theirs}"
+    _require(
+        found[13] - found[1] > 1,
+        f"The predictions must rise with their levels, but {text}. Check the error's sign and the "
+        "levels' axis.",
+    )
+    return text
 
 
 def _require(holds: Any, problem: str) -> None:

@@ -1,5 +1,7 @@
 """Running a policy on observations and actions that were described for someone else."""
 
+import logging
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -68,6 +70,14 @@ class Bridge:
             return None
         legal = mask[:, self.actions] & (self.actions >= 0)
         return legal | ~legal.any(axis=1, keepdims=True)
+
+
+def note_other_env(origin: Mapping[str, Any], name: str) -> None:
+    """Matching shapes do not make it the task that a data set was collected on."""
+    if origin.get("env", name) != name:
+        logging.getLogger("bellmax").warning(
+            "The data came from %s, but the policy is evaluated on %s.", origin["env"], name
+        )
 
 
 def _labels(spec: Spec) -> list[Any]:

@@ -173,7 +173,9 @@ def _look_up(ref: Ref) -> Any:
         if ref.name in FORMS:
             return _built_in(name)
         if not module or "-" in name or "/" in name:
-            hint = suggest(name, [*_current_ids(), *FORMS]) or "Give a Gymnasium id, or module:Id."
+            ids = [*_current_ids(), *FORMS]
+            alike = [known for known in ids if f"/{name.lower()}-v" in known.lower()]
+            hint = suggest(alike[0] if alike else name, ids) or "Give a Gymnasium id, or module:Id."
             raise UserError(f"There is no environment {name!r}. {hint}")
     if not callable(factory := ref.get()):
         raise UserError(

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from bellmax import api
 from bellmax.launch.flags import CommandLine
 from bellmax.launch.train import DEVICE, JSON, describe_returns
-from bellmax.runs import EVAL_SETTINGS, Trained, is_eval_setting
+from bellmax.runs import EVAL_SETTINGS, Trained, check_changes, is_eval_setting
+from bellmax.settings import flatten
 from bellmax.settings.base import fields
 from bellmax.settings.tree import Entry, walk
 from bellmax.training import Config
@@ -39,6 +40,7 @@ def define_changes(line: CommandLine, config_of: Callable[[str | None], Config])
     )
     config = config_of(next(iter(line.positional), None))
     line.define_tree(lambda chosen: (e for e in walk(config, chosen) if is_eval_setting(e.name)))
+    check_changes(flatten(config).keys() & line.undefined())
 
 
 def _config(run: str | None) -> Config:

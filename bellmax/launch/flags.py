@@ -112,11 +112,14 @@ class CommandLine:
             entry.field.convert(name, self.given.pop(name)) if name in self.given else entry.value
         )
 
+    def undefined(self) -> dict[str, str]:
+        """The flags that are not defined, as `as_settings` gives them."""
+        return as_settings(a for a in self._rest if a.startswith("-") and a not in _HELP)
+
     def take_the_rest(self) -> dict[str, str]:
-        """Removes the flags that are not defined, and gives them as `as_settings` does."""
-        rest = [a for a in self._rest if a.startswith("-") and a not in _HELP]
-        self._rest = [argument for argument in self._rest if argument not in rest]
-        return as_settings(rest)
+        """Removes the flags that are not defined, and gives them."""
+        rest, self._rest = self.undefined(), self.positional
+        return rest
 
     def read(self, usage: str, *, subject: str | None, several: bool = False) -> bool:
         """Checks a command whose flags are all defined, or prints its help and gives False.

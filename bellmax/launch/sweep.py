@@ -19,14 +19,14 @@ _USAGE = """
     has finished, and continues the rest. Any flag of `bellmax train` applies to all runs.
 
       --grid.SETTING=1,3,5
-          Runs each method with each value. Separate values that hold commas by semicolons.
+          Runs each method that has the setting with each value. Semicolons separate lists.
       --variant.NAME='--flag=value ...'
           One more method: a change to each of --agents, or with its own --agent a new one.
 """
 _OPTIONS = (
     option("agents", "", "Agents, with commas."),
     option("envs", "", "Environments, with commas."),
-    option("seeds", "0", "Seeds, such as 0-4 or 0,3,7."),
+    option("seeds", "0", "Which seeds, such as 0-4 or 0,3,7."),
     DEVICE,
     PROGRESS,
 )
@@ -40,6 +40,9 @@ def main(arguments: Sequence[str]) -> None:
     line.refuse_the_rest()
     if not line.read(_USAGE, subject=None):
         return
+    for name in settings.keys() & {"dry-run", "grid", "variant", "variants"}:
+        form = {"d": "--dry_run", "g": "--grid.SETTING=1,2", "v": "--variant.NAME='--flag=value'"}
+        raise UserError(f"There is no flag --{name}. Write {form[name[0]]}.")
     grid, variants = (
         {n.removeprefix(start): settings.pop(n) for n in list(settings) if n.startswith(start)}
         for start in ("grid.", "variant.")

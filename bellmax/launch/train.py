@@ -60,7 +60,12 @@ def main(arguments: Sequence[str]) -> None:
         for name, default in presets.env_arguments(assumed | known).items()
     )
     line.define_tree(lambda chosen: walk(base, {**known, **chosen}))
-    line.refuse_the_rest(reasons=unused(base, known | line.given))
+    reasons = unused(base, known | line.given)
+    if base.protocol:
+        reasons["env"] = (
+            "is not taken by Atari games. Use the --protocol flags, which --help lists."
+        )
+    line.refuse_the_rest(reasons=reasons)
     options = {name: line.take(name) for name in _LAUNCH}
     as_json = line.take("json")
     if options["seeds"] is not None and not any(a.split("=")[0] == "--seed" for a in arguments):
@@ -87,8 +92,12 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def describe_returns(result: dict) -> str:
-    normalized = result.get("human_normalized")
-    return (
+    text = (
         f"Mean return {result['mean_return']:.2f} (standard deviation {result['std_return']:.2f}) "
         f"over {len(result['returns'])} evaluation episode(s)"
-    ) + ("" if normalized is None else f"; human-normalised {normalized:.1%}")
+    )
+    if cut := result.get("cut_episodes"):
+        text += f", {cut} of them cut by --eval_episode_steps"
+    if "human_normalized" in result:
+        text += f"; human-normalised {result['human_normalized']:.1%}"
+    return text

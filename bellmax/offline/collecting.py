@@ -14,7 +14,7 @@ from bellmax.envs import Envs
 from bellmax.envs.base import derive_seed
 from bellmax.errors import UserError
 from bellmax.runs import Trained, check_changes
-from bellmax.settings import Settings, override, setting
+from bellmax.settings import Settings, flatten, override, setting
 from bellmax.storage.drafts import drafting
 from bellmax.training import Config
 from bellmax.training.policy import Policy
@@ -91,7 +91,9 @@ def collect(
         options = dataclasses.replace(options, epsilon=epsilon)
         _record(envs, policy, bridge, options, Stream(writer, 1), bar)
         played = config.agent.choice_name if policy else "random"
-        writer.finish({"source": "collect", "env": task.name, "policy": played, "epsilon": epsilon})
+        rules = {k: v for k, v in flatten(config).items() if v is not None and "protocol" in k}
+        origin = {"source": "collect", "env": task.name, "policy": played, "epsilon": epsilon}
+        writer.finish(origin | ({"protocol": rules} if rules else {}))
     return Dataset(out)
 
 

@@ -58,7 +58,9 @@ def expand(given: Mapping[str, Any]) -> dict[str, Any]:
     for key in [key for key in given if key.startswith("env.")]:
         known, argument = env_arguments(given), key.removeprefix("env.")
         if argument not in known:
-            hint = suggest(argument, known, prefix="--env.") or "It takes none."
+            hint = (
+                suggest(argument, known, prefix="--env.") or "It takes none; Atari has --protocol."
+            )
             raise UserError(f"The environment has no argument {argument!r}. {hint}")
         value = given.pop(key)
         if isinstance(value, str) and not isinstance(known[argument], str):
@@ -81,19 +83,20 @@ def is_offline(given: Mapping[str, Any]) -> bool:
 
 def base_config(given: Mapping[str, Any]) -> Config:
     """The Config before the user's own settings: the agent and environment, with their preset."""
-    preset = None
-    if (name := given.get("preset")) is not None:
-        if name not in PRESETS:
-            raise UserError(f"There is no preset {name!r}. {suggest(name, PRESETS)}".strip())
-        preset = PRESETS[name]
+    name = given.get("preset")
+    preset = None if name is None else _find(name, given.get("agent"))
     agent: Any = given.get("agent") or (preset and preset.agent)
     env: Any = given.get("env") or (preset and preset.env)
     if not agent:
         raise UserError("Choose an agent, such as --agent=dqn. `bellmax list` shows them all.")
-    config = Config(agent=agent, env=env or None, data=_field("data", given))
-    if preset and ("updates" in preset.settings) != bool(config.data):
-        need = "learns online, not from --data" if config.data else "needs --data"
-        raise UserError(f"The preset {name} {need}. Remove --preset, or choose another.")
+    data = _field("data", given)
+    if preset and ("updates" in preset.settings) != bool(data):
+        need = "learns online. Remove --data" if data else "needs --data. Give a data set"
+        raise UserError(f"The preset {name} {need}, or choose another preset.")
+    needs_game = preset and ("protocol" in preset.settings or ("/atari" in str(name) and not env))
+    if needs_game and not data and not is_atari(str(getattr(env, "name", env))):
+        raise UserError(f"The preset {name} is for Atari. Give a game, as in --env=ALE/Pong-v5.")
+    config = Config(agent=agent, env=env or None, data=data)
     if preset and preset.agent != _named_ancestor(config):
         raise UserError(
             f"The preset {name} is for {preset.agent}, not {config.agent.choice_name}. "
@@ -105,9 +108,18 @@ def base_config(given: Mapping[str, Any]) -> Config:
         settings = _without_agent(settings, config, whole=not isinstance(agent, str | type))
     if config.env and is_atari(config.env.name):
         settings.setdefault("protocol", "sticky")
-    elif "protocol" in settings:
-        raise UserError(f"The preset {name} is for Atari. Choose a game such as --env=ALE/Pong-v5.")
+        if config.data:
+            settings |= Dataset(config.data).origin.get("protocol", {})
     return override(config, settings)
+
+
+def _find(name: str, agent: Any) -> Preset:
+    if name in PRESETS:
+        return PRESETS[name]
+    owner, _, kind = str(name).rpartition("/")
+    own = [known for known, preset in PRESETS.items() if preset.agent == (owner or agent)]
+    hint = suggest(f"{owner or agent}/{kind}", own) if own else suggest(str(name), PRESETS)
+    raise UserError(f"There is no preset {name!r}. {hint or '`bellmax list` shows them all.'}")
 
 
 def _usual_preset(config: Config, given: Mapping[str, Any]) -> Preset:

@@ -75,6 +75,7 @@ _EXCEPTIONS: dict[str, Flat] = {
     "cql/cartpole": _SCALED | {"agent.regularizer.alpha": 0.016},
     "c51/cartpole": _CARTPOLE_ATOMS,
     "rainbow/cartpole": _CARTPOLE_ATOMS,
+    "mdqn/cartpole": _SCALED | {"agent.backup.temperature": 0.01},
     "miqn/cartpole": _SCALED | {"agent.n_step": 16, "agent.backup.temperature": 0.01},
     "mellowmax/cartpole": {
         "agent.torso.layer_norm": True,

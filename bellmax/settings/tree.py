@@ -11,6 +11,14 @@ from bellmax.settings.base import FieldInfo, Part, SettingError, Settings, field
 S = TypeVar("S", bound=Settings)
 
 
+class UnknownSettingError(UserError):
+    """The settings that were chosen have none of this `name`."""
+
+    def __init__(self, name: str, message: str) -> None:
+        super().__init__(message)
+        self.name = name
+
+
 class Entry(NamedTuple):
     """One setting of a tree. A selector's value is the name of its choice."""
 
@@ -59,9 +67,13 @@ def unknown_setting(
     name: str, entries: Mapping[str, Entry], reasons: Mapping[str, str]
 ) -> UserError:
     """Explains why `name` is unused, if it is among `reasons` or its part's, or offers another."""
+    return UnknownSettingError(name, _explain(name, entries, reasons))
+
+
+def _explain(name: str, entries: Mapping[str, Entry], reasons: Mapping[str, str]) -> str:
     for root, reason in reasons.items():
         if f"{name}.".startswith(f"{root}."):
-            return UserError(f"--{name} {reason}")
+            return f"--{name} {reason}"
     for selector, entry in reversed(list(entries.items())):
         if entry.field.family and name.startswith(f"{selector}."):
             rest = name.removeprefix(f"{selector}.")
@@ -71,14 +83,21 @@ def unknown_setting(
                 if any(e.name == rest for e in _walk(cls, _defaults(cls), {}, ""))
             ]
             if owners:
-                return UserError(
+                return (
                     f"--{name} is not used with --{selector}={values.to_text(entry.value)}. "
                     f"Remove it, or choose --{selector}={' or '.join(owners[:4])}."
                 )
     names = list(entries)
     nested = [known for known in names if known.endswith(f".{name.rpartition('.')[2]}")]
-    hint = f"Did you mean --{nested[0]}?" if nested else suggest(name, names, prefix="--")
-    return UserError(f"There is no setting --{name}. {hint or 'Add --help to list them.'}")
+    part, _, last = name.rpartition(".")
+    beside = [known.rpartition(".")[2] for known in names if known.rpartition(".")[0] == part]
+    hint = f"Did you mean --{nested[0]}?" if nested else ""
+    if part in entries and entries[part].field.family and "." in part:
+        chosen = values.to_text(entries[part].value)
+        hint = f"--{part}={chosen} has none{'; a field needs a type annotation' * (':' in chosen)}."
+        hint = suggest(last, beside, prefix=f"--{part}.") if beside else hint
+    hint = hint or suggest(name, names, prefix="--")
+    return f"There is no setting --{name}. {hint or 'Add --help to list them.'}"
 
 
 def _values(settings: Settings) -> dict[str, Any]:

@@ -2,20 +2,24 @@
 
 import dataclasses
 import itertools
-import json
-from collections.abc import Iterator, Mapping, Sequence
+import logging
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bellmax import presets
 from bellmax.errors import UserError
 from bellmax.settings import flatten
+from bellmax.settings.tree import UnknownSettingError
 from bellmax.settings.values import to_text
 from bellmax.storage.folder import RunFolder
 from bellmax.storage.studies import Planned
 from bellmax.training import Config, resume
 
 _MOST_RUNS = 100_000
+
+_log = logging.getLogger("bellmax")
 
 
 class Job(NamedTuple):
@@ -24,6 +28,7 @@ class Job(NamedTuple):
     run: Planned
     config: Config
     state: str
+    edited: Sequence[str] = ()  # The plug-ins that have changed since it began.
 
 
 def jobs(
@@ -40,30 +45,65 @@ def jobs(
     for one in ("agent", "env", "seed"):
         if one in {**common, **grid}:
             raise UserError(f"A sweep takes --{one}s in place of --{one}. Rename the flag.")
-    cells = {}
-    for (method, own), env in itertools.product(_methods(agents, variants, grid), envs or [None]):
+    for name, values in grid.items():
+        if not values or len(set(map(repr, values))) < len(values):
+            raise UserError(
+                f"--grid.{name} has no values, or one twice. Separate them by commas, or by "
+                "semicolons if they are lists."
+            )
+    if len(seeds) * math.prod(map(len, grid.values())) > _MOST_RUNS:
+        raise UserError(f"This grid has over {_MOST_RUNS:,} runs for each method. Split it up.")
+    cells, unused = {}, dict.fromkeys(grid, "")
+    for (method, own), env, values in itertools.product(
+        _methods(agents, variants).items(), envs or [None], itertools.product(*grid.values())
+    ):
+        point = {name: value for name, value in zip(grid, values, strict=True) if name not in own}
         try:
-            config = presets.configure({**common, **({"env": env} if env else {}), **own})
-            _refuse_nameless(config)
-            if config.env:
-                config.task()
+            config = _configure({**common, **({"env": env} if env else {}), **own}, point, unused)
         except UserError as error:
             raise UserError(f"{method}{f' on {env}' * bool(env)}: {error}") from error
-        cells[method, config.env.name if config.env else Path(str(config.data)).name] = config
-        if len(cells) * len(seeds) > _MOST_RUNS:
-            raise UserError(f"This sweep has over {_MOST_RUNS:,} runs. Split it up.")
-    return [
+        flat = flatten(config)
+        words = [f"{n.removeprefix('agent.')}={to_text(flat.get(n, v))}" for n, v in point.items()]
+        place = config.env.name if config.env else Path(str(config.data)).name
+        cells[" ".join([method, *words]), place] = config
+    for name, reason in unused.items():
+        raise UserError(f"--grid.{name} applies to no method. {reason}".strip())
+    found = [
         _job(study, Planned.of(*cell, seed), dataclasses.replace(config, seed=seed))
         for seed in seeds
         for cell, config in cells.items()
     ]
+    for name in {name for job in found for name in job.edited}:
+        _log.warning(
+            "%s has been edited since some of these runs began, and they are not trained again. "
+            "To compare the new code, rename the variant or use another --out.",
+            name,
+        )
+    return found
+
+
+def _configure(given: Mapping[str, Any], point: dict[str, Any], unused: dict[str, str]) -> Config:
+    """Drops from a grid's `point` what this method lacks, and from `unused` what it has."""
+    try:
+        config = presets.configure({**given, **point})
+    except UnknownSettingError as error:
+        if error.name not in point:
+            raise
+        del point[error.name]
+        if error.name in unused:
+            unused[error.name] = str(error)
+        return _configure(given, point, unused)
+    for name in point:
+        unused.pop(name, None)
+    _refuse_nameless(config)
+    if config.env:
+        config.task()
+    return config
 
 
 def _methods(
-    agents: Sequence[Any],
-    variants: Mapping[str, Mapping[str, Any]],
-    grid: Mapping[str, Sequence[Any]],
-) -> Iterator[tuple[str, dict[str, Any]]]:
+    agents: Sequence[Any], variants: Mapping[str, Mapping[str, Any]]
+) -> dict[str, dict[str, Any]]:
     plain = {getattr(agent, "choice_name", str(agent)): {"agent": agent} for agent in agents}
     methods = dict(plain)
     for name, changes in variants.items():
@@ -80,18 +120,7 @@ def _methods(
             methods |= {f"{base}+{name}": own | dict(changes) for base, own in plain.items()}
     if not methods:
         raise UserError("Choose what to train, such as --agents=dqn,iqn.")
-    if empty := [name for name, values in grid.items() if not values]:
-        raise UserError(f"--grid.{empty[0]} has no values. List some, with commas.")
-    for (method, own), values in itertools.product(
-        methods.items(), itertools.product(*grid.values())
-    ):
-        point = dict(zip(grid, values, strict=True))
-        words = [f"{name.removeprefix('agent.')}={_text(value)}" for name, value in point.items()]
-        yield " ".join([method, *words]), own | point
-
-
-def _text(value: Any) -> str:
-    return to_text(json.loads(json.dumps(value, default=str)))
+    return methods
 
 
 def _refuse_nameless(config: Config) -> None:
@@ -107,6 +136,9 @@ def _job(study: Path, run: Planned, config: Config) -> Job:
     folder = RunFolder(study / run.folder)
     if not (saved := folder.read_config()):
         return Job(run, config, "new")
-    resume.continue_with(config, saved, folder.path)
+    resume.continue_with(
+        config, saved, folder.path, cure="Rename the variant, or use another --out."
+    )
     done = resume.is_finished(config, folder.read_summary() or {})
-    return Job(run, config, "finished" if done else "unfinished")
+    edited = resume.edited(saved.get("code", {}), resume.own_code(config))
+    return Job(run, config, "finished" if done else "unfinished", edited)

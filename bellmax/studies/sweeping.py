@@ -106,7 +106,7 @@ def sweep(
         {"method": run.method, "env": run.env, "seed": run.seed, "path": str(study / run.folder)}
         | {"status": state if options.dry_run else "failed" if run in errors else "finished"}
         | ({"error": errors[run]} if run in errors else {})
-        for run, _, state in jobs
+        for run, _, state, _ in jobs
     ]
 
 

@@ -45,7 +45,7 @@ def train(config: Config, folders: Mapping[int, RunFolder], progress: Progress) 
     """
     if team.size() > 1 and config.loop == "compiled":
         raise UserError(
-            "--loop=compiled runs on one host's --devices. Use --loop=host for --hosts."
+            "--loop=compiled runs on one host's --num_devices. Use --loop=host for --num_hosts."
         )
     if team.size() > 1 and jax.process_index():
         return leading.follow(_hosted)

@@ -69,12 +69,16 @@ def evaluate(
     except RunError as error:
         raise RunError(f"In evaluation: {error}") from error.__cause__
     mean = float(np.mean(returns))
-    normalized = human_normalized(task.name, mean)
+    cut = sum(length >= config.eval_episode_steps for length in lengths)
+    # The reference scores are of whole games, which only the usual limit may end.
+    is_short = cut and config.eval_episode_steps < Config.eval_episode_steps
+    normalized = None if is_short else human_normalized(task.name, mean)
     return {
         "mean_return": mean,
         **({} if normalized is None else {"human_normalized": normalized}),
         "std_return": float(np.std(returns)),
         "mean_length": float(np.mean(lengths)),
+        "cut_episodes": cut,
         "returns": returns,
         "lengths": lengths,
     }

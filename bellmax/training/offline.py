@@ -11,6 +11,7 @@ from jax import Array
 from bellmax import keys
 from bellmax.agents.base import ReplayLearner
 from bellmax.datasets import Bridge, Dataset, Episodes
+from bellmax.datasets.bridge import note_other_env
 from bellmax.errors import UserError
 from bellmax.losses.actions import hide_illegal
 from bellmax.replay import Prioritized, SumTree, Uniform, prioritized
@@ -41,6 +42,7 @@ class OfflineLoop(HostedLoop):
         spec, task = self.dataset.spec, config.task() if config.env else None
         if task:  # Refuses an environment that does not fit before any training.
             Bridge(task.spec, spec, task.name)
+            note_other_env(self.dataset.origin, task.name)
         super().__init__(config, task, config.agent.bind(spec))
         sampling = self.learner.sampling
         if sampling.replay_class not in (Uniform.replay_class, Prioritized.replay_class):
@@ -106,7 +108,12 @@ class OfflineLoop(HostedLoop):
         return loss, (scores.argmax(axis=-1) == batch.action).mean()
 
     def source(self) -> dict[str, Any]:
-        return super().source() | {"fingerprint": self.dataset.fingerprint}
+        origin = {k: v for k, v in self.dataset.origin.items() if k in ("env", "protocol")}
+        return super().source() | {
+            "fingerprint": self.dataset.fingerprint,
+            "data_origin": origin,
+            "data_steps": {"training": self._training.steps, "all": len(self.dataset)},
+        }
 
     def describe_restored(self, restarted: int) -> str:
         return "and priorities" if self._tree else "and the place in the data"

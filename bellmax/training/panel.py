@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 from bellmax.training.curve import BLUE, RED
 
 LEVELS = (np.arange(128, dtype=np.float32) + 0.5) / 128
-_LABELS, _PLOT, _MARGIN, _HEAD, _LOWEST_ROW = 104, 240, 16, 24, 20  # In pixels.
+_LABELS, _PLOT, _MARGIN, _HEAD, _LOWEST_ROW = 104, 232, 24, 24, 20  # In pixels.
 _MOST_ROWS = 18
 
 
@@ -24,6 +24,8 @@ class Panel:
     width = _LABELS + _PLOT + _MARGIN
 
     def __init__(self, names: Sequence[str], episode: Sequence[np.ndarray], height: int) -> None:
+        from matplotlib.ticker import MaxNLocator
+
         self._names, self._rows = names, min(len(names), _MOST_ROWS)
         self._low = min(float(np.quantile(z, 0.02)) for z in episode)
         self._span = max(max(float(np.quantile(z, 0.98)) for z in episode) - self._low, 1e-6)
@@ -31,9 +33,11 @@ class Panel:
         self._font = ImageFont.load_default(12)
         self._blank = Image.new("RGB", (self.width, self.height), "white")
         pen = ImageDraw.Draw(self._blank)
-        pen.text((self.width / 2, _HEAD / 2), "Return of each action", "black", self._font, "mm")
-        for share in (0, 0.5, 1):
-            x, text = _LABELS + share * _PLOT, f"{self._low + share * self._span:.3g}"
+        pen.text((_LABELS + _PLOT / 2, _HEAD / 2), "Return", "black", self._font, "mm")
+        for value in MaxNLocator(4).tick_values(self._low, self._low + self._span):
+            x, text = _LABELS + (value - self._low) / self._span * _PLOT, f"{value:z.4g}"
+            if not _LABELS <= x <= _LABELS + _PLOT:
+                continue
             pen.line([(x, _HEAD), (x, self.height - _HEAD)], "#dddddd")
             pen.text((x, self.height - _HEAD / 2), text, "black", self._font, "mm")
 

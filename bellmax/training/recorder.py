@@ -16,7 +16,7 @@ from bellmax.spec import Spec
 from bellmax.storage import files
 from bellmax.storage.checkpoints import Checkpoint
 from bellmax.storage.folder import RunFolder, versions
-from bellmax.training import curve, device
+from bellmax.training import curve, device, resume
 from bellmax.training.config import Config
 from bellmax.training.evaluation import evaluate
 from bellmax.training.loop import Loop
@@ -85,6 +85,7 @@ class Recorder:
             "versions": versions(),
             "device": device.describe(device.current()),
             "settings": flatten(config),
+            "code": resume.own_code(config),
             **loop.source(),
         }
         fixed = loop.config
@@ -207,6 +208,8 @@ class Recorder:
         before, now = ({**r["versions"], "device": r["device"]} for r in (then, self.record))
         if changes := [f"{k} {v} -> {now.get(k)}" for k, v in before.items() if now.get(k) != v]:
             _log.warning("The run goes on, but not bit for bit: %s.", ", ".join(changes))
+        for name in resume.edited(then.get("code", {}), self.record["code"]):
+            _log.warning("%s has been edited since this run began, which goes on with it.", name)
         own = checkpoint.load("driver")
         restarted = loop.restore(load_snapshot(checkpoint), checkpoint.load_table)
         checkpoint.load_table("log", self.folder.history)
@@ -236,6 +239,8 @@ class Recorder:
             f"{curve.title(self.record['settings'])}{rules}, {seeds}: "
             f"{self.parameters:,} parameters on {self.record['device']}, in {where}"
         )
+        if used := self.record.get("data_steps"):
+            self.progress.say("Learning from {training:,} of the {all:,} steps.".format(**used))
         for name in spec.left_out:
             _log.warning("The observation's field %r is not numeric, and is left out.", name)
         if not config.data and config.step_limit < (first := self.loop.pace.next_cycle(0)):

@@ -1,14 +1,18 @@
 """Deciding whether a command continues the run in its folder."""
 
+import contextlib
 import dataclasses
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from bellmax.datasets import Dataset
 from bellmax.errors import UserError
-from bellmax.settings import flatten
+from bellmax.settings import Ref, flatten
+from bellmax.settings.tree import walk
 from bellmax.settings.values import to_text
+from bellmax.storage import files
 from bellmax.training.config import Config
 
 _BUDGETS = ("steps", "episodes", "updates")
@@ -22,7 +26,25 @@ def is_finished(config: Config, header: Mapping[str, Any]) -> bool:
     return header["steps"] >= config.step_limit or header["episodes"] >= (config.episodes or 1e30)
 
 
-def continue_with(config: Config, record: Mapping[str, Any], folder: Path) -> Config:
+def own_code(config: Config) -> dict[str, str]:
+    """A checksum of the source of each of the user's own parts and environment, by its name."""
+    found = {}
+    for name, field, value in walk(config):
+        if (field.family or name == "env") and ":" in str(value) and "__main__" not in value:
+            with contextlib.suppress(UserError, OSError, TypeError):
+                source = inspect.getsource(Ref(value).get())
+                found[value] = files.checksum(source.encode())[:16]
+    return {name: code for name, code in found.items() if not name.startswith("bellmax.")}
+
+
+def edited(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """The names whose `own_code` differs."""
+    return [name for name, checksum in before.items() if now.get(name, checksum) != checksum]
+
+
+def continue_with(
+    config: Config, record: Mapping[str, Any], folder: Path, *, cure: str = ""
+) -> Config:
     """`config` with the schedules of the run's `record`, if only a budget has grown."""
     saved = {"data": None, **record["settings"]}
     if config.data and saved["data"]:  # A data set may move, but not change.
@@ -52,7 +74,8 @@ def continue_with(config: Config, record: Mapping[str, Any], folder: Path) -> Co
                 [
                     f"{folder} holds a run with other settings, and only its budget may grow:",
                     *lines,
-                    f"Use another --out, or continue it with --flagfile={folder / 'flags.txt'}.",
+                    cure
+                    or f"Use another --out, or continue it with --flagfile={folder / 'flags.txt'}.",
                 ]
             )
         )

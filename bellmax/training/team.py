@@ -22,17 +22,19 @@ _WAIT_SECONDS = 300
 class Team(Settings):
     """Where one agent's work is done. Each field is also a flag of `bellmax train`."""
 
-    devices: int = setting(1, "Devices of this host that share each update.", at_least=1)
-    hosts: int = setting(1, "Processes that share the updates and environments.", at_least=1)
-    host: int = setting(0, "This one's number among them. Host 0 writes the run.", at_least=0)
+    num_devices: int = setting(1, "Devices of this host that share each update.", at_least=1)
+    num_hosts: int = setting(1, "Processes that share the updates and environments.", at_least=1)
+    host_index: int = setting(0, "This one's number among them. Host 0 writes the run.", at_least=0)
     coordinator: str | None = setting(None, "ADDRESS:PORT, where host 0 listens for the others.")
 
     def check(self) -> None:
-        if self.host >= self.hosts:
-            raise UserError(f"--host counts from 0, and must be below --hosts={self.hosts}.")
-        if (self.hosts > 1) != (self.coordinator or "").rpartition(":")[2].isdigit():
+        if self.host_index >= self.num_hosts:
             raise UserError(
-                "Several --hosts need --coordinator=ADDRESS:PORT, and one host needs none."
+                f"--host_index counts from 0, and must be below --num_hosts={self.num_hosts}."
+            )
+        if (self.num_hosts > 1) != (self.coordinator or "").rpartition(":")[2].isdigit():
+            raise UserError(
+                "Several --num_hosts need --coordinator=ADDRESS:PORT, and one host needs none."
             )
 
     @contextlib.contextmanager
@@ -40,27 +42,27 @@ class Team(Settings):
         """Chooses the devices, once the hosts have joined."""
         with device.using(device_name):
             platform = device.current().platform
-            found = [jax.local_devices(host, platform) for host in range(self.hosts)]
-            if self.devices > 1 and ":" in (device_name or ""):
+            found = [jax.local_devices(host, platform) for host in range(self.num_hosts)]
+            if self.num_devices > 1 and ":" in (device_name or ""):
                 raise UserError(f"--device={device_name} is one device. Use --device={platform}.")
-            if (fewest := min(map(len, found))) < self.devices:
+            if (fewest := min(map(len, found))) < self.num_devices:
                 raise UserError(
-                    f"--devices={self.devices} is more than the {fewest} that JAX sees. Lower it, "
-                    f"or simulate them on a CPU with JAX_NUM_CPU_DEVICES={self.devices}."
+                    f"--num_devices={self.num_devices} is more than the {fewest} that JAX sees. Lower it, "
+                    f"or simulate them on a CPU with JAX_NUM_CPU_DEVICES={self.num_devices}."
                 )
-            with parallel.over([one for own in found for one in own[: self.devices]]):
+            with parallel.over([one for own in found for one in own[: self.num_devices]]):
                 yield
 
     def join(self) -> None:
-        if self.hosts == 1 or jax.distributed.is_initialized():
+        if self.num_hosts == 1 or jax.distributed.is_initialized():
             return
         device.prepare()
         logging.getLogger("bellmax").warning("Waiting for the hosts at %s.", self.coordinator)
         try:
             jax.distributed.initialize(
                 self.coordinator,
-                self.hosts,
-                self.host,
+                self.num_hosts,
+                self.host_index,
                 cluster_detection_method="deactivate",
                 initialization_timeout=_WAIT_SECONDS,
                 coordinator_bind_address=self.coordinator,  # Otherwise it listens everywhere.
