@@ -53,7 +53,7 @@ class RayPool(Pool):
             "max_retries": _RETRIES,
             "max_calls": 1,
         }
-        self._task = ray.remote(**options)(worker.run_remotely)
+        self._task: Any = ray.remote(**options)(worker.run_remotely)
         self._shipped, self._marker = ray.put(_own_modules()), str(marker)
         self._running: dict[Any, int] = {}
 

@@ -28,6 +28,9 @@ class Leader:
     def order(self, action: str, **details: Any) -> int:
         """Gives the number of a signal that another host has had, or 0."""
         heard = self._channel.gather({"action": action, **details})
+        for host, message in enumerate(heard):
+            if message.get("refusal") and action != "end":
+                raise UserError(f"Host {host}: {message['refusal']}")
         return max(message.get("signal", 0) for message in heard)
 
     @contextlib.contextmanager
@@ -84,29 +87,39 @@ class LedLoop:
 
     def restore(self, saved: Mapping[str, Any], load_table: Callable[[str, Any], None]) -> int:
         assert self._checkpoint
-        self._order("restore", folder=str(self._checkpoint.folder.resolve()))
+        self._order("open", folder=str(self._checkpoint.folder.resolve()))
+        self._order("restore")  # By now, a host that cannot open it has said so.
         return self._loop.restore(saved, load_table)
 
 
 def follow(make: Callable[[Config], Loop]) -> None:
     """The life of any other host. It takes its settings from host 0, and writes nothing."""
-    channel = team.Channel()
+    channel, refusal = team.Channel(), ""
     with contextlib.ExitStack() as loops, StopRequest() as stop:
-        while (order := channel.gather({"signal": stop.signal_number})[0])["action"] != "end":
-            # The leader meets the same error, and says what follows from it.
-            with contextlib.suppress(RunError):
+        while True:
+            order = channel.gather({"signal": stop.signal_number, "refusal": refusal})[0]
+            try:
                 match order["action"]:
+                    case "end":
+                        break
+                    case _ if refusal:
+                        continue
                     case "start":
                         loops.close()
                         config = Config.from_flat(json.loads(order["settings"]))
                         loop = loops.enter_context(make(config))
                     case "advance":
                         loop.advance(order["until_steps"])
-                    case "restore":
+                    case "open":
                         checkpoint = _open(Path(order["folder"]))
+                    case "restore":
                         loop.restore(load_snapshot(checkpoint), checkpoint.load_table)
                     case action:
                         getattr(loop, action)()
+            except UserError as error:
+                refusal = str(error)
+            except RunError:
+                pass  # The leader meets the same error, and says what follows from it.
     if order["kind"] == "Interrupted":
         raise Interrupted(order["text"], order["number"])
     if order["kind"]:

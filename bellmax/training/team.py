@@ -47,8 +47,8 @@ class Team(Settings):
                 raise UserError(f"--device={device_name} is one device. Use --device={platform}.")
             if (fewest := min(map(len, found))) < self.num_devices:
                 raise UserError(
-                    f"--num_devices={self.num_devices} is more than the {fewest} that JAX sees. Lower it, "
-                    f"or simulate them on a CPU with JAX_NUM_CPU_DEVICES={self.num_devices}."
+                    f"--num_devices={self.num_devices} is more than the {fewest} that JAX sees. "
+                    f"Lower it, or simulate them with JAX_NUM_CPU_DEVICES={self.num_devices}."
                 )
             with parallel.over([one for own in found for one in own[: self.num_devices]]):
                 yield

@@ -74,8 +74,8 @@ class Updater:
         layouts: dict[str, Any] = {}
         if whole := self._whole:
             # A rollout's minibatches mix its environments, so every device needs all of it.
-            self._input_layout: Any = parallel.sharding(1) if isinstance(batches, Batch) else whole
-            given = (whole, whole, whole, Packed(whole, self._input_layout))
+            large: Any = parallel.sharding(1) if isinstance(batches, Batch) else whole
+            self._input_layout, given = large, (whole, whole, whole, Packed(whole, large))
             layouts = {"in_shardings": given, "out_shardings": whole}
         run = device.jit(functools.partial(self._run, inputs), donate_argnums=(1, 2), **layouts)
         lowered = run.lower(*self.packing.template, self._sums, inputs.template)

@@ -45,7 +45,7 @@ def write(source: Path, folder: Path) -> None:
     except ImportError as error:
         raise UserError(
             f"Reading Minari data needs {error.name or 'more packages'}. Install Bellmax's minari "
-            "extra: pip install 'minari[hdf5]' pillow"
+            "extra: pip install 'minari[hdf5]'"
         ) from error
     except UserError:
         raise
