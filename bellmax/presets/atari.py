@@ -105,6 +105,10 @@ _CPU: Flat = FOR_A_CPU | {
     "agent.head.num_quantiles": 16,
     "agent.dueling": True,
     "agent.n_step": 5,
+    # Without it, Breakout's network fits the patterns of bricks, and its score stops near 17.
+    "agent.augment": "shift",
+    "agent.augment.pixels": 1,
+    "agent.augment.intensity": 0,
     ADAM_EPS: 1e-4,
     TARGET: 2_000,
     EXPLORE: 30_000,
@@ -181,7 +185,7 @@ _PRESETS: dict[str, tuple[str, Flat]] = {
         "Kumar et al. (2020), on 10% of --data",
         _LOGGED | {"data_share": 0.1, "agent.regularizer.alpha": 1},
     ),
-    "qrdqn/atari-cpu": ("tuned on Pong for time on a laptop", _CPU),
+    "qrdqn/atari-cpu": ("tuned on Pong and Breakout for time on a laptop", _CPU),
 }
 
 
