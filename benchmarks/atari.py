@@ -20,6 +20,7 @@ CPU_RUNS = (
 )
 # Dopamine's five QR-DQN runs on Breakout: the mean training return in each 250,000 steps
 # (Castro et al., 2018, baselines/atari/data/breakout.json).
+SHORT_RUN = {"steps": 500_000, "eval_episodes": 0, "overlap": False}
 ITERATION_STEPS, DOPAMINE = 250_000, (4.5, 18.7)
 
 
@@ -71,7 +72,7 @@ def cpu(options):
 
 
 def published(options):
-    run = train(options.out, "qrdqn/atari", "Breakout", 0, steps=500_000, eval_episodes=0)
+    run = train(options.out, "qrdqn/atari", "Breakout", 0, **SHORT_RUN)
     steps, episodes, returns = column(run, "steps", "episodes", "return")
     counts = np.diff(episodes, prepend=0)
     figure = curve.new_figure(6, 3.2)
@@ -85,7 +86,7 @@ def published(options):
         print(f"| {first:,} to {last:,} | **{ours:.1f}** | {theirs} | {ours / theirs - 1:+.0%} |")
         for mean, name, colour in ((ours, "Bellmax", "black"), (theirs, "Dopamine", curve.RED)):
             label = None if number else f"{name}'s mean per 250,000 steps"
-            axes.hlines(mean, first / 1000, last / 1000, colour, "--", label)
+            axes.hlines(mean, first / 1000, last / 1000, colour, "--", label=label)
     axes.set(title="QR-DQN on Breakout", xlabel="thousand steps", ylabel="training return")
     axes.legend(frameon=False, fontsize=8)
     curve.tidy(axes)

@@ -41,7 +41,7 @@ def interface(help_of):
                     found.add(f"{name}.{member}")
                     if inspect.isfunction(function) and not issubclass(value, Settings):
                         found.update(arguments(f"{name}.{member}", function))
-            if issubclass(value, Settings):
+            if issubclass(value, Settings) and value is not Settings:
                 found.update(f"{name}.{field}" for field in fields(value))
             if Part in value.__bases__:
                 found.update(f"{name}={choice}" for choice in value.choices)
