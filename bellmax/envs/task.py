@@ -174,7 +174,7 @@ def _look_up(ref: Ref) -> Any:
             return _built_in(name)
         if not module or "-" in name or "/" in name:
             ids = [*_current_ids(), *FORMS]
-            alike = [known for known in ids if f"/{name.lower()}-v" in known.lower()]
+            alike = [known for known in ids if known.lower().startswith(f"ale/{name.lower()}-v")]
             hint = suggest(alike[0] if alike else name, ids) or "Give a Gymnasium id, or module:Id."
             raise UserError(f"There is no environment {name!r}. {hint}")
     if not callable(factory := ref.get()):
