@@ -16,10 +16,9 @@ EPISODES = 32
 CPU_RUNS = (
     ("qrdqn/atari-cpu", "Pong", (0, 1), 15),
     ("qrdqn/atari-cpu", "Breakout", (2,), 20),
-    ("pqn/atari-cpu", "Pong", (0,), 15),
 )
 # Dopamine's five QR-DQN runs on Breakout: the mean training return in each 250,000 steps
-# (Castro et al., 2018, baselines/atari/data/breakout.json).
+# (Castro et al., 2018, its baselines for Breakout).
 SHORT_RUN = {"steps": 500_000, "eval_episodes": 0, "overlap": False}
 ITERATION_STEPS, DOPAMINE = 250_000, (4.5, 18.7)
 

@@ -95,7 +95,7 @@ def _improvement(comparison: Comparison, styles: Mapping[str, dict]) -> Figure:
     axes = figure.subplots()
     _intervals(axes, [(f"{x} over {y}", one, styles[x]) for (x, y), one in pairs.items()])
     axes.axvline(0.5, color="black", linewidth=0.6, linestyle=":")
-    axes.set(xlabel="probability of improvement", xlim=(-0.02, 1.02))
+    axes.set(xlabel="probability of improvement", xlim=(-0.02, 1.02), xticks=np.arange(5) / 4)
     return figure
 
 
@@ -105,12 +105,13 @@ def _band(axes: Any, x: np.ndarray, estimate: Estimate, style: dict) -> None:
 
 
 def _intervals(axes: Any, rows: list[tuple[str, Estimate, dict]]) -> None:
+    axes.use_sticky_edges = False
     for row, (_, (value, low, high), style) in enumerate(rows):
         axes.barh(row, high - low, 0.6, low, color=style["color"], alpha=0.7)
         axes.vlines(value, row - 0.3, row + 0.3, color="black")
     axes.set_yticks(range(len(rows)), [_wrap(label) for label, *_ in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.use_sticky_edges = False
+    axes.margins(x=0.08)
     axes.xaxis.set_major_locator(MaxNLocator(4))
     tidy(axes)
 

@@ -74,7 +74,7 @@ _PQN_KINDS: dict[str, tuple[str, Flat]] = {
         },
     ),
     "atari-cpu": (
-        "tuned on Pong for time on a laptop; qrdqn/atari-cpu gets there sooner",
+        "a starting point for a laptop; qrdqn/atari-cpu learns far sooner",
         FOR_A_CPU
         | {
             "steps": 1_500_000,
