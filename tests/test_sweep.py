@@ -74,7 +74,7 @@ def test_a_new_loss_goes_from_a_file_to_a_figure_past_a_crash(cli):
 
 
 def test_a_stopped_sweep_resumes_exactly():
-    settings = COMMON | {"steps": 3000}
+    settings = COMMON | {"steps": 5000}
     command, run = [*SWEEP, "--agents=dqn", *flags(settings)], "study/dqn/CartPole-v1/seed-0"
     process = start(*command)
     while not logged_steps(run) and process.poll() is None:
@@ -111,7 +111,7 @@ def cluster(monkeypatch):
 
 def test_ray_gives_the_local_results_after_a_worker_is_killed(cluster):
     Path("shipped_loss.py").write_text((ROOT / "examples/loss.py").read_text())
-    settings = COMMON | {"steps": 3000, "checkpoint_steps": 500}
+    settings = COMMON | {"steps": 5000, "checkpoint_steps": 500}
     settings["agent.loss"] = "shipped_loss:log_cosh"
     run, killed = Path("study/qrdqn/CartPole-v1/seed-0").resolve(), []
 
