@@ -10,12 +10,11 @@ import bellmax
 from bellmax.envs.atari_scores import GAMES
 from bellmax.training import curve
 
-EPISODES = 32
-# Preset, game, seeds and the score to reach. The presets were tuned on Pong with seed 100,
-# and on Breakout with seeds 0 to 2.
+# Preset, game, seeds, steps, evaluation episodes, and the score to reach. The preset was tuned on
+# Pong with seed 100.
 CPU_RUNS = (
-    ("qrdqn/atari-cpu", "Pong", (0, 1), 15),
-    ("qrdqn/atari-cpu", "Breakout", (2,), 20),
+    ("qrdqn/atari-cpu", "Pong", (0, 1), 400_000, 16, 15),
+    ("qrdqn/atari-cpu", "Breakout", (1,), 600_000, 96, 20),
 )
 # Dopamine's five QR-DQN runs on Breakout: the mean training return in each 250,000 steps
 # (Castro et al., 2018, its baselines for Breakout).
@@ -51,20 +50,20 @@ def cpu(options):
     print("|---|---|---|---|---|---|---|---|")
     figure = curve.new_figure(8, 3.2)
     panels = dict(zip(("Pong", "Breakout"), figure.subplots(1, 2), strict=True))
-    for preset, game, seeds, target in CPU_RUNS:
+    for preset, game, seeds, steps, episodes, target in CPU_RUNS:
         for seed in seeds:
-            run = train(options.out, preset, game, seed)
-            result = bellmax.evaluate(run, episodes=EPISODES)
-            seconds, returns = column(run, "seconds", "return")
+            run = train(options.out, preset, game, seed, steps=steps, eval_episodes=0)
+            result = bellmax.evaluate(run, episodes=episodes)
+            taken, returns = column(run, "steps", "return")
             print(
                 f"| `{preset}` | {game} | {seed} | {run.summary['steps']:,} "
                 f"| {run.summary['seconds'] / 60:.1f} | **{result['mean_return']:.1f}** "
                 f"| {result['human_normalized']:.0%} | {target} |",
                 flush=True,
             )
-            panels[game].plot(seconds / 60, returns, label=f"{preset}, seed {seed}", linewidth=1.2)
+            panels[game].plot(taken / 1000, returns, label=f"{preset}, seed {seed}", linewidth=1.2)
     for game, axes in panels.items():
-        axes.set(title=game, xlabel="minutes", ylabel="training return", xlim=(0, None))
+        axes.set(title=game, xlabel="thousand steps", ylabel="training return", xlim=(0, None))
         axes.legend(frameon=False, fontsize=8)
         curve.tidy(axes)
     figure.savefig(Path(options.pictures, "atari-cpu.png"))

@@ -14,15 +14,17 @@ from bellmax.presets.names import (
     Flat,
 )
 
-_COMMON: Flat = {
-    "batch_size": 32,
-    "overlap": True,
+LONG_RUN: Flat = {
     "log_steps": 10_000,
     "eval_steps": 250_000,
     "eval_epsilon": 0.001,
     "checkpoint_steps": 250_000,
     "agent.torso": "nature",
     "agent.reward_clip": 1,
+}
+_COMMON: Flat = LONG_RUN | {
+    "batch_size": 32,
+    "overlap": True,
     CLIP: None,
     RATE: 5e-5,
     ADAM_EPS: 3.125e-4,
@@ -105,10 +107,6 @@ _CPU: Flat = FOR_A_CPU | {
     "agent.head.num_quantiles": 16,
     "agent.dueling": True,
     "agent.n_step": 5,
-    # Without it, Breakout's network fits the patterns of bricks, and its score stops near 17.
-    "agent.augment": "shift",
-    "agent.augment.pixels": 1,
-    "agent.augment.intensity": 0,
     ADAM_EPS: 1e-4,
     TARGET: 2_000,
     EXPLORE: 30_000,
@@ -185,7 +183,7 @@ _PRESETS: dict[str, tuple[str, Flat]] = {
         "Kumar et al. (2020), on 10% of --data",
         _LOGGED | {"data_share": 0.1, "agent.regularizer.alpha": 1},
     ),
-    "qrdqn/atari-cpu": ("tuned on Pong and Breakout for time on a laptop", _CPU),
+    "qrdqn/atari-cpu": ("tuned on Pong for time on a laptop", _CPU),
 }
 
 

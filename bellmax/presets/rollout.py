@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from bellmax.presets.atari import FOR_A_CPU
+from bellmax.presets.atari import FOR_A_CPU, LONG_RUN
 from bellmax.presets.names import (
     ADAM_EPS,
     CLIP,
@@ -16,15 +16,9 @@ from bellmax.presets.names import (
     Flat,
 )
 
-_ATARI: Flat = {
+_ATARI: Flat = LONG_RUN | {
     "steps": 10_000_000,
     "num_envs": 8,
-    "log_steps": 10_000,
-    "eval_steps": 250_000,
-    "eval_epsilon": 0.001,
-    "checkpoint_steps": 250_000,
-    "agent.torso": "nature",
-    "agent.reward_clip": 1,
     SEGMENT: 128,
     RATE: 2.5e-4,
     DECAY: "100%",
