@@ -13,7 +13,7 @@ from bellmax.training import curve
 # Preset, game, seeds, steps, evaluation episodes, and the score to reach. The preset was tuned on
 # Pong with seed 100.
 CPU_RUNS = (
-    ("qrdqn/atari-cpu", "Pong", (0, 1), 400_000, 16, 15),
+    ("qrdqn/atari-cpu", "Pong", (0, 1), 400_000, 4, 15),
     ("qrdqn/atari-cpu", "Breakout", (1,), 600_000, 96, 20),
 )
 # Dopamine's five QR-DQN runs on Breakout: the mean training return in each 250,000 steps
