@@ -49,9 +49,12 @@ WORKLOADS = {
 }
 
 
-def measure(python, module, arguments):
+def measure(python, module, arguments, scale):
     """A rate and, for a compiled loop, the seconds of compilation."""
-    command = [python, "-m", f"benchmarks.{module}", *arguments.split()]
+    words = arguments.split()
+    if words[0].startswith("pong"):
+        words[1] = str(scale * int(words[1]))
+    command = [python, "-m", f"benchmarks.{module}", *words]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
@@ -63,6 +66,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="the Python that has benchmarks/peers.txt")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--scale", type=int, default=1, help="of Pong's steps, for a quick machine")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     options = parser.parse_args()
     print("| Workload | Bellmax | Peer | Ratio of medians | Ratio in each repeat | Target |")
@@ -72,8 +76,8 @@ def main():
         title, unit, peer, our_arguments, their_arguments, target = WORKLOADS[name]
         pairs = [
             (
-                measure(sys.executable, "ours", our_arguments),
-                measure(options.peers, "peers", their_arguments),
+                measure(sys.executable, "ours", our_arguments, options.scale),
+                measure(options.peers, "peers", their_arguments, options.scale),
             )
             for _ in range(options.repeats)
         ]

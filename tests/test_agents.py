@@ -160,6 +160,8 @@ def test_a_random_shift_is_one_of_the_padded_images_crops():
     images = np.tile(image, (300, 1, 1, 1))
     shifted = jax.jit(agents.RandomShift(pixels=1, intensity=0).apply)(images, KEY)
     assert {np.asarray(one).tobytes() for one in shifted} == crops
+    half = agents.RandomShift(pixels=1, intensity=0, chance=0.5).apply(images, KEY)
+    assert (half == images).all(axis=(1, 2, 3)).mean() == pytest.approx(1 / 2 + 1 / 18, abs=0.09)
     factors = jax.jit(agents.RandomShift(pixels=0).apply)(images, KEY) / images
     assert np.ptp(factors, axis=(1, 2, 3)).max() < 1e-6
     assert np.abs(factors - 1).max() == pytest.approx(0.1, abs=1e-5)
