@@ -66,8 +66,7 @@ class LedLoop:
         return getattr(self._loop, name)
 
     def _order(self, action: str, **details: Any) -> None:
-        if number := self._leader.order(action, **details):
-            self._stop.signal_number = self._stop.signal_number or number
+        self._stop.relay(self._leader.order(action, **details))
 
     def advance(self, until_steps: int, *, pause: Callable[[], bool]) -> None:
         """Hosts cannot each pause by their own clock, so the leader fixes a slice beforehand."""

@@ -21,6 +21,10 @@ class StopRequest:
     def __call__(self) -> bool:
         return self.signal_number != 0
 
+    def relay(self, number: int) -> None:
+        """Takes on a signal that another process has had. 0 is none."""
+        self.signal_number = self.signal_number or number
+
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
