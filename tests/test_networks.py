@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from bellmax.networks import MLP, Auto, Impala, ValueNetwork
+from bellmax import UserError
+from bellmax.networks import MLP, Auto, Impala, Small, ValueNetwork
 from bellmax.networks.convolution import convolve
 from bellmax.networks.layers import NoisyDense
 from bellmax.networks.recurrent import GRU
@@ -47,6 +48,17 @@ def test_impala_is_the_published_network():
     assert_allclose(jax.jit(network.apply)(params, [image], vector)[..., 0], expected, atol=1e-4)
     full = jax.eval_shape(ValueNetwork(Impala(), 6).init, KEY, [jnp.zeros((2, 84, 84, 4))], vector)
     assert full["params"]["Dense_0"]["kernel"].shape == (11 * 11 * 32, 512)
+
+
+def test_motion_is_a_reweighting_of_the_frames():
+    frames, vector = np.random.default_rng(0).normal(size=(2, 24, 24, 4)), jnp.zeros((2, 0))
+    still = frames.mean(axis=-1, keepdims=True)
+    plain, stressed = (ValueNetwork(Small(sizes=(8,), motion=m), 2) for m in (1, 9))
+    reweighted = [3 * (frames - still) + still / 3]
+    expected, params = jax.jit(plain.init_with_output)(KEY, reweighted, vector)
+    assert_allclose(jax.jit(stressed.apply)(params, [frames], vector), expected, atol=1e-5)
+    with pytest.raises(UserError, match="motion=1"):
+        stressed.init(KEY, [still], vector)
 
 
 def test_noisy_layers_have_the_mean_and_variance_of_factorised_noise():

@@ -18,11 +18,17 @@ def _uniform(scale: float) -> nn.initializers.Initializer:
 
 
 class Conv(nn.Module):
-    """An unpadded, square convolution that computes in `dtype`."""
+    """An unpadded, square convolution that computes in `dtype`.
+
+    Attributes:
+      motion: each pixel's mean over the channels is divided by the root of this, and the rest is
+        multiplied by it.
+    """
 
     features: int
     size: int
     stride: int = 1
+    motion: float = 1
     dtype: Any = jnp.float32
     init_scale: float = INIT_SCALE
 
@@ -31,6 +37,9 @@ class Conv(nn.Module):
         shape = (self.size, self.size, image.shape[-1], self.features)
         kernel = self.param("kernel", _uniform(self.init_scale), shape)
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        if self.motion != 1:  # Weighting the kernel gives the same result, at almost no cost.
+            shared, gain = kernel.mean(axis=2, keepdims=True), self.motion**0.5
+            kernel = (kernel - shared) * gain + shared / gain
         return convolve(*(x.astype(self.dtype) for x in (image, kernel, bias)), self.stride)
 
 

@@ -69,20 +69,24 @@ class Torso(Part):
             x = nn.LayerNorm(dtype=self.dtype)(x)
         return getattr(nn, self.activation)(x)
 
-    def convolutions(self, image: Array, shapes: Sequence[tuple[int, int, int]]) -> Array:
+    def convolutions(
+        self, image: Array, shapes: Sequence[tuple[int, int, int]], *, motion: float = 1
+    ) -> Array:
         """Convolutions, each given as (channels, kernel size, stride).
 
-        They are padded only where a stride would otherwise leave the last pixels unseen.
+        They are padded only where a stride would otherwise leave the last pixels unseen. In the
+        first, what differs between channels counts `motion` times more than what they share.
         """
         x = image
-        for channels, kernel, stride in shapes:
+        for depth, (channels, kernel, stride) in enumerate(shapes):
             if min(x.shape[1:3]) < kernel:
                 raise UserError(
                     f"Images of {image.shape[1]}x{image.shape[2]} are too small for the "
                     f"{self.choice_name} torso. Use --agent.torso=auto."
                 )
             x = jnp.pad(x, [(0, 0), *((0, (kernel - n) % stride) for n in x.shape[1:3]), (0, 0)])
-            x = self.activate(layers.Conv(channels, kernel, stride, **self._options)(x))
+            layer = layers.Conv(channels, kernel, stride, 1 if depth else motion, **self._options)
+            x = self.activate(layer(x))
         return x
 
 
@@ -115,9 +119,19 @@ class Small(_Convolutional, name="small"):
     """Two convolutions, for frames of about 42x42."""
 
     sizes: tuple[int, ...] = (256,)
+    motion: float = setting(
+        1.0,
+        "What changes between stacked frames counts this many times more than what stays.",
+        at_least=1,
+    )
 
     def convolve(self, image: Array) -> Array:
-        return self.convolutions(image, _SMALL)
+        if self.motion != 1 and image.shape[-1] == 1:
+            raise UserError(
+                "--agent.torso.motion compares stacked frames, and these observations hold one. "
+                "Use --agent.torso.motion=1."
+            )
+        return self.convolutions(image, _SMALL, motion=self.motion)
 
 
 class Impala(_Convolutional, name="impala"):
