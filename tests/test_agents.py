@@ -160,8 +160,6 @@ def test_a_random_shift_is_one_of_the_padded_images_crops():
     images = np.tile(image, (300, 1, 1, 1))
     shifted = jax.jit(agents.RandomShift(pixels=1, intensity=0).apply)(images, KEY)
     assert {np.asarray(one).tobytes() for one in shifted} == crops
-    half = agents.RandomShift(pixels=1, intensity=0, chance=0.5).apply(images, KEY)
-    assert (half == images).all(axis=(1, 2, 3)).mean() == pytest.approx(1 / 2 + 1 / 18, abs=0.09)
     factors = jax.jit(agents.RandomShift(pixels=0).apply)(images, KEY) / images
     assert np.ptp(factors, axis=(1, 2, 3)).max() < 1e-6
     assert np.abs(factors - 1).max() == pytest.approx(0.1, abs=1e-5)
@@ -334,6 +332,7 @@ def test_clipping_and_decay(changes, expected):
     ("ours", "theirs"),
     [
         (agents.Adam(beta2=0.98, eps=0.1), optax.adam(1e-3, b2=0.98, eps=0.1)),
+        (agents.Adam(weight_decay=20), optax.adamw(1e-3, weight_decay=20)),
         (agents.RAdam(), optax.radam(1e-3)),
         (agents.RMSProp(), optax.rmsprop(1e-3, decay=0.95, eps=1e-5, centered=True)),
         (agents.Optax(factory=optax.lion, args={"b1": 0.5}), optax.lion(1e-3, b1=0.5)),

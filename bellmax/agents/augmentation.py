@@ -25,16 +25,13 @@ class RandomShift(Augmentation, name="shift"):
     intensity: float = setting(
         0.05, "The spread of a factor on all pixels, cut at twice this.", at_least=0, below=0.5
     )
-    chance: float = setting(1.0, "The chance that an image is moved at all.", above=0, at_most=1)
 
     def apply(self, images: Array, key: Array) -> Array:
         chex.assert_rank(images, 4)
-        move_key, factor_key, chance_key = jax.random.split(key, 3)
+        move_key, factor_key = jax.random.split(key)
         edge, count = (self.pixels, self.pixels), len(images)
         padded = jnp.pad(images, [(0, 0), edge, edge, (0, 0)], mode="edge")
         corners = jax.random.randint(move_key, (count, 2), 0, 2 * self.pixels + 1)
-        moved = jax.random.bernoulli(chance_key, self.chance, (count, 1))
-        corners = jnp.where(moved, corners, self.pixels)
 
         def crop(image: Array, corner: Array) -> Array:
             return jax.lax.dynamic_slice(image, (corner[0], corner[1], 0), images.shape[1:])

@@ -78,8 +78,15 @@ class _WithMoments(_WithRate):
 class Adam(_WithMoments, name="adam"):
     """Adam (Kingma and Ba, 2015)."""
 
+    weight_decay: float = setting(
+        0.0, "Each update shrinks the parameters by this times the rate, as in AdamW.", at_least=0
+    )
+
     def transformation(self) -> optax.GradientTransformation:
-        return optax.adam(self.learning_rate, self.beta1, self.beta2, self.eps)
+        common = (self.learning_rate, self.beta1, self.beta2, self.eps)
+        if self.weight_decay:
+            return optax.adamw(*common, weight_decay=self.weight_decay)
+        return optax.adam(*common)
 
 
 class RAdam(_WithMoments, name="radam"):

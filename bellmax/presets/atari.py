@@ -91,6 +91,7 @@ FOR_A_CPU: Flat = {
     "eval_steps": "100%",
     "eval_epsilon": 0.001,
     "agent.torso": "small",
+    "agent.torso.motion": 5,
     "agent.normalize": True,
     "agent.reward_clip": 1,
     "agent.optimizer": "adam",
@@ -99,7 +100,7 @@ FOR_A_CPU: Flat = {
     FLOOR: 0.01,
 }
 _CPU: Flat = FOR_A_CPU | {
-    "steps": 600_000,
+    "steps": 1_000_000,
     "num_envs": 16,
     "batch_size": 64,
     "steps_per_update": 16,
@@ -107,6 +108,9 @@ _CPU: Flat = FOR_A_CPU | {
     "agent.head.num_quantiles": 16,
     "agent.dueling": True,
     "agent.n_step": 5,
+    # Without these two, Breakout's network learns the holes in the wall by heart.
+    CAPACITY: 500_000,
+    "agent.optimizer.weight_decay": 0.2,
     ADAM_EPS: 1e-4,
     TARGET: 2_000,
     EXPLORE: 30_000,
@@ -183,7 +187,7 @@ _PRESETS: dict[str, tuple[str, Flat]] = {
         "Kumar et al. (2020), on 10% of --data",
         _LOGGED | {"data_share": 0.1, "agent.regularizer.alpha": 1},
     ),
-    "qrdqn/atari-cpu": ("tuned on Pong for time on a laptop", _CPU),
+    "qrdqn/atari-cpu": ("tuned on Pong and Breakout for time on a laptop", _CPU),
 }
 
 

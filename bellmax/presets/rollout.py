@@ -68,16 +68,17 @@ _PQN_KINDS: dict[str, tuple[str, Flat]] = {
         },
     ),
     "atari-cpu": (
-        "a starting point for a laptop; qrdqn/atari-cpu learns far sooner",
+        "tuned on Pong for time on a laptop",
         FOR_A_CPU
         | {
             "steps": 1_500_000,
             "num_envs": 32,
-            "agent.torso.layer_norm": False,
+            "agent.gamma": 0.98,
+            "agent.torso.layer_norm": True,
             "agent.epochs": 3,
-            "agent.minibatches": 8,
-            SEGMENT: 16,
-            LAMBDA: 0.8,
+            "agent.minibatches": 16,
+            SEGMENT: 32,
+            LAMBDA: 0.9,
             ADAM_EPS: 1e-5,
             EXPLORE: 50_000,
         },
