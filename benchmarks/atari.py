@@ -10,12 +10,14 @@ import bellmax
 from bellmax.envs.atari_scores import GAMES
 from bellmax.training import curve
 
-# Preset, game, seeds, steps, evaluation episodes, and the score to reach. The preset was tuned on
-# Pong with seed 100.
+# Preset, game and seeds. The presets were tuned on others: 0 to 2, 100 and 101.
 CPU_RUNS = (
-    ("qrdqn/atari-cpu", "Pong", (0, 1), 400_000, 4, 15),
-    ("qrdqn/atari-cpu", "Breakout", (1,), 600_000, 96, 20),
+    ("qrdqn/atari-cpu", "Pong", (3, 4)),
+    ("pqn/atari-cpu", "Pong", (3, 4)),
+    ("qrdqn/atari-cpu", "Breakout", (3,)),
+    ("pqn/atari-cpu", "Breakout", (3,)),
 )
+TARGETS, EPISODES = {"Pong": 15, "Breakout": 20}, 32
 # Dopamine's five QR-DQN runs on Breakout: the mean training return in each 250,000 steps
 # (Castro et al., 2018, its baselines for Breakout).
 SHORT_RUN = {"steps": 500_000, "eval_episodes": 0, "overlap": False}
@@ -34,6 +36,10 @@ def column(run, *names):
     return np.array([[r[name] for name in names] for r in run.metrics if "return" in r]).T
 
 
+def smooth(values, records=5):
+    return np.convolve(values, np.ones(records) / records, "valid")
+
+
 def games(options):
     """Plays and learns for a moment in each of the 57."""
     small = {"steps": 120, "warmup_steps": 100, "num_envs": 1, "steps_per_update": 10}
@@ -49,21 +55,27 @@ def cpu(options):
     print("| Preset | Game | Seed | Steps | Minutes | Score | Human-normalised | Target |")
     print("|---|---|---|---|---|---|---|---|")
     figure = curve.new_figure(8, 3.2)
-    panels = dict(zip(("Pong", "Breakout"), figure.subplots(1, 2), strict=True))
-    for preset, game, seeds, steps, episodes, target in CPU_RUNS:
-        for seed in seeds:
-            run = train(options.out, preset, game, seed, steps=steps, eval_episodes=0)
-            result = bellmax.evaluate(run, episodes=episodes)
-            taken, returns = column(run, "steps", "return")
+    panels = dict(zip(TARGETS, figure.subplots(1, 2), strict=True))
+    for preset, game, seeds in CPU_RUNS:
+        for seed, line in zip(seeds, ("-", "--"), strict=False):
+            run = train(options.out, preset, game, seed, eval_episodes=0)
+            result = bellmax.evaluate(run, episodes=EPISODES)
+            error = result["std_return"] / (EPISODES - 1) ** 0.5
             print(
                 f"| `{preset}` | {game} | {seed} | {run.summary['steps']:,} "
                 f"| {run.summary['seconds'] / 60:.1f} | **{result['mean_return']:.1f}** "
-                f"| {result['human_normalized']:.0%} | {target} |",
+                f"± {error:.1f} | {result['human_normalized']:.0%} | {TARGETS[game]} |",
                 flush=True,
             )
-            panels[game].plot(taken / 1000, returns, label=f"{preset}, seed {seed}", linewidth=1.2)
+            seconds, returns = (smooth(x) for x in column(run, "seconds", "return"))
+            agent = preset.partition("/")[0]
+            colour = curve.BLUE if agent == "qrdqn" else curve.RED
+            panels[game].plot(
+                seconds / 60, returns, line, color=colour, label=f"{agent}, seed {seed}"
+            )
     for game, axes in panels.items():
-        axes.set(title=game, xlabel="thousand steps", ylabel="training return", xlim=(0, None))
+        axes.axhline(TARGETS[game], color="grey", linewidth=0.6)
+        axes.set(title=game, xlabel="minutes on one core", ylabel="training return", xlim=(0, None))
         axes.legend(frameon=False, fontsize=8)
         curve.tidy(axes)
     figure.savefig(Path(options.pictures, "atari-cpu.png"))
