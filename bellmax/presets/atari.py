@@ -99,26 +99,22 @@ FOR_A_CPU: Flat = {
     DECAY: "100%",
     FLOOR: 0.01,
 }
-_CPU: Flat = (
-    FOR_A_CPU
-    | _FIXED_BETA
-    | {
-        "steps": 1_000_000,
-        "num_envs": 16,
-        "batch_size": 64,
-        "steps_per_update": 16,
-        "warmup_steps": 5_000,
-        "agent.head.num_quantiles": 16,
-        "agent.dueling": True,
-        "agent.n_step": 5,
-        # Without these two, Breakout's network learns the holes in the wall by heart.
-        CAPACITY: 500_000,
-        "agent.optimizer.weight_decay": 0.05,
-        ADAM_EPS: 1e-4,
-        TARGET: 2_000,
-        EXPLORE: 30_000,
-    }
-)
+_CPU: Flat = FOR_A_CPU | {
+    "steps": 1_500_000,
+    "num_envs": 16,
+    "batch_size": 64,
+    "steps_per_update": 16,
+    "warmup_steps": 5_000,
+    "agent.head.num_quantiles": 16,
+    "agent.dueling": True,
+    "agent.n_step": 5,
+    # Without these two, Breakout's network learns the holes in the wall by heart.
+    CAPACITY: 500_000,
+    "agent.optimizer.weight_decay": 0.1,
+    ADAM_EPS: 1e-4,
+    TARGET: 2_000,
+    EXPLORE: 30_000,
+}
 
 _PRESETS: dict[str, tuple[str, Flat]] = {
     "dqn/atari": ("Dopamine's dqn.gin", _STICKY | _SQUARED | {RATE: 6.25e-5, ADAM_EPS: 1.5e-4}),
