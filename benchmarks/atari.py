@@ -10,12 +10,12 @@ import bellmax
 from bellmax.envs.atari_scores import GAMES
 from bellmax.training import curve
 
-# Preset, game and seeds. The presets were tuned on others: 0 to 2, 100 and 101.
+# Preset, game, seeds and changes. No preset was tuned on a seed that it is shown with.
+FIRST_PART = {"steps": 600_000, "schedule_steps": 1_500_000}  # The whole run, stopped early.
 CPU_RUNS = (
-    ("qrdqn/atari-cpu", "Pong", (3, 4)),
-    ("pqn/atari-cpu", "Pong", (3, 4)),
-    ("qrdqn/atari-cpu", "Breakout", (3,)),
-    ("pqn/atari-cpu", "Breakout", (3,)),
+    ("qrdqn/atari-cpu", "Pong", (6, 7), {}),
+    ("pqn/atari-cpu", "Pong", (3,), {}),
+    ("qrdqn/atari-cpu", "Breakout", (6,), FIRST_PART),
 )
 TARGETS, EPISODES = {"Pong": 15, "Breakout": 20}, 32
 # Dopamine's five QR-DQN runs on Breakout: the mean training return in each 250,000 steps
@@ -56,9 +56,9 @@ def cpu(options):
     print("|---|---|---|---|---|---|---|---|")
     figure = curve.new_figure(8, 3.2)
     panels = dict(zip(TARGETS, figure.subplots(1, 2), strict=True))
-    for preset, game, seeds in CPU_RUNS:
+    for preset, game, seeds, changes in CPU_RUNS:
         for seed, line in zip(seeds, ("-", "--"), strict=False):
-            run = train(options.out, preset, game, seed, eval_episodes=0)
+            run = train(options.out, preset, game, seed, eval_episodes=0, **changes)
             result = bellmax.evaluate(run, episodes=EPISODES)
             error = result["std_return"] / (EPISODES - 1) ** 0.5
             print(

@@ -51,7 +51,7 @@ def _train(name, steps, pixels):
         exploration_initial_eps=0.05,
         exploration_final_eps=0.05,
         max_grad_norm=10,
-        device="auto",
+        device="cpu",
         seed=0,
     )
     with tempfile.TemporaryDirectory() as out:

@@ -49,12 +49,9 @@ WORKLOADS = {
 }
 
 
-def measure(python, module, arguments, scale):
+def measure(python, module, arguments):
     """A rate and, for a compiled loop, the seconds of compilation."""
-    words = arguments.split()
-    if words[0].startswith("pong"):
-        words[1] = str(scale * int(words[1]))
-    command = [python, "-m", f"benchmarks.{module}", *words]
+    command = [python, "-m", f"benchmarks.{module}", *arguments.split()]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
@@ -66,7 +63,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="the Python that has benchmarks/peers.txt")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--scale", type=int, default=1, help="of Pong's steps, for a quick machine")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     options = parser.parse_args()
     print("| Workload | Bellmax | Peer | Ratio of medians | Ratio in each repeat | Target |")
@@ -76,8 +72,8 @@ def main():
         title, unit, peer, our_arguments, their_arguments, target = WORKLOADS[name]
         pairs = [
             (
-                measure(sys.executable, "ours", our_arguments, options.scale),
-                measure(options.peers, "peers", their_arguments, options.scale),
+                measure(sys.executable, "ours", our_arguments),
+                measure(options.peers, "peers", their_arguments),
             )
             for _ in range(options.repeats)
         ]

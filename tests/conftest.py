@@ -13,10 +13,6 @@ from bellmax.training import device
 QUICK = ["--xla_backend_optimization_level=0"]
 QUICK += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
-# On a GPU, many processes share the memory, and exact answers need all of float32's digits.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
-jax.config.update("jax_default_matmul_precision", "highest")
 gc.set_threshold(100_000)  # Tracing makes many objects, and few of them are garbage.
 jax.config.update("jax_cpu_enable_async_dispatch", False)
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50)
@@ -48,14 +44,6 @@ def cli(capsys):
         return main.run(arguments), *capsys.readouterr()
 
     return run
-
-
-@pytest.fixture
-def on_the_cpu(monkeypatch):
-    """For a test of simulated devices, here and in the processes that it starts."""
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
 
 
 @pytest.fixture

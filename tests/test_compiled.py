@@ -190,7 +190,7 @@ def test_one_seeds_fault_does_not_stop_the_others():
     assert [run.summary["steps"] for run in train(**settings)] == [402] * 4
 
 
-def test_seeds_spread_over_devices(on_the_cpu):
+def test_seeds_spread_over_devices():
     devices = {"JAX_NUM_CPU_DEVICES": "3"}
     process = start(
         "train", *flags(TINY | COMPILED), "--seeds=0,5-6", "--out=run", "--json", variables=devices

@@ -48,7 +48,7 @@ def assert_close(run, settings):
     )
 
 
-def test_four_devices_match_one_across_a_resume(monkeypatch, on_the_cpu):
+def test_four_devices_match_one_across_a_resume(monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     subprocess.run([sys.executable, "-c", ON_FOUR, json.dumps(CASES)], check=True)
@@ -66,7 +66,7 @@ def two_hosts(*arguments):
     return [start("train", *arguments, *team, f"--host_index={host}") for host in range(2)]
 
 
-def test_two_hosts_stop_together_resume_and_match_one(on_the_cpu):
+def test_two_hosts_stop_together_resume_and_match_one():
     settings = REPLAY | {"steps": 1200, "agent.optimizer.learning_rate": 1e-4}
     hosts = two_hosts(*flags(settings), "--out=run")
     try:

@@ -18,8 +18,6 @@ _CPU_OPTIONS = {
     # YNNPACK's matrix products are quicker than XLA's own; its fused reductions are slower.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
-# Without this, sums are taken in any order, and a resumed run drifts from an unbroken one.
-_GPU_OPTIONS = {"xla_gpu_deterministic_ops": True}
 
 
 def prepare() -> None:
@@ -85,9 +83,10 @@ def jit(function: Callable[..., Any], *, threads: bool = True, **options: Any) -
 
     Without `threads`, a CPU does not split matrix products, which for small ones is quicker.
     """
-    on_cpu = _CPU_OPTIONS | ({} if threads else {"xla_cpu_multi_thread_eigen": False})
-    wanted = {"cpu": on_cpu, "gpu": _GPU_OPTIONS}.get(current().platform, {})
-    tuned = {name: value for name, value in wanted.items() if _is_known(name, value)}
+    tuned = {}
+    if current().platform == "cpu":
+        wanted = _CPU_OPTIONS | ({} if threads else {"xla_cpu_multi_thread_eigen": False})
+        tuned = {name: value for name, value in wanted.items() if _is_known(name, value)}
     return jax.jit(function, compiler_options=tuned, **options)
 
 
