@@ -160,6 +160,12 @@ def test_a_larger_budget_extends_a_run_and_stretches_no_schedule():
     assert_identical(outcome(longer), outcome(whole))
 
 
+def test_an_extension_says_when_the_learning_rate_is_spent(cli):
+    command = ["train", *flags(TINY | {"agent.optimizer.decay_steps": "100%"}), "--out=run"]
+    assert "learning rate" not in cli(*command)[2]
+    assert "learning rate stays at 2%" in cli(*command, "--steps=500")[2]
+
+
 @pytest.mark.parametrize(
     ("changes", "shown"),
     [

@@ -121,7 +121,7 @@ class Small(_Convolutional, name="small"):
     sizes: tuple[int, ...] = (256,)
     motion: float = setting(
         1.0,
-        "What changes between stacked frames counts this many times more than what stays.",
+        "How many times more a change between stacked frames counts than what stays; 1 is off.",
         at_least=1,
     )
 

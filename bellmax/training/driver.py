@@ -67,6 +67,8 @@ def train(config: Config, folders: Mapping[int, RunFolder], progress: Progress) 
                         f"{job.folder.path} is finished. Raise its budget to train further."
                     )
                     rebuild(job.folder, job.checkpoint)
+                elif job.checkpoint and (note := resume.spent_rate(job.config)):
+                    progress.say(f"{job.folder.path}: {note}")
             if not all(job.is_finished for job in jobs):
                 failures += _train_together(jobs, progress, leader, named=len(folders) > 1)
         if failures:

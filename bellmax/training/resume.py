@@ -80,3 +80,15 @@ def continue_with(
             )
         )
     return config
+
+
+def spent_rate(config: Config) -> str | None:
+    """A warning for a run that is extended past the end of its learning rate's decay."""
+    optimizer = config.in_steps().agent.optimizer
+    span = optimizer.decay_steps
+    if span is None or not float(span) <= config.run_steps < config.step_limit:
+        return None
+    return (
+        f"beyond its first budget, the learning rate stays at {optimizer.decay_to:.0%} of its "
+        "start. To stretch the decay over the new budget, use another --out."
+    )
