@@ -11,11 +11,11 @@ if TYPE_CHECKING:
     from bellmax.api import Policy, Run, configure, evaluate, load, train
     from bellmax.checking import check
     from bellmax.datasets import Dataset
-    from bellmax.offline.collecting import collect
-    from bellmax.offline.exporting import export
-    from bellmax.offline.importing import import_data
-    from bellmax.offline.inspecting import inspect_data, plot_data
-    from bellmax.offline.judging import ope
+    from bellmax.exporting import export
+    from bellmax.importing import import_data
+    from bellmax.importing.collecting import collect
+    from bellmax.importing.inspecting import inspect_data, plot_data
+    from bellmax.off_policy import ope
     from bellmax.studies.sweeping import sweep
 
 __all__ = [
@@ -45,12 +45,12 @@ __all__ = [
 _HOMES = {
     "Dataset": "datasets",
     "check": "checking",
-    "collect": "offline.collecting",
-    "export": "offline.exporting",
-    "import_data": "offline.importing",
-    "inspect_data": "offline.inspecting",
-    "ope": "offline.judging",
-    "plot_data": "offline.inspecting",
+    "collect": "importing.collecting",
+    "export": "exporting",
+    "import_data": "importing",
+    "inspect_data": "importing.inspecting",
+    "ope": "off_policy",
+    "plot_data": "importing.inspecting",
     "report": "analysis.reporting",
     "Report": "analysis.reporting",
     "sweep": "studies.sweeping",

@@ -7,18 +7,20 @@ from pathlib import Path
 from typing import Any, overload
 
 from bellmax import presets
+from bellmax.config import Config
 from bellmax.datasets.bridge import note_other_env
 from bellmax.errors import UserError
-from bellmax.runs import Run, Trained, check_changes
+from bellmax.hardware.device import using
+from bellmax.hardware.hosts import Topology
+from bellmax.policies import evaluation
+from bellmax.policies.policy import Policy
+from bellmax.policies.video import VideoRecorder
+from bellmax.runs import driver
+from bellmax.runs.progress import Progress
+from bellmax.runs.reading import Run, Trained, check_changes
 from bellmax.settings import Settings, override, setting
 from bellmax.settings.values import parse_seeds
 from bellmax.storage.folder import RunFolder, fresh_path
-from bellmax.training import Config, driver, evaluation
-from bellmax.training.device import using
-from bellmax.training.policy import Policy
-from bellmax.training.progress import Progress
-from bellmax.training.team import Team
-from bellmax.training.video import Film
 
 __all__ = ["Policy", "Run", "configure", "evaluate", "load", "train"]
 
@@ -72,13 +74,13 @@ def train(
       RunError: if training cannot go on. The last checkpoint is intact.
       Interrupted: after a signal, once the run is saved.
     """
-    team = Team(
+    topology = Topology(
         num_devices=num_devices, num_hosts=num_hosts, host_index=host_index, coordinator=coordinator
     )
-    if out is None and team.num_hosts > 1:
+    if out is None and topology.num_hosts > 1:
         raise UserError("Several --num_hosts need an --out on a disk that they share.")
     chosen = {name: value for name, value in (("agent", agent), ("env", env)) if value is not None}
-    team.join()  # Before anything starts JAX, as looking at an environment may.
+    topology.join()  # Before anything starts JAX, as looking at an environment may.
     config = configure(settings=settings, **chosen, **named)
     if out is None:
         which = f"seed{config.seed}" if seeds is None else "seeds"
@@ -93,7 +95,7 @@ def train(
         if folders[config.seed].read_config():
             raise UserError(f"{out} holds a single run. Use another --out for --seeds.")
         folders = {seed: RunFolder(Path(out, f"seed-{seed}")) for seed in parse_seeds(seeds)}
-    with team.at_work(device):
+    with topology.at_work(device):
         driver.train(config, folders, Progress(shown=progress))
     runs = [Run(folder.path) for folder in folders.values()]
     return runs[0] if seeds is None else runs
@@ -148,14 +150,14 @@ def evaluate(
         )
     note_other_env(trained.data_origin, task.name)
     with using(device):
-        policy, film = trained.policy(config), None
+        policy, recorder = trained.policy(config), None
         if options.video is not None:
-            film = Film(options.video, policy, distributions=options.distributions)
-        result = evaluation.evaluate(policy, task, config, seed=options.seed, film=film)
+            recorder = VideoRecorder(options.video, policy, distributions=options.distributions)
+        result = evaluation.evaluate(policy, task, config, seed=options.seed, recorder=recorder)
     assert result
-    if film:
-        film.save()
-        result |= {"video": str(film.path), "video_return": film.score}
+    if recorder:
+        recorder.save()
+        result |= {"video": str(recorder.path), "video_return": recorder.score}
     return result | {
         "episodes": options.episodes,
         "epsilon": config.eval_epsilon,

@@ -7,7 +7,8 @@ import time
 import jax
 
 import bellmax
-from bellmax.training import CompiledLoop, HostLoop, device
+from bellmax.hardware import device
+from bellmax.training import CompiledLoop, HostLoop
 
 PONG = {"env": "ALE/Pong-v5", "epsilon": 0.05, "warmup_steps": 1_024}
 MANY = {"num_envs": 32, "updates_per_cycle": 8}

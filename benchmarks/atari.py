@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import bellmax
+from bellmax import plotting
 from bellmax.envs.atari_scores import GAMES
-from bellmax.training import curve
 
 # Preset, game, seeds and changes. No preset was tuned on a seed that it is shown with.
 FIRST_PART = {"steps": 600_000, "schedule_steps": 1_500_000}  # The whole run, stopped early.
@@ -54,7 +54,7 @@ def games(options):
 def cpu(options):
     print("| Preset | Game | Seed | Steps | Minutes | Score | Human-normalised | Target |")
     print("|---|---|---|---|---|---|---|---|")
-    figure = curve.new_figure(8, 3.2)
+    figure = plotting.new_figure(8, 3.2)
     panels = dict(zip(TARGETS, figure.subplots(1, 2), strict=True))
     for preset, game, seeds, changes in CPU_RUNS:
         for seed, line in zip(seeds, ("-", "--"), strict=False):
@@ -69,7 +69,7 @@ def cpu(options):
             )
             seconds, returns = (smooth(x) for x in column(run, "seconds", "return"))
             agent = preset.partition("/")[0]
-            colour = curve.BLUE if agent == "qrdqn" else curve.RED
+            colour = plotting.BLUE if agent == "qrdqn" else plotting.RED
             panels[game].plot(
                 seconds / 60, returns, line, color=colour, label=f"{agent}, seed {seed}"
             )
@@ -77,7 +77,7 @@ def cpu(options):
         axes.axhline(TARGETS[game], color="grey", linewidth=0.6)
         axes.set(title=game, xlabel="minutes on one core", ylabel="training return", xlim=(0, None))
         axes.legend(frameon=False, fontsize=8)
-        curve.tidy(axes)
+        plotting.tidy(axes)
     figure.savefig(Path(options.pictures, "atari-cpu.png"))
 
 
@@ -85,21 +85,21 @@ def published(options):
     run = train(options.out, "qrdqn/atari", "Breakout", 0, **SHORT_RUN)
     steps, episodes, returns = column(run, "steps", "episodes", "return")
     counts = np.diff(episodes, prepend=0)
-    figure = curve.new_figure(6, 3.2)
+    figure = plotting.new_figure(6, 3.2)
     axes = figure.subplots()
-    axes.plot(steps / 1000, returns, color=curve.BLUE, label="Bellmax")
+    axes.plot(steps / 1000, returns, color=plotting.BLUE, label="Bellmax")
     print("| Steps | Bellmax | Dopamine | Difference |\n|---|---|---|---|")
     for number, theirs in enumerate(DOPAMINE):
         first, last = number * ITERATION_STEPS, (number + 1) * ITERATION_STEPS
         inside = (steps > first) & (steps <= last)
         ours = statistics.fmean(returns[inside], counts[inside])
         print(f"| {first:,} to {last:,} | **{ours:.1f}** | {theirs} | {ours / theirs - 1:+.0%} |")
-        for mean, name, colour in ((ours, "Bellmax", "black"), (theirs, "Dopamine", curve.RED)):
+        for mean, name, colour in ((ours, "Bellmax", "black"), (theirs, "Dopamine", plotting.RED)):
             label = None if number else f"{name}'s mean per 250,000 steps"
             axes.hlines(mean, first / 1000, last / 1000, colour, "--", label=label)
     axes.set(title="QR-DQN on Breakout", xlabel="thousand steps", ylabel="training return")
     axes.legend(frameon=False, fontsize=8)
-    curve.tidy(axes)
+    plotting.tidy(axes)
     figure.savefig(Path(options.pictures, "breakout.png"))
 
 

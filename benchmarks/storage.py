@@ -13,10 +13,10 @@ from unittest import mock
 import numpy as np
 
 import bellmax
-from bellmax.memory import resident_bytes
+from bellmax.hardware.memory import resident_bytes
+from bellmax.runs.recorder import Recorder
 from bellmax.storage.checkpoints import Checkpoints
 from bellmax.training import HostLoop
-from bellmax.training.recorder import Recorder
 from benchmarks.ours import PLAIN, plain_agent
 
 MILLION = 1_000_000

@@ -6,8 +6,8 @@ import jax
 import jax.experimental.compilation_cache.compilation_cache
 import pytest
 
+from bellmax.hardware import device
 from bellmax.launch import main
-from bellmax.training import device
 
 # Most of the tests' time is compilation, which these halve. Later versions lack the second.
 QUICK = ["--xla_backend_optimization_level=0"]

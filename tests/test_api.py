@@ -89,7 +89,9 @@ assert "jax" not in sys.modules
 from absl import app, flags, logging
 import chex, jax
 before = set(flags.FLAGS)
-from bellmax import losses, replay, train
+from bellmax import losses
+from bellmax import replay
+from bellmax import train
 import bellmax.launch.train
 assert set(flags.FLAGS) == before
 assert not jax._src.xla_bridge.backends_are_initialized()

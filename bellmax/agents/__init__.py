@@ -1,13 +1,13 @@
 """Agents: frozen settings that build pure `init`, `act` and `update` functions."""
 
 from bellmax.agents.actor_critic import RecurrentAC, RecurrentPPO
-from bellmax.agents.augmentation import Augmentation, RandomShift
-from bellmax.agents.backups import Backup, Greedy, Mellowmax, Munchausen
 from bellmax.agents.base import Agent, Learner, ReplayLearner, Update, Weights
 from bellmax.agents.catalog import C51, CQL, DQN, IQN, MDQN, MIQN, QRDQN, DeepMellow, Rainbow
 from bellmax.agents.cloning import BC
-from bellmax.agents.entropy import ConstantEntropy, Entropy, ScheduledEntropy, TunedEntropy
-from bellmax.agents.exploration import (
+from bellmax.agents.parts.augmentation import Augmentation, RandomShift
+from bellmax.agents.parts.backups import Backup, Greedy, Mellowmax, Munchausen
+from bellmax.agents.parts.entropy import ConstantEntropy, Entropy, ScheduledEntropy, TunedEntropy
+from bellmax.agents.parts.exploration import (
     ActionRule,
     AlwaysGreedy,
     Boltzmann,
@@ -19,15 +19,15 @@ from bellmax.agents.exploration import (
     Reciprocal,
     Schedule,
 )
-from bellmax.agents.fitting import Loss
-from bellmax.agents.heads import Categorical, Head, Implicit, Quantile, Scalar, Target
-from bellmax.agents.novelty import DiscreteNovelty, HashNovelty, Novelty, OneHotNovelty
-from bellmax.agents.optimizers import Adam, Optax, Optimizer, RAdam, RMSProp
+from bellmax.agents.parts.heads import Categorical, Head, Implicit, Quantile, Scalar, Target
+from bellmax.agents.parts.loss import Loss
+from bellmax.agents.parts.novelty import DiscreteNovelty, HashNovelty, Novelty, OneHotNovelty
+from bellmax.agents.parts.optimizers import Adam, Optax, Optimizer, RAdam, RMSProp
+from bellmax.agents.parts.regularizers import Conservative, Regularizer
+from bellmax.agents.parts.risk import CPW, CVaR, Neutral, Pow, Risk, Wang
+from bellmax.agents.parts.targets import Hard, Polyak, TargetNetwork
 from bellmax.agents.pqn import PQN
-from bellmax.agents.regularizers import Conservative, Regularizer
-from bellmax.agents.risk import CPW, CVaR, Neutral, Pow, Risk, Wang
 from bellmax.agents.rollout import RolloutAgent, RolloutLearner
-from bellmax.agents.targets import Hard, Polyak, TargetNetwork
 from bellmax.agents.value import ValueAgent
 from bellmax.structs import Rollout
 

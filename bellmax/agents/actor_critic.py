@@ -10,8 +10,8 @@ from jax import Array
 
 from bellmax import losses
 from bellmax.agents.base import Update, Weights
-from bellmax.agents.entropy import ConstantEntropy, Entropy
-from bellmax.agents.novelty import Novelty
+from bellmax.agents.parts.entropy import ConstantEntropy, Entropy
+from bellmax.agents.parts.novelty import Novelty
 from bellmax.agents.rollout import Metrics, RolloutAgent, RolloutLearner, join_time
 from bellmax.networks import Auto, Torso, flat_features, unpack
 from bellmax.networks.recurrent import Core, Readout

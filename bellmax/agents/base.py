@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bellmax.agents.exploration import ActionRule
-from bellmax.agents.optimizers import Adam, Optimizer
+from bellmax.agents.parts.exploration import ActionRule
+from bellmax.agents.parts.optimizers import Adam, Optimizer
 from bellmax.errors import UserError
 from bellmax.networks import Auto, Scaler, Torso
 from bellmax.replay import Replay, Sampling

@@ -1,10 +1,10 @@
 """The named agents: each is a choice of parts for the one value-based update."""
 
-from bellmax.agents.backups import Backup, Mellowmax, Munchausen
-from bellmax.agents.exploration import ActionRule, AlwaysGreedy
-from bellmax.agents.heads import Categorical, Head, Implicit, Quantile
-from bellmax.agents.regularizers import Conservative, Regularizer
-from bellmax.agents.targets import TargetNetwork
+from bellmax.agents.parts.backups import Backup, Mellowmax, Munchausen
+from bellmax.agents.parts.exploration import ActionRule, AlwaysGreedy
+from bellmax.agents.parts.heads import Categorical, Head, Implicit, Quantile
+from bellmax.agents.parts.regularizers import Conservative, Regularizer
+from bellmax.agents.parts.targets import TargetNetwork
 from bellmax.agents.value import ValueAgent
 from bellmax.replay import Prioritized, Sampling
 

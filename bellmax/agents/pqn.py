@@ -8,8 +8,8 @@ from jax import Array
 
 from bellmax import losses
 from bellmax.agents.base import Update, Weights
-from bellmax.agents.exploration import ActionRule, EpsilonGreedy
-from bellmax.agents.optimizers import Optimizer, RAdam
+from bellmax.agents.parts.exploration import ActionRule, EpsilonGreedy
+from bellmax.agents.parts.optimizers import Optimizer, RAdam
 from bellmax.agents.rollout import Metrics, RolloutAgent, RolloutLearner, join_time
 from bellmax.agents.scoring import ScoringLearner, ScoringState
 from bellmax.losses.actions import hide_illegal, select

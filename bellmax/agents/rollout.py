@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from bellmax import losses, parallel
+from bellmax import losses
 from bellmax.agents.base import Agent, Learner
+from bellmax.hardware import sharding
 from bellmax.settings import setting
 from bellmax.structs import AnyArray, Transition
 
@@ -57,7 +58,7 @@ class RolloutLearner(Learner):
 
         def descend(carry: tuple[Any, Any], rows: Array | None) -> tuple[Any, Metrics]:
             params, optimizer = carry
-            part = parallel.split(data if rows is None else jax.tree.map(lambda x: x[rows], data))
+            part = sharding.split(data if rows is None else jax.tree.map(lambda x: x[rows], data))
             (value, metrics), grads = jax.value_and_grad(loss, has_aux=True)(params, part)
             metrics |= {"loss": value, "gradient_norm": optax.tree.norm(grads)}
             return self.agent.optimizer.step(params, grads, optimizer, steps), metrics

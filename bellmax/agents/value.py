@@ -11,16 +11,16 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from bellmax.agents import pieces
-from bellmax.agents.augmentation import Augmentation
-from bellmax.agents.backups import Backup, Greedy
+from bellmax.agents import microbatches
 from bellmax.agents.base import Agent, ReplayLearner, Update, Weights
-from bellmax.agents.exploration import ActionRule, EpsilonGreedy
-from bellmax.agents.fitting import Loss
-from bellmax.agents.heads import Evaluate, Head, Scalar, Target
-from bellmax.agents.regularizers import Conservative, Regularizer
-from bellmax.agents.risk import Neutral, Risk
-from bellmax.agents.targets import Hard, TargetNetwork
+from bellmax.agents.parts.augmentation import Augmentation
+from bellmax.agents.parts.backups import Backup, Greedy
+from bellmax.agents.parts.exploration import ActionRule, EpsilonGreedy
+from bellmax.agents.parts.heads import Evaluate, Head, Scalar, Target
+from bellmax.agents.parts.loss import Loss
+from bellmax.agents.parts.regularizers import Conservative, Regularizer
+from bellmax.agents.parts.risk import Neutral, Risk
+from bellmax.agents.parts.targets import Hard, TargetNetwork
 from bellmax.errors import UserError
 from bellmax.losses.actions import hide_illegal, select
 from bellmax.networks import ValueNetwork, unpack
@@ -165,8 +165,8 @@ class ValueLearner(ReplayLearner):
         def predict(obs: Array) -> Array:
             return self._evaluate(online, obs)(agent.head.levels("prediction", len(obs), None))
 
-        parts = pieces.count(predict, batch.obs) if self.spec.has_images else 1
-        (grads, metrics), errors = pieces.average(slopes, batch, key, parts=parts)
+        parts = microbatches.count(predict, batch.obs) if self.spec.has_images else 1
+        (grads, metrics), errors = microbatches.average(slopes, batch, key, parts=parts)
         params, optimizer = agent.optimizer.step(online.params, grads, state.optimizer, steps)
         state = ValueState(online._replace(params=params), target_params, optimizer, steps)
         return Update(state, metrics, errors)

@@ -12,7 +12,7 @@ from bellmax.analysis.gathering import Entry
 from bellmax.analysis.statistics import Estimate
 from bellmax.envs import human_normalized
 from bellmax.errors import UserError, suggest
-from bellmax.runs import Run
+from bellmax.runs.reading import Run
 from bellmax.settings import Settings, setting
 
 AGGREGATES = {

@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from bellmax.analysis.comparison import Comparison
 from bellmax.analysis.statistics import Estimate
-from bellmax.training.curve import new_figure, tidy
+from bellmax.plotting import new_figure, tidy
 
 # Names are never read as mathematics, and fonts are embedded as journals ask.
 STYLE: dict[Any, Any] = {

@@ -13,12 +13,15 @@ from bellmax import agents, keys, losses, presets
 from bellmax.agents.base import ReplayLearner
 from bellmax.agents.rollout import RolloutLearner
 from bellmax.checking import chain
+from bellmax.config import Config
 from bellmax.errors import UserError
+from bellmax.hardware import device
 from bellmax.networks import Torso
+from bellmax.policies.policy import Policy
 from bellmax.settings import flatten, override
 from bellmax.structs import Batch, Rollout
-from bellmax.training import Config, HostLoop, device, feeds
-from bellmax.training.policy import Policy
+from bellmax.training import HostLoop
+from bellmax.training.host import sources
 
 _SIZE, _TIME = 6, 5  # Unlike each other and the 2 actions, so that no wrong axis fits.
 _TOLERANCE = 0.05
@@ -103,7 +106,7 @@ class _Probe:
         shape = (_SIZE,) if isinstance(learner, ReplayLearner) else (_TIME, _SIZE)
         step = jax.tree.map(
             lambda x: rng.integers(2, size=x.shape).astype(x.dtype),
-            feeds.step_shapes(learner.spec, shape),
+            sources.step_shapes(learner.spec, shape),
         )
         mask = np.eye(2, dtype=bool)[step.action] | (np.arange(_SIZE) % 2 == 0)[:, None]
         step = step._replace(reward=(2 * step.reward - 1) * reward, mask=mask, next_mask=mask)

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from bellmax import presets
+from bellmax.acting import uniform_actions
 from bellmax.envs import Task
+from bellmax.envs.statistics import EpisodeStatistics
 from bellmax.errors import UserError
-from bellmax.training import device
-from bellmax.training.chance import uniform_actions
-from bellmax.training.tally import Tally
+from bellmax.hardware import device
 
 _STEPS, _COPIES = 300, 2
 
@@ -34,17 +34,18 @@ def _spaces(task: Task) -> str:
 
 def _play(task: Task) -> str:
     """Plays, and then brings fresh copies to the same state, as a resume does."""
-    rng, tally = np.random.default_rng(0), Tally(_COPIES)
+    rng, statistics = np.random.default_rng(0), EpisodeStatistics(_COPIES)
     with task.open(num_envs=_COPIES) as envs, task.open(num_envs=_COPIES) as fresh:
         for time in range(1, _STEPS + 1):
             draws = rng.random(_COPIES)
-            tally.add(envs.step(uniform_actions(draws, task.spec.num_actions, envs.mask)))
+            statistics.add(envs.step(uniform_actions(draws, task.spec.num_actions, envs.mask)))
             if time % (_STEPS // 3) == 0 and fresh.restore(envs.snapshot()).any():
                 raise UserError(
                     "The same seed and actions gave another episode, so a resume would not be "
                     "exact. Call super().reset(seed=seed), and draw from self.np_random alone."
                 )
-    return f"{_STEPS * _COPIES} steps and {tally.episodes} episodes, which follow from their seeds"
+    played = f"{_STEPS * _COPIES} steps and {statistics.episodes} episodes"
+    return f"{played}, which follow from their seeds"
 
 
 def _compile(task: Task) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bellmax import memory
 from bellmax.envs.base import Envs, MetricsFn, derive_seed, measure
+from bellmax.hardware import memory
 from bellmax.settings import Part, setting
 from bellmax.spec import Field, Spec
 from bellmax.structs import Transition

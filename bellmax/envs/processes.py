@@ -19,10 +19,10 @@ import cloudpickle
 import gymnasium
 import numpy as np
 
-from bellmax import memory
 from bellmax.envs.base import Envs, MetricsFn, join_steps, share_of
 from bellmax.envs.serial import SerialEnvs
 from bellmax.errors import RunError, UserError, describe
+from bellmax.hardware import memory
 from bellmax.spec import Spec
 from bellmax.structs import Transition
 

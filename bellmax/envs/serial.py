@@ -10,9 +10,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from bellmax import memory
 from bellmax.envs.base import Envs, MetricsFn, derive_seed, measure
 from bellmax.errors import RunError, UserError, describe
+from bellmax.hardware import memory
 from bellmax.spec import Field, Spec
 from bellmax.structs import Transition
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
+from bellmax.config import Config
+from bellmax.importing.collecting import CollectOptions, collect
 from bellmax.launch.data import report
 from bellmax.launch.evaluate import define_changes
 from bellmax.launch.flags import CommandLine, option
 from bellmax.launch.train import JSON, PROGRESS
-from bellmax.offline.collecting import CollectOptions, collect
-from bellmax.runs import Trained
+from bellmax.runs.reading import Trained
 from bellmax.settings.tree import walk
-from bellmax.training import Config
 
 _USAGE = """
     Usage: bellmax collect [RUN] --steps=N --out=FOLDER [--epsilon=0.1] [--flag=value ...]

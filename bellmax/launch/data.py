@@ -5,17 +5,17 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from bellmax import plotting
 from bellmax.datasets import Dataset
 from bellmax.errors import RunError, UserError, some, suggest
+from bellmax.importing import import_data
+from bellmax.importing.inspecting import inspect_data, plot_data
+from bellmax.importing.tables.options import TableOptions
+from bellmax.importing.tables.rows import reasons
 from bellmax.launch.flags import CommandLine, option
 from bellmax.launch.train import JSON
-from bellmax.offline.importing import import_data
-from bellmax.offline.importing.options import TableOptions
-from bellmax.offline.importing.rows import reasons
-from bellmax.offline.inspecting import inspect_data, plot_data
 from bellmax.settings.tree import walk
 from bellmax.storage import files
-from bellmax.training import curve
 
 _SHOWN_COLUMNS = 20
 _IMPORT = """
@@ -86,7 +86,7 @@ def _inspect(line: CommandLine) -> None:
     if plot.suffix.lower() != ".png" or not plot.parent.is_dir():
         raise UserError(f"--plot must be a .png file in a folder that exists, not {plot}.")
     with contextlib.suppress(*(() if wanted else (RunError,))):  # The data may be read-only.
-        files.replace(plot, curve.to_png(plot_data(folder)))
+        files.replace(plot, plotting.to_png(plot_data(folder)))
         found["plot"] = str(plot)
     if line.take("json"):
         print(json.dumps(found))

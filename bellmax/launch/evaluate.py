@@ -4,13 +4,13 @@ import json
 from collections.abc import Callable, Sequence
 
 from bellmax import api
+from bellmax.config import Config
 from bellmax.launch.flags import CommandLine
 from bellmax.launch.train import DEVICE, JSON, describe_returns
-from bellmax.runs import EVAL_SETTINGS, Trained, check_changes, is_eval_setting
+from bellmax.runs.reading import EVAL_SETTINGS, Trained, check_changes, is_eval_setting
 from bellmax.settings import flatten
 from bellmax.settings.base import fields
 from bellmax.settings.tree import Entry, walk
-from bellmax.training import Config
 
 _USAGE = """
     Usage: bellmax eval FOLDER [--episodes=N] [--video=FILE] [--json] [--flag=value ...]

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from bellmax.exporting import export
 from bellmax.launch.flags import CommandLine, option
-from bellmax.offline.exporting import export
 
 _USAGE = """
     Usage: bellmax export RUN --out=FOLDER

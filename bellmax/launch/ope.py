@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from bellmax.launch.flags import CommandLine, option
 from bellmax.launch.train import JSON
-from bellmax.offline.judging import OpeOptions, ope
+from bellmax.off_policy import OpeOptions, ope
 from bellmax.settings.tree import walk
 
 _USAGE = """

@@ -4,12 +4,13 @@ import json
 from collections.abc import Sequence
 
 from bellmax import api, presets
+from bellmax.config import Config
+from bellmax.hardware.hosts import Topology
 from bellmax.launch.flags import CommandLine, option
+from bellmax.runs import curve
 from bellmax.settings import flatten
 from bellmax.settings.base import fields
 from bellmax.settings.tree import Entry, unused, walk
-from bellmax.training import Config, curve
-from bellmax.training.team import Team
 
 DEVICE = option("device", "auto", "Where the network runs: auto, cpu, gpu, gpu:1 or tpu.")
 PROGRESS = option("progress", True, "Report progress on standard error.")
@@ -30,20 +31,20 @@ _OPTIONS = (
     option("epsilon", None, "A constant epsilon, in place of the schedule."),
     option("flagfile", None, "A file of more flags, one per line. Later flags win."),
     DEVICE,
-    *walk(Team()),
+    *walk(Topology()),
     PROGRESS,
     JSON,
 )
-_LAUNCH = ("out", "seeds", "device", "progress", *fields(Team))
+_LAUNCH = ("out", "seeds", "device", "progress", *fields(Topology))
 
 
 def main(arguments: Sequence[str]) -> None:
     line = CommandLine(arguments)
     top = [Entry(name, field, field.default) for name, field in fields(Config).items()]
     line.define([*top[:2], *_OPTIONS, *top[2:]])
-    team = Team(**{name: line.take(name) for name in fields(Team)})
+    topology = Topology(**{name: line.take(name) for name in fields(Topology)})
     if not line.wants_help:
-        team.join()  # Before anything starts JAX, as looking at an environment may.
+        topology.join()  # Before anything starts JAX, as looking at an environment may.
     known = presets.expand(line.given)
     example = {"agent": "dqn", "env": "CartPole-v1"}
     if "preset" in known:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from bellmax.config import Config
 from bellmax.datasets import Dataset
 from bellmax.presets.names import Flat
 from bellmax.settings import flatten
-from bellmax.training import Config
 
 _SCALE = "agent.reward_scale"
 _RETURN_SPREAD = 7.0

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bellmax.agents.rollout import RolloutAgent
+from bellmax.config import Config
 from bellmax.datasets import Dataset
 from bellmax.envs import Task
 from bellmax.envs.task import arguments, is_atari
@@ -15,7 +16,6 @@ from bellmax.presets import offline
 from bellmax.presets.table import FAMILIES, KINDS, PRESETS, Preset
 from bellmax.settings import Ref, override
 from bellmax.settings.base import fields
-from bellmax.training import Config
 
 _WORDS = {"true": "true", "false": "false", "none": "null"}
 _SCHEDULE = "agent.explore.schedule"

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bellmax import presets
+from bellmax.config import Config
 from bellmax.errors import UserError
+from bellmax.runs import resume
 from bellmax.settings import flatten
 from bellmax.settings.tree import UnknownSettingError
 from bellmax.settings.values import to_text
 from bellmax.storage.folder import RunFolder
 from bellmax.storage.studies import Planned
-from bellmax.training import Config, resume
 
 _MOST_RUNS = 100_000
 

@@ -11,9 +11,8 @@ import sys
 from collections.abc import Sequence
 from typing import Self
 
-from bellmax import memory
+from bellmax.hardware import device, memory
 from bellmax.studies.worker import Order
-from bellmax.training import device
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[1:-1]; "

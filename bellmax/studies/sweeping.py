@@ -12,7 +12,10 @@ from typing import Any
 import filelock
 
 from bellmax.agents.value import ValueAgent
+from bellmax.config import Config
 from bellmax.errors import Interrupted, UserError
+from bellmax.runs.progress import Progress
+from bellmax.runs.signals import StopRequest
 from bellmax.settings import Settings, flatten, override, setting
 from bellmax.settings.values import parse_seeds
 from bellmax.storage import studies
@@ -21,9 +24,6 @@ from bellmax.studies import plan
 from bellmax.studies.cluster import RayPool
 from bellmax.studies.pool import LocalPool, Pool
 from bellmax.studies.worker import Order
-from bellmax.training import Config
-from bellmax.training.progress import Progress
-from bellmax.training.signals import StopRequest
 
 _POLL_SECONDS = 0.2
 _PROCESS_BYTES = 700e6  # What a run takes before its replay.

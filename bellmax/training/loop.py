@@ -8,16 +8,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from bellmax import memory, parallel
 from bellmax.agents import Learner
 from bellmax.agents.base import ReplayLearner
+from bellmax.config import Config
 from bellmax.envs import Task
 from bellmax.envs.base import derive_seed
+from bellmax.envs.statistics import EpisodeStatistics
 from bellmax.errors import UserError
+from bellmax.hardware import memory, sharding
 from bellmax.structs import AnyArray
-from bellmax.training.config import Config
-from bellmax.training.pace import Pace
-from bellmax.training.tally import Tally
+from bellmax.training.schedule import UpdateSchedule
 
 CALIBRATION_STEPS = 4096  # The most observations that the input scaling is fitted to.
 ENV_BYTES = 100  # The least that a loop keeps for each environment.
@@ -42,13 +42,13 @@ class Loop(abc.ABC):
     def __init__(self, config: Config, task: Task | None, learner: Learner) -> None:
         memory.require({"--num_envs": config.num_envs * ENV_BYTES})
         flag = "batch_size" if isinstance(learner, ReplayLearner) else "num_envs"
-        if getattr(config, flag) % parallel.count():
+        if getattr(config, flag) % sharding.count():
             raise UserError(
-                f"{parallel.count()} devices need a --{flag} that is a multiple of that."
+                f"{sharding.count()} devices need a --{flag} that is a multiple of that."
             )
         self.config, self.task, self.learner = config, task, learner
-        self.pace = Pace.of(config)
-        self.tally = Tally(config.num_envs)
+        self.schedule = UpdateSchedule.of(config)
+        self.statistics = EpisodeStatistics(config.num_envs)
         self._rng = np.random.default_rng(derive_seed(config.seed, "host"))
         self.floors = np.zeros(config.num_envs)
         if learner.explore:
@@ -80,7 +80,7 @@ class Loop(abc.ABC):
     @property
     def finished(self) -> bool:
         episodes = self.config.episodes or math.inf
-        return self.steps >= self.config.step_limit or self.tally.episodes >= episodes
+        return self.steps >= self.config.step_limit or self.statistics.episodes >= episodes
 
     def __iter__(self) -> Iterator[tuple[Any, dict[str, float]]]:
         period = int(self.config.log_steps)
@@ -89,19 +89,19 @@ class Loop(abc.ABC):
             yield self.state, self.drain()
 
     def counts(self) -> dict[str, int]:
-        return {"steps": self.steps, "updates": self.updates, "episodes": self.tally.episodes}
+        return {"steps": self.steps, "updates": self.updates, "episodes": self.statistics.episodes}
 
     def drain(self) -> dict[str, float]:
         """The counters, the schedules' values, and the metrics' means since the last call."""
         record: dict[str, float] = dict(self.counts())
         if self.learner.explore:
-            epsilon = self._epsilon(self.steps, self.tally.episodes).tolist()
+            epsilon = self._epsilon(self.steps, self.statistics.episodes).tolist()
             record["epsilon"] = sum(epsilon) / len(epsilon)
             if len(epsilon) > 1:
                 record |= {f"worker/{env}/epsilon": value for env, value in enumerate(epsilon)}
         if isinstance(self.learner, ReplayLearner):
             record |= self.learner.sampling.sample_options(self.steps)
-        return record | self._drain_updates() | self.tally.drain()
+        return record | self._drain_updates() | self.statistics.drain()
 
     @abc.abstractmethod
     def _drain_updates(self) -> dict[str, float]:
@@ -110,7 +110,7 @@ class Loop(abc.ABC):
     def _epsilon(self, steps: AnyArray, episodes: int) -> np.ndarray:
         if not self.learner.explore:
             return self.floors
-        learning_steps = np.maximum(0, steps - self.pace.first_step)
+        learning_steps = np.maximum(0, steps - self.schedule.first_step)
         return self.learner.explore.epsilon(self.floors, learning_steps, episodes)
 
     # What a checkpoint needs.

@@ -12,7 +12,7 @@ from bellmax.spec import Spec
 from bellmax.structs import Transition
 
 
-class Playing(NamedTuple):
+class EnvState(NamedTuple):
     """E running episodes: their states, what the agent sees of them, and their steps so far."""
 
     state: Any
@@ -36,16 +36,16 @@ class DeviceEnvs:
                 "must be pure JAX, and its state must keep its shapes."
             ) from error
 
-    def reset(self, key: Array) -> Playing:
+    def reset(self, key: Array) -> EnvState:
         return jax.vmap(self._reset)(jax.random.split(key, self._num_envs))
 
-    def step(self, playing: Playing, actions: Array, key: Array) -> tuple[Playing, Transition]:
-        return jax.vmap(self._step)(playing, actions, jax.random.split(key, self._num_envs))
+    def step(self, env_state: EnvState, actions: Array, key: Array) -> tuple[EnvState, Transition]:
+        return jax.vmap(self._step)(env_state, actions, jax.random.split(key, self._num_envs))
 
-    def _reset(self, key: Array) -> Playing:
+    def _reset(self, key: Array) -> EnvState:
         return self._look(self._env.reset(key), jnp.zeros((), jnp.int32))
 
-    def _step(self, before: Playing, index: Array, key: Array) -> tuple[Playing, Transition]:
+    def _step(self, before: EnvState, index: Array, key: Array) -> tuple[EnvState, Transition]:
         step_key, reset_key = jax.random.split(key)
         state, reward, ends = self._env.step(before.state, self._spec.action(index, jnp), step_key)
         after = self._look(state, before.time + 1)
@@ -64,7 +64,7 @@ class DeviceEnvs:
 
         return jax.tree.map(pick, self._reset(reset_key), after), step
 
-    def _look(self, state: Any, time: Array) -> Playing:
+    def _look(self, state: Any, time: Array) -> EnvState:
         spec, raw, mask = self._spec, self._env.observe(state), self._env.action_mask(state)
         parts = []
         for field in spec.fields:
@@ -76,4 +76,4 @@ class DeviceEnvs:
             mask = jnp.asarray(mask, bool).reshape(spec.num_actions)
         # Asking for the type by name makes it a strong one, which a loop can carry.
         state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
-        return Playing(state, jnp.concatenate(parts).reshape(spec.obs_shape), mask, time)
+        return EnvState(state, jnp.concatenate(parts).reshape(spec.obs_shape), mask, time)

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bellmax import memory
+from bellmax.agents import states
+from bellmax.config import Config
 from bellmax.errors import RunError
-from bellmax.training import device, meter, states
-from bellmax.training.compiled.program import FAULTS, Program, Seeded
+from bellmax.hardware import device, memory
+from bellmax.training import metrics
+from bellmax.training.compiled.program import FAULTS, Program, Streams
 from bellmax.training.compiled.shard import Functions, RingTable, Shard
-from bellmax.training.config import Config
 from bellmax.training.loop import Loop
 
 _CALL_SECONDS = 0.2
@@ -26,28 +27,28 @@ class CompiledLoop(Loop):
     """A `Loop` for an environment that has a JAX form."""
 
     def __init__(self, config: Config) -> None:
-        _Fleet(config, {config.seed: self})
+        _SeedGroup(config, {config.seed: self})
 
     @classmethod
     def together(cls, config: Config, seeds: Sequence[int]) -> list["CompiledLoop"]:
         """A loop for each seed, all under `vmap`. Advancing any of them advances them all."""
         loops = {seed: cls.__new__(cls) for seed in seeds}
-        _Fleet(config, loops)
+        _SeedGroup(config, loops)
         return list(loops.values())
 
-    def _board(self, fleet: "_Fleet", shard: Shard, lane: int) -> None:
-        self._fleet, self._shard, self._lane = fleet, shard, lane
-        self._meter = meter.Meter(self.pace, fleet.program.names)
-        self._ring = RingTable(shard, lane, lambda: fleet.rows)
+    def _attach(self, group: "_SeedGroup", shard: Shard, lane: int) -> None:
+        self._group, self._shard, self._lane = group, shard, lane
+        self._metrics = metrics.UpdateMetrics(self.schedule, group.program.names)
+        self._ring = RingTable(shard, lane, lambda: group.rows)
         self._fault: str | None = None
 
     @property
     def steps(self) -> int:
-        return self._fleet.rows * self.config.num_envs
+        return self._group.rows * self.config.num_envs
 
     @property
     def updates(self) -> int:
-        return self._fleet.updates
+        return self._group.updates
 
     @property
     def state(self) -> Any:
@@ -55,29 +56,33 @@ class CompiledLoop(Loop):
 
     def advance(self, until_steps: int, *, pause: Callable[[], bool] = lambda: False) -> None:
         until_steps = min(until_steps, self.config.step_limit)
-        self._fleet.advance(-(-until_steps // self.config.num_envs), pause)
+        self._group.advance(-(-until_steps // self.config.num_envs), pause)
         self.check()
 
     def check(self) -> None:
         if self._fault:
             raise RunError(self._fault)
-        self._meter.check(self._read("sums"))
+        self._metrics.check(self._read("sums"))
 
-    def _read_diary(self, diary: np.ndarray, first_row: int) -> None:
+    def _read_episode_log(self, episode_log: np.ndarray, first_row: int) -> None:
         """Counts the episodes that ended, and notes the first fault."""
         if self._fault:
             return
-        for row, env in np.argwhere(diary[..., 2])[:1].tolist():
+        for row, env in np.argwhere(episode_log[..., 2])[:1].tolist():
             steps = (first_row + row + 1) * self.config.num_envs
-            self._fault = f"Step {steps:,}: Environment {env} {FAULTS[int(diary[row, env, 2])]}."
+            self._fault = (
+                f"Step {steps:,}: Environment {env} {FAULTS[int(episode_log[row, env, 2])]}."
+            )
             return
-        rows, envs = diary[..., 1].nonzero()
-        for env, (score, length, _) in zip(envs.tolist(), diary[rows, envs].tolist(), strict=True):
-            self.tally.count_episode(env, score, int(length))
+        rows, envs = episode_log[..., 1].nonzero()
+        for env, (score, length, _) in zip(
+            envs.tolist(), episode_log[rows, envs].tolist(), strict=True
+        ):
+            self.statistics.count_episode(env, score, int(length))
 
     def _drain_updates(self) -> dict[str, float]:
-        means = self._meter.drain(self._read("sums"), self.updates)
-        self._shard.write(self._lane, "sums", meter.zero_sums())
+        means = self._metrics.drain(self._read("sums"), self.updates)
+        self._shard.write(self._lane, "sums", metrics.zero_sums())
         return means
 
     def _read(self, name: str) -> Any:
@@ -87,8 +92,8 @@ class CompiledLoop(Loop):
         self.check()
         return {
             "steps": self.steps,
-            "agent": self._meter.snapshot(self._read("state"), self._read("sums"), self.updates),
-            "tally": self.tally.snapshot(),
+            "agent": self._metrics.snapshot(self._read("state"), self._read("sums"), self.updates),
+            "tally": self.statistics.snapshot(),
             **{name: states.to_leaves(self._read(name)) for name in ("actors", "notes")},
         }
 
@@ -98,25 +103,25 @@ class CompiledLoop(Loop):
 
     def restore(self, saved: Mapping[str, Any], load_table: Callable[[str, Any], None]) -> int:
         """Also moves the counters of all seeds that run together."""
-        fleet, agent = self._fleet, saved["agent"]
-        fleet.rows, fleet.updates = saved["steps"] // self.config.num_envs, agent["updates"]
+        group, agent = self._group, saved["agent"]
+        group.rows, group.updates = saved["steps"] // self.config.num_envs, agent["updates"]
         parts = {
             name: states.from_leaves(self._read(name), saved[name]) for name in ("actors", "notes")
         }
         parts["state"] = states.from_plain(self._read("state"), agent["state"])
-        parts["sums"] = self._meter.restore(agent)
+        parts["sums"] = self._metrics.restore(agent)
         for name, value in parts.items():
             self._shard.write(self._lane, name, value)
         load_table("replay", self._ring)
-        self.tally.restore(saved["tally"])
+        self.statistics.restore(saved["tally"])
         self._fault = None
         return 0
 
     def close(self) -> None:
-        self._fleet.threads.shutdown()
+        self._group.threads.shutdown()
 
 
-class _Fleet:
+class _SeedGroup:
     """Seeds in lock-step, in shards of equal size: one for each device, or else for each core."""
 
     def __init__(self, config: Config, loops: Mapping[int, CompiledLoop]) -> None:
@@ -131,28 +136,28 @@ class _Fleet:
         for seed, loop in loops.items():
             Loop.__init__(loop, dataclasses.replace(config, seed=seed), task, learner)
 
-        seeded = [Seeded.of(seed, loop.floors) for seed, loop in loops.items()]
-        lanes = -(-len(seeded) // len(places))
-        seeded += seeded[-1:] * (-len(seeded) % lanes)
+        streams = [Streams.of(seed, loop.floors) for seed, loop in loops.items()]
+        lanes = -(-len(streams) // len(places))
+        streams += streams[-1:] * (-len(streams) % lanes)
         weights = jax.eval_shape(learner.init, jax.random.key(0)).weights
-        threads = len(seeded) == lanes and states.count_bytes(weights) > _SMALL_BYTES
+        threads = len(streams) == lanes and states.count_bytes(weights) > _SMALL_BYTES
         functions = Functions(self.program, lanes, threads=threads)
         self._shards = [
-            Shard(functions, seeded[start : start + lanes], place)
-            for start, place in zip(range(0, len(seeded), lanes), places, strict=False)
+            Shard(functions, streams[start : start + lanes], place)
+            for start, place in zip(range(0, len(streams), lanes), places, strict=False)
         ]
         self._start()
         for index, loop in enumerate(self._loops):
-            loop._board(self, self._shards[index // lanes], index % lanes)
+            loop._attach(self, self._shards[index // lanes], index % lanes)
         self.threads = concurrent.futures.ThreadPoolExecutor(len(self._shards))
 
     def _start(self) -> None:
         """Compiles, and refuses a run that cannot fit before any of it is allocated."""
-        program, count, world = self.program, len(self._shards), self._shards[0].template
+        program, count, training = self.program, len(self._shards), self._shards[0].template
         needs = {
-            program.feed.size_flag: states.count_bytes((world.ring, world.notes)),
-            "--num_envs": 4 * states.count_bytes(world.actors),
-            **states.memory_needs(program.learner, world.state),
+            program.feed.size_flag: states.count_bytes((training.ring, training.notes)),
+            "--num_envs": 4 * states.count_bytes(training.actors),
+            **states.memory_needs(program.learner, training.state),
         }
         more = " or --seeds" if len(self._loops) > 1 else ""
         needs = {flag + more: count * size for flag, size in needs.items()}
@@ -182,13 +187,13 @@ class _Fleet:
 
     def _updates_due(self) -> bool:
         steps = self.rows * self.program.num_envs
-        return self.rows > 0 and self.program.pace.next_cycle(self.updates) <= steps
+        return self.rows > 0 and self.program.schedule.next_cycle(self.updates) <= steps
 
     def _run(self, plan: Any) -> None:
         started = time.monotonic()
-        diaries = list(self.threads.map(lambda shard: shard.run(plan), self._shards))
-        for loop, diary in zip(self._loops, np.concatenate(diaries), strict=False):
-            loop._read_diary(diary, self.rows)
+        episode_logs = list(self.threads.map(lambda shard: shard.run(plan), self._shards))
+        for loop, episode_log in zip(self._loops, np.concatenate(episode_logs), strict=False):
+            loop._read_episode_log(episode_log, self.rows)
         rows = int(plan.rows[plan.phases]) - self.rows
         self.rows, self.updates = self.rows + rows, int(plan.updates[plan.phases])
         # Calls are kept short enough for the progress bar and for Ctrl-C.

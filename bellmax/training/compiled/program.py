@@ -7,20 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bellmax import keys, parallel
+from bellmax import keys
+from bellmax.acting import uniform_actions
 from bellmax.agents import Learner
+from bellmax.config import Config
 from bellmax.envs import Task
 from bellmax.envs.base import derive_seed
-from bellmax.envs.device.group import Playing
+from bellmax.envs.device.group import EnvState
+from bellmax.hardware import sharding
 from bellmax.replay import device as replay
 from bellmax.structs import AnyArray, Transition
-from bellmax.training import meter
-from bellmax.training.chance import uniform_actions
-from bellmax.training.compiled.feeds import RolloutFeed, Stored, feed_for
-from bellmax.training.config import Config
-from bellmax.training.feeds import step_shapes
+from bellmax.training import metrics
+from bellmax.training.compiled.sources import RolloutFeed, Stored, feed_for
+from bellmax.training.host.sources import step_shapes
 from bellmax.training.loop import CALIBRATION_STEPS
-from bellmax.training.pace import Pace
+from bellmax.training.schedule import UpdateSchedule
 
 FAULTS = (
     None,
@@ -31,7 +32,7 @@ FAULTS = (
 _CALL_STEPS = 1 << 15
 
 
-class Seeded(NamedTuple):
+class Streams(NamedTuple):
     """All that differs between seeds at the start: their streams' first words, and the floors."""
 
     init: AnyArray
@@ -42,7 +43,7 @@ class Seeded(NamedTuple):
     floors: AnyArray
 
     @classmethod
-    def of(cls, seed: int, floors: np.ndarray) -> "Seeded":
+    def of(cls, seed: int, floors: np.ndarray) -> "Streams":
         words = {name: np.uint32(derive_seed(seed, name)) for name in cls._fields}
         return cls(**words | {"floors": floors.astype(np.float32)})
 
@@ -50,13 +51,13 @@ class Seeded(NamedTuple):
 class Actors(NamedTuple):
     """The running episodes, their returns so far, the agent's memory, and the episodes ended."""
 
-    playing: Playing
+    env_state: EnvState
     returns: Array
     memory: Any
     episodes: Array
 
 
-class World(NamedTuple):
+class TrainingState(NamedTuple):
     """All that changes. The counters are the host's, so that no loop's length differs by seed."""
 
     state: Any
@@ -83,31 +84,35 @@ class Program:
 
     Attributes:
       most_rows: the rows that one call can collect.
-      names: the order of the metrics in `World.sums`, once `run` has been traced.
+      names: the order of the metrics in `TrainingState.sums`, once `run` has been traced.
     """
 
     def __init__(self, config: Config, task: Task, learner: Learner) -> None:
-        self.learner, self.num_envs, self.pace = learner, config.num_envs, Pace.of(config)
+        self.learner, self.num_envs, self.schedule = (
+            learner,
+            config.num_envs,
+            UpdateSchedule.of(config),
+        )
         self.envs = task.on_device(num_envs=config.num_envs)
         self.feed = feed_for(learner, config)
         self.most_rows = -(-_CALL_STEPS // config.num_envs)
-        self._most_cycles = -(-4096 // self.pace.cycle)
+        self._most_cycles = -(-4096 // self.schedule.cycle)
         self.names: list[str] = []
 
-    def init(self, seeded: Seeded) -> World:
+    def init(self, streams: Streams) -> TrainingState:
         actors = Actors(
-            self.envs.reset(keys.key(seeded.reset)),
+            self.envs.reset(keys.key(streams.reset)),
             jnp.zeros(self.num_envs),
             self.learner.initial_memory(self.num_envs),
             jnp.zeros((), jnp.int32),
         )
         shapes = step_shapes(self.learner.spec, (self.feed.rows, self.num_envs))
         ring = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-        state = self.learner.init(keys.key(seeded.init))
-        return World(state, jnp.array(meter.zero_sums()), actors, self.feed.init(), ring)
+        state = self.learner.init(keys.key(streams.init))
+        return TrainingState(state, jnp.array(metrics.zero_sums()), actors, self.feed.init(), ring)
 
     def first_learning_row(self) -> int:
-        return max(1, -(-self.pace.next_cycle(0) // self.num_envs))
+        return max(1, -(-self.schedule.next_cycle(0) // self.num_envs))
 
     def calibrate(self, state: Any, ring: Transition) -> Any:
         """Fits the input scaling, once the ring has reached `first_learning_row`."""
@@ -116,8 +121,8 @@ class Program:
 
     def plan(self, rows: int, updates: int, until_rows: int, *, learn: bool = True) -> Plan:
         """The work from these counts towards `until_rows`, as far as one call can go."""
-        cycle, size = self.pace.cycle, self._most_cycles
-        clock = self.pace.due_step(updates + np.arange(size * cycle))
+        cycle, size = self.schedule.cycle, self._most_cycles
+        clock = self.schedule.due_step(updates + np.arange(size * cycle))
         starts = np.maximum(-(-clock[cycle - 1 :: cycle] // self.num_envs), 1)
         until_rows = min(until_rows, rows + self.most_rows, starts[-1] if learn else until_rows)
         cycles = np.count_nonzero(starts <= until_rows) if learn else 0
@@ -129,34 +134,43 @@ class Program:
         )
         return Plan(*(np.asarray(part, np.int32) for part in plan))
 
-    def run(self, world: World, seeded: Seeded, plan: Plan) -> tuple[World, Array]:
+    def run(
+        self, training: TrainingState, streams: Streams, plan: Plan
+    ) -> tuple[TrainingState, Array]:
         """Gives the new world, and a diary [most_rows, E, 3] with a row for each row collected.
 
         An entry holds the episode's return, its length if it ended, and an index into `FAULTS`.
         """
 
-        def phase(index: Array, before: tuple[World, Array]) -> tuple[World, Array]:
-            (state, sums, actors, notes, ring), diary = before
+        def phase(index: Array, before: tuple[TrainingState, Array]) -> tuple[TrainingState, Array]:
+            (state, sums, actors, notes, ring), episode_log = before
 
             def collect(row: Array, before: tuple[Any, ...]) -> tuple[Any, ...]:
-                actors, notes, ring, diary = before
-                actors, step, entry = self._collect(state.weights, actors, seeded, row)
-                diary = jax.lax.dynamic_update_index_in_dim(diary, entry, row - plan.rows[0], 0)
-                return actors, self.feed.added(notes, row), replay.write(ring, row, step), diary
+                actors, notes, ring, episode_log = before
+                actors, step, entry = self._collect(state.weights, actors, streams, row)
+                episode_log = jax.lax.dynamic_update_index_in_dim(
+                    episode_log, entry, row - plan.rows[0], 0
+                )
+                return (
+                    actors,
+                    self.feed.added(notes, row),
+                    replay.write(ring, row, step),
+                    episode_log,
+                )
 
             rows = plan.rows[index + 1]
-            actors, notes, ring, diary = jax.lax.fori_loop(
-                plan.rows[index], rows, collect, (actors, notes, ring, diary)
+            actors, notes, ring, episode_log = jax.lax.fori_loop(
+                plan.rows[index], rows, collect, (actors, notes, ring, episode_log)
             )
             stored = Stored(ring, rows, actors.memory)
 
             def learn(update: Array, before: tuple[Any, ...]) -> tuple[Any, ...]:
                 state, sums, notes = before
                 steps = plan.clock[update - plan.updates[0]]
-                batch, slots = self.feed.batch(notes, stored, _key(seeded.sample, update), steps)
-                batch = parallel.split_batch(batch)
-                result = self.learner.update(state, batch, _key(seeded.update, update), steps)
-                sums = meter.add(sums, result.metrics, self.names)
+                batch, slots = self.feed.batch(notes, stored, _key(streams.sample, update), steps)
+                batch = sharding.split_batch(batch)
+                result = self.learner.update(state, batch, _key(streams.update, update), steps)
+                sums = metrics.add(sums, result.metrics, self.names)
                 return result.state, sums, self.feed.learned(notes, stored, slots, result)
 
             first, last, learned = (
@@ -170,27 +184,27 @@ class Program:
             else:
                 learned = jax.lax.fori_loop(first, last, learn, learned)
             state, sums, notes = learned
-            return World(state, sums, actors, notes, ring), diary
+            return TrainingState(state, sums, actors, notes, ring), episode_log
 
-        diary = jnp.zeros((self.most_rows, self.num_envs, 3))
-        return jax.lax.fori_loop(0, plan.phases, phase, (world, diary))
+        episode_log = jnp.zeros((self.most_rows, self.num_envs, 3))
+        return jax.lax.fori_loop(0, plan.phases, phase, (training, episode_log))
 
     def _collect(
-        self, weights: Any, actors: Actors, seeded: Seeded, row: Array
+        self, weights: Any, actors: Actors, streams: Streams, row: Array
     ) -> tuple[Actors, Transition, Array]:
-        learner, playing = self.learner, parallel.split(actors.playing)
-        act_key, explore_key, env_key = jax.random.split(_key(seeded.act, row), 3)
-        memory = learner.observe(weights, playing.obs, actors.memory)
-        actions = learner.act(weights, playing.obs, act_key, mask=playing.mask, memory=memory)
+        learner, env_state = self.learner, sharding.split(actors.env_state)
+        act_key, explore_key, env_key = jax.random.split(_key(streams.act, row), 3)
+        memory = learner.observe(weights, env_state.obs, actors.memory)
+        actions = learner.act(weights, env_state.obs, act_key, mask=env_state.mask, memory=memory)
         if learner.explore:
-            steps = jnp.maximum(0, row * self.num_envs - self.pace.first_step)
-            epsilon = learner.explore.epsilon(seeded.floors, steps, actors.episodes)
+            steps = jnp.maximum(0, row * self.num_envs - self.schedule.first_step)
+            epsilon = learner.explore.epsilon(streams.floors, steps, actors.episodes)
             coins, draws = jax.random.uniform(explore_key, (2, self.num_envs))
-            random = uniform_actions(draws, learner.spec.num_actions, playing.mask)
+            random = uniform_actions(draws, learner.spec.num_actions, env_state.mask)
             actions = jnp.where(coins < epsilon, random, actions)
-        after, step = self.envs.step(playing, actions.astype(jnp.int32), env_key)
+        after, step = self.envs.step(env_state, actions.astype(jnp.int32), env_key)
         returns = actors.returns + step.reward
-        entry = [returns, jnp.where(step.done, playing.time + 1, 0), _fault(step)]
+        entry = [returns, jnp.where(step.done, env_state.time + 1, 0), _fault(step)]
         actors = Actors(
             after,
             jnp.where(step.done, 0, returns),

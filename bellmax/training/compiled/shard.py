@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from bellmax import parallel
-from bellmax.training import device, states
-from bellmax.training.compiled.program import Plan, Program, Seeded, World
+from bellmax.agents import states
+from bellmax.hardware import device, sharding
+from bellmax.training.compiled.program import Plan, Program, Streams, TrainingState
 
 _BLOCK_BYTES = 1 << 20  # Rows travel in blocks of one size, so that moving them compiles once.
 
@@ -31,7 +31,7 @@ class Functions:
             return over_lanes
 
         layout: dict[str, Any] = {}
-        if whole := parallel.sharding():
+        if whole := sharding.sharding():
             layout = {"in_shardings": whole, "out_shardings": whole}
         self.init = jax.jit(each(program.init, 1), **layout)
         self.calibrate = jax.jit(each(program.calibrate, 2), **layout)
@@ -45,39 +45,39 @@ class Functions:
 
 
 class Shard:
-    """Every array of `world` has a leading axis over the seeds, which are called lanes."""
+    """Every array of `training` has a leading axis over the seeds, which are called lanes."""
 
-    world: World
+    training: TrainingState
 
-    def __init__(self, functions: Functions, seeded: Sequence[Seeded], place: Any) -> None:
+    def __init__(self, functions: Functions, streams: Sequence[Streams], place: Any) -> None:
         self._functions, self._place = functions, place
-        self._seeded = jax.device_put(jax.tree.map(lambda *x: np.stack(x), *seeded), place)
-        self.template = functions.init.eval_shape(self._seeded)
+        self._streams = jax.device_put(jax.tree.map(lambda *x: np.stack(x), *streams), place)
+        self.template = functions.init.eval_shape(self._streams)
 
     def compile(self, plan: Plan) -> int:
         """Gives a call's bytes of scratch."""
-        self._run = self._functions.compile(self._place, self.template, self._seeded, plan)
+        self._run = self._functions.compile(self._place, self.template, self._streams, plan)
         return device.scratch_bytes(self._run)
 
     def start(self) -> None:
-        self.world = self._functions.init(self._seeded)
+        self.training = self._functions.init(self._streams)
 
     def calibrate(self) -> None:
-        state = self._functions.calibrate(self.world.state, self.world.ring)
-        self.world = self.world._replace(state=state)
+        state = self._functions.calibrate(self.training.state, self.training.ring)
+        self.training = self.training._replace(state=state)
 
     def run(self, plan: Plan) -> np.ndarray:
         """Gives each lane's diary."""
-        self.world, diaries = self._run(self.world, self._seeded, plan)
-        return np.asarray(diaries)[:, : plan.rows[plan.phases] - plan.rows[0]]
+        self.training, episode_logs = self._run(self.training, self._streams, plan)
+        return np.asarray(episode_logs)[:, : plan.rows[plan.phases] - plan.rows[0]]
 
     def read(self, lane: int, name: str) -> Any:
         """A copy of one lane's part of the world."""
-        return jax.tree.map(lambda x: np.array(np.asarray(x)[lane]), getattr(self.world, name))
+        return jax.tree.map(lambda x: np.array(np.asarray(x)[lane]), getattr(self.training, name))
 
     def write(self, lane: int, name: str, value: Any) -> None:
-        part = _put(getattr(self.world, name), lane, jax.device_get(value))
-        self.world = self.world._replace(**{name: part})
+        part = _put(getattr(self.training, name), lane, jax.device_get(value))
+        self.training = self.training._replace(**{name: part})
 
 
 class RingTable:
@@ -93,16 +93,18 @@ class RingTable:
         return range(max(0, self._added_rows() - self._size), self._added_rows())
 
     def read_rows(self, rows: range) -> list[np.ndarray]:
-        ring = jax.tree.leaves(self._shard.world.ring)
+        ring = jax.tree.leaves(self._shard.training.ring)
         blocks = [_take(ring, self._lane, block % self._size) for block in self._blocks(rows)]
         return [np.concatenate(column)[: len(rows)] for column in zip(*blocks, strict=True)]
 
     def write_rows(self, rows: range, piece: list[np.ndarray]) -> None:
-        ring, structure = jax.tree.flatten(self._shard.world.ring)
+        ring, structure = jax.tree.flatten(self._shard.training.ring)
         for block in self._blocks(rows):
             values = [column[block - rows.start] for column in piece]
             ring = _put(ring, (self._lane, block % self._size), values)
-        self._shard.world = self._shard.world._replace(ring=jax.tree.unflatten(structure, ring))
+        self._shard.training = self._shard.training._replace(
+            ring=jax.tree.unflatten(structure, ring)
+        )
 
     def _blocks(self, rows: range) -> list[np.ndarray]:
         """The last is filled up by repeating the last row."""

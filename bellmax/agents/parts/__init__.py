@@ -1,0 +1,1 @@
+"""The families of parts that agents are put together from."""

@@ -1,0 +1,82 @@
+"""Counting episodes and averaging what is logged about them."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from bellmax.structs import Transition
+
+_RECENT_EPISODES = 20
+
+
+class EpisodeStatistics:
+    """Raw whole-episode returns and lengths, and the user's own metrics.
+
+    Attributes:
+      episodes: how many have ended.
+      recent: the return and length of the last few.
+    """
+
+    def __init__(self, num_envs: int) -> None:
+        self.episodes = 0
+        self.recent: collections.deque = collections.deque(maxlen=_RECENT_EPISODES)
+        self._returns = [0.0] * num_envs
+        self._lengths = [0] * num_envs
+        self._sums: dict[str, list[float]] = {}
+
+    def add(self, step: Transition) -> list[tuple[int, float, int]]:
+        """Counts a step. Gives the environment, return and length of each episode that it ends."""
+        for measured in step.metrics:
+            for name, value in measured.items():
+                self._note(f"user/{name}", value)
+        ended, returns, lengths = [], self._returns, self._lengths
+        for env, (reward, done) in enumerate(
+            zip(step.reward.tolist(), step.done.tolist(), strict=True)
+        ):
+            returns[env] += reward
+            lengths[env] += 1
+            if done:
+                ended.append((env, returns[env], lengths[env]))
+                self.count_episode(*ended[-1])
+                returns[env], lengths[env] = 0.0, 0
+        return ended
+
+    def count_episode(self, env: int, score: float, length: int) -> None:
+        self.episodes += 1
+        self.recent.append((score, length))
+        self._note("return", score)
+        self._note("length", length)
+        if len(self._returns) > 1:
+            self._note(f"worker/{env}/return", score)
+
+    def restart(self, which: np.ndarray) -> None:
+        """Drops the running episodes of the environments marked in `which`."""
+        for env in np.flatnonzero(which):
+            self._returns[env], self._lengths[env] = 0.0, 0
+
+    def drain(self) -> dict[str, float]:
+        """The means since the last call."""
+        sums, self._sums = self._sums, {}
+        return {name: total / count for name, (total, count) in sorted(sums.items())}
+
+    def _note(self, name: str, value: float) -> None:
+        sums = self._sums.setdefault(name, [0.0, 0])
+        sums[0] += value
+        sums[1] += 1
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "episodes": self.episodes,
+            "recent": list(self.recent),
+            "returns": self._returns,
+            "lengths": self._lengths,
+            "sums": list(self._sums.items()),
+        }
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        self.episodes, self._sums = saved["episodes"], dict(saved["sums"])
+        self.recent.clear()
+        self.recent.extend(saved["recent"])
+        self._returns, self._lengths = saved["returns"], saved["lengths"]

@@ -1,0 +1,1 @@
+"""Devices, sharding, hosts and memory. Environment workers load this file: it imports no JAX."""

@@ -1,0 +1,71 @@
+"""From other people's files and arrays to a data set."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bellmax.datasets import Dataset, layout
+from bellmax.errors import UserError
+from bellmax.importing import arrays, dqn_replay, minari, replays
+from bellmax.importing.tables import sources, table
+from bellmax.importing.tables.options import TableOptions
+from bellmax.settings import override
+from bellmax.storage.drafts import drafting
+
+_log = logging.getLogger("bellmax")
+
+
+def import_data(source: Any, *, out: str | os.PathLike[str], **columns: Any) -> Dataset:
+    """Makes a data set. Its `origin` says how many rows were read, used and dropped, and why.
+
+    Args:
+      source: a table (a CSV, TSV or Parquet file, a data frame, or a dict of columns); arrays
+        under D4RL's names (a dict or an NPZ file); or the folder of a Minari data set, of DQN
+        Replay shards, or of a run, whose replay is taken.
+      out: a new folder.
+      **columns: for a table, the flags of `bellmax data import`: `obs`, `action`, `reward`,
+        `episode`, `step`, `terminated`, `truncated`, `propensity`, `categorical`, `next_obs`,
+        `missing_reward`, `decimal` and `encoding`.
+    """
+    options = override(TableOptions(), columns)
+    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    if path and not path.exists():
+        path = minari.find(str(source))
+    reader = _reader(path or source, options)
+    if reader and (flags := [name for name, value in columns.items() if value is not None]):
+        raise UserError(f"--{flags[0]} is for tables, and {source} is not one. Remove it.")
+    with drafting(out, layout.MANIFEST) as folder:
+        if reader:
+            reader(path or source, folder)
+        else:
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                table.write(
+                    sources.open_table(path or source, options, Path(scratch)), options, folder
+                )
+    dataset = Dataset(out)
+    for note in dataset.origin["notes"] + dataset.origin["warnings"]:
+        _log.warning(note)
+    return dataset
+
+
+def _reader(source: Any, options: TableOptions) -> Any:
+    """The function that writes a data set from `source`, or None for a table."""
+    if not isinstance(source, Path):
+        is_arrays = isinstance(source, Mapping) and options == TableOptions()
+        return arrays.write if is_arrays else None
+    if source.suffix.lower() == ".npz":
+        return arrays.write_npz
+    if not source.is_dir():
+        return None
+    for module in (replays, minari, dqn_replay):
+        if module.holds(source):
+            return module.write
+    if any(source.rglob("*.parquet")):
+        return None
+    raise UserError(
+        f"{source} holds no run, Minari data set, DQN Replay shards or Parquet files. "
+        "Name one of those, or a CSV, Parquet or NPZ file."
+    )

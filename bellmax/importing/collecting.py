@@ -1,0 +1,133 @@
+"""Recording a policy's play as a data set."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from bellmax.config import Config
+from bellmax.datasets import Bridge, Dataset, Writer, layout
+from bellmax.datasets.stream import Stream
+from bellmax.envs import Envs
+from bellmax.envs.base import derive_seed
+from bellmax.envs.statistics import EpisodeStatistics
+from bellmax.errors import UserError
+from bellmax.policies.policy import Policy
+from bellmax.runs.progress import Progress
+from bellmax.runs.reading import Trained, check_changes
+from bellmax.settings import Settings, flatten, override, setting
+from bellmax.storage.drafts import drafting
+
+
+class CollectOptions(Settings):
+    """What is recorded. Each field is also a flag of `bellmax collect`."""
+
+    steps: int | None = setting(None, "Steps to record; the last episode is cut.", at_least=1)
+    episodes: int | None = setting(None, "Whole episodes to record.", at_least=1)
+    epsilon: float | None = setting(
+        None, "The chance of a random action; none is 0.1.", at_least=0, at_most=1
+    )
+    seed: int = setting(0, "The seed of the episodes and the actions.", at_least=0)
+
+    def check(self) -> None:
+        if self.steps and self.episodes:
+            raise UserError("--episodes takes the place of --steps. Remove one of them.")
+
+
+def collect(
+    run: str | os.PathLike[str] | None = None,
+    *,
+    out: str | os.PathLike[str],
+    env: Any = None,
+    steps: int | None = None,
+    episodes: int | None = None,
+    epsilon: float | None = None,
+    seed: int = 0,
+    settings: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> Dataset:
+    """Records a run's policy or, with no run, a random one, together with each action's chance.
+
+    Args:
+      run: the run folder.
+      out: a new folder for the data set.
+      env: the environment; by default the run's.
+      steps: how many steps to record. The last episode is cut.
+      episodes: how many whole episodes to record, in place of `steps`.
+      epsilon: the chance of a random action in place of the best; by default 0.1.
+      seed: the seed of the episodes and the actions.
+      settings: changes to the risk or the environment, as in `evaluate`.
+      progress: whether to report on standard error.
+    """
+    given = {"steps": steps, "episodes": episodes, "epsilon": epsilon, "seed": seed}
+    options = override(CollectOptions(), given)
+    changes = {**(settings or {}), **({} if env is None else {"env": env})}
+    check_changes(changes)
+    if "num_envs" in changes:
+        raise UserError("--num_envs is not used: one environment keeps episodes whole. Remove it.")
+    if not (options.steps or options.episodes):
+        raise UserError("Say how much to record, with --steps or --episodes.")
+    policy, epsilon = None, 0.1 if options.epsilon is None else options.epsilon
+    if run is not None:
+        trained = Trained.open(run)
+        policy = trained.policy(config := trained.config(changes))
+    elif "env" not in changes:
+        raise UserError("Name a run to record, or give --env to record a random policy.")
+    elif options.epsilon not in (None, 1):
+        raise UserError("--epsilon needs a run: without one, every action is random. Remove it.")
+    else:
+        config, epsilon = Config.from_flat({"agent": "dqn", **changes}), 1.0
+    task, seed = config.task(), derive_seed(options.seed, "collect")
+    bridge = Bridge(task.spec, policy.learner.spec if policy else task.spec, task.name)
+    with (
+        drafting(out, layout.MANIFEST) as folder,
+        task.open(seed=seed, cap_steps=config.eval_episode_steps) as envs,
+        contextlib.closing(Progress(shown=progress)) as bar,
+    ):
+        writer = Writer(folder, task.spec, propensities=True)
+        options = dataclasses.replace(options, epsilon=epsilon)
+        _record(envs, policy, bridge, options, Stream(writer, 1), bar)
+        played = config.agent.choice_name if policy else "random"
+        rules = {k: v for k, v in flatten(config).items() if v is not None and "protocol" in k}
+        origin = {"source": "collect", "env": task.name, "policy": played, "epsilon": epsilon}
+        writer.finish(origin | ({"protocol": rules} if rules else {}))
+    return Dataset(out)
+
+
+def _record(
+    envs: Envs,
+    policy: Policy | None,
+    bridge: Bridge,
+    options: CollectOptions,
+    stream: Stream,
+    bar: Progress,
+) -> None:
+    rng, statistics = (
+        np.random.default_rng(derive_seed(options.seed, "actions")),
+        EpisodeStatistics(1),
+    )
+    unit, total = ("steps", options.steps) if options.steps else ("episodes", options.episodes)
+    assert total and options.epsilon is not None
+    counts, count = {"steps": 0, "episodes": 0}, envs.spec.num_actions
+    while counts[unit] < total:
+        legal = np.ones(count, bool) if envs.mask is None else envs.mask[0]
+        scores = np.full(count, -np.inf)
+        if policy:
+            found, policy._memory = policy._step(
+                policy.weights, bridge.obs(envs.obs), policy._memory
+            )
+            scores[bridge.actions] = np.asarray(found)[0]
+        best = legal & (scores == scores[legal].max())
+        chances = (1 - options.epsilon) * best / best.sum() + options.epsilon * legal / legal.sum()
+        bounds = chances.cumsum()
+        action = bounds.searchsorted(rng.random(1) * bounds[-1], "right")
+        stream.add(step := envs.step(action), chances[action])
+        if statistics.add(step) and policy:
+            policy.reset()
+        counts = {"steps": counts["steps"] + 1, "episodes": statistics.episodes}
+        if counts["steps"] % 64 == 0 or counts[unit] == total:
+            bar.show(counts, unit, total, statistics.recent)
+    stream.close()

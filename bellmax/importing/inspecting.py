@@ -1,0 +1,154 @@
+"""What a data set holds, and what may go wrong with it."""
+
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bellmax import plotting
+from bellmax.datasets import Dataset, Episodes
+from bellmax.errors import some
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_FEW_EPISODES = 100
+_FEW_STEPS = 30
+_SAMPLED_STEPS = 20_000
+_SHOWN_ACTIONS = 20
+
+
+def inspect_data(data: str | os.PathLike[str]) -> dict[str, Any]:
+    """Checks a data set's files, and gives its counts, returns, action coverage and warnings."""
+    dataset = Dataset(data)
+    dataset.verify()
+    spec, episodes = dataset.spec, dataset.episodes
+    returns, lengths = _episode_totals(episodes)
+    counts, rewarded = _count(episodes)
+    labels = [np.asarray(spec.action(index)).tolist() for index in range(spec.num_actions)]
+    found = {
+        "transitions": len(dataset),
+        "episodes": len(episodes),
+        "terminated_episodes": int(episodes.index["terminated"].sum()),
+        **_spread("return", returns),
+        **_spread("length", lengths),
+        "observation_shape": list(spec.obs_shape),
+        "columns": _columns(episodes),
+        "actions": labels,
+        "action_counts": counts.tolist(),
+        "propensities": "propensity" in episodes.arrays,
+        "fingerprint": dataset.fingerprint,
+        "origin": dataset.origin,
+    }
+    return found | {"warnings": list(_warnings(found, episodes, rewarded))}
+
+
+def plot_data(data: str | os.PathLike[str]) -> "Figure":
+    """Returns, episode lengths and actions. A notebook shows it; elsewhere, call its `savefig`."""
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
+    dataset, figure = Dataset(data), plotting.new_figure(10, 3.4)
+    panels, episodes = figure.subplots(1, 3), dataset.episodes
+    for axes, values, name in zip(
+        panels, _episode_totals(episodes), ("return", "length"), strict=False
+    ):
+        distinct, counts = np.unique(values, return_counts=True)
+        if len(distinct) <= 8:
+            axes.bar_label(
+                axes.bar([f"{x:.4g}" for x in distinct], counts, color=plotting.BLUE), fmt="{:,.0f}"
+            )
+        else:
+            axes.hist(values, 30, color=plotting.BLUE)
+        axes.set(xlabel=f"episode {name}", ylabel="episodes")
+        axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+    counts, _ = _count(episodes)
+    order, axes = np.argsort(-counts, kind="stable"), panels[2]
+    if len(counts) <= _SHOWN_ACTIONS:
+        axes.barh(range(len(counts)), counts[order], color=plotting.RED)
+        labels = [str(dataset.spec.action(int(index)))[:20] for index in order]
+        axes.set_yticks(range(len(counts)), labels, parse_math=False)
+        axes.set(xlabel="steps", ylabel="action")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.invert_yaxis()
+    else:
+        axes.stairs(counts[order], fill=True, color=plotting.RED)
+        axes.set(xlabel="actions, the commonest first", ylabel="steps")
+    for axes in panels:
+        plotting.tidy(axes)
+    title = f"{dataset.path.name}: {len(dataset):,} steps in {len(episodes):,} episodes"
+    figure.suptitle(title, parse_math=False)
+    return figure
+
+
+def _episode_totals(episodes: Episodes) -> tuple[np.ndarray, np.ndarray]:
+    """The returns and lengths of those whose start is in the data, or of all if none's is."""
+    opens = episodes.index["opens"]
+    whole = episodes.where(opens) if opens.any() and not opens.all() else episodes
+    return whole.returns(), whole.index["length"]
+
+
+def _count(episodes: Episodes) -> tuple[np.ndarray, int]:
+    """The steps with each action, and those with a reward."""
+    counts, rewarded = np.zeros(episodes.spec.num_actions, int), 0
+    for place in episodes.places():
+        counts += np.bincount(episodes.arrays["action"][place.row], minlength=len(counts))
+        rewarded += int(np.count_nonzero(episodes.arrays["reward"][place.row]))
+    return counts, rewarded
+
+
+def _columns(episodes: Episodes) -> list[dict[str, Any]]:
+    """Of a table: each column's missing share, and its number of categories or its range."""
+    found = []
+    for index, column in enumerate(episodes.spec.columns):
+        values, labels = episodes.arrays["obs"][:, index], column.labels
+        missing = values == labels.index(None) if None in labels else np.isnan(values)
+        found.append(
+            {"name": column.name, "missing": float(missing.mean()), "categories": len(labels)}
+        )
+        if not labels and not missing.all():
+            found[-1] |= {"min": float(np.nanmin(values)), "max": float(np.nanmax(values))}
+    return found
+
+
+def _spread(name: str, values: np.ndarray) -> dict[str, float]:
+    return {
+        f"{kind}_{name}": getattr(values, kind)().item() for kind in ("mean", "std", "min", "max")
+    }
+
+
+def _warnings(found: dict[str, Any], episodes: Episodes, rewarded: int) -> Iterator[str]:
+    yield from found["origin"].get("warnings", [])
+    count, counts = found["episodes"], np.array(found["action_counts"])
+    if count < _FEW_EPISODES:
+        yield f"With {count} episode(s), few can be held out, and `ope` cannot tell much."
+    if cut := count - found["terminated_episodes"]:
+        yield f"{cut:,} of {count:,} episodes are cut off, so their returns are partial."
+    if found["std_return"] == 0:
+        yield "Every episode has the same return, so nothing shows what would do better."
+    elif rewarded < min(10 * len(counts) + 100, found["transitions"] / 20):
+        yield f"Only {rewarded:,} step(s) have a reward, so differences between actions are noisy."
+    if len(counts) == 1:
+        yield "There is only one action, so there is nothing to choose."
+    elif rare := [str(found["actions"][index]) for index in np.flatnonzero(counts < _FEW_STEPS)]:
+        yield f"{len(rare)} action(s) were taken under {_FEW_STEPS} times: {some(rare)}."
+    rows = episodes.locate(episodes.sample(_SAMPLED_STEPS)).row
+    if not found["propensities"]:
+        yield "There are no propensities, so `ope` has to estimate them."
+    elif (episodes.arrays["propensity"][rows] > 0.999).all():
+        yield "The logging policy never explored, so other actions cannot be judged."
+    traits: dict[str, list[str]] = {}
+    for column in found["columns"]:
+        for trait, holds in (
+            ("are missing in over a fifth of the steps", column["missing"] > 0.2),
+            ("look like ids", column["categories"] > max(20, found["transitions"] / 5)),
+            (
+                "never change",
+                column["categories"] == 1 or column.get("min", 0) == column.get("max"),
+            ),
+        ):
+            if holds:
+                traits.setdefault(trait, []).append(column["name"])
+    for trait, names in traits.items():
+        yield f"{len(names)} column(s) {trait}: {some(names)}."

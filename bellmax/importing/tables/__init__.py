@@ -1,0 +1,1 @@
+"""Tables of logs, as people save them, read into episodes."""

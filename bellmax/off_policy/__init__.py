@@ -1,0 +1,100 @@
+"""Off-policy evaluation: is a policy better than the one that made the logs?"""
+
+import math
+import os
+from typing import Any
+
+from bellmax.datasets import Bridge, Dataset, Episodes
+from bellmax.errors import UserError
+from bellmax.off_policy.fits import Question
+from bellmax.off_policy.logs import Logs
+from bellmax.off_policy.verdict import judge
+from bellmax.runs.reading import Trained
+from bellmax.settings import Settings, override, setting
+
+CAVEAT = (
+    "Hidden confounding cannot be detected: if the logged actions depended on anything that the "
+    "observations lack, every estimate here may be wrong."
+)
+_MOST_STEPS = 200_000
+_LONGEST_HORIZON = 100_000
+
+
+class OpeOptions(Settings):
+    """What is estimated. Each field is also a flag of `bellmax ope`."""
+
+    gamma: float | None = setting(
+        None, "The discount; none takes the run's.", at_least=0, at_most=1
+    )
+    horizon_steps: int | None = setting(
+        None,
+        "The steps that a return covers; none takes the logs' time limit, if they have one.",
+        at_least=1,
+        at_most=_LONGEST_HORIZON,
+    )
+    seed: int = setting(0, "The seed of the bootstrap.", at_least=0)
+
+
+def ope(
+    run: str | os.PathLike[str],
+    *,
+    data: str | os.PathLike[str] | None = None,
+    gamma: float | None = None,
+    horizon_steps: int | None = None,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Gives `verdict`, `policy_value`, its 95% `interval`, `logged_value` and more.
+
+    Args:
+      run: the run folder.
+      data: the logs; by default those that the run learned from. Of these, only the held-out
+        episodes are used. Any other data set is used whole.
+      gamma: the discount of both values; by default the run's.
+      horizon_steps: the steps that both cover; by default the logs' time limit, if they have one.
+      seed: the seed of the bootstrap.
+    """
+    options = override(OpeOptions(), {"gamma": gamma, "horizon_steps": horizon_steps, "seed": seed})
+    trained = Trained.open(run)
+    policy = trained.policy(config := trained.config())
+    if policy.learner.initial_memory(1) is not None:
+        raise UserError("A recurrent policy cannot be judged from logs. Use `bellmax eval`.")
+    if not (data := data or config.data):
+        raise UserError(f"{run} did not learn from a data set. Name the logs with --data.")
+    dataset = Dataset(data)
+    bridge = Bridge(dataset.spec, trained.spec, str(data), logged=True)
+    everything = held_out = dataset.episodes
+    if dataset.fingerprint == trained.header["config"].get("fingerprint"):
+        _, held_out = dataset.split(config.holdout)
+    held_out = held_out.at_most(_MOST_STEPS)
+    if not held_out.index["opens"].any():
+        raise UserError(
+            f"No whole episode of {data} was held out from training. Train with a larger "
+            "--holdout, or give other --data."
+        )
+    whole = everything.where(everything.index["opens"])
+    question = _question(
+        whole, config.agent.gamma if options.gamma is None else options.gamma, options.horizon_steps
+    )
+    returns = whole.returns(question.gamma, question.horizon)
+    return judge(Logs.of(held_out, policy, bridge), question, returns, options.seed) | {
+        "gamma": question.gamma,
+        "horizon_steps": question.horizon,
+        "episodes": len(held_out),
+        "warnings": dataset.origin.get("warnings", []),
+        "caveat": CAVEAT,
+    }
+
+
+def _question(episodes: Episodes, gamma: float, horizon: int | None) -> Question:
+    """Logs have a time limit if several episodes stop at their greatest length."""
+    lengths = episodes.index["length"]
+    longest = int(lengths.max())
+    ends = episodes.index["terminated"][lengths == longest]
+    limited = len(ends) >= max(2, len(lengths) / 50) or (len(ends) > 1 and not ends.any())
+    if horizon is None:
+        horizon = longest if limited else min(10 * longest, _LONGEST_HORIZON)
+        if gamma < 1:  # What lies further off is less than a ten-thousandth.
+            horizon = min(horizon, math.ceil(math.log(1e-4) / math.log(max(gamma, 1e-9))))
+    return Question(
+        gamma, horizon, longest if limited and ends.all() and horizon <= longest else None
+    )

@@ -1,1 +1,0 @@
-"""Before and after training on data: importing, collecting, inspecting, judging, exporting."""

@@ -1,0 +1,1 @@
+"""A trained policy, its evaluation and its videos."""

@@ -1,0 +1,84 @@
+"""Scoring a policy on environments of its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bellmax.config import Config
+from bellmax.datasets import Bridge
+from bellmax.envs import Task
+from bellmax.envs.atari_scores import human_normalized
+from bellmax.envs.base import derive_seed
+from bellmax.envs.statistics import EpisodeStatistics
+from bellmax.errors import RunError
+from bellmax.policies.policy import Policy
+from bellmax.policies.video import VideoRecorder
+
+_AT_ONCE = 32
+
+
+def evaluate(
+    policy: Policy,
+    task: Task,
+    config: Config,
+    *,
+    seed: int,
+    stop: Callable[[], bool] = lambda: False,
+    recorder: VideoRecorder | None = None,
+) -> dict[str, Any] | None:
+    """Plays `config.eval_episodes` episodes, or gives None if `stop()` turns true first.
+
+    Each environment plays a fixed number of them. Taking the first to finish would favour
+    short episodes.
+    """
+    # Only the host loop has a number of environments that is known to fit.
+    hosted = config.loop == "host" and not config.data
+    num_envs = min(config.eval_episodes, config.num_envs if hosted else _AT_ONCE)
+    learner = policy.learner
+    bridge = Bridge(task.spec, learner.spec, task.name)
+    memory = learner.initial_memory(num_envs)
+    quotas = [len(range(env, config.eval_episodes, num_envs)) for env in range(num_envs)]
+    returns: list[float] = []
+    lengths: list[int] = []
+    rng, statistics = np.random.default_rng(derive_seed(seed, "ties")), EpisodeStatistics(num_envs)
+    try:
+        with task.open(
+            num_envs=num_envs,
+            seed=derive_seed(seed, "eval"),
+            processes=min(config.processes, num_envs),
+            cap_steps=config.eval_episode_steps,
+            render=recorder is not None,
+        ) as envs:
+            while len(returns) < config.eval_episodes:
+                if stop():
+                    return None
+                obs, mask = bridge.obs(envs.obs), bridge.mask(envs.mask)
+                actions, memory = policy._choose(obs, mask, memory, rng, config.eval_epsilon)
+                if recorder:
+                    recorder.look(envs, obs, actions, bridge.actions)
+                step = envs.step(bridge.actions[actions])
+                if recorder:
+                    recorder.note(step)
+                memory = learner.forget(memory, step.done)
+                for env, score, length in statistics.add(step):
+                    if quotas[env]:
+                        quotas[env] -= 1
+                        returns.append(score)
+                        lengths.append(length)
+    except RunError as error:
+        raise RunError(f"In evaluation: {error}") from error.__cause__
+    mean = float(np.mean(returns))
+    cut = sum(length >= config.eval_episode_steps for length in lengths)
+    # The reference scores are of whole games, which only the usual limit may end.
+    is_short = cut and config.eval_episode_steps < Config.eval_episode_steps
+    normalized = None if is_short else human_normalized(task.name, mean)
+    return {
+        "mean_return": mean,
+        **({} if normalized is None else {"human_normalized": normalized}),
+        "std_return": float(np.std(returns)),
+        "mean_length": float(np.mean(lengths)),
+        "cut_episodes": cut,
+        "returns": returns,
+        "lengths": lengths,
+    }

@@ -1,0 +1,135 @@
+"""Filming an evaluation's first episode."""
+
+import contextlib
+import io
+import itertools
+import logging
+import os
+import subprocess
+import tempfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from bellmax.envs import Envs
+from bellmax.errors import RunError, UserError
+from bellmax.policies.distribution_plot import LEVELS, DistributionPlot
+from bellmax.policies.policy import Policy
+from bellmax.storage import files
+from bellmax.structs import Transition
+
+_SHORTEST_SIDE = 320  # Smaller pictures are enlarged by a whole factor.
+_GIF_PIXELS = 500_000_000  # Pillow holds all of a GIF's frames in memory.
+
+_log = logging.getLogger("bellmax")
+
+
+class VideoRecorder:
+    """Watches the first environment until its episode ends.
+
+    Args:
+      path: a `.gif` or `.mp4` file.
+      distributions: whether to draw each action's return distribution beside the picture.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], policy: Policy, *, distributions: bool
+    ) -> None:
+        self.path, self.score = Path(path).expanduser(), 0.0
+        self._policy, self._distributions = policy, distributions
+        self._pictures: list[bytes] = []
+        self._shots: list[tuple[np.ndarray, int]] = []
+        self._ended = False
+        if self.path.suffix.lower() not in (".gif", ".mp4") or self.path.is_dir():
+            raise UserError("--video takes a file name that ends in .gif or .mp4.")
+        if self.path.suffix.lower() == ".mp4":
+            try:
+                import imageio_ffmpeg  # noqa: F401
+            except ImportError:
+                raise UserError(
+                    "An .mp4 needs a package that is not installed: pip install imageio-ffmpeg. "
+                    "A .gif needs none."
+                ) from None
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path.parent).close()
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {self.path.parent}: {error.strerror}. Use another --video."
+            ) from error
+
+    def look(self, envs: Envs, obs: np.ndarray, actions: np.ndarray, order: np.ndarray) -> None:
+        """Takes a frame before a step. `order` maps the policy's actions to the environment's."""
+        if self._ended:
+            return
+        picture = np.ascontiguousarray(envs.picture(), np.uint8)
+        if not self._pictures:
+            self._shape, self._rate = picture.shape, envs.steps_per_second
+            self._names = [envs.action_name(index) for index in order]
+        self._pictures.append(zlib.compress(picture.tobytes(), 1))
+        if self._distributions:
+            self._shots.append((self._policy._quantiles_of(obs[:1], LEVELS)[0], int(actions[0])))
+
+    def note(self, step: Transition) -> None:
+        if not self._ended:
+            self.score += float(step.reward[0])
+            self._ended = bool(step.done[0])
+
+    def save(self) -> None:
+        encode = self._mp4 if self.path.suffix.lower() == ".mp4" else self._gif
+        files.replace(self.path, encode(self._frames()))
+
+    def _frames(self) -> Iterator[Image.Image]:
+        height, width, _ = self._shape
+        zoom = -(-_SHORTEST_SIDE // min(height, width))
+        height, width = zoom * height, zoom * width
+        plot = (
+            DistributionPlot(self._names, [z for z, _ in self._shots], height)
+            if self._shots
+            else None
+        )
+        size = (width + plot.width, plot.height) if plot else (width, height)
+        for time, data in enumerate(self._pictures):
+            picture = Image.frombytes("RGB", self._shape[1::-1], zlib.decompress(data))
+            frame = Image.new("RGB", (size[0] + size[0] % 2, size[1] + size[1] % 2), "white")
+            frame.paste(picture.resize((width, height), Image.Resampling.NEAREST))
+            if plot:
+                frame.paste(plot.draw(*self._shots[time]), (width, 0))
+            yield frame
+
+    def _gif(self, frames: Iterator[Image.Image]) -> bytes:
+        kept: list[Image.Image] = []
+        for frame in frames:
+            if len(kept) * frame.width * frame.height > _GIF_PIXELS:
+                _log.warning("The GIF ends after %d steps. An .mp4 holds them all.", len(kept))
+                break
+            kept.append(frame.quantize(64, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE))
+        buffer, duration = io.BytesIO(), max(20, round(1000 / self._rate))
+        kept[0].save(
+            buffer, "gif", save_all=True, append_images=kept[1:], duration=duration, loop=0
+        )
+        return buffer.getvalue()
+
+    def _mp4(self, frames: Iterator[Image.Image]) -> bytes:
+        import imageio_ffmpeg
+
+        first = next(frames)
+        raw = f"-f rawvideo -pix_fmt rgb24 -s {first.width}x{first.height} -r {self._rate} -i -"
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "video.mp4")
+            command = [imageio_ffmpeg.get_ffmpeg_exe(), "-v", "error", *raw.split()]
+            command += ["-pix_fmt", "yuv420p", str(path)]
+            # The package's own writer forks this process, which JAX's threads make unsafe.
+            with (
+                contextlib.suppress(BrokenPipeError),
+                subprocess.Popen(command, stdin=subprocess.PIPE) as encoder,
+            ):
+                assert encoder.stdin
+                for frame in itertools.chain([first], frames):
+                    encoder.stdin.write(frame.tobytes())
+            if encoder.returncode:
+                raise RunError(f"FFmpeg could not encode {self.path}. Try a .gif.")
+            return path.read_bytes()

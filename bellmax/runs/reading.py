@@ -1,0 +1,135 @@
+"""Reading what training has left on disk."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from bellmax.agents import states
+from bellmax.config import Config
+from bellmax.envs.task import is_atari
+from bellmax.errors import UserError
+from bellmax.hardware import device
+from bellmax.policies.policy import Policy
+from bellmax.runs import curve
+from bellmax.settings import override
+from bellmax.spec import Spec
+from bellmax.storage import exports
+from bellmax.storage.checkpoints import Checkpoint
+from bellmax.storage.folder import RunFolder
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# The settings that can differ from training when a finished policy is evaluated.
+EVAL_SETTINGS = (
+    "agent.risk",
+    "env",
+    "env_args",
+    "max_episode_steps",
+    "protocol",
+    "num_envs",
+    "eval_episode_steps",
+)
+
+
+class Run:
+    """A run folder, read from disk.
+
+    Attributes:
+      path: the folder.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        folder = RunFolder(Path(path))
+        self.path = folder.path
+        if not folder.read_config() and not folder.checkpoints.folder.is_dir():
+            what = "is not a Bellmax run" if self.path.exists() else "does not exist"
+            if inner := next(iter(sorted(self.path.glob("seed-*/config.json"))), None):
+                raise UserError(
+                    f"{self.path} holds several seeds. Name one, such as {inner.parent}."
+                )
+            raise UserError(f"{self.path} {what}. Give the folder that training wrote to (--out).")
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Every setting, by dotted name."""
+        return (RunFolder(self.path).read_config() or _newest(self).header["config"])["settings"]
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The status, the steps and updates done, and the last evaluation."""
+        return json.loads((self.path / "summary.json").read_bytes())
+
+    @property
+    def metrics(self) -> list[dict[str, float]]:
+        """The logged records, oldest first."""
+        *lines, _unfinished = (self.path / "metrics.jsonl").read_bytes().split(b"\n")
+        return [json.loads(line) for line in lines]
+
+    def plot(self) -> "Figure":
+        """The learning curve. A notebook shows it; elsewhere, call its `savefig`."""
+        return curve.draw(self.metrics, self.settings)
+
+
+class Trained(NamedTuple):
+    """A run's newest weights, as plain arrays, with the header of their checkpoint."""
+
+    header: dict[str, Any]
+    weights: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "Trained":
+        """From a run folder or an exported policy."""
+        if exports.holds(folder := Path(path).expanduser()):
+            return cls(*exports.read(folder))
+        checkpoint = _newest(Run(path))
+        return cls(checkpoint.header, checkpoint.load("weights"))
+
+    @property
+    def spec(self) -> Spec:
+        return Spec.from_json(self.header["config"]["spec"])
+
+    def config(self, changes: Mapping[str, Any] | None = None) -> Config:
+        flat = self.header["config"]["settings"]
+        if "agent.risk_in_target" in flat:  # No more targets are made, so none can forbid a risk.
+            flat = flat | {"agent.risk_in_target": False}
+        changes = changes or {}
+        if not flat["env"] and is_atari(str(changes.get("env"))):  # It learned from data alone.
+            flat = flat | {"env": changes["env"], "protocol": "sticky"}
+            flat |= self.data_origin.get("protocol", {})
+        return override(Config.from_flat(flat), changes)
+
+    @property
+    def data_origin(self) -> dict[str, Any]:
+        """The environment and the protocol that its data was collected with, if they are known."""
+        return self.header["config"].get("data_origin", {})
+
+    def policy(self, config: Config) -> Policy:
+        device.current()
+        learner = config.agent.build(self.spec, run_steps=config.run_steps)
+        return Policy(learner, states.weights_from_plain(self.weights))
+
+
+def is_eval_setting(name: str) -> bool:
+    return any(name == root or name.startswith(f"{root}.") for root in EVAL_SETTINGS)
+
+
+def check_changes(changes: Iterable[str]) -> None:
+    for name in changes:
+        if not is_eval_setting(name):
+            allowed = ", --".join(EVAL_SETTINGS)
+            raise UserError(f"--{name} cannot be changed after training. These can: --{allowed}.")
+
+
+def _newest(run: Run) -> Checkpoint:
+    checkpoint = RunFolder(run.path).checkpoints.scan(required=True, parts=["weights"])
+    assert checkpoint
+    return checkpoint

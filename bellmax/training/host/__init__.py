@@ -1,0 +1,1 @@
+"""The loops whose batches come from the host: online and offline."""

@@ -1,0 +1,63 @@
+"""Environments that are spread over hosts, and look whole on each of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from bellmax.envs import Envs, Task
+from bellmax.envs.base import join_steps, share_of
+from bellmax.errors import RunError, UserError
+from bellmax.hardware import hosts
+from bellmax.structs import Transition
+
+
+class SharedEnvs(Envs):
+    """Each host steps its share, and hears what the others saw.
+
+    Every host therefore holds the same replay and draws the same batches, as one host would.
+    `options` are those of `Task.open`.
+    """
+
+    def __init__(self, task: Task, *, num_envs: int, **options: Any) -> None:
+        if num_envs < hosts.size():
+            raise UserError(f"Each host needs an environment. Raise --num_envs to {hosts.size()}.")
+        self.spec, self.num_envs = task.spec, num_envs
+        own = share_of(num_envs, jax.process_index(), hosts.size())
+        self._part = slice(own.start, own.stop)
+        self._steps, self._rest = hosts.Channel(), hosts.Channel()
+        self._own = task.open(num_envs=len(own), first=own.start, **options)
+        self._everywhere(self._rest, lambda: None)
+
+    def _everywhere(self, channel: hosts.Channel, call: Callable[[], Any]) -> list[Any]:
+        """Every host's result. One's failure is raised on all."""
+        try:
+            message = {"result": call(), "obs": self._own.obs, "mask": self._own.mask}
+        except RunError as error:
+            message = {"error": str(error)}
+        heard = channel.gather(message)
+        for failed in (one for one in heard if "error" in one):
+            raise RunError(failed["error"])
+        self.obs = np.concatenate([one["obs"] for one in heard])
+        if self.spec.masked:
+            self.mask = np.concatenate([one["mask"] for one in heard])
+        return [one["result"] for one in heard]
+
+    def step(self, actions: np.ndarray) -> Transition:
+        def own_step() -> list[Any]:
+            step = self._own.step(actions[self._part])
+            return list(step._replace(obs=None, metrics=list(step.metrics)))
+
+        obs = self.obs
+        return join_steps(self._everywhere(self._steps, own_step), obs)
+
+    def snapshot(self) -> list[dict[str, Any]]:
+        return [one for part in self._everywhere(self._rest, self._own.snapshot) for one in part]
+
+    def restore(self, snapshots: Sequence[Mapping[str, Any]]) -> np.ndarray:
+        own = snapshots[self._part]
+        return np.concatenate(self._everywhere(self._rest, lambda: self._own.restore(own)))
+
+    def close(self) -> None:
+        self._own.close()

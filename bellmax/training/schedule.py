@@ -1,0 +1,33 @@
+"""When updates fall due."""
+
+from typing import NamedTuple
+
+from bellmax.agents.rollout import RolloutAgent
+from bellmax.config import Config
+from bellmax.structs import AnyArray
+
+
+class UpdateSchedule(NamedTuple):
+    """Updates run in cycles, each as soon as the last of its `cycle` updates is due."""
+
+    first_step: int
+    steps_per_update: float
+    cycle: int
+
+    @classmethod
+    def of(cls, config: Config) -> "UpdateSchedule":
+        if config.data:
+            return cls(0, 1.0, config.updates_per_cycle or 1)
+        if isinstance(config.agent, RolloutAgent):
+            return cls(0, config.agent.segment_steps * config.num_envs, 1)
+        cycle = config.updates_per_cycle or max(1, int(config.num_envs / config.steps_per_update))
+        return cls(config.warmup_steps, config.steps_per_update, cycle)
+
+    def due_step(self, update: AnyArray) -> AnyArray:
+        """The step count at which an update, or each of many, is due and reads its schedules."""
+        steps = self.first_step + (update + 1) * self.steps_per_update + 1e-6
+        return int(steps) if isinstance(steps, float) else steps.astype(int)
+
+    def next_cycle(self, updates: int) -> int:
+        """The step count at which the cycle after `updates` updates runs."""
+        return self.due_step(updates + self.cycle - 1)

@@ -1,0 +1,125 @@
+import json
+
+import ale_py
+import gymnasium
+import numpy as np
+import pytest
+
+import bellmax
+from bellmax import envs
+from bellmax.envs import atari
+from bellmax.envs.atari_scores import GAMES
+from bellmax.envs.statistics import EpisodeStatistics
+from bellmax.replay import PrioritizedReplay, Replay
+from tests.helpers import assert_identical
+
+gymnasium.register_envs(ale_py)
+
+
+@pytest.mark.parametrize(
+    "preset",
+    [
+        *("qrdqn/atari", "mellowmax/atari", "cql/atari", "miqn/atari"),
+        *("dqn/atari-paper", "dqn/atari-100k", "rainbow/atari-100k"),
+    ],
+)
+def test_agents_learn_from_pongs_pixels(preset):
+    small = {"steps": 48, "warmup_steps": 40, "batch_size": 2, "log_steps": 48}
+    config = bellmax.configure(preset=preset, env="ALE/Pong-v5", steps_per_update=4, **small)
+    assert config.protocol == (envs.NoopStarts() if "-" in preset else envs.Sticky())
+    with bellmax.training.HostLoop(config) as loop:
+        before = np.array(loop.state.weights.params["Conv_0"]["kernel"])
+        ((state, metrics),) = loop
+    assert metrics["updates"] == 2 and metrics["loss"] > 0
+    assert (state.weights.params["Conv_0"]["kernel"] != before).any()
+
+
+def test_the_57_games_have_ids_and_reference_scores():
+    assert len(GAMES) == 57
+    assert all(gymnasium.spec(name).kwargs["game"] == game for name, game in GAMES.items())
+    normalized = [envs.human_normalized("ALE/Pong-v5", score) for score in (-20.7, 14.6)]
+    assert normalized == pytest.approx([0, 1])
+    assert envs.human_normalized("ALE/Adventure-v5", 1) is None
+
+
+def test_the_picture_shows_the_game_that_the_agent_plays():
+    def paddle(row):
+        return np.flatnonzero(row[10:-10]).tolist()
+
+    rng, wide = np.random.default_rng(0), envs.Sticky(frame_size=160)
+    with envs.Task("ALE/Breakout-v5", protocol=wide).open(num_envs=2, render=True) as games:
+        for _ in range(300):
+            games.step(rng.integers(4, size=2))
+        own, other = (paddle(obs[-1, 145]) for obs in games.obs)
+        assert paddle(games.picture()[191, :, 0]) == own != other
+        assert [games.action_name(i) for i in range(4)] == ["NOOP", "FIRE", "RIGHT", "LEFT"]
+
+
+def test_data_keeps_its_protocol_and_its_game(caplog):
+    rules = {"protocol": "noop", "protocol.frame_size": 24}
+    data = bellmax.collect(env="ALE/Breakout-v5", steps=500, settings=rules, out="data")
+    settings = {"updates": 1, "batch_size": 2, "data_share": 0.3, "agent.torso.sizes": 4}
+    run = bellmax.train("bc", data=data, holdout=0, settings=settings)
+    assert 0 < json.loads((run.path / "config.json").read_text())["data_steps"]["training"] < 300
+    other = {"env": "ALE/Pong-v5", "eval_episode_steps": 5}
+    result = bellmax.evaluate(run, episodes=1, settings=other)
+    assert (result["protocol"], result["cut_episodes"]) == ("noop", 1)
+    assert "human_normalized" not in result and "came from ALE/Breakout-v5" in caplog.text
+    online = bellmax.configure(preset="cql/atari-1pct", data=data, env="ALE/Breakout-v5")
+    assert online.protocol == envs.NoopStarts(frame_size=24)
+
+
+def test_a_step_takes_about_one_frame():
+    spec = envs.Task("ALE/Pong-v5").spec
+    assert 84 * 84 < Replay.step_bytes(spec) < PrioritizedReplay.step_bytes(spec) < 7100
+    assert Replay(spec, 100).row_bytes == Replay.step_bytes(spec)
+
+
+def test_the_replay_rebuilds_the_stacks_that_the_actor_saw():
+    task = envs.Task("ALE/Breakout-v5", protocol=envs.NoopStarts(episode_frames=560))
+    with task.open(num_envs=2) as games:
+        replay, rng = Replay(games.spec, 1000, num_envs=2), np.random.default_rng(0)
+        steps = [games.step(rng.integers(4, size=2)) for _ in range(300)]
+    for step in steps:
+        replay.add(step)
+    seen = type(steps[0])(
+        *(np.concatenate(column) for column in list(zip(*steps, strict=True))[:7])
+    )
+    batch = replay.get(replay.slots())
+    assert seen.truncated.any() and (seen.terminated & ~seen.done).any()
+    assert (batch.obs == seen.obs).all()
+    assert (batch.next_obs == seen.next_obs)[~seen.terminated].all()
+
+
+def test_scores_are_raw_and_cover_every_life():
+    """Ms Pac-Man has three lives, and a pellet is worth ten points."""
+    protocol = envs.NoopStarts(noop_max=0)
+    with envs.Task("ALE/MsPacman-v5", protocol=protocol).open() as game:
+        statistics, lives, ended = EpisodeStatistics(1), 0, []
+        while not ended:
+            step = game.step(np.array([3]))
+            lives += step.terminated[0]
+            ended = statistics.add(step)
+    reference = gymnasium.make("ALE/MsPacman-v5", repeat_action_probability=0, obs_type="ram")
+    reference.reset(seed=0)
+    score, over = 0, False
+    while not over:
+        _, reward, over, *_ = reference.step(3)
+        score += reward
+    assert (lives, ended[0][1]) == (3, score)
+    assert score >= 30
+
+
+def test_a_sticky_game_continues_exactly_across_reseeding(monkeypatch):
+    monkeypatch.setattr(atari, "RESEED_STEPS", 200)
+    actions = np.random.default_rng(0).integers(4, size=(800, 2))
+    task = envs.Task("ALE/Breakout-v5")
+    with task.open(num_envs=2) as first, task.open(num_envs=2) as second:
+        for action in actions[:500]:
+            first.step(action)
+        saved = first.snapshot()
+        assert all(game["seeding"] for game in saved)
+        assert len(saved[0]["actions"]) != len(saved[1]["actions"])
+        assert not second.restore(saved).any()
+        for action in actions[500:]:
+            assert_identical(first.step(action), second.step(action))

@@ -1,0 +1,122 @@
+"""Off-policy evaluation, against exact values. The policies are hand-made runs."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import bellmax
+from bellmax import UserError
+from bellmax.runs.reading import Trained
+from tests.problems import Problem
+
+
+@pytest.fixture
+def judge(monkeypatch):
+    """`ope` for the policy whose scores are the network's inputs times `kernel`."""
+
+    def run(data, kernel, gamma, **options):
+        kernel = np.float32(kernel)
+        settings = {"agent": "bc", "env": None, "data": "other", "agent.torso.sizes": []}
+        layer = {"kernel": kernel, "bias": 0 * kernel[0]}
+        header = {"config": {"settings": settings, "spec": dataclasses.asdict(data.spec)}}
+        trained = Trained(header, {"params": {"actions": layer}, "scaler": None})
+        monkeypatch.setattr(Trained, "open", lambda path: trained)
+        return bellmax.ope("run", data=data, gamma=gamma, **options)
+
+    return run
+
+
+def load(rows, out="data", **options):
+    names = ("episode", "step", "state", "action", "reward", "truncated")
+    table = dict(zip(names, zip(*rows, strict=True), strict=False))
+    roles = {name: name for name in table if name != "state"}
+    return bellmax.import_data(table, obs="state", categorical="state", out=out, **roles, **options)
+
+
+def two_states(second_actions):
+    return [
+        row
+        for episode, (first, second) in enumerate(
+            [(a, b) for a in (0, 1) for b in second_actions] * 100
+        )
+        for row in ((episode, 0, 0, first, 0), (episode, 1, 1, second, second))
+    ]
+
+
+def test_two_states_in_a_row(judge):
+    found = judge(load(two_states([0, 1])), [[1, 0], [0, 1]], 0.9)
+    for name in ("policy_value", "importance_sampling", "doubly_robust"):
+        assert found[name] == pytest.approx(0.9)
+    assert (found["verdict"], found["logged_value"]) == ("better", pytest.approx(0.45))
+    assert (found["effective_sample_size"], found["propensities"]) == (
+        pytest.approx(100),
+        "estimated",
+    )
+    assert judge(load(two_states([0, 1])), [[1, 0], [1, 0]], 0.9)["verdict"] == "worse"
+
+
+def test_without_the_policys_pair_it_cannot_tell(judge):
+    found = judge(load(two_states([0])), [[1, 0], [0, 1]], 0.9)
+    assert (found["verdict"], found["doubly_robust"]) == ("cannot tell", None)
+    assert "hardly ever took its action" in found["reason"]
+
+
+def test_the_logging_policy_itself_is_no_better_when_its_episodes_are_cut(judge):
+    """Each step pays 1. Bootstrapping only the policy's value would call it better."""
+    rows = [(e, t, 0, 0, 1, t == n) for e in range(100) for n in [3 + e % 3] for t in range(n + 1)]
+    data = load(rows)
+    for options, worth in (({"gamma": 1}, 5), ({"gamma": 0.9, "horizon_steps": 500}, 10)):
+        found = judge(data, [[1]], **options)
+        assert (found["policy_value"], found["logged_value"]) == pytest.approx((worth, worth))
+        assert found["verdict"] == "cannot tell"
+
+
+@pytest.mark.parametrize("seed", range(2000, 2006))
+def test_random_problems(judge, seed):
+    rng = np.random.default_rng(seed)
+    problem = Problem.random(rng)
+    policy = np.eye(problem.pay.shape[1])[problem.pay.argmax(axis=1)]
+    found = judge(problem.data(3000, rng, "data"), policy, problem.gamma)
+    (low, high), truth = found["interval"], problem.value(policy)
+    assert abs(found["policy_value"] - truth) < 0.75 * (high - low) < 0.5 * truth
+    assert found["logged_value"] == pytest.approx(problem.value(problem.logger), rel=0.05)
+    assert found["verdict"] == "better"
+
+
+def contexts(chance_of_one, rng, size=4000):
+    """Action 1 pays x and action 0 pays nothing, so taking 1 where x > 0 is worth 0.25."""
+    x = rng.uniform(-1, 1, size)
+    action = rng.random(size) < chance_of_one(x)
+    table = {"x": x, "a": 1 * action, "r": action * x + rng.normal(0, 0.3, size)}
+    return bellmax.import_data(table, obs="x", action="a", reward="r", out="data")
+
+
+@pytest.mark.usefixtures("optimised")
+def test_continuous_states_with_estimated_propensities(judge):
+    found = judge(contexts(lambda x: 0.5 - 0.4 * x, np.random.default_rng(0)), [[0, 1]], 1)
+    assert (found["verdict"], found["model"]) == ("better", "networks")
+    for name in ("policy_value", "importance_sampling", "doubly_robust"):
+        assert found[name] == pytest.approx(0.25, abs=0.03)
+
+
+@pytest.mark.usefixtures("optimised")
+def test_a_region_where_the_action_was_never_taken(judge):
+    found = judge(contexts(lambda x: 0.5 * (x < 0.3), np.random.default_rng(0)), [[0, 1]], 1)
+    assert (found["verdict"], found["unsupported"]) == ("cannot tell", pytest.approx(0.35, abs=0.1))
+
+
+@pytest.mark.parametrize("clicks", [0, 1, 2])
+def test_a_few_clicks_decide_nothing(judge, clicks):
+    """The policy's action has 25 of the 2,000 rows, and the others have 8 clicks."""
+    rows = [
+        (i, 0, 0, i % 80, (i < 80 * clicks and i % 80 == 0) or i % 250 == 1) for i in range(2000)
+    ]
+    found = judge(load(rows), np.eye(80)[:1], 1)
+    assert (found["verdict"], found["policy_value"]) == ("cannot tell", pytest.approx(clicks / 25))
+
+
+def test_a_run_without_held_out_episodes_is_refused():
+    run = bellmax.train("bc", data=load(two_states([0])), updates=1, holdout=0, progress=False)
+    with pytest.raises(UserError, match="larger --holdout"):
+        bellmax.ope(run)

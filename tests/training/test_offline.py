@@ -1,0 +1,232 @@
+"""Training on data sets, and exporting what was learned."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import bellmax
+from bellmax import UserError, agents
+from bellmax.networks import MLP
+from bellmax.replay import Prioritized, Uniform
+from bellmax.training import OfflineLoop
+from tests import tasks
+from tests.helpers import TINY_PPO, assert_identical, flags, outcome, start, train
+from tests.runs.test_resume import wait_until
+
+SMALL = {"agent.torso.sizes": 16, "log_steps": "50%", "agent.optimizer.learning_rate": 0.02}
+
+
+def learn(agent, data, updates=600, out="run", changes=None, **named):
+    settings = SMALL | named | (changes or {})
+    return bellmax.train(
+        agent, data=data, updates=updates, out=out, settings=settings, progress=False
+    )
+
+
+def bandit(actions=(0, 1), scale=1, out="data"):
+    table = {
+        "x": [1] * 100,
+        "a": [actions[0]] * 90 + [actions[1]] * 10,
+        "r": [0] * 90 + [scale] * 10,
+    }
+    return bellmax.import_data(table, obs="x", action="a", reward="r", out=out)
+
+
+@pytest.mark.parametrize(
+    ("replay", "alpha", "expected"),
+    [
+        (Uniform(), 0.1, (0.0564, 0.4926)),
+        (Uniform(), 0.5, (0.1518, -0.3664)),
+        (Prioritized(beta=1, beta_steps=None), 0.1, (0.0564, 0.4926)),
+    ],
+)
+def test_the_offline_bandit_from_a_data_set(replay, alpha, expected):
+    agent = agents.CQL(
+        torso=MLP(sizes=[]),
+        optimizer=agents.Adam(learning_rate=0.02, decay_steps="90%", decay_to=0.005),
+        head=agents.Scalar(kappa=None),
+        regularizer=agents.Conservative(alpha=alpha),
+        replay=replay,
+    )
+    loop = OfflineLoop(bellmax.configure(agent=agent, data=bandit(), holdout=0, updates=2000))
+    loop.advance(2000)
+    assert_allclose(
+        bellmax.Policy(loop.learner, loop.state.weights).q_values([1]), expected, atol=0.02
+    )
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1e5])
+def test_the_defaults_find_the_rare_better_action_at_any_reward_scale(scale):
+    assert bellmax.load(learn("cql", bandit(("a", "b"), scale))).act({"x": 1}) == "b"
+
+
+def test_cloning_learns_the_logged_frequencies():
+    policy = bellmax.load(learn("bc", bandit((3, 7)), holdout=0))
+    assert (policy.actions, policy.act([1])) == ([3, 7], 3)
+    assert_allclose(policy.probabilities([1]), [0.9, 0.1], atol=0.015)
+
+
+def test_the_chain_with_gamma_1_evaluated_online():
+    data = bellmax.collect(env=tasks.chain, steps=500, out="data", progress=False)
+    run = learn("dqn", data, 2000, changes={"agent.gamma": 1}, env=tasks.chain, eval_steps="100%")
+    values = [bellmax.load(run).q_values(state) for state in range(4)]
+    assert_allclose(values, [(0.5, 1), (0.95, 1), (0.2, 1), (0, 1)], atol=0.02)
+    assert (run.summary["updates"], run.summary["evaluation"]["mean_return"]) == (2000, 1)
+
+
+def test_a_table_with_gapped_actions_plays_in_an_environment():
+    table = {"state": [0, 1], "a": [0, 2], "r": [0, 3]}
+    data = bellmax.import_data(table, obs="*", categorical="state", action="a", reward="r", out="d")
+    run = learn("bc", data, 200, holdout=0)
+    assert bellmax.evaluate(run, settings={"env": tasks.masked})["mean_return"] == 3
+    with pytest.raises(UserError, match="Name one with --env"):
+        bellmax.evaluate(run)
+    with pytest.raises(UserError, match="observations of shape"):
+        bellmax.evaluate(run, settings={"env": "CartPole-v1"})
+
+
+def test_scaling_is_fitted_to_the_training_episodes_alone():
+    table = {"x": [1, 1000], "a": [0, 1], "r": [1, 1000]}
+    data = bellmax.import_data(table, obs="x", action="a", reward="r", out="data")
+    (seen,), _ = (part.returns() for part in data.split(0.5))
+    run = learn("cql", data, 20, holdout=0.5)
+    assert_allclose(bellmax.load(run).weights.scaler.shift, [seen])
+    assert run.settings["agent.reward_scale"] == pytest.approx(35 / seen)
+
+
+def test_a_killed_run_on_moved_data_ends_as_an_unbroken_one():
+    data = bellmax.collect(env="CartPole-v1", steps=300, out="data", progress=False)
+    changes = {"agent.replay": "prioritized", "checkpoint_steps": 70, "log_steps": 50}
+    whole = learn("cql", data, 3010, "whole", changes)
+    process = start(
+        "train",
+        "--agent=cql",
+        "--data=data",
+        "--updates=3010",
+        *flags(SMALL | changes),
+        "--out=run",
+    )
+    wait_until(lambda: Path("run/checkpoints/b/manifest.json").exists(), process)
+    process.kill()
+    process.communicate()
+    assert bellmax.Run("run").metrics[-1]["updates"] < 3010
+    shutil.move("data", "moved")
+    assert_identical(outcome(learn("cql", "moved", 3010, "run", changes)), outcome(whole))
+    assert learn("cql", "moved", 3020, "run", changes).summary["updates"] == 3020
+    with pytest.raises(UserError, match="does not hold the data"):
+        learn("cql", bandit(out="other"), 3020, "run", changes)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train --agent=cql --data=data --steps=5", "Give --updates"),
+        ("train --agent=cql --data=data --agent.explore.floor=0.1", "nothing is collected"),
+        ("train --agent=cql --data=data --epsilon=0.1", "nothing is collected"),
+        ("train --agent=cql --data=data --env=CartPole-v1", "observations of shape"),
+        ("train --agent=cql --data=absent", "There is no data set"),
+        ("train --agent=cql --data=.", "such as data"),
+        ("train --agent=cql --data=data/obs.npy", "bellmax data import"),
+        ("train --agent=cql --data=data --out=data", "holds a data set"),
+        ("train --agent=pqn --data=data", "learns from its own actions"),
+        ("train --agent=bc --data=data --agent.reward_scale=2", "ignores rewards"),
+        ("train --agent=bc --env=CartPole-v1", "Give one with --data"),
+        ("train --agent=dqn --env=CartPole-v1 --updates=5", "only with --data"),
+        ("train --preset=cql/cartpole --data=data", "learns online"),
+        ("collect --env=CartPole-v1 --out=new", "--steps or --episodes"),
+        ("collect --steps=5 --out=new", "Name a run"),
+        ("collect --env=CartPole-v1 --steps=5", "--out=FOLDER"),
+        ("collect --env=CartPole-v1 --steps=5 --out=data", "already holds"),
+        ("data improt", "Did you mean import?"),
+        ("data import absent.csv --out=new", "There is no file"),
+        ("ope", "Name the run"),
+        ("export data --out=new", "is not a Bellmax run"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(cli, arguments, message):
+    bandit()
+    status, out, err = cli(*arguments.split())
+    assert (status, out, err.splitlines()[-1].startswith("Error")) == (2, "", True)
+    assert message in err
+    assert [path.name for path in Path().iterdir()] == ["data"]
+
+
+def without_bellmax(folder, code):
+    """What `code` prints as JSON, with `policy` loaded and Bellmax's packages forbidden."""
+    start = "import json, sys; sys.modules.update(bellmax=None, flax=None, gymnasium=None)"
+    script = f"{start}\nfrom policy import Policy\npolicy = Policy()\nprint(json.dumps({code}))"
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=folder, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout), done.stderr
+
+
+@pytest.mark.usefixtures("optimised")
+def test_from_a_csv_file_to_a_verdict_and_an_exported_policy(cli):
+    """Calls work in Namibia, mail works if the age is unknown, and otherwise holding does."""
+    rng, size = np.random.default_rng(0), 3000
+    age = np.where(rng.random(size) < 0.3, np.nan, rng.normal(5000, 10, size))
+    land, action = rng.choice(["NA", "DE"], size), rng.choice(["call", "hold", "mail"], size)
+    best = np.where(land == "NA", "call", np.where(np.isnan(age), "mail", "hold"))
+    pd.DataFrame({"Age": age, "Land": land, "a": action, "r": action == best}).to_csv("logs.csv")
+    status, out, _ = cli(
+        *["data", "import", "logs.csv", "--obs=age,land", "--action=a", "--reward=r", "--out=data"]
+    )
+    assert (status, "3,000 rows read = 3,000 used + 0 dropped" in out) == (0, True)
+    assert (
+        cli("train", "--agent=cql", "--data=data", "--updates=600", *flags(SMALL), "--out=run")[0]
+        == 0
+    )
+    found = json.loads(cli("ope", "run", "--data=data", "--json")[1])
+    assert (found["verdict"], found["episodes"], found["propensities"]) == (
+        "better",
+        600,
+        "estimated",
+    )
+    assert found["logged_value"] == pytest.approx((action == best).mean())
+    assert found["interval"][0] < 1 < found["interval"][1]
+    assert "Hidden confounding" in cli("ope", "run")[1]
+
+    assert cli("export", "run", "--out=policy")[0] == 0
+    rows = [
+        {"Age": 5000, "Land": "NA"},
+        {"age": None, "land": " DE"},
+        {"Age": "5001", "Land": "DE"},
+    ]
+    unseen = {"Age": 5000, "Land": "FR"}
+    code = f"[*map(policy.act, {rows}), policy.q_values({unseen}).tolist()]"
+    (*actions, values), err = without_bellmax("policy", code)
+    assert actions == [bellmax.load("policy").act(row) for row in rows] == ["call", "mail", "hold"]
+    assert "land = 'FR' was not in the data" in err
+    with pytest.warns(UserWarning, match="'FR' was not in the data"):
+        assert_allclose(values, bellmax.load("run").q_values(unseen), atol=1e-5)
+    with pytest.raises(UserError, match="it lacks land"):
+        bellmax.load("run").act({"Age": 1})
+
+
+def test_an_exported_recurrent_policy_remembers():
+    run = bellmax.train(out="run", settings=TINY_PPO, progress=False)
+    policy, obs = bellmax.load(run), [0.1, 0.0, 0.1, 0.0]
+    code = f"[(policy.scores({obs}).tolist(), policy.act({obs}))[0] for _ in range(3)]"
+    scores, _ = without_bellmax(bellmax.export(run, out="policy"), code)
+    expected = [(policy.probabilities(obs), policy.act(obs))[0] for _ in range(3)]
+    assert_allclose(np.diff(scores), np.diff(np.log(expected)), atol=1e-5)
+    assert scores[0] != scores[1]
+
+
+def test_an_exported_convolution_agrees():
+    run = train(env="benchmarks.unknown:Catch", steps=4, changes={"agent": "iqn"})
+    from bellmax.exporting.runtime import Policy
+
+    obs = np.random.default_rng(0).integers(255, size=(32, 32, 1), dtype=np.uint8)
+    exported, policy = Policy(bellmax.export(run, out="policy")), bellmax.load(run)
+    assert_allclose(exported.q_values(obs), policy.q_values(obs), atol=1e-5)
+    assert exported.actions == [-1, 0, 1]
