@@ -12,18 +12,12 @@ from bellmax.agents.parts.exploration import ActionRule
 from bellmax.agents.parts.optimizers import Adam, Optimizer
 from bellmax.errors import UserError
 from bellmax.networks import Auto, Scaler, Torso
+from bellmax.networks.network import Weights
 from bellmax.replay import Replay, Sampling
 from bellmax.settings import Part, setting
 from bellmax.settings.tree import fix_shares
 from bellmax.spec import Spec
 from bellmax.structs import AnyArray
-
-
-class Weights(NamedTuple):
-    """All that acting needs."""
-
-    params: Any
-    scaler: Scaler | None
 
 
 class Update(NamedTuple):

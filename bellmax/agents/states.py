@@ -27,12 +27,22 @@ def from_plain(template: Any, plain: Any) -> Any:
         return jnp.array(found)
 
     try:
+        plain = _with_defaults(template, plain)
         return jax.tree.map(leaf, template, serialization.from_state_dict(template, plain))
     except (ValueError, KeyError) as error:
         raise UserError(
             f"The checkpoint does not fit the agent ({str(error).splitlines()[0]}). If a part of "
             "your own has changed, change it back or use another --out."
         ) from error
+
+
+def _with_defaults(template: Any, plain: Any) -> Any:
+    """A field that a record gained after it was saved is None, if the template's is."""
+    if not hasattr(template, "_fields") or not isinstance(plain, Mapping):
+        return plain
+    unset = {name: None for name, value in template._asdict().items() if value is None}
+    saved = {name: _with_defaults(getattr(template, name, None), x) for name, x in plain.items()}
+    return unset | saved
 
 
 def to_leaves(tree: Any) -> list[np.ndarray]:
@@ -48,7 +58,8 @@ def from_leaves(template: Any, leaves: list[np.ndarray]) -> Any:
 def weights_from_plain(plain: Mapping[str, Any]) -> Weights:
     """Needs no template, so a policy loads without its optimizer."""
     plain = jax.tree.map(jnp.array, dict(plain))
-    return Weights(plain["params"], plain["scaler"] and Scaler(**plain["scaler"]))
+    scaler = plain["scaler"] and Scaler(**plain["scaler"])
+    return Weights(plain["params"], scaler, plain.get("collections"))
 
 
 def is_finite(plain: Any) -> bool:
