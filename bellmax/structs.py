@@ -36,6 +36,42 @@ class Transition(NamedTuple):
     metrics: Sequence[Mapping[str, float]] = ()
 
 
+class StepSequence(NamedTuple):
+    """T consecutive steps of one episode, for each of a batch's B windows.
+
+    The window's own first step comes after the burn-in, so by default at index 0. Where the episode
+    or the stored steps run out, `valid` is false, the reward is 0, and the other arrays repeat
+    their nearest real entry, so that a network never sees padding or another episode.
+
+    Attributes:
+      obs: the observation before each step and after the last, [B, T + 1, ...].
+      action: the actions taken, [B, T].
+      reward: each step's own reward, scaled and clipped as for learning, [B, T].
+      terminated: the step ended its episode for good, so no observation follows it, [B, T].
+      valid: the step is real, [B, T].
+      mask: legal actions at each of `obs`, [B, T + 1, A], or None.
+      extras: what the agent stored beside each step, by name, each [B, T, ...]; or None.
+    """
+
+    obs: AnyArray
+    action: AnyArray
+    reward: AnyArray
+    terminated: AnyArray
+    valid: AnyArray
+    mask: AnyArray = None
+    extras: Any = None
+
+    @property
+    def next_obs(self) -> AnyArray:
+        """The observation after each step, [B, T, ...]."""
+        return self.obs[:, 1:]
+
+    @property
+    def next_valid(self) -> AnyArray:
+        """Whether each of `next_obs` is real, [B, T]."""
+        return self.valid & ~self.terminated
+
+
 class Batch(NamedTuple):
     """B windows of m <= n steps, each with the target `reward + discount * value(next_obs)`.
 
@@ -48,6 +84,8 @@ class Batch(NamedTuple):
       mask: legal actions at `obs`, [B, A], or None.
       next_mask: legal actions at `next_obs`, or None.
       weight: importance weights, [B], or None for equal ones.
+      sequence: the steps from each window's start on, one by one, if the agent asks for them.
+      extras: what the agent stored beside the first step, by name, each [B, ...]; or None.
     """
 
     obs: AnyArray
@@ -58,6 +96,8 @@ class Batch(NamedTuple):
     mask: AnyArray = None
     next_mask: AnyArray = None
     weight: AnyArray = None
+    sequence: Any = None
+    extras: Any = None
 
 
 class Rollout(NamedTuple):
@@ -69,9 +109,11 @@ class Rollout(NamedTuple):
       carry: what the update of these environments' previous rollout handed on, or None.
       log_prob: each action's log-probability when it was chosen, [T, E]. None means that the
         weights have not changed since.
+      extras: what the agent stored beside each step, by name, each [T, E, ...]; or None.
     """
 
     steps: Transition
     memory: Any = None
     carry: Any = None
     log_prob: AnyArray = None
+    extras: Any = None

@@ -28,17 +28,14 @@ class ResidualLearner(agents.ReplayLearner):
 
     def __init__(self, agent, spec):
         self.agent, self.spec = agent, spec
-        self.network = networks.ValueNetwork(agent.torso, spec.num_actions)
+        self.network = networks.Network(networks.ValueNetwork(agent.torso, spec.num_actions), spec)
 
     def init(self, key):
-        obs = jnp.zeros((1, *self.spec.obs_shape), self.spec.obs_dtype)
-        params = self.network.init(key, *networks.unpack(self.spec, obs))
-        scaler = networks.Scaler.identity(self.spec) if self.agent.normalize else None
-        return State(agents.Weights(params, scaler), self.agent.optimizer.init(params))
+        weights = self.network.init(key, normalize=self.agent.normalize)
+        return State(weights, self.agent.optimizer.init(weights.params))
 
     def scores(self, weights, obs, *, memory=None):
-        inputs = networks.unpack(self.spec, obs, weights.scaler)
-        return self.network.apply(weights.params, *inputs)[..., 0]
+        return self.network.apply(weights, obs).outputs[..., 0]
 
     def act(self, weights, obs, key, *, mask=None, memory=None):
         legal = True if mask is None else mask
@@ -47,13 +44,15 @@ class ResidualLearner(agents.ReplayLearner):
     def update(self, state, batch, key, steps):
         def loss(params):
             weights, share = state.weights._replace(params=params), self.agent.share
-            q = self.scores(weights, batch.obs)[jnp.arange(len(batch.action)), batch.action]
+            forward = self.network.apply(weights, batch.obs, train_key=key)
+            q = forward.outputs[jnp.arange(len(batch.action)), batch.action, 0]
             value = losses.masked_max(self.scores(weights, batch.next_obs), mask=batch.next_mask)
             value = share * value + (1 - share) * jax.lax.stop_gradient(value)
-            return losses.huber(batch.reward + batch.discount * value - q).mean()
+            error = batch.reward + batch.discount * value - q
+            return losses.huber(error).mean(), forward.collections
 
         params, optimizer = state.weights.params, state.optimizer
-        value, grads = jax.value_and_grad(loss)(params)
+        (value, collections), grads = jax.value_and_grad(loss, has_aux=True)(params)
         params, optimizer = self.agent.optimizer.step(params, grads, optimizer, steps)
-        state = State(state.weights._replace(params=params), optimizer)
-        return agents.Update(state, {"loss": value})
+        weights = state.weights._replace(params=params, collections=collections)
+        return agents.Update(State(weights, optimizer), {"loss": value})

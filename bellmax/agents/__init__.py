@@ -5,6 +5,7 @@ from bellmax.agents.base import Agent, Learner, ReplayLearner, Update, Weights
 from bellmax.agents.catalog import C51, CQL, DQN, IQN, MDQN, MIQN, QRDQN, DeepMellow, Rainbow
 from bellmax.agents.cloning import BC
 from bellmax.agents.parts.augmentation import Augmentation, RandomShift
+from bellmax.agents.parts.auxiliary import Auxiliary, Encoder
 from bellmax.agents.parts.backups import Backup, Greedy, Mellowmax, Munchausen
 from bellmax.agents.parts.entropy import ConstantEntropy, Entropy, ScheduledEntropy, TunedEntropy
 from bellmax.agents.parts.exploration import (
@@ -29,6 +30,7 @@ from bellmax.agents.parts.targets import Hard, Polyak, TargetNetwork
 from bellmax.agents.pqn import PQN
 from bellmax.agents.rollout import RolloutAgent, RolloutLearner
 from bellmax.agents.value import ValueAgent
+from bellmax.agents.value_learner import ValueLearner
 from bellmax.structs import Rollout
 
 __all__ = [
@@ -47,6 +49,7 @@ __all__ = [
     "Agent",
     "AlwaysGreedy",
     "Augmentation",
+    "Auxiliary",
     "Backup",
     "Boltzmann",
     "CVaR",
@@ -56,6 +59,7 @@ __all__ = [
     "ConstantEntropy",
     "DeepMellow",
     "DiscreteNovelty",
+    "Encoder",
     "Entropy",
     "EpsilonGreedy",
     "Exponential",
@@ -99,6 +103,7 @@ __all__ = [
     "TunedEntropy",
     "Update",
     "ValueAgent",
+    "ValueLearner",
     "Wang",
     "Weights",
 ]

@@ -10,10 +10,11 @@ from jax import Array
 
 from bellmax import losses
 from bellmax.agents.base import Update, Weights
+from bellmax.agents.parts.auxiliary import Auxiliary, AuxiliaryLoss, Objective
 from bellmax.agents.parts.entropy import ConstantEntropy, Entropy
 from bellmax.agents.parts.novelty import Novelty
-from bellmax.agents.rollout import Metrics, RolloutAgent, RolloutLearner, join_time
-from bellmax.networks import Auto, Torso, flat_features, unpack
+from bellmax.agents.rollout import RolloutAgent, RolloutLearner, episode_ends, join_time
+from bellmax.networks import Auto, Forward, Network, Torso, flat_features
 from bellmax.networks.recurrent import Core, Readout
 from bellmax.settings import setting
 from bellmax.spec import Spec
@@ -21,7 +22,12 @@ from bellmax.structs import AnyArray, Rollout, Transition
 
 
 class RecurrentAC(RolloutAgent, name="recurrent_ac"):
-    """An actor and a critic with a GRU each, and one gradient step per rollout."""
+    """An actor and a critic with a GRU each, and one gradient step per rollout.
+
+    With lambda-returns G and advantages `A = G - V`, it descends the mean of
+    `(G - V)^2 / 2 - A log pi(a) - c H(pi)`, where c is the entropy's weight. Gradients flow
+    through the whole segment, from the memory that preceded it.
+    """
 
     on_policy = True
 
@@ -40,6 +46,7 @@ class RecurrentAC(RolloutAgent, name="recurrent_ac"):
     prediction_weight: float = setting(
         0.0, "The weight of a head that predicts the next observation; 0 has none.", at_least=0
     )
+    auxiliary: Auxiliary | None = setting(None, "A second loss on the actor's torso's features.")
 
     def bind(self, spec: Spec) -> "ActorCriticLearner":
         return ActorCriticLearner(self, spec)
@@ -53,12 +60,26 @@ class RecurrentAC(RolloutAgent, name="recurrent_ac"):
         return {"epochs": 1, "minibatches": 1}
 
     def objective(self, log_prob: Array, old_log_prob: Array, advantage: Array) -> Array:
-        """What the actor maximises at each step."""
+        """What the actor maximises at each step.
+
+        Args:
+          log_prob: of the action taken, under the weights that are being trained, [T, E].
+          old_log_prob: the same when it was taken, without a gradient, [T, E].
+          advantage: its return less the critic's value, without a gradient, [T, E].
+
+        Returns:
+          The objective, [T, E].
+        """
         return log_prob * advantage
 
 
 class RecurrentPPO(RecurrentAC, name="recurrent_ppo"):
-    """The recurrent actor-critic with a clipped objective (Schulman et al., 2017)."""
+    """The recurrent actor-critic with a clipped objective (Schulman et al., 2017).
+
+    The actor maximises `min(r A, clip(r, 1 - c, 1 + c) A)`, where r is the action's probability
+    over what it was when it was taken, for several passes over each rollout
+    (https://arxiv.org/abs/1707.06347).
+    """
 
     clip_ratio: float = setting(0.2, "How far from 1 the likelihood ratio may pay.", above=0)
     epochs: int = setting(4, "Passes over each rollout.", at_least=1)
@@ -84,12 +105,23 @@ class ActorCriticState(NamedTuple):
 
 
 class Replayed(NamedTuple):
-    """What the network makes of a rollout: log pi [T, E, A], V [T, E], and features [T, E, F]."""
+    """What the network makes of a rollout.
+
+    Attributes:
+      logits: log pi, [T, E, A].
+      values: V, [T, E].
+      actor_features: what the policy's layers read, [T, E, H].
+      critic_features: what the value's layers read, [T, E, H].
+      torso_features: the actor's, before its GRU, [T * E, F].
+      collections: those of the weights afterwards.
+    """
 
     logits: Array
     values: Array
     actor_features: Array
     critic_features: Array
+    torso_features: Array
+    collections: Any
 
 
 class ActorCriticLearner(RolloutLearner):
@@ -104,40 +136,55 @@ class ActorCriticLearner(RolloutLearner):
     def __init__(self, agent: RecurrentAC, spec: Spec) -> None:
         self.agent, self.spec = agent, spec
         self._categories = agent.novelty.count(spec) if agent.novelty else None
-        self._core = Core(agent.torso, agent.memory_size)
+        self._core = Network(Core(agent.torso, agent.memory_size), spec)
+        self._auxiliary = AuxiliaryLoss(agent.auxiliary, spec, self._features)
         self._policy = Readout(agent.dense_size, spec.num_actions, gain=0.01)
         self._value = Readout(agent.dense_size, 1)
         features = jax.eval_shape(lambda: flat_features(spec, self._blank_obs()))
         self._predictor = Readout(agent.dense_size, features.shape[1])
 
+    def window_options(self) -> dict[str, Any]:
+        return super().window_options() | self._auxiliary.window_options
+
     def init(self, key: Array) -> ActorCriticState:
         agent, keys = self.agent, iter(jax.random.split(key, 5))
-        inputs = *unpack(self.spec, self._blank_obs()), self.initial_memory(1), _no_ends(1)
-        x, core = self._core.init_with_output(next(keys), *inputs)
-        actor = {"core": core, "policy": self._policy.init(next(keys), x)}
+        start = self.initial_memory(1), _no_ends(1)
+        core = self._core.init(next(keys), *start, normalize=agent.normalize)
+        x = self._core.apply(core, self._blank_obs(), *start).outputs
+        actor = {"core": _as_variables(core.params), "policy": self._policy.init(next(keys), x)}
         critic = {"value": self._value.init(next(keys), x)}
+        collections = _with_core(None, "actor", core.collections)
         if not agent.shared:
-            critic["core"] = self._core.init(next(keys), *inputs)
+            critic_core = self._core.init(next(keys), *start)
+            critic["core"] = _as_variables(critic_core.params)
+            collections = _with_core(collections, "critic", critic_core.collections)
         params: dict[str, Any] = {"actor": actor, "critic": critic}
         if agent.prediction_weight:
-            x = self._with_action(jnp.asarray(x), jnp.zeros((1, 1), int))
+            x = self._with_action(x, jnp.zeros((1, 1), int))
             params["predictor"] = self._predictor.init(next(keys), x)
+        weights = Weights(params, core.scaler, collections)
+        weights = self._auxiliary.init(weights, key, self.window_options(), self.initial_extras(1))
         return ActorCriticState(
-            self._first_weights(params),
-            agent.optimizer.init(params),
+            weights,
+            agent.optimizer.init(weights.params),
             agent.entropy.init(),
             jnp.zeros(self._categories) if self._categories else None,
         )
 
     def actor_weights(self, state: ActorCriticState) -> Weights:
         """All that a separate collector needs for `observe` and `act`."""
-        return state.weights._replace(params={"actor": state.weights.params["actor"]})
+        params, scaler, collections = state.weights
+        own = _core_collections(collections, "actor")
+        return Weights({"actor": params["actor"]}, scaler, own and {"actor": own})
 
     def with_actor_weights(self, state: ActorCriticState, actor: Weights) -> ActorCriticState:
         """Undoes `actor_weights`."""
         params = state.weights.params | {"actor": actor.params["actor"]}
         chex.assert_trees_all_equal_shapes(params, state.weights.params)
-        return state._replace(weights=actor._replace(params=params))
+        collections = _with_core(
+            state.weights.collections, "actor", _core_collections(actor.collections, "actor")
+        )
+        return state._replace(weights=Weights(params, actor.scaler, collections))
 
     def initial_memory(self, num_envs: int) -> Array | None:
         size = self.agent.memory_size
@@ -172,15 +219,21 @@ class ActorCriticLearner(RolloutLearner):
         scores = self.scores(weights, obs, memory=memory)
         return losses.mixed_logits(scores, self.agent.epsilon, mask=mask)
 
-    def replay(self, weights: Weights, rollout: Rollout) -> Replayed:
+    def replay(
+        self, weights: Weights, rollout: Rollout, train_key: Array | None = None
+    ) -> Replayed:
         """Runs the actor and the critic over segments, from the states that preceded them."""
-        seen, params = rollout.steps, weights.params
-        actor = critic = self._unroll(weights, "actor", seen.obs, rollout.memory, _done(seen))
+        seen, done = rollout.steps, episode_ends(rollout.steps)
+        actor = critic = self._unroll(weights, "actor", seen.obs, rollout.memory, done, train_key)
+        collections = _with_core(weights.collections, "actor", actor.collections)
         if not self.agent.shared:
-            critic = self._unroll(weights, "critic", seen.obs, rollout.carry, _done(seen))
-        scores = jnp.asarray(self._policy.apply(params["actor"]["policy"], actor))
+            own_key = None if train_key is None else jax.random.fold_in(train_key, 2)
+            critic = self._unroll(weights, "critic", seen.obs, rollout.carry, done, own_key)
+            collections = _with_core(collections, "critic", critic.collections)
+        scores = jnp.asarray(self._policy.apply(weights.params["actor"]["policy"], actor.outputs))
         logits = losses.mixed_logits(scores, self.agent.epsilon, mask=seen.mask)
-        return Replayed(logits, self._values(weights, critic), actor, critic)
+        values = self._values(weights, critic.outputs)
+        return Replayed(logits, values, actor.outputs, critic.outputs, actor.features, collections)
 
     def update(
         self, state: ActorCriticState, batch: Rollout, key: Array, steps: AnyArray
@@ -204,30 +257,32 @@ class ActorCriticLearner(RolloutLearner):
             log_prob = losses.categorical_log_prob(before.logits, seen.action)
         entropy_weight = agent.entropy.current(state.entropy, steps)
 
-        def loss(params: Any, data: Any) -> tuple[Array, Metrics]:
-            part, *targets = _swap(data[0])
-            rollout = Rollout(part, *data[1])
-            return self._loss(weights._replace(params=params), rollout, entropy_weight, *targets)
+        def loss(weights: Weights, data: Any, key: Array) -> Objective:
+            (part, extras, *targets), (memory, carry) = _swap(data[0]), data[1]
+            rollout = Rollout(part, memory, carry, extras=extras)
+            return self._loss(weights, rollout, key, entropy_weight, *targets)
 
         # With the environments first, so that a minibatch holds whole segments.
-        data = _swap((seen, returns, advantage, log_prob)), (batch.memory, batch.carry)
+        by_step = seen, batch.extras, returns, advantage, log_prob
+        data = _swap(by_step), (batch.memory, batch.carry)
         state, fitted = self._fit(state, loss, data, key, steps, **agent.passes())
         state = state._replace(entropy=agent.entropy.adapt(state.entropy, fitted["entropy/mean"]))
         carry = None
         if batch.carry is not None:
-            carry = self.forget(before.critic_features[-1], _done(seen)[-1])
+            carry = self.forget(before.critic_features[-1], episode_ends(seen)[-1])
         return Update(state, metrics | fitted | {"entropy/weight": entropy_weight}, carry=carry)
 
     def _loss(
         self,
         weights: Weights,
         rollout: Rollout,
+        key: Array,
         entropy_weight: Array,
         returns: Array,
         advantage: Array,
         old_log_prob: Array,
-    ) -> tuple[Array, Metrics]:
-        agent, seen, now = self.agent, rollout.steps, self.replay(weights, rollout)
+    ) -> Objective:
+        agent, seen, now = self.agent, rollout.steps, self.replay(weights, rollout, key)
         log_prob = losses.categorical_log_prob(now.logits, seen.action)
         entropy = losses.categorical_entropy(now.logits)
         value_loss = losses.td_loss(now.values, returns, kappa=None).mean()
@@ -247,7 +302,12 @@ class ActorCriticLearner(RolloutLearner):
             actual = flat_features(self.spec, join_time(seen.next_obs), weights.scaler)
             metrics["prediction_loss"] = losses.td_loss(guess, actual, kappa=None).mean()
             total += agent.prediction_weight * metrics["prediction_loss"]
-        return total, metrics
+        weights = weights._replace(collections=now.collections)
+        objective = Objective(total, metrics, weights, now.torso_features)
+        if not agent.auxiliary:
+            return objective
+        steps = self._windows(rollout, jnp.arange(seen.action.size))
+        return self._auxiliary.add(objective, weights, steps, key)
 
     def _next_values(self, weights: Weights, seen: Transition, before: Replayed) -> Array:
         """V of each step's true successor, which at a time limit is in no later step."""
@@ -259,21 +319,45 @@ class ActorCriticLearner(RolloutLearner):
     def _values(self, weights: Weights, features: Array) -> Array:
         return jnp.asarray(self._value.apply(weights.params["critic"]["value"], features))[..., 0]
 
-    def _unroll(self, weights: Weights, owner: str, obs: Array, memory: Any, done: Array) -> Array:
+    def _unroll(
+        self,
+        weights: Weights,
+        owner: str,
+        obs: Array,
+        memory: Any,
+        done: Array,
+        train_key: Array | None = None,
+    ) -> Forward:
+        """The torso and GRU of the actor or the critic, on `obs` [T, E, ...]."""
         if memory is None and self.agent.memory_size:
             raise ValueError(f"The rollout lacks the {owner}'s starting state.")
-        inputs = unpack(self.spec, join_time(obs), weights.scaler)
-        return jnp.asarray(self._core.apply(weights.params[owner]["core"], *inputs, memory, done))
+        params = weights.params[owner].get("core", {}).get("params", {})
+        core = Weights(params, weights.scaler, _core_collections(weights.collections, owner))
+        return self._core.apply(core, join_time(obs), memory, done, train_key=train_key)
 
     def _step(self, weights: Weights, owner: str, obs: Array, memory: Any) -> Array:
-        return self._unroll(weights, owner, obs[None], memory, _no_ends(len(obs)))[0]
+        return self._unroll(weights, owner, obs[None], memory, _no_ends(len(obs))).outputs[0]
+
+    def _features(self, weights: Weights, obs: Array, key: Array, train: bool) -> Array:
+        memory, done = self.initial_memory(len(obs)), _no_ends(len(obs))
+        train_key = key if train else None
+        return self._unroll(weights, "actor", obs[None], memory, done, train_key).features
 
     def _with_action(self, features: Array, action: Array) -> Array:
         return jnp.concatenate([features, jax.nn.one_hot(action, self.spec.num_actions)], axis=-1)
 
 
-def _done(steps: Transition) -> Array:
-    return jnp.logical_or(steps.terminated, steps.truncated) if steps.done is None else steps.done
+def _as_variables(params: Any) -> dict[str, Any]:
+    """The form in which a core's parameters are saved."""
+    return {"params": params} if params else {}
+
+
+def _core_collections(collections: Any, owner: str) -> Any:
+    return (collections or {}).get(owner)
+
+
+def _with_core(collections: Any, owner: str, own: Any) -> Any:
+    return {**(collections or {}), owner: own} if own else collections
 
 
 def _no_ends(num_envs: int) -> Array:

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from bellmax.settings.tree import fix_shares
 from bellmax.spec import Spec
 from bellmax.structs import AnyArray
 
+Metrics: TypeAlias = dict[str, Array]
+
 
 class Update(NamedTuple):
     """The result of one update.
@@ -26,7 +28,7 @@ class Update(NamedTuple):
     Attributes:
       state: the new state.
       metrics: scalars to log, `loss` among them.
-      errors: what priorities are made from, [B], or None.
+      errors: each step's error, [B], from which a prioritized replay sets its priority; or None.
       carry: the `carry` of the same environments' next rollout, or None.
     """
 
@@ -37,13 +39,20 @@ class Update(NamedTuple):
 
 
 class Agent(Part):
-    """The learning algorithm."""
+    """The learning algorithm, as frozen settings. `build` turns them into pure functions.
 
-    needs_data: ClassVar[bool] = False  # Whether it can learn only from a data set.
-    on_policy: ClassVar[bool] = False  # Whether it can learn only from its newest weights' actions.
+    An agent with an update of its own overrides `bind`.
+
+    Attributes:
+      needs_data: whether it can learn only from a data set.
+      on_policy: whether it can learn only from the actions of its newest weights.
+    """
+
+    needs_data: ClassVar[bool] = False
+    on_policy: ClassVar[bool] = False
 
     gamma: float = setting(0.99, "The discount per step.", at_least=0, at_most=1)
-    torso: Torso = setting(Auto(), "The hidden layers.")
+    torso: Torso = setting(Auto(), "The hidden layers; any Flax module's class serves too.")
     optimizer: Optimizer = setting(Adam(), "The optimizer; any Optax one as optax:name.")
     normalize: bool = setting(False, "Standardise features and images, from the first data seen.")
     reward_scale: float = setting(1.0, "Multiplies rewards for learning only.", above=0)
@@ -52,15 +61,25 @@ class Agent(Part):
     )
 
     def build(self, spec: Spec, *, run_steps: int) -> "Learner":
-        """The agent's functions for a task. A share such as "20%" refers to `run_steps`."""
+        """Makes the agent's pure functions for a task.
+
+        Args:
+          spec: the task's observations and actions.
+          run_steps: the length of the run, to which a share such as "20%" refers.
+        """
         return fix_shares(self, run_steps).bind(spec)
 
     @abc.abstractmethod
     def bind(self, spec: Spec) -> "Learner":
-        """What `build` calls once every span is in steps."""
+        """Makes the learner for the task `spec`. `build` calls it once every span is in steps."""
 
     def shape_reward(self, reward: AnyArray, bonus: AnyArray = None) -> AnyArray:
-        """Raw rewards as the agent learns from them."""
+        """Raw rewards as the agent learns from them: `clip(reward_scale * reward + bonus)`.
+
+        Args:
+          reward: a NumPy or JAX array of any shape.
+          bonus: an exploration bonus of the same shape, if there is one.
+        """
         if self.reward_scale != 1:
             reward = reward * self.reward_scale
         if bonus is not None:
@@ -92,29 +111,76 @@ class Learner(abc.ABC):
 
     @abc.abstractmethod
     def init(self, key: Array) -> Any:
-        """A fresh state."""
+        """A fresh state, whose random values follow from `key`."""
 
     def calibrate(self, state: Any, obs: Array) -> Any:
-        """Fits the input scaling to a sample of observations. Call it before the first update."""
+        """Fits the input scaling, if the weights have one. Call it before the first update.
+
+        Args:
+          state: the agent's.
+          obs: a sample of packed observations, [B, ...].
+
+        Returns:
+          The state with the fitted scaler.
+        """
         if state.weights.scaler is None:
             return state
         return state._replace(weights=state.weights._replace(scaler=Scaler.fit(self.spec, obs)))
 
     @abc.abstractmethod
     def update(self, state: Any, batch: Any, key: Array, steps: AnyArray) -> Update:
-        """Learns from a batch. `steps`, the run's step count, drives schedules and periods."""
+        """Learns from one batch.
+
+        Args:
+          state: as `init` or the last update gave it.
+          batch: a `Batch` for a `ReplayLearner`, and a `Rollout` for a `RolloutLearner`.
+          key: a fresh random key.
+          steps: the run's step count, which drives schedules and periods.
+
+        Returns:
+          The new state, of the same shapes and types, with metrics that include `loss`.
+        """
+
+    def window_options(self) -> dict[str, Any]:
+        """Which steps a sample covers, as keyword arguments of `Replay`. Every loop obeys them.
+
+        Add `n_step` for longer returns, and `sequence_steps` and `burn_in_steps` for a
+        `batch.sequence` of consecutive steps.
+        """
+        return {"gamma": self.agent.gamma, "shape_reward": self.agent.shape_reward}
+
+    def initial_extras(self, num_envs: int) -> dict[str, Array] | None:
+        """Zeros, each [E, ...], for the arrays that are stored beside each step; or None."""
+        return None
+
+    def step_extras(
+        self, previous: dict[str, Array], *, action: Array, reward: Array, memory: Any, key: Array
+    ) -> dict[str, Array]:
+        """What is stored beside a step, and comes back as the `extras` of its batches.
+
+        Args:
+          previous: the extras of the episode's step before, or zeros at its start.
+          action: the step's, [E].
+          reward: the step's raw reward, [E].
+          memory: the actor's, from before it saw the step's observation. In a data set it is zeros.
+          key: a fresh random key.
+
+        Returns:
+          Arrays with the names and shapes of `initial_extras`.
+        """
+        raise UserError(f"{self.agent.choice_name} has initial_extras, and so needs step_extras.")
 
     def initial_memory(self, num_envs: int) -> Any:
         """The memory at the start of an episode, which is all zeros."""
         return None
 
     def observe(self, weights: Weights, obs: Array, memory: Any) -> Any:
-        """The memory once it has seen `obs`."""
+        """The memory once it has seen the packed observations `obs`, [E, ...]."""
         return None
 
     def forget(self, memory: Any, done: AnyArray) -> Any:
         """The memory, started afresh where an episode is `done` [E]. NumPy arrays stay NumPy."""
-        return jax.tree.map(lambda x: (x.T * ~done).T, memory)
+        return zero_where(done, memory)
 
     @abc.abstractmethod
     def act(
@@ -126,42 +192,72 @@ class Learner(abc.ABC):
         mask: Array | None = None,
         memory: Any = None,
     ) -> Array:
-        """Action indices for training, [E]. The loop mixes in the random actions of `explore`."""
+        """Chooses actions in training. The loop then mixes in the random ones of `explore`.
+
+        Args:
+          weights: the state's.
+          obs: packed observations, [E, ...].
+          key: a fresh random key.
+          mask: legal actions, [E, A], or None if all are.
+          memory: as `observe` gave it for these observations.
+
+        Returns:
+          Action indices, [E].
+        """
 
     @abc.abstractmethod
     def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        """What a finished policy maximises, [B, A]. No randomness."""
+        """What a finished policy maximises. It involves no randomness.
+
+        Args:
+          weights: the state's.
+          obs: packed observations, [B, ...].
+          memory: as `observe` gave it for these observations.
+
+        Returns:
+          A score for each action, [B, A].
+        """
 
     def logits(
         self, weights: Weights, obs: Array, *, mask: Array | None = None, memory: Any = None
     ) -> Array:
-        """The log-probabilities that `act` draws from, [B, A]."""
+        """The log-probabilities that `act` draws from, [B, A]. The arguments are those of `act`."""
         raise UserError(f"The {self.agent.choice_name} agent has no action probabilities.")
 
     def q_values(self, weights: Weights, obs: Array) -> Array:
-        """Expected returns, [B, A], with `reward_scale` undone."""
+        """Expected returns, [B, A], at packed observations [B, ...], with `reward_scale` undone."""
         raise UserError(f"The {self.agent.choice_name} agent has no action values.")
 
     def quantiles(self, weights: Weights, obs: Array, levels: Array) -> Array:
-        """Return quantiles at `levels` [L]: [B, L, A]."""
+        """Return quantiles, [B, L, A], at packed observations [B, ...] and `levels` [L]."""
         raise UserError(f"The {self.agent.choice_name} agent has no return distribution.")
 
     def _blank_obs(self) -> Array:
         return jnp.zeros((1, *self.spec.obs_shape), self.spec.obs_dtype)
 
-    def _first_weights(self, params: Any) -> Weights:
-        return Weights(params, Scaler.identity(self.spec) if self.agent.normalize else None)
-
 
 class ReplayLearner(Learner):
-    """The functions of an agent whose `update` takes a `Batch` from a replay."""
+    """The functions of an agent whose `update` takes a `Batch` from a replay or a data set.
+
+    Attributes:
+      sampling: how its experience is kept and drawn. A subclass sets it.
+    """
 
     sampling: Sampling
 
     def make_replay(self, num_envs: int = 1) -> Replay:
-        """An empty replay whose batches `update` takes."""
-        return self.sampling.build(self.spec, num_envs=num_envs, **self.window_options())
+        """An empty replay for `num_envs` environments, whose batches `update` takes."""
+        options = self.window_options()
+        if (extras := self.initial_extras(num_envs)) is not None:
+            options = options | {"extras": extras}
+        return self.sampling.build(self.spec, num_envs=num_envs, **options)
 
-    def window_options(self) -> dict[str, Any]:
-        """How a replay turns steps into this agent's windows."""
-        return {"gamma": self.agent.gamma, "shape_reward": self.agent.shape_reward}
+
+def zero_where(done: AnyArray, tree: Any) -> Any:
+    """Arrays [E, ...] with zeros for the environments that are `done` [E]."""
+
+    def zero_rows(array: AnyArray) -> AnyArray:
+        keep = ~done
+        return array * keep.reshape(-1, *[1] * (array.ndim - 1))
+
+    return jax.tree.map(zero_rows, tree)

@@ -14,7 +14,7 @@ from bellmax.hardware import sharding
 from bellmax.structs import Batch
 
 # From a batch and a key to means over its steps, such as gradients, and each step's error.
-Slopes: TypeAlias = Callable[[Batch, Array], tuple[Any, Array]]
+Gradients: TypeAlias = Callable[[Batch, Array], tuple[Any, Array]]
 
 _LARGEST_BYTES = 4_000_000
 
@@ -27,19 +27,19 @@ def count(forward: Callable[[Array], Any], obs: Array) -> int:
     return next((parts for parts in divisors if largest <= parts * _LARGEST_BYTES), len(obs))
 
 
-def average(slopes: Slopes, batch: Batch, key: Array, *, parts: int) -> tuple[Any, Array]:
-    """`slopes(batch, key)`. On a CPU, each of `parts` pieces has a key of its own."""
+def average(gradients: Gradients, batch: Batch, key: Array, *, parts: int) -> tuple[Any, Array]:
+    """`gradients(batch, key)`. On a CPU, each of `parts` pieces has a key of its own."""
     if parts == 1:
-        return slopes(batch, key)
+        return gradients(batch, key)
 
     def in_pieces(batch: Batch, key: Array) -> tuple[Any, Array]:
         def add(sums: Any, piece: tuple[Batch, Array]) -> tuple[Any, Array]:
-            means, errors = slopes(sharding.split(piece[0]), piece[1])
+            means, errors = gradients(sharding.split(piece[0]), piece[1])
             return jax.tree.map(lambda total, x: total + x / parts, sums, means), errors
 
         pieces = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), batch)
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(slopes, batch, key)[0])
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(gradients, batch, key)[0])
         means, errors = jax.lax.scan(add, zeros, (pieces, jax.random.split(key, parts)))
         return means, errors.ravel()
 
-    return jax.lax.platform_dependent(batch, key, cpu=in_pieces, default=slopes)
+    return jax.lax.platform_dependent(batch, key, cpu=in_pieces, default=gradients)

@@ -4,13 +4,15 @@ from typing import Any
 
 import chex
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from bellmax import losses
 from bellmax.agents.base import Update, Weights
+from bellmax.agents.parts.auxiliary import Auxiliary, Objective
 from bellmax.agents.parts.exploration import ActionRule, EpsilonGreedy
 from bellmax.agents.parts.optimizers import Optimizer, RAdam
-from bellmax.agents.rollout import Metrics, RolloutAgent, RolloutLearner, join_time
+from bellmax.agents.rollout import RolloutAgent, RolloutLearner, join_time
 from bellmax.agents.scoring import ScoringLearner, ScoringState
 from bellmax.losses.actions import hide_illegal, select
 from bellmax.networks import Auto, Torso
@@ -20,7 +22,12 @@ from bellmax.structs import AnyArray, Rollout
 
 
 class PQN(RolloutAgent, name="pqn"):
-    """Replay-free Q-learning with LayerNorm and lambda-returns (Gallici et al., 2025)."""
+    """Replay-free Q-learning with LayerNorm and lambda-returns (Gallici et al., 2025).
+
+    Each rollout's targets are Peng's Q(lambda) returns under the current weights,
+    `G_t = r_t + gamma ((1 - lambda) max Q(s_t+1) + lambda G_t+1)`. A few passes of minibatches then
+    descend `(G - Q)^2 / 2`. There is no target network (https://arxiv.org/abs/2407.04811).
+    """
 
     torso: Torso = Auto(layer_norm=True)
     optimizer: Optimizer = RAdam()
@@ -30,6 +37,7 @@ class PQN(RolloutAgent, name="pqn"):
         8, "Parts of a rollout per pass; lowered until they are of equal size.", at_least=1
     )
     explore: ActionRule = setting(EpsilonGreedy(), "How actions are chosen in training.")
+    auxiliary: Auxiliary | None = setting(None, "A second loss on the torso's features.")
 
     def bind(self, spec: Spec) -> "PQNLearner":
         return PQNLearner(self, spec)
@@ -41,7 +49,8 @@ class PQNLearner(ScoringLearner, RolloutLearner):
     agent: PQN
 
     def __init__(self, agent: PQN, spec: Spec) -> None:
-        self.agent, self.spec, self.explore = agent, spec, agent.explore
+        super().__init__(agent, spec)
+        self.explore = agent.explore
         self.acts_greedily = agent.explore.is_greedy
 
     def update(self, state: ScoringState, batch: Rollout, key: Array, steps: AnyArray) -> Update:
@@ -52,12 +61,18 @@ class PQNLearner(ScoringLearner, RolloutLearner):
         next_value = losses.masked_max(next_q, mask=seen.next_mask)
         returns = self._returns(seen, agent.shape_reward(seen.reward), next_value)
 
-        def loss(params: Any, data: tuple[Array, Array, Array]) -> tuple[Array, Metrics]:
-            obs, action, target = data
-            q = select(self.scores(weights._replace(params=params), obs), action)
-            return losses.td_loss(q, target, kappa=None).mean(), {"q": q.mean()}
+        def loss(weights: Weights, data: tuple[Array, ...], key: Array) -> Objective:
+            obs, action, target, slots = data
+            outputs, features, collections = self.network.apply(weights, obs, train_key=key)
+            q = select(outputs[..., 0], action)
+            value = losses.td_loss(q, target, kappa=None).mean()
+            weights = weights._replace(collections=collections)
+            objective = Objective(value, {"q": q.mean()}, weights, features)
+            if not agent.auxiliary:
+                return objective
+            return self._auxiliary.add(objective, weights, self._windows(batch, slots), key)
 
-        data = jax.tree.map(join_time, (seen.obs, seen.action, returns))
+        data = *map(join_time, (seen.obs, seen.action, returns)), jnp.arange(returns.size)
         passes = {"epochs": agent.epochs, "minibatches": agent.minibatches}
         return Update(*self._fit(state, loss, data, key, steps, **passes))
 

@@ -1,7 +1,7 @@
 """What the agents that learn from fresh segments, without a replay, have in common."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +9,21 @@ import optax
 from jax import Array
 
 from bellmax import losses
-from bellmax.agents.base import Agent, Learner
+from bellmax.agents.base import Agent, Learner, Metrics
+from bellmax.agents.parts.auxiliary import Objective
 from bellmax.hardware import sharding
+from bellmax.networks.network import Weights
+from bellmax.replay.device import DeviceSteps, Ring
+from bellmax.replay.windows import Window
 from bellmax.settings import setting
-from bellmax.structs import AnyArray, Transition
-
-Metrics: TypeAlias = dict[str, Array]
+from bellmax.structs import AnyArray, Batch, Rollout, Transition
 
 
 class RolloutAgent(Agent):
-    """Learns from each environment's latest segment of steps, then drops it."""
+    """Learns from each environment's latest segment of steps, then drops it.
+
+    A subclass's `bind` gives a `RolloutLearner`.
+    """
 
     segment_steps: int = setting(32, "Steps of each environment in one update.", at_least=1)
     trace_lambda: float = setting(
@@ -30,7 +35,7 @@ class RolloutLearner(Learner):
     """The functions of a `RolloutAgent`. The batch of its `update` is a `Rollout`."""
 
     def initial_carry(self, num_envs: int) -> Any:
-        """The `carry` of the first rollout. Each update gives that of the next."""
+        """The `carry` of the first rollout, [E, ...], or None. Each update gives the next one's."""
         return None
 
     def _returns(self, steps: Transition, reward: Array, next_value: Array) -> Array:
@@ -41,10 +46,16 @@ class RolloutLearner(Learner):
             trace_lambda=agent.trace_lambda,
         )
 
+    def _windows(self, rollout: Rollout, slots: Array) -> Batch:
+        """A rollout's steps as a replay gives them. Step t of environment e is `t * E + e`."""
+        steps = rollout.steps
+        ring = Ring(steps._replace(done=episode_ends(steps) | steps.terminated), rollout.extras)
+        return Window(**self.window_options()).gather(DeviceSteps(ring, len(steps.action)), slots)
+
     def _fit(
         self,
         state: Any,
-        loss: Callable[[Any, Any], tuple[Array, Metrics]],
+        loss: Callable[[Weights, Any, Array], Objective],
         data: Any,
         key: Array,
         steps: AnyArray,
@@ -52,25 +63,41 @@ class RolloutLearner(Learner):
         epochs: int,
         minibatches: int,
     ) -> tuple[Any, Metrics]:
-        """Descends `loss(params, data)` on shuffled parts of the first axis. Gives mean metrics."""
+        """Descends `loss(weights, data, key)` on shuffled parts of the first axis of `data`.
+
+        Gives the new state, and the means of the metrics.
+        """
+        data = jax.tree.map(jnp.asarray, data)
         size = len(jax.tree.leaves(data)[0])
         parts = max(count for count in range(1, min(minibatches, size) + 1) if size % count == 0)
 
-        def descend(carry: tuple[Any, Any], rows: Array | None) -> tuple[Any, Metrics]:
-            params, optimizer = carry
+        def descend(carry: tuple[Weights, Any], given: tuple[Any, Array]) -> tuple[Any, Metrics]:
+            (weights, optimizer), (rows, own_key) = carry, given
             part = sharding.split(data if rows is None else jax.tree.map(lambda x: x[rows], data))
-            (value, metrics), grads = jax.value_and_grad(loss, has_aux=True)(params, part)
-            metrics |= {"loss": value, "gradient_norm": optax.tree.norm(grads)}
-            return self.agent.optimizer.step(params, grads, optimizer, steps), metrics
+
+            def differentiable(params: Any) -> tuple[Array, Objective]:
+                objective = loss(weights._replace(params=params), part, own_key)
+                return objective.loss, objective
+
+            grads, objective = jax.grad(differentiable, has_aux=True)(weights.params)
+            params, optimizer = self.agent.optimizer.step(weights.params, grads, optimizer, steps)
+            measured = {"loss": objective.loss, "gradient_norm": optax.tree.norm(grads)}
+            carry = objective.weights._replace(params=params), optimizer
+            return carry, objective.metrics | measured
 
         order = None
         if parts > 1:
             shuffle = jax.vmap(lambda key: jax.random.permutation(key, size))
             order = shuffle(jax.random.split(key, epochs)).reshape(epochs * parts, -1)
-        start = state.weights.params, state.optimizer
-        (params, optimizer), metrics = jax.lax.scan(descend, start, order, epochs * parts)
-        state = state._replace(weights=state.weights._replace(params=params), optimizer=optimizer)
-        return state, jax.tree.map(jnp.mean, metrics)
+        keys = jax.random.split(jax.random.fold_in(key, epochs), epochs * parts)
+        start = state.weights, state.optimizer
+        (weights, optimizer), metrics = jax.lax.scan(descend, start, (order, keys))
+        return state._replace(weights=weights, optimizer=optimizer), jax.tree.map(jnp.mean, metrics)
+
+
+def episode_ends(steps: Transition) -> Array:
+    """Where the environment was reset."""
+    return jnp.logical_or(steps.terminated, steps.truncated) if steps.done is None else steps.done
 
 
 def join_time(x: Array) -> Array:

@@ -2,12 +2,14 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import optax
 from jax import Array
 
-from bellmax.agents.base import Learner, Weights
-from bellmax.networks import ValueNetwork, unpack
+from bellmax.agents.base import Learner
+from bellmax.agents.parts.auxiliary import AuxiliaryLoss
+from bellmax.networks import Network, ValueNetwork
+from bellmax.networks.network import Weights
+from bellmax.spec import Spec
 
 
 class ScoringState(NamedTuple):
@@ -16,14 +18,21 @@ class ScoringState(NamedTuple):
 
 
 class ScoringLearner(Learner):
-    @property
-    def network(self) -> ValueNetwork:
-        return ValueNetwork(self.agent.torso, self.spec.num_actions)
+    def __init__(self, agent: Any, spec: Spec) -> None:
+        self.agent, self.spec = agent, spec
+        self.network = Network(ValueNetwork(agent.torso, spec.num_actions), spec)
+        self._auxiliary = AuxiliaryLoss(agent.auxiliary, spec, self._features)
+
+    def window_options(self) -> dict[str, Any]:
+        return super().window_options() | self._auxiliary.window_options
 
     def init(self, key: Array) -> ScoringState:
-        params = self.network.init(key, *unpack(self.spec, self._blank_obs()))["params"]
-        return ScoringState(self._first_weights(params), self.agent.optimizer.init(params))
+        weights = self.network.init(key, normalize=self.agent.normalize)
+        weights = self._auxiliary.init(weights, key, self.window_options(), self.initial_extras(1))
+        return ScoringState(weights, self.agent.optimizer.init(weights.params))
 
     def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        inputs = unpack(self.spec, obs, weights.scaler)
-        return jnp.asarray(self.network.apply({"params": weights.params}, *inputs))[..., 0]
+        return self.network.apply(weights, obs).outputs[..., 0]
+
+    def _features(self, weights: Weights, obs: Array, key: Array, train: bool) -> Array:
+        return self.network.apply(weights, obs, train_key=key if train else None).features

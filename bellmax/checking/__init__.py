@@ -12,6 +12,7 @@ from bellmax.agents import Agent, Entropy, Loss, Novelty, Risk
 from bellmax.checking import agent, environment
 from bellmax.envs import DeviceEnv
 from bellmax.errors import UserError, describe
+from bellmax.networks import Torso, flax_modules
 from bellmax.settings import Part, Ref
 from bellmax.settings.tree import walk
 from bellmax.settings.values import import_module
@@ -26,12 +27,14 @@ _HOSTS: dict[type, str] = {
 
 
 def check(plugin: Any, *, settings: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
-    """Tries a part, loss function, agent, preset or environment, up to the first failure.
+    """Tries a part, Flax module, loss function, agent, preset or environment of your own.
+
+    It takes some seconds, and stops at the first failure.
 
     Args:
       plugin: the object, or its name as `module:Name`.
       settings: flags of `bellmax train` by dotted name, such as the plug-in's own, or the `agent`
-        to try it in.
+        to try it in. With `env` or `data`, a network is given observations like those.
 
     Returns:
       For each trial its `name`, whether it `passed`, and a `detail`.
@@ -61,12 +64,14 @@ def _trials(plugin: Any, settings: dict[str, Any]) -> Iterator[tuple[str, Callab
     kind = found if isinstance(found, type) else type(found)
     if issubclass(kind, Agent):
         return agent.trials({**settings, "agent": plugin}, None)
-    if not issubclass(kind, Part) and (isinstance(found, type) or not callable(found)):
+    is_module = flax_modules.is_module_class(kind)
+    if not (issubclass(kind, Part) or is_module) and (kind is found or not callable(found)):
         raise UserError(
-            f"{plugin} is no part, loss function, agent, preset or environment. Derive it from a "
-            "class in bellmax.agents, such as Backup."
+            f"{plugin} is no part, Flax module, loss function, agent, preset or environment. "
+            "Derive it from a class in bellmax.agents, such as Backup."
         )
     family = next((base for base in kind.__mro__ if Part in base.__bases__), Loss)
+    family = Torso if is_module else family
     given = {"agent": _HOSTS.get(family, "dqn"), **settings}
     host = presets.base_config({"agent": given["agent"], "env": "CartPole-v1"})
     flag = next((entry.name for entry in walk(host) if entry.field.family is family), None)
@@ -98,9 +103,10 @@ def _is_environment(found: Any) -> bool:
 def _explain(error: Exception) -> str:
     """The error, and the line of the user's own code that it came from."""
     text = str(error) if isinstance(error, UserError) else describe(error).split(" See http")[0]
+    hints = "".join(f" {note}" for note in getattr(error, "__notes__", ()) if "--env" in note)
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)
         ours = path.is_relative_to(Path(__file__).parent.parent)
         if path.is_relative_to(Path.cwd()) and not ours and "site-packages" not in path.parts:
-            return f"{text[:300]} ({path.name}, line {frame.lineno}: {frame.line})"
-    return text[:400]
+            return f"{text[:400]} ({path.name}, line {frame.lineno}: {frame.line}){hints}"
+    return text[:400] + hints

@@ -1,5 +1,6 @@
 """The trials of an agent, or of one part inside an agent."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,21 +11,26 @@ import numpy as np
 import optax
 
 from bellmax import agents, keys, losses, presets
-from bellmax.agents.base import ReplayLearner
 from bellmax.agents.rollout import RolloutLearner
 from bellmax.checking import chain
 from bellmax.config import Config
+from bellmax.datasets import Dataset
 from bellmax.errors import UserError
 from bellmax.hardware import device
-from bellmax.networks import Torso
+from bellmax.networks import Torso, flat_features
+from bellmax.networks.torsos import ModuleTorso
 from bellmax.policies.policy import Policy
+from bellmax.replay.device import DeviceSteps, Ring
+from bellmax.replay.windows import Window
 from bellmax.settings import flatten, override
-from bellmax.structs import Batch, Rollout
+from bellmax.structs import Rollout
 from bellmax.training import HostLoop
-from bellmax.training.host import sources
 
 _SIZE, _TIME = 6, 5  # Unlike each other and the 2 actions, so that no wrong axis fits.
 _TOLERANCE = 0.05
+_NOISY_TOLERANCE = 0.2  # Dropout, batch statistics and a second loss all blur the values.
+_VECTOR = 4  # The size of the observations that a Flax module gets by default, as in CartPole.
+_TASK = ("env", "env_args", "data", "protocol", "max_episode_steps")
 # Each applies if the agent has such a setting, and neither the plug-in nor the user has set it.
 _SMALL = {
     "agent.torso.sizes": (32,),
@@ -55,12 +61,16 @@ def trials(
     """`family` is the plug-in's kind of part, if it is one."""
     device.current()
     config = _configure(given, family)
-    probe = _Probe(config)
+    probe = _Probe(config, knows_observations="env" in given or "data" in given)
     yield "shapes", probe.shapes
     yield "jit", probe.jit
     yield "finite gradients", probe.gradients
     yield "vmap", probe.vmap
-    if not config.agent.needs_data:
+    if ":" in config.agent.torso.choice_name:
+        yield "acting", probe.acting
+    if getattr(config.agent, "auxiliary", None):
+        yield "auxiliary gradient", probe.auxiliary
+    if not config.agent.needs_data and chain.Chain(**config.env_args).tells_states_apart:
         yield "known answer", functools.partial(_learn, config)
     agent = config.agent
     has_levels = isinstance(getattr(agent, "head", None), agents.Quantile | agents.Implicit)
@@ -72,23 +82,45 @@ def trials(
 
 
 def _configure(given: Mapping[str, Any], family: type | None) -> Config:
-    if "env" in given or "data" in given:
-        raise UserError("A part is tried on a task with known values. Remove --env and --data.")
+    looks = _observation_fields(given)
+    given = {name: value for name, value in given.items() if name.split(".")[0] not in _TASK}
     config = presets.configure({"env": chain.Chain, "steps": 6_000, "eval_episodes": 0, **given})
     torso = config.agent.torso
     convolves = family is Torso and type(torso).convolve is not Torso.convolve
-    if convolves or torso.needs_images or getattr(config.agent, "augment", None):
+    if looks:
+        config = override(config, {"env_args": {"fields": looks}})
+    elif convolves or torso.needs_images or getattr(config.agent, "augment", None):
         config = override(config, {"env_args": {"pictures": True}})
+    elif isinstance(torso, ModuleTorso):
+        config = override(config, {"env_args": {"fields": [{"shape": [_VECTOR]}]}})
     flat = flatten(config)
     own = tuple(f"{name}." for name in given if name != "agent")
     small = {k: v for k, v in (_SMALL | _FIXED).items() if not f"{k}.".startswith(own)}
+    if isinstance(torso, ModuleTorso) and config.task().spec.has_images:
+        small["updates_per_cycle"] = 1  # Flax's convolutions are slow inside a loop on a CPU.
     return override(config, {name: value for name, value in small.items() if name in flat})
+
+
+def _observation_fields(given: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Those of the user's own `data` or `env`, if one is given."""
+    if given.get("data"):
+        spec = Dataset(given["data"]).spec
+    elif given.get("env"):
+        task = {name: value for name, value in given.items() if name.split(".")[0] in _TASK}
+        spec = presets.configure({"agent": "dqn", **task}).task().spec
+    else:
+        return []
+    if spec.columns:  # A network gets a table as one vector.
+        blank = np.zeros((1, *spec.obs_shape), spec.obs_dtype)
+        return [{"shape": flat_features(spec, jnp.asarray(blank)).shape[1:]}]
+    return [dataclasses.asdict(field) for field in spec.fields]
 
 
 class _Probe:
     """The agent's functions on made-up batches, with masks, ends and extreme rewards."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, knows_observations: bool) -> None:
+        self._knows_observations = knows_observations
         self._config, self._key = config, keys.key(jnp.uint32(0))
 
     def _step(self, key: jax.Array, batch: Any, gain: jax.Array) -> tuple[Any, ...]:
@@ -101,27 +133,41 @@ class _Probe:
         actions = learner.act(state.weights, seen.obs, key, mask=seen.mask, memory=memory)
         return state, result, actions, seen.mask
 
+    def _observations(self, states: np.ndarray) -> np.ndarray:
+        task, spec = chain.Chain(**self._config.env_args), self._learner.spec
+        return np.stack([spec.pack(task.observe(state)) for state in range(4)])[states]
+
     def _batch(self, reward: float) -> Any:
-        learner, rng = self._learner, np.random.default_rng(0)
-        shape = (_SIZE,) if isinstance(learner, ReplayLearner) else (_TIME, _SIZE)
-        step = jax.tree.map(
+        learner, rng, shape = self._learner, np.random.default_rng(0), (_TIME, _SIZE)
+        step, extras = jax.tree.map(
             lambda x: rng.integers(2, size=x.shape).astype(x.dtype),
-            sources.step_shapes(learner.spec, shape),
+            Ring.shapes(learner.spec, shape, learner.initial_extras(1)),
         )
+        obs, next_obs = self._observations(rng.integers(4, size=(2, *shape)))
         mask = np.eye(2, dtype=bool)[step.action] | (np.arange(_SIZE) % 2 == 0)[:, None]
-        step = step._replace(reward=(2 * step.reward - 1) * reward, mask=mask, next_mask=mask)
-        if isinstance(learner, ReplayLearner):
-            discount = np.float32(chain.GAMMA) * ~step.terminated
-            return Batch(step.obs, step.action, step.reward, discount, step.next_obs, mask, mask)
-        assert isinstance(learner, RolloutLearner)
+        step = step._replace(obs=obs, next_obs=next_obs, mask=mask, next_mask=mask)
+        step = step._replace(reward=(2 * step.reward - 1) * reward)
         step = step._replace(done=step.terminated | step.truncated)
-        return Rollout(step, learner.initial_memory(_SIZE), learner.initial_carry(_SIZE))
+        if isinstance(learner, RolloutLearner):
+            memory, carry = learner.initial_memory(_SIZE), learner.initial_carry(_SIZE)
+            return Rollout(step, memory, carry, extras=extras)
+        window = Window.of(learner.window_options() | {"shape_reward": None})
+        return window.gather(DeviceSteps(Ring(step, extras), _TIME), jnp.arange(_SIZE))
 
     def shapes(self) -> str:
         config = self._config
         self._learner = config.agent.build(config.task().spec, run_steps=config.run_steps)
         arguments = self._key, self._batch(1), jnp.float32(1)
-        self._traced = jax.jit(self._step).trace(*arguments)
+        try:
+            self._traced = jax.jit(self._step).trace(*arguments)
+        except Exception as error:
+            guessed = isinstance(config.agent.torso, ModuleTorso) and not self._knows_observations
+            if guessed and not isinstance(error, UserError):
+                error.add_note(
+                    f"It was given vectors of {_VECTOR} numbers. If it expects other observations, "
+                    "name their environment with --env."
+                )
+            raise
         state, result, actions, _ = self._traced.out_info
         before, after = (
             jax.tree.map(lambda x: (x.shape, x.dtype), s) for s in (state, result.state)
@@ -140,18 +186,24 @@ class _Probe:
         return "it compiles, and acts within the mask"
 
     def gradients(self) -> str:
-        for case, reward, gain in (
-            ("an ordinary batch", 1, 1),
-            ("errors of exactly 0 (a square root or a norm has no slope there)", 0, 0),
-            ("rewards of 1,000 (exp and cosh overflow)", 1000, 1),
-        ):
+        cases = [("an ordinary batch", 1, 1), ("rewards of 1,000 (exp and cosh overflow)", 1000, 1)]
+        # Errors of 0 come from parameters of 0, which a network that normalises never meets.
+        if tries_zero := not isinstance(self._config.agent.torso, ModuleTorso):
+            zero = "errors of exactly 0 (a square root or a norm has no slope there)"
+            cases.insert(1, (zero, 0, 0))
+        for case, reward, gain in cases:
             state, result, *_ = self._compiled(self._key, self._batch(reward), jnp.float32(gain))
             finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result))
             _require(finite, f"The loss or its gradient is NaN or infinite for {case}.")
             moved = jax.tree.map(np.not_equal, state.weights.params, result.state.weights.params)
             moves = gain == 0 or any(leaf.any() for leaf in jax.tree.leaves(moved))
             _require(moves, f"The gradient is zero for {case}, so nothing would be learned.")
-        return "also at errors of 0, rewards of 1,000, and masked actions"
+            of_torso = [x for path, x in jax.tree.leaves_with_path(moved) if _is_torsos(path)]
+            _require(
+                not of_torso or any(leaf.any() for leaf in of_torso),
+                "No gradient reaches the torso's parameters, so they would never train.",
+            )
+        return f"also at {'errors of 0, ' * tries_zero}rewards of 1,000, and masked actions"
 
     def vmap(self) -> str:
         seeds, arguments = jax.random.split(self._key), (self._batch(1), jnp.float32(1))
@@ -160,6 +212,44 @@ class _Probe:
         same = np.allclose(together(seeds), alone, 0.02, 1e-4)
         _require(same, "Two seeds under vmap have other losses than alone.")
         return "two seeds together equal each alone"
+
+    def acting(self) -> str:
+        learner, obs = self._learner, jnp.asarray(self._observations(np.arange(4)))
+
+        def scores(obs: jax.Array) -> jax.Array:
+            weights = learner.init(self._key).weights
+            memory = learner.observe(weights, obs, learner.initial_memory(len(obs)))
+            return learner.scores(weights, obs, memory=memory)
+
+        together, alone = jax.jit(lambda: (scores(obs), jax.vmap(scores)(obs[:, None])[:, 0]))()
+        _require(
+            np.allclose(together, alone, atol=0.02 * np.abs(alone).max()),
+            "An observation's scores depend on the others in its batch. Outside training, the "
+            "torso must treat each row by itself.",
+        )
+        return "an observation scores the same alone as in a batch"
+
+    def auxiliary(self) -> str:
+        def step(weight: float) -> Any:
+            descent = {"agent.optimizer": optax.sgd(1.0), "agent.optimizer.clip_norm": None}
+            config = override(self._config, descent | {"agent.auxiliary.weight": weight})
+            learner = config.agent.build(self._learner.spec, run_steps=config.run_steps)
+            result = learner.update(learner.init(self._key), self._batch(1), self._key, 1)
+            return result.state.weights.params | {"auxiliary": None}
+
+        without, with_it = jax.jit(lambda: (step(0), step(1)))()
+        same = jax.tree.map(lambda a, b: np.allclose(a, b, 1e-5, 1e-7), without, with_it)
+        _require(
+            not all(jax.tree.leaves(same)),
+            "Its gradient does not reach the torso, so the agent would learn as it does without "
+            "it. Compute the loss from `features` or `encoder.online`.",
+        )
+        return "it reaches the torso"
+
+
+def _is_torsos(path: tuple[Any, ...]) -> bool:
+    """Whether a parameter belongs to a plain Flax module."""
+    return any(getattr(step, "key", None) == "torso" for step in path)
 
 
 def _learn(config: Config) -> str:
@@ -177,7 +267,9 @@ def _learn(config: Config) -> str:
     if not isinstance(agent, agents.ValueAgent) or agent.backup.soft or agent.regularizer:
         return "the best action in each state of a chain"
     error = np.abs([policy.q_values(obs) for obs in states] - exact).max()
-    _require(error < _TOLERANCE, f"On a chain of 4 states its values are off by {error:.2f}.")
+    is_noisy = isinstance(agent.torso, ModuleTorso) or agent.auxiliary
+    tolerance = _NOISY_TOLERANCE if is_noisy else _TOLERANCE
+    _require(error < tolerance, f"On a chain of 4 states its values are off by {error:.2f}.")
     return f"a chain's values to within {error:.3f}"
 
 

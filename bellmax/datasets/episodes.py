@@ -1,11 +1,12 @@
 """Reading steps, windows and returns from some of a data set's episodes."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bellmax.datasets import layout
+from bellmax.replay.windows import Steps, Window, stack_frames
 from bellmax.spec import Spec
 from bellmax.structs import Batch
 
@@ -26,12 +27,12 @@ class Episodes:
 
     Attributes:
       spec: the observations and actions.
-      arrays: the whole data set's rows, by name.
+      arrays: the whole data set's rows, by name, and any `extras` of an agent's.
       index: each episode's `start`, `length`, `terminated` and `opens`.
       steps: the number of their transitions.
     """
 
-    def __init__(self, spec: Spec, arrays: Mapping[str, np.ndarray], index: np.ndarray) -> None:
+    def __init__(self, spec: Spec, arrays: Mapping[str, Any], index: np.ndarray) -> None:
         self.spec, self.arrays, self.index = spec, arrays, np.asarray(index)
         self._ends = self.index["length"].cumsum()
         self.steps = int(self._ends[-1]) if len(index) else 0
@@ -65,33 +66,16 @@ class Episodes:
             yield self.locate(np.arange(first, min(first + _CHUNK_STEPS, self.steps)))
 
     def obs(self, rows: np.ndarray) -> np.ndarray:
-        if (stack := self.spec.frame_stack) > 1:
-            rows = rows[..., None] + np.arange(1 - stack, 1)
+        if self.spec.frame_stack > 1:  # Each episode's rows begin with its earlier frames.
+            return stack_frames(self.arrays["obs"], rows, self.spec.frame_stack)
         return self.arrays["obs"].take(rows, axis=0)
 
     def mask(self, rows: np.ndarray) -> np.ndarray | None:
         return self.arrays["mask"].take(rows, axis=0) if self.spec.masked else None
 
-    def windows(
-        self,
-        ranks: np.ndarray,
-        *,
-        n_step: int = 1,
-        gamma: float = 0.99,
-        shape_reward: Callable[[np.ndarray], np.ndarray] = lambda reward: reward,
-    ) -> Batch:
-        """The windows that start at `ranks`, as a replay gives them."""
-        row, episode, _, left = self.locate(ranks)
-        size, ahead = np.minimum(left, n_step), np.arange(n_step)
-        powers = (gamma ** np.arange(n_step + 1.0)).astype(np.float32)
-        rewards = shape_reward(self.arrays["reward"].take(row[..., None] + ahead, mode="clip"))
-        reward = (rewards * powers[:-1]).sum(axis=-1, where=ahead < size[..., None])
-        terminal = self.index["terminated"][episode] & (size == left)
-        after = row + size - terminal
-        return Batch(
-            *(self.obs(row), self.arrays["action"].take(row), reward.astype(np.float32)),
-            *(powers[size] * ~terminal, self.obs(after), self.mask(row), self.mask(after)),
-        )
+    def windows(self, ranks: np.ndarray, **options: Any) -> Batch:
+        """The windows that start at `ranks`, as a replay gives them. `options` are a `Window`'s."""
+        return Window(**options).gather(_EpisodeSteps(self), ranks)
 
     def returns(self, gamma: float = 1.0, horizon: float = np.inf) -> np.ndarray:
         """Each episode's discounted sum of its first `horizon` rewards."""
@@ -109,3 +93,42 @@ class Episodes:
             totals[more] += gamma**span * totals[more + span]
             span *= 2
         return totals
+
+
+class _EpisodeSteps(Steps):
+    """Episodes as a window reads them. A step's slot is its rank."""
+
+    def __init__(self, episodes: Episodes) -> None:
+        self._episodes = episodes
+        self._located: tuple[np.ndarray, Place] | None = None
+
+    def _locate(self, slots: np.ndarray) -> Place:
+        """A window reads several columns at the same slots, and one search serves them all."""
+        if self._located is None or self._located[0] is not slots:
+            self._located = slots, self._episodes.locate(slots)
+        return self._located[1]
+
+    def shift(self, slots: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        return np.minimum(slots + offsets, self._episodes.steps - 1)
+
+    def count_after(self, slots: np.ndarray, most: int) -> np.ndarray:
+        return np.minimum(self._locate(slots).left - 1, most)
+
+    def count_before(self, slots: np.ndarray, most: int) -> np.ndarray:
+        return np.minimum(self._locate(slots).time, most)
+
+    def take(self, name: str, slots: np.ndarray) -> Any:
+        rows, stored = self._locate(slots).row, self._episodes.arrays.get(name)
+        if stored is None:
+            return None
+        if name == "obs":
+            return self._episodes.obs(rows)
+        if name == "extras":
+            return {key: column.take(rows, axis=0) for key, column in stored.items()}
+        return stored.take(rows, axis=0)
+
+    def outcome(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+        episodes, place = self._episodes, self._locate(slots)
+        terminated = episodes.index["terminated"][place.episode] & (place.left == 1)
+        next_rows = place.row + 1 - terminated  # No state is stored after a termination.
+        return episodes.obs(next_rows), episodes.mask(next_rows), terminated

@@ -55,7 +55,8 @@ def split(tree: Any, axis: int = 0) -> Any:
 def split_batch(batch: Any) -> Any:
     """A `Batch` by its steps, or a `Rollout` by its environments."""
     if isinstance(batch, Rollout):
-        return Rollout(split(batch.steps, 1), *split((batch.memory, batch.carry)))
+        steps, log_prob, extras = split((batch.steps, batch.log_prob, batch.extras), axis=1)
+        return Rollout(steps, split(batch.memory), split(batch.carry), log_prob, extras)
     return split(batch)
 
 

@@ -11,8 +11,9 @@ from bellmax.launch.train import JSON
 _USAGE = """
     Usage: bellmax check MODULE:NAME [--agent=NAME] [--flag=value ...]
 
-    Tries a loss, part, agent, preset or environment of your own. Flags of `bellmax train` pass on,
-    such as the plug-in's own settings, or the --agent to try it in.
+    Tries a network, loss, part, agent, preset or environment of your own. Flags of `bellmax train`
+    pass on, such as the plug-in's own settings, or the --agent to try it in. With --env or --data,
+    it is given observations like those.
 """
 
 

@@ -17,7 +17,7 @@ _COMMANDS = {
     "eval": ("evaluate", "Play episodes with a trained policy."),
     "sweep": ("sweep", "Train many agents, environments, seeds and settings."),
     "report": ("report", "Compare runs: statistics, figures and tables."),
-    "check": ("check", "Try a loss, part, agent, preset or environment of your own."),
+    "check": ("check", "Try a network, loss, part, agent, preset or environment of your own."),
     "collect": ("collect", "Record a data set from a trained or a random policy."),
     "data": ("data", "Import logs as a data set, or inspect one."),
     "ope": ("ope", "Judge a policy from logs alone."),

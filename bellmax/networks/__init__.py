@@ -1,15 +1,18 @@
-"""Flax Linen networks, and the settings that shape them."""
+"""Flax networks, the settings that shape them, and the one way in which agents call them."""
 
 from bellmax.networks.inputs import Scaler, flat_features, unpack
+from bellmax.networks.network import Forward, Network
 from bellmax.networks.torsos import MLP, Auto, Grid, Impala, Nature, Small, Torso
 from bellmax.networks.value import ValueNetwork
 
 __all__ = [
     "MLP",
     "Auto",
+    "Forward",
     "Grid",
     "Impala",
     "Nature",
+    "Network",
     "Scaler",
     "Small",
     "Torso",

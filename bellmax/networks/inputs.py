@@ -1,7 +1,7 @@
 """From packed observations to a network's inputs."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import chex
 import jax
@@ -13,21 +13,43 @@ from bellmax.spec import Field, Spec
 
 _BACKGROUND_IMAGES = 64  # The most that a background is the median of.
 
+Augment: TypeAlias = Callable[[list[Array]], list[Array]]  # Changes images, each [B, H, W, C].
+
+
+class Inputs(NamedTuple):
+    """A batch of observations in the form that its torso reads.
+
+    Attributes:
+      images: for a `Torso`, as `unpack` gives them.
+      vector: likewise.
+      structured: for a plain Flax module, as `structure` gives it.
+    """
+
+    images: Sequence[Array] = ()
+    vector: Any = None
+    structured: Any = None
+
 
 class Scaler(NamedTuple):
-    """Standardises the real-valued features, and after them the pixels: `(x - shift) * scale`."""
+    """Standardises the real-valued features, and after them the pixels: `(x - shift) * scale`.
+
+    Attributes:
+      shift: each real feature's mean, then each pixel's background, [N].
+      scale: the reciprocals of their spreads, [N].
+    """
 
     shift: Array
     scale: Array
 
     @classmethod
     def identity(cls, spec: Spec) -> "Scaler":
+        """One for `spec`'s observations that changes nothing."""
         size = sum(field.size for field in spec.fields if field.kind in ("real", "image"))
         return cls(jnp.zeros(size), jnp.ones(size))
 
     @classmethod
     def fit(cls, spec: Spec, obs: Array) -> "Scaler":
-        """From a sample of packed observations, [B, ...]."""
+        """Fits one to a sample of packed observations, [B, ...]. Missing values are left out."""
         reals = [value for field, value in _split(spec, obs) if field.kind == "real"]
         few = obs[:: -(-len(obs) // _BACKGROUND_IMAGES)]
         parts = [_fit_reals(jnp.concatenate([jnp.zeros((len(obs), 0)), *reals], axis=-1))]
@@ -61,11 +83,19 @@ def _fit_image(sample: Array) -> tuple[Array, Array]:
 
 
 def unpack(spec: Spec, obs: Array, scaler: Scaler | None = None) -> tuple[list[Array], Array]:
-    """Packed observations, [B, ...], as images, [B, H, W, C], and one vector, [B, F].
+    """Turns packed observations into the inputs of a `Torso`.
 
     Before `scaler`, pixels run from 0 to 1. In the vector, real features come first, then flags
     and one-hot categories. A missing number becomes 0, which after scaling is the mean, and sets
     a flag of its own.
+
+    Args:
+      spec: the task.
+      obs: packed observations, [B, ...].
+      scaler: standardises the real features and the pixels, if it is given.
+
+    Returns:
+      The images, each [B, H, W, C], and one vector of all other features, [B, F].
     """
     chex.assert_shape(obs, (None, *spec.obs_shape))
     images, reals, flags = [], [jnp.zeros((len(obs), 0))], []
@@ -75,12 +105,7 @@ def unpack(spec: Spec, obs: Array, scaler: Scaler | None = None) -> tuple[list[A
             pixels = value.astype(jnp.float32) / field.scale
             if scaler is not None:
                 pixels, start = scaler.apply(pixels, start), start + field.size
-            image = pixels.reshape(len(obs), *field.shape)
-            if image.ndim == 3:
-                image = image[..., None]
-            elif field.channels_first:
-                image = jnp.moveaxis(image, 1, -1)
-            images.append(image)
+            images.append(_to_channels_last(field, pixels.reshape(len(obs), *field.shape)))
         elif field.kind == "category":
             owner = np.repeat(np.arange(field.size), field.sizes)
             slot = np.concatenate([np.arange(size) for size in field.sizes])
@@ -100,9 +125,70 @@ def unpack(spec: Spec, obs: Array, scaler: Scaler | None = None) -> tuple[list[A
 
 
 def flat_features(spec: Spec, obs: Array, scaler: Scaler | None = None) -> Array:
-    """All that `unpack` gives, end to end: [B, F]."""
+    """All that `unpack` gives, end to end.
+
+    Args:
+      spec: the task.
+      obs: packed observations, [B, ...].
+      scaler: standardises the real features and the pixels, if it is given.
+
+    Returns:
+      The flattened images and then the vector, [B, F].
+    """
     images, vector = unpack(spec, obs, scaler)
     return jnp.concatenate([*(image.reshape(len(obs), -1) for image in images), vector], axis=-1)
+
+
+def structure(
+    spec: Spec, obs: Array, scaler: Scaler | None = None, augment: Augment | None = None
+) -> Any:
+    """Packed observations, [B, ...], in the environment's own structure and with its own values.
+
+    Categories are int32, and all else is float32. A table has no such structure, and comes as the
+    vector of `unpack`.
+    """
+    if spec.columns:
+        return unpack(spec, obs, scaler)[1]
+    chex.assert_shape(obs, (None, *spec.obs_shape))
+    leaves = {}
+    # Where the next field of each kind begins in the scaler.
+    starts = {"real": 0, "image": sum(field.size for field in spec.fields if field.kind == "real")}
+    for field, stored in _split(spec, obs):
+        if field.kind == "category":
+            value = stored.astype(jnp.int32) + np.array(field.starts, np.int32)
+        else:
+            value = stored.astype(jnp.float32)
+        if scaler is not None and field.kind in starts:
+            value = scaler.apply(value / field.scale, starts[field.kind])
+            starts[field.kind] += field.size
+        leaves[field.path] = value.reshape(len(obs), *field.shape)
+    if augment:
+        pictures = [field for field in spec.fields if field.kind == "image"]
+        images = augment([_to_channels_last(field, leaves[field.path]) for field in pictures])
+        for field, image in zip(pictures, images, strict=True):
+            image = jnp.moveaxis(image, -1, 1) if field.channels_first else image
+            leaves[field.path] = image.reshape(len(obs), *field.shape)
+    return nest(leaves)
+
+
+def nest(leaves: dict[tuple, Any], *, as_dict: Any = dict, as_tuple: Any = tuple) -> Any:
+    """Dicts and tuples, from their leaves by the paths of fields."""
+    if () in leaves:
+        return leaves[()]
+    children: dict[str | int, dict] = {}
+    for (key, *rest), leaf in leaves.items():
+        children.setdefault(key, {})[tuple(rest)] = leaf
+    nested = {
+        key: nest(child, as_dict=as_dict, as_tuple=as_tuple) for key, child in children.items()
+    }
+    is_tuple = list(nested) == list(range(len(nested)))
+    return as_tuple(nested.values()) if is_tuple else as_dict(nested)
+
+
+def _to_channels_last(field: Field, image: Array) -> Array:
+    if image.ndim == 3:
+        return image[..., None]
+    return jnp.moveaxis(image, 1, -1) if field.channels_first else image
 
 
 def _split(spec: Spec, obs: Array) -> Iterator[tuple[Field, Array]]:

@@ -1,8 +1,26 @@
-"""One way to initialise and call any Flax module."""
+"""One way to initialise and call a network, whatever its layers keep or draw."""
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from bellmax.networks.inputs import Scaler
+import flax.errors
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bellmax.errors import UserError
+from bellmax.networks import flax_modules
+from bellmax.networks.inputs import Augment, Inputs, Scaler, structure, unpack
+from bellmax.networks.torsos import ModuleTorso
+from bellmax.spec import Spec
+
+MUTABLE_IN_TRAINING = nn.DenyList(["params", "intermediates"])
+_TAKE_TRAIN = (
+    "Write it as a Flax module whose __call__ takes `train`, and use "
+    "BatchNorm(use_running_average=not train), Dropout(rate, deterministic=not train) and the like."
+)
 
 
 class Weights(NamedTuple):
@@ -18,3 +36,144 @@ class Weights(NamedTuple):
     params: Any
     scaler: Scaler | None
     collections: Any = None
+
+
+class Forward(NamedTuple):
+    """The result of one call of a network.
+
+    Attributes:
+      outputs: what the module returns, such as [B, A, N] for a `ValueNetwork`.
+      features: the torso's, [B, F].
+      collections: those of the weights, as the call has left them. An update keeps them.
+    """
+
+    outputs: Array
+    features: Array
+    collections: Any
+
+
+class Network:
+    """A Flax module around any torso, with its inputs, mutable collections and random streams.
+
+    Args:
+      module: a Linen module such as `ValueNetwork`. It has a `torso`, and a method
+        `forward(inputs, *args, train)` that returns its outputs and the torso's features.
+      spec: the task.
+    """
+
+    def __init__(self, module: nn.Module, spec: Spec) -> None:
+        self.module: Any = module
+        self.spec = spec
+        self._torso_name = module.torso.choice_name
+
+    def init(self, key: Array, *args: Any, normalize: bool = False) -> Weights:
+        """Makes fresh weights.
+
+        Args:
+          key: the source of their random values.
+          *args: the module's further arguments, for a batch of one.
+          normalize: whether the weights get a scaler, which a loop then fits.
+
+        Raises:
+          UserError: if a user's torso cannot be trained as it is written.
+        """
+        inputs = self._inputs(jnp.zeros((1, *self.spec.obs_shape), self.spec.obs_dtype))
+        is_users = ":" in self._torso_name
+        watching = flax_modules.refusing_stray_nnx if is_users else contextlib.nullcontext
+        with watching(self._torso_name):
+            variables = self.module.init(key, inputs, *args, train=False, method="forward")
+        params, collections = split_variables(variables, self._torso_name)
+        return Weights(params, Scaler.identity(self.spec) if normalize else None, collections)
+
+    def apply(
+        self,
+        weights: Weights,
+        obs: Array,
+        *args: Any,
+        train_key: Array | None = None,
+        rngs: Mapping[str, Array] | None = None,
+        augment: Augment | None = None,
+    ) -> Forward:
+        """Calls the module on a batch.
+
+        Args:
+          weights: as `init` gave them.
+          obs: packed observations, [B, ...].
+          *args: the module's further arguments.
+          train_key: makes this a training call. Dropout and any other random layer draw from the
+            key, and batch statistics and other collections move on. Without one, the call is
+            deterministic and changes nothing.
+          rngs: keys for named streams, such as the `noise` of noisy layers, in either kind of call.
+          augment: changes the images, each [B, H, W, C], before the torso sees them.
+        """
+        variables = {"params": weights.params, **(weights.collections or {})}
+        arguments = self._inputs(obs, weights.scaler, augment), *args
+        if train_key is None:
+            with self._explaining_training_layers():
+                outputs, features = self.module.apply(
+                    variables, *arguments, train=False, rngs=dict(rngs or {}), method="forward"
+                )
+            return Forward(outputs, features, weights.collections)
+        rngs = {**training_rngs(train_key), **(rngs or {})}
+        (outputs, features), changed = self.module.apply(
+            variables,
+            *arguments,
+            train=True,
+            rngs=rngs,
+            mutable=MUTABLE_IN_TRAINING,
+            method="forward",
+        )
+        collections = next_collections(weights.collections, changed, self._torso_name)
+        return Forward(outputs, features, collections)
+
+    def _inputs(
+        self, obs: Array, scaler: Scaler | None = None, augment: Augment | None = None
+    ) -> Inputs:
+        if isinstance(self.module.torso, ModuleTorso):
+            return Inputs(structured=structure(self.spec, obs, scaler, augment))
+        images, vector = unpack(self.spec, obs, scaler)
+        return Inputs(augment(images) if augment else images, vector)
+
+    @contextlib.contextmanager
+    def _explaining_training_layers(self) -> Iterator[None]:
+        try:
+            yield
+        except flax.errors.InvalidRngError as error:
+            problem = f"{self._torso_name} draws random numbers even when it is not training."
+            raise UserError(f"{problem} {_TAKE_TRAIN}") from error
+        except flax.errors.ModifyScopeVariableError as error:
+            problem = f"{self._torso_name} changes its statistics even when it is not training."
+            raise UserError(f"{problem} {_TAKE_TRAIN}") from error
+
+
+def training_rngs(key: Array) -> dict[str, Array]:
+    """Flax takes any stream that it is not given from `params`."""
+    return {"params": key, "dropout": jax.random.fold_in(key, 1)}
+
+
+def split_variables(variables: Mapping[str, Any], owner: str) -> tuple[Any, Any]:
+    """A fresh module's parameters, and its other collections or None."""
+    collections = dict(nn.unbox(variables))
+    params = collections.pop("params", {})
+    if sown := [name for name in collections if "loss" in name.lower()]:
+        raise _sows(owner, sown[0])
+    # A weak type would not come back from a checkpoint.
+    return params, jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), collections) or None
+
+
+def next_collections(before: Any, changed: Mapping[str, Any], owner: str) -> Any:
+    """The collections after a training call. They must keep their shapes, as a state does."""
+    before = before or {}
+    for name, collection in changed.items():
+        if jax.tree.map(jnp.shape, collection) != jax.tree.map(jnp.shape, before.get(name, {})):
+            raise _sows(owner, name)
+    after = {name: changed[name] for name in before}
+    after = jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), before, after)
+    return jax.lax.stop_gradient(after) or None
+
+
+def _sows(owner: str, collection: str) -> UserError:
+    return UserError(
+        f"{owner} adds to the collection {collection!r} in training, which no loss would read. "
+        "For a loss of your own, use --agent.auxiliary; a variable must be made when the module is."
+    )

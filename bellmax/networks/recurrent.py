@@ -1,14 +1,13 @@
 """The layers of the recurrent actor-critic."""
 
-from collections.abc import Sequence
-
 import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bellmax.networks.torsos import Torso
+from bellmax.networks.inputs import Inputs
+from bellmax.networks.torsos import Torso, encode
 
 
 class GRU(nn.Module):
@@ -51,15 +50,16 @@ class Core(nn.Module):
     memory_size: int | None
 
     @nn.compact
-    def __call__(
-        self, images: Sequence[Array], vector: Array, memory: Array | None, done: Array
-    ) -> Array:
-        """Features [T, E, F] from unpacked observations [T * E, ...] and `done` [T, E]."""
-        x = self.torso.dense(self.torso.encode(images, vector), self.torso.sizes)
-        x = x.reshape(*done.shape, -1).astype(jnp.float32)
+    def forward(
+        self, inputs: Inputs, memory: Array | None, done: Array, *, train: bool
+    ) -> tuple[Array, Array]:
+        """From T * E observations and `done` [T, E]: outputs [T, E, H], and features [T * E, F]."""
+        x, torso = encode(self.torso, inputs, train=train)
+        features = torso.dense(x, torso.sizes).astype(jnp.float32)
+        x = features.reshape(*done.shape, -1)
         if memory is None or self.memory_size is None:
-            return x
-        return GRU(self.memory_size)(x, memory, done)
+            return x, features
+        return GRU(self.memory_size)(x, memory, done), features
 
 
 class Readout(nn.Module):

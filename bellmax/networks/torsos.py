@@ -1,5 +1,6 @@
 """Torsos: the layers between an observation and an agent's outputs."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
@@ -8,8 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from bellmax.errors import UserError
-from bellmax.networks import layers
+from bellmax.networks import flax_modules, layers
+from bellmax.networks.inputs import Inputs
 from bellmax.settings import Part, setting
+from bellmax.settings.arguments import as_setting
+from bellmax.settings.base import fields
 
 # Each layer's channels, kernel size and stride.
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
@@ -21,7 +25,11 @@ class Torso(Part):
     """Convolutions on each image, then dense layers on the result and all other features.
 
     The methods run inside a Flax module, so they create layers inline. A torso of your own
-    overrides `convolve`, or `encode` for full control.
+    overrides `convolve`, or `encode` for full control. Wherever a torso is expected, the class of a
+    plain Flax module, Linen or NNX, serves too.
+
+    Attributes:
+      needs_images: whether observations without images are refused.
     """
 
     needs_images: ClassVar[bool] = False
@@ -40,16 +48,40 @@ class Torso(Part):
         "losses stay float32.",
     )
 
+    @classmethod
+    def adopt(cls, value: Any) -> "Torso | type[Torso] | None":
+        if flax_modules.is_module_class(value):
+            return _torso_class(value)
+        if flax_modules.is_module_class(type(value)):
+            torso_class = _torso_class(value.__class__)
+            return torso_class(**flax_modules.arguments_of(value, fields(torso_class)))
+        return None
+
     @property
     def _options(self) -> dict[str, Any]:
         return {"dtype": self.dtype, "init_scale": self.init_scale}
 
     def convolve(self, image: Array) -> Array:
-        """Features of any shape [B, ...] from an image, [B, H, W, C]."""
+        """The layers that one image goes through. By default there are none.
+
+        Args:
+          image: [B, H, W, C], with pixels from 0 to 1 unless they are standardised.
+
+        Returns:
+          Features of any shape, [B, ...].
+        """
         return image
 
     def encode(self, images: Sequence[Array], vector: Array) -> Array:
-        """The input of the dense layers, [B, F]."""
+        """Joins all inputs: by default, the flattened result of `convolve` and then the vector.
+
+        Args:
+          images: each [B, H, W, C].
+          vector: real features, flags and one-hot categories, [B, F].
+
+        Returns:
+          The input of the dense layers, [B, F'].
+        """
         if self.needs_images and not images:
             raise UserError(
                 f"The {self.choice_name} torso needs images, and these observations hold none. "
@@ -65,6 +97,7 @@ class Torso(Part):
         return x
 
     def activate(self, x: Array) -> Array:
+        """Applies LayerNorm, if it is chosen, and then the activation."""
         if self.layer_norm:
             x = nn.LayerNorm(dtype=self.dtype)(x)
         return getattr(nn, self.activation)(x)
@@ -160,3 +193,42 @@ class Grid(_Convolutional, name="grid"):
 
     def convolve(self, image: Array) -> Array:
         return self.convolutions(image, _GRID)
+
+
+class ModuleTorso(Torso):
+    """A user's plain Flax module. Its own arguments are its settings, in place of a torso's."""
+
+    __annotations__ = dict.fromkeys(fields(Torso), ClassVar)
+
+    module_class: ClassVar[type]
+
+
+@functools.cache
+def _torso_class(module_class: Any) -> type[ModuleTorso]:
+    name, kinds, body = module_class.__name__, {}, {}
+    for argument in flax_modules.constructor_arguments(module_class):
+        if declared := as_setting(argument, f"An argument of {name}."):
+            kinds[argument.name], body[argument.name] = declared
+        elif argument.default is argument.empty:
+            raise UserError(
+                f"No flag can give {name}'s argument {argument.name}. Give it a default."
+            )
+    for label in ("__module__", "__qualname__", "__doc__"):  # Runs know it by the module's name.
+        body[label] = getattr(module_class, label)
+    return type(
+        name, (ModuleTorso,), body | {"__annotations__": kinds, "module_class": module_class}
+    )
+
+
+def encode(torso: Torso, inputs: Inputs, *, train: bool) -> tuple[Array, Torso]:
+    """The input of the dense layers, [B, F], and the torso that describes those layers."""
+    if not isinstance(torso, ModuleTorso):
+        return torso.encode(inputs.images, inputs.vector), torso
+    if inputs.structured is None:
+        raise UserError(
+            f"{torso.choice_name} takes observations in the environment's structure, and this "
+            "agent gives it images and a vector. Call the module through networks.Network."
+        )
+    arguments = {name: getattr(torso, name) for name in fields(type(torso))}
+    features = flax_modules.features(torso.module_class, arguments, inputs.structured, train=train)
+    return features, MLP(sizes=())

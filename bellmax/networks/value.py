@@ -9,11 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from bellmax.networks import layers
-from bellmax.networks.torsos import Torso
+from bellmax.networks.inputs import Inputs
+from bellmax.networks.torsos import Torso, encode
 
 
 class ValueNetwork(nn.Module):
     """N numbers for each action: a value, N quantiles or logits, or quantiles at N levels.
+
+    Call it through a `Network`, which serves every kind of torso.
 
     Attributes:
       torso: the hidden layers.
@@ -31,25 +34,41 @@ class ValueNetwork(nn.Module):
     dueling: bool = False
     noise: float | None = None
 
-    @nn.compact
     def __call__(
         self, images: Sequence[Array], vector: Array, embedding: Array | None = None
     ) -> Array:
-        """[B, A, N] from unpacked observations and, for IQN, embedded levels, [B, N, C]."""
-        sizes = self.torso.sizes
-        dense = functools.partial(layers.dense, init_scale=self.torso.init_scale)
+        """The outputs of `forward`, from what `unpack` gives. A plain Flax torso is refused."""
+        return self.forward(Inputs(images, vector), embedding, train=False)[0]
+
+    @nn.compact
+    def forward(
+        self, inputs: Inputs, embedding: Array | None = None, *, train: bool
+    ) -> tuple[Array, Array]:
+        """Runs the torso, and then each stream's last hidden layer and outputs.
+
+        Args:
+          inputs: a batch of observations, as a `Network` prepares them.
+          embedding: for IQN, the embedded quantile levels, [B, N, C].
+          train: whether this is a training call.
+
+        Returns:
+          The outputs, [B, A, N], and the features that the streams and levels share, [B, F].
+        """
+        x, torso = encode(self.torso, inputs, train=train)
+        sizes = torso.sizes
+        dense = functools.partial(layers.dense, init_scale=torso.init_scale)
         # IQN's levels and the two streams enter before the last hidden layer, unless that would
         # put them straight onto the raw features.
-        split = len(sizes) - 1 if images or len(sizes) > 1 else len(sizes)
-        x = self.torso.dense(self.torso.encode(images, vector), sizes[:split])
+        split = len(sizes) - 1 if inputs.images or len(sizes) > 1 else len(sizes)
+        x = features = torso.dense(x, sizes[:split])
         if embedding is not None:
             chex.assert_shape(embedding, (len(x), None, None))
-            gate = dense(x.shape[-1], dtype=self.torso.dtype, name="levels")(embedding)
+            gate = dense(x.shape[-1], dtype=torso.dtype, name="levels")(embedding)
             x = x[:, None] * nn.relu(gate)
 
         def stream(width: int, name: str) -> Array:
             layer = dense(width * self.outputs, noise=self.noise, name=name)
-            out = layer(self.torso.dense(x, sizes[split:], noise=self.noise))
+            out = layer(torso.dense(x, sizes[split:], noise=self.noise))
             if embedding is None:
                 return out.reshape(len(x), width, self.outputs)
             return jnp.swapaxes(out, 1, 2)
@@ -57,4 +76,4 @@ class ValueNetwork(nn.Module):
         z = stream(self.num_actions, "actions")
         if self.dueling:
             z += stream(1, "value") - z.mean(axis=1, keepdims=True)
-        return z
+        return z, features.astype(jnp.float32)

@@ -12,6 +12,7 @@ from bellmax.datasets import Dataset
 from bellmax.envs import Task
 from bellmax.envs.task import arguments, is_atari
 from bellmax.errors import UserError, suggest
+from bellmax.networks.torsos import ModuleTorso, Torso
 from bellmax.presets import offline
 from bellmax.presets.table import FAMILIES, KINDS, PRESETS, Preset
 from bellmax.settings import Ref, override
@@ -106,11 +107,22 @@ def base_config(given: Mapping[str, Any]) -> Config:
     settings = dict(preset.settings)
     if not isinstance(agent, str | type) or config.agent.choice_name != preset.agent:
         settings = _without_agent(settings, config, whole=not isinstance(agent, str | type))
+    if _takes_raw_observations(config, given):
+        settings.pop("agent.normalize", None)
     if config.env and is_atari(config.env.name):
         settings.setdefault("protocol", "sticky")
         if config.data:
             settings |= Dataset(config.data).origin.get("protocol", {})
     return override(config, settings)
+
+
+def _takes_raw_observations(config: Config, given: Mapping[str, Any]) -> bool:
+    """A plain Flax torso may rely on the environment's own values, so no preset rescales them."""
+    field = fields(type(config.agent))["torso"]
+    torso = field.select("agent.torso", Torso, given.get("agent.torso", config.agent.torso))
+    if not issubclass(torso if isinstance(torso, type) else type(torso), ModuleTorso):
+        return False
+    return not (config.data and Dataset(config.data).spec.columns)
 
 
 def _find(name: str, agent: Any) -> Preset:

@@ -4,60 +4,87 @@ It keeps whole transitions, successors included: small observations are not wort
 that stores each frame once. Slots are numbered as in `Replay`, by row and then by environment.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bellmax.structs import Batch, Transition
+from bellmax.replay.windows import RingSteps, Window
+from bellmax.spec import Spec
+from bellmax.structs import AnyArray, Batch, Transition
 
 _FAN_OUT = 32
 
 
-def write(ring: Transition, row: Array, step: Transition) -> Transition:
-    """The ring [R, E, ...] with `step` as its `row`-th row ever."""
-    place = row % len(ring.action)
-    return jax.tree.map(
-        lambda rows, x: jax.lax.dynamic_update_index_in_dim(rows, x, place, 0), ring, step
-    )
+class Ring(NamedTuple):
+    """Rows of steps and of their extras, with the leading axes [R, E]."""
+
+    steps: Transition
+    extras: Any = None
+
+    @classmethod
+    def shapes(cls, spec: Spec, shape: tuple[int, ...], extras: Any = None) -> "Ring":
+        """The shapes and types of one with these leading axes. `extras` is an example, [E, ...]."""
+
+        def column(dtype: Any, *rest: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((*shape, *rest), dtype)
+
+        obs, flag = column(spec.obs_dtype, *spec.obs_shape), column(bool)
+        mask = column(bool, spec.num_actions) if spec.masked else None
+        action, reward = column(np.int32), column(np.float32)
+        steps = Transition(obs, action, reward, obs, flag, flag, flag, mask, mask)
+        return cls(steps, jax.tree.map(lambda x: column(x.dtype, *x.shape[1:]), extras))
+
+    def write(self, row: AnyArray, step: Transition, extras: Any = None) -> "Ring":
+        """The ring with `step` as its `row`-th row ever."""
+        place = row % len(self.steps.action)
+
+        def write_column(rows: Array, value: Array) -> Array:
+            return jax.lax.dynamic_update_index_in_dim(rows, value, place, 0)
+
+        return jax.tree.map(write_column, self, Ring(step, extras))
 
 
-def windows(
-    ring: Transition,
-    added_rows: Array,
-    slots: Array,
-    *,
-    n_step: int,
-    gamma: float,
-    shape_reward: Callable[[Any], Any],
-) -> Batch:
-    """The windows that start at `slots` [B]. One ends early with its episode or the newest row."""
-    rows, num_envs = ring.action.shape
+class DeviceSteps(RingSteps):
+    """A ring to which `added_rows` rows have been written, as a window reads it."""
 
-    def take(column: Array | None, at: Array) -> Any:
-        if column is None:
-            return None
-        return column.reshape(-1, *column.shape[2:]).at[at].get(mode="promise_in_bounds")
+    xp = jnp
 
-    powers = jnp.array(gamma ** np.arange(n_step + 1.0), jnp.float32)
-    if n_step == 1:
-        last, reward, discount = slots, shape_reward(take(ring.reward, slots)), powers[1]
-    else:
-        ahead = jnp.arange(n_step)
-        window = (slots[:, None] + ahead * num_envs) % (rows * num_envs)
-        stops = take(ring.done, window) | (window // num_envs == (added_rows - 1) % rows)
-        extra = jnp.where(stops, ahead, n_step - 1).min(axis=1)
-        terms = shape_reward(take(ring.reward, window)) * powers[:-1]
-        reward = terms.sum(axis=1, where=ahead <= extra[:, None])
-        last, discount = (slots + extra * num_envs) % (rows * num_envs), powers[extra + 1]
-    return Batch(
-        *(take(ring.obs, slots), take(ring.action, slots), reward),
-        jnp.where(take(ring.terminated, last), 0, discount),
-        *(take(ring.next_obs, last), take(ring.mask, slots), take(ring.next_mask, last)),
-    )
+    def __init__(self, ring: Ring, added_rows: AnyArray) -> None:
+        self._columns = ring.steps._asdict() | {"extras": ring.extras}
+        self._added_rows = added_rows
+        self.ring_rows, self.num_envs = ring.steps.action.shape
+
+    def ended(self, slots: Array) -> Array:
+        return self.take("done", slots)
+
+    def stored_rows(self) -> tuple[Array, Array]:
+        return jnp.maximum(0, self._added_rows - self.ring_rows), self._added_rows - 1
+
+    def take(self, name: str, slots: Array) -> Any:
+        def take_column(rows: Array) -> Array:
+            flat = jnp.asarray(rows).reshape(-1, *rows.shape[2:])
+            return flat.at[slots].get(mode="promise_in_bounds")
+
+        return jax.tree.map(take_column, self._columns[name])
+
+    def outcome(self, slots: Array) -> tuple[Array, Array | None, Array]:
+        next_obs, next_mask = self.take("next_obs", slots), self.take("next_mask", slots)
+        return next_obs, next_mask, self.take("terminated", slots)
+
+
+def batch_shapes(spec: Spec, window: Window, shape: tuple[int, ...], extras: Any = None) -> Batch:
+    """The shapes and types of an unweighted batch with these leading axes, from any storage."""
+    window = dataclasses.replace(window, shape_reward=None)  # It may be written for NumPy alone.
+
+    def gather(ring: Ring) -> Batch:
+        return window.gather(DeviceSteps(ring, 1), jnp.zeros(shape, jnp.int32))
+
+    return jax.eval_shape(gather, Ring.shapes(spec, (1, 1), extras))
 
 
 def empty_tree(capacity: int) -> list[Array]:

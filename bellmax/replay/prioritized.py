@@ -6,32 +6,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bellmax.replay.priorities import Priorities, PrioritySampler
 from bellmax.replay.ring import Replay
 from bellmax.replay.sum_tree import SumTree
 from bellmax.spec import Spec
 from bellmax.structs import Batch, Transition
 
 
-def priorities_of(errors: ArrayLike, alpha: float, eps: float) -> np.ndarray:
-    return (np.abs(np.asarray(errors, np.float64).ravel()) + eps) ** alpha
-
-
-def draw(
-    tree: SumTree, shape: tuple[int, ...], rng: np.random.Generator, beta: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Leaves and importance weights of `shape`, stratified along the last axis."""
-    masses = rng.random(shape)
-    masses += np.arange(shape[-1])
-    masses *= tree.total / shape[-1]
-    slots = tree.find(masses)
-    priorities = tree.get(slots)
-    return slots, ((priorities.min(axis=-1, keepdims=True) / priorities) ** beta).astype(np.float32)
-
-
 class PrioritizedReplay(Replay):
     """A replay that draws steps in proportion to `(|error| + eps) ** alpha`.
 
-    Takes the arguments of `Replay` too.
+    From Schaul et al. (2016), https://arxiv.org/abs/1511.05952.
+
+    Args:
+      spec: the task.
+      capacity_steps: steps kept over all environments.
+      alpha: the exponent of the priorities; 0 draws uniformly.
+      eps: added to each error, so that no step is left out.
+      **options: the other arguments of `Replay`.
     """
 
     def __init__(
@@ -44,24 +36,36 @@ class PrioritizedReplay(Replay):
         **options: Any,
     ) -> None:
         super().__init__(spec, capacity_steps, **options)
-        self._alpha, self._eps = alpha, eps
-        self._tree = SumTree(self._slots)
-        self._largest = 1.0
+        self._sampler = PrioritySampler(self._slots, Priorities(alpha, eps))
         self._entered_rows = 0
 
     @classmethod
     def step_bytes(cls, spec: Spec) -> int:
         return super().step_bytes(spec) + 18
 
-    def add(self, step: Transition, *, priority: ArrayLike | None = None) -> None:
-        """Stores a step at the largest priority so far, or at `priority`, one or [E]."""
+    def add(
+        self,
+        step: Transition,
+        *,
+        extras: Mapping[str, ArrayLike] | None = None,
+        priority: ArrayLike | None = None,
+    ) -> None:
+        """Stores one step of every environment.
+
+        Args:
+          step: the step, which follows on from the one before.
+          extras: the arrays that are kept beside it, each [E, ...].
+          priority: one number or [E]; by default the largest priority so far.
+        """
         if priority is None:
-            super().add(step)
+            super().add(step, extras=extras)
             return
         given = np.broadcast_to(np.asarray(priority, np.float64), self.num_envs)
         SumTree(self.num_envs).update(np.arange(self.num_envs), given)  # Refuses bad ones first.
-        super().add(step)
-        self._set(self._slots_of(range(self._added_rows - 1, self._added_rows)), given)
+        super().add(step, extras=extras)
+        self._enter_new_rows()
+        newest = self._slots_of(range(self._added_rows - 1, self._added_rows))
+        self._sampler.set_priorities(newest, given)
 
     def sample(
         self,
@@ -71,47 +75,54 @@ class PrioritizedReplay(Replay):
         batches: int | None = None,
         beta: float = 1.0,
     ) -> tuple[np.ndarray, Batch]:
-        """Stratified batches, weighted by `(n P_i) ** -beta` over the batch's largest."""
-        if not self._added_rows:
-            raise ValueError("The replay is empty: add steps before sampling.")
+        """Draws one step from each of `batch_size` equal slices of the total priority.
+
+        Args:
+          batch_size: B.
+          rng: the source of randomness.
+          batches: K, to draw that many batches at once.
+          beta: the exponent of the importance weights, `(n P_i) ** -beta` over the batch's largest.
+
+        Returns:
+          The slots, [B], and their weighted windows. With `batches`, both begin with [K, B].
+        """
+        shape = self._sample_shape(batch_size, batches)
         self._enter_new_rows()
-        shape = (batch_size,) if batches is None else (batches, batch_size)
-        slots, weight = draw(self._tree, shape, rng, beta)
+        slots, weight = self._sampler.draw(shape, rng, beta)
         return slots, self.get(slots)._replace(weight=weight)
 
     def update_priorities(self, slots: ArrayLike, errors: ArrayLike) -> None:
-        """Sets the priorities of sampled slots from their errors."""
-        slots = np.asarray(slots).ravel()
-        priorities = priorities_of(errors, self._alpha, self._eps)
-        # A step that was dropped since it was sampled must not come back.
-        stored = (slots - self._slot_at(np.zeros(1, np.intp))) % self._slots < len(self)
-        self._set(slots[stored], priorities[stored])
+        """Sets the priorities of sampled steps.
+
+        Args:
+          slots: as `sample` gave them. Steps that have been dropped since are skipped.
+          errors: their errors, such as an update's `errors`, in the same shape.
+        """
+        slots, errors = np.ravel(slots), np.ravel(errors)
+        oldest = self._slot_at(np.zeros(1, np.intp))
+        stored = (slots - oldest) % self._slots < len(self)
+        self._enter_new_rows()
+        self._sampler.set_errors(slots[stored], errors[stored])
 
     def priorities(self, slots: ArrayLike) -> np.ndarray:
         """The current priorities of `slots`."""
         self._enter_new_rows()
-        return self._tree.get(slots)
+        return self._sampler.tree.get(slots)
 
     def clear(self) -> None:
         super().clear()
-        self._tree.clear()
-        self._largest = 1.0
+        self._sampler.clear()
         self._entered_rows = 0
 
     def snapshot(self) -> dict[str, Any]:
         priorities = self.priorities(self.slots())
-        return super().snapshot() | {"priorities": priorities, "largest": self._largest}
+        return super().snapshot() | {"priorities": priorities, "largest": self._sampler.largest}
 
     def restore(self, snapshot: Mapping[str, Any]) -> None:
         super().restore(snapshot)
-        self._tree.update(self.slots(), snapshot["priorities"])
-        self._largest = snapshot["largest"]
+        self._sampler.tree.update(self.slots(), snapshot["priorities"])
+        self._sampler.largest = snapshot["largest"]
         self._entered_rows = self._added_rows
-
-    def _set(self, slots: np.ndarray, priorities: np.ndarray) -> None:
-        self._enter_new_rows()
-        self._tree.update(slots, priorities)
-        self._largest = float(priorities.max(initial=self._largest))
 
     def _enter_new_rows(self) -> None:
         """Gives new steps their priority and dropped ones none, in one update for many adds."""
@@ -122,6 +133,6 @@ class PrioritizedReplay(Replay):
         first = max(self._entered_rows, added - self._capacity_rows)
         slots = self._slots_of(range(first, added + self._stack))
         priorities = np.zeros(len(slots))
-        priorities[: (added - first) * self.num_envs] = self._largest
-        self._tree.update(slots, priorities)
+        priorities[: (added - first) * self.num_envs] = self._sampler.largest
+        self._sampler.tree.update(slots, priorities)
         self._entered_rows = added

@@ -1,15 +1,18 @@
-"""Ring storage with n-step windows and frame stacks built when sampling."""
+"""The replay on the host: a ring of NumPy arrays that holds each frame once."""
 
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from bellmax.replay.windows import RingSteps, Window, stack_frames
 from bellmax.spec import Spec
 from bellmax.structs import Batch, Transition
 
 _TERMINATED, _TRUNCATED = 1, 2
+_EXTRA = "extra_"  # The start of the name of an extra's column.
 
 
 class Replay:
@@ -26,6 +29,9 @@ class Replay:
       n_step: the longest window. One ends early with its episode, or at the newest step.
       gamma: the discount.
       shape_reward: applied to raw rewards when sampling, before they are summed.
+      sequence_steps: the steps in each batch's `sequence`, from the drawn one on; 0 gives none.
+      burn_in_steps: the earlier steps that precede them there.
+      extras: an example of the arrays that `add` keeps beside a step, each [E, ...], by name.
     """
 
     def __init__(
@@ -37,19 +43,31 @@ class Replay:
         n_step: int = 1,
         gamma: float = 0.99,
         shape_reward: Callable[[np.ndarray], np.ndarray] | None = None,
+        sequence_steps: int = 0,
+        burn_in_steps: int = 0,
+        extras: Mapping[str, Any] | None = None,
     ) -> None:
         if min(capacity_steps, num_envs, n_step) < 1:
             raise ValueError("capacity_steps, num_envs and n_step must each be at least 1.")
         self.num_envs = num_envs
+        self._window = Window(
+            n_step=n_step,
+            gamma=gamma,
+            shape_reward=shape_reward,
+            sequence_steps=sequence_steps,
+            burn_in_steps=burn_in_steps,
+        )
         self._stack = spec.frame_stack
-        self._shape_reward = shape_reward
         self._capacity_rows = -(-capacity_steps // num_envs)
         # Beyond the capacity: the newest step's successor, and the oldest step's earlier frames.
         self._ring_rows = self._capacity_rows + self._stack
         self._slots = self._ring_rows * num_envs
+        self._extras = list(extras or ())
+        columns = _columns(spec)
+        for name, example in (extras or {}).items():
+            columns[_EXTRA + name] = example.shape[1:], example.dtype
         self._flat = {
-            name: np.zeros((self._slots, *shape), dtype)
-            for name, (shape, dtype) in _columns(spec).items()
+            name: np.zeros((self._slots, *shape), dtype) for name, (shape, dtype) in columns.items()
         }
         self._rows = {
             name: column.reshape(self._ring_rows, num_envs, *column.shape[1:])
@@ -58,23 +76,31 @@ class Replay:
         self._seen: list[str] = [name for name in ("frame", "mask") if name in self._flat]
         self._finals: dict[int, dict[str, np.ndarray]] = {}
         self._added_rows = 0
-        self._window = np.arange(n_step) * num_envs
-        self._powers = (gamma ** np.arange(n_step + 1.0)).astype(np.float32)
 
     @classmethod
     def step_bytes(cls, spec: Spec) -> int:
-        """The memory that one step takes."""
+        """The memory that one step takes, without extras."""
         columns = _columns(spec).values()
         return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in columns)
 
     def __len__(self) -> int:
         return min(self._added_rows, self._capacity_rows) * self.num_envs
 
-    def add(self, step: Transition) -> None:
-        """Stores one step of every environment. Each must follow on from the one before."""
+    def add(self, step: Transition, *, extras: Mapping[str, ArrayLike] | None = None) -> None:
+        """Stores one step of every environment.
+
+        Args:
+          step: the step, which follows on from the one before.
+          extras: the arrays that are kept beside it, each [E, ...].
+        """
         rows = self._rows
         row = self._added_rows % self._ring_rows
         after = (row + 1) % self._ring_rows
+        if extras or self._extras:
+            if extras is None or set(extras) != set(self._extras):
+                raise ValueError(f"This replay keeps the extras {self._extras} with each step.")
+            for name, value in extras.items():
+                rows[_EXTRA + name][row] = value
         if self._finals:
             for slot in range(after * self.num_envs, (after + 1) * self.num_envs):
                 self._finals.pop(slot, None)
@@ -116,10 +142,17 @@ class Replay:
     def sample(
         self, batch_size: int, rng: np.random.Generator, *, batches: int | None = None
     ) -> tuple[np.ndarray, Batch]:
-        """Slots [B] and their windows; with `batches` = K, both have the leading axes [K, B]."""
-        if not self._added_rows:
-            raise ValueError("The replay is empty: add steps before sampling.")
-        shape = (batch_size,) if batches is None else (batches, batch_size)
+        """Draws steps uniformly, with replacement.
+
+        Args:
+          batch_size: B.
+          rng: the source of randomness.
+          batches: K, to draw that many batches at once.
+
+        Returns:
+          The slots, [B], and their windows. With `batches`, both begin with the axes [K, B].
+        """
+        shape = self._sample_shape(batch_size, batches)
         slots = self._slot_at((rng.random(shape) * len(self)).astype(np.intp))
         return slots, self.get(slots)
 
@@ -128,42 +161,8 @@ class Replay:
         return self._slot_at(np.arange(len(self)))
 
     def get(self, slots: np.ndarray) -> Batch:
-        """The windows that start at `slots`."""
-        flat = self._flat
-        if len(self._window) == 1:
-            last, discount = slots, self._powers[1]
-            reward = self._rewards(slots)
-        else:
-            window = (slots[..., None] + self._window) % self._slots
-            stops = flat["end"].take(window) != 0
-            stops |= window // self.num_envs == (self._added_rows - 1) % self._ring_rows
-            stops[..., -1] = True
-            extra = stops.argmax(axis=-1)
-            offset = extra * self.num_envs
-            last, discount = (slots + offset) % self._slots, self._powers.take(extra + 1)
-            terms = self._rewards(window) * self._powers[:-1]
-            reward = terms.sum(axis=-1, where=self._window <= offset[..., None])
-        end = flat["end"].take(last)
-        after = last + self.num_envs
-        if self._stack > 1:
-            obs = self._stacked(slots, flat["age"].take(slots))
-            next_obs = self._stacked(after, flat["age"].take(last) + 1)
-            successor = {"frame": np.moveaxis(next_obs, slots.ndim, 0)[-1]}
-        else:
-            obs = flat["frame"].take(slots, axis=0)
-            next_obs = flat["frame"].take(after, axis=0, mode="wrap")
-            successor = {"frame": next_obs}
-        mask = None
-        if "mask" in flat:
-            mask = flat["mask"].take(slots, axis=0)
-            successor["mask"] = flat["mask"].take(after, axis=0, mode="wrap")
-        if self._finals:
-            for index in zip(*(end == _TRUNCATED).nonzero(), strict=True):
-                for name, final in self._finals[last[index]].items():
-                    successor[name][index] = final
-        discount = discount * (end != _TERMINATED)
-        action = flat["action"].take(slots)
-        return Batch(obs, action, reward, discount, next_obs, mask, successor.get("mask"))
+        """The windows that start at `slots`, with the same leading axes."""
+        return self._window.gather(_HostSteps(self), slots)
 
     def ended(self, slots: np.ndarray) -> np.ndarray:
         """Whether each step was the last of its episode."""
@@ -176,20 +175,15 @@ class Replay:
         if self._stack > 1:
             self._rows["age"][0] = 0
 
+    def _sample_shape(self, batch_size: int, batches: int | None) -> tuple[int, ...]:
+        if not self._added_rows:
+            raise ValueError("The replay is empty: add steps before sampling.")
+        return (batch_size,) if batches is None else (batches, batch_size)
+
     def _slot_at(self, rank: np.ndarray) -> np.ndarray:
         if self._added_rows <= self._capacity_rows:
             return rank
         return (rank + (self._added_rows - self._capacity_rows) * self.num_envs) % self._slots
-
-    def _rewards(self, slots: np.ndarray) -> np.ndarray:
-        raw = self._flat["reward"].take(slots)
-        return self._shape_reward(raw).astype(np.float32, copy=False) if self._shape_reward else raw
-
-    def _stacked(self, newest: np.ndarray, age: np.ndarray) -> np.ndarray:
-        back = np.arange(self._stack - 1, -1, -1)
-        frames = self._flat["frame"].take(newest[..., None] - back * self.num_envs, 0, mode="wrap")
-        frames[back > age[..., None]] = 0
-        return frames
 
     # What a checkpoint needs. Rows are numbered from the first ever added, and only the newest
     # two can still change, so earlier ones are saved once.
@@ -228,6 +222,51 @@ class Replay:
 
     def _slots_of(self, rows: range) -> np.ndarray:
         return np.arange(rows.start * self.num_envs, rows.stop * self.num_envs) % self._slots
+
+
+class _HostSteps(RingSteps):
+    """A replay's columns, as a window reads them."""
+
+    def __init__(self, replay: Replay) -> None:
+        self._replay, self._flat = replay, replay._flat
+        self.num_envs, self.ring_rows = replay.num_envs, replay._ring_rows
+
+    def ended(self, slots: np.ndarray) -> np.ndarray:
+        return self._replay.ended(slots)
+
+    def stored_rows(self) -> tuple[int, int]:
+        added = self._replay._added_rows
+        return max(0, added - self._replay._capacity_rows), added - 1
+
+    def take(self, name: str, slots: np.ndarray) -> Any:
+        if name == "obs":
+            return self._obs(slots, later=0)
+        if name == "extras":
+            names = self._replay._extras
+            return {name: self.take(_EXTRA + name, slots) for name in names} or None
+        return self._flat[name].take(slots, axis=0) if name in self._flat else None
+
+    def outcome(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+        end, next_obs, next_mask = self._flat["end"].take(slots), self._obs(slots, later=1), None
+        if "mask" in self._flat:
+            next_mask = self._flat["mask"].take(slots + self.num_envs, axis=0, mode="wrap")
+        if finals := self._replay._finals:
+            newest_frame = (-1,) if self._replay._stack > 1 else ()
+            for index in zip(*(end == _TRUNCATED).nonzero(), strict=True):
+                final = finals[slots[index]]
+                next_obs[index + newest_frame] = final["frame"]
+                if next_mask is not None:
+                    next_mask[index] = final["mask"]
+        return next_obs, next_mask, end == _TERMINATED
+
+    def _obs(self, slots: np.ndarray, *, later: int) -> np.ndarray:
+        """The observations at `slots`, or one step `later`."""
+        frames, depth = self._flat["frame"], self._replay._stack
+        newest = slots + self.num_envs if later else slots
+        if depth == 1:
+            return frames.take(newest, axis=0, mode="wrap")
+        age = self._flat["age"].take(slots) + later
+        return stack_frames(frames, newest, depth, stride=self.num_envs, age=age)
 
 
 def _columns(spec: Spec) -> dict[str, tuple[tuple[int, ...], Any]]:

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from bellmax.replay.priorities import Priorities
 from bellmax.replay.prioritized import PrioritizedReplay
 from bellmax.replay.ring import Replay
 from bellmax.settings import Part, Span, setting
@@ -10,14 +11,26 @@ from bellmax.structs import AnyArray
 
 
 class Sampling(Part):
-    """How much experience is kept, and how batches are drawn from it."""
+    """How much experience is kept, and how batches are drawn from it.
+
+    A subclass brings a replay of its own as `replay_class`, or builds one in `build`. Such a
+    replay is Python code, and so runs in the host loop alone; the other loops refuse it.
+    """
 
     replay_class: ClassVar[type[Replay]] = Replay
 
     capacity_steps: int = setting(100_000, "Steps kept, over all environments.", at_least=1)
 
     def build(self, spec: Spec, **options: Any) -> Replay:
-        """An empty replay. `options` are those of `Replay`."""
+        """Makes an empty replay.
+
+        Args:
+          spec: the task.
+          **options: the keyword arguments of `Replay` that the agent and the loop have chosen.
+
+        Returns:
+          The replay. If it has `update_priorities`, that is given each update's errors.
+        """
         return self.replay_class(spec, self.capacity_steps, **options)
 
     def sample_options(self, steps: AnyArray) -> dict[str, Any]:
@@ -30,7 +43,12 @@ class Uniform(Sampling, name="uniform"):
 
 
 class Prioritized(Sampling, name="prioritized"):
-    """Steps are drawn by their last error, and importance weights undo the bias."""
+    """Steps are drawn by their last error, and importance weights undo the bias.
+
+    Step i is drawn with chance P_i in proportion to `(|error| + eps) ** alpha`, and its loss is
+    weighted by `(n P_i) ** -beta` over the batch's largest weight (Schaul et al., 2016,
+    https://arxiv.org/abs/1511.05952). New steps enter at the largest priority so far.
+    """
 
     replay_class = PrioritizedReplay
 
@@ -47,3 +65,14 @@ class Prioritized(Sampling, name="prioritized"):
     def sample_options(self, steps: AnyArray) -> dict[str, Any]:
         share = 0 if self.beta_steps is None else steps / int(self.beta_steps)
         return {"beta": 1 - (1 - self.beta) * (1 - share) * (share < 1)}
+
+
+def is_built_in(sampling: Sampling) -> bool:
+    """Whether its settings say all that its replay does, so that any storage can do the same."""
+    base = Prioritized if isinstance(sampling, Prioritized) else Uniform
+    return sampling.replay_class is base.replay_class and type(sampling).build is base.build
+
+
+def priorities_of(sampling: Sampling) -> Priorities | None:
+    """Those of a built-in sampling, or None if it is uniform."""
+    return Priorities(sampling.alpha, sampling.eps) if isinstance(sampling, Prioritized) else None

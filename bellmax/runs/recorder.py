@@ -88,7 +88,7 @@ class Recorder:
             "device": device.describe(device.current()),
             "settings": flatten(config),
             "code": resume.own_code(config),
-            **loop.source(),
+            **loop.task_record(),
         }
         fixed = loop.config
         self.periods = {

@@ -38,7 +38,19 @@ def setting(
     at_most: float | None = None,
     below: float | None = None,
 ) -> T:
-    """Declares a field with its help text and its bounds. Bounds apply to each item of a list."""
+    """Declares a field of a `Settings` class, which is then also a flag.
+
+    Args:
+      default: its value unless another is given.
+      help: what `--help` says of it.
+      at_least: the lowest value allowed. Bounds apply to each item of a list.
+      above: a value that it must exceed.
+      at_most: the highest value allowed.
+      below: a value that it must stay under.
+
+    Returns:
+      A dataclass field, to assign to an annotated name.
+    """
     limits = zip(_BOUNDS, (at_least, above, at_most, below), strict=True)
     metadata = {"help": help} | {name: limit for name, limit in limits if limit is not None}
     if isinstance(default, dict):
@@ -75,7 +87,12 @@ class FieldInfo(NamedTuple):
         """`value` in this field's type and within its bounds."""
         if family := self.family:
             choice = self.select(name, family, value)
-            return choice() if isinstance(choice, type) else choice
+            if not isinstance(choice, type):
+                return choice
+            for own_name, own in fields(choice).items():
+                if own.default is dataclasses.MISSING:
+                    raise SettingError(f"{name}.{own_name}", "has no default: give it a value.")
+            return choice()
         try:
             parsed = values.parse(value, self.kind)
         except ValueError as expected:
@@ -123,11 +140,12 @@ def _fields(cls: type) -> dict[str, FieldInfo]:
     kinds = typing.get_type_hints(cls)
     found = {}
     for field in dataclasses.fields(cls):
-        declared = [
-            (base, inherited)
-            for base in cls.__mro__
-            if (inherited := vars(base).get("__dataclass_fields__", {}).get(field.name))
-        ]
+        declared = []
+        for base in cls.__mro__:
+            if inherited := vars(base).get("__dataclass_fields__", {}).get(field.name):
+                if inherited not in dataclasses.fields(base):
+                    break  # A ClassVar has dropped it, so any earlier one is another field.
+                declared.append((base, inherited))
         metadata: Mapping[str, Any] = next((f.metadata for _, f in declared if f.metadata), {})
         factory = field.default_factory
         default = field.default if factory is dataclasses.MISSING else factory()
@@ -137,7 +155,11 @@ def _fields(cls: type) -> dict[str, FieldInfo]:
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 class Settings:
-    """Every subclass is a frozen, keyword-only dataclass that converts and checks its values."""
+    """The base class of all settings.
+
+    Every subclass is a frozen, keyword-only dataclass. It converts each value to its field's type,
+    from text too, checks the bounds that `setting` declares, and then calls `check`.
+    """
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
 

@@ -1,4 +1,4 @@
-"""Loops, evaluation, and the driver that keeps a run safe on disk."""
+"""The host, compiled and offline loops. They train an agent, and write nothing to disk."""
 
 from bellmax.config import Config
 from bellmax.training.compiled.loop import CompiledLoop

@@ -115,7 +115,7 @@ class Loop(abc.ABC):
 
     # What a checkpoint needs.
 
-    def source(self) -> dict[str, Any]:
+    def task_record(self) -> dict[str, Any]:
         """What the run's record says of the task."""
         return {"spec": dataclasses.asdict(self.learner.spec)}
 

@@ -65,6 +65,8 @@ class UpdateMetrics:
 
     def restore(self, saved: Mapping[str, Any]) -> np.ndarray:
         """Gives the sums of a snapshot."""
+        if not self._names:  # No update has been traced yet.
+            self._names[:] = sorted(name for name in saved["sums"] if name)
         self._drained_updates, sums = saved["drained_updates"], zero_sums()
         sums[: len(self._names) + 1] = [saved["sums"].get(name, 0) for name in ["", *self._names]]
         return sums

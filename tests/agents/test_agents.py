@@ -44,7 +44,7 @@ def build(kind, spec=SPEC, **parts):
 
 def outputs(learner, params, obs, levels=None):
     embedding = None if levels is None else losses.cosine_embedding(levels)
-    return learner.network.apply({"params": params}, *unpack(SPEC, obs), embedding)
+    return learner.network.module.apply({"params": params}, *unpack(SPEC, obs), embedding)
 
 
 @pytest.mark.parametrize("double", [False, True])

@@ -14,7 +14,7 @@ from bellmax import agents, keys
 from bellmax.envs.spaces import spec_of
 from bellmax.networks import MLP
 from bellmax.replay import Transition
-from bellmax.training.host.sources import step_shapes
+from bellmax.replay.device import Ring
 from tests.helpers import assert_descends, assert_identical, vector_spec
 
 KEY = jax.random.key(0)
@@ -170,6 +170,6 @@ def test_the_update_lowers_for_cuda_and_tpu(name, env):
         rollout = agents.Rollout(steps, learner.initial_memory(4), learner.initial_carry(4))
         return learner.update(state, rollout, keys.key(word), 1)
 
-    arguments = jax.eval_shape(learner.init, KEY), step_shapes(spec, (3, 4)), np.uint32(0)
+    arguments = jax.eval_shape(learner.init, KEY), Ring.shapes(spec, (3, 4)).steps, np.uint32(0)
     exported = jax.export.export(jax.jit(update), platforms=["cuda", "tpu"])(*arguments)
     assert ("convolution" in exported.mlir_module()) == spec.has_images

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 import bellmax
 from bellmax import RunError, UserError, agents
 from bellmax.networks import MLP, Auto
-from bellmax.replay import Prioritized, Replay, Transition
+from bellmax.replay import Prioritized
 from bellmax.replay import device as replay
 from bellmax.training import CompiledLoop, HostLoop
 from bellmax.training.compiled.program import Program, Streams
@@ -27,7 +27,6 @@ from tests.helpers import (
     outcome,
     start,
     train,
-    vector_spec,
 )
 
 COMPILED = {"loop": "compiled", "num_envs": 3}
@@ -65,37 +64,6 @@ def test_both_loops_make_equal_updates_from_equal_data(agent, settings):
         )
         > 0.01
     )
-
-
-@pytest.mark.parametrize("n_step", [1, 3])
-def test_the_device_replay_gives_the_hosts_windows(n_step):
-    rng, options = np.random.default_rng(0), {"n_step": n_step, "gamma": 0.5}
-    options["shape_reward"] = lambda reward: reward.clip(-1, 1)
-    host = Replay(vector_spec(1, masked=True), 15, num_envs=3, **options)
-    windows = jax.jit(lambda *arguments: replay.windows(*arguments, **options))
-    obs, mask, ring = np.float32(rng.random((3, 1))), rng.random((3, 2)) < 0.5, None
-    for row in range(23):
-        (after, fresh), (ends, cuts) = np.float32(rng.random((2, 3, 1))), rng.random((2, 3)) < 0.2
-        action, reward, done = (
-            np.int32(rng.integers(2, size=3)),
-            np.float32(rng.normal(size=3)),
-            ends | cuts,
-        )
-        step = Transition(
-            obs, action, reward, after, ends, cuts, done, mask, rng.random((3, 2)) < 0.5
-        )
-        obs, mask = np.where(done[:, None], fresh, after), step.next_mask ^ done[:, None]
-        host.add(step)
-        ring = jax.jit(replay.write)(
-            ring or jax.tree.map(lambda x: np.stack([x] * 5), step), row, step
-        )
-        if row >= 4:
-            expected = host.get(host.slots())
-            found = windows(ring, row + 1, np.arange(3 * row - 12, 3 * row + 3) % 15)
-            for name, column in expected._asdict().items():
-                where = expected.discount > 0 if name.startswith("next") else slice(None)
-                if column is not None:
-                    assert_allclose(np.array(getattr(found, name))[where], column[where], 1e-6)
 
 
 @given(st.sampled_from([5, 2000]), st.integers(0, 2**32))

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import bellmax
+from bellmax.replay.device import batch_shapes
+from bellmax.replay.windows import Window
 from bellmax.training import HostLoop
-from bellmax.training.host import sources
 from bellmax.training.host.overlap import OverlappingUpdater
 from bellmax.training.host.updater import Updater
 from bellmax.training.schedule import UpdateSchedule
@@ -25,13 +26,13 @@ def test_acting_and_errors_lag_by_exactly_one_call():
         for kind in (Updater, OverlappingUpdater)
     )
     plain.start(), lagging.start()
-    shapes, before = sources.batch_shapes(spec, (1, 4), weighted=False), (None, None, None)
+    shapes, before = batch_shapes(spec, Window(), (1, 4)), (None, None, None)
     for call in range(3):
         batch = jax.tree.map(lambda x: rng.random(x.shape).astype(x.dtype), shapes)
         weights = jax.tree.map(np.array, plain.state.weights)
-        assert_identical(tuple(lagging.run(batch, 1, np.array(call))), tuple(before))
+        assert_identical(tuple(lagging.run(batch, np.array(call))), tuple(before))
         assert_identical(lagging.weights_of(lagging.acting), weights)
-        before = plain.run(batch, 1, np.array(call))
+        before = plain.run(batch, np.array(call))
     assert_identical(lagging.state, plain.state)
     lagging.close()
 

@@ -16,7 +16,19 @@ class TargetNetwork(Part):
 
     @abc.abstractmethod
     def follow(self, target: Any, online: Any, last_steps: Array, steps: Array) -> Any:
-        """The target for an update at `steps`, when the one before was at `last_steps`."""
+        """Moves the target network, just before an update.
+
+        It is called on the parameters and, if there are any, again on the collections.
+
+        Args:
+          target: the target network's arrays.
+          online: the online network's, in the same structure.
+          last_steps: the run's step count at the update before.
+          steps: its step count now.
+
+        Returns:
+          The target's new arrays.
+        """
 
 
 class Hard(TargetNetwork, name="hard"):
@@ -30,7 +42,7 @@ class Hard(TargetNetwork, name="hard"):
 
 
 class Polyak(TargetNetwork, name="polyak"):
-    """A running average of the online network."""
+    """A running average of the online network: `(1 - rate) * target + rate * online`."""
 
     rate: float = setting(0.005, "The online network's share, per update.", above=0, at_most=1)
 

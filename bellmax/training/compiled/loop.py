@@ -24,14 +24,28 @@ _SMALL_BYTES = 100_000  # Of weights. A network up to this size is quicker on on
 
 
 class CompiledLoop(Loop):
-    """A `Loop` for an environment that has a JAX form."""
+    """Trains with the environment, the replay and the updates in one compiled program.
+
+    Iterating gives the agent's state and the metrics every `log_steps`, as with `HostLoop`.
+
+    Args:
+      config: the run's settings. Its environment must have a JAX form.
+    """
 
     def __init__(self, config: Config) -> None:
         _SeedGroup(config, {config.seed: self})
 
     @classmethod
     def together(cls, config: Config, seeds: Sequence[int]) -> list["CompiledLoop"]:
-        """A loop for each seed, all under `vmap`. Advancing any of them advances them all."""
+        """Makes loops that run under one `vmap`. Advancing any of them advances them all.
+
+        Args:
+          config: the settings that they share.
+          seeds: each one's seed, in place of the config's.
+
+        Returns:
+          A loop for each seed, in the same order.
+        """
         loops = {seed: cls.__new__(cls) for seed in seeds}
         _SeedGroup(config, loops)
         return list(loops.values())
@@ -70,9 +84,8 @@ class CompiledLoop(Loop):
             return
         for row, env in np.argwhere(episode_log[..., 2])[:1].tolist():
             steps = (first_row + row + 1) * self.config.num_envs
-            self._fault = (
-                f"Step {steps:,}: Environment {env} {FAULTS[int(episode_log[row, env, 2])]}."
-            )
+            fault = FAULTS[int(episode_log[row, env, 2])]
+            self._fault = f"Step {steps:,}: Environment {env} {fault}."
             return
         rows, envs = episode_log[..., 1].nonzero()
         for env, (score, length, _) in zip(
@@ -94,7 +107,8 @@ class CompiledLoop(Loop):
             "steps": self.steps,
             "agent": self._metrics.snapshot(self._read("state"), self._read("sums"), self.updates),
             "tally": self.statistics.snapshot(),
-            **{name: states.to_leaves(self._read(name)) for name in ("actors", "notes")},
+            "actors": states.to_leaves(self._read("actors")),
+            "notes": states.to_leaves(self._read("source")),
         }
 
     @property
@@ -106,10 +120,11 @@ class CompiledLoop(Loop):
         group, agent = self._group, saved["agent"]
         group.rows, group.updates = saved["steps"] // self.config.num_envs, agent["updates"]
         parts = {
-            name: states.from_leaves(self._read(name), saved[name]) for name in ("actors", "notes")
+            "actors": states.from_leaves(self._read("actors"), saved["actors"]),
+            "source": states.from_leaves(self._read("source"), saved["notes"]),
+            "state": states.from_plain(self._read("state"), agent["state"]),
+            "sums": self._metrics.restore(agent),
         }
-        parts["state"] = states.from_plain(self._read("state"), agent["state"])
-        parts["sums"] = self._metrics.restore(agent)
         for name, value in parts.items():
             self._shard.write(self._lane, name, value)
         load_table("replay", self._ring)
@@ -155,7 +170,7 @@ class _SeedGroup:
         """Compiles, and refuses a run that cannot fit before any of it is allocated."""
         program, count, training = self.program, len(self._shards), self._shards[0].template
         needs = {
-            program.feed.size_flag: states.count_bytes((training.ring, training.notes)),
+            program.source.size_flag: states.count_bytes((training.ring, training.source)),
             "--num_envs": 4 * states.count_bytes(training.actors),
             **states.memory_needs(program.learner, training.state),
         }
@@ -165,7 +180,7 @@ class _SeedGroup:
             memory.require(needs)
         scratch = sum(shard.compile(program.plan(0, 0, 1)) for shard in self._shards)
         if on_host:
-            flag = program.feed.batch_flag
+            flag = program.source.batch_flag
             memory.require(needs | {flag + more: needs.get(flag + more, 0) + scratch})
         for shard in self._shards:
             shard.start()

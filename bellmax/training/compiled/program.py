@@ -8,18 +8,18 @@ import numpy as np
 from jax import Array
 
 from bellmax import keys
-from bellmax.acting import uniform_actions
+from bellmax.acting import epsilon_greedy
 from bellmax.agents import Learner
 from bellmax.config import Config
 from bellmax.envs import Task
 from bellmax.envs.base import derive_seed
 from bellmax.envs.device.group import EnvState
 from bellmax.hardware import sharding
-from bellmax.replay import device as replay
+from bellmax.replay.device import Ring
 from bellmax.structs import AnyArray, Transition
-from bellmax.training import metrics
-from bellmax.training.compiled.sources import RolloutFeed, Stored, feed_for
-from bellmax.training.host.sources import step_shapes
+from bellmax.training import extras, metrics
+from bellmax.training.compiled.sources import RolloutSource, Stored, source_for
+from bellmax.training.learning import Feedback, apply_update, learning_step
 from bellmax.training.loop import CALIBRATION_STEPS
 from bellmax.training.schedule import UpdateSchedule
 
@@ -49,12 +49,13 @@ class Streams(NamedTuple):
 
 
 class Actors(NamedTuple):
-    """The running episodes, their returns so far, the agent's memory, and the episodes ended."""
+    """The running episodes, their returns, the agent's memory and extras, and those ended."""
 
     env_state: EnvState
     returns: Array
     memory: Any
     episodes: Array
+    extras: Any
 
 
 class TrainingState(NamedTuple):
@@ -63,8 +64,8 @@ class TrainingState(NamedTuple):
     state: Any
     sums: Array
     actors: Actors
-    notes: Any
-    ring: Transition
+    source: Any
+    ring: Ring
 
 
 class Plan(NamedTuple):
@@ -88,13 +89,10 @@ class Program:
     """
 
     def __init__(self, config: Config, task: Task, learner: Learner) -> None:
-        self.learner, self.num_envs, self.schedule = (
-            learner,
-            config.num_envs,
-            UpdateSchedule.of(config),
-        )
+        self.learner, self.num_envs = learner, config.num_envs
+        self.schedule = UpdateSchedule.of(config)
         self.envs = task.on_device(num_envs=config.num_envs)
-        self.feed = feed_for(learner, config)
+        self.source = source_for(learner, config)
         self.most_rows = -(-_CALL_STEPS // config.num_envs)
         self._most_cycles = -(-4096 // self.schedule.cycle)
         self.names: list[str] = []
@@ -105,18 +103,20 @@ class Program:
             jnp.zeros(self.num_envs),
             self.learner.initial_memory(self.num_envs),
             jnp.zeros((), jnp.int32),
+            self.learner.initial_extras(self.num_envs),
         )
-        shapes = step_shapes(self.learner.spec, (self.feed.rows, self.num_envs))
+        shapes = Ring.shapes(self.learner.spec, (self.source.rows, self.num_envs), actors.extras)
         ring = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
         state = self.learner.init(keys.key(streams.init))
-        return TrainingState(state, jnp.array(metrics.zero_sums()), actors, self.feed.init(), ring)
+        sums = jnp.array(metrics.zero_sums())
+        return TrainingState(state, sums, actors, self.source.initial_state(), ring)
 
     def first_learning_row(self) -> int:
         return max(1, -(-self.schedule.next_cycle(0) // self.num_envs))
 
-    def calibrate(self, state: Any, ring: Transition) -> Any:
+    def calibrate(self, state: Any, ring: Ring) -> Any:
         """Fits the input scaling, once the ring has reached `first_learning_row`."""
-        obs = ring.obs[: self.first_learning_row()].reshape(-1, *self.learner.spec.obs_shape)
+        obs = ring.steps.obs[: self.first_learning_row()].reshape(-1, *self.learner.spec.obs_shape)
         return self.learner.calibrate(state, obs[:: len(obs) // CALIBRATION_STEPS + 1])
 
     def plan(self, rows: int, updates: int, until_rows: int, *, learn: bool = True) -> Plan:
@@ -137,72 +137,87 @@ class Program:
     def run(
         self, training: TrainingState, streams: Streams, plan: Plan
     ) -> tuple[TrainingState, Array]:
-        """Gives the new world, and a diary [most_rows, E, 3] with a row for each row collected.
+        """Gives the new state, and a log [most_rows, E, 3] with a row for each row collected.
 
         An entry holds the episode's return, its length if it ended, and an index into `FAULTS`.
         """
 
         def phase(index: Array, before: tuple[TrainingState, Array]) -> tuple[TrainingState, Array]:
-            (state, sums, actors, notes, ring), episode_log = before
+            (state, sums, actors, source, ring), log = before
 
             def collect(row: Array, before: tuple[Any, ...]) -> tuple[Any, ...]:
-                actors, notes, ring, episode_log = before
-                actors, step, entry = self._collect(state.weights, actors, streams, row)
-                episode_log = jax.lax.dynamic_update_index_in_dim(
-                    episode_log, entry, row - plan.rows[0], 0
+                actors, source, ring, log = before
+                actors, step, step_extras, entry = self._collect(
+                    state.weights, actors, streams, row
                 )
-                return (
-                    actors,
-                    self.feed.added(notes, row),
-                    replay.write(ring, row, step),
-                    episode_log,
-                )
+                log = jax.lax.dynamic_update_index_in_dim(log, entry, row - plan.rows[0], 0)
+                ring = ring.write(row, step, step_extras)
+                return actors, self.source.added(source, row), ring, log
 
             rows = plan.rows[index + 1]
-            actors, notes, ring, episode_log = jax.lax.fori_loop(
-                plan.rows[index], rows, collect, (actors, notes, ring, episode_log)
+            actors, source, ring, log = jax.lax.fori_loop(
+                plan.rows[index], rows, collect, (actors, source, ring, log)
             )
             stored = Stored(ring, rows, actors.memory)
 
             def learn(update: Array, before: tuple[Any, ...]) -> tuple[Any, ...]:
-                state, sums, notes = before
                 steps = plan.clock[update - plan.updates[0]]
-                batch, slots = self.feed.batch(notes, stored, _key(streams.sample, update), steps)
-                batch = sharding.split_batch(batch)
-                result = self.learner.update(state, batch, _key(streams.update, update), steps)
-                sums = metrics.add(sums, result.metrics, self.names)
-                return result.state, sums, self.feed.learned(notes, stored, slots, result)
+                return self._learn(before, stored, streams, update, steps)
 
-            first, last, learned = (
-                plan.updates[index],
-                plan.updates[index + 1],
-                (state, sums, notes),
-            )
-            if isinstance(self.feed, RolloutFeed):
+            first, last = plan.updates[index], plan.updates[index + 1]
+            learned = state, sums, source
+            if isinstance(self.source, RolloutSource):
                 # XLA would lift much of the one update out of a loop, and run it when none is due.
                 learned = jax.lax.cond(first < last, learn, lambda _, same: same, first, learned)
             else:
                 learned = jax.lax.fori_loop(first, last, learn, learned)
-            state, sums, notes = learned
-            return TrainingState(state, sums, actors, notes, ring), episode_log
+            state, sums, source = learned
+            return TrainingState(state, sums, actors, source, ring), log
 
-        episode_log = jnp.zeros((self.most_rows, self.num_envs, 3))
-        return jax.lax.fori_loop(0, plan.phases, phase, (training, episode_log))
+        log = jnp.zeros((self.most_rows, self.num_envs, 3))
+        return jax.lax.fori_loop(0, plan.phases, phase, (training, log))
+
+    def _learn(
+        self, before: tuple[Any, ...], stored: Stored, streams: Streams, number: Array, steps: Array
+    ) -> tuple[Any, ...]:
+        """The agent's state, the metrics' sums and the source's state, after update `number`."""
+        state, sums, source_state = before
+        source, key = self.source.holding(stored, source_state), _key(streams.update, number)
+
+        def update(batch: Any, slots: Array | None) -> Feedback:
+            nonlocal state, sums
+            state, sums, feedback = apply_update(
+                self.learner, state, sums, batch, key, steps, self.names
+            )
+            return feedback._replace(slots=slots)
+
+        learning_step(source, update, _key(streams.sample, number), steps)
+        return state, sums, source.state
 
     def _collect(
         self, weights: Any, actors: Actors, streams: Streams, row: Array
-    ) -> tuple[Actors, Transition, Array]:
+    ) -> tuple[Actors, Transition, Any, Array]:
+        """One step of every environment: the actors after it, the step, its extras and its log."""
         learner, env_state = self.learner, sharding.split(actors.env_state)
+        obs, mask = env_state.obs, env_state.mask
         act_key, explore_key, env_key = jax.random.split(_key(streams.act, row), 3)
-        memory = learner.observe(weights, env_state.obs, actors.memory)
-        actions = learner.act(weights, env_state.obs, act_key, mask=env_state.mask, memory=memory)
+        memory = learner.observe(weights, obs, actors.memory)
+        actions = learner.act(weights, obs, act_key, mask=mask, memory=memory)
         if learner.explore:
             steps = jnp.maximum(0, row * self.num_envs - self.schedule.first_step)
             epsilon = learner.explore.epsilon(streams.floors, steps, actors.episodes)
             coins, draws = jax.random.uniform(explore_key, (2, self.num_envs))
-            random = uniform_actions(draws, learner.spec.num_actions, env_state.mask)
-            actions = jnp.where(coins < epsilon, random, actions)
+            actions = epsilon_greedy(
+                actions, coins < epsilon, draws, learner.spec.num_actions, mask
+            )
         after, step = self.envs.step(env_state, actions.astype(jnp.int32), env_key)
+
+        step_extras = next_extras = None
+        if actors.extras is not None:
+            outcome, key = (step.action, step.reward, step.done), jax.random.fold_in(explore_key, 1)
+            step_extras, next_extras = extras.advance(
+                learner, actors.extras, outcome, actors.memory, key
+            )
         returns = actors.returns + step.reward
         entry = [returns, jnp.where(step.done, env_state.time + 1, 0), _fault(step)]
         actors = Actors(
@@ -210,8 +225,9 @@ class Program:
             jnp.where(step.done, 0, returns),
             learner.forget(memory, step.done),
             actors.episodes + step.done.sum(),
+            next_extras,
         )
-        return actors, step, jnp.stack(entry, axis=-1, dtype=jnp.float32)
+        return actors, step, step_extras, jnp.stack(entry, axis=-1, dtype=jnp.float32)
 
 
 def _key(first_word: Array, counter: Array) -> Array:

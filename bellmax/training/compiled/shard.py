@@ -67,12 +67,12 @@ class Shard:
         self.training = self.training._replace(state=state)
 
     def run(self, plan: Plan) -> np.ndarray:
-        """Gives each lane's diary."""
+        """Gives each lane's log of episodes."""
         self.training, episode_logs = self._run(self.training, self._streams, plan)
         return np.asarray(episode_logs)[:, : plan.rows[plan.phases] - plan.rows[0]]
 
     def read(self, lane: int, name: str) -> Any:
-        """A copy of one lane's part of the world."""
+        """A copy of one lane's part of the training state."""
         return jax.tree.map(lambda x: np.array(np.asarray(x)[lane]), getattr(self.training, name))
 
     def write(self, lane: int, name: str, value: Any) -> None:
@@ -85,7 +85,7 @@ class RingTable:
 
     def __init__(self, shard: Shard, lane: int, added_rows: Callable[[], int]) -> None:
         self._shard, self._lane, self._added_rows = shard, lane, added_rows
-        lanes, self._size, _ = shard.template.ring.action.shape
+        lanes, self._size, _ = shard.template.ring.steps.action.shape
         self.row_bytes = states.count_bytes(shard.template.ring) // (lanes * self._size)
         self._block = min(self._size, -(-_BLOCK_BYTES // self.row_bytes))
 

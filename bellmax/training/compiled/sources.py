@@ -1,104 +1,116 @@
-"""How the ring of transitions on the device becomes an agent's batches."""
+"""The sources of batches on the device: a replay and a rollout, each over a ring of steps."""
 
-import abc
-from typing import Any, NamedTuple
+import copy
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bellmax.agents import Learner, Update
-from bellmax.agents.base import ReplayLearner
-from bellmax.agents.rollout import RolloutLearner
+from bellmax.agents import Learner, ReplayLearner, RolloutLearner
 from bellmax.config import Config
-from bellmax.errors import UserError
-from bellmax.replay import Prioritized, Uniform
 from bellmax.replay import device as replay
-from bellmax.structs import Rollout, Transition
+from bellmax.replay.priorities import (
+    FIRST_PRIORITY,
+    Priorities,
+    importance_weights,
+    largest_so_far,
+)
+from bellmax.replay.sampling import priorities_of
+from bellmax.replay.windows import Window
+from bellmax.structs import Batch, Rollout
+from bellmax.training.learning import Feedback, Source, require_built_in_replay
 
 
 class Stored(NamedTuple):
-    """What an update may read: the ring, the rows ever added, and the actor's memory now."""
+    """What a draw may read: the ring, the rows ever added, and the actor's memory now."""
 
-    ring: Transition
+    ring: replay.Ring
     rows: Array
     memory: Any
 
 
-class Feed(abc.ABC):
-    """Pure functions over a ring of `rows` rows, and over `notes`, the feed's own arrays."""
+class DeviceSource(Source):
+    """A source inside a compiled loop, which carries its arrays from one iteration to the next.
+
+    Attributes:
+      rows: the length of the ring.
+      size_flag: the flag that sets it.
+      state: the source's own arrays, which `learned` replaces.
+    """
 
     rows: int
-    size_flag: str  # What sets the size of the ring,
-    batch_flag: str  # and of a batch.
+    size_flag: str
+    stored: Stored
+    state: Any
 
-    def init(self) -> Any:
-        """The first notes."""
+    def initial_state(self) -> Any:
         return None
 
-    def added(self, notes: Any, row: Array) -> Any:
-        """The notes once the `row`-th row has been written."""
-        return notes
+    def added(self, state: Any, row: Array) -> Any:
+        """The state once the `row`-th row has been written to the ring."""
+        return state
 
-    @abc.abstractmethod
-    def batch(self, notes: Any, stored: Stored, key: Array, steps: Array) -> tuple[Any, Any]:
-        """A batch, and the slots that it came from."""
-
-    def learned(self, notes: Any, stored: Stored, slots: Any, result: Update) -> Any:
-        """The notes after the update on that batch."""
-        return notes
+    def holding(self, stored: Stored, state: Any) -> Self:
+        """A copy that works on these arrays, for one learning step."""
+        source = copy.copy(self)
+        source.stored, source.state = stored, state
+        return source
 
 
-class UniformFeed(Feed):
+class UniformSource(DeviceSource):
     size_flag = "--agent.replay.capacity_steps"
-    batch_flag = "--batch_size"
 
     def __init__(self, learner: ReplayLearner, config: Config) -> None:
-        self._learner, self._num_envs, self._batch_size = (
-            learner,
-            config.num_envs,
-            config.batch_size,
-        )
+        self._sampling, self._window = learner.sampling, Window(**learner.window_options())
+        self._num_envs, self._batch_size = config.num_envs, config.batch_size
         self.rows = -(-learner.sampling.capacity_steps // config.num_envs)
 
-    def batch(self, notes: Any, stored: Stored, key: Array, steps: Array) -> tuple[Any, Any]:
-        filled = (jnp.minimum(stored.rows, self.rows) * self._num_envs).astype(jnp.uint32)
-        slots = (jax.random.bits(key, (self._batch_size,)) % filled).astype(jnp.int32)
-        return self._windows(stored, slots), slots
+    def draw(self, random: Array, steps: Array, count: int | None) -> tuple[Batch, Array]:
+        filled = (jnp.minimum(self.stored.rows, self.rows) * self._num_envs).astype(jnp.uint32)
+        slots = (jax.random.bits(random, (self._batch_size,)) % filled).astype(jnp.int32)
+        return self._windows(slots), slots
 
-    def _windows(self, stored: Stored, slots: Array) -> Any:
-        return replay.windows(stored.ring, stored.rows, slots, **self._learner.window_options())
+    def learned(self, feedback: Feedback) -> None:
+        """Every step stays equally likely."""
+
+    def _windows(self, slots: Array) -> Batch:
+        return self._window.gather(replay.DeviceSteps(self.stored.ring, self.stored.rows), slots)
 
 
-class PrioritizedFeed(UniformFeed):
-    """Its notes are the sum tree and the largest priority so far."""
+class PrioritizedSource(UniformSource):
+    """Its state is the sum tree and the largest priority so far."""
 
-    def init(self) -> Any:
-        return replay.empty_tree(self.rows * self._num_envs), jnp.float32(1)
+    def __init__(self, learner: ReplayLearner, config: Config, priorities: Priorities) -> None:
+        super().__init__(learner, config)
+        self._priorities = priorities
 
-    def added(self, notes: Any, row: Array) -> Any:
-        tree, largest = notes
+    def initial_state(self) -> Any:
+        return replay.empty_tree(self.rows * self._num_envs), jnp.float32(FIRST_PRIORITY)
+
+    def added(self, state: Any, row: Array) -> Any:
+        tree, largest = state
         slots = row % self.rows * self._num_envs + jnp.arange(self._num_envs)
         return replay.update_tree(tree, slots, largest), largest
 
-    def batch(self, notes: Any, stored: Stored, key: Array, steps: Array) -> tuple[Any, Any]:
-        size, beta = self._batch_size, self._learner.sampling.sample_options(steps)["beta"]
-        shares = (jnp.arange(size) + jax.random.uniform(key, (size,))) / size
-        slots, priorities = replay.find(notes[0], shares)
-        weight = (priorities.min() / priorities) ** beta
-        return self._windows(stored, slots)._replace(weight=weight), slots
+    def draw(self, random: Array, steps: Array, count: int | None) -> tuple[Batch, Array]:
+        size, (tree, _) = self._batch_size, self.state
+        shares = (jnp.arange(size) + jax.random.uniform(random, (size,))) / size
+        slots, priorities = replay.find(tree, shares)
+        weight = importance_weights(priorities, self._sampling.sample_options(steps)["beta"])
+        return self._windows(slots)._replace(weight=weight), slots
 
-    def learned(self, notes: Any, stored: Stored, slots: Any, result: Update) -> Any:
-        sampling = self._learner.sampling
-        assert isinstance(sampling, Prioritized) and result.errors is not None
-        priorities = (abs(result.errors) + sampling.eps) ** sampling.alpha
-        return replay.update_tree(notes[0], slots, priorities), jnp.maximum(
-            notes[1], priorities.max()
-        )
+    def learned(self, feedback: Feedback) -> None:
+        if feedback.errors is None:
+            return
+        tree, largest = self.state
+        priorities = self._priorities.of(feedback.errors)
+        tree = replay.update_tree(tree, feedback.slots, priorities)
+        self.state = tree, largest_so_far(priorities, largest)
 
 
-class RolloutFeed(Feed):
-    """The ring is one segment long. The notes are its starting memory and its carry."""
+class RolloutSource(DeviceSource):
+    """The ring is one segment long. The state is its starting memory and its carry."""
 
     size_flag = batch_flag = "--agent.segment_steps or --num_envs"
 
@@ -106,23 +118,23 @@ class RolloutFeed(Feed):
         self._learner, self._num_envs = learner, config.num_envs
         self.rows = learner.agent.segment_steps
 
-    def init(self) -> Any:
-        return self._learner.initial_memory(self._num_envs), self._learner.initial_carry(
-            self._num_envs
-        )
+    def initial_state(self) -> Any:
+        memory = self._learner.initial_memory(self._num_envs)
+        return memory, self._learner.initial_carry(self._num_envs)
 
-    def batch(self, notes: Any, stored: Stored, key: Array, steps: Array) -> tuple[Any, Any]:
-        return Rollout(stored.ring, *notes), None
+    def draw(self, random: Array, steps: Array, count: int | None) -> tuple[Rollout, None]:
+        ring, (memory, carry) = self.stored.ring, self.state
+        return Rollout(ring.steps, memory, carry, extras=ring.extras), None
 
-    def learned(self, notes: Any, stored: Stored, slots: Any, result: Update) -> Any:
-        return stored.memory, result.carry
+    def learned(self, feedback: Feedback) -> None:
+        self.state = self.stored.memory, feedback.carry
 
 
-def feed_for(learner: Learner, config: Config) -> Feed:
+def source_for(learner: Learner, config: Config) -> DeviceSource:
     if isinstance(learner, RolloutLearner):
-        return RolloutFeed(learner, config)
+        return RolloutSource(learner, config)
     assert isinstance(learner, ReplayLearner)
-    feeds = {Uniform.replay_class: UniformFeed, Prioritized.replay_class: PrioritizedFeed}
-    if learner.sampling.replay_class not in feeds:
-        raise UserError("A replay class of your own cannot be compiled. Use --loop=host.")
-    return feeds[learner.sampling.replay_class](learner, config)
+    require_built_in_replay(learner, "--loop=compiled", "Use --loop=host.")
+    if priorities := priorities_of(learner.sampling):
+        return PrioritizedSource(learner, config, priorities)
+    return UniformSource(learner, config)

@@ -1,6 +1,7 @@
 """Choosing actions for environments on the host."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,11 +9,14 @@ import numpy as np
 from jax import Array
 
 from bellmax import keys
-from bellmax.acting import greedy_actions
-from bellmax.agents import Learner
+from bellmax.acting import epsilon_greedy, greedy_actions, uniform_actions
+from bellmax.agents import Learner, states
+from bellmax.agents.base import zero_where
 from bellmax.envs.base import derive_seed
 from bellmax.hardware import device
 from bellmax.hardware.packing import Packed
+from bellmax.structs import Transition
+from bellmax.training import extras
 from bellmax.training.host.exploration import Exploration
 from bellmax.training.host.numpy_program import NumpyProgram, UnsuitableError
 from bellmax.training.host.updater import Updater
@@ -23,6 +27,7 @@ class Actor:
 
     Attributes:
       memory: what the agent carries into the next step.
+      extras: those of each episode's latest step, or None if the agent stores none.
     """
 
     def __init__(
@@ -35,8 +40,9 @@ class Actor:
         num_envs: int,
     ) -> None:
         self._updater, self._exploration, self._num_envs = updater, exploration, num_envs
-        self._num_actions = learner.spec.num_actions
+        self._learner, self._num_actions = learner, learner.spec.num_actions
         self._key_offset = derive_seed(seed, "act")
+        self._extras_offset = derive_seed(seed, "extras")
 
         def act(state: Packed, obs: Array, mask: Array | None, memory: Any, word: Array) -> Any:
             weights = updater.weights_of(state)
@@ -46,8 +52,12 @@ class Actor:
         def scores(state: Packed, obs: Array) -> Array:
             return learner.scores(updater.weights_of(state), obs)
 
+        def advance_extras(previous: Any, outcome: Any, memory: Any, word: Array) -> Any:
+            return extras.advance(learner, previous, outcome, memory, keys.key(word))
+
         self.memory = jax.tree.map(np.array, learner.initial_memory(num_envs))
-        self._act = device.jit(act)
+        self.extras = jax.tree.map(np.array, learner.initial_extras(num_envs))
+        self._act, self._advance_extras = device.jit(act), device.jit(advance_extras)
         self._scores: NumpyProgram | None = None
         self._loaded: Packed | None = None
         if learner.acts_greedily:
@@ -62,7 +72,7 @@ class Actor:
         exploration, state = self._exploration, self._updater.acting
         explorers = exploration.move_to(steps, episodes)
         if explorers == self._num_envs and self.memory is None:
-            return exploration.random_actions(self._num_actions, mask)
+            return uniform_actions(exploration.draws, self._num_actions, mask)
         if self._scores:
             if state is not self._loaded:
                 self._scores.load(state)
@@ -74,8 +84,26 @@ class Actor:
             actions = np.asarray(chosen)
             if memory is not None:
                 self.memory = jax.tree.map(np.asarray, memory)
-        if explorers:
-            return np.where(
-                exploration.explores, exploration.random_actions(self._num_actions, mask), actions
-            )
-        return actions
+        if not explorers:
+            return actions
+        explores, draws = exploration.explores, exploration.draws
+        return epsilon_greedy(actions, explores, draws, self._num_actions, mask)
+
+    def step_extras(self, step: Transition, memory: Any, steps: int) -> Any:
+        """What the agent stores beside `step`, which it took from `memory`."""
+        outcome = np.asarray(step.action, np.int32), step.reward, step.done
+        word = np.array(self._extras_offset + steps, np.uint32)
+        found, self.extras = jax.device_get(
+            self._advance_extras(self.extras, outcome, memory, word)
+        )
+        return found
+
+    def snapshot(self) -> dict[str, Any]:
+        return {"memory": states.to_leaves(self.memory), "extras": states.to_leaves(self.extras)}
+
+    def restore(self, saved: Mapping[str, Any], restarted: np.ndarray) -> None:
+        """Undoes `snapshot`, except in the environments that have `restarted` their episodes."""
+        memory = states.from_leaves(self.memory, saved["memory"])
+        kept_extras = states.from_leaves(self.extras, saved.get("extras", []))
+        self.memory = self._learner.forget(jax.tree.map(np.array, memory), restarted)
+        self.extras = zero_where(restarted, jax.tree.map(np.array, kept_extras))

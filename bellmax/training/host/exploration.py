@@ -4,8 +4,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bellmax.acting import uniform_actions
-
 _BLOCK_STEPS = 256
 
 
@@ -48,6 +46,3 @@ class Exploration:
     def draws(self) -> np.ndarray:
         """A number from [0, 1) for each environment's choice in this step."""
         return self._draws[self._row]
-
-    def random_actions(self, num_actions: int, mask: np.ndarray | None) -> np.ndarray:
-        return uniform_actions(self.draws, num_actions, mask)

@@ -1,6 +1,6 @@
 """The offline loop: updates on a data set, with nothing collected."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,23 +11,27 @@ from jax import Array
 from bellmax import keys
 from bellmax.agents.base import ReplayLearner
 from bellmax.config import Config
-from bellmax.datasets import Bridge, Dataset, Episodes
+from bellmax.datasets import Bridge, Dataset
 from bellmax.datasets.bridge import note_other_env
 from bellmax.errors import UserError
 from bellmax.hardware import device
 from bellmax.losses.actions import hide_illegal
-from bellmax.replay import Prioritized, SumTree, Uniform, prioritized
 from bellmax.structs import Batch
-from bellmax.training.host import sources
-from bellmax.training.host.base import HostedLoop
-from bellmax.training.loop import CALIBRATION_STEPS
+from bellmax.training import extras
+from bellmax.training.host.base import HostBatchLoop
+from bellmax.training.host.sources import DatasetSource
 
 _HELD_OUT_BATCHES = 16
-_PRIORITY_BYTES = 40  # For each step: the tree, and a checkpoint's copies.
 
 
-class OfflineLoop(HostedLoop):
-    """A `Loop` over the training episodes of `config.data`. Each of its steps is one update.
+class OfflineLoop(HostBatchLoop):
+    """Trains on a data set, and collects nothing. Each of its steps is one update.
+
+    Iterating gives the agent's state and the metrics every `log_steps`, as with `HostLoop`. The
+    metrics include the loss and the agreement with the logged actions on held-out episodes.
+
+    Args:
+      config: the run's settings, whose `data` names the data set.
 
     Attributes:
       dataset: the data.
@@ -45,22 +49,14 @@ class OfflineLoop(HostedLoop):
             Bridge(task.spec, spec, task.name)
             note_other_env(self.dataset.origin, task.name)
         super().__init__(config, task, config.agent.bind(spec))
-        sampling = self.learner.sampling
-        if sampling.replay_class not in (Uniform.replay_class, Prioritized.replay_class):
-            raise UserError("--data takes --agent.replay=uniform or prioritized, and no other.")
         self._training, self._held_out = self.dataset.split(config.holdout, config.data_share)
-        weighted, size = isinstance(sampling, Prioritized), self._training.steps
-        shapes = sources.batch_shapes(
-            spec, (self.schedule.cycle, config.batch_size), weighted=weighted
-        )
-        needs = {"--data_share, or use --agent.replay=uniform": weighted * size * _PRIORITY_BYTES}
-        self._make_updater(shapes, "--batch_size", needs, wants_errors=weighted)
-        self._tree = SumTree(size) if weighted else None
-        if self._tree:
-            self._tree.update(np.arange(size), np.ones(size))
-        if self._needs_calibration:
-            ranks = self._training.sample(CALIBRATION_STEPS)
-            self._calibrate(self._windows(self._training, ranks).obs)
+        self._source = DatasetSource(self.learner, config, self._training)
+        if self.learner.initial_extras(1) is not None:
+            columns = extras.of_episodes(self.learner, self.dataset.episodes, config.seed)
+            for episodes in (self._training, self._held_out):
+                episodes.arrays = {**episodes.arrays, "extras": columns}
+        self._start_learning({})
+        self._calibrate()
         self._measure = device.jit(self._held_out_metrics)
 
     @property
@@ -75,24 +71,6 @@ class OfflineLoop(HostedLoop):
                 break
         self.check()
 
-    def _learn(self, count: int) -> None:
-        shape, sampling = (count, self.config.batch_size), self.learner.sampling
-        if self._tree is None:
-            ranks = (self._rng.random(shape) * self._training.steps).astype(np.intp)
-            self._updater.run(self._windows(self._training, ranks), count)
-            return
-        assert isinstance(sampling, Prioritized)
-        beta = sampling.sample_options(self.steps)["beta"]
-        ranks, weight = prioritized.draw(self._tree, shape, self._rng, beta)
-        batches = self._windows(self._training, ranks)._replace(weight=weight)
-        slots, errors, _ = self._updater.run(batches, count, ranks)
-        if slots is not None and errors is not None:
-            priorities = prioritized.priorities_of(errors, sampling.alpha, sampling.eps)
-            self._tree.update(slots.ravel(), priorities)
-
-    def _windows(self, episodes: Episodes, ranks: np.ndarray) -> Batch:
-        return episodes.windows(ranks, **self.learner.window_options())
-
     def drain(self) -> dict[str, float]:
         """The counters, the metrics' means, and the loss and agreement on held-out episodes."""
         record = self.counts() | self.learner.sampling.sample_options(self.steps)
@@ -100,7 +78,8 @@ class OfflineLoop(HostedLoop):
         if self._held_out.steps:
             size, state = self.config.batch_size, self.state
             ranks = self._held_out.sample(_HELD_OUT_BATCHES * size).reshape(-1, size)
-            found = [self._measure(state, self._windows(self._held_out, row)) for row in ranks]
+            options = self.learner.window_options()
+            found = [self._measure(state, self._held_out.windows(row, **options)) for row in ranks]
             loss, agreement = np.mean(jax.device_get(found), axis=0).tolist()
             record |= {"holdout/loss": loss, "holdout/agreement": agreement}
         return record
@@ -110,31 +89,13 @@ class OfflineLoop(HostedLoop):
         scores = hide_illegal(self.learner.scores(state.weights, batch.obs), batch.mask)
         return loss, (scores.argmax(axis=-1) == batch.action).mean()
 
-    def source(self) -> dict[str, Any]:
+    def task_record(self) -> dict[str, Any]:
         origin = {k: v for k, v in self.dataset.origin.items() if k in ("env", "protocol")}
-        return super().source() | {
+        return super().task_record() | {
             "fingerprint": self.dataset.fingerprint,
             "data_origin": origin,
             "data_steps": {"training": self._training.steps, "all": len(self.dataset)},
         }
 
     def describe_restored(self, restarted: int) -> str:
-        return "and priorities" if self._tree else "and the place in the data"
-
-    def snapshot(self) -> dict[str, Any]:
-        return {
-            "rng": self._rng.bit_generator.state,
-            "agent": self._updater.snapshot(),
-            "priorities": self._tree and self._tree.get(np.arange(self._training.steps)),
-        }
-
-    @property
-    def tables(self) -> dict[str, Any]:
-        return {}
-
-    def restore(self, saved: Mapping[str, Any], load_table: Callable[[str, Any], None]) -> int:
-        self._rng.bit_generator.state = saved["rng"]
-        self._updater.restore(saved["agent"])
-        if self._tree:
-            self._tree.update(np.arange(self._training.steps), saved["priorities"])
-        return 0
+        return "and priorities" if self._source.wants_errors else "and the place in the data"

@@ -10,7 +10,8 @@ import numpy as np
 from bellmax.agents import Learner, Weights, states
 from bellmax.hardware import device, hosts
 from bellmax.hardware.packing import Packed, Packing
-from bellmax.training.host.updater import Feedback, Updater
+from bellmax.training.host.updater import Updater
+from bellmax.training.learning import Feedback
 from bellmax.training.schedule import UpdateSchedule
 
 
@@ -38,8 +39,8 @@ class OverlappingUpdater(Updater):
         super().set_state(state)
         self.acting = self._newest = self._copy_weights(self._local())
 
-    def run(self, batches: Any, count: int = 1, slots: np.ndarray | None = None) -> Feedback:
-        inputs = self._inputs(batches, count)
+    def run(self, batches: Any, slots: np.ndarray | None = None) -> Feedback:
+        inputs, count = self._inputs(batches)
         if not self._whole:
             inputs = jax.device_put(inputs, device.current())
         self._wait()

@@ -1,4 +1,4 @@
-"""How steps collected on the host become an agent's batches: through a replay, or as rollouts."""
+"""The sources of batches on the host: a replay, a rollout, and a data set."""
 
 import abc
 from collections.abc import Callable, Mapping
@@ -7,47 +7,42 @@ from typing import Any
 import jax
 import numpy as np
 
-from bellmax.agents import states
-from bellmax.agents.base import ReplayLearner
-from bellmax.agents.rollout import RolloutLearner
+from bellmax.agents import ReplayLearner, RolloutLearner, states
 from bellmax.config import Config
-from bellmax.replay import PrioritizedReplay
-from bellmax.spec import Spec
+from bellmax.datasets import Episodes
+from bellmax.replay.device import Ring, batch_shapes
+from bellmax.replay.priorities import FIRST_PRIORITY, PrioritySampler
+from bellmax.replay.sampling import priorities_of
+from bellmax.replay.windows import Window
 from bellmax.structs import Batch, Rollout, Transition
-from bellmax.training.host.updater import Updater
+from bellmax.training.learning import Feedback, Source, owner_of_replay, require_built_in_replay
 from bellmax.training.loop import CALIBRATION_STEPS
-from bellmax.training.schedule import UpdateSchedule
+
+_PRIORITY_BYTES = 40  # For each step of a data set: the tree, and a checkpoint's copies.
 
 
-class Feed(abc.ABC):
-    """Keeps steps until they are learned from.
+class HostSource(Source):
+    """A source of NumPy batches.
 
     Attributes:
-      shapes: those of a cycle's batches, [updates, ...].
-      size_flag: the flag that sets their size.
-      needs: the bytes that the feed itself will take, by flag.
+      needs: the bytes that it will take, by flag.
+      wants_errors: whether `learned` reads the updates' errors. It is known after `start`.
     """
 
-    wants_errors = False
-    shapes: Any
-    size_flag: str
     needs: dict[str, float]
+    wants_errors = False
 
     @abc.abstractmethod
     def start(self) -> None:
         """Allocates what it needs."""
 
     @abc.abstractmethod
-    def add(self, step: Transition, memory: Any) -> None:
-        """Takes a step, and the actor's memory from before it."""
+    def shapes(self, count: int) -> Any:
+        """The shapes and types of a draw of `count` batches, or None if only a draw can tell."""
 
     @abc.abstractmethod
     def observations(self) -> np.ndarray:
         """A sample of those stored, [B, ...]."""
-
-    @abc.abstractmethod
-    def learn(self, updater: Updater, steps: int) -> None:
-        """Runs one cycle of updates."""
 
     @abc.abstractmethod
     def snapshot(self) -> dict[str, Any]:
@@ -61,45 +56,56 @@ class Feed(abc.ABC):
     def restore(self, saved: Mapping[str, Any], load_table: Callable[[str, Any], None]) -> None:
         """Undoes `snapshot`."""
 
+
+class OnlineSource(HostSource):
+    """A source that keeps an actor's steps until they are learned from."""
+
+    @abc.abstractmethod
+    def add(self, step: Transition, memory: Any, extras: Any) -> None:
+        """Takes a step, the actor's memory from before it, and the agent's extras."""
+
     @abc.abstractmethod
     def truncate(self, which: np.ndarray) -> None:
         """Ends the current episodes of the environments marked in `which`, as a time limit does."""
 
 
-class ReplayFeed(Feed):
-    size_flag = "--batch_size"
-
-    def __init__(self, learner: ReplayLearner, config: Config, rng: np.random.Generator) -> None:
-        self._learner, self._config, self._rng = learner, config, rng
-        spec, sampling = learner.spec, learner.sampling
-        self._cycle = UpdateSchedule.of(config).cycle
-        self.wants_errors = issubclass(sampling.replay_class, PrioritizedReplay)
-        shape = (self._cycle, config.batch_size)
-        self.shapes = batch_shapes(spec, shape, weighted=self.wants_errors)
+class ReplaySource(OnlineSource):
+    def __init__(self, learner: ReplayLearner, config: Config) -> None:
+        self._learner, self._config = learner, config
+        sampling = learner.sampling
         # Pages that are never written take no memory, so a short run needs only its own steps.
         kept_steps = min(sampling.capacity_steps, config.step_limit) + 2 * config.num_envs
-        step_bytes = sampling.replay_class.step_bytes(spec)
+        step_bytes = sampling.replay_class.step_bytes(learner.spec) + _extras_bytes(learner)
         self.needs = {"--agent.replay.capacity_steps": step_bytes * kept_steps}
 
     def start(self) -> None:
-        self.replay = self._learner.make_replay(self._config.num_envs)
+        self.replay: Any = self._learner.make_replay(self._config.num_envs)
+        self.wants_errors = hasattr(self.replay, "update_priorities")
 
-    def add(self, step: Transition, memory: Any) -> None:
-        self.replay.add(step)
+    def shapes(self, count: int) -> Batch | None:
+        if owner_of_replay(self._learner):
+            return None
+        shape = count, self._config.batch_size
+        return _batch_shapes(self._learner, shape, weighted=self.wants_errors)
+
+    def add(self, step: Transition, memory: Any, extras: Any) -> None:
+        if extras is None:  # A user's own replay need not know of them.
+            self.replay.add(step)
+        else:
+            self.replay.add(step, extras=extras)
 
     def observations(self) -> np.ndarray:
-        replay = self.replay
-        return replay.get(replay.slots()[:: len(replay) // CALIBRATION_STEPS + 1]).obs
+        stride = len(self.replay) // CALIBRATION_STEPS + 1
+        return self.replay.get(self.replay.slots()[::stride]).obs
 
-    def learn(self, updater: Updater, steps: int) -> None:
+    def draw(self, random: Any, steps: int, count: int | None) -> tuple[Batch, np.ndarray]:
         options = self._learner.sampling.sample_options(steps)
-        slots, batches = self.replay.sample(
-            self._config.batch_size, self._rng, batches=self._cycle, **options
-        )
-        fitted, errors, _ = updater.run(batches, self._cycle, slots)
-        if fitted is not None and errors is not None:
-            assert isinstance(self.replay, PrioritizedReplay)
-            self.replay.update_priorities(fitted, errors)
+        slots, batch = self.replay.sample(self._config.batch_size, random, batches=count, **options)
+        return batch, slots
+
+    def learned(self, feedback: Feedback) -> None:
+        if feedback.errors is not None:
+            self.replay.update_priorities(feedback.slots, feedback.errors)
 
     def snapshot(self) -> dict[str, Any]:
         return {"replay": self.replay.snapshot()}
@@ -116,80 +122,133 @@ class ReplayFeed(Feed):
         self.replay.truncate(which)
 
 
-class RolloutFeed(Feed):
-    size_flag = "--agent.segment_steps or --num_envs"
+class RolloutSource(OnlineSource):
+    batch_flag = "--agent.segment_steps or --num_envs"
 
     def __init__(self, learner: RolloutLearner, config: Config) -> None:
         self._learner, self._num_envs = learner, config.num_envs
-        self._step = step_shapes(learner.spec, (config.num_envs,))
-        steps = step_shapes(learner.spec, (learner.agent.segment_steps, config.num_envs))
-        self.shapes = jax.eval_shape(lambda x: _one_call(Rollout(x, *self._blank())), steps)
+        self._row_shapes = self._ring_shapes(config.num_envs)
         self.needs = {}
 
     def start(self) -> None:
-        self._steps: list[Transition] = []
+        self._rows: list[Ring] = []
         self._memory, self._carry = jax.tree.map(np.array, self._blank())
 
-    def _blank(self) -> tuple[Any, Any]:
-        return self._learner.initial_memory(self._num_envs), self._learner.initial_carry(
-            self._num_envs
-        )
+    def shapes(self, count: int) -> Rollout:
+        ring = self._ring_shapes(self._learner.agent.segment_steps, self._num_envs)
+        return jax.eval_shape(lambda ring: _as_draw(ring, *self._blank()), ring)
 
-    def add(self, step: Transition, memory: Any) -> None:
-        if not self._steps:
+    def add(self, step: Transition, memory: Any, extras: Any) -> None:
+        if not self._rows:
             self._memory = memory
-        self._steps.append(step._replace(metrics=()))
-
-    def _stacked(self) -> Transition:
-        return jax.tree.map(
-            lambda one, *rows: np.array(rows, one.dtype).reshape(-1, *one.shape),
-            self._step,
-            *self._steps,
-        )
+        self._rows.append(Ring(step._replace(metrics=()), extras))
 
     def observations(self) -> np.ndarray:
-        obs = np.concatenate([step.obs for step in self._steps])
+        obs = np.concatenate([row.steps.obs for row in self._rows])
         return obs[:: len(obs) // CALIBRATION_STEPS + 1]
 
-    def learn(self, updater: Updater, steps: int) -> None:
-        feedback = updater.run(_one_call(Rollout(self._stacked(), self._memory, self._carry)))
-        self._steps, self._carry = [], jax.tree.map(np.array, feedback.carry)
+    def draw(self, random: Any, steps: int, count: int | None) -> tuple[Rollout, None]:
+        return _as_draw(self._stacked(), self._memory, self._carry), None
+
+    def learned(self, feedback: Feedback) -> None:
+        self._rows, self._carry = [], jax.tree.map(np.array, feedback.carry)
 
     def snapshot(self) -> dict[str, Any]:
+        steps, extras = self._stacked()
         start = states.to_leaves((self._memory, self._carry))
-        return {"rollout": {"steps": self._stacked()._asdict(), "start": start}}
+        return {"rollout": {"steps": steps._asdict(), "extras": extras, "start": start}}
 
     def restore(self, saved: Mapping[str, Any], load_table: Callable[[str, Any], None]) -> None:
-        start = states.from_leaves(self._blank(), saved["rollout"]["start"])
+        rollout = saved["rollout"]
+        start = states.from_leaves(self._blank(), rollout["start"])
         self._memory, self._carry = jax.tree.map(np.array, start)
-        steps = Transition(**saved["rollout"]["steps"])._replace(metrics=())
-        self._steps = [jax.tree.map(lambda x, t=t: x[t], steps) for t in range(len(steps.action))]
+        steps = Transition(**rollout["steps"])._replace(metrics=())
+        ring = Ring(steps, rollout.get("extras"))
+        self._rows = [jax.tree.map(lambda x, t=t: x[t], ring) for t in range(len(steps.action))]
 
     def truncate(self, which: np.ndarray) -> None:
-        if self._steps:
-            last = self._steps[-1]
-            self._steps[-1] = last._replace(
-                truncated=last.truncated | which, done=last.done | which
-            )
-        else:
+        if not self._rows:
             self._carry = self._learner.forget(self._carry, which)
+            return
+        last, extras = self._rows[-1]
+        last = last._replace(truncated=last.truncated | which, done=last.done | which)
+        self._rows[-1] = Ring(last, extras)
+
+    def _blank(self) -> tuple[Any, Any]:
+        memory = self._learner.initial_memory(self._num_envs)
+        return memory, self._learner.initial_carry(self._num_envs)
+
+    def _ring_shapes(self, *shape: int) -> Ring:
+        return Ring.shapes(self._learner.spec, shape, self._learner.initial_extras(1))
+
+    def _stacked(self) -> Ring:
+        def stack(row: jax.ShapeDtypeStruct, *values: np.ndarray) -> np.ndarray:
+            return np.array(values, row.dtype).reshape(-1, *row.shape)
+
+        return jax.tree.map(stack, self._row_shapes, *self._rows)
 
 
-def step_shapes(spec: Spec, shape: tuple[int, ...]) -> Transition:
-    """The shapes and types of transitions with these leading axes, as agents take them."""
-    obs = jax.ShapeDtypeStruct((*shape, *spec.obs_shape), spec.obs_dtype)
-    mask = jax.ShapeDtypeStruct((*shape, spec.num_actions), bool) if spec.masked else None
-    action, reward, flag = (jax.ShapeDtypeStruct(shape, t) for t in (np.int32, np.float32, bool))
-    return Transition(obs, action, reward, obs, flag, flag, flag, mask, mask)
+class DatasetSource(HostSource):
+    """Draws from the steps of `episodes`, by their ranks."""
+
+    def __init__(self, learner: ReplayLearner, config: Config, episodes: Episodes) -> None:
+        require_built_in_replay(learner, "--data", "Use --agent.replay=uniform or prioritized.")
+        self._learner, self._batch_size, self._episodes = learner, config.batch_size, episodes
+        self._priorities = priorities_of(learner.sampling)
+        self._sampler: PrioritySampler | None = None
+        self.wants_errors = self._priorities is not None
+        priority_bytes = self.wants_errors * episodes.steps * _PRIORITY_BYTES
+        self.needs = {"--data_share, or use --agent.replay=uniform": priority_bytes}
+
+    def start(self) -> None:
+        if self._priorities is not None:
+            self._sampler = PrioritySampler(self._episodes.steps, self._priorities)
+            self._sampler.set_priorities(self._all_ranks(), np.array(FIRST_PRIORITY))
+
+    def shapes(self, count: int) -> Batch:
+        return _batch_shapes(self._learner, (count, self._batch_size), weighted=self.wants_errors)
+
+    def observations(self) -> np.ndarray:
+        ranks = self._episodes.sample(CALIBRATION_STEPS)
+        return self._episodes.obs(self._episodes.locate(ranks).row)
+
+    def draw(self, random: Any, steps: int, count: int | None) -> tuple[Batch, np.ndarray]:
+        assert count
+        shape, weight = (count, self._batch_size), None
+        if self._sampler:
+            beta = self._learner.sampling.sample_options(steps)["beta"]
+            ranks, weight = self._sampler.draw(shape, random, beta)
+        else:
+            ranks = (random.random(shape) * self._episodes.steps).astype(np.intp)
+        batch = self._episodes.windows(ranks, **self._learner.window_options())
+        return batch._replace(weight=weight), ranks
+
+    def learned(self, feedback: Feedback) -> None:
+        if self._sampler and feedback.errors is not None:
+            self._sampler.set_errors(feedback.slots, feedback.errors)
+
+    def snapshot(self) -> dict[str, Any]:
+        return {"priorities": self._sampler and self._sampler.tree.get(self._all_ranks())}
+
+    def restore(self, saved: Mapping[str, Any], load_table: Callable[[str, Any], None]) -> None:
+        if self._sampler:
+            self._sampler.set_priorities(self._all_ranks(), saved["priorities"])
+
+    def _all_ranks(self) -> np.ndarray:
+        return np.arange(self._episodes.steps)
 
 
-def batch_shapes(spec: Spec, shape: tuple[int, ...], *, weighted: bool) -> Batch:
-    step = step_shapes(spec, shape)
-    return Batch(
-        *(step.obs, step.action, step.reward, step.reward, step.obs, step.mask, step.mask),
-        weight=step.reward if weighted else None,
-    )
+def _batch_shapes(learner: ReplayLearner, shape: tuple[int, ...], *, weighted: bool) -> Batch:
+    window = Window.of(learner.window_options())
+    shapes = batch_shapes(learner.spec, window, shape, learner.initial_extras(1))
+    return shapes._replace(weight=shapes.reward if weighted else None)
 
 
-def _one_call(rollout: Rollout) -> Rollout:
+def _extras_bytes(learner: ReplayLearner) -> int:
+    return states.count_bytes(learner.initial_extras(1))
+
+
+def _as_draw(ring: Ring, memory: Any, carry: Any) -> Rollout:
+    """A rollout is always the only batch of its draw."""
+    rollout = Rollout(ring.steps, memory, carry, extras=ring.extras)
     return jax.tree.map(lambda x: x[None], rollout)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +16,8 @@ from bellmax.hardware import device, memory, sharding
 from bellmax.hardware.packing import Packed, Packing
 from bellmax.structs import Batch
 from bellmax.training import metrics
+from bellmax.training.learning import Feedback, apply_update
 from bellmax.training.schedule import UpdateSchedule
-
-
-class Feedback(NamedTuple):
-    """What a call of updates has to say: the errors at the `slots` of its batches, and a carry."""
-
-    slots: np.ndarray | None = None
-    errors: np.ndarray | None = None
-    carry: Any = None
 
 
 class Updater:
@@ -87,19 +80,21 @@ class Updater:
         """Compiles, and refuses a run that cannot fit before any of it is allocated.
 
         `flag` sets the size of `batches`, and `others` are the run's further bytes by flag.
+        If `batches` is None, their shapes are not known yet, and the first call compiles.
         """
         needs = {**others, **states.memory_needs(self._learner, self.template)}
         needs[flag] = 2 * states.count_bytes(batches)
         memory.require(needs)
-        needs[flag] += self.compile(batches)
-        memory.require(needs)
+        if batches is not None:
+            needs[flag] += self.compile(batches)
+            memory.require(needs)
 
     def start(self) -> None:
         self.set_state(jax.jit(self._init)(np.uint32(derive_seed(self._seed, "init"))))
 
-    def run(self, batches: Any, count: int = 1, slots: np.ndarray | None = None) -> Feedback:
-        """Runs `count` updates on `batches`, which were drawn from `slots`."""
-        inputs = self._inputs(batches, count)
+    def run(self, batches: Any, slots: np.ndarray | None = None) -> Feedback:
+        """Runs an update on each of `batches` [K, ...], which were drawn from `slots`."""
+        inputs, count = self._inputs(batches)
         self.updates += count
         feedback = self._call(inputs, count, slots)
         self.acting = self._local()
@@ -128,15 +123,16 @@ class Updater:
     def _wait(self) -> None:
         """Returns once no update is under way."""
 
-    def _inputs(self, batches: Any, count: int) -> Packed:
+    def _inputs(self, batches: Any) -> tuple[Packed, int]:
+        """The arguments of a call, and its number of updates."""
+        count = len(jax.tree.leaves(batches)[0])
         if count not in self._programs:
             self.compile(batches)
         inputs = self._programs[count][0].pack_host((batches, self._clock(count)))
         if self._whole:
-            return Packed(
-                self._place(inputs.joined), sharding.place(inputs.alone, self._input_layout)
-            )
-        return inputs
+            alone = sharding.place(inputs.alone, self._input_layout)
+            inputs = Packed(self._place(inputs.joined), alone)
+        return inputs, count
 
     def _place(self, tree: Any) -> Any:
         return sharding.place(tree, self._whole) if self._whole else jax.tree.map(jnp.array, tree)
@@ -169,13 +165,11 @@ class Updater:
     ) -> tuple[Any, ...]:
         def one(before: tuple[Any, Array], inputs: tuple[Any, Array]) -> tuple[Any, Any]:
             (state, sums), (batch, (word, steps)) = before, inputs
-            batch = sharding.split_batch(batch)
-            result = self._learner.update(state, batch, keys.key(word), steps.astype(jnp.int32))
-            sums = metrics.add(sums, result.metrics, self._names)
-            return (result.state, sums), (
-                result.errors if self._wants_errors else None,
-                result.carry,
+            key, steps = keys.key(word), steps.astype(jnp.int32)
+            state, sums, feedback = apply_update(
+                self._learner, state, sums, batch, key, steps, self._names
             )
+            return (state, sums), (feedback.errors if self._wants_errors else None, feedback.carry)
 
         before = (self.packing.unpack(Packed(joined, alone)), sums)
         batches = packing.unpack(inputs)

@@ -1,0 +1,285 @@
+"""The one update behind every value-based agent."""
+
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from bellmax.agents import microbatches
+from bellmax.agents.base import Metrics, ReplayLearner, Update
+from bellmax.agents.parts.auxiliary import AuxiliaryLoss, Objective
+from bellmax.agents.parts.heads import Evaluate, Head, Target
+from bellmax.agents.parts.risk import Neutral, Risk
+from bellmax.errors import UserError
+from bellmax.losses.actions import hide_illegal, select
+from bellmax.networks import Forward, Network, ValueNetwork
+from bellmax.networks.network import Weights
+from bellmax.networks.torsos import ModuleTorso
+from bellmax.settings import Part
+from bellmax.spec import Spec
+from bellmax.structs import AnyArray, Batch
+
+# What is folded into a call's key to give each of its random streams.
+_NOISE, _AUGMENT, _TRAIN = 2, 3, 4
+
+
+class ValueState(NamedTuple):
+    """All that learning needs. `steps` is the run's step count at the last update."""
+
+    weights: Weights
+    target_params: Any
+    optimizer: optax.OptState
+    steps: Array
+    target_collections: Any = None
+
+
+class ValueLearner(ReplayLearner):
+    """The pure functions of a `ValueAgent`.
+
+    An update moves the target network, computes `target`, runs the online network once in training
+    mode, and descends `loss` plus any auxiliary loss. To change a step, override its method, and
+    return the subclass from your agent's `bind`.
+
+    Args:
+      agent: the settings, with every span in steps.
+      spec: the task.
+
+    Attributes:
+      network: the torso and the output layers.
+    """
+
+    def __init__(self, agent: Any, spec: Spec) -> None:
+        self.agent, self.spec = agent, spec
+        self.explore, self.sampling = agent.explore, agent.replay
+        outputs = agent.head.outputs
+        module = ValueNetwork(agent.torso, spec.num_actions, outputs, agent.dueling, agent.noise)
+        self.network = Network(module, spec)
+        self._auxiliary = AuxiliaryLoss(agent.auxiliary, spec, self._features)
+        is_random = agent.noise or type(agent.head).levels is not Head.levels
+        has_own_act = type(self).act is not ValueLearner.act
+        has_own_scores = type(self).scores is not ValueLearner.scores
+        self.acts_greedily = agent.explore.is_greedy and not (
+            is_random or has_own_act or has_own_scores
+        )
+
+    def window_options(self) -> dict[str, Any]:
+        own = {"n_step": self.agent.n_step} | self._auxiliary.window_options
+        return super().window_options() | own
+
+    def init(self, key: Array) -> ValueState:
+        agent = self.agent
+        embedding = self._embed(agent.head.levels("prediction", 1, None))
+        weights = self.network.init(key, embedding, normalize=agent.normalize)
+        weights = self._auxiliary.init(weights, key, self.window_options(), self.initial_extras(1))
+        target_params = target_collections = None
+        if agent.target:
+            target_params = jax.tree.map(jnp.copy, weights.params)
+            target_collections = jax.tree.map(jnp.copy, weights.collections)
+        optimizer, steps = agent.optimizer.init(weights.params), jnp.zeros((), jnp.int32)
+        return ValueState(weights, target_params, optimizer, steps, target_collections)
+
+    def update(self, state: ValueState, batch: Batch, key: Array, steps: AnyArray) -> Update:
+        chex.assert_rank([batch.action, batch.reward, batch.discount], 1)
+        chex.assert_equal_shape_prefix(jax.tree.leaves(batch), 1)
+        steps = jnp.asarray(steps, jnp.int32)
+        online = slow = state.weights
+        if self.agent.target:
+            slow = self._follow(state, steps)
+            state = state._replace(target_params=slow.params, target_collections=slow.collections)
+
+        def gradients(batch: Batch, key: Array) -> tuple[Any, Array]:
+            target_key, loss_key = jax.random.split(key)
+            target = self.target(online, slow, batch, target_key)
+
+            def objective(params: Any) -> tuple[Array, Any]:
+                weights = online._replace(params=params)
+                return self._objective(weights, slow, batch, target, loss_key)
+
+            grads, (metrics, collections, errors) = jax.grad(objective, has_aux=True)(online.params)
+            return (grads, metrics, collections), errors
+
+        parts = self._count_microbatches(online, batch)
+        means, errors = microbatches.average(gradients, batch, key, parts=parts)
+        grads, metrics, collections = means
+        params, optimizer = self.agent.optimizer.step(online.params, grads, state.optimizer, steps)
+        weights = online._replace(params=params, collections=collections)
+        state = state._replace(weights=weights, optimizer=optimizer, steps=steps)
+        return Update(state, metrics, errors)
+
+    def target(self, online: Weights, slow: Weights, batch: Batch, key: Array) -> Target:
+        """What the batch's predictions are fitted to. It is computed outside the gradient.
+
+        Args:
+          online: the weights that are being trained.
+          slow: the target network's, or the same if there is none.
+          batch: B windows.
+          key: for quantile levels, noise and augmentation.
+        """
+        agent, size = self.agent, len(batch.action)
+        choice_key, level_key, reward_key = jax.random.split(key, 3)
+        risk = agent.risk if agent.risk_in_target else Neutral()
+        after = chooser = self._evaluate(slow, batch.next_obs, level_key, augment=True)
+        if agent.double:
+            chooser = self._evaluate(online, batch.next_obs, choice_key, augment=True)
+        scores = self._scores(chooser, size, choice_key, risk)
+        policy, bonus = agent.backup.policy(scores, batch.next_mask)
+        _expect(agent.backup, "a probability for each action", policy, scores.shape)
+        _expect(agent.backup, "a bonus for each step", bonus, (size,))
+        offset = batch.reward + batch.discount * bonus
+        if agent.backup.has_reward_term:
+            before = self._evaluate(slow, batch.obs, reward_key, augment=True)
+            scores = self._scores(before, size, reward_key, risk)
+            offset += agent.backup.reward_term(scores, batch.action, batch.mask)
+        outputs = after(agent.head.levels("target", size, level_key))
+        return Target(outputs, policy, offset, batch.discount)
+
+    def loss(
+        self, weights: Weights, batch: Batch, target: Target, outputs: Array, levels: Array | None
+    ) -> tuple[Array, Array, Metrics]:
+        """The loss of each step: the head's, plus the regularizer's penalty.
+
+        Args:
+          weights: the online weights, whose parameters get the gradient.
+          batch: B windows.
+          target: what `target` gave.
+          outputs: the online network's at `batch.obs`, in training mode, [B, A, N].
+          levels: for IQN, the quantile levels of those outputs, [B, N]; otherwise None.
+
+        Returns:
+          The losses, [B], which the update weights and averages; the errors that set the
+          priorities, [B]; and scalar metrics to log.
+        """
+        head, regularizer = self.agent.head, self.agent.regularizer
+        prediction = select(outputs, batch.action)
+        loss, errors = head.loss(prediction, target, levels)
+        if self.agent.loss:
+            loss = self.agent.loss(prediction, *head.fitted_to(target, levels))
+            errors = loss if head.distributional else errors
+        _expect(self.agent.loss or head, "a loss for each step", loss, batch.action.shape)
+        _expect(head, "an error for each step", errors, batch.action.shape)
+        q = head.mean(outputs)
+        metrics = {"q": select(q, batch.action).mean()}
+        if regularizer:
+            penalty = regularizer.penalty(q, batch.action, batch.mask)
+            _expect(regularizer, "a penalty for each step", penalty, loss.shape)
+            metrics |= {"td_loss": loss.mean(), "penalty": penalty.mean()}
+            if regularizer.alpha:
+                loss += regularizer.alpha * penalty
+        return loss, errors, metrics
+
+    def act(
+        self,
+        weights: Weights,
+        obs: Array,
+        key: Array,
+        *,
+        mask: Array | None = None,
+        memory: Any = None,
+    ) -> Array:
+        own_key = jax.random.fold_in(key, 1)
+        evaluate = self._evaluate(weights, obs, own_key)
+        scores = self._scores(evaluate, len(obs), own_key, self.agent.risk)
+        return self.agent.explore.choose(hide_illegal(scores, mask), key)
+
+    def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
+        return self._scores(self._evaluate(weights, obs), len(obs), None, self.agent.risk)
+
+    def q_values(self, weights: Weights, obs: Array) -> Array:
+        scaled = self._scores(self._evaluate(weights, obs), len(obs), None, Neutral())
+        return scaled / self.agent.reward_scale
+
+    def quantiles(self, weights: Weights, obs: Array, levels: Array) -> Array:
+        levels = jnp.broadcast_to(levels, (len(obs), len(levels)))
+        scaled = self.agent.head.quantiles(self._evaluate(weights, obs), levels)
+        return jnp.swapaxes(scaled, 1, 2) / self.agent.reward_scale
+
+    def _follow(self, state: ValueState, steps: Array) -> Weights:
+        """The target network for an update at `steps`. Its collections follow too."""
+        online, follow = state.weights, self.agent.target.follow
+        params = follow(state.target_params, online.params, state.steps, steps)
+        if online.collections is None:
+            return online._replace(params=params)
+        followed = follow(state.target_collections, online.collections, state.steps, steps)
+        # A counter has no running average.
+        collections = jax.tree.map(
+            lambda slow, now: slow if slow.dtype == now.dtype else now, followed, online.collections
+        )
+        return online._replace(params=params, collections=collections)
+
+    def _objective(
+        self, weights: Weights, slow: Weights, batch: Batch, target: Target, key: Array
+    ) -> tuple[Array, tuple[Metrics, Any, Array]]:
+        """The scalar to descend; with the metrics, the network's collections, and the errors."""
+        levels = self.agent.head.levels("prediction", len(batch.action), key)
+        forward = self._forward(weights, batch.obs, levels, key, augment=True, train=True)
+        losses, errors, metrics = self.loss(weights, batch, target, forward.outputs, levels)
+        _expect(self.agent, "a loss for each step", losses, batch.action.shape)
+        total = (losses if batch.weight is None else batch.weight * losses).mean()
+        weights = weights._replace(collections=forward.collections)
+        objective = Objective(total, metrics, weights, forward.features)
+        total, metrics, weights, _ = self._auxiliary.add(objective, slow, batch, key)
+        return total, (metrics | {"loss": total}, weights.collections, errors)
+
+    def _count_microbatches(self, weights: Weights, batch: Batch) -> int:
+        """A user's network or loss may look across the batch, and then needs all of it at once."""
+        has_own_loss = self.agent.auxiliary or type(self).loss is not ValueLearner.loss
+        has_own_network = isinstance(self.agent.torso, ModuleTorso) or weights.collections
+        if not self.spec.has_images or has_own_loss or has_own_network:
+            return 1
+
+        def predict(obs: Array) -> Array:
+            levels = self.agent.head.levels("prediction", len(obs), None)
+            return self._evaluate(weights, obs)(levels)
+
+        return microbatches.count(predict, batch.obs)
+
+    def _scores(self, evaluate: Evaluate, size: int, key: Array | None, risk: Risk) -> Array:
+        head = self.agent.head
+        return head.scores(evaluate, head.levels("score", size, key), risk)
+
+    def _evaluate(
+        self, weights: Weights, obs: Array, key: Array | None = None, *, augment: bool = False
+    ) -> Evaluate:
+        """The network on `obs`. Its calls share their noise, and XLA their common layers."""
+        return lambda levels: self._forward(weights, obs, levels, key, augment=augment).outputs
+
+    def _features(self, weights: Weights, obs: Array, key: Array, train: bool) -> Array:
+        return self._forward(weights, obs, None, key, augment=True, train=train).features
+
+    def _forward(
+        self,
+        weights: Weights,
+        obs: Array,
+        levels: Array | None,
+        key: Array | None,
+        *,
+        augment: bool,
+        train: bool = False,
+    ) -> Forward:
+        """One call of the network. Without a key there is no noise and no augmentation."""
+        agent, embedding = self.agent, self._embed(levels)
+        if key is None:
+            return self.network.apply(weights, obs, embedding)
+
+        def change_images(images: list[Array]) -> list[Array]:
+            keys = jax.random.split(jax.random.fold_in(key, _AUGMENT), len(images))
+            return list(map(agent.augment.apply, images, keys))
+
+        return self.network.apply(
+            *(weights, obs, embedding),
+            train_key=jax.random.fold_in(key, _TRAIN) if train else None,
+            rngs={"noise": jax.random.fold_in(key, _NOISE)} if agent.noise else None,
+            augment=change_images if augment and agent.augment else None,
+        )
+
+    def _embed(self, levels: Array | None) -> Array | None:
+        return None if levels is None else self.agent.head.embed(levels)
+
+
+def _expect(part: Part, what: str, found: Any, shape: tuple[int, ...]) -> None:
+    """A shape check that names the plug-in. A wrong shape would often broadcast silently."""
+    if (given := getattr(found, "shape", found)) != shape:
+        raise UserError(f"{part.choice_name} must return {what}, of shape {shape}, not {given}.")

@@ -1,0 +1,186 @@
+"""Building and calling a user's own Flax module, Linen or NNX, inside one of Bellmax's."""
+
+import contextlib
+import dataclasses
+import inspect
+import sys
+import types
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bellmax.errors import UserError
+
+# The usual names of the argument that tells training from acting, and their values in training.
+_MODES = {"train": True, "training": True, "is_training": True, "deterministic": False}
+_NNX_GIVEN = ("rngs", "obs")
+_NNX_STATE = "nnx_state"  # The collection of an NNX module's variables other than parameters.
+
+
+def is_module_class(cls: Any) -> bool:
+    return isinstance(cls, type) and (issubclass(cls, nn.Module) or _is_nnx(cls))
+
+
+def _is_nnx(cls: type) -> bool:
+    nnx = sys.modules.get("flax.nnx")  # Importing it takes time, and whoever uses it has done so.
+    return nnx is not None and issubclass(cls, nnx.Module)
+
+
+def constructor_arguments(cls: Any) -> list[inspect.Parameter]:
+    """The arguments of a module's class that are the user's to choose."""
+    given = {*_MODES, *(_NNX_GIVEN if _is_nnx(cls) else ("parent", "name"))}
+    return [argument for name, argument in _arguments(cls.__init__).items() if name not in given]
+
+
+def arguments_of(module: Any, flags: Collection[str]) -> dict[str, Any]:
+    """The values that a finished module has for `flags`. Its class must give all the rest."""
+    cls = type(module)
+    if _is_nnx(cls):
+        raise UserError(
+            f"Give the class {cls.__name__}, not a module made from it: each run builds its own, "
+            "from its seed. Its arguments are settings, such as agent.torso.width."
+        )
+    for field in dataclasses.fields(module):
+        if not field.init or field.name in (*flags, *_MODES, "parent", "name"):
+            continue
+        default = field.default
+        if field.default_factory is not dataclasses.MISSING:
+            default = field.default_factory()
+        if getattr(module, field.name) is not default and getattr(module, field.name) != default:
+            raise UserError(
+                f"A run cannot record {cls.__name__}'s argument {field.name}. Make this value its "
+                "default, in a subclass if need be, and give that class."
+            )
+    return {name: getattr(module, name) for name in flags}
+
+
+def _arguments(method: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """The named arguments of an unbound method."""
+    _self, *rest = inspect.signature(method).parameters.values()
+    return {p.name: p for p in rest if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+
+def _accepted(method: Callable[..., Any], *, train: bool, **others: Any) -> dict[str, Any]:
+    """Those of the mode arguments, and of `others`, that `method` takes."""
+    offered = {name: train == in_training for name, in_training in _MODES.items()} | others
+    return {name: offered[name] for name in _arguments(method) if name in offered}
+
+
+def features(cls: Any, arguments: Mapping[str, Any], obs: Any, *, train: bool) -> Array:
+    """Calls `cls(**arguments)` on a batch of observations, inside a compact Linen method."""
+    if _is_nnx(cls):
+        found = _FromNNX(cls, tuple(arguments.items()), name="torso")(obs, train=train)
+    else:
+        module = cls(**arguments, **_accepted(cls.__init__, train=train), name="torso")
+        found = module(obs, **_accepted(cls.__call__, train=train))
+    size, shape = len(jax.tree.leaves(obs)[0]), getattr(found, "shape", None)
+    if shape is None or len(shape) != 2 or shape[0] != size:
+        given = f"a {type(found).__name__}" if shape is None else f"the shape {shape}"
+        raise UserError(
+            f"{cls.__name__} must return one array of features, [B, F], and gave {given} for a "
+            f"batch of {size}. Flatten all axes but the first, as in x.reshape(len(x), -1)."
+        )
+    return found.astype(jnp.float32)
+
+
+class _FromNNX(nn.Module):
+    """An NNX module whose variables are kept as this one's.
+
+    It is built anew in each trace, which gives its random streams that call's key. The arrays that
+    its constructor draws are then replaced by the stored ones, so XLA never computes them.
+    """
+
+    module_class: Any
+    arguments: tuple[tuple[str, Any], ...]
+
+    @nn.compact
+    def __call__(self, obs: Any, *, train: bool) -> Any:
+        from flax import nnx
+
+        cls = self.module_class
+        key = self.make_rng("params") if self.has_rng("params") else jax.random.key(0)
+        example = jax.tree.map(lambda x: jnp.zeros_like(x[:1]), obs)
+        given = _accepted(cls.__init__, train=train, rngs=nnx.Rngs(key), obs=example)
+        module = cls(**dict(self.arguments), **given)
+
+        parts: Any = nnx.split(module, nnx.Param, nnx.RngState, ...)
+        graph, params, streams, rest = parts
+        params, rest = self._stored("params", params), self._stored(_NNX_STATE, rest)
+        module = nnx.merge(graph, params, streams, rest, copy=True)
+        if not train:
+            module.eval()
+        call_rngs = nnx.Rngs(jax.random.fold_in(key, 1))
+        found = module(obs, **_accepted(cls.__call__, train=train, rngs=call_rngs))
+
+        if train:
+            kept = nnx.Not(nnx.Any(nnx.Param, nnx.RngState, nnx.Intermediate))
+            for name, value in _named_leaves(nnx.state(module, kept)).items():
+                self.put_variable(_NNX_STATE, name, value)
+        return found
+
+    def _stored(self, collection: str, fresh: Any) -> Any:
+        """`fresh` with this module's variables as its leaves, which at first are its own."""
+        leaves = [
+            self.variable(collection, name, lambda value=value: value).value
+            for name, value in _named_leaves(fresh).items()
+        ]
+        return jax.tree.unflatten(jax.tree.structure(fresh), leaves)
+
+
+def _named_leaves(state: Any) -> dict[str, Array]:
+    named = {}
+    for path, leaf in jax.tree.leaves_with_path(state):
+        name = jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+        named[name] = jnp.asarray(leaf)
+    return named
+
+
+@contextlib.contextmanager
+def refusing_stray_nnx(owner: str) -> Iterator[None]:
+    """Raises if Linen code in the block calls an NNX module that has parameters.
+
+    Linen cannot see those, so they would stay at their first values without a word. Nothing in
+    Flax reports such a call, so Python's profiling hook watches for it.
+    """
+    if sys.getprofile():
+        yield
+        return
+    strays: list[Any] = []
+
+    def watch(frame: types.FrameType, event: str, _: Any) -> None:
+        code = frame.f_code
+        if event == "call" and code.co_name == "__call__" and code.co_argcount:
+            called = frame.f_locals.get(code.co_varnames[0])
+            if _is_nnx(type(called)) and not _is_bridged(frame):
+                strays.append(called)
+
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+    for module in strays:
+        nnx = sys.modules["flax.nnx"]
+        if any(isinstance(node, nnx.Param) for _, node in nnx.iter_graph(module)):
+            raise UserError(
+                f"{owner} calls the NNX module {type(module).__name__} from Linen code, where its "
+                "parameters would never train. Write it in Linen alone or, for a torso, in NNX "
+                "alone: --agent.torso takes an NNX module's class as it is."
+            )
+
+
+def _is_bridged(frame: types.FrameType | None) -> bool:
+    """Whether a caller keeps an NNX module's variables in Linen: this file, or Flax's bridge."""
+    while frame:
+        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_qualname
+        if module.startswith("flax.nnx.bridge") or (module, name) == (
+            __name__,
+            "_FromNNX.__call__",
+        ):
+            return True
+        frame = frame.f_back
+    return False

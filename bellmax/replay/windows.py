@@ -1,0 +1,209 @@
+"""Which stored steps a sample covers: a stack of frames, n steps, and a sequence around them.
+
+The host's replay, the device's and a data set each offer their storage as `Steps`. What a batch
+holds is decided here alone, for NumPy and JAX arrays alike.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bellmax.structs import AnyArray, Batch, StepSequence
+
+
+class Steps(abc.ABC):
+    """Stored steps, as a window reads them. A slot numbers one step; arrays may have any shape.
+
+    Attributes:
+      xp: `numpy` or `jax.numpy`.
+    """
+
+    xp: Any = np
+
+    @abc.abstractmethod
+    def shift(self, slots: AnyArray, offsets: AnyArray) -> AnyArray:
+        """The slots of the same environment's steps that came `offsets` later."""
+
+    @abc.abstractmethod
+    def count_after(self, slots: AnyArray, most: int) -> AnyArray:
+        """How many later steps of the same episode are stored, up to `most`."""
+
+    @abc.abstractmethod
+    def count_before(self, slots: AnyArray, most: int) -> AnyArray:
+        """How many earlier steps of the same episode are stored, up to `most`."""
+
+    @abc.abstractmethod
+    def take(self, name: str, slots: AnyArray) -> Any:
+        """The steps' `obs`, `action`, `reward`, `mask` or `extras`; None if none are stored."""
+
+    @abc.abstractmethod
+    def outcome(self, slots: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
+        """Each step's next observation, the mask there, and whether it terminated."""
+
+
+class RingSteps(Steps):
+    """Steps in a ring of rows. Slot `row * num_envs + e` is environment e's.
+
+    Attributes:
+      num_envs: the steps in a row.
+      ring_rows: the rows of the ring.
+    """
+
+    num_envs: int
+    ring_rows: int
+
+    @abc.abstractmethod
+    def ended(self, slots: AnyArray) -> AnyArray:
+        """Whether each step was the last of its episode."""
+
+    @abc.abstractmethod
+    def stored_rows(self) -> tuple[AnyArray, AnyArray]:
+        """The oldest and the newest stored row, counted from the first that was ever added."""
+
+    def shift(self, slots: AnyArray, offsets: AnyArray) -> AnyArray:
+        return (slots + offsets * self.num_envs) % (self.ring_rows * self.num_envs)
+
+    def count_after(self, slots: AnyArray, most: int) -> AnyArray:
+        _, newest = self.stored_rows()
+        stored = (newest - slots // self.num_envs) % self.ring_rows
+        return self.xp.minimum(stored, self._count_until_end(slots, np.arange(most)))
+
+    def count_before(self, slots: AnyArray, most: int) -> AnyArray:
+        oldest, _ = self.stored_rows()
+        stored = (slots // self.num_envs - oldest) % self.ring_rows
+        return self.xp.minimum(stored, self._count_until_end(slots, -1 - np.arange(most)))
+
+    def _count_until_end(self, slots: AnyArray, offsets: np.ndarray) -> AnyArray:
+        """How many of `offsets` come before the first at which an episode ended."""
+        ended = self.ended(self.shift(slots[..., None], offsets))
+        return self.xp.where(ended, np.arange(len(offsets)), len(offsets)).min(axis=-1)
+
+
+def stack_frames(
+    frames: AnyArray, newest: AnyArray, depth: int, *, stride: int = 1, age: AnyArray = None
+) -> AnyArray:
+    """Observations of `depth` frames, [..., depth, H, W], that end at the rows `newest`.
+
+    Args:
+      frames: single frames, [N, H, W].
+      newest: a row for each observation, [...].
+      depth: the frames in an observation.
+      stride: the rows from one of an environment's frames to its next.
+      age: the steps since each episode began, [...]. Earlier frames become zeros.
+    """
+    back = np.arange(depth - 1, -1, -1)
+    stacks = frames.take(newest[..., None] - back * stride, axis=0, mode="wrap")
+    if age is None:
+        return stacks
+    return put(stacks, back > age[..., None], 0)
+
+
+def put(array: AnyArray, where: AnyArray, values: AnyArray) -> AnyArray:
+    """`array` with `values` wherever its leading axes are marked. A NumPy array is changed."""
+    if isinstance(array, np.ndarray):
+        array[where] = np.broadcast_to(values, array.shape)[where] if np.ndim(values) else values
+        return array
+    where = where.reshape(*where.shape, *[1] * (array.ndim - where.ndim))
+    return array.__array_namespace__().where(where, values, array)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Window:
+    """What a sample covers, from the step that was drawn.
+
+    Attributes:
+      n_step: the most rewards that are summed. A window ends early with its episode, or at the
+        newest stored step.
+      gamma: the discount.
+      shape_reward: applied to raw rewards before they are summed.
+      sequence_steps: the steps in `Batch.sequence` from the drawn one on; 0 gives no sequence.
+      burn_in_steps: the earlier steps that precede them there.
+    """
+
+    n_step: int = 1
+    gamma: float = 0.99
+    shape_reward: Callable[[AnyArray], AnyArray] | None = None
+    sequence_steps: int = 0
+    burn_in_steps: int = 0
+
+    def __post_init__(self) -> None:
+        if self.n_step < 1 or min(self.sequence_steps, self.burn_in_steps) < 0:
+            raise ValueError("n_step must be at least 1, and a sequence's steps at least 0.")
+        if self.burn_in_steps and not self.sequence_steps:
+            raise ValueError("burn_in_steps precede a sequence. Give sequence_steps too.")
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Window":
+        """From a replay's options, some of which may be for a user's own replay alone."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        return cls(**{name: options[name] for name in names if name in options})
+
+    @cached_property
+    def _discounts(self) -> np.ndarray:
+        return (self.gamma ** np.arange(self.n_step + 1.0)).astype(np.float32)
+
+    def gather(self, steps: Steps, slots: AnyArray) -> Batch:
+        """The batch of the windows that start at `slots`."""
+        if self.n_step == 1:
+            last, reward, discount = slots, self._rewards(steps, slots), self._discounts[1]
+        else:
+            ahead = np.arange(self.n_step)
+            later = steps.count_after(slots, self.n_step - 1)
+            rewards = self._rewards(steps, steps.shift(slots[..., None], ahead))
+            terms = rewards * self._discounts[:-1]
+            reward = terms.sum(axis=-1, where=ahead <= later[..., None])
+            last = steps.shift(slots, later)
+            discount = steps.xp.asarray(self._discounts)[later + 1]
+        next_obs, next_mask, terminated = steps.outcome(last)
+        return Batch(
+            obs=steps.take("obs", slots),
+            action=steps.take("action", slots),
+            reward=reward,
+            discount=steps.xp.where(terminated, np.float32(0), discount),
+            next_obs=next_obs,
+            mask=steps.take("mask", slots),
+            next_mask=next_mask,
+            sequence=self._sequence(steps, slots) if self.sequence_steps else None,
+            extras=steps.take("extras", slots),
+        )
+
+    def _sequence(self, steps: Steps, slots: AnyArray) -> StepSequence:
+        xp, axis = steps.xp, slots.ndim
+        later = earlier = xp.zeros_like(slots)
+        if self.sequence_steps > 1:
+            later = steps.count_after(slots, self.sequence_steps - 1)
+        if self.burn_in_steps:
+            earlier = steps.count_before(slots, self.burn_in_steps)
+        last_obs, last_mask, terminated = steps.outcome(steps.shift(slots, later))
+
+        # There is one more state than steps. Those outside the episode repeat its nearest one.
+        times = np.arange(-self.burn_in_steps, self.sequence_steps + 1)
+        first_time, last_time = -earlier[..., None], later[..., None]
+        state_slots = steps.shift(slots[..., None], xp.clip(times, first_time, last_time))
+        is_successor = (times > last_time) & ~terminated[..., None]
+        obs = put(steps.take("obs", state_slots), is_successor, xp.expand_dims(last_obs, axis))
+        mask = steps.take("mask", state_slots)
+        if mask is not None:
+            mask = put(mask, is_successor, xp.expand_dims(last_mask, axis))
+
+        step_times, step_slots = times[:-1], state_slots[..., :-1]
+        valid = (step_times >= first_time) & (step_times <= last_time)
+        return StepSequence(
+            obs=obs,
+            action=steps.take("action", step_slots),
+            reward=xp.where(valid, self._rewards(steps, step_slots), np.float32(0)),
+            terminated=(step_times == last_time) & terminated[..., None],
+            valid=valid,
+            mask=mask,
+            extras=steps.take("extras", step_slots),
+        )
+
+    def _rewards(self, steps: Steps, slots: AnyArray) -> AnyArray:
+        raw = steps.take("reward", slots)
+        if self.shape_reward is None:
+            return raw
+        return steps.xp.asarray(self.shape_reward(raw), np.float32)
