@@ -1,0 +1,30 @@
+# Read by type checkers, and at run time by lazy_loader, which needs the imports to be relative.
+
+from . import agents as agents
+from . import envs as envs
+from . import losses as losses
+from . import networks as networks
+from . import replay as replay
+from . import settings as settings
+from . import training as training
+from ._version import __version__ as __version__
+from .analysis.reporting import Report as Report
+from .analysis.reporting import report as report
+from .api import Policy as Policy
+from .api import Run as Run
+from .api import configure as configure
+from .api import evaluate as evaluate
+from .api import load as load
+from .api import train as train
+from .checking import check as check
+from .datasets import Dataset as Dataset
+from .errors import Interrupted as Interrupted
+from .errors import RunError as RunError
+from .errors import UserError as UserError
+from .exporting import export as export
+from .importing import import_data as import_data
+from .importing.collecting import collect as collect
+from .importing.inspecting import inspect_data as inspect_data
+from .importing.inspecting import plot_data as plot_data
+from .off_policy import ope as ope
+from .studies.sweeping import sweep as sweep
