@@ -3,6 +3,7 @@
 import chex
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -10,17 +11,19 @@ from bellmax.losses.actions import as_float
 
 
 def project(outcomes: ArrayLike, probabilities: ArrayLike, support: ArrayLike) -> Array:
-    """Shares each outcome's probability between its two neighbours in `support`.
+    """Projects a distribution onto `support`: m_i = sum_j p_j * max(1 - |x_j - z_i| / dz, 0).
 
-    The mean is kept, except that an outcome beyond the support counts as its nearer end.
+    Each outcome x_j shares its probability p_j between its two neighbours among the atoms z_i,
+    which lie dz apart. The mean is kept, except that an outcome beyond the support counts as its
+    nearer end (Bellemare et al., 2017, https://arxiv.org/abs/1707.06887).
 
     Args:
-      outcomes: [..., M].
-      probabilities: theirs, [..., M].
-      support: rising and evenly spaced, [N].
+      outcomes: returns, in any order, [..., M].
+      probabilities: those of the outcomes, [..., M].
+      support: the atoms, rising and evenly spaced, [N].
 
     Returns:
-      Probabilities, [..., N].
+      The probabilities of the atoms, [..., N].
     """
     outcomes, probabilities, support = map(as_float, (outcomes, probabilities, support))
     chex.assert_equal_shape([outcomes, probabilities])
@@ -32,7 +35,18 @@ def project(outcomes: ArrayLike, probabilities: ArrayLike, support: ArrayLike) -
 
 
 def cross_entropy(logits: ArrayLike, target: ArrayLike) -> Array:
-    """-sum(target * log softmax(logits)) over the last axis. The target gets no gradient."""
+    """Cross-entropy over the last axis: -sum(target * log softmax(logits)).
+
+    With a target from `project`, this is the loss of C51 (Bellemare et al., 2017,
+    https://arxiv.org/abs/1707.06887). The target gets no gradient.
+
+    Args:
+      logits: the predicted distribution, as unnormalised log-probabilities, [..., N].
+      target: probabilities that sum to 1, [..., N].
+
+    Returns:
+      The loss in nats, [...].
+    """
     logits, target = as_float(logits), as_float(target)
     chex.assert_equal_shape([logits, target])
-    return -(jax.lax.stop_gradient(target) * jax.nn.log_softmax(logits)).sum(axis=-1)
+    return optax.softmax_cross_entropy(logits, jax.lax.stop_gradient(target))

@@ -10,7 +10,19 @@ from bellmax.losses.actions import as_float, select
 
 
 def huber(error: ArrayLike, *, kappa: float = 1.0) -> Array:
-    """u^2 / 2 within `kappa` of zero, and kappa (|u| - kappa / 2) beyond (Huber, 1964)."""
+    """Huber loss: error^2 / 2 if |error| <= kappa, and kappa * (|error| - kappa / 2) beyond.
+
+    Its gradient is the error clipped to [-kappa, kappa], so an outlier pulls no harder than an
+    error of `kappa` (Huber, 1964, https://doi.org/10.1214/aoms/1177703732).
+
+    Args:
+      error: of any shape, [...].
+      kappa: where the loss turns from quadratic to linear, in the error's units.
+
+    Returns:
+      The loss of each element, [...].
+    """
+    # optax.huber_loss rounds the gradient to the precision of kappa, and loses small errors.
     error = as_float(error)
     size = jnp.abs(error)
     return jnp.where(size <= kappa, error**2 / 2, kappa * (size - kappa / 2))
@@ -19,14 +31,19 @@ def huber(error: ArrayLike, *, kappa: float = 1.0) -> Array:
 def td_error(
     q: ArrayLike, action: ArrayLike, reward: ArrayLike, discount: ArrayLike, next_value: ArrayLike
 ) -> Array:
-    """reward + discount * next_value - q[action]. Only `q` gets a gradient.
+    """Temporal-difference error: reward + discount * next_value - q[action].
+
+    Only `q` gets a gradient (Sutton, 1988, https://doi.org/10.1007/BF00115009).
 
     Args:
       q: action values, [..., A].
       action: the actions taken, [...].
-      reward: [...].
+      reward: the rewards that followed, [...].
       discount: gamma, or 0 after a termination, [...].
       next_value: any backup of the next state, such as `masked_max` or `mellowmax`, [...].
+
+    Returns:
+      The error, positive where `q` is too low, [...].
     """
     predicted = select(as_float(q), action)
     reward, discount, next_value = map(as_float, (reward, discount, next_value))
@@ -35,9 +52,17 @@ def td_error(
 
 
 def td_loss(prediction: ArrayLike, target: ArrayLike, *, kappa: float | None = 1.0) -> Array:
-    """The Huber loss of `target - prediction`, or half its square if `kappa` is None.
+    """Loss of a value against its bootstrapped target: huber(target - prediction).
 
-    The target gets no gradient (Mnih et al., 2015).
+    The target gets no gradient (Mnih et al., 2015, https://doi.org/10.1038/nature14236).
+
+    Args:
+      prediction: the values to be learned, [...].
+      target: what they should be, [...].
+      kappa: the threshold of `huber`, or None for half the squared error.
+
+    Returns:
+      The loss of each element, [...].
     """
     prediction, target = as_float(prediction), as_float(target)
     chex.assert_equal_shape([prediction, target])
