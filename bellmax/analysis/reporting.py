@@ -27,10 +27,11 @@ class Report:
     """What `report` wrote. Printing it gives the main tables.
 
     Attributes:
-      page: the HTML file.
-      figures: by name: `curves` and, where there is enough to compare, `aggregates`, `profiles`
-        and `improvement`.
-      estimates: the rows of `estimates.csv`, as dicts.
+      page: the path of the HTML page, which needs no other file. The rest lie beside it.
+      figures: Matplotlib figures by name: `curves` and, where there is enough to compare,
+        `aggregates`, `profiles` and `improvement`.
+      estimates: the rows of `estimates.csv`, as dicts of `statistic`, `method`, `versus`, `env`,
+        `value`, and the `low` and `high` ends of its 95% interval.
       notes: the runs that were left out, and whatever else limits the comparison.
     """
 
@@ -54,6 +55,11 @@ def report(
 ) -> Report:
     """Compares runs, and writes a page, PDF figures, and CSV and LaTeX tables.
 
+    Scores are normalised for each task, and pooled into the interquartile mean, the median, the
+    mean, the optimality gap, performance profiles and probabilities of improvement. Intervals are
+    95%, from a bootstrap over each task's seeds (Agarwal et al., 2021,
+    https://arxiv.org/abs/2108.13264).
+
     Args:
       *runs: folders of sweeps or of runs, or any that hold those.
       out: a new folder, or that of an earlier report, which is replaced.
@@ -61,7 +67,13 @@ def report(
       baseline: the method to compare the others with; by default all pairs are compared.
       ranges: for each task, the returns that count as 0 and 1. By default they are random and
         human play on Atari, and otherwise the lowest return and the best score in the runs.
-      resamples: of the bootstrap.
+      resamples: how many times the bootstrap draws the seeds again.
+
+    Returns:
+      The page's path, the figures, every estimate, and notes on the runs that were left out.
+
+    Raises:
+      UserError: if there are no runs, if they cannot be compared, or if `out` holds other files.
     """
     given = {"score": score, "baseline": baseline, "ranges": ranges or {}, "resamples": resamples}
     options, folder = override(ReportOptions(), given), Path(out).expanduser()

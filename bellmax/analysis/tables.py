@@ -6,23 +6,31 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
+from pylatexenc import latexencode
+
 from bellmax.analysis.comparison import SCORES, Comparison
 from bellmax.analysis.statistics import Estimate
 
 Rows: TypeAlias = list[list[Any]]  # The first is the header.
 
-_ESCAPES = {char: f"\\{char}" for char in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
+_OWN_ESCAPES = {
     "[": "{[}",  # After a line break, these two would be read as its arguments.
     "*": "{*}",
+    "<": r"\textless",
+    ">": r"\textgreater",
+    "|": r"\textbar",
     "\n": " ",
 }
-_LATEX = str.maketrans(_ESCAPES)
+# Cyrillic stays as it is, since its macros need a package that XeLaTeX and LuaLaTeX do without.
+_OWN_RULE = {code: chr(code) for code in range(0x400, 0x500)} | str.maketrans(_OWN_ESCAPES)
+_escape = latexencode.UnicodeToLatexEncoder(
+    conversion_rules=[
+        latexencode.UnicodeToLatexConversionRule(latexencode.RULE_DICT, _OWN_RULE),
+        "defaults",
+    ],
+    replacement_latex_protection="braces-after-macro",
+    unknown_char_warning=False,
+).unicode_to_latex
 
 
 def aggregates(comparison: Comparison) -> Rows:
@@ -95,10 +103,10 @@ def to_csv(rows: Iterable[Sequence[Any]]) -> str:
 
 def to_latex(rows: Rows, comparison: Comparison) -> str:
     """A `tabular` with the rules of booktabs."""
-    head, *body = (" & ".join(cell.translate(_LATEX) for cell in row) for row in rows)
+    head, *body = (" & ".join(map(_escape, row)) for row in rows)
     lines = [
         f"% {SCORES[comparison.options.score]} Brackets hold 95% intervals. Needs booktabs.",
-        *(f"% {' '.join(note.split()).translate(_LATEX)}" for note in comparison.notes),
+        *(f"% {_escape(' '.join(note.split()))}" for note in comparison.notes),
         rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}",
         *(r"\toprule", rf"{head} \\", r"\midrule"),
         *(rf"{row} \\" for row in body),

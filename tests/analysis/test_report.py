@@ -2,6 +2,7 @@ import csv
 import html.parser
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from numpy.testing import assert_allclose
 from rliable import metrics
 
 import bellmax
-from bellmax.analysis import statistics
+from bellmax.analysis import statistics, tables
 from bellmax.settings import flatten
 from bellmax.storage import studies
 from bellmax.storage.folder import RunFolder
@@ -152,3 +153,15 @@ def test_bad_seeds_are_named_and_names_stay_text():
     latex = Path("report/aggregates.tex").read_text()
     assert r"\_\%\&\$\textbackslash{}x\textasciicircum{} &" in latex and "<" not in latex
     assert [text.get_text() for text in made.figures["curves"].legends[0].get_texts()] == names
+
+
+def test_latex_spells_accents_and_symbols_and_guards_the_start_of_a_row():
+    names = ["[a]", "*b", "caf\xe9 \u03b3|\n<", "\u0436 \u6771"]
+    comparison = SimpleNamespace(options=SimpleNamespace(score="final"), notes=[])
+    lines = tables.to_latex([["Method"], *([name] for name in names)], comparison).splitlines()
+    assert lines[5:-2] == [
+        r"{[}a] \\",
+        r"{*}b \\",
+        r"caf\'e \ensuremath{\gamma}\textbar{} \textless{} \\",
+        "\u0436 \u6771 \\\\",
+    ]
