@@ -1,10 +1,11 @@
 """CSV and TSV files, as people save them. Arrow parses them; this finds the table in them."""
 
+import codecs
 import contextlib
 import csv
-import gzip
 import io
 import itertools
+import logging
 import lzma
 import zlib
 from pathlib import Path
@@ -13,15 +14,24 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+from fsspec.core import OpenFile
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import infer_compression
 
 from bellmax.columns import plain_name
 from bellmax.errors import UserError, describe
-from bellmax.importing.tables import encodings
-from bellmax.importing.tables.options import TableOptions, find_roles
-from bellmax.importing.tables.sources import Table, require_room
+from bellmax.importing.tables.base import Table, require_room
+from bellmax.importing.tables.options import Roles, TableOptions, find_roles
+from bellmax.text import find_encoding
+
+_log = logging.getLogger("bellmax")
 
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 200
+# Of fsspec's others, zip would read only the first member, and zstd not notice a missing end.
+_COMPRESSIONS = ("gzip", "bz2", "xz", "lzma")
+# Zip archives such as XLSX, XLS, pickles and Zstandard.
+_BINARY_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x80\x04", b"\x80\x05", b"(\xb5/\xfd")
 
 
 class _Header(NamedTuple):
@@ -37,12 +47,8 @@ class _Header(NamedTuple):
 def read(path: Path, options: TableOptions, scratch: Path) -> Table:
     """Copies the wanted columns, as text, into `scratch`, from where each can be read alone."""
     try:
-        encoding = options.encoding or encodings.from_start(path)
-        if not encoding and not encodings.is_compressed(path):
-            # Refuses a wrong flag or a huge file before the whole of it is read.
-            with contextlib.suppress(UnicodeError):
-                _start(path, "utf-8", options)
-        return _copy(path, encoding or encodings.from_content(path), options, scratch)
+        encoding = _codec(options.encoding or _encoding(path, options))
+        return _copy(path, encoding, options, scratch)
     except UnicodeError as error:
         raise UserError(
             f"{path} is not in the encoding that it seemed to have ({describe(error)}). "
@@ -52,12 +58,62 @@ def read(path: Path, options: TableOptions, scratch: Path) -> Table:
         raise UserError(
             f"{path} is no table ({describe(error)[:160]}). Look for an unclosed quote."
         ) from error
-    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+        if getattr(error, "errno", None) or not _compression(path):  # The disk's, not the file's.
+            raise
         raise UserError(f"{path} cannot be unpacked ({describe(error)}). Copy it again.") from error
 
 
-def _start(path: Path, encoding: str, options: TableOptions) -> tuple[_Header, Any]:
-    with encodings.open_text(path, encoding) as text:
+def _compression(path: Path) -> str | None:
+    compression = infer_compression(path.name)
+    return compression if compression in _COMPRESSIONS else None
+
+
+def _open(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
+    # `fsspec.open` would take brackets and stars in the name for a pattern.
+    return OpenFile(LocalFileSystem(), str(path.absolute()), compression=_compression(path))
+
+
+def _encoding(path: Path, options: TableOptions) -> str:
+    not_text = UserError(f"{path} is not a text table. Save it as CSV, Parquet or NPZ.")
+    with _open(path) as file:
+        start = file.read(4096)
+    if start.startswith(_BINARY_STARTS):
+        raise not_text
+    if start.isascii() and b"\0" not in start:
+        # Refuses a wrong flag or a huge file before the whole of it is read.
+        with contextlib.suppress(UnicodeError):
+            _start(path, "utf-8", options)
+    with _open(path) as file:
+        found = find_encoding(file)
+    if found is None:
+        raise not_text
+    if found.stray_line:
+        raise UserError(
+            f"Row {found.stray_line} of {path} is not UTF-8, though other text in the file is. "
+            "Save it in one encoding, or name that with --encoding."
+        )
+    if found.example:
+        _log.warning(
+            f"{path} is not UTF-8, and is read as {found.name}, which gives {found.example!r}. "
+            "If that is wrong, name the encoding with --encoding."
+        )
+    return found.name
+
+
+def _codec(encoding: str) -> str:
+    try:
+        name = codecs.lookup(encoding).name
+        "".encode(name)  # Some codecs, such as hex, are not for text.
+    except LookupError:
+        raise UserError(f"There is no encoding {encoding!r}. Try utf-8 or cp1252.") from None
+    # Under this name a byte-order mark is dropped, and Arrow has Python check every byte.
+    return "utf-8-sig" if name == "utf-8" else name
+
+
+def _start(path: Path, encoding: str, options: TableOptions) -> tuple[_Header, Roles]:
+    with _open(path) as file:
+        text = io.TextIOWrapper(file, encoding, newline="")
         lines = list(itertools.islice(iter(lambda: text.readline(1 << 22), ""), 5 * _TITLE_ROWS))
     header = _find_header(lines, options)
     if header is None:
@@ -94,13 +150,17 @@ def _copy(path: Path, encoding: str, options: TableOptions, scratch: Path) -> Ta
     header, roles = _start(path, encoding, options)
     names, odd = [str(place) for place in range(header.width)], _OddRows(header)
     used, copy, count = [names[place] for place in roles.used], scratch / "cells.arrow", 0
-    with encodings.open_text(path, encoding) as text:
-        for _ in range(header.lines):
-            text.readline()
+    with _open(path) as file:
         try:
             reader = pyarrow.csv.open_csv(
-                _AsUtf8(text),
-                pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=1 << 22),
+                file,
+                pyarrow.csv.ReadOptions(
+                    column_names=names,
+                    encoding=encoding,
+                    skip_rows=header.lines,
+                    use_threads=False,
+                    block_size=1 << 22,
+                ),
                 pyarrow.csv.ParseOptions(
                     delimiter=header.delimiter,
                     newlines_in_values=True,
@@ -116,7 +176,7 @@ def _copy(path: Path, encoding: str, options: TableOptions, scratch: Path) -> Ta
                     writer.write(batch)
                     count += len(batch)
         except pa.ArrowInvalid as error:
-            if "Empty CSV" in str(error):
+            if "Empty CSV" in str(error) or "Could not skip" in str(error):
                 raise UserError(f"{path} has a header and no rows.") from error
             raise odd.error or error from None
     require_room(count, roles)
@@ -140,10 +200,11 @@ class _OddRows:
 
     def __call__(self, row: Any) -> str:
         header = self._header
+        number = row.number - header.lines  # Counted from the header.
         blank = not row.text.replace(header.delimiter, "").strip()
         if blank or (row.actual_columns == 1 and "\n" not in row.text):
             reason = "blank" if blank else "a line of text outside the table"
-            self.rows.append(row.number)
+            self.rows.append(number)
             self.reasons[reason] = self.reasons.get(reason, 0) + 1
             return "skip"
         cure = f"Put quotes round any cell that holds {header.delimiter!r}."
@@ -151,22 +212,7 @@ class _OddRows:
             name = header.cells[min(row.actual_columns, len(header.cells) - 1)].strip()
             cure = f"It stops before column {name!r}: complete it, close its quotes or remove it."
         self.error = UserError(
-            f"Row {row.number + header.row} has {row.actual_columns} cells, and the header has "
+            f"Row {number + header.row} has {row.actual_columns} cells, and the header has "
             f"{header.width}. {cure}"
         )
         return "error"
-
-
-class _AsUtf8(io.RawIOBase):
-    """The rest of a text file, as Arrow reads it."""
-
-    def __init__(self, text: IO[str]) -> None:
-        self._text, self._rest = text, b""
-
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._rest + self._text.read(max(0, size - len(self._rest))).encode()
-        self._rest = data[size:]
-        return data[:size]

@@ -1,6 +1,5 @@
 """Tables in any form, read one column at a time."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,46 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from bellmax.errors import UserError, describe
-from bellmax.hardware import memory
-from bellmax.importing.tables.options import Roles, TableOptions, find_roles
-
-_ROW_BYTES = 250  # The importer's own arrays, and one column as text.
-
-
-@dataclasses.dataclass
-class Table:
-    """The rows below a header.
-
-    Attributes:
-      header: the columns' names.
-      roles: what the columns are for.
-      read: the cells of the column at a position.
-      row_numbers: each row's number, as a spreadsheet shows it.
-      skipped: lines that were no rows, counted by reason.
-    """
-
-    header: list[str]
-    roles: Roles
-    read: Callable[[int], pa.ChunkedArray]
-    row_numbers: np.ndarray
-    skipped: dict[str, int] = dataclasses.field(default_factory=dict)
-
-
-def require_room(rows: float, roles: Roles) -> None:
-    need = rows * (_ROW_BYTES + 4 * (len(roles.obs) + len(roles.next_obs)))
-    if need > (available := memory.available_bytes()):
-        raise UserError(
-            f"Importing about {rows:,.0f} rows of {len(roles.obs)} features needs "
-            f"{need / 1e9:,.1f} GB of memory and {available / 1e9:,.1f} GB is available. Use fewer "
-            "rows or --obs columns, or a larger machine."
-        )
+from bellmax.importing.tables import delimited
+from bellmax.importing.tables.base import Table, require_room
+from bellmax.importing.tables.options import TableOptions, find_roles
 
 
 def open_table(source: Any, options: TableOptions, scratch: Path) -> Table:
     if isinstance(source, Path):
         if not source.is_dir() and not _is_parquet(source):
-            from bellmax.importing.tables import delimited
-
             return delimited.read(source, options, scratch)
         header, rows, read = _parquet(source)
     else:

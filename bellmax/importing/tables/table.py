@@ -14,10 +14,10 @@ from bellmax.columns import Column, plain_name
 from bellmax.datasets import layout
 from bellmax.errors import UserError, some
 from bellmax.importing.tables import rows, times
+from bellmax.importing.tables.base import Table
 from bellmax.importing.tables.cells import Cells, find_decimal_mark, flags_of
 from bellmax.importing.tables.options import TableOptions
 from bellmax.importing.tables.rows import reasons
-from bellmax.importing.tables.sources import Table
 from bellmax.spec import Field, Spec
 
 _VOID_WORDS = ("null", "nan", "n/a", "#n/a", "\\n")
