@@ -20,6 +20,8 @@ from bellmax.storage.history import History
 
 _OWN_NAMES = ("config.json", "flags.txt", "metrics.jsonl", "summary.json", "curve.png")
 _LONGEST_LINE = 1 << 15
+# What a flagfile takes for padding, quotes, a comment, another flag or a line's continuation.
+_NEEDS_QUOTES = re.compile(r"""^[ "'\u201c\u2018]|#|(^| )--|[ \\]$""")
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "gymnasium", "ale-py")
 
 
@@ -47,6 +49,15 @@ def last_line(path: Path) -> str:
             return "".join(file.read().decode(errors="replace").strip().splitlines()[-1:])
     except OSError:
         return ""
+
+
+def _flag_line(name: str, text: str) -> str:
+    """A flagfile's line that reads back as exactly `text`."""
+    if not text.isprintable():
+        return f"--{name}:={json.dumps(text)}"
+    if _NEEDS_QUOTES.search(text):
+        return f'--{name}="{text}"'  # Only the outermost quotes count, so none is escaped.
+    return f"--{name}={text}"
 
 
 class RunFolder:
@@ -128,5 +139,5 @@ class RunFolder:
     def write_config(self, record: Mapping[str, Any]) -> None:
         files.replace_json(self.path / "config.json", record)
         lines = ["# To repeat this run: bellmax train --flagfile=flags.txt"]
-        lines += [f"--{name}={to_text(value)}" for name, value in record["settings"].items()]
+        lines += [_flag_line(name, to_text(value)) for name, value in record["settings"].items()]
         files.replace(self.path / "flags.txt", "".join(f"{line}\n" for line in lines).encode())

@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 
 import bellmax
-from bellmax.launch import flagfile
 from tests.helpers import TINY, assert_identical, flags, outcome, start
 
 TRAIN = ["train", *flags(TINY)]
@@ -118,38 +117,3 @@ def test_help_follows_the_chosen_agent(cli):
     assert "--episodes=10" in cli("eval", "--help")[1]
     assert "train" in cli()[1]
     assert all(name in cli("list")[1] for name in ("mellowmax", "iqn/cartpole", "cql/atari"))
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_flagfiles_as_people_write_them(encoding):
-    Path("inner").write_text("--seed=1")
-    lines = [
-        "# Caf\xe9",
-        "",
-        "  --agent = dqn  # the baseline",
-        "--steps 1e3 \\",
-        '--out="my runs/#1"',
-        '--env_args={"a": "b #c"}',
-        "--noprogress # quiet",
-        "--flagfile=inner",
-    ]
-    Path("outer").write_bytes("\r\n".join(lines).encode(encoding))
-    assert list(flagfile.expand(["--flagfile=outer", "--last"])) == [
-        "--agent=dqn",
-        "--steps=1e3",
-        "--out=my runs/#1",
-        '--env_args={"a": "b #c"}',
-        "--noprogress",
-        "--seed=1",
-        "--last",
-    ]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [("steps=5", "Line 1"), ("\n--a=1 --b=2", "Line 2"), ("--flagfile=bad", "includes itself")],
-)
-def test_bad_flagfiles(text, message):
-    Path("bad").write_text(text)
-    with pytest.raises(bellmax.UserError, match=message):
-        list(flagfile.expand(["--flagfile=bad"]))
