@@ -1,26 +1,51 @@
 """The order of an episode's rows, from numbers or from times."""
 
 import contextlib
+import datetime
+import re
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from dateutil import parser
 
 from bellmax.errors import UserError
 from bellmax.importing.tables.cells import Cells, flags_of
 
-_TIME = (
-    r"^(?:(?P<a>\d{1,4})(?P<mark>[-./])(?P<b>\d\d?)[-./](?P<c>\d{1,4}))?[T, ]*"
-    r"(?:(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<part>\d{1,9}))?)?)?"
-    r"\s*(?P<half>[aApP][mM])?\s*(?:Z|UTC|(?P<sign>[-+])(?P<zone>\d\d):?(?P<zone_minute>\d\d)?)?$"
-)
 _CURE = "Use numbers, or times such as 2024-03-01 13:45:00."
+_SECOND = 10**9  # Times are in nanoseconds.
+_DAY = 86_400 * _SECOND
+_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+_YEARS = range(1690, 2251)  # Those that 64 bits of nanoseconds hold.
+
+_LOOKS_LIKE_A_TIME = r":|\d[-./]\d+[-./]\d|^\d+[-/]\d+$|\dT\d|[A-Za-z]{3}.*\d|\d.*[A-Za-z]{3}"
+_CLOCK = (
+    r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<part>\d{1,9}))?)?"
+    r"[\s\pZ]*(?:(?P<half>[aApP])\.?[mM]\.?)?"
+)
+_AROUND_CLOCK = rf"^(?:(?P<before>.*?)[T,:_\s]+)??{_CLOCK}(?P<after>(?:\D.*)?)$"
+_CLOCK_ALONE = rf"^T?{_CLOCK}\s*(Z|UTC|[-+]\d\d:?(\d\d)?)?$"
+_NUMERIC_DATE = re.compile(r"(\d+)([-./ ])(\d\d?)[-./ ]\d+(?![\d:])")
+# What stands in for a part that a date leaves out. Parsing with both shows which parts it has.
+_DEFAULT, _OTHER_DEFAULT = datetime.datetime(2000, 1, 1), datetime.datetime(2004, 3, 3)
+
+
+class _FixedCentury(parser.parserinfo):
+    """Two-digit years run from 1969 to 2068, as in POSIX, whatever the date is today."""
+
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        if year >= 100 or century_specified:
+            return year
+        return year + (1900 if year >= 69 else 2000)
+
+
+_PARSER = parser.parser(_FixedCentury())
 
 
 def readings(cells: Cells) -> list[np.ndarray]:
     """Numbers that sort as the cells do, none of which is missing.
 
-    There are two if the dates can be read with the day first and with the month first.
+    There are several if the dates can be read with the day, the month or the year first.
     """
     if cells.is_time:
         return [np.array(cells.raw.cast(pa.timestamp("ns")).cast(pa.int64()))]
@@ -30,50 +55,9 @@ def readings(cells: Cells) -> list[np.ndarray]:
     for kind in (pa.timestamp("ns"), pa.timestamp("ns", "UTC")) if cells.is_text else ():
         with contextlib.suppress(pa.ArrowInvalid):
             return [np.array(source.cast(kind).cast(pa.int64()))]
-    if not cells.is_text or not cells.first(1).matches(r":|\d[-./]\d+[-./]\d")[0]:
+    if not cells.is_text or not cells.first(1).matches(_LOOKS_LIKE_A_TIME)[0]:
         return [cells.numbers(_CURE)]
     return _written_times(cells)
-
-
-def _written_times(cells: Cells) -> list[np.ndarray]:
-    parts = pc.extract_regex(cells.text, _TIME)
-    cells.refuse(flags_of(pc.is_null(parts)), f"is not a time. {_CURE}")
-
-    def text(name: str) -> pa.ChunkedArray:
-        return pc.ascii_lower(pc.struct_field(parts, name))
-
-    def number(name: str, digits: int = 0) -> np.ndarray:
-        padded = pc.ascii_lpad(pc.ascii_rpad(text(name), digits, "0"), 1, "0")
-        return np.array(padded.cast(pa.int64()))
-
-    def equals(name: str, word: str) -> np.ndarray:
-        return flags_of(pc.equal(text(name), word))
-
-    hour = np.where(equals("half", ""), number("hour"), number("hour") % 12) + 12 * equals(
-        "half", "pm"
-    )
-    zone = (60 * number("zone") + number("zone_minute")) * np.where(equals("sign", "-"), -1, 1)
-    clock = ((60 * hour + number("minute") - zone) * 60 + number("second")) * 10**9 + number(
-        "part", 9
-    )
-    a, b, c = number("a"), number("b"), number("c")
-    if equals("mark", "").all():
-        return [clock]
-    year_first, dotted = a > 31, equals("mark", ".")
-    year = np.where(year_first, a, np.where(c < 100, c + 2000, c))
-    found, problems = [], []
-    for day_first in (dotted | True, dotted):  # Dates with dots always have the day first.
-        month = np.where(year_first | day_first, b, a)
-        day = np.where(year_first, c, np.where(day_first, a, b))
-        problems.append(
-            (month < 1) | (month > 12) | (day < 1) | (day > 31) | (abs(year - 1970) > 280)
-        )
-        days = (12 * (year - 1970) + month - 1).astype("M8[M]").astype("M8[D]").astype(int) + day
-        if not problems[-1].any():
-            found.append(days * 86_400 * 10**9 + clock)
-    if not found:
-        cells.refuse(min(problems, key=np.sum), f"is not a date like the column's others. {_CURE}")
-    return found
 
 
 def order_rows(episode: np.ndarray, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
@@ -85,8 +69,118 @@ def order_rows(episode: np.ndarray, cells: Cells) -> tuple[np.ndarray, np.ndarra
             place = order[differing[0]]
             raise UserError(
                 f"Row {cells.rows[place]}, column {cells.name!r}: {cells.text[place].as_py()!r} "
-                "may have the day or the month first, and the order depends on it. Write dates "
-                "as 2024-03-01."
+                "may have the year, the day or the month first, and the order depends on it. "
+                "Write dates as 2024-03-01."
             )
-    same = (np.diff(episode[order]) == 0) & (np.diff(step[order]) == 0)
-    return order, np.append(False, same)
+    goes_on, gaps = np.diff(episode[order]) == 0, np.diff(step[order])
+    if _has_no_dates(cells) and step.max() < _DAY:
+        # Sorting has swapped two rows, which would be closer if midnight lay between them.
+        swapped = goes_on & (gaps > _DAY // 2) & (np.diff(order) < 0)
+        cells.refuse(
+            np.isin(np.arange(len(order)), order[:-1][swapped]),
+            "may be past midnight, and the order depends on it. Add the date, or leave out "
+            "--step to keep the file's order.",
+        )
+    return order, np.append(False, goes_on & (gaps == 0))
+
+
+def _has_no_dates(cells: Cells) -> bool:
+    if not cells.is_text or not cells.first(1).matches(_CLOCK_ALONE)[0]:
+        return False
+    return bool(cells.matches(_CLOCK_ALONE).all())
+
+
+def _written_times(cells: Cells) -> list[np.ndarray]:
+    """dateutil is slow, so it gets each distinct day once, and Arrow reads the times of day."""
+    clock, midnights = _split_clock(cells)
+    if _has_no_dates(cells):
+        midnights = pc.utf8_replace_slice(midnights, 0, 0, "1970-01-01")
+    codes, distinct = Cells(cells.name, midnights, cells.rows).codes()
+    texts = distinct.to_pylist()
+
+    parts = [_parts_given(text) for text in texts]
+    unreadable = np.array([not given for given in parts])
+    cells.refuse(unreadable[codes], f"is not a time. {_CURE}")
+    yearless = np.array(["year" not in given for given in parts])
+    cells.refuse(yearless[codes], f"has no year. {_CURE}")
+    unlike = np.array([given != parts[0] for given in parts])
+    cells.refuse(unlike[codes], f"is not a date like the column's others. {_CURE}")
+
+    found, misfits = {}, []
+    for first in ("day", "month", "year"):
+        days = [_read_day(text, first) for text in texts]
+        if None in days:
+            misfits.append(np.array([day is None for day in days])[codes])
+        else:
+            found[first] = np.array(days, np.int64)
+    if not found:
+        cells.refuse(min(misfits, key=np.sum), f"is not a date like the column's others. {_CURE}")
+    # 24-01-30 may have the year first. That is rare, so it counts only if the log gets shorter.
+    spans = {first: int(days.max()) - int(days.min()) for first, days in found.items()}
+    if min(spans, key=spans.__getitem__) != "year":
+        found.pop("year", None)
+    return [days[codes] + clock for days in np.unique(list(found.values()), axis=0)]
+
+
+def _split_clock(cells: Cells) -> tuple[np.ndarray, pa.ChunkedArray]:
+    """Each cell's time of day, and its text with 00:00 in place of that."""
+    parts = pc.extract_regex(cells.text, _AROUND_CLOCK)
+
+    def text(name: str) -> pa.ChunkedArray:
+        return pc.struct_field(parts, name)
+
+    def number(digits: pa.ChunkedArray) -> np.ndarray:
+        return np.array(pc.fill_null(pc.ascii_lpad(digits, 1, "0").cast(pa.int64()), 0))
+
+    half, hour = pc.ascii_lower(text("half")), number(text("hour"))
+    hour = np.where(flags_of(pc.equal(half, "a")), hour % 12, hour)
+    hour = np.where(flags_of(pc.equal(half, "p")), hour % 12 + 12, hour)
+    seconds = 3600 * hour + 60 * number(text("minute")) + number(text("second"))
+    clock = seconds * _SECOND + number(pc.ascii_rpad(text("part"), 9, "0"))
+    around = [text(name).cast(pa.string()) for name in ("before", "after")]
+    midnights = pc.binary_join_element_wise(*around, " 00:00 ")
+    return clock, pc.coalesce(midnights, cells.text)
+
+
+def _parts_given(text: str) -> list[str]:
+    """Which of the year, the month and the day a text holds. None of them, if it is no date."""
+    one, other = _parse(text), _parse(text, default=_OTHER_DEFAULT)
+    if one is None or other is None:
+        return []
+    return [part for part in ("year", "month", "day") if getattr(one, part) == getattr(other, part)]
+
+
+def _read_day(text: str, first: str) -> int | None:
+    """The time of a date whose `first` number is the day, month or year, if it can be read so."""
+    numeric = _NUMERIC_DATE.search(text)
+    if re.match(r"\D*\d{4}", text) or (numeric and int(numeric[1]) > 31):
+        first = "year"
+    elif numeric and numeric[2] == ".":  # Dates with dots have the day first.
+        first = "day"
+    moment = _parse(text, first=first)
+    if moment is None or moment.year not in _YEARS:
+        return None
+    if numeric:  # dateutil changes the order unasked where the given one does not fit.
+        second = moment.day if first == "month" else moment.month
+        if (getattr(moment, first) % 100, second) != (int(numeric[1]) % 100, int(numeric[3])):
+            return None
+    return (moment - _EPOCH) // datetime.timedelta(microseconds=1) * 1000
+
+
+def _parse(
+    text: str, *, first: str = "month", default: datetime.datetime = _DEFAULT
+) -> datetime.datetime | None:
+    text = re.sub(r"(GMT|UTC)(?=[-+])", "", text)  # dateutil takes GMT+2 to lie west of Greenwich.
+    try:
+        return _PARSER.parse(
+            text, default, tzinfos=_zone, dayfirst=first == "day", yearfirst=first == "year"
+        )
+    except (ValueError, ArithmeticError):
+        return None
+
+
+def _zone(name: str | None, offset: int | None) -> datetime.tzinfo:
+    """A time without a zone counts as UTC. A name such as CST means different things by country."""
+    if name and offset is None:
+        raise ValueError(name)
+    return datetime.timezone(datetime.timedelta(seconds=offset or 0))
