@@ -19,16 +19,26 @@ _log = logging.getLogger("bellmax")
 
 
 def import_data(source: Any, *, out: str | os.PathLike[str], **columns: Any) -> Dataset:
-    """Makes a data set. Its `origin` says how many rows were read, used and dropped, and why.
+    """Makes a data set from logs, for offline training and off-policy evaluation.
+
+    A table's row holds an observation, the action taken there and the reward that followed. What
+    is ambiguous is refused rather than guessed. Notes, such as which encoding was taken for a file
+    that is not Unicode, go to the `bellmax` logger.
 
     Args:
-      source: a table (a CSV, TSV or Parquet file, a data frame, or a dict of columns); arrays
-        under D4RL's names (a dict or an NPZ file); or the folder of a Minari data set, of DQN
-        Replay shards, or of a run, whose replay is taken.
-      out: a new folder.
+      source: a table (a CSV or TSV file, which may be `.gz`, `.bz2` or `.xz`, a Parquet file, a
+        data frame, or a dict of columns); arrays under D4RL's names (a dict or an NPZ file); or
+        the folder of a Minari data set, of DQN Replay shards, or of a run, whose replay is taken.
+      out: a new folder, or one that holds the result of the same import.
       **columns: for a table, the flags of `bellmax data import`: `obs`, `action`, `reward`,
         `episode`, `step`, `terminated`, `truncated`, `propensity`, `categorical`, `next_obs`,
-        `missing_reward`, `decimal` and `encoding`.
+        `missing_reward`, `decimal` and `encoding`. The first three are required.
+
+    Returns:
+      The data set in `out`. Its `origin` says how many rows were read, used and dropped, and why.
+
+    Raises:
+      UserError: if the source cannot be read, or is ambiguous. Nothing is left in `out`.
     """
     options = override(TableOptions(), columns)
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None

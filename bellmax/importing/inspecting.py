@@ -20,7 +20,21 @@ _SHOWN_ACTIONS = 20
 
 
 def inspect_data(data: str | os.PathLike[str]) -> dict[str, Any]:
-    """Checks a data set's files, and gives its counts, returns, action coverage and warnings."""
+    """Checks a data set's files against their checksums, and describes what it holds.
+
+    Args:
+      data: the data set's folder.
+
+    Returns:
+      A dict that JSON can hold. It has the counts (`transitions`, `episodes`,
+        `terminated_episodes`); the `mean_`, `std_`, `min_` and `max_` of an episode's `return` and
+        `length`; `observation_shape` and a table's `columns`; the `actions` and their
+        `action_counts`; whether there are `propensities`; the `fingerprint` and the `origin`; and
+        `warnings` on what may mislead training or `ope`.
+
+    Raises:
+      UserError: if the folder holds no data set, or a damaged one.
+    """
     dataset = Dataset(data)
     dataset.verify()
     spec, episodes = dataset.spec, dataset.episodes
@@ -45,7 +59,17 @@ def inspect_data(data: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def plot_data(data: str | os.PathLike[str]) -> "Figure":
-    """Returns, episode lengths and actions. A notebook shows it; elsewhere, call its `savefig`."""
+    """Draws how a data set's returns, episode lengths and actions are distributed.
+
+    Args:
+      data: the data set's folder.
+
+    Returns:
+      A Matplotlib figure of three panels. A notebook shows it; elsewhere, call its `savefig`.
+
+    Raises:
+      UserError: if the folder holds no data set.
+    """
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
     dataset, figure = Dataset(data), plotting.new_figure(10, 3.4)
