@@ -80,10 +80,10 @@ def _encoding(path: Path, options: TableOptions) -> str:
         start = file.read(4096)
     if start.startswith(_BINARY_STARTS):
         raise not_text
-    if start.isascii() and b"\0" not in start:
+    if b"\0" not in start:
         # Refuses a wrong flag or a huge file before the whole of it is read.
         with contextlib.suppress(UnicodeError):
-            _start(path, "utf-8", options)
+            _start(path, "utf-8-sig", options)
     with _open(path) as file:
         found = find_encoding(file)
     if found is None:
@@ -150,6 +150,7 @@ def _copy(path: Path, encoding: str, options: TableOptions, scratch: Path) -> Ta
     header, roles = _start(path, encoding, options)
     names, odd = [str(place) for place in range(header.width)], _OddRows(header)
     used, copy, count = [names[place] for place in roles.used], scratch / "cells.arrow", 0
+    no_rows = UserError(f"{path} has a header and no rows.")
     with _open(path) as file:
         try:
             reader = pyarrow.csv.open_csv(
@@ -177,8 +178,10 @@ def _copy(path: Path, encoding: str, options: TableOptions, scratch: Path) -> Ta
                     count += len(batch)
         except pa.ArrowInvalid as error:
             if "Empty CSV" in str(error) or "Could not skip" in str(error):
-                raise UserError(f"{path} has a header and no rows.") from error
+                raise no_rows from error
             raise odd.error or error from None
+    if not count and not odd.rows:
+        raise no_rows
     require_room(count, roles)
 
     def read_column(place: int) -> pa.ChunkedArray:
