@@ -1,4 +1,9 @@
-"""Pure array functions. Losses keep their batch axes, so the caller weights and averages them."""
+"""Losses, backups and risk distortions as pure functions of arrays.
+
+Losses keep their batch axes, so the caller weights and averages them. In shapes, `...` stands for
+any batch axes, A is the number of actions, N the number of quantiles or atoms, and T the number of
+steps in time.
+"""
 
 from bellmax.losses.categorical import cross_entropy, project
 from bellmax.losses.conservative import cql_penalty

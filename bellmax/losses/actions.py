@@ -1,4 +1,4 @@
-"""Helpers over the action axis."""
+"""Masking and indexing along the action axis."""
 
 import chex
 import jax.numpy as jnp
@@ -7,7 +7,11 @@ from jax.typing import ArrayLike
 
 
 def legal_actions(q: Array, mask: ArrayLike | None) -> Array:
-    """`mask` as booleans of `q`'s shape. A row that allows nothing, as at the end, allows all."""
+    """`mask` as booleans of `q`'s shape.
+
+    No mask allows every action. So does a row that allows none, as a terminal state's may, which
+    keeps maxima and softmaxes finite.
+    """
     if mask is None:
         return jnp.ones(q.shape, bool)
     legal = jnp.asarray(mask, bool)
@@ -34,5 +38,6 @@ def select(values: Array, action: ArrayLike) -> Array:
 
 
 def as_float(x: ArrayLike) -> Array:
+    """`x` as a JAX array of floats. An array that already holds floats keeps its precision."""
     x = jnp.asarray(x)
     return x.astype(jnp.result_type(x, float))

@@ -13,7 +13,18 @@ from bellmax.losses.actions import as_float, hide_illegal, legal_actions, select
 
 
 def mixed_logits(logits: ArrayLike, epsilon: float, *, mask: ArrayLike | None = None) -> Array:
-    """log((1 - epsilon) softmax(logits) + epsilon / A), over the legal actions in `mask`."""
+    """Log-probabilities of a softmax policy mixed with the uniform one.
+
+        log((1 - epsilon) * softmax(logits) + epsilon / A)
+
+    Args:
+      logits: unnormalised log-probabilities, [..., A].
+      epsilon: the weight of the uniform policy, a Python number from 0 to 1.
+      mask: legal actions, [..., A]. The softmax and the count A are over these alone.
+
+    Returns:
+      Normalised log-probabilities, [..., A], with minus infinity for illegal actions.
+    """
     log_p = jax.nn.log_softmax(hide_illegal(as_float(logits), mask))
     if not epsilon:
         return log_p
@@ -22,37 +33,90 @@ def mixed_logits(logits: ArrayLike, epsilon: float, *, mask: ArrayLike | None = 
 
 
 def categorical_sample(logits: ArrayLike, key: Array) -> Array:
-    """An action for each row, [...]."""
+    """Draws an action from `softmax(logits)` for each row.
+
+    Args:
+      logits: unnormalised log-probabilities, [..., A].
+      key: a JAX random key.
+
+    Returns:
+      Action indices, [...].
+    """
     return jax.random.categorical(key, as_float(logits))
 
 
 def categorical_log_prob(logits: ArrayLike, action: ArrayLike) -> Array:
-    """log pi(action), [...]."""
+    """The log-probability of an action under the policy `softmax(logits)`.
+
+    Args:
+      logits: unnormalised log-probabilities, [..., A].
+      action: action indices, [...].
+
+    Returns:
+      The log-probability, [...].
+    """
     return select(jax.nn.log_softmax(as_float(logits)), action)
 
 
 def categorical_entropy(logits: ArrayLike) -> Array:
-    """-sum pi log pi, [...]."""
+    """The entropy of the policy `pi = softmax(logits)`: `-sum(pi * log(pi))`.
+
+    Args:
+      logits: unnormalised log-probabilities, [..., A]. An action at minus infinity adds nothing.
+
+    Returns:
+      The entropy in nats, [...].
+    """
     log_p = jax.nn.log_softmax(as_float(logits))
     return -_expectation(log_p, log_p)
 
 
 def categorical_kl(logits: ArrayLike, other_logits: ArrayLike) -> Array:
-    """sum pi log(pi / other), [...]."""
+    """The Kullback-Leibler divergence `KL(pi || other) = sum(pi * log(pi / other))`.
+
+    Args:
+      logits: the logits of `pi`, [..., A].
+      other_logits: the logits of `other`, [..., A].
+
+    Returns:
+      The divergence in nats, [...]. It is infinite if `other` rules out an action that `pi` takes.
+    """
     log_p, log_q = (jax.nn.log_softmax(as_float(x)) for x in (logits, other_logits))
     chex.assert_equal_shape([log_p, log_q])
     return _expectation(log_p, log_p) - _expectation(log_p, log_q)
 
 
 def likelihood_ratio(logits: ArrayLike, old_logits: ArrayLike, action: ArrayLike) -> Array:
-    """pi(action) / old(action), [...]."""
+    """The importance ratio of an action under two policies: `pi(action) / old(action)`.
+
+    Gradients flow to both sets of logits.
+
+    Args:
+      logits: the logits of `pi`, [..., A].
+      old_logits: the logits of the policy that chose the action, [..., A].
+      action: action indices, [...].
+
+    Returns:
+      The ratio, [...].
+    """
     return jnp.exp(categorical_log_prob(logits, action) - categorical_log_prob(old_logits, action))
 
 
 def clipped_objective(ratio: ArrayLike, advantage: ArrayLike, clip: float) -> Array:
-    """PPO's objective, to be maximised: min(r A, clip(r, 1 - c, 1 + c) A) (Schulman et al., 2017).
+    """PPO's clipped surrogate objective, to be maximised.
 
-    The advantage carries no gradient.
+        min(ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage)
+
+    Moving the ratio outside the clipping range gains nothing, which discourages large changes of
+    the policy (Schulman et al., 2017, https://arxiv.org/abs/1707.06347).
+
+    Args:
+      ratio: each action's probability over its old one, as from `likelihood_ratio`, [...].
+      advantage: advantage estimates, [...]. They get no gradient.
+      clip: half the width of the clipping range, such as 0.2.
+
+    Returns:
+      The objective, [...]. Negate it for a loss.
     """
     ratios, advantages = as_float(ratio), jax.lax.stop_gradient(as_float(advantage))
     chex.assert_equal_shape([ratios, advantages])

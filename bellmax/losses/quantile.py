@@ -15,14 +15,29 @@ _BLOCK = 20  # Targets per pass over the predictions; the quickest of 4 to 40 on
 
 
 def quantile_levels(count: int) -> Array:
-    """The midpoints (i + 0.5) / count."""
+    """The quantile levels of QR-DQN: the midpoints `(i + 0.5) / count` of equal slices of [0, 1].
+
+    Args:
+      count: the number of quantiles, N.
+
+    Returns:
+      The levels in rising order, [N].
+    """
     return (jnp.arange(count) + 0.5) / count
 
 
 def cosine_embedding(levels: ArrayLike, size: int = 64, *, first: int = 1) -> Array:
-    """cos(pi i tau) for i = first, ..., first + size - 1: [...] gives [..., size].
+    """IQN's features of a quantile level tau: `cos(pi * i * tau)` for `size` consecutive i.
 
-    From Dabney et al. (2018), "Implicit Quantile Networks".
+    From Dabney et al. (2018, https://arxiv.org/abs/1806.06923).
+
+    Args:
+      levels: quantile levels from 0 to 1, [...].
+      size: the number of cosines.
+      first: the first i. At 0, the first feature is the constant 1.
+
+    Returns:
+      The features, [..., size].
     """
     half_turns = jnp.arange(first, first + size) * as_float(levels)[..., None]
     # XLA's cosine is not vectorised on a CPU, and took a quarter of IQN's update. This is the
@@ -41,19 +56,26 @@ def quantile_huber(
     *,
     kappa: float = 1.0,
 ) -> Array:
-    """sum_i mean_j |tau_i - 1[u_ij < 0]| Huber(u_ij) / kappa, with u_ij = target_j - quantile_i.
+    """The quantile Huber loss of QR-DQN and IQN.
 
-    Only `quantiles` gets a gradient. The minimiser is the true quantile only as kappa nears 0
-    (Dabney et al., 2018, "Distributional Reinforcement Learning with Quantile Regression").
+        u_ij = targets_j - quantiles_i
+        loss = sum_i mean_j |levels_i - 1[u_ij < 0]| * huber(u_ij, kappa) / kappa
+
+    The loss is a sum over the predictions, so it grows with N. Only `quantiles` gets a gradient.
+    The minimiser is the true quantile only as `kappa` nears 0 (Dabney et al., 2018,
+    https://arxiv.org/abs/1710.10044).
 
     Args:
       quantiles: predictions, [..., N].
       targets: equally likely outcomes, [..., N'].
-      levels: the predictions' levels, [N] or [..., N]; by default the N midpoints.
-      kappa: the Huber threshold, a Python number. At 0, |u| takes the place of Huber / kappa.
+      levels: the predictions' levels, [N] or [..., N]; by default `quantile_levels(N)`.
+      kappa: the Huber threshold, a Python number. At 0, `|u|` takes the place of `huber / kappa`.
 
     Returns:
       The loss, [...].
+
+    Raises:
+      ValueError: if `kappa` is negative.
     """
     if kappa < 0:
         raise ValueError(f"kappa must be at least 0, not {kappa}.")
@@ -92,7 +114,10 @@ def _loss_and_gradient(
 
 
 def _terms(error: Array, levels: Array, kappa: float) -> tuple[Array, Array]:
-    """A pair's loss and its derivative in the error, both times kappa."""
+    """The loss of each prediction-target pair, and its derivative with respect to the error.
+
+    The caller divides both by `kappa`, unless that is 0.
+    """
     clipped = jnp.clip(error, -kappa, kappa) if kappa else jnp.sign(error)
     pull = jnp.where(error < 0, 1 - levels, levels) * clipped
     return pull * (error - clipped / 2 if kappa else error), pull

@@ -18,19 +18,29 @@ def lambda_returns(
     gamma: float,
     trace_lambda: float,
 ) -> Array:
-    """G_t = r_t + gamma ((1 - lambda) V(s_t+1) + lambda G_t+1), without a gradient.
+    """The lambda-returns of a segment of steps, computed backwards in time.
 
-    A termination cuts the bootstrap. A truncation, like the segment's end, cuts only the trace:
-    the return there is r_t + gamma V(s_t+1). G - V is the generalised advantage estimate
-    (Schulman et al., 2016); with V = max Q, G is Peng's Q(lambda) target.
+        G[t] = reward[t] + gamma * ((1 - lambda) * next_value[t] + lambda * G[t + 1])
+
+    At a termination the return is the reward alone. At a truncation, and at the segment's last
+    step, it is the one-step target `reward[t] + gamma * next_value[t]`.
+
+    With state values V, `G - V` is the generalised advantage estimate (Schulman et al., 2016,
+    https://arxiv.org/abs/1506.02438). With the largest action value as `next_value`, G is the
+    target of Peng's Q(lambda).
 
     Args:
-      reward: [T, ...], as are the other arrays.
-      next_value: the value of each step's true successor, never of the next episode's start.
-      terminated: nothing follows the step.
-      truncated: the episode was stopped from outside.
+      reward: rewards, [T, ...].
+      next_value: the value of each step's true successor, never of the next episode's start,
+        [T, ...].
+      terminated: whether the step reached a terminal state, [T, ...].
+      truncated: whether the episode was stopped from outside, as by a time limit, [T, ...].
       gamma: the discount.
-      trace_lambda: from 0, the one-step target, to 1, the sum of the rewards.
+      trace_lambda: from 0, the one-step target, to 1, which bootstraps only where the segment ends
+        or is truncated.
+
+    Returns:
+      The returns, [T, ...]. They carry no gradient.
     """
     rewards, values = as_float(reward), as_float(next_value)
     ends, cuts = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)

@@ -9,20 +9,31 @@ from bellmax.losses.actions import as_float, hide_illegal, legal_actions
 
 
 def masked_max(q: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-    """The largest legal value on the last axis. A mask that allows nothing is ignored."""
+    """The largest value among the legal actions.
+
+    Args:
+      q: action values, [..., A].
+      mask: legal actions, [..., A]. A row that allows no action is treated as allowing all.
+
+    Returns:
+      The maximum, [...].
+    """
     return hide_illegal(as_float(q), mask).max(axis=-1)
 
 
 def mellowmax(q: ArrayLike, omega: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-    """Soft maximum over the last axis: log(mean(exp(omega * q))) / omega.
+    """Soft maximum over the last axis: `log(mean(exp(omega * q))) / omega`.
 
-    Runs from the mean (omega = 0) to the max. It is a non-expansion, so backups converge
-    (Asadi and Littman, 2017).
+    Runs from the mean (omega = 0) to the max, or to the min for a negative omega. It is a
+    non-expansion, so backups converge (Asadi and Littman, 2017, https://arxiv.org/abs/1612.05628).
 
     Args:
       q: action values, [..., A].
-      omega: sharpness, in units of 1 / reward.
+      omega: sharpness, a scalar in units of 1 / reward.
       mask: legal actions, [..., A]. The mean is over these alone.
+
+    Returns:
+      The soft value, [...].
     """
     q = as_float(q)
     legal = legal_actions(q, mask)
@@ -31,7 +42,7 @@ def mellowmax(q: ArrayLike, omega: ArrayLike, *, mask: ArrayLike | None = None) 
     peak = jax.lax.stop_gradient(sign * masked_max(sign * q, mask=mask))
     gap = jnp.where(legal, q - peak[..., None], 0)
     divisor = jnp.where(omega == 0, 1, omega)
-    # Near the mean, exp(x) rounds to 1 and loses x; far from it, exp(x) - 1 loses exp(x).
+    # expm1 and log1p are accurate where the mean of exp is near 1; exp and log where it is small.
     excess = jnp.expm1(divisor * gap).sum(axis=-1) / count
     whole = jnp.where(legal, jnp.exp(divisor * gap), 0).sum(axis=-1) / count
     log_mean = jnp.where(excess > -0.5, jnp.log1p(excess), jnp.log(whole))
