@@ -1,4 +1,4 @@
-"""The named agents: each is a choice of parts for the one value-based update."""
+"""The named value-based agents. Each is a `ValueAgent` with different default parts."""
 
 from bellmax.agents.parts.backups import Backup, Mellowmax, Munchausen
 from bellmax.agents.parts.exploration import ActionRule, AlwaysGreedy
@@ -10,23 +10,47 @@ from bellmax.replay import Prioritized, Sampling
 
 
 class DQN(ValueAgent, name="dqn"):
-    """Deep Q-learning (Mnih et al., 2015)."""
+    """Deep Q-learning (Mnih et al., 2015).
+
+    Fits each action's expected return to `r + gamma * max Q_target(s')` with the Huber loss. It
+    uses a uniform replay, a target network that is copied periodically, and epsilon-greedy
+    exploration.
+
+    Paper: https://www.nature.com/articles/nature14236
+    """
 
 
 class QRDQN(ValueAgent, name="qrdqn"):
-    """Quantile regression at fixed levels (Dabney et al., 2018)."""
+    """Quantile regression at fixed levels (Dabney et al., 2018).
+
+    DQN with a `Quantile` head: it learns each action's return distribution as N quantiles, and by
+    default acts on their mean.
+
+    Paper: https://arxiv.org/abs/1710.10044
+    """
 
     head: Head = Quantile()
 
 
 class IQN(ValueAgent, name="iqn"):
-    """Implicit quantile networks, with risk-sensitive acting (Dabney et al., 2018)."""
+    """Implicit quantile networks, with risk-sensitive acting (Dabney et al., 2018).
+
+    DQN with an `Implicit` head: the network takes a quantile level as an input, and so learns the
+    whole quantile function of the return. It is risk-neutral unless `risk` is set.
+
+    Paper: https://arxiv.org/abs/1806.06923
+    """
 
     head: Head = Implicit()
 
 
 class DeepMellow(ValueAgent, name="mellowmax"):
-    """A mellowmax backup in place of a target network (Kim et al., 2019)."""
+    """A mellowmax backup in place of a target network (Kim et al., 2019).
+
+    Fits each action's value to `r + gamma * mellowmax(Q(s'))`, computed with the online network,
+    and samples from a prioritized replay. The best `backup.omega` depends on the scale of the
+    rewards.
+    """
 
     backup: Backup = Mellowmax()
     target: TargetNetwork | None = None
@@ -34,20 +58,39 @@ class DeepMellow(ValueAgent, name="mellowmax"):
 
 
 class CQL(ValueAgent, name="cql"):
-    """QR-DQN with the conservative penalty (Kumar et al., 2020)."""
+    """QR-DQN with the conservative penalty (Kumar et al., 2020).
+
+    Conservative Q-learning adds `regularizer.alpha * (logsumexp(Q(s)) - Q(s, a))` to the loss,
+    which lowers the values of actions that the data lacks. It is meant for learning from a fixed
+    data set, and also runs online.
+
+    Paper: https://arxiv.org/abs/2006.04779
+    """
 
     head: Head = Quantile()
     regularizer: Regularizer | None = Conservative()
 
 
 class C51(ValueAgent, name="c51"):
-    """Probabilities of fixed returns (Bellemare et al., 2017)."""
+    """Categorical return distributions (Bellemare et al., 2017).
+
+    DQN with a `Categorical` head: it learns the probabilities of evenly spaced returns, 51 by
+    default. Set `head.low` and `head.high` to cover the task's discounted returns.
+
+    Paper: https://arxiv.org/abs/1707.06887
+    """
 
     head: Head = Categorical()
 
 
 class Rainbow(ValueAgent, name="rainbow"):
-    """C51 with double, dueling, noisy layers, n-step and priorities (Hessel et al., 2018)."""
+    """C51 with double, dueling, noisy layers, n-step and priorities (Hessel et al., 2018).
+
+    All six extensions of DQN are on, with 3-step returns by default. The noisy layers do the
+    exploring, so the action rule is greedy.
+
+    Paper: https://arxiv.org/abs/1710.02298
+    """
 
     head: Head = Categorical()
     double: bool = True
@@ -59,13 +102,25 @@ class Rainbow(ValueAgent, name="rainbow"):
 
 
 class MDQN(ValueAgent, name="mdqn"):
-    """DQN with the Munchausen backup (Vieillard et al., 2020)."""
+    """DQN with the Munchausen backup (Vieillard et al., 2020).
+
+    The target is entropy-regularised, and the scaled log-probability of the action taken is added
+    to its reward. `Munchausen` gives the formula.
+
+    Paper: https://arxiv.org/abs/2007.14430
+    """
 
     backup: Backup = Munchausen()
 
 
 class MIQN(ValueAgent, name="miqn"):
-    """IQN with the Munchausen backup (Vieillard et al., 2020)."""
+    """IQN with the Munchausen backup (Vieillard et al., 2020).
+
+    The backup's policy is a softmax of the mean quantiles. At each level, the target averages the
+    next state's quantiles under that policy.
+
+    Paper: https://arxiv.org/abs/2007.14430
+    """
 
     head: Head = Implicit()
     backup: Backup = Munchausen()

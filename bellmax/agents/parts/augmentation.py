@@ -1,4 +1,4 @@
-"""Random changes to the images of a batch, which should not change their values."""
+"""Data augmentation: random changes to images that should leave their action values the same."""
 
 import abc
 
@@ -11,15 +11,32 @@ from bellmax.settings import Part, setting
 
 
 class Augmentation(Part):
-    """Applied to both observations of each step in an update, and never when acting."""
+    """A random transformation of the images in a training batch.
+
+    It is applied to the observation and to the next observation in each update, with independent
+    draws, and never when acting. A subclass defines `apply`.
+    """
 
     @abc.abstractmethod
     def apply(self, images: Array, key: Array) -> Array:
-        """[B, H, W, C] from the same."""
+        """Transforms a batch of images.
+
+        Args:
+          images: float images as the network takes them, [B, H, W, C].
+          key: a JAX random key, one for the whole batch.
+
+        Returns:
+          The transformed images, [B, H, W, C].
+        """
 
 
 class RandomShift(Augmentation, name="shift"):
-    """Moves each image by a few pixels and changes its brightness (Kostrikov et al., 2021, DrQ)."""
+    """Shifts each image by a few pixels and changes its brightness, as in DrQ.
+
+    Each image is padded by repeating its edge, cropped to its old size at a random position, and
+    multiplied by `1 + intensity * clip(z, -2, 2)` for a standard normal z. Stacked frames move
+    together (Kostrikov et al., 2021, https://arxiv.org/abs/2004.13649).
+    """
 
     pixels: int = setting(4, "The largest move. The edge is repeated into the gap.", at_least=0)
     intensity: float = setting(

@@ -1,8 +1,9 @@
-"""Backups: how the next state's actions become one target.
+"""Bellman backups: how the next state's action values are combined into one target.
 
-Every target is `reward + reward_term + discount * (bonus + Z(s', policy))`, so a backup needs to
-know nothing of heads. On distributions, the policy and the bonus come from the actions' scores:
-a soft maximum per quantile would choose the action after seeing the outcome.
+Every target is `reward + reward_term + discount * (bonus + Z(s', policy))`, where `Z(s', policy)`
+is the head's output averaged under the policy, so any backup works with any head. With a
+distributional head, the policy and the bonus are computed from the actions' scores. A soft maximum
+per quantile would be too optimistic, since it picks the action after seeing the outcome.
 """
 
 import abc
@@ -18,22 +19,56 @@ from bellmax.settings import Part, setting
 
 
 class Backup(Part):
-    """The policy that the target assumes from the next state on."""
+    """The policy that the target assumes from the next state on.
+
+    For a scalar head, the target is
+
+        reward + reward_term + discount * (bonus + sum(policy * Q(s')))
+
+    A subclass defines `policy`, which gives the probabilities and the bonus.
+
+    Attributes:
+      soft: whether the backup is other than a hard maximum. A soft one cannot be combined with a
+        risk distortion in the target.
+      has_reward_term: whether `reward_term` is called. That takes another pass of the target
+        network, so it needs one, and rules out double Q-learning.
+    """
 
     soft: ClassVar[bool] = True
     has_reward_term: ClassVar[bool] = False
 
     @abc.abstractmethod
     def policy(self, scores: Array, mask: Array | None) -> tuple[Array, Array]:
-        """Action probabilities [B, A] and a bonus [B], from the next state's scores [B, A]."""
+        """The target policy at the next state, and a bonus that is added to that state's value.
+
+        Args:
+          scores: the next state's action scores, [B, A]. Illegal actions are not yet masked.
+          mask: the legal actions there, [B, A], or None if all are.
+
+        Returns:
+          policy: action probabilities, [B, A].
+          bonus: a term such as an entropy bonus, before discounting, [B].
+        """
 
     def reward_term(self, scores: Array, action: Array, mask: Array | None) -> Array:
-        """An addition to the reward, [B], from the target network's scores at the first state."""
+        """An addition to the reward. It is used only if `has_reward_term` is true.
+
+        Args:
+          scores: the target network's scores at the state where the action was taken, [B, A].
+          action: the actions taken, [B].
+          mask: the legal actions at that state, [B, A], or None if all are.
+
+        Returns:
+          The addition, [B]; zero by default.
+        """
         return jnp.zeros(len(scores))
 
 
 class Greedy(Backup, name="greedy"):
-    """The best action."""
+    """The backup of Q-learning: the legal action with the highest score.
+
+    There is no bonus, and the lowest index wins a tie.
+    """
 
     soft = False
 
@@ -43,7 +78,12 @@ class Greedy(Backup, name="greedy"):
 
 
 class Mellowmax(Backup, name="mellowmax"):
-    """A soft maximum that needs no target network (Kim et al., 2019)."""
+    """A soft maximum that needs no target network (Kim et al., 2019).
+
+    The next state's value is `log(mean(exp(omega * Q))) / omega` over the legal actions (Asadi and
+    Littman, 2017, https://arxiv.org/abs/1612.05628). To suit any head, it is expressed as the
+    policy `softmax(omega * Q)` with the bonus `-KL(policy || uniform) / omega`.
+    """
 
     omega: float = setting(10.0, "Sharpness, in 1 / reward: 0 is the mean.", at_least=0)
 
@@ -51,12 +91,22 @@ class Mellowmax(Backup, name="mellowmax"):
         peak = losses.masked_max(scores, mask=mask)[:, None]
         gaps = jnp.where(legal_actions(scores, mask), scores - peak, 0)
         policy = jax.nn.softmax(hide_illegal(self.omega * gaps, mask))
-        # This is -KL(policy, uniform) / omega, in a form that holds up at either end of omega.
+        # The bonus is -KL(policy, uniform) / omega, in a form accurate for tiny and huge omega.
         return policy, losses.mellowmax(gaps, self.omega, mask=mask) - (policy * gaps).sum(axis=-1)
 
 
 class Munchausen(Backup, name="munchausen"):
-    """A soft backup that adds the log-policy to the reward (Vieillard et al., 2020)."""
+    """A soft backup that adds the log-policy to the reward.
+
+    With t the temperature and `pi = softmax(Q_target / t)`, the target is
+
+        reward + scale * max(t * log pi(a | s), floor)
+               + discount * sum_b pi(b | s') * (Q_target(s', b) - t * log pi(b | s'))
+
+    The added term implicitly penalises the KL divergence between successive policies (Vieillard et
+    al., 2020, https://arxiv.org/abs/2007.14430). It needs a target network, and cannot be combined
+    with double Q-learning.
+    """
 
     has_reward_term = True
 

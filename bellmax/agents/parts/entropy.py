@@ -1,4 +1,4 @@
-"""How the weight of a policy's entropy is set."""
+"""The weight of an actor-critic's entropy bonus: constant, scheduled or tuned."""
 
 from typing import Any
 
@@ -11,20 +11,41 @@ from bellmax.settings import Part, Span, setting
 
 
 class Entropy(Part):
-    """The weight c of the entropy in the actor's objective."""
+    """The weight c of the entropy bonus in the actor's objective.
+
+    The actor maximises its policy objective plus `c * H`, where H is the policy's entropy. A
+    subclass overrides `current`, and also `init` and `adapt` if it keeps a state. `current` and
+    `adapt` run under `jit`.
+    """
 
     weight: float = setting(0.01, "The entropy's weight, at the start.", at_least=0)
 
     def init(self) -> Any:
-        """The arrays that `adapt` changes, if any."""
+        """The initial state: any tree of arrays, or None if the weight needs no state."""
         return None
 
     def current(self, state: Any, steps: Array) -> Array:
-        """The weight after `steps` steps of the run."""
+        """The weight to use in an update.
+
+        Args:
+          state: the result of `init`, or of the latest `adapt`.
+          steps: the run's step count, a scalar.
+
+        Returns:
+          The weight c, a scalar.
+        """
         return jnp.asarray(self.weight)
 
     def adapt(self, state: Any, entropy: Array) -> Any:
-        """The state after an update in which the policy had this mean entropy."""
+        """Updates the state, once after each rollout has been learned from.
+
+        Args:
+          state: the result of `init`, or of the previous call.
+          entropy: the policy's mean entropy during the update, in nats, a scalar.
+
+        Returns:
+          The new state, with the same structure and shapes.
+        """
         return state
 
 
@@ -33,7 +54,7 @@ class ConstantEntropy(Entropy, name="constant"):
 
 
 class ScheduledEntropy(Entropy, name="scheduled"):
-    """A straight line from one weight to another."""
+    """A weight that moves linearly from `weight` to `final_weight`, and then stays there."""
 
     final_weight: float = setting(0.0, "The weight at the line's end, and after it.", at_least=0)
     decay_steps: Span = setting("100%", "The span of the line.", at_least=1)
@@ -44,7 +65,12 @@ class ScheduledEntropy(Entropy, name="scheduled"):
 
 
 class TunedEntropy(Entropy, name="tuned"):
-    """Steers towards a target entropy, by Adam on c (H - target) in log c."""
+    """A weight that is tuned to keep the policy's entropy near a target.
+
+    After each update, Adam takes one step in `log(c)` on the loss `c * (H - target)`. So c rises
+    while the entropy H is below the target, and falls while it is above. `log(c)` is kept from -16
+    to 8.
+    """
 
     target: float = setting(0.3, "The entropy to keep, in nats; at most log(actions).", at_least=0)
     learning_rate: float = setting(0.02, "About the change of log c per update.", above=0)
@@ -64,9 +90,9 @@ class TunedEntropy(Entropy, name="tuned"):
         log_weight, moments = state
         gradient = jnp.exp(log_weight) * (entropy - self.target)
         change, moments = self._optimizer().update(gradient, moments)
-        # A target that cannot be reached must not drive the weight to infinity or beyond return.
+        # If the target is out of reach, the weight must neither overflow nor vanish for good.
         return jnp.clip(log_weight + change, -16, 8), moments
 
     def _optimizer(self) -> optax.GradientTransformation:
-        # A short memory of the gradient's size, which shrinks with c.
+        # The gradient shrinks with c, so Adam's averages must forget quickly and eps be tiny.
         return optax.adam(self.learning_rate, b1=0.5, b2=0.9, eps=1e-12)

@@ -1,4 +1,7 @@
-"""Action rules and epsilon schedules. Schedules work on NumPy and JAX arrays alike."""
+"""Exploration: action rules and epsilon schedules.
+
+A worker is one of the E environments that collect experience. Each has an epsilon of its own.
+"""
 
 import abc
 from typing import Literal
@@ -14,13 +17,23 @@ from bellmax.structs import AnyArray
 
 
 class Schedule(Part):
-    """How epsilon falls."""
+    """How the epsilon of `EpsilonGreedy` changes over a run.
+
+    A subclass defines `epsilon`. It gets NumPy arrays in the host loop and traced JAX arrays in the
+    compiled loop, so it should use operations that work on both.
+    """
 
     @abc.abstractmethod
     def epsilon(self, floor: AnyArray, steps: AnyArray, episodes: AnyArray) -> AnyArray:
-        """Each worker's epsilon, which the caller keeps from falling below `floor` [E].
+        """Each worker's epsilon at a point in the run.
 
-        `steps` counts from the end of the warm-up; both counts are over all workers.
+        Args:
+          floor: each worker's lowest epsilon, [E]. The caller raises the result to it.
+          steps: steps since the end of the warm-up, over all workers; 0 during the warm-up.
+          episodes: episodes finished since the start of the run, over all workers.
+
+        Returns:
+          Epsilon, in a shape that broadcasts with `floor`.
         """
 
 
@@ -29,7 +42,7 @@ class _Falling(Schedule):
 
 
 class Linear(_Falling, name="linear"):
-    """A straight line to the floor, in steps after the warm-up."""
+    """Epsilon falls linearly from `start` to the floor, over steps after the warm-up."""
 
     decay_steps: Span = setting("20%", "The span of the fall.", at_least=1)
 
@@ -38,7 +51,10 @@ class Linear(_Falling, name="linear"):
 
 
 class LinearInEpisodes(_Falling, name="linear_episodes"):
-    """A straight line to the floor, in episodes."""
+    """Epsilon falls linearly from `start` to the floor, over finished episodes.
+
+    Episodes are counted over all workers, including those of the warm-up.
+    """
 
     decay_episodes: int = setting(200, "Episodes until the floor is reached.", at_least=1)
 
@@ -47,7 +63,10 @@ class LinearInEpisodes(_Falling, name="linear_episodes"):
 
 
 class Exponential(_Falling, name="exponential"):
-    """Halves at a fixed interval of steps after the warm-up."""
+    """Epsilon decays exponentially to the floor, over steps after the warm-up.
+
+    epsilon = max(floor, start * 0.5^(steps / half_life_steps))
+    """
 
     half_life_steps: Span = setting("5%", "The span in which epsilon halves.", at_least=1)
 
@@ -56,7 +75,10 @@ class Exponential(_Falling, name="exponential"):
 
 
 class Reciprocal(_Falling, name="reciprocal"):
-    """start / (1 + rate * episodes)."""
+    """Epsilon falls with the reciprocal of the number of finished episodes.
+
+    epsilon = max(floor, start / (1 + rate * episodes))
+    """
 
     rate: float = setting(0.1, "The weight of an episode.", above=0)
 
@@ -65,7 +87,7 @@ class Reciprocal(_Falling, name="reciprocal"):
 
 
 class Constant(Schedule, name="constant"):
-    """The floor, from the first step."""
+    """Epsilon stays at the floor from the first step."""
 
     def epsilon(self, floor: AnyArray, steps: AnyArray, episodes: AnyArray) -> AnyArray:
         return floor
@@ -77,29 +99,64 @@ def _line(start: float, end: AnyArray, share: AnyArray) -> AnyArray:
 
 
 class ActionRule(Part):
-    """How actions are chosen in training."""
+    """How actions are chosen in training.
+
+    `choose` picks an action from the scores. The loop then replaces it with a uniformly random
+    legal action, with the probability that `epsilon` gives. By default the choice is greedy and
+    epsilon is 0; a subclass overrides either or both.
+    """
 
     def choose(self, scores: Array, key: Array) -> Array:
-        """Indices [E] from `scores` [E, A], which are minus infinity for illegal actions."""
+        """Picks an action for each worker: by default the best, with ties broken at random.
+
+        Args:
+          scores: action scores, [E, A], with minus infinity for illegal actions.
+          key: a JAX random key.
+
+        Returns:
+          Action indices, [E].
+        """
         best = scores == scores.max(axis=-1, keepdims=True)
         return jnp.where(best, jax.random.uniform(key, scores.shape), -1).argmax(axis=-1)
 
     @property
     def is_greedy(self) -> bool:
-        """Whether `choose` takes the best action."""
+        """Whether `choose` is the default greedy one, so that a loop may take a quicker path."""
         return type(self).choose is ActionRule.choose
 
     def floors(self, num_envs: int, rng: np.random.Generator) -> np.ndarray:
-        """Each worker's lowest epsilon."""
+        """Each worker's lowest epsilon, chosen when the loop is built.
+
+        Args:
+          num_envs: the number of workers, E.
+          rng: a generator seeded from the run's seed.
+
+        Returns:
+          The floors, [E]; zeros by default.
+        """
         return np.zeros(num_envs)
 
     def epsilon(self, floors: AnyArray, steps: AnyArray, episodes: AnyArray) -> AnyArray:
-        """Each worker's chance of a uniformly random legal action in place of the chosen one."""
+        """Each worker's chance of a uniformly random legal action in place of the chosen one.
+
+        The arguments are NumPy arrays in the host loop, and traced JAX arrays in the compiled loop.
+
+        Args:
+          floors: the result of `floors`, [E].
+          steps: steps since the end of the warm-up, over all workers.
+          episodes: episodes finished since the start of the run, over all workers.
+
+        Returns:
+          Epsilon for each worker; by default its floor.
+        """
         return floors
 
 
 class EpsilonGreedy(ActionRule, name="epsilon_greedy"):
-    """The best action, or with chance epsilon a random one."""
+    """The best action, or with probability epsilon a uniformly random legal one.
+
+    Epsilon follows `schedule`, and never falls below the worker's `floor`.
+    """
 
     schedule: Schedule = setting(Linear(), "How epsilon falls to the floor.")
     floor: float | tuple[float, ...] | Literal["sampled"] = setting(
@@ -126,11 +183,14 @@ class EpsilonGreedy(ActionRule, name="epsilon_greedy"):
 
 
 class AlwaysGreedy(ActionRule, name="greedy"):
-    """The best action. Ties break at random."""
+    """Always the best action, with ties broken at random.
+
+    It suits agents that explore by other means, such as noisy layers.
+    """
 
 
 class Boltzmann(ActionRule, name="boltzmann"):
-    """Draws from softmax(scores / temperature)."""
+    """Samples a legal action from `softmax(scores / temperature)`."""
 
     temperature: float = setting(1.0, "In units of reward; lower is greedier.", above=0)
 

@@ -20,13 +20,16 @@ Role: TypeAlias = Literal["prediction", "target", "score"]
 
 
 class Target(NamedTuple):
-    """The target `offset + discount * Z(s', policy)`, before a head has given it a form.
+    """The ingredients of the Bellman target `offset + discount * Z(s', policy)`.
+
+    `Z(s', policy)` is the return from the next state under the backup's policy. Each head combines
+    the ingredients in its own representation of returns.
 
     Attributes:
       outputs: the head's outputs at the next state, [B, A, N].
       policy: the backup's action probabilities there, [B, A].
-      offset: the reward and the backup's own terms, [B].
-      discount: [B].
+      offset: the reward, plus the backup's reward term and discounted bonus, [B].
+      discount: `gamma^m` after m steps, or 0 after a termination, [B].
     """
 
     outputs: Array
@@ -35,50 +38,133 @@ class Target(NamedTuple):
     discount: Array
 
     def outcomes(self) -> Array:
-        """[B, N], averaging the actions at each level."""
+        """The target as N equally likely returns, for heads whose outputs are returns.
+
+        At each level, the actions' outputs are averaged under the policy, discounted, and added to
+        the offset.
+
+        Returns:
+          The target returns, [B, N].
+        """
         mixed = (self.policy[..., None] * self.outputs).sum(axis=1)
         return self.offset[:, None] + self.discount[:, None] * mixed
 
 
 class Head(Part):
-    """What the network predicts for each action."""
+    """What the network predicts for each action, and the loss that trains it.
+
+    The network gives N numbers per action, [B, A, N]: an expected return, quantiles, or logits. A
+    subclass must define `loss`. The other methods' defaults treat the N numbers as equally likely
+    returns.
+
+    Attributes:
+      distributional: whether the outputs describe a return distribution, which a risk distortion
+        needs.
+    """
 
     distributional: ClassVar[bool] = True
 
     @property
     def outputs(self) -> int:
-        """The network's outputs per action, and per level where levels are inputs."""
+        """The network's outputs per action: N, or 1 for a head that takes its levels as inputs."""
         return 1
 
     def levels(self, role: Role, batch_size: int, key: Array | None) -> Array | None:
-        """The levels to evaluate the network at, [B, N], if it takes any. No key, no randomness."""
+        """The quantile levels to feed to the network, for a head that takes them as inputs.
+
+        Args:
+          role: `"prediction"` or `"target"` for the two sides of the loss, or `"score"` for
+            choosing actions.
+          batch_size: the number of observations, B.
+          key: a JAX random key, or None to ask for deterministic levels.
+
+        Returns:
+          The levels, [B, N], or None (the default) if the network takes none.
+        """
         return None
 
     def embed(self, levels: Array) -> Array:
-        """Levels as the network takes them, [B, N, C]."""
+        """Encodes quantile levels as features for the network.
+
+        Args:
+          levels: quantile levels, [B, N].
+
+        Returns:
+          C features for each level, [B, N, C]; by default the level itself.
+        """
         return levels[..., None]
 
     def mean(self, outputs: Array) -> Array:
-        """Expected returns, [B, A], from outputs, [B, A, N]."""
+        """The expected return of each action.
+
+        Args:
+          outputs: the network's outputs, [B, A, N].
+
+        Returns:
+          The action values, [B, A].
+        """
         return outputs.mean(axis=-1)
 
     def scores(self, evaluate: Evaluate, levels: Array | None, risk: Risk) -> Array:
-        """The worth of each action under `risk`, [B, A]."""
+        """The scores by which actions are ranked: their values under a risk distortion.
+
+        The default ignores `risk`, and gives the expected returns.
+
+        Args:
+          evaluate: runs the network on the batch. It maps levels, [B, N] or None, to outputs,
+            [B, A, N].
+          levels: what the method `levels` gave for the role `"score"`.
+          risk: the distortion to apply.
+
+        Returns:
+          The scores, [B, A].
+        """
         return self.mean(evaluate(levels))
 
     @abc.abstractmethod
     def loss(self, prediction: Array, target: Target, levels: Array | None) -> tuple[Array, Array]:
-        """The loss and the error for priorities, both [B], from the taken action's [B, N]."""
+        """The loss of each step in a batch, and the error that sets its replay priority.
+
+        Args:
+          prediction: the online network's outputs for the action taken, [B, N].
+          target: the Bellman target, which carries no gradient.
+          levels: the levels of the prediction, [B, N], or None if the network takes none.
+
+        Returns:
+          loss: the loss before importance weights, [B].
+          error: the TD error for a scalar head, and the loss again for the other built-in ones,
+            [B].
+        """
 
     def fitted_to(self, target: Target, levels: Array | None) -> tuple[Array, Array]:
-        """The `target` and `levels` that a `Loss` gets in place of this head's own."""
+        """The `target` and `levels` arguments for a custom `Loss` that replaces this head's own.
+
+        Args:
+          target: the Bellman target.
+          levels: the levels of the prediction, [B, N], or None if the network takes none.
+
+        Returns:
+          target: equally likely returns, [B, N'], or a categorical head's probabilities.
+          levels: the given levels or else the N midpoints, [B, N], or a categorical head's atoms.
+        """
         outcomes = target.outcomes()
         if levels is None:
             levels = jnp.tile(losses.quantile_levels(self.outputs), (len(outcomes), 1))
         return outcomes, levels
 
     def quantiles(self, evaluate: Evaluate, levels: Array) -> Array:
-        """Return quantiles, [B, A, L], at `levels` [B, L]."""
+        """Quantiles of each action's return distribution.
+
+        Args:
+          evaluate: runs the network on the batch, as in `scores`.
+          levels: the L levels wanted, from 0 to 1, [B, L].
+
+        Returns:
+          The quantiles, [B, A, L].
+
+        Raises:
+          UserError: if the head has no return distribution, which is the default.
+        """
         raise UserError(
             f"A {self.choice_name} head has no return distribution. Do without it, or train an "
             "agent such as qrdqn, iqn or c51."
@@ -86,7 +172,11 @@ class Head(Part):
 
 
 class Scalar(Head, name="scalar"):
-    """The expected return alone."""
+    """One expected return per action, as in DQN.
+
+    The loss is the Huber loss of the TD error, or half its square (Mnih et al., 2015,
+    https://www.nature.com/articles/nature14236).
+    """
 
     distributional = False
 
@@ -100,7 +190,12 @@ class Scalar(Head, name="scalar"):
 
 
 class Categorical(Head, name="categorical"):
-    """Probabilities of fixed, evenly spaced returns (Bellemare et al., 2017, C51)."""
+    """A categorical distribution over fixed, evenly spaced returns, as in C51.
+
+    The network gives a logit for each of these returns, or atoms. The target distribution is
+    projected onto the atoms, and the loss is the cross-entropy (Bellemare et al., 2017,
+    https://arxiv.org/abs/1707.06887). A risk distortion reweights the atoms.
+    """
 
     num_atoms: int = setting(51, "Returns that get a probability.", at_least=2)
     low: float = setting(-10.0, "The lowest of them, after scaling. Lower returns count as it.")
@@ -116,6 +211,7 @@ class Categorical(Head, name="categorical"):
 
     @property
     def support(self) -> Array:
+        """The atoms: `num_atoms` evenly spaced returns from `low` to `high`, [N]."""
         return jnp.asarray(np.linspace(self.low, self.high, self.num_atoms), jnp.float32)
 
     def mean(self, outputs: Array) -> Array:
@@ -128,7 +224,17 @@ class Categorical(Head, name="categorical"):
         return (weights * self.support).sum(axis=-1)
 
     def probabilities(self, target: Target) -> Array:
-        """The target on the support, [B, N]: the actions are mixed, and then projected once."""
+        """The target distribution, projected onto the atoms.
+
+        The actions' distributions are mixed under the backup's policy. Each atom z then moves to
+        `offset + discount * z`, and its probability is shared between the two nearest atoms.
+
+        Args:
+          target: the Bellman target, whose outputs are logits.
+
+        Returns:
+          The probability of each atom, [B, N].
+        """
         mixed = (target.policy[..., None] * jax.nn.softmax(target.outputs)).sum(axis=1)
         outcomes = target.offset[:, None] + target.discount[:, None] * self.support
         return losses.project(outcomes, mixed, self.support)
@@ -156,7 +262,12 @@ class _QuantileRegression(Head):
 
 
 class Quantile(_QuantileRegression, name="quantile"):
-    """Quantiles at fixed, evenly spaced levels (Dabney et al., 2018, QR-DQN)."""
+    """Return quantiles at fixed, evenly spaced levels, as in QR-DQN.
+
+    The levels are `(i + 0.5) / N`, and the loss is `losses.quantile_huber` (Dabney et al., 2018,
+    https://arxiv.org/abs/1710.10044). A risk distortion reweights the sorted quantiles. Quantiles
+    at other levels are interpolated linearly.
+    """
 
     num_quantiles: int = setting(32, "Quantiles per action.", at_least=1)
 
@@ -178,7 +289,13 @@ class Quantile(_QuantileRegression, name="quantile"):
 
 
 class Implicit(_QuantileRegression, name="implicit"):
-    """Quantiles at any level, which is an input of the network (Dabney et al., 2018, IQN)."""
+    """Return quantiles at any level, which is an input of the network, as in IQN.
+
+    Levels are drawn uniformly and encoded by `losses.cosine_embedding`, and the loss is
+    `losses.quantile_huber` (Dabney et al., 2018, https://arxiv.org/abs/1806.06923). A risk
+    distortion moves the levels that score actions, never those of the loss. Without a random key,
+    evenly spaced midpoints take the place of the draws.
+    """
 
     prediction_samples: int = setting(8, "Levels drawn for the prediction (N).", at_least=1)
     target_samples: int = setting(8, "Levels drawn for the target (N').", at_least=1)

@@ -1,4 +1,4 @@
-"""Losses that take the place of a head's own."""
+"""Custom losses, which replace the loss that a head comes with."""
 
 import abc
 import functools
@@ -14,31 +14,49 @@ from bellmax.settings import Part, Ref, setting
 
 
 class Loss(Part):
-    """How far the taken action's prediction is from its target.
+    """A custom loss between the taken action's prediction and its target.
 
-    A plain function with the arguments of `__call__` serves too. Its keyword-only arguments
-    become settings.
+    A subclass defines `__call__`. A plain function of the same three arrays serves too; its further
+    arguments need defaults, and become settings.
+
+    With a distributional head, this loss also sets the replay's priorities. With a scalar head they
+    still come from the TD error.
     """
 
     @abc.abstractmethod
     def __call__(self, prediction: Array, target: Array, levels: Array) -> Array:
-        """Each step's loss, [B]. The target has no gradient.
+        """The loss of each step in a batch.
 
         Args:
           prediction: quantiles, [B, N]. A scalar head has N = 1; a categorical head gives logits.
-          target: equally likely outcomes, [B, N']. A categorical head gives probabilities.
+          target: equally likely outcomes, [B, N'], without a gradient. A categorical head gives
+            probabilities.
           levels: the predictions' quantile levels, [B, N]. A categorical head gives its atoms.
+
+        Returns:
+          The loss, [B]. The agent applies importance weights and takes the mean.
         """
 
     @classmethod
     def adopt(cls, value: Any) -> "type[Loss] | None":
+        """Makes a `Loss` class from a plain function.
+
+        Args:
+          value: what was given for the setting.
+
+        Returns:
+          The class, or None if `value` is not a function.
+
+        Raises:
+          UserError: if the function cannot take three arrays, or a further argument has no default.
+        """
         return _from_function(value) if inspect.isfunction(inspect.unwrap(value)) else None
 
 
 @functools.cache
 def _from_function(function: Callable[..., Array]) -> type[Loss]:
     module, _, name = Ref.to(function).name.partition(":")
-    if getattr(losses, name, None) is function:  # Runs record the name that will stay.
+    if getattr(losses, name, None) is function:  # Runs record the stable, public name.
         module = losses.__name__
     signature = inspect.signature(function, eval_str=True)
     try:

@@ -1,4 +1,4 @@
-"""A bonus for reaching rare kinds of observation."""
+"""Exploration bonuses for reaching rare categories of observation."""
 
 import abc
 import math
@@ -19,9 +19,15 @@ _MOST_CATEGORIES = 1 << 22
 
 
 class Novelty(Part):
-    """Pays `scale * clip(-log p[category] - threshold, 0, 10)` for the observation reached.
+    """An exploration bonus for reaching observations of a rare category.
 
-    p is a softmax that follows the frequencies of K categories. A subclass says what they are.
+    Each observation falls into one of K categories, and a softmax p over K logits tracks how often
+    each is reached. A step earns
+
+        scale * clip(-log p[category] - threshold, 0, 10)
+
+    for the category of its next observation, with p as it was before the batch. A subclass defines
+    the categories through `count` and `categorize`.
     """
 
     scale: float = setting(0.0015, "The bonus per nat of surprise.", above=0)
@@ -32,27 +38,68 @@ class Novelty(Part):
 
     @abc.abstractmethod
     def count(self, spec: Spec) -> int:
-        """K, the number of categories."""
+        """The number of categories.
+
+        Args:
+          spec: the task's observations and actions.
+
+        Returns:
+          K, a Python integer.
+
+        Raises:
+          UserError: if these observations cannot be categorised in this way.
+        """
 
     @abc.abstractmethod
     def categorize(self, spec: Spec, obs: Array, scaler: Scaler | None) -> Array:
-        """The category, [B], of each packed observation, [B, ...]."""
+        """Assigns each observation to a category. It runs under `jit`.
+
+        Args:
+          spec: the task's observations and actions.
+          obs: packed observations, [B, ...].
+          scaler: the agent's standardisation of its inputs, or None if it has none.
+
+        Returns:
+          Integers from 0 to K - 1, [B].
+        """
 
     def bonus(self, logits: Array, categories: Array) -> Array:
-        """The bonus of each of `categories` under the model's `logits` [K]."""
+        """The bonus for reaching each of some categories.
+
+        Args:
+          logits: the logits of the frequency model, [K].
+          categories: the categories reached, [...].
+
+        Returns:
+          The bonus, from 0 to `10 * scale`, [...].
+        """
         chex.assert_rank(logits, 1)
         usual = math.log(len(logits) * 400 / 384) if self.threshold is None else self.threshold
         surprise = -jax.nn.log_softmax(logits)[categories]
         return self.scale * jnp.clip(surprise - usual, 0, _LARGEST_SURPRISE)
 
     def learn(self, logits: Array, categories: Array) -> Array:
-        """The logits after a batch."""
+        """Moves the model towards a batch's frequencies f: `logits + rate * (f - softmax(logits))`.
+
+        This is one gradient step on the batch's mean log-likelihood.
+
+        Args:
+          logits: the logits of the frequency model, [K].
+          categories: the categories reached in the batch, [...].
+
+        Returns:
+          The new logits, [K].
+        """
         frequencies = jnp.bincount(categories.ravel(), length=len(logits)) / categories.size
         return logits + self.rate * (frequencies - jax.nn.softmax(logits))
 
 
 class DiscreteNovelty(Novelty, name="discrete"):
-    """Each value of a discrete observation is a category."""
+    """Each value of a discrete observation is a category.
+
+    Every field of the observation must be Discrete or MultiDiscrete. Each combination of their
+    values is one category, and there may be up to 4,194,304.
+    """
 
     def count(self, spec: Spec) -> int:
         count = math.prod(size for field in spec.fields for size in field.sizes)
@@ -69,7 +116,10 @@ class DiscreteNovelty(Novelty, name="discrete"):
 
 
 class OneHotNovelty(Novelty, name="one_hot"):
-    """The category is the place of the largest number in a slice of the observation."""
+    """The category is the index of the largest number in a slice of the observation.
+
+    It suits observations that contain a one-hot vector, such as a position on a grid.
+    """
 
     start: int = setting(0, "The slice's first index in the flat observation.", at_least=0)
     stop: int | None = setting(None, "The index after its last; none is the end.", at_least=1)
@@ -88,9 +138,12 @@ class OneHotNovelty(Novelty, name="one_hot"):
 
 
 class HashNovelty(Novelty, name="hash"):
-    """Cuts fixed random projections of the network's input into cells, and hashes the cell.
+    """The category is a locality-sensitive hash of the observation.
 
-    Nearby observations share a category (Datar et al., 2004), however far from the start they lie.
+    The network's flattened input is projected onto fixed random directions, each projection is cut
+    into cells of equal width, and the cells' indices are hashed to one of K categories. Nearby
+    observations tend to share a category (Datar et al., 2004). The grid has no bounds, so it suits
+    any kind and range of observation.
     """
 
     categories: int = setting(256, "K.", at_least=2, at_most=_MOST_CATEGORIES)

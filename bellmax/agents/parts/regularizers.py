@@ -9,7 +9,11 @@ from bellmax.settings import Part, setting
 
 
 class Regularizer(Part):
-    """Adds `alpha * penalty` to each step's loss. It stays out of the priorities."""
+    """A penalty on the online network's action values.
+
+    `alpha * penalty` is added to each step's loss, before the importance weights. It does not
+    affect the replay's priorities. A subclass defines `penalty`.
+    """
 
     alpha: float = setting(
         1.0, "The penalty's weight. A quantile loss sums over N, so scale it with N.", at_least=0
@@ -17,11 +21,25 @@ class Regularizer(Part):
 
     @abc.abstractmethod
     def penalty(self, q: Array, action: Array, mask: Array | None) -> Array:
-        """[B], from risk-neutral action values [B, A] and the data's actions [B]."""
+        """The penalty of each step in a batch, before it is multiplied by `alpha`.
+
+        Args:
+          q: the online network's expected returns, without any risk distortion, [B, A].
+          action: the actions taken in the data, [B].
+          mask: legal actions, [B, A], or None if all are.
+
+        Returns:
+          The penalty, [B].
+        """
 
 
 class Conservative(Regularizer, name="cql"):
-    """Lowers the values of actions that the data lacks (Kumar et al., 2020)."""
+    """The CQL penalty, which lowers the values of actions that the data lacks.
+
+    It is `logsumexp(q) - q[action]`, over the legal actions (Kumar et al., 2020,
+    https://arxiv.org/abs/2006.04779). With a quantile head, a strong penalty falls mostly on the
+    lowest quantiles, so it combines badly with a risk distortion.
+    """
 
     def penalty(self, q: Array, action: Array, mask: Array | None) -> Array:
         return losses.cql_penalty(q, action, mask=mask)

@@ -1,4 +1,4 @@
-"""Attitudes to risk: which quantile levels score an action."""
+"""Risk distortions: how a return distribution is turned into an action's score."""
 
 import abc
 
@@ -10,26 +10,46 @@ from bellmax.settings import Part, setting
 
 
 class Risk(Part):
-    """An action's score is the mean of its return quantiles at the levels `distort(uniform)`."""
+    """A risk distortion, which turns a return distribution into an action's score.
+
+    The score is the mean of the return quantiles at the levels `distort(tau)`, for uniform tau
+    (Dabney et al., 2018, https://arxiv.org/abs/1806.06923). Lowering the levels is risk-averse, and
+    raising them is risk-seeking. Any distortion but `Neutral` needs a distributional head. A
+    subclass defines `distort`.
+    """
 
     @abc.abstractmethod
     def distort(self, tau: Array) -> Array:
-        """A rising map from [0, 1] into [0, 1]."""
+        """Maps uniform quantile levels to those that score an action.
+
+        The map must be elementwise and rising, from [0, 1] into [0, 1].
+
+        Args:
+          tau: quantile levels, [...].
+
+        Returns:
+          The distorted levels, [...].
+        """
 
     @property
     def is_neutral(self) -> bool:
+        """Whether this is `Neutral`. No other distortion counts, whatever its settings."""
         return isinstance(self, Neutral)
 
 
 class Neutral(Risk, name="neutral"):
-    """The expected return."""
+    """No distortion: an action's score is its expected return."""
 
     def distort(self, tau: Array) -> Array:
         return tau
 
 
 class CVaR(Risk, name="cvar"):
-    """The mean of the worst outcomes, or of any interval of levels."""
+    """Conditional value at risk: the mean of the worst outcomes.
+
+    The score is the mean of the quantiles between the levels `low` and `level`; see `losses.cvar`.
+    Choosing by CVaR at each step does not in general maximise the CVaR of the whole return.
+    """
 
     level: float = setting(0.25, "Outcomes above this level are ignored.", above=0, at_most=1)
     low: float = setting(0.0, "Outcomes below this level are ignored.", at_least=0, below=1)
@@ -43,7 +63,11 @@ class CVaR(Risk, name="cvar"):
 
 
 class Wang(Risk, name="wang"):
-    """Shifts the levels on the normal scale."""
+    """Wang's distortion, which shifts the levels on the normal scale.
+
+    The map is `Phi(Phi^-1(tau) + eta)`, with Phi the standard normal CDF (Wang, 2000). Unlike CVaR,
+    it gives every outcome some weight.
+    """
 
     eta: float = setting(-0.75, "Averse below 0, seeking above.")
 
@@ -52,9 +76,14 @@ class Wang(Risk, name="wang"):
 
 
 class CPW(Risk, name="cpw"):
-    """The probability weighting of cumulative prospect theory."""
+    """The probability weighting of cumulative prospect theory.
 
-    # Below 0.28 the map no longer rises.
+    The map is `tau^eta / (tau^eta + (1 - tau)^eta)^(1 / eta)` (Tversky and Kahneman, 1992). At the
+    default `eta` it raises low levels and lowers high ones, so it is neither purely risk-averse nor
+    purely risk-seeking.
+    """
+
+    # Below 0.28 the map is no longer monotonic.
     eta: float = setting(0.71, "1 is neutral; 0.71 fits people.", at_least=0.28, at_most=10)
 
     def distort(self, tau: Array) -> Array:
@@ -62,7 +91,11 @@ class CPW(Risk, name="cpw"):
 
 
 class Pow(Risk, name="pow"):
-    """A power of the level."""
+    """A power-law distortion of the levels.
+
+    The map is `tau^(1 / (1 + eta))` for `eta >= 0`, and `1 - (1 - tau)^(1 / (1 - eta))` below
+    (Dabney et al., 2018, https://arxiv.org/abs/1806.06923).
+    """
 
     eta: float = setting(-2.0, "Averse below 0, seeking above.")
 
