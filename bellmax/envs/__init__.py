@@ -1,4 +1,9 @@
-"""Environments: Gymnasium in this process or in workers, Atari on ALE, and JAX ones."""
+"""Environments: Gymnasium ones in this process or in workers, Atari on ALE, and JAX ones.
+
+`make` starts a batch of environments, and `Task` does so with more options. Both give an `Envs`.
+Subclass `DeviceEnv` to write an environment in JAX. In shapes, E is the number of environments and
+A the number of actions.
+"""
 
 from bellmax.envs.atari import NoopStarts, Protocol, Sticky
 from bellmax.envs.atari_scores import human_normalized

@@ -27,7 +27,11 @@ _WHOLE_SCREEN: dict[str, Any] = {
 
 
 class Protocol(Part):
-    """The rules under which Atari is played. Scores under different rules are not comparable."""
+    """The rules and the preprocessing under which an Atari game is played.
+
+    Observations are stacks of grey frames, `[frame_stack, frame_size, frame_size]`, and rewards are
+    the game's raw points. Scores under different protocols are not comparable.
+    """
 
     sticky_chance: float = setting(
         0.25, "Chance that a frame repeats the last action.", at_least=0, below=1
@@ -44,11 +48,21 @@ class Protocol(Part):
 
 
 class Sticky(Protocol, name="sticky"):
-    """Sticky actions, with lives ignored (Machado et al., 2018)."""
+    """Sticky actions, with lost lives ignored: the default protocol.
+
+    On each frame the emulator may repeat the previous action in place of the chosen one, so that an
+    agent cannot succeed by memorising a sequence (Machado et al., 2018,
+    https://arxiv.org/abs/1709.06009).
+    """
 
 
 class NoopStarts(Protocol, name="noop"):
-    """A deterministic game after up to 30 no-ops, with lives as episodes (Mnih et al., 2015)."""
+    """The protocol of the DQN paper: random no-op starts, and no sticky actions.
+
+    The game is deterministic after a random number of no-ops. A lost life is terminal for learning,
+    but the game goes on and its whole score is reported (Mnih et al., 2015,
+    https://www.nature.com/articles/nature14236).
+    """
 
     sticky_chance: float = 0.0
     noop_max: int = 30
@@ -92,7 +106,7 @@ class AtariEnvs(Envs):
         )
         shape = (protocol.frame_stack, protocol.frame_size, protocol.frame_size)
         self._ale = emulator(num_envs, stack_num=shape[0], img_height=shape[1], img_width=shape[2])
-        # ALE gives only the frames that the agent sees, so a twin plays the first game in colour.
+        # ALE returns only preprocessed frames, so a second emulator plays game 0 in full colour.
         self._twin = emulator(1, **_WHOLE_SCREEN) if render else None
         self.steps_per_second = 60 / protocol.frame_skip
         screen = Field(kind="image", shape=shape, dtype="uint8", scale=255.0, channels_first=True)
@@ -171,7 +185,7 @@ class AtariEnvs(Envs):
 
     def restore(self, snapshots: Sequence[Mapping[str, Any]]) -> np.ndarray:
         self._seedings = np.array([saved["seeding"] for saved in snapshots])
-        # The games can only step together, so each is seeded just in time to finish with the rest.
+        # The games can only step together, so shorter histories start later and all end at once.
         longest = max(len(saved["actions"]) for saved in snapshots)
         starts = np.array([longest - len(saved["actions"]) for saved in snapshots])
         actions = np.zeros((longest, self.num_envs), np.int32)

@@ -66,7 +66,18 @@ GAMES = {f"ALE/{game.title().replace('_', '')}-v5": game for game in SCORES}
 
 
 def human_normalized(env: str, score: float) -> float | None:
-    """0 for random play and 1 for the human's, or None if `env` is not one of the 57 games."""
+    """The human-normalised score of an Atari game: `(score - random) / (human - random)`.
+
+    The reference scores are those of random play and of a professional tester under no-op starts,
+    as listed by DQN Zoo (Quan and Ostrovski, 2020).
+
+    Args:
+      env: the game's id, such as `ALE/Pong-v5`.
+      score: the raw score of a whole game, or a mean of such scores.
+
+    Returns:
+      0 for random play and 1 for the human's score, or None if `env` is not one of the 57 games.
+    """
     if not (game := GAMES.get(env.removeprefix("ale_py:"))):
         return None
     random, human = SCORES[game]

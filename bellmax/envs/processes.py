@@ -30,7 +30,7 @@ _BOOT = "import sys; sys.path[:] = sys.argv[1:]; import bellmax.envs.processes a
 
 
 class _Worker:
-    """The parent's end of one process."""
+    """The parent's handle on one worker process."""
 
     def __init__(self, indices: range) -> None:
         self.indices = indices
@@ -78,7 +78,7 @@ class _Worker:
 
 
 class ProcessEnvs(Envs):
-    """The same environments, step for step, as `SerialEnvs` gives."""
+    """Gymnasium environments in worker processes, with the same results as `SerialEnvs`."""
 
     def __init__(
         self,
@@ -150,14 +150,14 @@ class ProcessEnvs(Envs):
 
 
 def serve() -> None:
-    """A worker's life: answers the parent until it hangs up or dies."""
+    """The main loop of a worker: answers requests until the parent closes the pipe or dies."""
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What an environment prints must not mix with the replies.
     # A scheduler signals every process of a job, and the parent needs its workers to save.
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.signal(signal.SIGINT, lambda *_: None)
     threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
-    if hasattr(os, "register_at_fork"):  # A child that kept the pipe open would hide our death.
+    if hasattr(os, "register_at_fork"):  # A fork that held the pipe would hide this exit.
         os.register_at_fork(after_in_child=lambda: os.dup2(2, replies.fileno()))
 
     def reply(message: Any) -> None:

@@ -18,7 +18,7 @@ from bellmax.structs import Transition
 
 
 class _Player:
-    """One environment. Each episode has a seed of its own, so its actions are all its history."""
+    """One environment. Each episode is seeded, so replaying its actions restores its state."""
 
     def __init__(self, env: gymnasium.Env, spec: Spec, seed: int, index: int) -> None:
         self.env, self.spec, self.seed, self.index = env, spec, seed, index
@@ -83,7 +83,7 @@ class _Player:
         }
 
     def restore(self, snapshot: Mapping[str, Any]) -> bool:
-        with contextlib.suppress(RunError):  # A world that differs may refuse the old actions.
+        with contextlib.suppress(RunError):  # A changed environment may reject the actions.
             self.reset(snapshot["episode"])
             ended = any(any(self.step(action)[1:]) for action in snapshot["actions"].tolist())
             now = self.snapshot()
@@ -94,7 +94,7 @@ class _Player:
 
 
 class SerialEnvs(Envs):
-    """The environments numbered `indices` of a run."""
+    """Gymnasium environments in this process. `indices` are their numbers within the run."""
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class SerialEnvs(Envs):
             if any(env.unwrapped is player.env.unwrapped for player in self._players[:1]):
                 raise RunError("The environment factory must build a new one on each call.")
             self._players.append(_Player(env, self.spec, seed, index))
-            if count == 0:  # The first also pays for imports, so it says little about the rest.
+            if count == 0:  # The first copy's memory includes imports, so measure from here.
                 base = memory.resident_bytes()
             elif count.bit_count() == 1:
                 each = (memory.resident_bytes() - base) / count
@@ -178,7 +178,7 @@ class SerialEnvs(Envs):
 
     def close(self) -> None:
         while self._players:
-            with contextlib.suppress(Exception):  # A crashed one must not hide why it crashed.
+            with contextlib.suppress(Exception):  # A failed close must not hide the first error.
                 self._players.pop().env.close()
 
 

@@ -1,4 +1,4 @@
-"""From Gymnasium spaces to a Spec."""
+"""Converting Gymnasium spaces to a `Spec`."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from bellmax.errors import UserError
 from bellmax.spec import Field, Spec
 
 _MOST_ACTIONS = 100_000
-_SMALLEST_PICTURE = 16  # Narrower arrays of bytes hold codes, as MiniGrid's do, not brightness.
+_SMALLEST_PICTURE = 16  # Smaller byte arrays, such as MiniGrid's, hold codes and not pixels.
 _SMALLEST_GRID = 5
 
 
@@ -53,7 +53,7 @@ def _ranges(space: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
 def _fields(
     space: spaces.Space, path: tuple[str | int, ...], *, optional: bool
 ) -> Iterator[Field | str]:
-    """The leaves of a space. One inside a Dict that cannot be read comes as its name."""
+    """Yields a `Field` for each leaf of a space, or the name of an unsupported leaf in a Dict."""
     if isinstance(space, spaces.Dict):
         for key in sorted(space.spaces, key=str):
             yield from _fields(space[key], (*path, key), optional=True)

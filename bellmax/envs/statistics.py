@@ -1,4 +1,4 @@
-"""Counting episodes and averaging what is logged about them."""
+"""Episode returns and lengths, and their means for the log."""
 
 import collections
 from collections.abc import Mapping
@@ -57,7 +57,7 @@ class EpisodeStatistics:
             self._returns[env], self._lengths[env] = 0.0, 0
 
     def drain(self) -> dict[str, float]:
-        """The means since the last call."""
+        """The mean of each logged value since the last call, by name."""
         sums, self._sums = self._sums, {}
         return {name: total / count for name, (total, count) in sorted(sums.items())}
 

@@ -1,4 +1,4 @@
-"""From a name or a factory to running environments."""
+"""Looking an environment up by its id or its factory, and starting copies of it."""
 
 import contextlib
 import dataclasses
@@ -27,18 +27,28 @@ if TYPE_CHECKING:
 
 
 def is_atari(name: str) -> bool:
+    """Whether `name` is the id of an `ALE/` game."""
     return name.removeprefix("ale_py:").startswith("ALE/")
 
 
 class Task:
     """An environment that has been looked up and can be opened any number of times.
 
+    Training and evaluation each open their own copies from one task.
+
     Args:
       env: a Gymnasium id, `module:Id`, `module:factory`, or a function that builds a Gymnasium
         environment or a `DeviceEnv`.
       args: keyword arguments for `gymnasium.make` or the factory.
-      protocol: the rules for an `ALE/` game; sticky actions by default.
+      protocol: the rules for an `ALE/` game; `Sticky` by default.
       max_episode_steps: a time limit, in place of the environment's own.
+
+    Attributes:
+      name: the id, or the factory's `module:name`.
+
+    Raises:
+      UserError: if the environment is not found, if an Atari game is given `args` or
+        `max_episode_steps`, or if any other environment is given a `protocol`.
     """
 
     def __init__(
@@ -68,7 +78,13 @@ class Task:
 
     @functools.cached_property
     def spec(self) -> Spec:
-        """The observations and actions, found by trying one copy."""
+        """The environment's observations and actions.
+
+        The first access builds one copy to find them, and closes it again.
+
+        Raises:
+          UserError: if the environment cannot be built, or its spaces are not supported.
+        """
         if self._game:
             with self.open() as envs:
                 return envs.spec
@@ -86,11 +102,27 @@ class Task:
         render: bool = False,
         first: int = 0,
     ) -> Envs:
-        """Starts `num_envs` copies, in this process or spread over `processes` workers.
+        """Starts copies of the environment, each at the beginning of an episode.
 
-        `cap_steps` cuts any episode that the task's own limit lets run longer. `render` prepares
-        for `picture`, which needs the copies in this process. `first` is the first one's number,
-        from which their seeds follow.
+        Args:
+          num_envs: the number of copies, E.
+          seed: the seed from which, with its own number, each copy derives its seeds.
+          processes: worker processes to spread the copies over; 0 runs them in this process. The
+            results are the same either way.
+          metrics: a function from `(obs, info)` to a dict of numbers. It is called for each copy
+            after each step, and its results are in `Transition.metrics`.
+          cap_steps: truncates any episode that the task's own limit would let run longer.
+          render: whether to prepare for `Envs.picture`. The copies then run in this process.
+          first: the number of the first copy. Groups with the same seed and disjoint numbers play
+            different episodes.
+
+        Returns:
+          The running environments. Close them, or use them in a `with` block.
+
+        Raises:
+          UserError: if the environment cannot be built, the copies would not fit in memory, or
+            `processes` exceeds `num_envs` or is given for an Atari game.
+          RunError: if a copy fails in its first reset.
         """
         common: dict[str, Any] = {"seed": seed, "metrics": metrics}
         if self._game:
@@ -117,6 +149,7 @@ class Task:
 
     @property
     def has_device_form(self) -> bool:
+        """Whether the environment has a JAX implementation, which the compiled loop needs."""
         return self._device_form is not None
 
     @functools.cached_property
@@ -129,7 +162,18 @@ class Task:
         return env if isinstance(env, DeviceEnv) else None
 
     def on_device(self, *, num_envs: int) -> "DeviceEnvs":
-        """`num_envs` copies as pure functions, for the compiled loop."""
+        """Copies of the environment as pure JAX functions, for the compiled loop.
+
+        Args:
+          num_envs: the number of copies, E.
+
+        Returns:
+          An object whose `reset(key)` gives a state, and whose `step(state, actions, key)` gives
+            the next state and a `Transition`. Finished episodes are reset automatically.
+
+        Raises:
+          UserError: if the environment has no JAX implementation, or that cannot be traced.
+        """
         from bellmax.envs.device.group import DeviceEnvs
 
         if (env := self._device_form) is None:
@@ -143,7 +187,27 @@ class Task:
 def make(
     env: str | Callable[..., gymnasium.Env], *, num_envs: int = 1, seed: int = 0, processes: int = 0
 ) -> Envs:
-    """Starts environments with their usual settings. `Task` offers the rest."""
+    """Starts copies of an environment with its default settings.
+
+    Use `Task` to pass arguments, a time limit or an Atari protocol.
+
+    ```python
+    with bellmax.envs.make("CartPole-v1", num_envs=4) as envs:
+        step = envs.step(np.zeros(4, int))
+    ```
+
+    Args:
+      env: a Gymnasium id, `module:Id`, `module:factory`, or a function that builds an environment.
+      num_envs: the number of copies, E.
+      seed: the seed from which each copy derives its own.
+      processes: worker processes to spread the copies over; 0 runs them in this process.
+
+    Returns:
+      The running environments. Close them, or use them in a `with` block.
+
+    Raises:
+      UserError: if the environment cannot be found or built, or its spaces are not supported.
+    """
     return Task(env).open(num_envs=num_envs, seed=seed, processes=processes)
 
 
@@ -161,7 +225,7 @@ def arguments(env: Ref) -> dict[str, Any]:
 
 
 def _look_up(ref: Ref) -> Any:
-    """A Gymnasium registration, or a factory."""
+    """The Gymnasium registration or the factory that `ref` names."""
     module, _, name = ref.name.rpartition(":")
     if ref.target is None:
         if module and "<" not in name:
@@ -207,7 +271,7 @@ class _Maker:
     source: Any
     args: Mapping[str, Any]
     limit: int | None
-    shared: DeviceEnv | None = None  # It holds no state, and one object is compiled once.
+    shared: DeviceEnv | None = None  # Stateless, so the copies share it and compile once.
 
     def build(self, *, render: bool = False) -> gymnasium.Env | DeviceEnv:
         source, args = self.source, self.args
@@ -233,7 +297,7 @@ class _Maker:
 
 
 def _factory(source: Any) -> Any:
-    """The class or function behind a registration. Without its packages, one with no arguments."""
+    """The class or function behind a registration, or a stub if its packages are missing."""
     source = source.entry_point if isinstance(source, EnvSpec) else source
     try:
         return load_env_creator(source) if isinstance(source, str) else source
@@ -268,7 +332,7 @@ def _build(name: str, factory: Any, args: Mapping[str, Any]) -> gymnasium.Env | 
 
 
 def _has_masks(env: gymnasium.Env) -> bool:
-    """Whether a mask comes with a reset or, failing that, with the first step."""
+    """Whether `info` holds an `action_mask` after a reset or after the first step."""
     # A crash here happens again in the real copies, which report it.
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
         if "action_mask" in env.reset(seed=0)[1]:

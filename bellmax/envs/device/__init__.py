@@ -18,14 +18,19 @@ FORMS: dict[str, tuple[str, tuple[str, ...]]] = {
 
 
 class DeviceEnv(abc.ABC):
-    """One environment as pure JAX functions. Bellmax batches it, times it and resets it.
+    """The base class of an environment that is written as pure JAX functions.
 
-    A state is any tree of arrays, with the same shapes and types at every step.
+    A subclass describes one copy: it sets the two spaces, and defines `reset`, `step` and
+    `observe`. Bellmax batches it, applies the time limit, and resets finished episodes. It runs in
+    both the host loop and the compiled loop.
+
+    The methods run under `jit`, so all that changes must be in the state. A state is any tree of
+    arrays, with the same shapes and types at every step.
 
     Attributes:
       observation_space: a Gymnasium space.
-      action_space: a discrete Gymnasium space.
-      max_episode_steps: the time limit, or None.
+      action_space: a Discrete, MultiDiscrete or MultiBinary Gymnasium space.
+      max_episode_steps: the time limit at which episodes are truncated, or None.
     """
 
     observation_space: gymnasium.Space
@@ -34,16 +39,48 @@ class DeviceEnv(abc.ABC):
 
     @abc.abstractmethod
     def reset(self, key: Any) -> Any:
-        """The first state of an episode."""
+        """Starts an episode.
+
+        Args:
+          key: a JAX random key.
+
+        Returns:
+          The episode's first state.
+        """
 
     @abc.abstractmethod
     def step(self, state: Any, action: Any, key: Any) -> tuple[Any, Any, Any]:
-        """The next state, the reward, and whether the episode has terminated."""
+        """Takes one action.
+
+        Args:
+          state: the current state.
+          action: an element of `action_space`.
+          key: a JAX random key.
+
+        Returns:
+          state: the next state.
+          reward: a scalar.
+          terminated: whether the next state is terminal, a scalar. The time limit does not count.
+        """
 
     @abc.abstractmethod
     def observe(self, state: Any) -> Any:
-        """The observation of a state, as in `observation_space`."""
+        """What the agent sees of a state.
+
+        Args:
+          state: a state from `reset` or `step`.
+
+        Returns:
+          An element of `observation_space`, made of JAX arrays.
+        """
 
     def action_mask(self, state: Any) -> Any:
-        """The legal actions, [A], or None if all always are."""
+        """The legal actions in a state.
+
+        Args:
+          state: a state from `reset` or `step`.
+
+        Returns:
+          Booleans, [A], or None (the default) if every action is legal in every state.
+        """
         return None

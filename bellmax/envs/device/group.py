@@ -13,7 +13,7 @@ from bellmax.structs import Transition
 
 
 class EnvState(NamedTuple):
-    """E running episodes: their states, what the agent sees of them, and their steps so far."""
+    """The state of E environments, with their observations, masks and steps in this episode."""
 
     state: Any
     obs: Array
@@ -22,7 +22,7 @@ class EnvState(NamedTuple):
 
 
 class DeviceEnvs:
-    """The pure counterpart of `Envs`."""
+    """E copies of a `DeviceEnv` as pure functions: the compiled loop's counterpart of `Envs`."""
 
     def __init__(self, env: DeviceEnv, spec: Spec, *, num_envs: int, limit: int | None) -> None:
         self._env, self._spec, self._num_envs = env, spec, num_envs
@@ -37,9 +37,11 @@ class DeviceEnvs:
             ) from error
 
     def reset(self, key: Array) -> EnvState:
+        """Starts an episode in each environment."""
         return jax.vmap(self._reset)(jax.random.split(key, self._num_envs))
 
     def step(self, env_state: EnvState, actions: Array, key: Array) -> tuple[EnvState, Transition]:
+        """Takes one action index in each environment, and resets those whose episode ends."""
         return jax.vmap(self._step)(env_state, actions, jax.random.split(key, self._num_envs))
 
     def _reset(self, key: Array) -> EnvState:
@@ -74,6 +76,6 @@ class DeviceEnvs:
             parts.append(value.astype(field.dtype).view(spec.obs_dtype))
         if mask is not None:
             mask = jnp.asarray(mask, bool).reshape(spec.num_actions)
-        # Asking for the type by name makes it a strong one, which a loop can carry.
+        # An explicit dtype removes JAX's weak types, so the state's types stay fixed in a scan.
         state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
         return EnvState(state, jnp.concatenate(parts).reshape(spec.obs_shape), mask, time)
