@@ -26,7 +26,25 @@ __all__ = ["Policy", "Run", "configure", "evaluate", "load", "train"]
 
 
 def configure(*, settings: Mapping[str, Any] | None = None, **named: Any) -> Config:
-    """The Config that `train` would use for the same arguments, for a loop of your own."""
+    """Builds the `Config` that `train` would use, without training.
+
+    It applies the preset for the agent and the environment, and then the given settings. Use it to
+    inspect a run's settings, or to drive a loop of your own.
+
+    ```python
+    config = bellmax.configure(agent="dqn", env="CartPole-v1", settings={"agent.gamma": 0.9})
+    ```
+
+    Args:
+      settings: settings by dotted name. They take precedence over `named`.
+      **named: settings whose names have no dot, such as `agent`, `env`, `steps` or `preset`.
+
+    Returns:
+      The complete, validated settings of the run.
+
+    Raises:
+      UserError: if a name is unknown, or a value or a combination is invalid.
+    """
     return presets.configure({**named, **(settings or {})})
 
 
@@ -51,23 +69,32 @@ def train(
     progress: bool = True,
     **named: Any,
 ) -> Run | list[Run]:
-    """Trains an agent, or continues the run that `out` holds.
+    """Trains an agent, or resumes the run that `out` holds.
+
+    Settings start from the preset for the agent and the environment, and those given here override
+    it. With `data`, the agent learns offline from that data set, and `env` is only for evaluation.
+
+    ```python
+    run = bellmax.train("dqn", "CartPole-v1", steps=50_000)
+    ```
 
     Args:
-      agent: a name, `module:Name`, or a settings object. An object is taken whole: the preset
-        then gives only the settings outside the agent.
+      agent: a name, `module:Name`, or a settings object. An object keeps all its own values: the
+        preset then gives only the settings outside the agent.
       env: a Gymnasium id, `module:Id`, or a function that builds an environment.
       out: the run folder; by default a new one under `runs/`.
-      seeds: several seeds, such as `range(16)` or `"0-3,7"`. Each gets the run folder
-        `out/seed-N`, and the result is a list.
+      seeds: several seeds, such as `range(16)` or `"0-3,7"`. Each gets the run folder `out/seed-N`.
       settings: any flag of `bellmax train` by its dotted name, as in `{"agent.gamma": 0.9}`.
       device: `cpu`, `gpu`, `gpu:1` or `tpu`; by default JAX's first.
       num_devices: how many of this host's devices share each update.
       num_hosts: how many processes share the updates and the environments. Each calls `train`.
-      host_index: this one's number among them. Host 0 writes the run.
+      host_index: this process's number among them. Host 0 writes the run.
       coordinator: `ADDRESS:PORT`, where host 0 listens for the others.
       progress: whether to report on standard error.
       **named: more flags, such as `steps=50_000`, `preset="dqn/atari"` or `data="data/logs"`.
+
+    Returns:
+      The finished run or, with `seeds`, a list of runs in rising order of seed.
 
     Raises:
       UserError: for bad input, before anything is written.
@@ -102,9 +129,18 @@ def train(
 
 
 def load(run: str | os.PathLike[str], *, risk: Any = None) -> Policy:
-    """The policy of a run's newest checkpoint, or an exported one.
+    """Loads a trained policy.
 
-    `risk`, a name or an object, replaces its own.
+    Args:
+      run: a run folder, whose newest checkpoint is used, or the folder of an exported policy.
+      risk: a risk distortion to act by in place of the trained one, as a name such as `"cvar"` or
+        an object such as `CVaR(level=0.1)`. It needs a distributional agent.
+
+    Returns:
+      The policy, ready to act on raw observations.
+
+    Raises:
+      UserError: if the folder holds no policy, or the agent cannot use `risk`.
     """
     trained = Trained.open(run)
     return trained.policy(trained.config({} if risk is None else {"agent.risk": risk}))
@@ -121,17 +157,32 @@ def evaluate(
     settings: Mapping[str, Any] | None = None,
     device: str | None = None,
 ) -> dict[str, Any]:
-    """Plays whole episodes with a run's policy, and gives `mean_return`, `returns` and more.
+    """Plays whole episodes with a trained policy, and reports their raw, undiscounted returns.
+
+    The result holds `mean_return`, `std_return` and `mean_length`; the lists `returns` and
+    `lengths`; and `cut_episodes`, the number that reached `eval_episode_steps`. It records
+    `episodes`, `epsilon`, `env`, `protocol`, and the `steps` that the policy was trained for. The
+    57 Atari games add `human_normalized`, unless a lowered limit cut a game short. A video adds its
+    path as `video`, and its episode's return as `video_return`.
 
     Args:
-      run: the run folder.
+      run: a run folder, or the folder of an exported policy.
       episodes: how many to play.
       epsilon: the chance of a random action; by default the run's `eval_epsilon`.
       seed: the seed of the episodes.
       video: a `.gif` or `.mp4` file for the first episode.
       distributions: whether the video shows each action's return distribution.
-      settings: changes to the risk or the environment, by dotted name.
+      settings: changes by dotted name to `agent.risk`, `env`, `env_args`, `max_episode_steps`,
+        `protocol`, `num_envs` or `eval_episode_steps`.
       device: as in `train`.
+
+    Returns:
+      The results, by the names above.
+
+    Raises:
+      UserError: if the folder holds no policy, a setting cannot be changed after training, or the
+        environment is missing or has other spaces than the policy was trained on.
+      RunError: if the environment fails.
     """
     trained, changes = Trained.open(run), dict(settings or {})
     check_changes(changes)

@@ -24,7 +24,12 @@ _REQUIRED = typing.cast(Any, dataclasses.MISSING)
 
 
 class Config(Settings):
-    """Every setting of a run. Each field is also a flag of `bellmax train`."""
+    """Every setting of a run: the agent, the environment or data set, the budget and the logging.
+
+    Each field is also a flag of `bellmax train`. `bellmax.configure` builds a config from a preset,
+    as `train` does; calling this class directly applies no preset. A config is frozen, so use
+    `bellmax.settings.override` for a changed copy.
+    """
 
     agent: Agent = setting(_REQUIRED, "The learning algorithm.")
     env: Ref | None = setting(
@@ -129,23 +134,46 @@ class Config(Settings):
 
     @classmethod
     def from_flat(cls, flat: Mapping[str, Any]) -> "Config":
-        """Undoes `flatten`."""
+        """Rebuilds a config from the result of `flatten`. No preset is applied.
+
+        Args:
+          flat: values by dotted name. It must hold `agent` and `env`, though `env` may be None.
+
+        Returns:
+          The config, with defaults for any settings that `flat` lacks.
+
+        Raises:
+          UserError: if a name is unknown, or a value or a combination is invalid.
+        """
         return override(cls(agent=flat["agent"], env=flat["env"], data=flat.get("data")), flat)
 
     @property
     def run_steps(self) -> int:
-        """The length of the run, as schedules see it."""
+        """The run length that shares such as `"20%"` refer to: `schedule_steps` or `step_limit`."""
         return self.schedule_steps or self.step_limit
 
     @property
     def step_limit(self) -> int:
+        """The count at which the run stops: `updates` with a data set, and otherwise `steps`.
+
+        With a budget in episodes alone, it is the largest count allowed, two billion.
+        """
         return self.updates if self.data else self.steps or _MOST_STEPS
 
     def in_steps(self) -> "Config":
-        """A copy with every share of the run as a number of steps."""
+        """A copy in which each share, such as `"20%"`, is that share of `run_steps`, in steps."""
         return fix_shares(self, self.run_steps)
 
     def task(self) -> Task:
+        """Looks up the run's environment.
+
+        Returns:
+          The task for `env`, with the run's `env_args`, `protocol` and `max_episode_steps`.
+
+        Raises:
+          UserError: if the run has no environment, or it is not found or cannot take these
+            settings.
+        """
         if not self.env:
             raise UserError(
                 "This run learned from data and has no environment. Name one with --env."

@@ -1,4 +1,4 @@
-"""The errors that a user is meant to read."""
+"""Errors whose messages are written for users, and helpers for wording them."""
 
 import difflib
 import signal
@@ -6,15 +6,33 @@ from collections.abc import Iterable, Sequence
 
 
 class UserError(ValueError):
-    """Bad input. The message names the cause and the cure."""
+    """Invalid input, such as an unknown setting, a missing file or an unsupported environment.
+
+    The message says what is wrong and how to fix it. It names settings as flags: `--agent.gamma` is
+    `settings={"agent.gamma": ...}` in Python.
+    """
 
 
 class RunError(RuntimeError):
-    """Training cannot go on: a non-finite value, a crashed environment, a full disk."""
+    """A failure while running, such as a non-finite loss, a crashed environment or a full disk.
+
+    The run's last checkpoint is intact, so training can resume once the cause is fixed.
+    """
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped the run, after it had been saved."""
+    """A signal, such as Ctrl-C or a scheduler's SIGTERM, stopped the run after it was saved.
+
+    Repeat the same call with the same `out` to resume. As a `KeyboardInterrupt`, it is not caught
+    by `except Exception`.
+
+    Args:
+      message: what was stopped, and how to continue.
+      signal_number: the signal that was received.
+
+    Attributes:
+      signal_number: the signal that was received.
+    """
 
     def __init__(self, message: str, signal_number: int = signal.SIGINT) -> None:
         super().__init__(message)
@@ -36,11 +54,11 @@ def suggest(name: str, options: Iterable[str], *, prefix: str = "") -> str:
 
 
 def some(items: Sequence[str], shown: int = 8) -> str:
-    """The first few of a list, for a message."""
+    """The first `shown` items and a count of the rest, as text for a message."""
     return ", ".join(items[:shown]) + f" and {len(items) - shown:,} more" * (len(items) > shown)
 
 
 def describe(error: BaseException) -> str:
-    """Someone else's exception in one line."""
+    """An exception's type and message on one line, for quoting in another message."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text}".rstrip(":. ")

@@ -1,4 +1,4 @@
-"""Opening a data set."""
+"""Opening, splitting and verifying a data set of logged episodes."""
 
 import contextlib
 import json
@@ -18,13 +18,23 @@ from bellmax.storage import files
 
 
 class Dataset:
-    """A data set's folder. Its arrays are memory-mapped, so it may be larger than the memory.
+    """Logged episodes in a folder, for offline training and off-policy evaluation.
+
+    `import_data` and `collect` write such folders. The arrays are memory-mapped, so a data set may
+    be larger than the memory. `len(dataset)` is the number of transitions, and the object can be
+    passed wherever its path can.
+
+    Args:
+      path: the data set's folder.
 
     Attributes:
       path: the folder.
       spec: the observations and actions.
       fingerprint: a hash of the transitions, whatever the order or the file that they came in.
-      origin: where it came from; after an import, the rows read, used and dropped.
+      origin: where the data came from; after an import, the rows read, used and dropped.
+
+    Raises:
+      UserError: if the folder is missing, is not a data set, or cannot be read.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -66,12 +76,27 @@ class Dataset:
 
     @property
     def episodes(self) -> Episodes:
+        """All the episodes.
+
+        Their `len` is the number of episodes, `steps` is the number of transitions, and `returns()`
+        gives each episode's return.
+        """
         return Episodes(self.spec, self._arrays, self._index)
 
     def split(self, holdout: float, share: float = 1.0) -> tuple[Episodes, Episodes]:
-        """The training and the held-out episodes. Only the data and `holdout` decide which.
+        """Splits whole episodes into a training set and a held-out set.
 
-        Of the training episodes, a fixed random choice with about `share` of the steps is kept.
+        The split is pseudo-random but takes no seed, so all runs with the same data and `holdout`
+        hold out the same episodes. At least one episode is left for training.
+
+        Args:
+          holdout: the share of the episodes to hold out, from 0 to 1.
+          share: the approximate share of the training steps to keep, as whole episodes. It does not
+            affect the held-out set.
+
+        Returns:
+          training: the episodes to learn from.
+          held_out: the episodes to evaluate on.
         """
         count = len(self._index)
         held = np.zeros(count, bool)
@@ -81,7 +106,11 @@ class Dataset:
         return training.at_most(round(share * training.steps)), self.episodes.where(held)
 
     def verify(self) -> None:
-        """Reads every array, and raises UserError if one has changed since it was written."""
+        """Reads every array in full, and compares it with the checksum that was saved with it.
+
+        Raises:
+          UserError: if an array has changed since it was written.
+        """
         for name in [*self._arrays, "episodes"]:
             array, checksum = np.load(self.path / f"{name}.npy", mmap_mode="r"), 0
             with (self.path / f"{name}.npy").open("rb") as file:
@@ -97,6 +126,6 @@ class Dataset:
 
 def _map(path: Path) -> np.ndarray:
     array = np.load(path, mmap_mode="r", allow_pickle=False)
-    with contextlib.suppress(AttributeError, OSError):  # Reading ahead would only fill the memory.
+    with contextlib.suppress(AttributeError, OSError):  # Access is random, so do not read ahead.
         array.base.madvise(mmap.MADV_RANDOM)
     return np.asarray(array)

@@ -22,11 +22,23 @@ class _Level(NamedTuple):
 
 
 class SumTree:
-    """Priorities with batched updates and proportional draws, both in O(log capacity).
+    """A sum tree: draws index i with probability `priority[i] / total`.
 
-    NumPy's cost is per call, so the tree is wide and shallow. Each node keeps the running sum of
-    its children, recomputed from them on every update: rounding errors never accumulate, and the
-    whole tree is a function of its leaves alone.
+    This is the data structure behind prioritized replay (Schaul et al., 2016,
+    https://arxiv.org/abs/1511.05952). Updates and draws are batched, and take O(log capacity) for
+    each index. All priorities start at 0.
+
+    The tree is wide and shallow, because NumPy's cost is mostly per call. Each node's sums are
+    recomputed from its children on every update, so rounding errors never accumulate.
+
+    Args:
+      capacity: the number of priorities.
+
+    Attributes:
+      capacity: the number of priorities. Indices run from 0 to `capacity - 1`.
+
+    Raises:
+      ValueError: if `capacity` is below 1.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -50,14 +62,30 @@ class SumTree:
         return float(self._root_sums[-1])
 
     def get(self, indices: ArrayLike) -> np.ndarray:
-        """The priorities at `indices`."""
+        """Reads priorities.
+
+        Args:
+          indices: integers from 0 to `capacity - 1`, [...].
+
+        Returns:
+          Their priorities, as float64, [...].
+        """
         leaves = np.asarray(indices)
         if not self._levels:
             return self._root.take(leaves)
         return self._levels[0].cells.take(leaves + (leaves >> _BITS))
 
     def update(self, indices: ArrayLike, priorities: ArrayLike) -> None:
-        """Sets priorities; of repeated indices the last wins. Bad input changes nothing."""
+        """Sets priorities. If the input is invalid, the tree is left unchanged.
+
+        Args:
+          indices: integers from 0 to `capacity - 1`, [...]. If one repeats, its last priority wins.
+          priorities: one for each index, or a single one for all.
+
+        Raises:
+          ValueError: if the sizes differ, or a priority is negative, NaN or above 1e290.
+          IndexError: if an index is out of range.
+        """
         nodes = np.asarray(indices).ravel()
         values = np.asarray(priorities, np.float64).ravel()
         if values.size not in (1, nodes.size):
@@ -83,15 +111,37 @@ class SumTree:
         np.add.accumulate(self._root, out=self._root_ends)
 
     def find(self, masses: ArrayLike) -> np.ndarray:
-        """For each mass from 0 to `total`, the first leaf at which the running sum reaches it.
+        """Inverts the cumulative sum: the first index at which it reaches each mass.
 
-        The leaf never has priority zero, whatever the rounding.
+        An index with priority 0 is never returned, whatever the rounding.
+
+        Args:
+          masses: numbers from 0 to `total`, [...]. Others are clipped to that range.
+
+        Returns:
+          The indices, [...].
+
+        Raises:
+          ValueError: if every priority is 0.
         """
         masses = np.array(masses, np.float64)
         return self._descend(masses.ravel()).reshape(masses.shape)
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Stratified draws: one from each of `count` equal slices of the total."""
+        """Draws indices in proportion to their priorities, with replacement.
+
+        The draws are stratified: one comes from each of `count` equal slices of the total.
+
+        Args:
+          count: the number of draws, at least 1.
+          rng: the source of randomness.
+
+        Returns:
+          The indices in rising order, [count].
+
+        Raises:
+          ValueError: if every priority is 0.
+        """
         masses = rng.random(count)
         masses += np.arange(float(count))
         masses *= self.total / count

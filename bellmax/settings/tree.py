@@ -12,7 +12,7 @@ S = TypeVar("S", bound=Settings)
 
 
 class UnknownSettingError(UserError):
-    """The settings that were chosen have none of this `name`."""
+    """No setting called `name` exists with the parts that were chosen."""
 
     def __init__(self, name: str, message: str) -> None:
         super().__init__(message)
@@ -20,7 +20,7 @@ class UnknownSettingError(UserError):
 
 
 class Entry(NamedTuple):
-    """One setting of a tree. A selector's value is the name of its choice."""
+    """One setting, by dotted name. If the field selects a part, the value is the part's name."""
 
     name: str
     field: FieldInfo
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 
 def walk(settings: Settings, changes: Mapping[str, Any] | None = None) -> Iterator[Entry]:
-    """Every setting that exists once the selectors among `changes` are applied."""
+    """Yields every setting that exists once the parts named in `changes` are chosen."""
     return _walk(type(settings), _values(settings), changes or {}, "")
 
 
@@ -40,15 +40,40 @@ def unused(settings: Settings, changes: Mapping[str, Any] | None = None) -> dict
 
 
 def flatten(settings: Settings) -> dict[str, Any]:
-    """All values by dotted name, in the types of JSON."""
+    """Lists nested settings as a flat dict, such as `{"head": "scalar", "head.kappa": 1.0}`.
+
+    A part appears as its name, followed by its own settings. Settings that have no effect with the
+    chosen parts are left out.
+
+    Args:
+      settings: any settings object, such as an agent or a `Config`.
+
+    Returns:
+      The values by dotted name, in the types of JSON. `override` accepts them.
+    """
     return {entry.name: entry.value for entry in walk(settings)}
 
 
 def override(settings: S, changes: Mapping[str, Any]) -> S:
-    """A copy with `changes`, given by dotted name as text or as Python values.
+    """Copies nested settings, with some values changed.
 
-    Choosing another part resets its settings, except those that the old and the new part inherit
-    from the same class: a learning rate survives a change of optimizer.
+    Choosing another part by its name or class resets that part's settings, except those that the
+    old and the new part inherit from the same class with the same default: a learning rate survives
+    a change of optimizer. A part given as an object brings all its own values.
+
+    ```python
+    agent = override(DQN(), {"head": "quantile", "head.num_quantiles": 64})
+    ```
+
+    Args:
+      settings: any settings object. It is not modified.
+      changes: new values by dotted name, as Python values or as the text of a flag.
+
+    Returns:
+      A validated copy, of the same class.
+
+    Raises:
+      UserError: if a name is unknown or has no effect, or a value or a combination is invalid.
     """
     entries = {entry.name: entry for entry in walk(settings, changes)}
     for name in changes:
@@ -66,7 +91,7 @@ def fix_shares(settings: S, run_steps: int) -> S:
 def unknown_setting(
     name: str, entries: Mapping[str, Entry], reasons: Mapping[str, str]
 ) -> UserError:
-    """Explains why `name` is unused, if it is among `reasons` or its part's, or offers another."""
+    """The error for a name that is no setting: why it is unused, or else a similar name."""
     return UnknownSettingError(name, _explain(name, entries, reasons))
 
 
@@ -135,7 +160,7 @@ def _walk(
     prefix: str,
     reasons: dict[str, str] | None = None,
 ) -> Iterator[Entry]:
-    """Adds the unused settings that it meets to `reasons`."""
+    """`walk` for a class and its starting values. Records unused settings in `reasons`."""
     reasons = {} if reasons is None else reasons
     children = {
         name: _child(prefix + name, field, start[name], changes)

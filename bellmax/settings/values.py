@@ -27,25 +27,57 @@ class Share(str):
     """A share of the run, written as a percentage: "20%"."""
 
     def of(self, steps: int) -> int:
+        """This share of `steps`, rounded to a whole number of at least 1."""
         return max(1, round(steps * float(self[:-1]) / 100))
 
 
-Span: TypeAlias = int | str  # A number of steps, or a share of the run such as "20%".
+Span: TypeAlias = int | str
+"""The type of a setting that is a number of steps, or a share of the run such as `"20%"`.
+
+`Agent.build` and `Config.in_steps` convert shares to steps, so a learner sees only integers.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
 class Ref:
-    """A user's object, known by the name `module:name` and imported only when needed."""
+    """A reference to a Python object by the name `module:name`, imported only when needed.
+
+    It is the type of a setting that holds a user's function or class. A run saves only the name,
+    and two references are equal if their names are.
+
+    Attributes:
+      name: `module:name`. For an environment, it may also be a Gymnasium id.
+      target: the object itself, if the reference was made from one, and otherwise None.
+    """
 
     name: str
     target: Any = dataclasses.field(default=None, compare=False, repr=False)
 
     @classmethod
     def to(cls, target: Any) -> "Ref":
+        """Makes a reference to an object that is already at hand.
+
+        Args:
+          target: a function or a class. Any other object is named after its class.
+
+        Returns:
+          A reference that keeps the object, so that `get` works even if it cannot be imported.
+        """
         named = target if hasattr(target, "__qualname__") else type(target)
         return cls(f"{named.__module__}:{named.__qualname__}", target)
 
     def get(self) -> Any:
+        """The object that is referred to, imported if need be.
+
+        Its module must be installed, or lie in the working folder.
+
+        Returns:
+          `target` if there is one, and otherwise the object that `name` leads to.
+
+        Raises:
+          UserError: if the name is malformed, is that of a lambda or a local function, or cannot be
+            imported.
+        """
         if self.target is not None:
             return self.target
         module, _, path = self.name.partition(":")

@@ -1,4 +1,4 @@
-"""Bringing every run of a sweep to its end."""
+"""Running a sweep: many training runs in parallel, on this machine or on a Ray cluster."""
 
 import collections
 import contextlib
@@ -26,7 +26,7 @@ from bellmax.studies.pool import LocalPool, Pool
 from bellmax.studies.worker import Order
 
 _POLL_SECONDS = 0.2
-_PROCESS_BYTES = 700e6  # What a run takes before its replay.
+_PROCESS_BYTES = 700e6  # The memory of one run, without its replay.
 
 
 class SweepOptions(Settings):
@@ -57,28 +57,41 @@ def sweep(
     progress: bool = True,
     **named: Any,
 ) -> list[dict[str, Any]]:
-    """Trains every method on every environment with every seed, or what is left of that.
+    """Trains every method on every environment with every seed, in parallel processes.
+
+    A method is an agent with particular settings. Calling this again with the same `out` skips the
+    finished runs and resumes the others. A run that fails does not stop the rest. `report` compares
+    the results.
+
+    ```python
+    bellmax.sweep(["dqn", "iqn"], ["CartPole-v1"], seeds=range(5), out="runs/study")
+    ```
 
     Args:
-      agents: names, as for `train`. Each is a method.
-      envs: ids, or `module:Name`.
+      agents: agent names or `module:Name`, as a list or separated by commas. Each is a method.
+      envs: environment ids or `module:Name`, in the same form.
       out: the folder of the sweep.
-      seeds: as for `train`.
-      grid: values to try, by dotted name. Each method runs with each combination.
-      variants: more methods, each a name and settings. One without an `agent` or a `preset` of its
-        own changes each of `agents`.
+      seeds: the seeds, such as `range(16)` or `"0-3,7"`.
+      grid: values to try, by dotted name. Each method runs with each combination of those settings
+        that it has and does not fix itself.
+      variants: more methods, each a name and its settings. One without an `agent` or a `preset` of
+        its own is applied to each of `agents`.
       settings: flags of `bellmax train` for all runs, by dotted name.
       workers: runs at a time; by default as many as the cores and the memory allow.
       cores: cores for each run.
       ray: the address of a Ray cluster to run on, or `auto`.
-      dry_run: only list the runs.
+      dry_run: whether to only list the runs, without training.
       device: as for `train`.
       progress: whether to report on standard error.
-      **named: more flags for all runs.
+      **named: more flags for all runs, such as `steps=50_000`.
 
     Returns:
-      Each run's `method`, `env`, `seed`, `path` and `status`. A status is `finished`, or `failed`
-      with an `error`; in a dry run it may be `new` or `unfinished`.
+      A dict for each run, with its `method`, `env`, `seed`, `path` and `status`. The status is
+        `finished`, or `failed` with an `error`; in a dry run it may also be `new` or `unfinished`.
+
+    Raises:
+      UserError: for invalid settings, or if `out` holds a single run or is in use by another sweep.
+      Interrupted: after a signal, once the runs in progress are saved.
     """
     given = {"workers": workers, "cores": cores, "ray": ray, "dry_run": dry_run}
     options, study = override(SweepOptions(), given), Path(out).expanduser()
@@ -147,7 +160,7 @@ def _bytes(config: Config) -> float:
 def _drive(
     pool: Pool, jobs: Sequence[plan.Job], study: Path, bar: Progress, **options: Any
 ) -> dict[studies.Planned, str]:
-    """Gives the error of each run that failed."""
+    """Runs the jobs in the pool until all have ended. Returns the error of each that failed."""
     waiting, running, errors = collections.deque(range(len(jobs))), set[int](), {}
     sizes = [job.config.run_steps for job in jobs]
     ended = ended_steps = 0
