@@ -34,7 +34,7 @@ $(VENV)/dev.done: $(VENV)/base.done
 	$(BIN)/python -m pip install -q -e '.[dev]'
 	touch $@
 
-$(PEERS)/peers.done: benchmarks/peers.txt
+$(PEERS)/peers.done: benchmarks/peers/speed.txt
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/python -m pip install -q -r $<
 	touch $@

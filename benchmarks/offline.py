@@ -57,7 +57,7 @@ def theirs(python, env, data, seed):
         with tempfile.NamedTemporaryFile(suffix=".npz") as file:
             np.savez(file.name, observations=episodes.obs(place.row), **arrays)
             arguments = map(str, (file.name, env, seed, updates, EPISODES))
-            command = [python, "-m", "benchmarks.peer_offline", "score", *arguments]
+            command = [python, "-m", "benchmarks.peers.offline", "score", *arguments]
             printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
         result.write_text(printed.splitlines()[-1])
     return json.loads(result.read_text())
@@ -86,7 +86,7 @@ def speed(options):
     pairs = [
         (
             measure(sys.executable, "ours", "offline 20000")[0],
-            measure(options.peers, "peer_offline", "rate 2000")[0],
+            measure(options.peers, "peers.offline", "rate 2000")[0],
         )
         for _ in range(3)
     ]
@@ -98,7 +98,9 @@ def speed(options):
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (scores, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", required=True, help="a Python that has benchmarks/d3rlpy.txt")
+    parser.add_argument(
+        "--peers", required=True, help="a Python that has benchmarks/peers/d3rlpy.txt"
+    )
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])

@@ -61,7 +61,9 @@ def measure(python, module, arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", required=True, help="the Python that has benchmarks/peers.txt")
+    parser.add_argument(
+        "--peers", required=True, help="the Python that has benchmarks/peers/speed.txt"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     options = parser.parse_args()
@@ -73,7 +75,7 @@ def main():
         pairs = [
             (
                 measure(sys.executable, "ours", our_arguments),
-                measure(options.peers, "peers", their_arguments),
+                measure(options.peers, "peers.speed", their_arguments),
             )
             for _ in range(options.repeats)
         ]

@@ -1,4 +1,4 @@
-"""The report's estimates beside rliable's, on one score matrix. Needs benchmarks/rliable.txt."""
+"""The report's estimates beside rliable's, on one score matrix. Needs rliable.txt."""
 
 import functools
 

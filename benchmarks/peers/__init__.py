@@ -1,0 +1,1 @@
+"""Scripts that import other libraries, each with the requirements of its own environment."""
