@@ -17,7 +17,7 @@ CPU_RUNS = (
     ("pqn/atari-cpu", "Pong", (3,), {}),
     ("qrdqn/atari-cpu", "Breakout", (6,), FIRST_PART),
 )
-TARGETS, EPISODES = {"Pong": 15, "Breakout": 20}, 32
+GUIDE_LINES, EPISODES = {"Pong": 15, "Breakout": 20}, 32
 # Dopamine's five QR-DQN runs on Breakout: the mean training return in each 250,000 steps
 # (Castro et al., 2018, its baselines for Breakout).
 SHORT_RUN = {"steps": 500_000, "eval_episodes": 0, "overlap": False}
@@ -52,10 +52,10 @@ def games(options):
 
 
 def cpu(options):
-    print("| Preset | Game | Seed | Steps | Minutes | Score | Human-normalised | Target |")
-    print("|---|---|---|---|---|---|---|---|")
+    print("| Preset | Game | Seed | Steps | Minutes | Score | Human-normalised |")
+    print("|---|---|---|---|---|---|---|")
     figure = plotting.new_figure(8, 3.2)
-    panels = dict(zip(TARGETS, figure.subplots(1, 2), strict=True))
+    panels = dict(zip(GUIDE_LINES, figure.subplots(1, 2), strict=True))
     for preset, game, seeds, changes in CPU_RUNS:
         for seed, line in zip(seeds, ("-", "--"), strict=False):
             run = train(options.out, preset, game, seed, eval_episodes=0, **changes)
@@ -64,7 +64,7 @@ def cpu(options):
             print(
                 f"| `{preset}` | {game} | {seed} | {run.summary['steps']:,} "
                 f"| {run.summary['seconds'] / 60:.1f} | **{result['mean_return']:.1f}** "
-                f"± {error:.1f} | {result['human_normalized']:.0%} | {TARGETS[game]} |",
+                f"± {error:.1f} | {result['human_normalized']:.0%} |",
                 flush=True,
             )
             seconds, returns = (smooth(x) for x in column(run, "seconds", "return"))
@@ -74,7 +74,7 @@ def cpu(options):
                 seconds / 60, returns, line, color=colour, label=f"{agent}, seed {seed}"
             )
     for game, axes in panels.items():
-        axes.axhline(TARGETS[game], color="grey", linewidth=0.6)
+        axes.axhline(GUIDE_LINES[game], color="grey", linewidth=0.6)
         axes.set(title=game, xlabel="minutes on one core", ylabel="training return", xlim=(0, None))
         axes.legend(frameon=False, fontsize=8)
         plotting.tidy(axes)

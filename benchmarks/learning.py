@@ -23,12 +23,11 @@ NO_MEMORY = ("--agent.memory_size=none",)
 
 
 class Row(NamedTuple):
-    """`goal` is the score to reach, or for a control the score to stay below."""
+    """One line of the table. `control` names what its flags take away from the preset."""
 
     agent: str
     env: str
     seeds: int
-    goal: float
     flags: tuple = ()
     control: str = ""
 
@@ -38,38 +37,31 @@ def rows(agents, *rest):
 
 
 SUITES = {
-    "cartpole": rows("dqn qrdqn iqn mellowmax", "CartPole-v1", 10, 475),
-    "family": rows("c51 rainbow mdqn miqn", "CartPole-v1", 3, 475),
-    "acrobot": rows("dqn iqn", "Acrobot-v1", 5, -85),
-    "mountaincar": rows("dqn iqn", "MountainCar-v0", 5, -120),
-    "lunarlander": rows("dqn iqn", "LunarLander-v3", 5, 200),
-    "taxi": rows("dqn", "Taxi-v4", 5, 7),
-    "rollouts": rows("recurrent_ac recurrent_ppo pqn", "CartPole-v1", 3, 475),
+    "cartpole": rows("dqn qrdqn iqn mellowmax", "CartPole-v1", 10),
+    "family": rows("c51 rainbow mdqn miqn", "CartPole-v1", 3),
+    "acrobot": rows("dqn iqn", "Acrobot-v1", 5),
+    "mountaincar": rows("dqn iqn", "MountainCar-v0", 5),
+    "lunarlander": rows("dqn iqn", "LunarLander-v3", 5),
+    "taxi": rows("dqn", "Taxi-v4", 5),
+    "rollouts": rows("recurrent_ac recurrent_ppo pqn", "CartPole-v1", 3),
     "popgym": [
         row
         for task in ("RepeatPreviousEasy", "PositionOnlyCartPoleEasy")
         for env in [f"popgym:popgym-{task}-v0"]
         for row in (
-            *rows("recurrent_ppo recurrent_ac", env, 3, 0.9),
-            Row("recurrent_ppo", env, 3, 0.9, NO_MEMORY, "no memory"),
+            *rows("recurrent_ppo recurrent_ac", env, 3),
+            Row("recurrent_ppo", env, 3, NO_MEMORY, "no memory"),
         )
     ],
     "novelty": [
-        Row("recurrent_ppo", "MountainCar-v0", 10, -160, COMPILED),
-        Row(
-            "recurrent_ppo",
-            "MountainCar-v0",
-            10,
-            -160,
-            (*COMPILED, "--agent.novelty=none"),
-            "no bonus",
-        ),
+        Row("recurrent_ppo", "MountainCar-v0", 10, COMPILED),
+        Row("recurrent_ppo", "MountainCar-v0", 10, (*COMPILED, "--agent.novelty=none"), "no bonus"),
     ],
     "minatar": [
-        Row("pqn", "MinAtar/Breakout-v1", 3, 28, CAPPED),
-        Row("pqn", "MinAtar/SpaceInvaders-v1", 3, 131, CAPPED),
-        Row("pqn", "MinAtar/Freeway-v1", 3, 58, GYMNAX),
-        Row("qrdqn", "MinAtar/Breakout-v1", 3, 15, CAPPED),
+        Row("pqn", "MinAtar/Breakout-v1", 3, CAPPED),
+        Row("pqn", "MinAtar/SpaceInvaders-v1", 3, CAPPED),
+        Row("pqn", "MinAtar/Freeway-v1", 3, GYMNAX),
+        Row("qrdqn", "MinAtar/Breakout-v1", 3, CAPPED),
     ],
 }
 
@@ -107,8 +99,8 @@ def main():
     cores = queue.Queue()
     for core in os.sched_getaffinity(0) if sys.platform == "linux" else [None]:
         cores.put(core)
-    print("| Task | Agent | Steps | CPU seconds | Median | Target | Reached | Seeds 0, 1, ... |")
-    print("|---|---|---|---|---|---|---|---|")
+    print("| Task | Agent | Steps | CPU seconds | Median | Seeds 0, 1, ... |")
+    print("|---|---|---|---|---|---|")
     with concurrent.futures.ThreadPoolExecutor(cores.qsize()) as pool:
         started = [
             (row, [pool.submit(score, cores, options.out, row, seed) for seed in range(row.seeds)])
@@ -118,12 +110,11 @@ def main():
         for row, futures in started:
             scores, steps, times = zip(*(future.result() for future in futures), strict=True)
             seconds = statistics.median(times)
-            digits = 2 if abs(row.goal) < 1 else 1
+            digits = 2 if max(map(abs, scores)) < 2 else 1
             agent = f"`{row.agent}`, {row.control}".strip(", ")
             print(
                 f"| {row.env.rpartition(':')[2]} | {agent} | {steps[0]:,} "
-                f"| {seconds:.0f} | **{statistics.median(scores):.{digits}f}** | {row.goal} "
-                f"| {sum(value >= row.goal for value in scores)} of {row.seeds} "
+                f"| {seconds:.0f} | **{statistics.median(scores):.{digits}f}** "
                 f"| {', '.join(f'{value:.{digits}f}' for value in scores)} |",
                 flush=True,
             )

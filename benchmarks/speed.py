@@ -1,4 +1,7 @@
-"""Bellmax beside its peers, on the same work. Run it on a quiet machine: `make benchmark`."""
+"""Bellmax beside its peers, on the same work. Run it on a quiet machine: `make benchmark`.
+
+Ends with status 1, and names the workloads, if a ratio has fallen below its floor.
+"""
 
 import argparse
 import json
@@ -6,7 +9,7 @@ import statistics
 import subprocess
 import sys
 
-# Title, unit, peer, our arguments, the peer's, and the ratio to reach.
+# Title, unit, peer, our arguments, the peer's, and the lowest ratio that is no regression.
 WORKLOADS = {
     "dqn": ("DQN on CartPole", "steps/s", "Stable-Baselines3", "dqn 42000", "dqn 6000", 4),
     "qrdqn": ("QR-DQN, 200 quantiles", "steps/s", "SB3-Contrib", "qrdqn 17000", "qrdqn 500", 15),
@@ -67,11 +70,11 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     options = parser.parse_args()
-    print("| Workload | Bellmax | Peer | Ratio of medians | Ratio in each repeat | Target |")
-    print("|---|---|---|---|---|---|")
-    missed = False
+    print("| Workload | Bellmax | Peer | Ratio of medians | Ratio in each repeat |")
+    print("|---|---|---|---|---|")
+    regressions = []
     for name in options.only:
-        title, unit, peer, our_arguments, their_arguments, target = WORKLOADS[name]
+        title, unit, peer, our_arguments, their_arguments, floor = WORKLOADS[name]
         pairs = [
             (
                 measure(sys.executable, "ours", our_arguments),
@@ -87,13 +90,15 @@ def main():
         each = ", ".join(f"{a[0] / b[0]:.2f}" for a, b in pairs)
         if our_wait:
             title += f" (compiling: {our_wait:.1f} s; {peer} {their_wait:.1f} s)"
-        missed |= ours / theirs < target
+        if ours / theirs < floor:
+            regressions.append(f"{name} is at {ours / theirs:.2f}x, below its floor of {floor}x.")
         print(
             f"| {title} | {ours:,.0f} {unit} | {peer} {theirs:,.0f} | **{ours / theirs:.2f}x** "
-            f"| {each} | {target}x |",
+            f"| {each} |",
             flush=True,
         )
-    sys.exit(missed)
+    if regressions:
+        sys.exit("\n".join(regressions))
 
 
 if __name__ == "__main__":

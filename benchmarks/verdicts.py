@@ -60,14 +60,14 @@ def main():
         for seed in range(options.first, options.first + options.problems):
             results.append(trial(seed, f"{folder}/{seed}", options.noise))
     large = [result for result in results if result["large"]]
-    print("| Rate | Measured | Target |\n|---|---|---|")
-    for title, name, among, target in (
-        ("The interval covers the true value", "covered", results, "at least 90%"),
-        ("The verdict is wrong", "wrong", results, "at most 5%"),
-        ("A gap over a fifth of the range is called", "called", large, "at least 80%"),
+    print("| Rate | Measured |\n|---|---|")
+    for title, name, among in (
+        ("The interval covers the true value", "covered", results),
+        ("The verdict is wrong", "wrong", results),
+        ("A gap over a fifth of the range is called", "called", large),
     ):
         count = sum(result[name] for result in among)
-        print(f"| {title} | **{count / len(among):.0%}** ({count} of {len(among)}) | {target} |")
+        print(f"| {title} | **{count / len(among):.0%}** ({count} of {len(among)}) |")
 
 
 if __name__ == "__main__":
