@@ -3,9 +3,11 @@ import re
 import pytest
 
 import bellmax
+from bellmax.agents import Agent
+from bellmax.settings import override
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
 
 
 def run_examples(page):
@@ -29,7 +31,7 @@ def test_the_offline_example_finds_the_better_policy(capsys):
 
 
 def test_the_separate_collector_runs():
-    assert run_examples("rollouts.md")["carry"].shape == (4, 16)
+    assert run_examples("agents/rollouts.md")["carry"].shape == (4, 16)
 
 
 def test_the_example_environment_is_learned():
@@ -38,7 +40,20 @@ def test_the_example_environment_is_learned():
     assert run.summary["evaluation"]["mean_return"] == 1
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("name", Agent.choices)
+def test_each_agent_has_a_page_with_a_curve_and_its_true_settings(name):
+    page = (ROOT / f"docs/agents/{name}.md").read_text(encoding="utf-8")
+    assert f"(../images/agents/{name}.png)" in page
+    rows = re.findall(r"^\| `--agent\.([\w.]+)` \| (\S+) \| (\S+) \|", page, re.M)
+    assert rows
+    agent = Agent.choices[name]()
+    assert override(agent, {flag: default for flag, default, _ in rows}) == agent
+    if not agent.needs_data:
+        tuned = bellmax.configure(agent=name, env="CartPole-v1").agent
+        assert override(tuned, {flag: value for flag, _, value in rows}) == tuned
