@@ -4,11 +4,14 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 
-.PHONY: demo test notebooks lint benchmark
+.PHONY: demo quick test notebooks lint docs benchmark
 
 demo: $(VENV)/base.done
 	$(BIN)/bellmax train --agent=iqn --env=CartPole-v1 --out=runs/demo
 	@echo "The learning curve is in runs/demo/curve.png."
+
+quick: $(VENV)/dev.done
+	$(BIN)/pytest -q -n 2 --dist=worksteal -m "not slow"
 
 test: $(VENV)/dev.done
 	$(BIN)/pytest -q -n 2 --dist=worksteal
@@ -21,6 +24,10 @@ lint: $(VENV)/dev.done
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/dev.done
+	$(BIN)/python -m mkdocs build --strict
+	@echo "Open build/site/index.html."
 
 benchmark: $(VENV)/base.done $(PEERS)/peers.done
 	$(BIN)/python -m benchmarks.speed --peers=$(PEERS)/bin/python

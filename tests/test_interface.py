@@ -4,7 +4,12 @@ import importlib
 import inspect
 import json
 import re
+import subprocess
+import sys
 
+import pytest
+
+from bellmax.agents import Agent
 from bellmax.presets import PRESETS
 from bellmax.settings import Part, Settings
 from bellmax.settings.base import fields
@@ -22,6 +27,19 @@ def public():
             yield f"{module.__name__}.{name}", getattr(module, name)
 
 
+def page_name(package):
+    return package.lstrip(".") or "bellmax"
+
+
+def members(cls):
+    """A class's own members, and those that it inherits from Bellmax's classes."""
+    found = {}
+    for base in reversed(cls.__mro__):
+        if base is cls or base.__module__.partition(".")[0] == "bellmax":
+            found |= vars(base)
+    return found
+
+
 def arguments(name, function):
     """Those that can be given by position carry their place."""
     for place, parameter in enumerate(inspect.signature(function).parameters.values()):
@@ -36,7 +54,7 @@ def interface(help_of):
         if inspect.isfunction(value):
             found.update(arguments(name, value))
         elif inspect.isclass(value):
-            for member, function in vars(value).items():
+            for member, function in members(value).items():
                 if member == "__init__" or not member.startswith("_"):
                     found.add(f"{name}.{member}")
                     if inspect.isfunction(function) and not issubclass(value, Settings):
@@ -57,10 +75,27 @@ def test_nothing_that_was_released_is_gone(cli):
     assert set(released) - interface(lambda command: cli(*command.split(), "--help")[1]) == set()
 
 
-def test_the_reference_lists_every_public_name_and_no_other():
+def test_the_overviews_list_only_public_names():
     listed = set()
-    for section in (ROOT / "docs/reference.md").read_text().split("\n## ")[1:]:
-        package = section.split("`")[1]
-        for cell in re.findall(r"^\| (`.*?) \|", section, re.M):
-            listed |= {f"{package}.{name}" for name in re.findall(r"`(\w+)", cell)}
-    assert listed == {name for name, _ in public()}
+    for package in PACKAGES:
+        page = ROOT / "docs/reference" / f"{page_name(package)}.md"
+        for cell in re.findall(r"^\| (`.*?) \|", page.read_text(encoding="utf-8"), re.M):
+            listed |= {f"bellmax{package}.{name}" for name in re.findall(r"`(\w+)", cell)}
+    assert listed and listed <= {name for name, _ in public()}
+
+
+@pytest.mark.slow
+def test_the_reference_lists_every_public_name_and_no_other(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--quiet", f"--site-dir={tmp_path}"]
+    subprocess.run(command, cwd=ROOT, check=True)
+    pages = {page: page.read_text(encoding="utf-8") for page in tmp_path.rglob("*.html")}
+    reference = "".join(pages[tmp_path / f"reference/{page_name(p)}.html"] for p in PACKAGES)
+    listed = re.findall(r'<h2 id="(bellmax\.[\w.]+)"', reference)
+    assert sorted(listed) == sorted(name for name, _ in public())
+
+    # The site is slow to build, so the rest of it is checked here too.
+    assert 'id="bellmax.training.HostLoop.drain"' in reference  # From a private base class.
+    gamma = fields(Agent)["gamma"]
+    assert f"<td><code>{gamma.default}</code></td>\n<td>{gamma.metadata['help']}" in reference
+    elsewhere = r'<(?:script|link|img|iframe)\b[^>]*\b(?:src|href)="(?:https?:)?//'
+    assert [page.name for page, text in pages.items() if re.search(elsewhere, text)] == []
