@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from bellmax.datasets import Writer
 from bellmax.datasets.stream import Stream
 from bellmax.errors import UserError
 from bellmax.importing.tables.rows import Report
 from bellmax.replay import Replay
+from bellmax.replay.device import Ring
 from bellmax.spec import Spec
 from bellmax.storage.checkpoints import Checkpoint
 from bellmax.storage.folder import RunFolder
@@ -61,8 +64,9 @@ def _compiled_steps(
     checkpoint: Checkpoint, spec: Spec, capacity: int, num_envs: int
 ) -> Iterator[Transition]:
     seen = max(0, checkpoint.header["steps"] // num_envs - -(-capacity // num_envs))
+    count = len(jax.tree.leaves(Ring.shapes(spec, ())))  # An agent's extras follow these columns.
     for rows, piece in checkpoint.pieces("replay"):
-        yield from _rows(*(column[max(0, seen - rows.start) :] for column in piece))
+        yield from _rows(*(column[max(0, seen - rows.start) :] for column in piece[:count]))
         seen = max(seen, rows.stop)
 
 

@@ -17,14 +17,16 @@ def main(arguments: Sequence[str]) -> None:
     if line.wants_help:
         line.print_help("Usage: bellmax list [--json]\n\nShows the agents and presets.")
         return
-    agents = {name: inspect.getdoc(cls) or "" for name, cls in Agent.choices.items()}
+    agents = {
+        name: (inspect.getdoc(cls) or "").partition("\n")[0] for name, cls in Agent.choices.items()
+    }
     if line.take("json"):
         presets = {name: preset._asdict() for name, preset in PRESETS.items()}
         print(json.dumps({"agents": agents, "presets": presets}))
         return
     print("Agents (--agent)")
     for name, summary in agents.items():
-        print(f"  {name:<26}{summary.splitlines()[0]}")
+        print(f"  {name:<26}{summary}")
     print("\nPresets (--preset; the agent and the environment choose one if you do not)")
     for name, preset in PRESETS.items():
         unit = "updates" if "updates" in preset.settings else "steps"

@@ -93,5 +93,5 @@ def _read(path: Path) -> tuple[str, Encoding]:
         ) from error
     encoding = find_encoding(io.BytesIO(data))
     if encoding is None:
-        raise UserError(f"The flagfile {path} is not text. Write one --name=value per line.")
+        raise UserError(f"The flagfile {path} is not text in any usual encoding. Save it as UTF-8.")
     return data.decode(encoding.name, errors="replace").rstrip("\x1a"), encoding

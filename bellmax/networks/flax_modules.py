@@ -12,6 +12,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import DictKey
 
 from bellmax.errors import UserError
 
@@ -134,7 +135,10 @@ class _FromNNX(nn.Module):
 def _named_leaves(state: Any) -> dict[str, Array]:
     named = {}
     for path, leaf in jax.tree.leaves_with_path(state):
-        name = jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+        # A key may be a path of its own, as in nnx.SpectralNorm.
+        keys = jax.tree.leaves([step.key for step in path if isinstance(step, DictKey)])
+        inner = [step for step in path if not isinstance(step, DictKey)]
+        name = ".".join(map(str, keys)) + jax.tree_util.keystr(tuple(inner)).removeprefix(".value")
         named[name] = jnp.asarray(leaf)
     return named
 

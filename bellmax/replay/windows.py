@@ -151,13 +151,13 @@ class Window:
         if self.n_step == 1:
             last, reward, discount = slots, self._rewards(steps, slots), self._discounts[1]
         else:
-            ahead = np.arange(self.n_step)
+            ahead, discounts = steps.xp.arange(self.n_step), steps.xp.asarray(self._discounts)
             later = steps.count_after(slots, self.n_step - 1)
             rewards = self._rewards(steps, steps.shift(slots[..., None], ahead))
-            terms = rewards * self._discounts[:-1]
+            terms = rewards * discounts[:-1]
             reward = terms.sum(axis=-1, where=ahead <= later[..., None])
             last = steps.shift(slots, later)
-            discount = steps.xp.asarray(self._discounts)[later + 1]
+            discount = discounts[later + 1]
         next_obs, next_mask, terminated = steps.outcome(last)
         return Batch(
             obs=steps.take("obs", slots),

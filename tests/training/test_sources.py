@@ -14,7 +14,7 @@ from bellmax import UserError, agents, replay
 from bellmax.envs import DeviceEnv
 from bellmax.replay import Sampling, Uniform
 from bellmax.runs.recorder import Recorder
-from tests.helpers import TINY, assert_identical, outcome
+from tests.helpers import TINY, assert_identical, outcome, train
 
 LOOPS = ["host", "compiled", "offline"]
 

@@ -75,11 +75,10 @@ def _open(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
 
 
 def _encoding(path: Path, options: TableOptions) -> str:
-    not_text = UserError(f"{path} is not a text table. Save it as CSV, Parquet or NPZ.")
     with _open(path) as file:
         start = file.read(4096)
     if start.startswith(_BINARY_STARTS):
-        raise not_text
+        raise UserError(f"{path} is not a text table. Save it as CSV, Parquet or NPZ.")
     if b"\0" not in start:
         # Refuses a wrong flag or a huge file before the whole of it is read.
         with contextlib.suppress(UnicodeError):
@@ -87,7 +86,10 @@ def _encoding(path: Path, options: TableOptions) -> str:
     with _open(path) as file:
         found = find_encoding(file)
     if found is None:
-        raise not_text
+        raise UserError(
+            f"{path} is not a text table in any usual encoding. Name its own with --encoding, or "
+            "save it as CSV in UTF-8, Parquet or NPZ."
+        )
     if found.stray_line:
         raise UserError(
             f"Row {found.stray_line} of {path} is not UTF-8, though other text in the file is. "
