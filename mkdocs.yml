@@ -81,6 +81,7 @@ nav:
       - Extending:
           - library.md
           - plugins.md
+          - networks.md
   - Agents:
       - Overview: agents/index.md
       - With a replay:

@@ -30,6 +30,10 @@ def test_the_offline_example_finds_the_better_policy(capsys):
     assert result["logged_value"] == pytest.approx(names["bought"].mean())
 
 
+def test_the_examples_of_a_network_of_ones_own_run():
+    assert run_examples("networks.md")["run"].settings["agent.ceiling"] == 200
+
+
 def test_the_separate_collector_runs():
     assert run_examples("agents/rollouts.md")["carry"].shape == (4, 16)
 

@@ -69,18 +69,21 @@ class RingSteps(Steps):
 
     def count_after(self, slots: AnyArray, most: int) -> AnyArray:
         _, newest = self.stored_rows()
-        stored = (newest - slots // self.num_envs) % self.ring_rows
-        return self.xp.minimum(stored, self._count_until_end(slots, np.arange(most)))
+        later = self.shift(slots[..., None], self.xp.arange(most + 1))
+        return self._first(self.ended(later) | self._in_row(later, newest), most)
 
     def count_before(self, slots: AnyArray, most: int) -> AnyArray:
         oldest, _ = self.stored_rows()
-        stored = (slots // self.num_envs - oldest) % self.ring_rows
-        return self.xp.minimum(stored, self._count_until_end(slots, -1 - np.arange(most)))
+        earlier = self.shift(slots[..., None], -self.xp.arange(most + 1))
+        begins_episode = self.ended(self.shift(earlier, -1))
+        return self._first(begins_episode | self._in_row(earlier, oldest), most)
 
-    def _count_until_end(self, slots: AnyArray, offsets: np.ndarray) -> AnyArray:
-        """How many of `offsets` come before the first at which an episode ended."""
-        ended = self.ended(self.shift(slots[..., None], offsets))
-        return self.xp.where(ended, np.arange(len(offsets)), len(offsets)).min(axis=-1)
+    def _in_row(self, slots: AnyArray, row: AnyArray) -> AnyArray:
+        return slots // self.num_envs == row % self.ring_rows
+
+    def _first(self, stops: AnyArray, most: int) -> AnyArray:
+        """The index of the first of `stops` on the last axis, or `most` if there is none."""
+        return self.xp.where(stops, self.xp.arange(most + 1), most).min(axis=-1)
 
 
 def stack_frames(

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -31,6 +32,7 @@ TOGETHER = {
     [
         *("loss:log_cosh", "parts:Gaussian", "parts:Softmax", "parts:Shrink", "parts:Fourier"),
         *("parts:TopTwo", "parts:CarefulIQN", "parts:QUICK", "agent:Residual", "cliff:WindyCliff"),
+        *("linen_torso:Net", "nnx_torso:Net", "auxiliary:SelfPredictive"),
     ],
 )
 def test_each_example_passes(cli, plugin):
@@ -65,6 +67,30 @@ class Forgetful(chain.Chain):
         return super().reset(seed=None)
 
 
+class Mixing(nn.Module):
+    @nn.compact
+    def __call__(self, obs):
+        return nn.Dense(4)(obs - obs.mean(axis=0))
+
+
+class Picky(nn.Module):
+    @nn.compact
+    def __call__(self, obs):
+        return nn.Embed(40, 8)(obs[0]) + nn.Embed(11, 8)(obs[1])
+
+
+class Detached(agents.Auxiliary):
+    def loss(self, features, batch, encoder):
+        return nn.Dense(1)(encoder.target(batch.obs))[:, 0] ** 2
+
+
+def test_a_network_is_tried_on_observations_like_its_environments():
+    (failed,) = bellmax.check(Picky)
+    assert not failed["passed"] and "--env" in failed["detail"]
+    results = bellmax.check(Picky, settings={"env": "Blackjack-v1"})
+    assert results[-1]["name"] == "known answer" and results[-1]["passed"], results
+
+
 @pytest.mark.parametrize(
     ("plugin", "trial", "words"),
     [
@@ -73,6 +99,8 @@ class Forgetful(chain.Chain):
         (rooted, "finite gradients", "exactly 0"),
         (biased, "known answer", "values are off"),
         (mirrored, "spread", "must rise"),
+        (Mixing, "acting", "others in its batch"),
+        (Detached, "auxiliary gradient", "does not reach the torso"),
         (Forgetful, "random play", "np_random"),
     ],
 )
@@ -151,5 +179,8 @@ def test_mistakes_are_explained(cli, arguments, words):
     assert status == 2 and words in error
 
 
-def test_the_example_loss_is_short():
-    assert len((ROOT / "examples/loss.py").read_text().splitlines()) < 20
+@pytest.mark.parametrize(
+    ("name", "lines"), [("loss", 20), ("linen_torso", 40), ("nnx_torso", 40), ("auxiliary", 40)]
+)
+def test_the_examples_are_short(name, lines):
+    assert len((ROOT / f"examples/{name}.py").read_text().splitlines()) < lines
