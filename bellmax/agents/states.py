@@ -10,30 +10,66 @@ from flax import serialization
 
 from bellmax.agents import Learner, Weights
 from bellmax.errors import UserError
+from bellmax.hardware.packing import is_key
 from bellmax.networks import Scaler
 
 
 def to_plain(state: Any) -> Any:
-    """Nested dicts of copies. A view would keep JAX from reusing the donated buffer."""
-    return jax.tree.map(np.array, serialization.to_state_dict(state))
+    """A state as nested dicts of NumPy arrays.
+
+    The arrays are copies: a view would keep JAX from reusing the donated buffer. A random key
+    becomes its data, and a node that Flax does not know becomes the list of its leaves.
+    """
+
+    def convert(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {name: convert(node[name]) for name in sorted(node)}
+        if node is None:
+            return None
+        return _to_array(node) if jax.tree_util.all_leaves([node]) else to_leaves(node)
+
+    return convert(serialization.to_state_dict(state))
 
 
 def from_plain(template: Any, plain: Any) -> Any:
-    """`plain` in the structure of `template`, whose shapes and types it must have."""
+    """Undoes `to_plain`.
 
-    def leaf(expected: Any, found: np.ndarray) -> jax.Array:
-        if (found.shape, found.dtype) != (expected.shape, expected.dtype):
-            raise ValueError(f"an array of shape {found.shape} should be {expected.shape}")
-        return jnp.array(found)
+    Args:
+      template: a state, or its shapes and types, which `plain` must have.
+      plain: what `to_plain` gave.
 
+    Raises:
+      UserError: if the two do not fit.
+    """
+    expected, structure = jax.tree.flatten(template)
     try:
-        plain = _with_defaults(template, plain)
-        return jax.tree.map(leaf, template, serialization.from_state_dict(template, plain))
+        named = serialization.from_state_dict(template, _with_defaults(template, plain))
+        found = jax.tree.leaves(named)
+        if len(found) != len(expected):
+            raise ValueError(f"it has {len(found)} arrays, and should have {len(expected)}")
+        return jax.tree.unflatten(structure, map(_from_array, expected, found))
     except (ValueError, KeyError) as error:
         raise UserError(
             f"The checkpoint does not fit the agent ({str(error).splitlines()[0]}). If a part of "
             "your own has changed, change it back or use another --out."
         ) from error
+
+
+def _to_array(leaf: Any) -> np.ndarray:
+    return np.array(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+
+
+def _from_array(expected: Any, found: np.ndarray) -> jax.Array:
+    if is_key(expected):
+        data = _from_array(jax.eval_shape(jax.random.key_data, expected), found)
+        return jax.random.wrap_key_data(data, dtype=expected.dtype)
+    if found.dtype == np.dtype(f"V{expected.dtype.itemsize}"):
+        found = found.view(expected.dtype)  # Bellmax 0.1 saved bfloat16 without its name.
+    if found.shape != expected.shape:
+        raise ValueError(f"an array of shape {found.shape} should be {expected.shape}")
+    if found.dtype != expected.dtype:
+        raise ValueError(f"an array of type {found.dtype} should be {expected.dtype}")
+    return jnp.array(found)
 
 
 def _with_defaults(template: Any, plain: Any) -> Any:
@@ -47,7 +83,7 @@ def _with_defaults(template: Any, plain: Any) -> Any:
 
 def to_leaves(tree: Any) -> list[np.ndarray]:
     """The plain form of a tree whose nodes Flax does not know. `from_leaves` undoes it."""
-    return [np.array(leaf) for leaf in jax.tree.leaves(tree)]
+    return [_to_array(leaf) for leaf in jax.tree.leaves(tree)]
 
 
 def from_leaves(template: Any, leaves: list[np.ndarray]) -> Any:

@@ -13,6 +13,11 @@ from bellmax.structs import AnyArray
 _SMALL = 1 << 14
 
 
+def is_key(leaf: Any) -> bool:
+    """Whether an array, or its shape and type, is a typed random key, which NumPy cannot hold."""
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 class Packed(NamedTuple):
     """The bits of a tree's small 32-bit arrays, end to end, and its other arrays as they are."""
 
@@ -26,13 +31,16 @@ class Packing:
     def __init__(self, template: Any) -> None:
         self._leaves = jax.tree.leaves(template)
         self._structure: Any = jax.tree.structure(template)
-        self._joins = [leaf.dtype.itemsize == 4 and leaf.size <= _SMALL for leaf in self._leaves]
+        self._joins = [
+            not is_key(leaf) and leaf.dtype.itemsize == 4 and leaf.size <= _SMALL
+            for leaf in self._leaves
+        ]
         self.template = jax.eval_shape(self.pack, template)
 
     def pack(self, tree: Any) -> Packed:
         joined, alone = self._part(tree)
         words = [jax.lax.bitcast_convert_type(leaf, jnp.uint32).ravel() for leaf in joined]
-        return Packed(jnp.concatenate(words), alone)
+        return Packed(jnp.concatenate(words) if words else jnp.zeros(0, jnp.uint32), alone)
 
     def pack_host(self, tree: Any) -> Packed:
         """`pack`, for NumPy arrays of exactly the template's types."""

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import zstandard
 
@@ -72,14 +73,32 @@ def checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
+def to_storable(array: Any) -> tuple[np.ndarray, str | None]:
+    """An array in a type that an NPY file can name.
+
+    Returns:
+      The array and None or, for a type that JAX adds to NumPy's such as bfloat16, its bits as
+      unsigned integers and the type's name.
+    """
+    array = np.asarray(array)
+    if array.dtype.type.__module__ != ml_dtypes.__name__:
+        return array, None
+    return array.view(f"u{array.itemsize}"), array.dtype.name
+
+
+def from_storable(array: np.ndarray, dtype: str | None) -> np.ndarray:
+    """Undoes `to_storable`."""
+    return array if dtype is None else array.view(getattr(ml_dtypes, dtype))
+
+
 def encode(tree: Any) -> bytes:
     """JSON values with arrays among them, as a zstd-compressed NPZ archive."""
     arrays: dict[str, Any] = {}
 
     def set_aside(array: Any) -> dict[str, str]:
         name = str(len(arrays))
-        arrays[name] = np.asarray(array)
-        return {_ARRAY: name}
+        arrays[name], dtype = to_storable(array)
+        return {_ARRAY: name} if dtype is None else {_ARRAY: name, "dtype": dtype}
 
     arrays["tree"] = np.frombuffer(json.dumps(tree, default=set_aside).encode(), np.uint8)
     packed = io.BytesIO()
@@ -103,7 +122,10 @@ def decode(data: bytes) -> Any:
     """Undoes `encode`. Tuples come back as lists."""
     archive = zstandard.ZstdDecompressor().stream_reader(data).readall()
     with np.load(io.BytesIO(archive), allow_pickle=False) as arrays:
-        return json.loads(
-            arrays["tree"].tobytes(),
-            object_hook=lambda item: arrays[item[_ARRAY]] if _ARRAY in item else item,
-        )
+
+        def put_back(item: dict[str, Any]) -> Any:
+            if _ARRAY not in item:
+                return item
+            return from_storable(arrays[item[_ARRAY]], item.get("dtype"))
+
+        return json.loads(arrays["tree"].tobytes(), object_hook=put_back)

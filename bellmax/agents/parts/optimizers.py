@@ -9,6 +9,7 @@ import optax
 from jax import Array
 
 from bellmax.errors import UserError, describe
+from bellmax.hardware.packing import is_key
 from bellmax.settings import Part, Ref, Span, setting
 
 # Below this many parameters, launching an operation costs more than its arithmetic, so the
@@ -41,17 +42,48 @@ class Optimizer(Part):
         return Optax(factory=value) if callable(value) else None
 
     def init(self, params: Any) -> optax.OptState:
-        return self._chain(params).init(params)
+        """The state before the first step.
+
+        It holds plain arrays alone, so that any loop can carry, copy and save it: a random key
+        is kept as its data, and no type is weak.
+
+        Args:
+          params: any tree of arrays.
+        """
+        return jax.tree.map(_to_carried, self._chain(params).init(params))
 
     def step(
         self, params: Any, grads: Any, state: optax.OptState, steps: Array
     ) -> tuple[Any, optax.OptState]:
-        """New parameters and state, after `steps` steps of the run."""
-        changes, state = self._chain(params).update(grads, state, params)
+        """Clips the gradients, and takes one step at the current learning rate.
+
+        Args:
+          params: any tree of arrays.
+          grads: the loss's gradient, in the same structure.
+          state: what `init` or the last step gave.
+          steps: the run's step count, which drives the decay.
+
+        Returns:
+          The new parameters and the new state.
+
+        Raises:
+          UserError: if the transformation needs more than gradients and parameters.
+        """
+        chain = self._chain(params)
+        template = jax.eval_shape(chain.init, params)
+        state = jax.tree.map(_from_carried, template, state)
+        try:
+            changes, state = chain.update(grads, state, params)
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                "The optimizer cannot step from gradients and parameters alone "
+                f"({describe(error)}). Choose another --agent.optimizer; one that needs the "
+                "loss's value or a line search does not fit."
+            ) from error
         if self.decay_steps is not None:
             scale = 1 - (1 - self.decay_to) * jnp.minimum(steps / float(self.decay_steps), 1)
             changes = jax.tree.map(lambda change: change * scale, changes)
-        return optax.apply_updates(params, changes), state
+        return optax.apply_updates(params, changes), jax.tree.map(_to_carried, state)
 
     def _chain(self, params: Any) -> optax.GradientTransformation:
         chain = optax.chain(
@@ -61,6 +93,16 @@ class Optimizer(Part):
         )
         small = sum(leaf.size for leaf in jax.tree.leaves(params)) < _FLAT_PARAMETERS
         return optax.flatten(chain) if self.elementwise and small else chain
+
+
+def _to_carried(leaf: Any) -> Array:
+    if is_key(leaf):
+        return jax.random.key_data(leaf)
+    return jnp.asarray(leaf, jnp.result_type(leaf))  # A type that is asked for by name is strong.
+
+
+def _from_carried(original: Any, leaf: Array) -> Array:
+    return jax.random.wrap_key_data(leaf, dtype=original.dtype) if is_key(original) else leaf
 
 
 class _WithRate(Optimizer):
