@@ -35,3 +35,49 @@ def epsilon_greedy(actions: Any, explores: Any, draws: Any, num_actions: int, ma
     """
     random_actions = uniform_actions(draws, num_actions, mask)
     return actions.__array_namespace__().where(explores, random_actions, actions)
+
+
+def best_actions(scores: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+    """Flags the legal actions that share the highest score.
+
+    Args:
+      scores: [B, A].
+      mask: legal actions, [B, A], or None if all are.
+
+    Returns:
+      [B, A], with at least one flag in each row that has a legal action.
+    """
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf)
+    beaten = scores < scores.max(axis=1, keepdims=True)
+    return ~beaten if mask is None else ~beaten & mask
+
+
+def choose_actions(
+    scores: np.ndarray, mask: np.ndarray | None, epsilon: float, draws: np.ndarray
+) -> np.ndarray:
+    """Epsilon-greedy actions, with ties broken at random.
+
+    Args:
+      scores: [B, A].
+      mask: legal actions, [B, A], or None if all are.
+      epsilon: the chance of a uniformly random legal action.
+      draws: numbers from [0, 1), [2, B]. The first row decides who explores, and the second
+        picks among the legal actions or the best ones.
+
+    Returns:
+      Action indices, [B].
+    """
+    num_actions = scores.shape[1]
+    greedy = uniform_actions(draws[1], num_actions, best_actions(scores, mask))
+    if not epsilon:
+        return greedy
+    return epsilon_greedy(greedy, draws[0] < epsilon, draws[1], num_actions, mask)
+
+
+def action_probabilities(scores: np.ndarray, mask: np.ndarray | None, epsilon: float) -> np.ndarray:
+    """The chance that `choose_actions` takes each action, [B, A], for the same arguments."""
+    best = best_actions(scores, mask)
+    legal = np.ones_like(best) if mask is None else mask
+    greedy_share = (1 - epsilon) * best / best.sum(axis=1, keepdims=True)
+    return greedy_share + epsilon * legal / legal.sum(axis=1, keepdims=True)

@@ -5,8 +5,8 @@ import dataclasses
 import math
 import unicodedata
 import warnings
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ TRUE_WORDS = ("true", "t", "yes", "y", "on", "wahr", "vrai", "ja", "oui")
 FALSE_WORDS = ("false", "f", "no", "n", "off", "falsch", "faux", "nein", "non")
 # These stand for a missing value among numbers. Among text they are labels like any other.
 MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "<na>", "null", "none", "\\n", "-", ".", "?")
+_SHOWN_LABELS = 5
 
 
 def plain_text(text: Any) -> str:
@@ -28,7 +29,7 @@ def plain_name(name: Any) -> str:
 
 
 def read_number(value: Any) -> float:
-    """A raw value as a number, or NaN if it is missing."""
+    """A raw value as a number, or NaN if it is missing. Words such as "yes" are 1 or 0."""
     word = plain_name(value)
     if word in MISSING_WORDS:
         return math.nan
@@ -66,31 +67,124 @@ class Column:
         return next((self._places[s] for s in spellings if s in self._places), -1)
 
     def encode(self, value: Any) -> float:
+        """One raw value as the network takes it: a number, NaN, or a category's index.
+
+        Warns of a category that was never seen, and of a gap in a column that had none.
+
+        Raises:
+          ValueError: if a number is needed, and this is none.
+        """
         if self.labels:
             if (place := self.place(value)) < 0:
                 _report(f"{self.name} = {value!r} was not in the data, so the column is ignored.")
             return place
-        try:
-            number = read_number(value)
-        except (ValueError, TypeError):
-            raise ValueError(f"{self.name} must be a number, not {value!r}") from None
+        number = self._number(value)
         if math.isnan(number) and self.filler is not None:
             _report(f"{self.name} was never missing in the data, so its mean stands in.")
             return self.filler
         return number
 
+    def encode_many(self, values: np.ndarray | list[Any]) -> np.ndarray:
+        """`encode` for a whole column, with one warning at most.
+
+        Args:
+          values: an array of numbers, [B], or a list of any raw values.
+
+        Returns:
+          float32, [B].
+
+        Raises:
+          ValueError: naming the first row that is no number, or is infinite.
+        """
+        if self.labels:
+            return self._encode_labels(values)
+        with np.errstate(over="ignore"):
+            numbers = self._numbers(values).astype(np.float32)
+        if (infinite := np.isinf(numbers)).any():
+            raise ValueError(f"Row {infinite.argmax()}: {self.name} is infinite or too large")
+        if self.filler is not None and (gaps := np.isnan(numbers)).any():
+            _report(
+                f"{self.name} was never missing in the data, so its mean stands in, in "
+                f"{gaps.sum():,} row(s)."
+            )
+            numbers[gaps] = self.filler
+        return numbers
+
+    def _encode_labels(self, values: np.ndarray | list[Any]) -> np.ndarray:
+        distinct, codes = _factorize(values)
+        places = np.array([self.place(value) for value in distinct], np.float32)
+        if unseen := [value for value, place in zip(distinct, places, strict=True) if place < 0]:
+            shown = ", ".join(map(repr, unseen[:_SHOWN_LABELS]))
+            if len(unseen) > _SHOWN_LABELS:
+                shown += f" and {len(unseen) - _SHOWN_LABELS:,} more"
+            _report(
+                f"{self.name} = {shown} was not in the data, so the column is ignored in "
+                f"{(places[codes] < 0).sum():,} row(s)."
+            )
+        return places[codes]
+
+    def _numbers(self, values: np.ndarray | list[Any]) -> np.ndarray:
+        if isinstance(values, np.ndarray):
+            return values
+        kinds = set(map(type, values)) - {type(None)}
+        if all(issubclass(kind, int | float | np.integer | np.floating) for kind in kinds):
+            return np.array(values, float)
+        distinct, codes = _factorize(values)
+        numbers = np.empty(len(distinct))
+        for code, value in enumerate(distinct):
+            try:
+                numbers[code] = self._number(value)
+            except ValueError as error:
+                raise ValueError(f"Row {(codes == code).argmax()}: {error}") from None
+        return numbers[codes]
+
+    def _number(self, value: Any) -> float:
+        try:
+            return read_number(value)
+        except (ValueError, TypeError):
+            raise ValueError(f"{self.name} must be a number, not {value!r}") from None
+
+
+def row_values(names: tuple[str, ...], row: Any) -> Sequence[Any]:
+    """A row's raw values in the order of `names`, from a mapping or from values in that order."""
+    if hasattr(row, "items"):
+        named = dict(row.items())
+        return [named[key] for key in _find_keys(names, tuple(named))]
+    values = np.asarray(row, object).ravel().tolist()
+    if len(values) != len(names):
+        raise ValueError(f"expected a mapping, or {len(names)} values, and got {len(values)}")
+    return values
+
 
 def encode_row(columns: Sequence[Column], row: Any) -> np.ndarray:
     """A packed observation from a mapping by name, or from values in the order of `columns`."""
-    if isinstance(row, Mapping) or hasattr(row, "items"):
-        named = {plain_name(name): value for name, value in row.items()}
-        if absent := [column.name for column in columns if column.name not in named]:
-            raise ValueError(f"it lacks {', '.join(absent[:8])}; use None for a missing value")
-        row = [named[column.name] for column in columns]
-    values = np.asarray(row, object).ravel()
+    values = row_values(tuple(column.name for column in columns), row)
+    values = np.asarray(values, object).ravel()
     if len(values) != len(columns):
-        raise ValueError(f"expected a mapping, or {len(columns)} values, and got {len(values)}")
+        raise ValueError(f"expected {len(columns)} values, and got {len(values)}")
     return np.array([c.encode(v) for c, v in zip(columns, values, strict=True)], np.float32)
+
+
+@lru_cache(maxsize=64)
+def _find_keys(names: tuple[str, ...], keys: tuple[Any, ...]) -> list[Any]:
+    """The key of a row that stands for each name. Most rows have the keys of the one before."""
+    spelt = {plain_name(key): key for key in keys}
+    if absent := [name for name in names if name not in spelt]:
+        raise ValueError(f"it lacks {', '.join(absent[:8])}; use None for a missing value")
+    return [spelt[name] for name in names]
+
+
+def _factorize(values: np.ndarray | list[Any]) -> tuple[list[Any], np.ndarray]:
+    """The distinct values, and each row's index among them."""
+    if isinstance(values, np.ndarray):
+        distinct, codes = np.unique(values, return_inverse=True)
+        return distinct.tolist(), codes
+    # By type and text, since 1, 1.0 and True are equal but spelt differently, and NaN is unequal.
+    seen: dict[tuple[type, str], int] = {}
+    found = [seen.setdefault((type(value), str(value)), len(seen)) for value in values]
+    codes = np.array(found, np.intp)
+    first_rows = np.unique(codes, return_index=True)[1]
+    return [values[row] for row in first_rows], codes
 
 
 def _report(message: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from bellmax.columns import Column, encode_row
+from bellmax.errors import UserError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,7 @@ class Field:
 
     @property
     def size(self) -> int:
+        """Its number of elements."""
         return math.prod(self.shape)
 
     def find(self, obs: Any) -> Any:
@@ -95,14 +97,17 @@ class Spec:
 
     @cached_property
     def num_actions(self) -> int:
+        """A, the number of actions that an agent chooses among."""
         return math.prod(self.action_sizes)
 
     @cached_property
     def has_images(self) -> bool:
+        """Whether any field is a picture."""
         return any(field.kind == "image" for field in self.fields)
 
     @cached_property
     def packs_bytes(self) -> bool:
+        """Whether a packed observation is the bytes of a picture and of other fields."""
         return self.has_images and len(self.fields) > 1
 
     @cached_property
@@ -120,7 +125,15 @@ class Spec:
         return np.dtype("uint8" if self.packs_bytes else self.fields[0].dtype)
 
     def pack(self, obs: Any) -> np.ndarray:
-        """A raw observation as one array."""
+        """A raw observation as one array.
+
+        Args:
+          obs: as the environment gives it or, for a table, a row: a mapping from column names to
+            values, or the values in the order of `columns`.
+
+        Returns:
+          An array of `obs_shape` and `obs_dtype`.
+        """
         if self.columns:
             return encode_row(self.columns, obs)
         if len(self.fields) == 1:
@@ -128,33 +141,69 @@ class Spec:
         return np.concatenate([field.read(obs).view(self.obs_dtype) for field in self.fields])
 
     def pack_checked(self, obs: Any) -> np.ndarray:
-        """`pack` for a user's input. Raises ValueError if that is no observation."""
+        """`pack` for a user's input.
+
+        Raises:
+          UserError: if that is no observation, or is not finite.
+        """
         try:
             packed = self.pack(obs)
         except (ValueError, TypeError, LookupError) as error:
-            raise ValueError(f"Give one observation, in its raw form ({error}).") from error
-        if np.isinf(packed).any() or (np.isnan(packed).any() and not self.columns):
-            raise ValueError("The observation holds NaN or infinity.")
+            raise UserError(f"Give one observation, in its raw form ({error}).") from error
+        if self.columns:
+            is_finite = not np.isinf(packed).any()  # NaN is a missing value.
+        elif self.packs_bytes:
+            is_finite = all(np.isfinite(field.read(obs)).all() for field in self.fields)
+        else:
+            is_finite = bool(np.isfinite(packed).all())
+        if not is_finite:
+            raise UserError("The observation holds NaN or infinity.")
         return packed
 
     def mask_checked(self, mask: Any) -> np.ndarray:
-        """A user's mask as flags, [A]. Raises ValueError if it allows no action."""
+        """A user's mask as flags, [A].
+
+        Raises:
+          UserError: if it has another shape, or allows no action.
+        """
         legal = np.asarray(mask, bool)
         if legal.shape != (self.num_actions,) or not legal.any():
-            raise ValueError(
+            raise UserError(
                 f"The mask must hold {self.num_actions} flags, in the order of the policy's "
                 "`actions`, and at least one must be true."
             )
         return legal
 
     def action(self, index: Any, xp: Any = np) -> Any:
-        """The environment's own action for an agent's index. Under `jit`, `xp` is `jax.numpy`."""
+        """The environment's own action for an agent's index.
+
+        Args:
+          index: from 0 to A - 1. The last element of an action varies fastest.
+          xp: the array library; `jax.numpy` under `jit`.
+
+        Returns:
+          An integer, an array of `action_shape`, or a label.
+        """
         if self.action_labels:
             return self.action_labels[index]
         if not self.action_shape:
             return index + self.action_starts[0]
         digits = xp.array(xp.unravel_index(index, self.action_sizes))
         return (digits + xp.array(self.action_starts)).reshape(self.action_shape)
+
+    def action_array(self, indices: np.ndarray) -> np.ndarray:
+        """`action` for indices [B], as one array [B, ...]."""
+        if self.action_labels:
+            return self._label_array[indices]
+        if not self.action_shape:
+            return indices + self.action_starts[0]
+        digits = np.stack(np.unravel_index(indices, self.action_sizes), axis=1)
+        return (digits + self.action_starts).reshape(len(indices), *self.action_shape)
+
+    @cached_property
+    def _label_array(self) -> np.ndarray:
+        is_mixed = len(set(map(type, self.action_labels))) > 1
+        return np.array(self.action_labels, object if is_mixed else None)
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "Spec":

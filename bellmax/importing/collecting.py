@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bellmax.acting import action_probabilities
 from bellmax.config import Config
 from bellmax.datasets import Bridge, Dataset, Writer, layout
 from bellmax.datasets.stream import Stream
@@ -61,6 +62,12 @@ def collect(
       seed: the seed of the episodes and the actions.
       settings: changes to the risk or the environment, as in `evaluate`.
       progress: whether to report on standard error.
+
+    Returns:
+      The new data set.
+
+    Raises:
+      UserError: for bad input. No folder is left behind.
     """
     given = {"steps": steps, "episodes": episodes, "epsilon": epsilon, "seed": seed}
     options = override(CollectOptions(), given)
@@ -105,28 +112,24 @@ def _record(
     stream: Stream,
     bar: Progress,
 ) -> None:
-    rng, statistics = (
-        np.random.default_rng(derive_seed(options.seed, "actions")),
-        EpisodeStatistics(1),
-    )
+    rng = np.random.default_rng(derive_seed(options.seed, "actions"))
+    statistics = EpisodeStatistics(1)
     unit, total = ("steps", options.steps) if options.steps else ("episodes", options.episodes)
     assert total and options.epsilon is not None
     counts, count = {"steps": 0, "episodes": 0}, envs.spec.num_actions
+    memory = None
     while counts[unit] < total:
-        legal = np.ones(count, bool) if envs.mask is None else envs.mask[0]
-        scores = np.full(count, -np.inf)
+        scores = np.full((1, count), -np.inf)
         if policy:
-            found, policy._memory = policy._step(
-                policy.weights, bridge.obs(envs.obs), policy._memory
-            )
-            scores[bridge.actions] = np.asarray(found)[0]
-        best = legal & (scores == scores[legal].max())
-        chances = (1 - options.epsilon) * best / best.sum() + options.epsilon * legal / legal.sum()
+            prediction = policy.predict_packed(bridge.obs(envs.obs), memory=memory)
+            scores[:, bridge.actions], memory = prediction.scores, prediction.memory
+        # The action is drawn from the very chances that are recorded.
+        (chances,) = action_probabilities(scores, envs.mask, options.epsilon)
         bounds = chances.cumsum()
         action = bounds.searchsorted(rng.random(1) * bounds[-1], "right")
         stream.add(step := envs.step(action), chances[action])
-        if statistics.add(step) and policy:
-            policy.reset()
+        if statistics.add(step):
+            memory = None
         counts = {"steps": counts["steps"] + 1, "episodes": statistics.episodes}
         if counts["steps"] % 64 == 0 or counts[unit] == total:
             bar.show(counts, unit, total, statistics.recent)

@@ -43,7 +43,11 @@ def ope(
     horizon_steps: int | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """Gives `verdict`, `policy_value`, its 95% `interval`, `logged_value` and more.
+    """Estimates from logs alone whether a run's greedy policy beats the one that made them.
+
+    The estimate is by fitted Q evaluation (Le et al., 2019, https://arxiv.org/abs/1903.08738),
+    with a bootstrap over episodes. It assumes that the logged actions depended on nothing that
+    the observations lack.
 
     Args:
       run: the run folder.
@@ -52,6 +56,14 @@ def ope(
       gamma: the discount of both values; by default the run's.
       horizon_steps: the steps that both cover; by default the logs' time limit, if they have one.
       seed: the seed of the bootstrap.
+
+    Returns:
+      Plain values by name. `verdict` is "better", "worse" or "cannot tell", and `reason` says why.
+      `policy_value` and `logged_value` are mean discounted returns, with the 95% intervals
+      `interval` and `logged_interval`. docs/offline.md explains the others.
+
+    Raises:
+      UserError: if the policy is recurrent, the data does not fit it, or no episode is held out.
     """
     options = override(OpeOptions(), {"gamma": gamma, "horizon_steps": horizon_steps, "seed": seed})
     trained = Trained.open(run)

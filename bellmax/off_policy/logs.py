@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +51,7 @@ class Logs:
 
     @classmethod
     def of(cls, episodes: Episodes, policy: Policy, bridge: Bridge) -> "Logs":
+        """Asks `policy` for its greedy action in each state of `episodes`."""
         steps, index = episodes.locate(np.arange(episodes.steps)), episodes.index
         count, last = episodes.steps, steps.left == 1
         cut = np.flatnonzero(last & ~index["terminated"][steps.episode])
@@ -92,26 +92,24 @@ def _read_states(
     episodes: Episodes, rows: np.ndarray, policy: Policy, bridge: Bridge
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The policy's choice in each state, the state's hash, and its point."""
-    spec, learner = episodes.spec, policy.learner
+    spec = episodes.spec
     sample = episodes.obs(rows[:: len(rows) // _SCALER_STATES + 1])
     scaler = jax.jit(Scaler.fit, static_argnums=0)(spec, sample)
     width = jax.eval_shape(lambda obs: flat_features(spec, obs), sample[:1]).shape[1]
     mixer = _mixer(width)
 
     @device.jit
-    def view(weights: Any, mixer: Array, own: Array, theirs: Array) -> tuple[Array, Array]:
-        features = jnp.clip(flat_features(spec, own, scaler), -5, 5)
-        return learner.scores(weights, theirs), features @ mixer
+    def project(mixer: Array, obs: Array) -> Array:
+        return jnp.clip(flat_features(spec, obs, scaler), -5, 5) @ mixer
 
     found = []
     for first in range(0, len(rows), _CHUNK):
         chunk = rows.take(np.arange(first, first + _CHUNK), mode="clip")
         obs, mask = episodes.obs(chunk), episodes.mask(chunk)
-        scores, features = jax.device_get(view(policy.weights, mixer, obs, bridge.obs(obs)))
-        legal = bridge.mask(mask)
-        scores = scores if legal is None else np.where(legal, scores, -np.inf)
+        greedy = policy.predict_packed(bridge.obs(obs), mask=bridge.mask(mask))
+        best_score = np.take_along_axis(greedy.scores, greedy.indices[:, None], axis=1)
         hashes = layout.hash_rows(obs) if mask is None else layout.hash_rows(obs, mask)
-        found.append((scores.argmax(axis=1), hashes, features, scores.max(axis=1, keepdims=True)))
+        found.append((greedy.indices, hashes, np.asarray(project(mixer, obs)), best_score))
     choice, hashes, features, best = (
         np.concatenate(x)[: len(rows)] for x in zip(*found, strict=True)
     )

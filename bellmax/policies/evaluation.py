@@ -35,9 +35,8 @@ def evaluate(
     # Only the host loop has a number of environments that is known to fit.
     hosted = config.loop == "host" and not config.data
     num_envs = min(config.eval_episodes, config.num_envs if hosted else _AT_ONCE)
-    learner = policy.learner
-    bridge = Bridge(task.spec, learner.spec, task.name)
-    memory = learner.initial_memory(num_envs)
+    bridge = Bridge(task.spec, policy.learner.spec, task.name)
+    memory = None
     quotas = [len(range(env, config.eval_episodes, num_envs)) for env in range(num_envs)]
     returns: list[float] = []
     lengths: list[int] = []
@@ -54,13 +53,16 @@ def evaluate(
                 if stop():
                     return None
                 obs, mask = bridge.obs(envs.obs), bridge.mask(envs.mask)
-                actions, memory = policy._choose(obs, mask, memory, rng, config.eval_epsilon)
+                draws = rng.random((2, num_envs))
+                chosen = policy.predict_packed(
+                    obs, mask=mask, memory=memory, epsilon=config.eval_epsilon, draws=draws
+                )
                 if recorder:
-                    recorder.look(envs, obs, actions, bridge.actions)
-                step = envs.step(bridge.actions[actions])
+                    recorder.look(envs, obs, memory, chosen.indices, bridge.actions)
+                step = envs.step(bridge.actions[chosen.indices])
                 if recorder:
                     recorder.note(step)
-                memory = learner.forget(memory, step.done)
+                memory = policy.forget(chosen.memory, step.done)
                 for env, score, length in statistics.add(step):
                     if quotas[env]:
                         quotas[env] -= 1

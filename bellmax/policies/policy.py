@@ -1,6 +1,6 @@
 """A trained policy that takes raw observations."""
 
-from collections.abc import Callable, Sequence
+import functools
 from typing import Any
 
 import jax
@@ -8,101 +8,76 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from bellmax.acting import greedy_actions
 from bellmax.agents import Learner, Weights
-from bellmax.errors import UserError
 from bellmax.hardware import device
+from bellmax.policies.base import BasePolicy, read_done
+from bellmax.policies.forward import forward, has_output, join_memory, split_memory
 
 
-class Policy:
-    """A trained agent. Actions are numbered from 0 in `mask` and in the arrays that come back.
+class Policy(BasePolicy):
+    """A trained agent. `act` takes one raw observation, and `predict` many.
 
-    A recurrent policy remembers the observations given to `act`, until `reset`. One that was
+    Actions are numbered from 0, in the order of `actions`, in masks and in the arrays that come
+    back. A recurrent policy remembers the observations given to `act`, until `reset`. One that was
     trained on a table takes a mapping from column names to raw values.
 
-    Attributes:
+    Args:
       learner: the agent's pure functions.
-      weights: the network's parameters.
+      weights: the `weights` of its state.
+      seed: the seed of ties and of random actions.
+
+    Attributes:
+      learner: as given.
+      weights: as given. Newer ones may be assigned, and nothing is compiled again.
     """
 
     def __init__(self, learner: Learner, weights: Weights, *, seed: int = 0) -> None:
-        self.weights = weights
-        self._spec = learner.spec
-        self._rng = np.random.default_rng(seed)
-        self.learner = learner
+        self.learner, self.weights = learner, weights
+        self._own_memory = jax.device_get(learner.initial_memory(1))
+        self._known_outputs: dict[str, bool] = {}
 
-        def step(weights: Weights, obs: Array, memory: Any) -> tuple[Array, Any]:
-            memory = learner.observe(weights, obs, memory)
-            return learner.scores(weights, obs, memory=memory), memory
-
-        def logits(weights: Weights, obs: Array, mask: Array | None, memory: Any) -> Array:
-            memory = learner.observe(weights, obs, memory)
+        def logits(weights: Weights, obs: Array, mask: Array | None, joined: Array | None) -> Array:
+            memory = learner.observe(weights, obs, split_memory(self._own_memory, joined))
             return learner.logits(weights, obs, mask=mask, memory=memory)
 
-        self._step, self._logits = device.jit(step), device.jit(logits)
-        self._q_values = device.jit(learner.q_values)
-        self._quantiles = device.jit(learner.quantiles)
-        self.reset()
-
-    @property
-    def actions(self) -> list[Any]:
-        """What `act` returns for each action's number."""
-        return [self._spec.action(index) for index in range(self._spec.num_actions)]
-
-    def reset(self) -> None:
-        """Forgets all earlier observations. Call it when an episode starts."""
-        self._memory = self.learner.initial_memory(1)
-
-    def act(self, obs: Any, mask: ArrayLike | None = None) -> Any:
-        """The environment's own form of the best action among the legal ones in `mask`."""
-        actions, self._memory = self._choose(
-            self._pack(obs), self._legal(mask), self._memory, self._rng
-        )
-        return self._spec.action(int(actions[0]))
+        self._forward = device.jit(functools.partial(forward, learner), static_argnums=3)
+        self._logits = device.jit(logits)
+        super().__init__(learner.spec, join_memory(self._own_memory), seed)
 
     def probabilities(self, obs: Any, mask: ArrayLike | None = None) -> np.ndarray:
-        """An actor-critic's chance of each action in training, [A]. The memory stays as it is."""
+        """The chance of each action in training, for one observation. The memory stays as it is.
+
+        Args:
+          obs: as in `act`.
+          mask: legal actions, [A].
+
+        Returns:
+          [A], which sums to 1.
+
+        Raises:
+          UserError: unless the agent is an actor-critic or clones behaviour.
+        """
         logits = self._logits(self.weights, self._pack(obs), self._legal(mask), self._memory)
         return np.exp(np.asarray(logits))[0]
 
-    def q_values(self, obs: Any) -> np.ndarray:
-        """Each action's expected return, [A]."""
-        return np.array(self._q_values(self.weights, self._pack(obs)))[0]
+    def forget(self, memory: np.ndarray | None, done: ArrayLike) -> np.ndarray | None:
+        """A prediction's memory, started afresh where an episode has ended.
 
-    def quantiles(self, obs: Any, levels: Sequence[float]) -> np.ndarray:
-        """Each action's return quantiles, [levels, A]."""
-        taus = np.atleast_1d(np.asarray(levels, np.float32))
-        if taus.ndim != 1 or not ((taus >= 0) & (taus <= 1)).all():
-            raise UserError("Quantile levels must be a list of numbers from 0 to 1.")
-        return self._quantiles_of(self._pack(obs), taus)[0]
+        Args:
+          memory: [B, M], or None, which stays None.
+          done: flags, [B].
+        """
+        if memory is None:
+            return None
+        own = split_memory(self._own_memory, np.asarray(memory))
+        return join_memory(self.learner.forget(own, read_done(done, len(memory))))
 
-    def _quantiles_of(self, obs: np.ndarray, levels: np.ndarray) -> np.ndarray:
-        return np.array(self._quantiles(self.weights, obs, levels))
+    def _run(
+        self, obs: np.ndarray, memory: np.ndarray | None, values: bool, levels: np.ndarray | None
+    ) -> dict[str, Any]:
+        return jax.tree.map(np.array, self._forward(self.weights, obs, memory, values, levels))
 
-    def _choose(
-        self,
-        obs: np.ndarray,
-        mask: np.ndarray | None,
-        memory: Any,
-        rng: np.random.Generator,
-        epsilon: float = 0,
-    ) -> tuple[np.ndarray, Any]:
-        """Action indices for a batch of packed observations, and the memory after them."""
-        scores, memory = jax.tree.map(np.asarray, self._step(self.weights, obs, memory))
-        draws = rng.random((2, len(scores)))
-        if epsilon:
-            scores = np.where(draws[0, :, None] < epsilon, 0, scores)
-        return greedy_actions(scores, mask, draws[1]), memory
-
-    def _legal(self, mask: ArrayLike | None) -> np.ndarray | None:
-        return None if mask is None else _checked(self._spec.mask_checked, mask)
-
-    def _pack(self, obs: Any) -> np.ndarray:
-        return _checked(self._spec.pack_checked, obs)
-
-
-def _checked(read: Callable[[Any], np.ndarray], given: Any) -> np.ndarray:
-    try:
-        return read(given)[None]
-    except ValueError as error:
-        raise UserError(str(error)) from error
+    def _has(self, output: str) -> bool:
+        if output not in self._known_outputs:
+            self._known_outputs[output] = has_output(self.learner, self.weights, output)
+        return self._known_outputs[output]

@@ -61,8 +61,23 @@ class VideoRecorder:
                 f"Cannot write to {self.path.parent}: {error.strerror}. Use another --video."
             ) from error
 
-    def look(self, envs: Envs, obs: np.ndarray, actions: np.ndarray, order: np.ndarray) -> None:
-        """Takes a frame before a step. `order` maps the policy's actions to the environment's."""
+    def look(
+        self,
+        envs: Envs,
+        obs: np.ndarray,
+        memory: np.ndarray | None,
+        actions: np.ndarray,
+        order: np.ndarray,
+    ) -> None:
+        """Takes a frame before a step.
+
+        Args:
+          envs: the environments.
+          obs: what the policy saw, [E, ...].
+          memory: its memory before that, [E, M], or None.
+          actions: the indices that it chose, [E].
+          order: the environment's index of each of the policy's actions, [A].
+        """
         if self._ended:
             return
         picture = np.ascontiguousarray(envs.picture(), np.uint8)
@@ -71,14 +86,19 @@ class VideoRecorder:
             self._names = [envs.action_name(index) for index in order]
         self._pictures.append(zlib.compress(picture.tobytes(), 1))
         if self._distributions:
-            self._shots.append((self._policy._quantiles_of(obs[:1], LEVELS)[0], int(actions[0])))
+            memory = None if memory is None else memory[:1]
+            quantiles = self._policy.predict_packed(obs[:1], memory=memory, levels=LEVELS).quantiles
+            assert quantiles is not None
+            self._shots.append((quantiles[0], int(actions[0])))
 
     def note(self, step: Transition) -> None:
+        """Counts the reward of the step that followed `look`."""
         if not self._ended:
             self.score += float(step.reward[0])
             self._ended = bool(step.done[0])
 
     def save(self) -> None:
+        """Encodes the frames, and writes the file."""
         encode = self._mp4 if self.path.suffix.lower() == ".mp4" else self._gif
         files.replace(self.path, encode(self._frames()))
 

@@ -35,10 +35,18 @@ EVAL_SETTINGS = (
 
 
 class Run:
-    """A run folder, read from disk.
+    """A run folder. Each property reads the disk anew, so it follows a run that is under way.
+
+    A `Run` can be given wherever a run's path can.
+
+    Args:
+      path: the folder that training wrote to.
 
     Attributes:
       path: the folder.
+
+    Raises:
+      UserError: if the folder holds no run, or several seeds.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -60,7 +68,7 @@ class Run:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Every setting, by dotted name."""
+        """Every setting, by its dotted name, such as `agent.gamma`."""
         return (RunFolder(self.path).read_config() or _newest(self).header["config"])["settings"]
 
     @property
@@ -70,12 +78,16 @@ class Run:
 
     @property
     def metrics(self) -> list[dict[str, float]]:
-        """The logged records, oldest first."""
+        """The logged records, oldest first. Each has `steps`, and the means since the last."""
         *lines, _unfinished = (self.path / "metrics.jsonl").read_bytes().split(b"\n")
         return [json.loads(line) for line in lines]
 
     def plot(self) -> "Figure":
-        """The learning curve. A notebook shows it; elsewhere, call its `savefig`."""
+        """Draws the learning curve.
+
+        Returns:
+          A Matplotlib figure. A notebook shows it; elsewhere, call its `savefig`.
+        """
         return curve.draw(self.metrics, self.settings)
 
 
@@ -95,9 +107,11 @@ class Trained(NamedTuple):
 
     @property
     def spec(self) -> Spec:
+        """The observations and actions that it was trained on."""
         return Spec.from_json(self.header["config"]["spec"])
 
     def config(self, changes: Mapping[str, Any] | None = None) -> Config:
+        """The run's settings, with `changes` by dotted name."""
         flat = self.header["config"]["settings"]
         if "agent.risk_in_target" in flat:  # No more targets are made, so none can forbid a risk.
             flat = flat | {"agent.risk_in_target": False}
@@ -113,16 +127,19 @@ class Trained(NamedTuple):
         return self.header["config"].get("data_origin", {})
 
     def policy(self, config: Config) -> Policy:
+        """The weights as a policy of `config`'s agent."""
         device.current()
         learner = config.agent.build(self.spec, run_steps=config.run_steps)
         return Policy(learner, states.weights_from_plain(self.weights))
 
 
 def is_eval_setting(name: str) -> bool:
+    """Whether a setting may differ from training when a finished policy plays."""
     return any(name == root or name.startswith(f"{root}.") for root in EVAL_SETTINGS)
 
 
 def check_changes(changes: Iterable[str]) -> None:
+    """Raises UserError for a setting that cannot change after training."""
     for name in changes:
         if not is_eval_setting(name):
             allowed = ", --".join(EVAL_SETTINGS)

@@ -1,0 +1,311 @@
+"""What loaded and exported policies share. Exported policies carry a copy of this file."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bellmax.acting import choose_actions
+from bellmax.errors import UserError
+from bellmax.policies.batches import as_array, read_observations
+from bellmax.spec import Spec
+
+# `predict` pads each chunk to one of these sizes, so that it compiles four times at most.
+_CHUNK_SIZES = (1, 8, 64, 512)
+_CHUNK_NUMBERS = 1 << 22  # Bounds a chunk's inputs and outputs, and with them its temporaries.
+_OUTPUTS_PER_ACTION = 32  # As many as a typical return distribution has.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Prediction:
+    """What a policy makes of B observations. Each field is a NumPy array, or None.
+
+    Attributes:
+      actions: the chosen actions in the environment's own form, or their labels, [B, ...].
+      indices: their places in the policy's `actions`, and so on every axis A, [B].
+      scores: what the policy maximises, under its risk measure and before any mask, [B, A].
+      q_values: expected returns, [B, A]. None for an agent without action values.
+      quantiles: return quantiles, [B, L, A]. None without `levels`, or without a distribution.
+      memory: a recurrent policy's memory after these observations, [B, M]. None for any other.
+    """
+
+    actions: np.ndarray
+    indices: np.ndarray
+    scores: np.ndarray
+    q_values: np.ndarray | None = None
+    quantiles: np.ndarray | None = None
+    memory: np.ndarray | None = None
+
+
+class BasePolicy(abc.ABC):
+    """Everything about a policy but its network.
+
+    Args:
+      spec: the task's observations and actions.
+      first_memory: the memory at an episode's start, [1, M], or None.
+      seed: the seed of ties and of random actions.
+    """
+
+    def __init__(self, spec: Spec, first_memory: np.ndarray | None, seed: int) -> None:
+        self._spec, self._first_memory = spec, first_memory
+        self._rng = np.random.default_rng(seed)
+        self.reset()
+
+    @abc.abstractmethod
+    def _run(
+        self, obs: np.ndarray, memory: np.ndarray | None, values: bool, levels: np.ndarray | None
+    ) -> dict[str, Any]:
+        """The `scores` and `memory` for packed observations, and `q_values` and `quantiles` if
+        `values` and `levels` ask for them. Raises UserError if the agent has no such thing."""
+
+    @abc.abstractmethod
+    def _has(self, output: Literal["q_values", "quantiles"]) -> bool:
+        """Whether `_run` can give this."""
+
+    @property
+    def actions(self) -> list[Any]:
+        """What `act` returns for each action's number."""
+        return [self._spec.action(index) for index in range(self._spec.num_actions)]
+
+    def reset(self) -> None:
+        """Forgets all observations that `act` has seen. Call it when an episode starts."""
+        self._memory = self._first_memory
+
+    def act(self, obs: Any, mask: ArrayLike | None = None) -> Any:
+        """The best legal action for one observation. Ties break at random.
+
+        Args:
+          obs: a raw observation. For a policy that was trained on a table, a mapping from column
+            names to values, or the values in the columns' order.
+          mask: legal actions, [A], in the order of `actions`.
+
+        Returns:
+          The action in the environment's own form, or its label.
+        """
+        packed, legal = self._pack(obs), self._legal(mask)
+        outputs = self._run(packed, self._memory, False, None)
+        self._memory = outputs["memory"]
+        indices = choose_actions(outputs["scores"], legal, 0, self._rng.random((2, 1)))
+        return self._spec.action(int(indices[0]))
+
+    def scores(self, obs: Any) -> np.ndarray:
+        """What `act` maximises for one raw observation, [A]. The memory stays as it is."""
+        return self._run(self._pack(obs), self._memory, False, None)["scores"][0]
+
+    def q_values(self, obs: Any) -> np.ndarray:
+        """Each action's expected return for one raw observation. The memory stays as it is.
+
+        Returns:
+          [A], in the environment's units of reward.
+
+        Raises:
+          UserError: if the agent has no action values.
+        """
+        return self._run(self._pack(obs), self._memory, True, None)["q_values"][0]
+
+    def quantiles(self, obs: Any, levels: Sequence[float]) -> np.ndarray:
+        """Each action's return quantiles for one raw observation. The memory stays as it is.
+
+        Args:
+          obs: as in `act`.
+          levels: L numbers from 0 to 1.
+
+        Returns:
+          [L, A], in the environment's units of reward.
+
+        Raises:
+          UserError: if the agent has no return distribution.
+        """
+        return self._run(self._pack(obs), self._memory, False, _read_levels(levels))["quantiles"][0]
+
+    def predict(
+        self,
+        obs: Any,
+        *,
+        mask: ArrayLike | None = None,
+        levels: Sequence[float] | None = None,
+        memory: ArrayLike | None = None,
+        epsilon: float = 0.0,
+        seed: int | np.random.Generator | None = None,
+    ) -> Prediction:
+        """Actions, values and quantiles for B observations at once.
+
+        Each row gets what `act`, `q_values` and `quantiles` would give it. The rows are
+        independent, not the steps of one episode, and the memory that `act` keeps is not used.
+
+        Args:
+          obs: a list of raw observations, an array [B, ...], a dict or tuple of such arrays as a
+            vector environment gives, or a pandas, Arrow or polars data frame. A policy that was
+            trained on a table finds its columns by name, also in a dict, and ignores any others.
+          mask: legal actions, [B, A], in the order of `actions`.
+          levels: L numbers from 0 to 1, at which to give quantiles.
+          memory: for a recurrent policy, the `memory` of the last prediction, [B, M]. None starts
+            every row's episode, and `forget` starts some.
+          epsilon: each row's chance of a uniformly random legal action.
+          seed: the seed of ties and of random actions. None continues the policy's own stream.
+
+        Returns:
+          A `Prediction`, with a row for each observation.
+
+        Raises:
+          UserError: for one observation in place of many, a shape that could be read in two
+            ways, or a bad row. Rows are counted from 0.
+        """
+        batch = read_observations(self._spec, obs)
+        legal, before = self._read_masks(mask, batch.size), self._read_memory(memory, batch.size)
+        taus = None if levels is None else _read_levels(levels)
+        if taus is not None and not self._has("quantiles"):
+            taus = None
+        if not isinstance(epsilon, int | float | np.number) or not 0 <= float(epsilon) <= 1:
+            raise UserError(f"epsilon must be a number from 0 to 1, not {epsilon!r}.")
+        rng = self._rng if seed is None else np.random.default_rng(seed)
+
+        found: dict[str, np.ndarray] = {}
+        for start in range(0, max(batch.size, 1), self._chunk_sizes[-1]):
+            rows = slice(start, min(start + self._chunk_sizes[-1], batch.size))
+            count = rows.stop - start
+            size = next(size for size in self._chunk_sizes if size >= count)
+            blank = np.zeros((0, *self._spec.obs_shape), self._spec.obs_dtype)
+            chunk = self.predict_packed(
+                _pad(batch.pack(rows) if count else blank, size),
+                mask=None if legal is None else _pad(legal[rows], size),
+                levels=taus,
+                memory=None if before is None else _pad(before[rows], size),
+                epsilon=epsilon,
+                draws=_pad(rng.random((count, 2)), size).T,  # In the order that `act` draws them.
+                values=self._has("q_values"),
+            )
+            for name, array in vars(chunk).items():
+                if array is not None:
+                    if name not in found:
+                        found[name] = np.empty((batch.size, *array.shape[1:]), array.dtype)
+                    found[name][rows] = array[:count]
+        return Prediction(**found)
+
+    def predict_packed(
+        self,
+        obs: np.ndarray,
+        *,
+        mask: np.ndarray | None = None,
+        levels: np.ndarray | None = None,
+        memory: np.ndarray | None = None,
+        epsilon: float = 0.0,
+        draws: np.ndarray | None = None,
+        values: bool = False,
+    ) -> Prediction:
+        """`predict` for loops: one call of the network, with no checks, chunks or padding.
+
+        It compiles once for each batch size.
+
+        Args:
+          obs: packed observations, [B, ...], as `bellmax.envs.make` and data sets give them.
+          mask: legal actions, [B, A], as flags.
+          levels: where to give quantiles, [L].
+          memory: as in `predict`.
+          epsilon: as in `predict`. It needs `draws`.
+          draws: numbers from [0, 1), [2, B], for exploration and ties. None takes the first of
+            the best actions.
+          values: whether to give `q_values`.
+
+        Raises:
+          UserError: if `levels` or `values` ask for what the agent does not have.
+        """
+        if draws is None:
+            if epsilon:
+                raise UserError("epsilon needs draws, such as rng.random((2, len(obs))).")
+            draws = np.zeros((2, len(obs)))
+        if memory is None and self._first_memory is not None:
+            memory = self._first_memory.repeat(len(obs), axis=0)
+        outputs = self._run(obs, memory, values, levels)
+        indices = choose_actions(outputs["scores"], mask, epsilon, draws)
+        return Prediction(actions=self._spec.action_array(indices), indices=indices, **outputs)
+
+    def forget(self, memory: np.ndarray | None, done: ArrayLike) -> np.ndarray | None:
+        """A prediction's memory, started afresh where an episode has ended.
+
+        Args:
+          memory: [B, M], or None, which stays None.
+          done: flags, [B].
+        """
+        if memory is None or self._first_memory is None:
+            return None
+        return np.where(read_done(done, len(memory))[:, None], self._first_memory, memory)
+
+    @cached_property
+    def _chunk_sizes(self) -> list[int]:
+        spec = self._spec
+        row = sum(field.size for field in spec.fields) + _OUTPUTS_PER_ACTION * spec.num_actions
+        return [size for size in _CHUNK_SIZES if size == 1 or size * row <= _CHUNK_NUMBERS]
+
+    def _pack(self, obs: Any) -> np.ndarray:
+        return self._spec.pack_checked(obs)[None]
+
+    def _legal(self, mask: ArrayLike | None) -> np.ndarray | None:
+        return None if mask is None else self._spec.mask_checked(mask)[None]
+
+    def _read_masks(self, mask: ArrayLike | None, size: int) -> np.ndarray | None:
+        if mask is None:
+            return None
+        legal = _read_matrix(mask, (size, self._spec.num_actions))
+        if legal is None:
+            raise UserError(
+                f"The mask must have the shape [{size}, {self._spec.num_actions}]: for each "
+                "observation, a flag for each of the policy's `actions`."
+            )
+        legal = legal.astype(bool, copy=False)
+        if not (allowed := legal.any(axis=1)).all():
+            raise UserError(f"Row {allowed.argmin()} of the mask allows no action. Allow one.")
+        return legal
+
+    def _read_memory(self, memory: ArrayLike | None, size: int) -> np.ndarray | None:
+        if memory is None:
+            return None
+        if self._first_memory is None:
+            raise UserError("This policy has no memory. Leave memory= out.")
+        shape = (size, self._first_memory.shape[1])
+        if (found := _read_matrix(memory, shape)) is None:
+            raise UserError(
+                f"The memory must have the shape {list(shape)}. Give the `memory` of the last "
+                "prediction for the same rows, or None to start afresh."
+            )
+        return found.astype(np.float32, copy=False)
+
+
+def _read_matrix(given: Any, shape: tuple[int, int]) -> np.ndarray | None:
+    """Numbers of this shape, or None if they are anything else."""
+    try:
+        array = as_array(given)
+    except ValueError:
+        return None
+    if array.shape == (0,):
+        array = array.reshape(0, shape[1])
+    return array if array.shape == shape and array.dtype.kind in "biuf" else None
+
+
+def _read_levels(levels: Any) -> np.ndarray:
+    try:
+        taus = np.atleast_1d(np.asarray(levels, np.float32))
+    except (ValueError, TypeError):
+        taus = np.float32([np.nan])
+    if taus.ndim != 1 or not len(taus) or not ((taus >= 0) & (taus <= 1)).all():
+        raise UserError("Quantile levels must be a list of numbers from 0 to 1.")
+    return taus
+
+
+def read_done(done: ArrayLike, size: int) -> np.ndarray:
+    """Which of `size` episodes have ended, as flags."""
+    flags = np.asarray(done, bool)
+    if flags.shape != (size,):
+        raise UserError(f"done must hold {size} flags, one for each row of the memory.")
+    return flags
+
+
+def _pad(array: np.ndarray, size: int) -> np.ndarray:
+    """`array`, followed by rows of zeros up to `size`."""
+    if len(array) == size:
+        return array
+    return np.concatenate([array, np.zeros((size - len(array), *array.shape[1:]), array.dtype)])
