@@ -10,16 +10,23 @@ from typing import Any
 import jax
 import numpy as np
 
+from bellmax.errors import UserError
+from bellmax.policies.base import BasePolicy
 from bellmax.spec import Spec
 
+PROGRAM = "program.jax"
+QUANTILES = "quantiles.jax"
 
-class Policy:
-    """The policy in `folder`, by default the one that holds this file.
 
-    A recurrent policy remembers the observations given to `act`, until `reset`.
+class Policy(BasePolicy):
+    """An exported policy. `act` takes one raw observation, and `predict` many.
 
-    Attributes:
-      actions: what `act` returns for each position in `mask`, `scores` and `q_values`.
+    Actions are numbered from 0, in the order of `actions`, in masks and in the arrays that come
+    back. A recurrent policy remembers the observations given to `act`, until `reset`.
+
+    Args:
+      folder: the export; by default the folder that holds this file.
+      seed: the seed of ties and of random actions.
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None, *, seed: int = 0) -> None:
@@ -29,39 +36,41 @@ class Policy:
         def read(name: str) -> bytes:
             data = (path / name).read_bytes()
             if hashlib.sha256(data).hexdigest() != record["sha256"][name]:
-                raise ValueError(f"{path / name} is damaged. Copy or export it again.")
+                raise UserError(f"{path / name} is damaged. Copy or export it again.")
             return data
 
-        with np.load(io.BytesIO(read("weights.npz")), allow_pickle=False) as arrays:
-            self._weights = jax.device_put(dict(arrays))
-        self._program = jax.jit(jax.export.deserialize(bytearray(read("program.jax"))).call)
-        self._spec = Spec.from_json(record["config"]["spec"])
-        self._blank = [np.zeros((1, *shape), np.float32) for shape in record["memory_shapes"]]
-        self._rng = np.random.default_rng(seed)
-        self.actions = [self._spec.action(index) for index in range(self._spec.num_actions)]
-        self.reset()
+        with np.load(io.BytesIO(read("weights.npz")), allow_pickle=False) as archive:
+            weights = dict(archive)
+        for name, dtype in record.get("dtypes", {}).items():  # Such as bfloat16, kept as bits.
+            weights[name] = weights[name].view(dtype)
+        self._weights = jax.device_put(weights)
 
-    def reset(self) -> None:
-        """Forgets all earlier observations. Call it when an episode starts."""
-        self._memory = self._blank
+        program = jax.export.deserialize(bytearray(read(PROGRAM)))
+        self._outputs = set(program.out_tree.unflatten(program.out_avals)[0])
+        self._program = jax.jit(program.call)
+        if QUANTILES in record["sha256"]:
+            self._outputs.add("quantiles")
+            self._quantiles = jax.jit(jax.export.deserialize(bytearray(read(QUANTILES))).call)
 
-    def act(self, obs: Any, mask: Any = None) -> Any:
-        """The best action among the legal ones in `mask`. Ties break at random."""
-        legal = True if mask is None else self._spec.mask_checked(mask)
-        outputs, self._memory = self._run(obs)
-        scores = np.where(legal, outputs["scores"][0], -np.inf)
-        return self.actions[self._rng.choice(np.flatnonzero(scores == scores.max()))]
+        shapes = record["memory_shapes"]
+        first_memory = np.zeros((1, *shapes[0]), np.float32) if shapes else None
+        super().__init__(Spec.from_json(record["config"]["spec"]), first_memory, seed)
 
-    def scores(self, obs: Any) -> np.ndarray:
-        """What `act` maximises. The memory stays as it is."""
-        return np.array(self._run(obs)[0]["scores"])[0]
+    def _run(
+        self, obs: np.ndarray, memory: np.ndarray | None, values: bool, levels: np.ndarray | None
+    ) -> dict[str, Any]:
+        if values and not self._has("q_values"):
+            raise UserError("This policy has no action values. Use `scores`.")
+        if levels is not None and not self._has("quantiles"):
+            raise UserError("This policy has no return distribution. Use `scores`.")
+        before = [] if memory is None else [memory]
+        found, after = self._program(self._weights, obs, before)
+        outputs = {"scores": found["scores"], "memory": after[0] if after else None}
+        if values:
+            outputs["q_values"] = found["q_values"]
+        if levels is not None:
+            outputs["quantiles"] = self._quantiles(self._weights, obs, before, np.float32(levels))
+        return jax.tree.map(np.array, outputs)
 
-    def q_values(self, obs: Any) -> np.ndarray:
-        """Each action's expected return."""
-        outputs, _ = self._run(obs)
-        if "q_values" not in outputs:
-            raise ValueError("This policy has no action values. Use `scores`.")
-        return np.array(outputs["q_values"])[0]
-
-    def _run(self, obs: Any) -> tuple[dict[str, Any], list[Any]]:
-        return self._program(self._weights, self._spec.pack_checked(obs)[None], self._memory)
+    def _has(self, output: str) -> bool:
+        return output in self._outputs

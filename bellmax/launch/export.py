@@ -19,3 +19,4 @@ def main(arguments: Sequence[str]) -> None:
         out = export(line.positional[0], out=line.take_out())
         print(f"{out}: with this folder on Python's path, use")
         print("  from policy import Policy\n  action = Policy().act(observation)")
+        print("  actions = Policy().predict(observations).actions")

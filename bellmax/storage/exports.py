@@ -2,6 +2,7 @@
 
 import io
 import json
+import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,49 +13,86 @@ from flax import traverse_util
 from bellmax.errors import UserError, describe
 from bellmax.storage import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "policy.json"
 WEIGHTS = "weights.npz"
 
 
 def holds(folder: Path) -> bool:
+    """Whether a folder is an exported policy."""
     return (folder / MANIFEST).is_file()
 
 
-def flatten(weights: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    flat = traverse_util.flatten_dict(weights, sep="/")
-    return {name: array for name, array in flat.items() if array is not None}
+def flatten(weights: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Parts nested dicts of arrays into their structure and their content.
+
+    Returns:
+      The layout, which is `weights` with a name in place of each array, and the arrays by name.
+      The layout is plain JSON, and keeps what names cannot: empty dicts and None.
+    """
+    arrays = {}
+
+    def name_arrays(node: Any, path: tuple[str, ...]) -> Any:
+        if isinstance(node, Mapping):
+            return {key: name_arrays(node[key], (*path, key)) for key in sorted(node)}
+        if node is None:
+            return None
+        name = "/".join(map(_escape, path))
+        arrays[name] = np.asarray(node)
+        return name
+
+    return name_arrays(weights, ()), arrays
 
 
-def unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
-    return {"scaler": None} | traverse_util.unflatten_dict(dict(flat), sep="/")
+def unflatten(layout: Any, arrays: Mapping[str, Any]) -> Any:
+    """Undoes `flatten`."""
+    if isinstance(layout, dict):
+        return {key: unflatten(node, arrays) for key, node in layout.items()}
+    return None if layout is None else arrays[layout]
 
 
 def write(
     folder: Path, record: Mapping[str, Any], weights: Mapping[str, Any], others: Mapping[str, bytes]
 ) -> None:
-    archive, arrays = io.BytesIO(), dict[str, Any](flatten(weights))
-    np.savez(archive, allow_pickle=False, **arrays)
+    """Writes the weights, the `others` by file name, and last a manifest that holds `record`."""
+    layout, arrays = flatten(weights)
+    stored: dict[str, Any] = {}
+    dtypes = {}
+    for name, array in arrays.items():
+        stored[name], dtype = files.to_storable(array)
+        if dtype:
+            dtypes[name] = dtype
+    archive = io.BytesIO()
+    np.savez(archive, allow_pickle=False, **stored)
     contents = {WEIGHTS: archive.getvalue(), **others}
     for name, data in contents.items():
         files.write(folder / name, data)
     sums = {name: files.checksum(data) for name, data in contents.items()}
-    files.replace_json(
-        folder / MANIFEST, {"format_version": FORMAT_VERSION, "sha256": sums, **record}
-    )
+    manifest = {"format_version": FORMAT_VERSION, "sha256": sums, **record}
+    files.replace_json(folder / MANIFEST, manifest | {"layout": layout, "dtypes": dtypes})
 
 
 def read(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The manifest and the weights. The folder's code and program are not touched."""
+    """The manifest and the weights. The folder's code and programs are not touched."""
     try:
         record = json.loads((folder / MANIFEST).read_bytes())
         files.check_version(record, folder, FORMAT_VERSION)
         data = (folder / WEIGHTS).read_bytes()
         if files.checksum(data) != record["sha256"][WEIGHTS]:
             raise ValueError(f"{WEIGHTS} fails its checksum")
+        with np.load(io.BytesIO(data), allow_pickle=False) as archive:
+            stored = dict(archive)
+        if record["format_version"] == 1:  # The names are paths, and there is no layout.
+            return record, {"scaler": None} | traverse_util.unflatten_dict(stored, sep="/")
+        dtypes = record["dtypes"]
+        arrays = {name: files.from_storable(x, dtypes.get(name)) for name, x in stored.items()}
+        return record, unflatten(record["layout"], arrays)
     except UserError:
         raise
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise UserError(f"{folder} is damaged ({describe(error)}). Export it again.") from error
-    with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
-        return record, unflatten(arrays)
+
+
+def _escape(key: str) -> str:
+    """A key without "/", which parts the keys, and without ".", since NumPy adds ".npy"."""
+    return urllib.parse.quote(key, safe="").replace(".", "%2E")

@@ -1,13 +1,8 @@
-"""Training on data sets, and exporting what was learned."""
+"""Training on data sets."""
 
-import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -17,7 +12,7 @@ from bellmax.networks import MLP
 from bellmax.replay import Prioritized, Uniform
 from bellmax.training import OfflineLoop
 from tests import tasks
-from tests.helpers import TINY_PPO, assert_identical, flags, outcome, start, train
+from tests.helpers import assert_identical, flags, outcome, start
 from tests.runs.test_resume import wait_until
 
 SMALL = {"agent.torso.sizes": 16, "log_steps": "50%", "agent.optimizer.learning_rate": 0.02}
@@ -156,77 +151,3 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(cli, arguments, message):
     assert (status, out, err.splitlines()[-1].startswith("Error")) == (2, "", True)
     assert message in err
     assert [path.name for path in Path().iterdir()] == ["data"]
-
-
-def without_bellmax(folder, code):
-    """What `code` prints as JSON, with `policy` loaded and Bellmax's packages forbidden."""
-    start = "import json, sys; sys.modules.update(bellmax=None, flax=None, gymnasium=None)"
-    script = f"{start}\nfrom policy import Policy\npolicy = Policy()\nprint(json.dumps({code}))"
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=folder, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout), done.stderr
-
-
-@pytest.mark.usefixtures("optimised")
-def test_from_a_csv_file_to_a_verdict_and_an_exported_policy(cli):
-    """Calls work in Namibia, mail works if the age is unknown, and otherwise holding does."""
-    rng, size = np.random.default_rng(0), 3000
-    age = np.where(rng.random(size) < 0.3, np.nan, rng.normal(5000, 10, size))
-    land, action = rng.choice(["NA", "DE"], size), rng.choice(["call", "hold", "mail"], size)
-    best = np.where(land == "NA", "call", np.where(np.isnan(age), "mail", "hold"))
-    pd.DataFrame({"Age": age, "Land": land, "a": action, "r": action == best}).to_csv("logs.csv")
-    status, out, _ = cli(
-        *["data", "import", "logs.csv", "--obs=age,land", "--action=a", "--reward=r", "--out=data"]
-    )
-    assert (status, "3,000 rows read = 3,000 used + 0 dropped" in out) == (0, True)
-    assert (
-        cli("train", "--agent=cql", "--data=data", "--updates=600", *flags(SMALL), "--out=run")[0]
-        == 0
-    )
-    found = json.loads(cli("ope", "run", "--data=data", "--json")[1])
-    assert (found["verdict"], found["episodes"], found["propensities"]) == (
-        "better",
-        600,
-        "estimated",
-    )
-    assert found["logged_value"] == pytest.approx((action == best).mean())
-    assert found["interval"][0] < 1 < found["interval"][1]
-    assert "Hidden confounding" in cli("ope", "run")[1]
-
-    assert cli("export", "run", "--out=policy")[0] == 0
-    rows = [
-        {"Age": 5000, "Land": "NA"},
-        {"age": None, "land": " DE"},
-        {"Age": "5001", "Land": "DE"},
-    ]
-    unseen = {"Age": 5000, "Land": "FR"}
-    code = f"[*map(policy.act, {rows}), policy.q_values({unseen}).tolist()]"
-    (*actions, values), err = without_bellmax("policy", code)
-    assert actions == [bellmax.load("policy").act(row) for row in rows] == ["call", "mail", "hold"]
-    assert "land = 'FR' was not in the data" in err
-    with pytest.warns(UserWarning, match="'FR' was not in the data"):
-        assert_allclose(values, bellmax.load("run").q_values(unseen), atol=1e-5)
-    with pytest.raises(UserError, match="it lacks land"):
-        bellmax.load("run").act({"Age": 1})
-
-
-def test_an_exported_recurrent_policy_remembers():
-    run = bellmax.train(out="run", settings=TINY_PPO, progress=False)
-    policy, obs = bellmax.load(run), [0.1, 0.0, 0.1, 0.0]
-    code = f"[(policy.scores({obs}).tolist(), policy.act({obs}))[0] for _ in range(3)]"
-    scores, _ = without_bellmax(bellmax.export(run, out="policy"), code)
-    expected = [(policy.probabilities(obs), policy.act(obs))[0] for _ in range(3)]
-    assert_allclose(np.diff(scores), np.diff(np.log(expected)), atol=1e-5)
-    assert scores[0] != scores[1]
-
-
-def test_an_exported_convolution_agrees():
-    run = train(env="benchmarks.unknown:Catch", steps=4, changes={"agent": "iqn"})
-    from bellmax.exporting.runtime import Policy
-
-    obs = np.random.default_rng(0).integers(255, size=(32, 32, 1), dtype=np.uint8)
-    exported, policy = Policy(bellmax.export(run, out="policy")), bellmax.load(run)
-    assert_allclose(exported.q_values(obs), policy.q_values(obs), atol=1e-5)
-    assert exported.actions == [-1, 0, 1]

@@ -1,0 +1,36 @@
+"""An export's `policy.py`: the modules that preprocess and act, joined into one file."""
+
+import ast
+import inspect
+
+from bellmax import acting, columns, spec
+from bellmax.errors import UserError
+from bellmax.exporting import runtime
+from bellmax.policies import base, batches, frames
+
+NAME = "policy.py"
+
+# Each may import from Bellmax only `UserError`, and names from those before it.
+_MODULES = (columns, spec, acting, frames, batches, base, runtime)
+_PREFACE = '''"""A policy exported by Bellmax (Apache-2.0). It needs jax and flatbuffers alone.
+
+    from policy import Policy
+
+    policy = Policy()
+    action = policy.act(observation)
+    actions = policy.predict(observations).actions
+"""
+'''
+
+
+def assemble() -> bytes:
+    """The file's content."""
+    imports, bodies = set(), [inspect.getsource(UserError).strip()]
+    for module in _MODULES:
+        text = inspect.getsource(module)
+        nodes = [x for x in ast.parse(text).body if isinstance(x, ast.Import | ast.ImportFrom)]
+        statements = map(ast.unparse, nodes)
+        imports |= {line for line in statements if not line.startswith("from bellmax")}
+        bodies.append("\n".join(text.splitlines()[nodes[-1].end_lineno :]).strip())
+    head = _PREFACE + "\n" + "\n".join(sorted(imports))
+    return ("\n\n\n".join([head, *bodies]) + "\n").encode()
