@@ -1,0 +1,140 @@
+"""Any state of JAX arrays is saved, and resumes bit for bit."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import optax
+import pytest
+
+import bellmax
+from bellmax import UserError, agents
+from bellmax.agents import states
+from bellmax.checking import agent as agent_trials
+from bellmax.hardware.packing import Packing
+from bellmax.storage import files
+from tests.helpers import TINY, assert_identical, train
+from tests.test_end_to_end import train_and_resume
+
+
+def saved_and_loaded(state):
+    return states.from_plain(state, files.decode(files.encode(states.to_plain(state))))
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int4", "float16"])
+def test_arrays_keep_their_type_and_bits(name):
+    array = np.arange(6).reshape(2, 3).astype(jnp.dtype(name))
+    for given in (array, array.T, array[1, 2], array[:0]):
+        (found,) = files.decode(files.encode([given]))
+        assert (found.dtype, found.shape) == (array.dtype, given.shape)
+        assert found.tobytes() == given.tobytes()
+
+
+@pytest.mark.parametrize("generator", ["threefry2x32", "philox2x32", "rbg"])
+def test_a_key_goes_on_as_it_would_have(generator):
+    state = {"keys": jax.random.split(jax.random.key(7, impl=generator), 3)}
+    packing = Packing(state)
+    on_host = packing.unpack(packing.pack_host(jax.device_get(state)))
+    for found in (saved_and_loaded(state), on_host, packing.unpack(packing.pack(state))):
+        assert jax.random.bits(found["keys"][2]) == jax.random.bits(state["keys"][2])
+
+
+def test_bfloat16_that_was_saved_without_its_name_opens():
+    array = np.array([1.5, -3], ml_dtypes.bfloat16)
+    assert states.from_plain({"x": array}, {"x": array.view("V2")})["x"].tolist() == [1.5, -3]
+
+
+@pytest.mark.parametrize(
+    ("plain", "message"),
+    [
+        ({"x": np.zeros(3, np.float32)}, "shape"),
+        ({"x": np.zeros(2, np.int32)}, "type int32 should be float32"),
+        ({"x": None}, "0 arrays"),
+        ({}, "does not fit"),
+    ],
+)
+def test_another_state_is_refused(plain, message):
+    with pytest.raises(UserError, match=message):
+        states.from_plain({"x": jnp.zeros(2)}, plain)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Unnamed:
+    """A node that Flax does not know."""
+
+    keys: Any
+    weak: Any
+
+
+class OddState(NamedTuple):
+    inner: Unnamed
+    pair: tuple
+
+
+def odd(learning_rate):
+    """Adam in bfloat16, with noise and a wobble that depend on every kind of leaf."""
+
+    def init(params):
+        keys = [jax.random.key(1, impl="philox2x32"), jax.random.key(2)]
+        return OddState(Unnamed(keys, 0.5), (jnp.ones((), jnp.float8_e4m3fn), False, ()))
+
+    def update(changes, state, params=None):
+        keys = [jax.random.fold_in(key, 1) for key in state.inner.keys]
+        small, flag, _ = state.pair
+        wobble = sum(map(jax.random.uniform, keys)) + state.inner.weak + small.astype(float) + flag
+        state = OddState(Unnamed(keys, 0.9 * state.inner.weak), (-small, ~flag, ()))
+        return jax.tree.map(lambda change: change * wobble, changes), state
+
+    adam = optax.adam(learning_rate, mu_dtype="bfloat16")
+    return optax.chain(adam, optax.GradientTransformation(init, update))
+
+
+ODD = {"agent.optimizer": f"{__name__}:odd"}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        ODD,
+        ODD | {"overlap": True},
+        ODD | {"loop": "compiled"},
+        {"agent.optimizer": "optax:noisy_sgd", "agent.optimizer.args": {"key": 0}},
+    ],
+    ids=["host", "overlap", "compiled", "noisy_sgd"],
+)
+def test_an_optimizers_state_resumes_bit_for_bit(changes):
+    train_and_resume(TINY | {"checkpoint_steps": 250} | changes)
+
+
+def test_it_resumes_offline():
+    data = bellmax.collect(env="CartPole-v1", steps=60, out="data", progress=False)
+    settings = {"agent": "bc", "data": data, "updates": 60, "checkpoint_steps": 40}
+    train_and_resume(settings | ODD | {"agent.torso.sizes": 8, "log_steps": 20})
+
+
+def test_it_passes_the_probe_of_check():
+    trials = dict(agent_trials.trials({"agent": "dqn", **ODD}, agents.Optimizer))
+    for name in ("shapes", "jit", "finite gradients", "vmap"):
+        assert trials[name]()
+
+
+def test_keeping_keys_as_data_changes_no_step():
+    plain = optax.noisy_sgd(0.1, key=3)
+    optimizer = agents.Optimizer.adopt(plain)
+    ours = theirs = grads = {"w": jnp.ones(3)}
+    our_state, their_state = optimizer.init(ours), plain.init(theirs)
+    for steps in range(3):
+        ours, our_state = optimizer.step(ours, grads, our_state, steps)
+        changes, their_state = plain.update(grads, their_state)
+        theirs = optax.apply_updates(theirs, changes)
+    assert_identical(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["lbfgs", "polyak_sgd"])
+def test_an_optimizer_that_needs_the_loss_is_explained(name):
+    with pytest.raises(UserError, match="line search"):
+        train(changes={"agent.optimizer": f"optax:{name}"})
