@@ -158,8 +158,8 @@ def row_values(names: tuple[str, ...], row: Any) -> Sequence[Any]:
 
 def encode_row(columns: Sequence[Column], row: Any) -> np.ndarray:
     """A packed observation from a mapping by name, or from values in the order of `columns`."""
-    values = row_values(tuple(column.name for column in columns), row)
-    values = np.asarray(values, object).ravel()
+    names = tuple(column.name for column in columns)
+    values = np.asarray(row_values(names, row), object).ravel()  # A cell may be a list of one.
     if len(values) != len(columns):
         raise ValueError(f"expected {len(columns)} values, and got {len(values)}")
     return np.array([c.encode(v) for c, v in zip(columns, values, strict=True)], np.float32)

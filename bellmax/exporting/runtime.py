@@ -46,7 +46,7 @@ class Policy(BasePolicy):
         self._weights = jax.device_put(weights)
 
         program = jax.export.deserialize(bytearray(read(PROGRAM)))
-        self._outputs = set(program.out_tree.unflatten(program.out_avals)[0])
+        self._outputs = set(jax.tree.unflatten(program.out_tree, program.out_avals)[0])
         self._program = jax.jit(program.call)
         if QUANTILES in record["sha256"]:
             self._outputs.add("quantiles")
@@ -69,7 +69,7 @@ class Policy(BasePolicy):
         if values:
             outputs["q_values"] = found["q_values"]
         if levels is not None:
-            outputs["quantiles"] = self._quantiles(self._weights, obs, before, np.float32(levels))
+            outputs["quantiles"] = self._quantiles(self._weights, obs, before, levels)
         return jax.tree.map(np.array, outputs)
 
     def _has(self, output: str) -> bool:

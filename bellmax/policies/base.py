@@ -1,6 +1,7 @@
 """What loaded and exported policies share. Exported policies carry a copy of this file."""
 
 import abc
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from functools import cached_property
@@ -287,13 +288,11 @@ def _read_matrix(given: Any, shape: tuple[int, int]) -> np.ndarray | None:
 
 
 def _read_levels(levels: Any) -> np.ndarray:
-    try:
+    with contextlib.suppress(ValueError, TypeError):
         taus = np.atleast_1d(np.asarray(levels, np.float32))
-    except (ValueError, TypeError):
-        taus = np.float32([np.nan])
-    if taus.ndim != 1 or not len(taus) or not ((taus >= 0) & (taus <= 1)).all():
-        raise UserError("Quantile levels must be a list of numbers from 0 to 1.")
-    return taus
+        if taus.ndim == 1 and len(taus) and ((taus >= 0) & (taus <= 1)).all():
+            return taus
+    raise UserError("Quantile levels must be a list of numbers from 0 to 1.")
 
 
 def read_done(done: ArrayLike, size: int) -> np.ndarray:

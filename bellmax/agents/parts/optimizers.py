@@ -18,9 +18,18 @@ _FLAT_PARAMETERS = 200_000
 
 
 class Optimizer(Part):
-    """How gradients become parameter changes."""
+    """How gradients become parameter changes.
 
-    elementwise: ClassVar[bool] = False  # Whether it is blind to the shapes of the parameters.
+    Gradients are clipped by value and then by norm, pass through `transformation`, and are scaled
+    by the decay. An optimizer of your own overrides `transformation`. Any Optax function or
+    finished transformation can also be given where an optimizer is expected.
+
+    Attributes:
+      elementwise: whether it is blind to the parameters' shapes, so that a small network can be
+        optimised as one flat vector.
+    """
+
+    elementwise: ClassVar[bool] = False
 
     clip_norm: float | None = setting(10.0, "Clip the gradient's global norm to this.", above=0)
     clip_value: float | None = setting(None, "Clip each gradient element to this.", above=0)
@@ -33,10 +42,15 @@ class Optimizer(Part):
 
     @abc.abstractmethod
     def transformation(self) -> optax.GradientTransformation:
-        """The optimizer itself, without clipping or decay."""
+        """The optimizer itself, with its learning rate, and without clipping or decay.
+
+        Returns:
+          A transformation whose state is any tree of JAX arrays, random keys among them.
+        """
 
     @classmethod
     def adopt(cls, value: Any) -> "Optimizer | None":
+        """An Optax transformation, or a function that makes one, as an optimizer; else None."""
         if isinstance(value, optax.GradientTransformation):
             return Given(instance=Ref("<given from Python>:<transformation>", value))
         return Optax(factory=value) if callable(value) else None
@@ -118,7 +132,11 @@ class _WithMoments(_WithRate):
 
 
 class Adam(_WithMoments, name="adam"):
-    """Adam (Kingma and Ba, 2015)."""
+    """Adam (Kingma and Ba, 2015).
+
+    Each step is -learning_rate * m / (sqrt(v) + eps), where m and v are the bias-corrected running
+    means of the gradient and of its square.
+    """
 
     weight_decay: float = setting(
         0.0, "Each update shrinks the parameters by this times the rate, as in AdamW.", at_least=0
@@ -132,14 +150,22 @@ class Adam(_WithMoments, name="adam"):
 
 
 class RAdam(_WithMoments, name="radam"):
-    """Rectified Adam (Liu et al., 2020)."""
+    """Rectified Adam (Liu et al., 2020).
+
+    Takes plain momentum steps until the running square is reliable, and then phases in Adam's
+    scaling, so it needs no warm-up.
+    """
 
     def transformation(self) -> optax.GradientTransformation:
         return optax.radam(self.learning_rate, self.beta1, self.beta2, self.eps)
 
 
 class RMSProp(_WithRate, name="rmsprop"):
-    """RMSProp, centred as in the original DQN."""
+    """RMSProp, centred as in the original DQN.
+
+    Each step is -learning_rate * g / sqrt(v - m^2 + eps), where m and v are the running means of
+    the gradient g and of its square. Without `centered`, m is 0.
+    """
 
     elementwise = True
 
@@ -152,7 +178,11 @@ class RMSProp(_WithRate, name="rmsprop"):
 
 
 class Optax(_WithRate, name="optax"):
-    """Any function from a learning rate to an Optax transformation."""
+    """Any function from a learning rate to an Optax transformation.
+
+    It is called as `factory(learning_rate, **args)`. Its updates get gradients and parameters, so
+    one that also needs the loss, such as `optax.lbfgs`, is refused.
+    """
 
     factory: Ref = setting(Ref("optax:sgd"), "The function, as module:name.")
     args: dict[str, Any] = setting({}, "Its other keyword arguments, as JSON.")
@@ -169,7 +199,10 @@ class Optax(_WithRate, name="optax"):
 
 
 class Given(Optimizer, name="given"):
-    """A finished Optax transformation, with its own learning rate."""
+    """A finished Optax transformation, with its own learning rate.
+
+    Unlike the other optimizers, it clips nothing unless `clip_norm` or `clip_value` is set.
+    """
 
     instance: Ref = setting(Ref(""), "The transformation, as module:name.")
     clip_norm: float | None = None
