@@ -12,6 +12,7 @@ __all__ = [
     "Dataset",
     "Interrupted",
     "Policy",
+    "Prediction",
     "Report",
     "Run",
     "RunError",

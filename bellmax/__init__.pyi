@@ -27,4 +27,5 @@ from .importing.collecting import collect as collect
 from .importing.inspecting import inspect_data as inspect_data
 from .importing.inspecting import plot_data as plot_data
 from .off_policy import ope as ope
+from .policies.base import Prediction as Prediction
 from .studies.sweeping import sweep as sweep

@@ -1,6 +1,6 @@
 """Agents, spaces and loops together: train, resume, evaluate, load, export, and act alone.
 
-By default, each agent, space and loop appears at least once. BELLMAX_END_TO_END=pairs runs a
+By default, each agent, space, loop and kind of network appears at least once. BELLMAX_END_TO_END=pairs runs a
 seeded set in which every possible pair of them appears.
 """
 
@@ -13,11 +13,13 @@ import subprocess
 import sys
 from typing import NamedTuple
 
+import flax.linen as nn
 import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 from numpy.testing import assert_allclose, assert_array_equal
@@ -61,26 +63,58 @@ class Case(NamedTuple):
     obs: str
     actions: str
     loop: str
-    settings: dict | None = None
+    own: str = ""  # What the user brings, from OWN.
 
     def __str__(self):
-        return "-".join([*self[:4], *map(str, (self.settings or {}).values())])
+        return "-".join(filter(None, self))
 
 
-# A further case is one line. Its last field may hold any settings, such as
-# {"agent.torso": "module:Net"}.
+def flat(obs):
+    return jnp.concatenate(
+        [x.reshape(len(x), -1) for x in jax.tree.leaves(obs)], axis=1, dtype=float
+    )
+
+
+class Linen(nn.Module):
+    @nn.compact
+    def __call__(self, obs, train):
+        x = nn.BatchNorm(use_running_average=not train, momentum=0.5)(flat(obs))
+        x = nn.SpectralNorm(nn.Dense(8))(x, update_stats=train)
+        return nn.Dropout(0.2, deterministic=not train)(nn.tanh(x))
+
+
+class NNX(nnx.Module):
+    def __init__(self, obs, *, rngs):
+        size = flat(obs).size
+        self.layers = nnx.Sequential(
+            nnx.BatchNorm(size, momentum=0.5, rngs=rngs),
+            nnx.SpectralNorm(nnx.Linear(size, 8, rngs=rngs), rngs=rngs),
+            nnx.tanh,
+            nnx.Dropout(0.2, rngs=rngs),
+        )
+
+    def __call__(self, obs):
+        return self.layers(flat(obs))
+
+
+OWN = {
+    "linen": {"agent.torso": Linen},
+    "nnx": {"agent.torso": NNX},
+    "auxiliary": {"agent.torso": Linen, "agent.auxiliary": "examples.auxiliary:SelfPredictive"},
+}
+OPTIONS = AGENTS, OBSERVATIONS, ACTIONS, LOOPS, ("", *OWN)
 COVERING = [
     Case("dqn", "picture_and_vector", "discrete", "host"),
     Case("qrdqn", "multi_discrete", "multi_binary", "compiled"),
-    Case("iqn", "vector", "masked", "host"),
+    Case("iqn", "vector", "masked", "host", "nnx"),
     Case("mellowmax", "multi_binary", "multi_discrete", "host"),
-    Case("cql", "dict", "masked", "offline"),
+    Case("cql", "dict", "masked", "offline", "auxiliary"),
     Case("c51", "discrete", "multi_discrete", "offline"),
     Case("rainbow", "tuple", "discrete", "host"),
     Case("mdqn", "discrete", "multi_binary", "host"),
     Case("miqn", "vector", "discrete", "offline"),
-    Case("pqn", "tuple", "masked", "compiled"),
-    Case("recurrent_ac", "dict", "multi_discrete", "host"),
+    Case("pqn", "tuple", "masked", "compiled", "linen"),
+    Case("recurrent_ac", "dict", "multi_discrete", "host", "linen"),
     Case("recurrent_ppo", "vector", "discrete", "host"),
     Case("bc", "picture", "multi_binary", "offline"),
 ]
@@ -93,12 +127,12 @@ def is_possible(case):
 
 
 def pairs_of(case):
-    return set(itertools.combinations(enumerate(case[:4]), 2))
+    return set(itertools.combinations(enumerate(case), 2))
 
 
 def pairwise_cases():
     """Greedily takes the case with the most pairs that no earlier one has."""
-    everything = itertools.starmap(Case, itertools.product(AGENTS, OBSERVATIONS, ACTIONS, LOOPS))
+    everything = itertools.starmap(Case, itertools.product(*OPTIONS))
     candidates = list(filter(is_possible, everything))
     random.Random(0).shuffle(candidates)
     chosen = list(COVERING)
@@ -194,7 +228,7 @@ def settings_of(case):
     settings = {"agent": case.agent, "eval_episodes": 0, "log_steps": 32, "checkpoint_steps": 64}
     if case.agent.startswith("recurrent"):
         settings |= {"agent.memory_size": 4, "agent.dense_size": 4}
-    elif "agent.torso" not in (case.settings or {}):
+    elif not case.own:
         settings["agent.torso.sizes"] = 8
     if case.agent in ROLLOUT_AGENTS:
         settings["agent.segment_steps"] = 4
@@ -209,7 +243,7 @@ def settings_of(case):
         if case.agent in REPLAY_AGENTS:
             settings |= {"warmup_steps": 16, "steps_per_update": 2}
             settings["agent.replay.capacity_steps"] = 80
-    return settings | task | (case.settings or {})
+    return settings | task | OWN.get(case.own, {})
 
 
 def train_and_resume(settings):
@@ -266,7 +300,7 @@ def test_the_default_cases_cover_every_agent_space_and_loop():
         if agent.__module__.startswith("bellmax.")
     }
     assert built_in == set(AGENTS)
-    for place, options in enumerate((AGENTS, OBSERVATIONS, ACTIONS, LOOPS)):
+    for place, options in enumerate(OPTIONS):
         assert {case[place] for case in COVERING} >= set(options)
 
 

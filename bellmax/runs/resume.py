@@ -17,6 +17,7 @@ from bellmax.storage import files
 
 _BUDGETS = ("steps", "episodes", "updates")
 _SHOWN_DIFFERENCES = 6
+_ABSENT = {"data": None, "agent.auxiliary": None}  # In a record that does not name them.
 
 
 def is_finished(config: Config, header: Mapping[str, Any]) -> bool:
@@ -46,7 +47,7 @@ def continue_with(
     config: Config, record: Mapping[str, Any], folder: Path, *, cure: str = ""
 ) -> Config:
     """`config` with the schedules of the run's `record`, if only a budget has grown."""
-    saved = {"data": None, **record["settings"]}
+    saved = {**_ABSENT, **record["settings"]}
     if config.data and saved["data"]:  # A data set may move, but not change.
         if Dataset(config.data).fingerprint != record["fingerprint"]:
             raise UserError(

@@ -19,7 +19,7 @@ from bellmax.networks.inputs import structure
 from bellmax.replay import Batch
 from bellmax.replay.device import Ring
 from bellmax.settings import flatten
-from tests.helpers import assert_descends, assert_identical, outcome, vector_spec
+from tests.helpers import assert_descends, vector_spec
 
 KEY = jax.random.key(0)
 OBS = np.random.default_rng(0).normal(3, 2, (2, 6, 3)).astype(np.float32)
@@ -167,26 +167,6 @@ def test_the_other_agents_keep_statistics_too(kind):
     assert_allclose(
         named(weights.collections, "mean"), [share * OBS[0].mean(axis=0)] * copies, 1e-5
     )
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("torso", "settings"),
-    [
-        (NNX, {"agent": "iqn", "warmup_steps": 40, "overlap": True}),
-        (Linen, {"agent": "recurrent_ppo", "loop": "compiled", "agent.segment_steps": 5}),
-    ],
-)
-def test_a_run_resumes_exactly(torso, settings):
-    def run(out, steps):
-        common = {"env": "CartPole-v1", "num_envs": 4, "log_steps": 100, "schedule_steps": 400}
-        given = common | settings | {"agent.torso": torso, "steps": steps, "eval_episodes": 0}
-        return bellmax.train(out=out, settings=given, progress=False)
-
-    run("parts", 200)
-    whole = outcome(run("whole", 400))
-    assert_identical(outcome(run("parts", 400)), whole)
-    assert all(np.any(mean) for mean in named(whole["weights"]["collections"], "mean"))
 
 
 class Configurable(nn.Module):
