@@ -1,7 +1,7 @@
 """Agents, spaces and loops together: train, resume, evaluate, load, export, and act alone.
 
-By default, each agent, space, loop and kind of network appears at least once. BELLMAX_END_TO_END=pairs runs a
-seeded set in which every possible pair of them appears.
+By default, each agent, space, loop and kind of network appears at least once.
+BELLMAX_END_TO_END=pairs runs a seeded set in which every possible pair of them appears.
 """
 
 import itertools

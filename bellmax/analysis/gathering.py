@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from bellmax.errors import UserError
 from bellmax.settings.values import to_text
 from bellmax.storage import studies
-from bellmax.storage.folder import RunFolder, last_line
+from bellmax.storage.folder import UNRECORDED, RunFolder, last_line
 
 # These settings make a task what it is. The size and the stacking of frames belong to the agent.
 _RULES = ("protocol.", "env_args", "max_episode_steps", "eval_episode_steps")
@@ -65,7 +65,7 @@ def _unplanned(folder: Path) -> Iterator[Entry]:
 def _read(path: Path, last_words: str) -> Entry:
     folder = RunFolder(path)
     record = folder.read_config() or {}
-    settings = record.get("settings", {})
+    settings = {**UNRECORDED, **record["settings"]} if record else {}
     summary, problem = folder.read_summary() or {}, ""
     if summary.get("status") == "failed":
         problem = f"crashed: {summary['error']}"

@@ -11,12 +11,14 @@ import numpy as np
 import optax
 
 from bellmax import agents, keys, losses, presets
+from bellmax.agents import states
 from bellmax.agents.rollout import RolloutLearner
 from bellmax.checking import chain
 from bellmax.config import Config
 from bellmax.datasets import Dataset
 from bellmax.errors import UserError
 from bellmax.hardware import device
+from bellmax.hardware.packing import is_key
 from bellmax.networks import Torso, flat_features
 from bellmax.networks.torsos import ModuleTorso
 from bellmax.policies.policy import Policy
@@ -126,16 +128,18 @@ class _Probe:
     def _step(self, key: jax.Array, batch: Any, gain: jax.Array) -> tuple[Any, ...]:
         """One update and one action from fresh parameters, which are multiplied by `gain`."""
         learner = self._learner
-        state = jax.tree.map(lambda x: x * gain.astype(x.dtype), learner.init(key))
+        state = jax.tree.map(
+            lambda x: x if is_key(x) else x * gain.astype(x.dtype), learner.init(key)
+        )
         result = learner.update(state, batch, key, 1)
         seen = jax.tree.map(lambda x: x[0], batch.steps) if isinstance(batch, Rollout) else batch
         memory = learner.observe(state.weights, seen.obs, learner.initial_memory(_SIZE))
         actions = learner.act(state.weights, seen.obs, key, mask=seen.mask, memory=memory)
         return state, result, actions, seen.mask
 
-    def _observations(self, states: np.ndarray) -> np.ndarray:
+    def _observations(self, which: np.ndarray) -> np.ndarray:
         task, spec = chain.Chain(**self._config.env_args), self._learner.spec
-        return np.stack([spec.pack(task.observe(state)) for state in range(4)])[states]
+        return np.stack([spec.pack(task.observe(state)) for state in range(4)])[which]
 
     def _batch(self, reward: float) -> Any:
         learner, rng, shape = self._learner, np.random.default_rng(0), (_TIME, _SIZE)
@@ -193,7 +197,7 @@ class _Probe:
             cases.insert(1, (zero, 0, 0))
         for case, reward, gain in cases:
             state, result, *_ = self._compiled(self._key, self._batch(reward), jnp.float32(gain))
-            finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result))
+            finite = states.is_finite(states.to_plain(result))
             _require(finite, f"The loss or its gradient is NaN or infinite for {case}.")
             moved = jax.tree.map(np.not_equal, state.weights.params, result.state.weights.params)
             moves = gain == 0 or any(leaf.any() for leaf in jax.tree.leaves(moved))
@@ -257,16 +261,16 @@ def _learn(config: Config) -> str:
         loop.advance(config.step_limit)
         policy = Policy(loop.learner, loop.state.weights)
     exact, task, agent = chain.exact_values(), chain.Chain(**config.env_args), config.agent
-    states = [task.observe(state) for state in range(len(exact))]
+    seen = [task.observe(state) for state in range(len(exact))]
     chosen = []
-    for obs in states:
+    for obs in seen:
         policy.reset()
         chosen.append(policy.act(obs))
     best = exact.argmax(axis=1).tolist()
     _require(chosen == best, f"On a chain of 4 states it takes {chosen}; the best are {best}.")
     if not isinstance(agent, agents.ValueAgent) or agent.backup.soft or agent.regularizer:
         return "the best action in each state of a chain"
-    error = np.abs([policy.q_values(obs) for obs in states] - exact).max()
+    error = np.abs([policy.q_values(obs) for obs in seen] - exact).max()
     is_noisy = isinstance(agent.torso, ModuleTorso) or agent.auxiliary
     tolerance = _NOISY_TOLERANCE if is_noisy else _TOLERANCE
     _require(error < tolerance, f"On a chain of 4 states its values are off by {error:.2f}.")

@@ -14,10 +14,10 @@ from bellmax.settings import Ref, flatten
 from bellmax.settings.tree import walk
 from bellmax.settings.values import to_text
 from bellmax.storage import files
+from bellmax.storage.folder import UNRECORDED
 
 _BUDGETS = ("steps", "episodes", "updates")
 _SHOWN_DIFFERENCES = 6
-_ABSENT = {"data": None, "agent.auxiliary": None}  # In a record that does not name them.
 
 
 def is_finished(config: Config, header: Mapping[str, Any]) -> bool:
@@ -47,7 +47,7 @@ def continue_with(
     config: Config, record: Mapping[str, Any], folder: Path, *, cure: str = ""
 ) -> Config:
     """`config` with the schedules of the run's `record`, if only a budget has grown."""
-    saved = {**_ABSENT, **record["settings"]}
+    saved = {**UNRECORDED, **record["settings"]}
     if config.data and saved["data"]:  # A data set may move, but not change.
         if Dataset(config.data).fingerprint != record["fingerprint"]:
             raise UserError(

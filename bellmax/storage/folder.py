@@ -18,6 +18,9 @@ from bellmax.storage import files
 from bellmax.storage.checkpoints import Checkpoints
 from bellmax.storage.history import History
 
+# What these settings were in a run whose record does not name them.
+UNRECORDED = {"data": None, "agent.auxiliary": None}
+
 _OWN_NAMES = ("config.json", "flags.txt", "metrics.jsonl", "summary.json", "curve.png")
 _LONGEST_LINE = 1 << 15
 # What a flagfile takes for padding, quotes, a comment, another flag or a line's continuation.

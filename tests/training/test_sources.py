@@ -37,7 +37,7 @@ class Count(DeviceEnv):
 
 class State(NamedTuple):
     weights: agents.Weights
-    optimizer: Any = None
+    key: Any  # A typed key, which NumPy cannot hold.
 
 
 class Witness:
@@ -47,7 +47,7 @@ class Witness:
         self.agent, self.spec = agent, spec
 
     def init(self, key):
-        return State(agents.Weights({"unused": jnp.zeros(1)}, None))
+        return State(agents.Weights({"unused": jnp.zeros(1)}, None), key)
 
     def initial_memory(self, num_envs):
         return jnp.zeros(num_envs)

@@ -10,6 +10,7 @@ from jax import Array
 
 from bellmax.agents import states
 from bellmax.hardware import device, sharding
+from bellmax.hardware.packing import is_key
 from bellmax.training.compiled.program import Plan, Program, Streams, TrainingState
 
 _BLOCK_BYTES = 1 << 20  # Rows travel in blocks of one size, so that moving them compiles once.
@@ -73,7 +74,11 @@ class Shard:
 
     def read(self, lane: int, name: str) -> Any:
         """A copy of one lane's part of the training state."""
-        return jax.tree.map(lambda x: np.array(np.asarray(x)[lane]), getattr(self.training, name))
+
+        def copy(lanes: Array) -> Any:
+            return lanes[lane] if is_key(lanes) else np.array(np.asarray(lanes)[lane])
+
+        return jax.tree.map(copy, getattr(self.training, name))
 
     def write(self, lane: int, name: str, value: Any) -> None:
         part = _put(getattr(self.training, name), lane, jax.device_get(value))
