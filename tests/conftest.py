@@ -1,6 +1,8 @@
+import functools
 import gc
 import os
 
+import flax
 import hypothesis
 import jax
 import jax.experimental.compilation_cache.compilation_cache
@@ -8,11 +10,18 @@ import pytest
 
 from bellmax.hardware import device
 from bellmax.launch import main
+from bellmax.settings import flatten
+from bellmax.training.host import updater
+from bellmax.training.host.programs import Programs
 
 # Most of the tests' time is compilation, which these halve. Later versions lack the second.
 QUICK = ["--xla_backend_optimization_level=0"]
 QUICK += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
+# Names and source lines, which only a profiler reads, take a tenth of the tracing.
+os.environ |= {"JAX_TRACEBACK_IN_LOCATIONS_LIMIT": "0", "FLAX_PROFILE": "false"}
+jax.config.update("jax_traceback_in_locations_limit", 0)
+flax.linen.disable_named_call()
 gc.set_threshold(100_000)  # Tracing makes many objects, and few of them are garbage.
 jax.config.update("jax_cpu_enable_async_dispatch", False)
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50)
@@ -29,6 +38,39 @@ def compilation_cache(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.experimental.compilation_cache.compilation_cache.reset_cache()
+
+
+class SharedPrograms(Programs):
+    """Compiles once for each shape of batch."""
+
+    @functools.cached_property
+    def _known(self):
+        return {}
+
+    def compile(self, batches):
+        shapes = repr(jax.tree.map(lambda x: (x.shape, x.dtype), batches))
+        if shapes not in self._known:
+            self._known[shapes] = super().compile(batches)
+        return self._known[shapes]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_programs():
+    """Many tests train one agent again and again, and tracing it takes longer than their runs."""
+    known = {}
+
+    def programs(learner, **options):
+        agent = learner.agent
+        key = repr((agent.choice_name, flatten(agent), learner.spec, options, device._CPU_OPTIONS))
+        if ":<" in key or "<locals>" in key:  # Such a name may stand for several things.
+            return Programs(learner, **options)
+        if key not in known:
+            known[key] = SharedPrograms(learner, **options)
+        return known[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(updater, "Programs", programs)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -19,6 +19,7 @@ def run(tmp_path_factory):
     return train(tmp_path_factory.mktemp("api"), agent="qrdqn", eval_episodes=2)
 
 
+@pytest.mark.slow
 def test_the_run_folder(run):
     config = json.loads((run.path / "config.json").read_text())
     assert (config["format_version"], config["versions"]["bellmax"]) == (1, bellmax.__version__)
@@ -64,6 +65,7 @@ def test_evaluation_is_repeatable_and_checks_the_environment(run):
         bellmax.evaluate(run, settings={"agent.gamma": 0.5})
 
 
+@pytest.mark.slow
 def test_risk_can_be_changed_after_training():
     head = agents.Quantile(num_quantiles=8, kappa=0.01)
     agent = agents.QRDQN(
@@ -80,6 +82,7 @@ def test_a_scalar_head_has_no_quantiles():
         bellmax.load(train()).quantiles([0] * 4, [0.5])
 
 
+@pytest.mark.slow
 def test_importing_has_no_side_effects():
     program = """
 import sys, bellmax

@@ -17,11 +17,13 @@ def run_examples(page):
     return names
 
 
+@pytest.mark.slow
 def test_the_library_pages_examples_run(capsys):
     run_examples("library.md")
     assert "[0 1 1 2 2 2 2 2 2 2]" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
 def test_the_offline_example_finds_the_better_policy(capsys):
     names = run_examples("offline.md")
@@ -30,14 +32,17 @@ def test_the_offline_example_finds_the_better_policy(capsys):
     assert result["logged_value"] == pytest.approx(names["bought"].mean())
 
 
+@pytest.mark.slow
 def test_the_examples_of_a_network_of_ones_own_run():
     assert run_examples("networks.md")["run"].settings["agent.ceiling"] == 200
 
 
+@pytest.mark.slow
 def test_the_separate_collector_runs():
     assert run_examples("agents/rollouts.md")["carry"].shape == (4, 16)
 
 
+@pytest.mark.slow
 def test_the_example_environment_is_learned():
     walk = run_examples("compiled.md")["Walk"]
     run = bellmax.train("pqn", walk, loop="compiled", steps=30_000, progress=False)

@@ -65,7 +65,7 @@ def _unplanned(folder: Path) -> Iterator[Entry]:
 def _read(path: Path, last_words: str) -> Entry:
     folder = RunFolder(path)
     record = folder.read_config() or {}
-    settings = {**UNRECORDED, **record["settings"]} if record else {}
+    settings: dict[str, Any] = {**UNRECORDED, **record["settings"]} if record else {}
     summary, problem = folder.read_summary() or {}, ""
     if summary.get("status") == "failed":
         problem = f"crashed: {summary['error']}"

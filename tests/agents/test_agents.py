@@ -47,6 +47,7 @@ def outputs(learner, params, obs, levels=None):
     return learner.network.module.apply({"params": params}, *unpack(SPEC, obs), embedding)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("double", [False, True])
 def test_dqn_agrees_with_rlax(double):
     learner, state = build(agents.DQN, double=double, optimizer=optax.sgd(1.0))
@@ -71,6 +72,7 @@ class FixedLevels(agents.Implicit):
         return super().levels(role, batch_size, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implicit", [False, True])
 def test_quantile_agents_agree_with_rlax(implicit):
     head = FixedLevels(prediction_samples=5, target_samples=7, score_samples=3)
@@ -108,6 +110,7 @@ def test_c51_agrees_with_rlax(double):
     assert_descends(learner, state, b, loss)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backup", ["greedy", "mellowmax", "munchausen"])
 @pytest.mark.parametrize(
     "head",
@@ -144,6 +147,7 @@ def test_the_mean_of_each_target_is_the_papers_scalar_target(head, backup):
     assert_allclose(found, reward + b.discount * value, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_noise_explores_in_training_and_rests_in_a_finished_policy():
     learner, state = build(agents.Rainbow, noise=2.0)
     obs = np.ones((200, 3), np.float32)
@@ -165,6 +169,7 @@ def test_a_random_shift_is_one_of_the_padded_images_crops():
     assert np.abs(factors - 1).max() == pytest.approx(0.1, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_batch_in_pieces_gives_the_same_update(monkeypatch):
     spec = Spec(fields=(Field(kind="image", shape=(5, 5)),), action_sizes=(4,))
     learner, state = build(agents.CQL, spec, optimizer=optax.sgd(1.0))
@@ -192,6 +197,7 @@ def test_augmentation_changes_updates_and_not_acting():
         build(agents.DQN, augment="shift")
 
 
+@pytest.mark.slow
 def test_mellowmax_has_no_target_network_and_no_gradient_through_its_target():
     learner, state = build(agents.DeepMellow, optimizer=optax.sgd(1.0))
     b = random_batch()
@@ -207,6 +213,7 @@ def test_mellowmax_has_no_target_network_and_no_gradient_through_its_target():
     assert_descends(learner, state, b, loss)
 
 
+@pytest.mark.slow
 def test_cql_adds_a_weighted_penalty_that_stays_out_of_the_priorities():
     b = random_batch(weight=np.linspace(0.2, 1, 6, dtype=np.float32))
     results = {}
@@ -228,6 +235,7 @@ def test_the_target_network_starts_as_a_copy():
     assert_identical(state.target_params, state.weights.params)
 
 
+@pytest.mark.slow
 def test_every_combination_works_or_is_refused_with_a_reason():
     heads = [agents.Scalar(), agents.Quantile(num_quantiles=2), agents.Implicit(target_samples=1)]
     heads += [agents.Categorical(num_atoms=3)]
@@ -260,6 +268,7 @@ def test_cql_with_risk_warns(caplog):
     assert "lowest quantiles" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["CartPole-v1", "ALE/Pong-v5"])
 @pytest.mark.parametrize("name", NAMES)
 def test_the_update_lowers_for_cuda_and_tpu(name, env):

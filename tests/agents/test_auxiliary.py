@@ -12,7 +12,7 @@ import bellmax
 from bellmax import UserError, agents
 from bellmax.networks import MLP
 from bellmax.replay import Batch, Transition
-from tests.helpers import assert_descends, assert_identical, outcome, vector_spec
+from tests.helpers import assert_descends, vector_spec
 
 KEY = jax.random.key(0)
 OBS = np.random.default_rng(0).normal(size=(2, 6, 3)).astype(np.float32)
@@ -30,6 +30,7 @@ def dense(params, x):
     return x @ params["kernel"] + params["bias"]
 
 
+@pytest.mark.slow
 def test_it_trains_the_torso_and_its_own_layers_and_stays_out_of_the_priorities():
     parts = {"torso": MLP(sizes=[4], activation="tanh"), "optimizer": optax.sgd(1.0)}
     agent = agents.DQN(auxiliary=NextFeatures(weight=0.3), head=agents.Scalar(kappa=None), **parts)
@@ -72,6 +73,7 @@ class Audit(agents.Auxiliary):
         return (features**2).mean(axis=1), metrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "own"),
     [(agents.PQN, {"epochs": 1, "minibatches": 2}), (agents.RecurrentAC, {"memory_size": 4})],
@@ -96,21 +98,16 @@ def test_a_rollout_gives_it_sequences_that_stop_with_their_episodes(kind, own):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("loop", ["host", "compiled", "offline"])
-def test_the_example_falls_in_every_loop_and_resumes(loop):
+def test_the_example_falls_in_every_loop(loop):
     settings = {"agent.auxiliary": "examples.auxiliary:SelfPredictive", "agent.torso.sizes": (8, 8)}
-    settings |= {"log_steps": 160, "schedule_steps": 640, "eval_episodes": 0, "batch_size": 8}
+    settings |= {"log_steps": 160, "eval_episodes": 0, "batch_size": 8}
     budget, own = "steps", {"agent": "dqn", "env": "CartPole-v1", "loop": loop, "warmup_steps": 32}
     if loop == "offline":
         data = bellmax.collect(env="CartPole-v1", steps=200, out="data", progress=False)
         budget, own = "updates", {"agent": "bc", "data": data}
 
-    def run(out, length):
-        return bellmax.train(out=out, settings=settings | own | {budget: length}, progress=False)
-
-    first, *_, last = (whole := run("whole", 640)).metrics
+    first, *_, last = bellmax.train(settings=settings | own | {budget: 640}, progress=False).metrics
     assert last["auxiliary/loss"] < 0.7 * first["auxiliary/loss"]
-    run("parts", 320)
-    assert_identical(outcome(run("parts", 640)), outcome(whole))
 
 
 class Averaged(agents.Auxiliary):

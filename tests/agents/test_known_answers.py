@@ -50,6 +50,7 @@ def values(policy, states):
     return np.array([policy.q_values(state) for state in range(states)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "parts",
     [
@@ -67,17 +68,20 @@ def test_chain(parts):
     assert_allclose(values(learn(tasks.chain, **parts), 4), CHAIN, atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [agents.C51, agents.Rainbow])
 @pytest.mark.usefixtures("optimised")
 def test_chain_on_atoms(kind):
     assert_allclose(values(learn(tasks.chain, kind, head=ATOMS, n_step=1), 4), CHAIN, atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [1, 3, 7])
 def test_time_limit(n):
     assert_allclose(values(learn(tasks.time_limit, n_step=n), 2)[:, 0], [9, 10], atol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
 def test_rainbow_bootstraps_at_a_time_limit():
     policy = learn(
@@ -86,12 +90,14 @@ def test_rainbow_bootstraps_at_a_time_limit():
     assert_allclose(values(policy, 2)[:, 0], [9, 10], atol=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [1, 3, 7])
 def test_corridor(n):
     expected = [4.5883, 3.987, 4.43, 2.7, 3]
     assert_allclose(values(learn(tasks.corridor, n_step=n), 5)[:, 0], expected, atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kappa", "expected"), [(0.01, (0, 1, 2, 3)), (1, (0.5143, 1.1032, 1.8968, 2.4857))]
 )
@@ -101,6 +107,7 @@ def test_two_coins(kappa, expected):
     assert_allclose(policy.quantiles(0, [1 / 8, 3 / 8, 5 / 8, 7 / 8])[:, 0], expected, atol=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [agents.C51, agents.Rainbow])
 @pytest.mark.usefixtures("optimised")
 def test_two_coins_on_atoms(kind):
@@ -110,6 +117,7 @@ def test_two_coins_on_atoms(kind):
     assert policy.q_values(0)[0] == pytest.approx(1.5, abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "head"),
     [
@@ -141,6 +149,7 @@ def test_safe_or_gamble(kind, head, risk_in_target, root):
         assert_allclose(scores[0], [0.5, worth], atol=0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parts", "expected"),
     [
@@ -174,6 +183,7 @@ def test_loop(parts, expected):
     assert_allclose(learn(tasks.loop, **parts).q_values(0), expected, atol=0.02)
 
 
+@pytest.mark.slow
 def test_rare_prize():
     replay = Prioritized(beta=1, beta_steps=None)
     policy = learn(tasks.rare_prize, head=SQUARED, replay=replay, steps=20_000)
@@ -201,6 +211,7 @@ def test_masks_hold_in_acting_exploring_and_the_target(backup, value):
     assert policy.act(1, mask=[1, 0, 1]) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replay", [Uniform(), Prioritized()], ids=["uniform", "prioritized"])
 @pytest.mark.parametrize(
     ("alpha", "expected"), [(0.1, (0.0564, 0.4926)), (0.5, (0.1518, -0.3664)), (0.225, (0.1, 0.1))]

@@ -44,6 +44,7 @@ def build(kind, **parts):
     return learner, state._replace(weights=weights), agents.Rollout(random_steps(), *starts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", [{}, {"shared": True, "torso": MLP(sizes=[4])}], ids=str)
 def test_acting_and_training_give_the_same_logits_across_episode_ends(parts):
     learner, state, rollout = build(agents.RecurrentAC, **SMALL, **parts, epsilon=0.1)
@@ -59,6 +60,7 @@ def test_acting_and_training_give_the_same_logits_across_episode_ends(parts):
     assert not memory[1].any() and memory[0].all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ppo", [False, True])
 def test_the_actor_critic_agrees_with_rlax(ppo):
     parts = SMALL | {"negative_scale": 0.5, "epsilon": 0.1, "optimizer": optax.sgd(1.0)}
@@ -97,6 +99,7 @@ def test_the_actor_critic_agrees_with_rlax(ppo):
     assert_allclose(result.carry, critic * np.array([[1], [0]]), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_pqn_agrees_with_rlax():
     parts = {"gamma": 0.9, "epochs": 1, "minibatches": 1, "optimizer": optax.sgd(1.0)}
     learner, state, rollout = build(agents.PQN, torso=MLP(sizes=[5], layer_norm=True), **parts)
@@ -116,6 +119,7 @@ def test_pqn_agrees_with_rlax():
     assert_descends(learner, state, rollout, loss)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [agents.PQN, agents.RecurrentPPO])
 def test_each_epoch_takes_every_step_once(kind):
     """With a tiny rate, minibatches add up to the gradient of the whole, once per epoch."""
@@ -160,6 +164,7 @@ def test_the_categories_of_the_novelty_bonus():
             part.count(SPEC)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["CartPole-v1", "ALE/Pong-v5"])
 @pytest.mark.parametrize("name", ["recurrent_ac", "recurrent_ppo", "pqn"])
 def test_the_update_lowers_for_cuda_and_tpu(name, env):

@@ -45,6 +45,7 @@ def values_along(states, learner, state, _):
     return jax.jit(learner.replay)(state.weights, rollout).values[:, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trace", [0, 0.5, 1])
 @pytest.mark.parametrize("kind", [agents.RecurrentAC, agents.PQN])
 def test_corridor(kind, trace):
@@ -52,6 +53,7 @@ def test_corridor(kind, trace):
     assert_allclose(values, [4.5883, 3.987, 4.43, 2.7, 3], atol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trace", [0, 1])
 @pytest.mark.parametrize(
     ("kind", "parts"),
@@ -65,12 +67,14 @@ def test_time_limit(kind, parts, trace):
     assert_allclose(values, [9, 10, 10], atol=0.05)
 
 
+@pytest.mark.slow
 def test_chain_with_pqn():
     learner, state, _ = learn(tasks.chain, agents.PQN, trace_lambda=0, run={"epsilon": 1})
     expected = [(0.5, 0.855), (0.95, 0.81), (0.2, 0.9), (0, 1)]
     assert_allclose(learner.q_values(state.weights, np.arange(4.0)[:, None]), expected, atol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "parts", "expected"),
     [
@@ -95,6 +99,7 @@ def test_cue(kind, parts, expected):
     assert total / 4 == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "trace"),
     [(agents.RecurrentAC, 0), (agents.RecurrentAC, 0.5), (agents.RecurrentPPO, 1)],
@@ -105,6 +110,7 @@ def test_entropy_bandit(kind, trace):
     assert_allclose(bellmax.Policy(learner, state.weights).probabilities(0)[0], 0.8808, atol=0.025)
 
 
+@pytest.mark.slow
 def test_a_tuned_weight_finds_the_one_that_gives_its_target():
     """The bandit's policy has an entropy of 0.3653 when the weight is 0.5."""
     entropy = agents.TunedEntropy(weight=2, target=0.3653, learning_rate=0.01)
@@ -116,6 +122,7 @@ def test_a_tuned_weight_finds_the_one_that_gives_its_target():
     assert metrics["entropy/weight"] == pytest.approx(0.5, abs=0.08)
 
 
+@pytest.mark.slow
 def test_novelty():
     novelty = agents.DiscreteNovelty(scale=1, rate=0.7)
     parts = {"novelty": novelty, "segment_steps": 50, "memory_size": None, "gamma": 0}
@@ -135,12 +142,14 @@ def test_the_novelty_model_by_hand():
     assert_allclose(moved, 2 * np.array([0.25 - 0.7, 0.5 - 0.2, -0.09, 0.25 - 0.01]), 1e-5)
 
 
+@pytest.mark.slow
 def test_the_next_observation_is_predicted_up_to_its_chance():
     _, _, metrics = learn(tasks.categories, prediction_weight=1, segment_steps=25)
     p = np.array([0.7, 0.2, 0.09, 0.01])
     assert metrics["prediction_loss"] == pytest.approx((p * (1 - p)).mean() / 2, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [agents.RecurrentPPO, agents.PQN])
 def test_masks(kind):
     learner, state, _ = learn(tasks.masked, kind, steps=4000, run={"epsilon": 0.3})

@@ -79,6 +79,7 @@ def report(*runs, **options):
     return bellmax.report(*runs, **{"out": "report", "resamples": 100} | options)
 
 
+@pytest.mark.slow
 def test_the_last_evaluation_counts_unless_another_is_asked_for():
     write_run("runs/a", [10, 400, 200])
     write_run("runs/b", [10, 30, 100], seed=1)
@@ -90,6 +91,7 @@ def test_the_last_evaluation_counts_unless_another_is_asked_for():
     assert made.figures["curves"].axes[0].lines[0].get_ydata()[[0, -1]].tolist() == [9, 149]
 
 
+@pytest.mark.slow
 def test_atari_is_human_normalised_and_protocols_are_not_mixed():
     write_run("runs/pong", [14.6], env="ALE/Pong-v5")
     write_run("runs/breakout", [1.7], env="ALE/Breakout-v5", **{"protocol.frame_size": 42})
@@ -111,6 +113,7 @@ def test_other_limits_and_repeated_seeds_are_refused():
     assert not Path("report").exists()
 
 
+@pytest.mark.slow
 def test_runs_outside_a_sweep_are_named_by_what_differs():
     write_run("runs/a", [1], **{"agent.n_step": 2})
     write_run("runs/b", [2], **{"agent.n_step": 5})
@@ -131,6 +134,7 @@ class Text(html.parser.HTMLParser):
         self.texts.append(data)
 
 
+@pytest.mark.slow
 def test_bad_seeds_are_named_and_names_stay_text():
     names = ["<script>alert(1)</script>", "=1+1", r"_%&$\x^"]
     planned = [studies.Planned.of(name, "CartPole-v1", s) for name in names for s in range(2)]

@@ -27,6 +27,7 @@ TOGETHER = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "plugin",
     [
@@ -84,6 +85,7 @@ class Detached(agents.Auxiliary):
         return nn.Dense(1)(encoder.target(batch.obs))[:, 0] ** 2
 
 
+@pytest.mark.slow
 def test_a_network_is_tried_on_observations_like_its_environments():
     (failed,) = bellmax.check(Picky)
     assert not failed["passed"] and "--env" in failed["detail"]
@@ -91,6 +93,7 @@ def test_a_network_is_tried_on_observations_like_its_environments():
     assert results[-1]["name"] == "known answer" and results[-1]["passed"], results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plugin", "trial", "words"),
     [
@@ -116,6 +119,7 @@ def test_the_chains_values():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["qrdqn", "iqn"])
 def test_the_built_in_loss_as_a_plug_in_changes_no_bit(agent):
     common = {"agent": agent, "agent.replay": "prioritized"}
@@ -126,6 +130,7 @@ def test_the_built_in_loss_as_a_plug_in_changes_no_bit(agent):
     assert run.settings.items() >= plugged.items() and "agent.head.kappa" not in run.settings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", ["host", "compiled", "offline"])
 def test_plug_ins_and_their_flags_work_in_every_loop(cli, loop):
     rest = {

@@ -110,6 +110,7 @@ def transitions(batch):
     return sorted(np.column_stack(columns).tolist())
 
 
+@pytest.mark.slow
 def test_a_runs_replay_becomes_a_data_set():
     changes = {
         "num_envs": 3,
@@ -125,6 +126,7 @@ def test_a_runs_replay_becomes_a_data_set():
     assert (len(data), data.episodes.index["opens"].sum()) == (90, len(data.episodes) - 3)
 
 
+@pytest.mark.slow
 def test_a_compiled_runs_replay_follows_the_rules_of_its_environment():
     run = train(
         changes={"loop": "compiled", "agent.replay.capacity_steps": 90, "checkpoint_steps": 70}
@@ -140,6 +142,7 @@ def test_a_compiled_runs_replay_follows_the_rules_of_its_environment():
         assert terminated or np.allclose(after, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_collected_propensities_are_the_chances_of_the_actions():
     run = train()
     policy, data = (

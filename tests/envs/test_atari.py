@@ -16,6 +16,7 @@ from tests.helpers import assert_identical
 gymnasium.register_envs(ale_py)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "preset",
     [
@@ -42,6 +43,7 @@ def test_the_57_games_have_ids_and_reference_scores():
     assert envs.human_normalized("ALE/Adventure-v5", 1) is None
 
 
+@pytest.mark.slow
 def test_the_picture_shows_the_game_that_the_agent_plays():
     def paddle(row):
         return np.flatnonzero(row[10:-10]).tolist()
@@ -55,6 +57,7 @@ def test_the_picture_shows_the_game_that_the_agent_plays():
         assert [games.action_name(i) for i in range(4)] == ["NOOP", "FIRE", "RIGHT", "LEFT"]
 
 
+@pytest.mark.slow
 def test_data_keeps_its_protocol_and_its_game(caplog):
     rules = {"protocol": "noop", "protocol.frame_size": 24}
     data = bellmax.collect(env="ALE/Breakout-v5", steps=500, settings=rules, out="data")
@@ -75,6 +78,7 @@ def test_a_step_takes_about_one_frame():
     assert Replay(spec, 100).row_bytes == Replay.step_bytes(spec)
 
 
+@pytest.mark.slow
 def test_the_replay_rebuilds_the_stacks_that_the_actor_saw():
     task = envs.Task("ALE/Breakout-v5", protocol=envs.NoopStarts(episode_frames=560))
     with task.open(num_envs=2) as games:
@@ -110,6 +114,7 @@ def test_scores_are_raw_and_cover_every_life():
     assert score >= 30
 
 
+@pytest.mark.slow
 def test_a_sticky_game_continues_exactly_across_reseeding(monkeypatch):
     monkeypatch.setattr(atari, "RESEED_STEPS", 200)
     actions = np.random.default_rng(0).integers(4, size=(800, 2))

@@ -19,6 +19,7 @@ CLASSIC = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CLASSIC)
 def test_each_step_is_gymnasiums(name):
     theirs, ours, rng = gymnasium.make(name), CLASSIC[name][0](), np.random.default_rng(0)
@@ -63,6 +64,7 @@ def test_the_compiled_group_steps_and_resets_as_the_hosts_does(goal):
             assert_identical(found, expected._replace(reward=np.float32(expected.reward)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("game", "channels", "actions"),
     [

@@ -93,6 +93,7 @@ def test_action_indices_cover_the_space(actions, expected):
     assert {tuple(np.ravel(spec.action(i))) for i in range(spec.num_actions)} == expected
 
 
+@pytest.mark.slow
 def test_a_structured_task_trains_and_acts_on_raw_observations(caplog):
     space = spaces.Dict(view=PICTURE, mission=spaces.Text(9), gear=spaces.Discrete(3, start=4))
     run = train(
@@ -137,6 +138,7 @@ def test_neighbouring_seeds_share_no_environment():
         assert len({row.tobytes() for row in (*a.obs, *b.obs)}) == 3
 
 
+@pytest.mark.slow
 def test_workers_step_as_this_process_does_and_leave_nothing_behind():
     before = psutil.Process().children()
     task = envs.Task("Taxi-v4", max_episode_steps=9)

@@ -45,6 +45,7 @@ def without_bellmax(folder, code):
     return json.loads(done.stdout), done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
 def test_from_a_csv_file_to_a_verdict_and_an_exported_policy(cli):
     """Calls work in Namibia, mail works if the age is unknown, and otherwise holding does."""
@@ -88,6 +89,7 @@ def test_from_a_csv_file_to_a_verdict_and_an_exported_policy(cli):
         bellmax.load("run").act({"Age": 1})
 
 
+@pytest.mark.slow
 def test_an_exported_recurrent_policy_remembers():
     run = bellmax.train(out="run", settings=TINY_PPO, progress=False)
     policy, obs = bellmax.load(run), [0.1, 0.0, 0.1, 0.0]
@@ -98,6 +100,7 @@ def test_an_exported_recurrent_policy_remembers():
     assert scores[0] != scores[1]
 
 
+@pytest.mark.slow
 def test_an_exported_convolution_agrees():
     run = train(env="benchmarks.unknown:Catch", steps=4, changes={"agent": "iqn"})
     obs = np.random.default_rng(0).integers(255, size=(32, 32, 1), dtype=np.uint8)
@@ -106,6 +109,7 @@ def test_an_exported_convolution_agrees():
     assert exported.actions == [-1, 0, 1]
 
 
+@pytest.mark.slow
 def test_a_torso_without_parameters_is_exported_and_loaded():
     settings = TINY_PPO | {"env": "MountainCar-v0", "steps": 48, "agent.torso.sizes": []}
     run = bellmax.train(out="run", settings=settings | {"agent.memory_size": None}, progress=False)
@@ -119,6 +123,7 @@ def camera():
     return tasks.Spaces(spaces.Dict(image=picture, speed=spaces.Box(-1, 1, (3,))))
 
 
+@pytest.mark.slow
 def test_a_picture_with_a_vector_acts():
     run, (obs, _) = train(env=camera, steps=4), camera().reset(seed=0)
     exported, policy = Policy(bellmax.export(run, out="policy")), bellmax.load(run)
@@ -130,6 +135,7 @@ def test_a_picture_with_a_vector_acts():
         exported.quantiles(obs, [0.5])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["qrdqn", "c51", "iqn"])
 def test_quantiles_at_any_number_of_levels(agent):
     run, obs = train(agent=agent, steps=4), [0.1, -0.2, 0.05, 1]
@@ -138,6 +144,7 @@ def test_quantiles_at_any_number_of_levels(agent):
     assert_allclose(exported.quantiles(obs, levels), policy.quantiles(obs, levels), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_format_1_runs_by_itself_through_load_and_once_renewed():
     shutil.copytree(FORMAT_1, "old")
     rows = [{"x": x, "city": city} for x in (-1, 1, None) for city in ("NA", "b")]
@@ -150,7 +157,10 @@ def test_format_1_runs_by_itself_through_load_and_once_renewed():
         assert_allclose(found.scores, scores, atol=1e-5)
 
 
-def test_an_export_is_repeatable_and_holds_nothing_else():
+@pytest.mark.slow
+def test_an_export_is_repeatable_and_holds_nothing_else(request):
+    jax.config.update("jax_traceback_in_locations_limit", 100)  # As it is outside the tests.
+    request.addfinalizer(lambda: jax.config.update("jax_traceback_in_locations_limit", 0))
     run = train(steps=4)
     assert bellmax.export(run, out="policy") == bellmax.export(run, out="policy")
     names = sorted(path.name for path in Path("policy").iterdir())
@@ -168,6 +178,7 @@ def test_the_joined_modules_share_no_name():
     assert len(names) == len(set(names))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -189,6 +200,7 @@ class CallsPython(Torso):
         return jax.pure_callback(np.tanh, vector, vector, vmap_method="expand_dims")
 
 
+@pytest.mark.slow
 def test_a_network_that_cannot_be_written_gets_one_line(cli):
     train(steps=4, changes={"agent.torso": CallsPython})
     status, _, err = cli("export", "run", "--out=policy")
@@ -233,6 +245,7 @@ class EverythingAgent(agents.Agent):
         return EverythingLearner(self, spec)
 
 
+@pytest.mark.slow
 def test_any_module_and_any_collections_are_carried():
     spec = Spec(fields=(Field(kind="image", shape=(6, 6, 1), dtype="uint8"),), action_sizes=(3,))
     obs = np.random.default_rng(0).integers(256, size=(5, 6, 6, 1), dtype=np.uint8)

@@ -48,6 +48,7 @@ def assert_close(run, settings):
     )
 
 
+@pytest.mark.slow
 def test_four_devices_match_one_across_a_resume(monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
@@ -66,6 +67,7 @@ def two_hosts(*arguments):
     return [start("train", *arguments, *team, f"--host_index={host}") for host in range(2)]
 
 
+@pytest.mark.slow
 def test_two_hosts_stop_together_resume_and_match_one():
     settings = REPLAY | {"steps": 1200, "agent.optimizer.learning_rate": 1e-4}
     hosts = two_hosts(*flags(settings), "--out=run")

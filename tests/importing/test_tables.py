@@ -90,6 +90,7 @@ def save(rows, style):
     return (style["title"] + text.getvalue()).encode(style["encoding"])
 
 
+@pytest.mark.slow
 @given(logs, styles)
 def test_any_spelling_gives_the_data_set_of_the_clean_table(episodes, style):
     rows = rows_of(episodes)
@@ -104,6 +105,7 @@ def test_any_spelling_gives_the_data_set_of_the_clean_table(episodes, style):
     assert origin["rows_read"] == len(rows) + style["blanks"]
 
 
+@pytest.mark.slow
 @given(
     st.lists(
         st.lists(

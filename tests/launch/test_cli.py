@@ -10,6 +10,7 @@ TRAIN = ["train", *flags(TINY)]
 PQN = ["train", "--agent=pqn", "--env=CartPole-v1"]
 
 
+@pytest.mark.slow
 def test_the_real_command_beside_modules_with_our_packages_names():
     for name in ("agents", "networks", "losses", "replay", "launch"):
         Path(f"{name}.py").write_text("raise SystemExit('the wrong module was imported')")
@@ -21,6 +22,7 @@ def test_the_real_command_beside_modules_with_our_packages_names():
     assert [path.name for path in Path("runs").iterdir()] == ["dqn-CartPole-v1-seed0"]
 
 
+@pytest.mark.slow
 def test_the_flagfile_repeats_the_run_and_eval_reads_it(cli):
     extra = ["--agent=qrdqn", "--agent.risk=cvar", "--agent.risk.level", "0.5", "--noagent.double"]
     assert cli(*TRAIN, *extra, "--out=first")[0] == 0
@@ -31,6 +33,7 @@ def test_the_flagfile_repeats_the_run_and_eval_reads_it(cli):
     assert result["mean_return"] == pytest.approx(sum(result["returns"]) / 3)
 
 
+@pytest.mark.slow
 def test_a_users_part_brings_its_own_flags(cli):
     Path("my_backup.py").write_text(
         "import jax\n"

@@ -56,6 +56,7 @@ def test_quantile_huber_and_its_gradient_agree_with_rlax(kappa, targets):
     assert_allclose(got[1], expected[1], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_accelerator_form_of_quantile_huber_equals_the_cpu_form():
     arguments = jnp.array(normal(4, 9)), jnp.array(normal(4, 45)), losses.quantile_levels(9), 0.7
     assert_allclose(
@@ -63,6 +64,7 @@ def test_the_accelerator_form_of_quantile_huber_equals_the_cpu_form():
     )
 
 
+@pytest.mark.slow
 def test_targets_get_no_gradient():
     x = normal(5)
     assert not jax.grad(lambda y: losses.quantile_huber(x, y))(x + 1).any()
@@ -111,6 +113,7 @@ def test_mellowmax_is_accurate_in_float32(omega):
     assert_allclose(gradient, special.softmax(exact, axis=-1), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_mellowmax_at_zero_is_the_mean():
     value, gradient = jax.value_and_grad(losses.mellowmax)(jnp.array([1.0, 2, 6]), 0.0)
     assert value == pytest.approx(3)

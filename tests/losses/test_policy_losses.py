@@ -38,6 +38,7 @@ def test_lambda_returns_agree_with_rlax(seed, trace):
 theirs = jax.jit(jax.vmap(rlax.lambda_returns, 1, 1))
 
 
+@pytest.mark.slow
 def test_the_helpers_reduce_over_actions_only():
     first, second = np.random.default_rng(0).normal(size=(2, 2, 3, 4)) * 3
     p, q, action = (

@@ -86,6 +86,7 @@ def test_observations_come_in_the_environments_own_structure_and_values():
     assert_allclose(found["camera"][..., ::-1], np.moveaxis(image, -1, 1), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("torso", [Linen, NNX])
 def test_statistics_move_in_updates_alone_and_the_target_keeps_its_own(torso):
     learner, first = build(agents.DQN, torso, target=agents.Polyak(rate=0.5), double=True)
@@ -105,6 +106,7 @@ def test_statistics_move_in_updates_alone_and_the_target_keeps_its_own(torso):
         assert named(third.target_collections, "calls") == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("torso", [Linen, NNX])
 def test_dropout_draws_from_the_key_in_training_and_is_off_in_acting(torso):
     learner, state = build(agents.DQN, torso)
@@ -132,6 +134,7 @@ class PlainNNX(nnx.Module):
         return nnx.tanh(self.dense(obs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("torso", [{"torso": Plain}, {"torso": PlainNNX, "torso.inputs": 3}])
 def test_an_update_is_gradient_descent_on_the_written_out_loss(torso):
     plain = agents.DQN(optimizer=optax.sgd(1.0), head=agents.Scalar(kappa=None), target=None)
@@ -151,6 +154,7 @@ def test_an_update_is_gradient_descent_on_the_written_out_loss(torso):
     assert_descends(learner, state, BATCH, loss)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [agents.BC, agents.PQN, agents.RecurrentAC])
 def test_the_other_agents_keep_statistics_too(kind):
     passes = {agents.PQN: {"epochs": 2, "minibatches": 1}, agents.RecurrentAC: {"memory_size": 4}}

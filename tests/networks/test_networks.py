@@ -31,6 +31,7 @@ def test_the_convolution_and_its_gradients_are_xlas(size, stride):
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=2e-4), found, expected)
 
 
+@pytest.mark.slow
 def test_impala_is_the_published_network():
     class Reference(nn.Module):
         @nn.compact
@@ -61,6 +62,7 @@ def test_motion_is_a_reweighting_of_the_frames():
         stressed.init(KEY, [still], vector)
 
 
+@pytest.mark.slow
 def test_noisy_layers_have_the_mean_and_variance_of_factorised_noise():
     layer, x = NoisyDense(3, 0.5), np.tile(np.float32([1, -2, 0, 2]), (20_000, 1))
     params = layer.init(KEY, x[:1])
@@ -91,6 +93,7 @@ def test_convolutions_see_every_pixel(shape):
     assert jax.jit(jax.grad(value))(jnp.zeros((1, *shape, 1))).all()
 
 
+@pytest.mark.slow
 def test_the_gru_is_flaxs():
     rng = np.random.default_rng(0)
     inputs, memory, done = (

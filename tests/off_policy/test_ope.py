@@ -92,6 +92,7 @@ def contexts(chance_of_one, rng, size=4000):
     return bellmax.import_data(table, obs="x", action="a", reward="r", out="data")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
 def test_continuous_states_with_estimated_propensities(judge):
     found = judge(contexts(lambda x: 0.5 - 0.4 * x, np.random.default_rng(0)), [[0, 1]], 1)
@@ -100,6 +101,7 @@ def test_continuous_states_with_estimated_propensities(judge):
         assert found[name] == pytest.approx(0.25, abs=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
 def test_a_region_where_the_action_was_never_taken(judge):
     found = judge(contexts(lambda x: 0.5 * (x < 0.3), np.random.default_rng(0)), [[0, 1]], 1)
@@ -116,6 +118,7 @@ def test_a_few_clicks_decide_nothing(judge, clicks):
     assert (found["verdict"], found["policy_value"]) == ("cannot tell", pytest.approx(clicks / 25))
 
 
+@pytest.mark.slow
 def test_a_run_without_held_out_episodes_is_refused():
     run = bellmax.train("bc", data=load(two_states([0])), updates=1, holdout=0, progress=False)
     with pytest.raises(UserError, match="larger --holdout"):

@@ -82,6 +82,7 @@ def fresh(agent, spec):
     return Policy(learner, jax.jit(learner.init)(jax.random.key(0)).weights)
 
 
+@pytest.mark.slow
 def test_it_equals_row_by_row_calls_over_several_chunks():
     spec = spec_of(BOX, spaces.MultiDiscrete([2, 3], start=[1, -1]))
     policy, rng, levels = fresh(agents.QRDQN, spec), np.random.default_rng(0), [0.1, 0.5, 0.8]

@@ -37,6 +37,7 @@ def unlit():
     return Lamp()
 
 
+@pytest.mark.slow
 def test_a_video_holds_the_first_episode_and_changes_no_score(cli):
     run = train(agent="qrdqn", steps=60)
     lamp = {"settings": {"env": Lamp}, "episodes": 2}

@@ -62,6 +62,7 @@ def assert_equals_list_model(replay, steps, kept_rows, n):
     assert index == len(replay)
 
 
+@pytest.mark.slow
 @given(
     st.integers(0, 999), st.integers(1, 3), st.integers(1, 4), st.integers(1, 5), st.integers(1, 12)
 )
@@ -161,6 +162,7 @@ def test_a_cleared_replay_is_like_a_new_one(kind):
     assert set(replay.sample(99, RNG(0))[0]) == set(range(6))
 
 
+@pytest.mark.slow
 @given(st.integers(0, 999), st.lists(st.integers(0, 25), min_size=1, max_size=6), st.booleans())
 def test_a_replay_saved_in_pieces_comes_back_whole(tmp_path_factory, seed, gaps, merge):
     def new():

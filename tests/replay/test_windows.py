@@ -99,6 +99,7 @@ def window_of(n_step, sequence_steps, burn_in_steps):
 WINDOWS = st.builds(window_of, st.integers(1, 4), st.integers(1, 5), st.integers(0, 3))
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.integers(0, 999), st.integers(1, 3), st.integers(1, 3), st.integers(1, 9), WINDOWS)
 @example(0, 2, 3, 2, window_of(4, 5, 3))

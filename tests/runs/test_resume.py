@@ -54,6 +54,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -82,6 +83,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(changes):
     assert_identical(outcome(bellmax.train(out="run", settings=settings, progress=False)), whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 def test_a_signal_saves_the_very_step(name):
     handler, env = signal.getsignal(signal.SIGINT), functools.partial(tasks.Faulty, name, 123)
@@ -93,6 +95,7 @@ def test_a_signal_saves_the_very_step(name):
     assert_identical(outcome(train(env=env)), outcome(train("whole", env=env)))
 
 
+@pytest.mark.slow
 def test_a_live_run_holds_its_folder_and_leaves_cleanly_with_its_whole_job():
     settings = TINY | {"steps": 10**8, "processes": 1}
     process = start("train", *flags(settings), "--out=run")
@@ -107,6 +110,7 @@ def test_a_live_run_holds_its_folder_and_leaves_cleanly_with_its_whole_job():
     assert "saved at step" in err and "Traceback" not in err and is_gone(job[0])
 
 
+@pytest.mark.slow
 def test_a_stuck_worker_does_not_outlive_its_parent():
     settings = TINY | {"env": "tests.tasks:Faulty", "env_args": '{"fault": "hang"}', "processes": 1}
     process = start("train", *flags(settings))
@@ -117,6 +121,7 @@ def test_a_stuck_worker_does_not_outlive_its_parent():
     wait_until(lambda: is_gone(worker))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "processes", "message"),
     [
@@ -140,6 +145,7 @@ def test_a_fault_stops_the_run_and_keeps_the_last_checkpoint(fault, processes, m
     assert_identical(outcome(train("run", settings)), outcome(train("whole", settings)))
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_not_trained_again(monkeypatch):
     before = contents(train().path)
     monkeypatch.setattr(HostLoop, "__init__", None)
@@ -149,6 +155,7 @@ def test_a_finished_run_is_not_trained_again(monkeypatch):
     }
 
 
+@pytest.mark.slow
 def test_a_larger_budget_extends_a_run_and_stretches_no_schedule():
     settings = {"agent.explore.floor": 0.1, "agent.explore.schedule.decay_steps": "200%"}
     settings |= {"warmup_steps": 0}
@@ -160,6 +167,7 @@ def test_a_larger_budget_extends_a_run_and_stretches_no_schedule():
     assert_identical(outcome(longer), outcome(whole))
 
 
+@pytest.mark.slow
 def test_an_extension_says_when_the_learning_rate_is_spent(cli):
     command = ["train", *flags(TINY | {"agent.optimizer.decay_steps": "100%"}), "--out=run"]
     assert "learning rate" not in cli(*command)[2]
@@ -189,6 +197,7 @@ def test_someone_elses_files_are_not_overwritten():
     assert {path.name: path.read_text() for path in Path("run").iterdir()} == {"config.json": "{}"}
 
 
+@pytest.mark.slow
 def test_an_environment_that_cannot_be_restored_begins_anew(caplog):
     settings = {"env": tasks.Unseeded, "agent.n_step": 3, "agent.gamma": 0.5}
     for steps in (101, 200, 300):
@@ -206,6 +215,7 @@ def test_an_environment_that_cannot_be_restored_begins_anew(caplog):
     assert (batch.next_obs[alive, 1] - batch.obs[alive, 1] == -np.log2(batch.discount[alive])).all()
 
 
+@pytest.mark.slow
 def test_a_rollout_is_cut_where_its_environment_begins_anew():
     for steps in (9, 12):
         run = bellmax.train(out="run", **TINY_PPO | {"env": tasks.Unseeded, "steps": steps})

@@ -125,6 +125,7 @@ def test_every_preset_survives_json_and_flags(name):
     assert bellmax.configure(settings={k: to_text(v) for k, v in flat.items()}) == config
 
 
+@pytest.mark.slow
 def test_every_setting_of_every_part_has_help():
     def check(changes, below):
         for entry in walk(configure(), changes):

@@ -61,6 +61,7 @@ def fail_at(patch, number, error):
     patch.setattr(os, "replace", replace)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("full_disk", [False, True], ids=["power cut", "full disk"])
 def test_a_failure_at_each_write_and_rename(runs, full_disk):
     whole, part = runs
@@ -79,6 +80,7 @@ def test_a_failure_at_each_write_and_rename(runs, full_disk):
     assert number >= 15
 
 
+@pytest.mark.slow
 def test_a_power_cut_before_the_first_checkpoint_is_whole(runs):
     for number in (0, 1, 2, 4, 7, 9, 10):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(PowerCut):
@@ -97,6 +99,7 @@ def flip(path):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [shorten, flip, Path.unlink])
 def test_damage_to_any_one_file(runs, damage, caplog):
     whole, part = runs

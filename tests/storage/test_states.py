@@ -96,6 +96,7 @@ def odd(learning_rate):
 ODD = {"agent.optimizer": f"{__name__}:odd"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -110,12 +111,14 @@ def test_an_optimizers_state_resumes_bit_for_bit(changes):
     train_and_resume(TINY | {"checkpoint_steps": 250} | changes)
 
 
+@pytest.mark.slow
 def test_it_resumes_offline():
     data = bellmax.collect(env="CartPole-v1", steps=60, out="data", progress=False)
     settings = {"agent": "bc", "data": data, "updates": 60, "checkpoint_steps": 40}
     train_and_resume(settings | ODD | {"agent.torso.sizes": 8, "log_steps": 20})
 
 
+@pytest.mark.slow
 def test_it_passes_the_probe_of_check():
     trials = dict(agent_trials.trials({"agent": "dqn", **ODD}, agents.Optimizer))
     for name in ("shapes", "jit", "finite gradients", "vmap"):

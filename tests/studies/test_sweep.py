@@ -52,6 +52,7 @@ def test_a_grid_applies_to_the_methods_that_have_its_setting():
     ]
 
 
+@pytest.mark.slow
 def test_a_new_loss_goes_from_a_file_to_a_figure_past_a_crash(cli):
     Path("new_loss.py").write_text((ROOT / "examples/loss.py").read_text())
     command = [*SWEEP, "--agents=qrdqn", "--eval_episodes=1", "--eval_steps=100%", "--workers=1"]
@@ -73,6 +74,7 @@ def test_a_new_loss_goes_from_a_file_to_a_figure_past_a_crash(cli):
     assert Path("report/curves.pdf").read_bytes().startswith(b"%PDF")
 
 
+@pytest.mark.slow
 def test_a_stopped_sweep_resumes_exactly():
     settings = COMMON | {"steps": 5000}
     command, run = [*SWEEP, "--agents=dqn", *flags(settings)], "study/dqn/CartPole-v1/seed-0"
@@ -109,6 +111,7 @@ def cluster(monkeypatch):
             nodes.shutdown()
 
 
+@pytest.mark.slow
 def test_ray_gives_the_local_results_after_a_worker_is_killed(cluster):
     Path("shipped_loss.py").write_text((ROOT / "examples/loss.py").read_text())
     settings = COMMON | {"steps": 5000, "checkpoint_steps": 500}

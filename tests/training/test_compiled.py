@@ -29,6 +29,8 @@ from tests.helpers import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 COMPILED = {"loop": "compiled", "num_envs": 3}
 RAMP = agents.Optax(factory="optax:sgd", learning_rate=0.05, decay_steps="100%")
 EQUAL = {"torso": Auto(sizes=[6]), "normalize": True, "optimizer": RAMP}

@@ -15,6 +15,7 @@ def loop_for(**settings):
     return HostLoop(bellmax.configure(settings=TINY | settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_envs", [1, 4, 7])
 def test_periods_do_not_depend_on_the_number_of_environments(num_envs):
     settings = {"agent.target.period_steps": 501, "steps": 5010, "steps_per_update": 10}
@@ -51,6 +52,7 @@ def test_the_network_is_skipped_while_every_environment_explores():
         assert loop.steps == 100
 
 
+@pytest.mark.slow
 def test_workers_have_their_own_epsilon_and_return():
     explore = {"agent.explore.floor": "0,1", "agent.explore.schedule": "constant"}
     run = train(
@@ -61,11 +63,13 @@ def test_workers_have_their_own_epsilon_and_return():
     assert last["worker/0/return"] == 10 and last["worker/1/return"] == pytest.approx(5, abs=1)
 
 
+@pytest.mark.slow
 def test_reported_returns_are_raw():
     run = train(env=tasks.corridor, eval_episodes=2, changes={"agent.reward_clip": 1})
     assert run.metrics[0]["return"] == run.summary["evaluation"]["mean_return"] == 6
 
 
+@pytest.mark.slow
 def test_evaluation_does_not_favour_short_episodes():
     make = functools.partial(tasks.Counter, itertools.cycle([1, 100]))
     assert (
@@ -73,6 +77,7 @@ def test_evaluation_does_not_favour_short_episodes():
     )
 
 
+@pytest.mark.slow
 def test_evaluation_ends_where_episodes_do_not():
     run = train(
         env=lambda: tasks.Counter(itertools.repeat(-1)), eval_episodes=1, eval_episode_steps=30
@@ -80,6 +85,7 @@ def test_evaluation_ends_where_episodes_do_not():
     assert run.summary["evaluation"]["lengths"] == [30]
 
 
+@pytest.mark.slow
 def test_a_budget_in_episodes():
     config = {name: value for name, value in TINY.items() if name != "steps"}
     run = bellmax.train(settings=config | {"env": tasks.corridor, "episodes": 20}, progress=False)
@@ -88,11 +94,13 @@ def test_a_budget_in_episodes():
     assert bellmax.train(settings=longer, out=run.path, progress=False).summary["steps"] == 150
 
 
+@pytest.mark.slow
 def test_a_users_metrics_are_averaged():
     run = train(env=tasks.corridor, metrics=lambda obs, info: {"state": obs})
     assert run.metrics[0]["user/state"] == pytest.approx((1 + 2 + 3 + 4 + 4) / 5)
 
 
+@pytest.mark.slow
 def test_periods_and_processes_do_not_change_what_is_learned():
     common = {"num_envs": 3, "agent.replay": "prioritized"}
     plain = outcome(train("plain", common))

@@ -34,6 +34,7 @@ def bandit(actions=(0, 1), scale=1, out="data"):
     return bellmax.import_data(table, obs="x", action="a", reward="r", out=out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("replay", "alpha", "expected"),
     [
@@ -57,17 +58,20 @@ def test_the_offline_bandit_from_a_data_set(replay, alpha, expected):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-4, 1e5])
 def test_the_defaults_find_the_rare_better_action_at_any_reward_scale(scale):
     assert bellmax.load(learn("cql", bandit(("a", "b"), scale))).act({"x": 1}) == "b"
 
 
+@pytest.mark.slow
 def test_cloning_learns_the_logged_frequencies():
     policy = bellmax.load(learn("bc", bandit((3, 7)), holdout=0))
     assert (policy.actions, policy.act([1])) == ([3, 7], 3)
     assert_allclose(policy.probabilities([1]), [0.9, 0.1], atol=0.015)
 
 
+@pytest.mark.slow
 def test_the_chain_with_gamma_1_evaluated_online():
     data = bellmax.collect(env=tasks.chain, steps=500, out="data", progress=False)
     run = learn("dqn", data, 2000, changes={"agent.gamma": 1}, env=tasks.chain, eval_steps="100%")
@@ -76,6 +80,7 @@ def test_the_chain_with_gamma_1_evaluated_online():
     assert (run.summary["updates"], run.summary["evaluation"]["mean_return"]) == (2000, 1)
 
 
+@pytest.mark.slow
 def test_a_table_with_gapped_actions_plays_in_an_environment():
     table = {"state": [0, 1], "a": [0, 2], "r": [0, 3]}
     data = bellmax.import_data(table, obs="*", categorical="state", action="a", reward="r", out="d")
@@ -87,6 +92,7 @@ def test_a_table_with_gapped_actions_plays_in_an_environment():
         bellmax.evaluate(run, settings={"env": "CartPole-v1"})
 
 
+@pytest.mark.slow
 def test_scaling_is_fitted_to_the_training_episodes_alone():
     table = {"x": [1, 1000], "a": [0, 1], "r": [1, 1000]}
     data = bellmax.import_data(table, obs="x", action="a", reward="r", out="data")
@@ -96,6 +102,7 @@ def test_scaling_is_fitted_to_the_training_episodes_alone():
     assert run.settings["agent.reward_scale"] == pytest.approx(35 / seen)
 
 
+@pytest.mark.slow
 def test_a_killed_run_on_moved_data_ends_as_an_unbroken_one():
     data = bellmax.collect(env="CartPole-v1", steps=300, out="data", progress=False)
     changes = {"agent.replay": "prioritized", "checkpoint_steps": 70, "log_steps": 50}

@@ -18,6 +18,7 @@ from tests.helpers import TINY, assert_identical, outcome, train, vector_spec
 LAGGING = {"overlap": True, "agent.replay": "prioritized"}
 
 
+@pytest.mark.slow
 def test_acting_and_errors_lag_by_exactly_one_call():
     spec, rng = vector_spec(), np.random.default_rng(0)
     learner = bellmax.agents.DQN().build(spec, run_steps=9)
@@ -37,6 +38,7 @@ def test_acting_and_errors_lag_by_exactly_one_call():
     lagging.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offline", [False, True])
 def test_timing_and_resuming_change_nothing(monkeypatch, offline):
     settings, budget = TINY | LAGGING | {"schedule_steps": 200}, "steps"
@@ -54,6 +56,7 @@ def test_timing_and_resuming_change_nothing(monkeypatch, offline):
     assert_identical(outcome(run("parts", 200)), whole)
 
 
+@pytest.mark.slow
 def test_a_divergence_in_the_thread_is_reported():
     with pytest.raises(bellmax.RunError, match="NaN or infinite"):
         train(changes=LAGGING | {"agent.optimizer.learning_rate": 1e30})

@@ -126,6 +126,7 @@ def run_in(loop, agent, out, length, **more):
     return bellmax.train(out=out, settings=common | settings, progress=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loop", "agent"),
     [*((loop, Sequences) for loop in LOOPS), ("host", Segments), ("compiled", Segments)],
@@ -181,6 +182,7 @@ def test_a_replay_of_ones_own_gives_its_batches_and_hears_the_errors():
         assert len(set(loop.replay.priorities(loop.replay.slots()))) > 100
 
 
+@pytest.mark.slow
 def test_a_run_with_a_replay_of_ones_own_resumes_between_two_records():
     own = {"agent": Doubled, "agent.replay": OnlyBuilds, "schedule_steps": 400}
     with pytest.MonkeyPatch.context() as patch:
@@ -195,6 +197,7 @@ def test_loops_with_storage_of_their_own_refuse_it(loop):
         run_in(loop, "dqn", "run", 10, **{"agent.replay": OnlyBuilds})
 
 
+@pytest.mark.slow
 def test_the_example_agent_runs_compiled():
     settings = {k: v for k, v in TINY.items() if not k.startswith("agent")}
     run = bellmax.train(

@@ -1,22 +1,19 @@
 """Running an agent's update on batches from the host."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from bellmax import keys
 from bellmax.agents import Learner, Weights, states
 from bellmax.envs.base import derive_seed
 from bellmax.hardware import device, memory, sharding
-from bellmax.hardware.packing import Packed, Packing
-from bellmax.structs import Batch
+from bellmax.hardware.packing import Packed
 from bellmax.training import metrics
-from bellmax.training.learning import Feedback, apply_update
+from bellmax.training.host.programs import Programs, UpdateCall
+from bellmax.training.learning import Feedback
 from bellmax.training.schedule import UpdateSchedule
 
 
@@ -36,15 +33,13 @@ class Updater:
     ) -> None:
         self.updates = 0
         self._learner, self._schedule, self._seed = learner, schedule, seed
-        self._wants_errors = wants_errors
         self._whole = sharding.sharding()  # None on one device.
         self._key_offset = derive_seed(seed, "update")
-        self._names: list[str] = []
-        self._programs: dict[int, tuple[Packing, Any]] = {}  # By the number of updates in a call.
-        self._metrics = metrics.UpdateMetrics(schedule, self._names)
+        self._programs = Programs(learner, wants_errors=wants_errors)
+        self._calls: dict[int, UpdateCall] = {}  # By their number of updates.
+        self._metrics = metrics.UpdateMetrics(schedule, self._programs.names)
         self._sums = self._place(metrics.zero_sums())
-        self.template = jax.eval_shape(self._init, np.uint32(0))
-        self.packing = Packing(self.template)
+        self.template, self.packing = self._programs.template, self._programs.packing
         self.acting_template = self.packing.template
 
     def weights_of(self, acting: Packed) -> Weights:
@@ -64,17 +59,8 @@ class Updater:
     def compile(self, batches: Any) -> int:
         """Compiles for the shapes of `batches` [K, ...]. Gives a call's bytes of scratch."""
         count = jax.tree.leaves(batches)[0].shape[0]
-        inputs = Packing((batches, self._clock(count)))
-        layouts: dict[str, Any] = {}
-        if whole := self._whole:
-            # A rollout's minibatches mix its environments, so every device needs all of it.
-            large: Any = sharding.sharding(1) if isinstance(batches, Batch) else whole
-            self._input_layout, given = large, (whole, whole, whole, Packed(whole, large))
-            layouts = {"in_shardings": given, "out_shardings": whole}
-        run = device.jit(functools.partial(self._run, inputs), donate_argnums=(1, 2), **layouts)
-        lowered = run.lower(*self.packing.template, self._sums, inputs.template)
-        self._programs[count] = inputs, lowered.compile()
-        return device.scratch_bytes(self._programs[count][1])
+        self._calls[count] = self._programs.compile(batches)
+        return device.scratch_bytes(self._calls[count].run)
 
     def require_memory(self, batches: Any, flag: str, others: Mapping[str, float]) -> None:
         """Compiles, and refuses a run that cannot fit before any of it is allocated.
@@ -90,7 +76,7 @@ class Updater:
             memory.require(needs)
 
     def start(self) -> None:
-        self.set_state(jax.jit(self._init)(np.uint32(derive_seed(self._seed, "init"))))
+        self.set_state(self._programs.init(np.uint32(derive_seed(self._seed, "init"))))
 
     def run(self, batches: Any, slots: np.ndarray | None = None) -> Feedback:
         """Runs an update on each of `batches` [K, ...], which were drawn from `slots`."""
@@ -126,11 +112,11 @@ class Updater:
     def _inputs(self, batches: Any) -> tuple[Packed, int]:
         """The arguments of a call, and its number of updates."""
         count = len(jax.tree.leaves(batches)[0])
-        if count not in self._programs:
+        if count not in self._calls:
             self.compile(batches)
-        inputs = self._programs[count][0].pack_host((batches, self._clock(count)))
+        inputs = self._calls[count].inputs.pack_host((batches, self._clock(count)))
         if self._whole:
-            alone = sharding.place(inputs.alone, self._input_layout)
+            alone = sharding.place(inputs.alone, self._calls[count].layout)
             inputs = Packed(self._place(inputs.joined), alone)
         return inputs, count
 
@@ -141,7 +127,7 @@ class Updater:
         return sharding.local(self._packed) if self._whole else self._packed
 
     def _call(self, inputs: Packed, count: int, slots: np.ndarray | None) -> Feedback:
-        program = self._programs[count][1]
+        program = self._calls[count].run
         self._packed, self._sums, errors, carry = program(*self._packed, self._sums, inputs)
         if errors is None:
             return Feedback(carry=carry)
@@ -156,25 +142,3 @@ class Updater:
         return np.array(
             [(self._key_offset + u, self._schedule.due_step(u)) for u in updates], np.uint32
         )
-
-    def _init(self, word: Array) -> Any:
-        return self._learner.init(keys.key(word))
-
-    def _run(
-        self, packing: Packing, joined: Array, alone: Any, sums: Array, inputs: Packed
-    ) -> tuple[Any, ...]:
-        def one(before: tuple[Any, Array], inputs: tuple[Any, Array]) -> tuple[Any, Any]:
-            (state, sums), (batch, (word, steps)) = before, inputs
-            key, steps = keys.key(word), steps.astype(jnp.int32)
-            state, sums, feedback = apply_update(
-                self._learner, state, sums, batch, key, steps, self._names
-            )
-            return (state, sums), (feedback.errors if self._wants_errors else None, feedback.carry)
-
-        before = (self.packing.unpack(Packed(joined, alone)), sums)
-        batches = packing.unpack(inputs)
-        if len(batches[1]) == 1:
-            (state, sums), feedback = one(before, jax.tree.map(lambda x: x[0], batches))
-        else:
-            (state, sums), feedback = jax.lax.scan(one, before, batches)
-        return self.packing.pack(state), sums, *feedback
