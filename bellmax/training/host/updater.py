@@ -11,6 +11,7 @@ from bellmax.agents import Learner, Weights, states
 from bellmax.envs.base import derive_seed
 from bellmax.hardware import device, memory, sharding
 from bellmax.hardware.packing import Packed
+from bellmax.structs import Batch
 from bellmax.training import metrics
 from bellmax.training.host.programs import Programs, UpdateCall
 from bellmax.training.learning import Feedback
@@ -111,7 +112,8 @@ class Updater:
 
     def _inputs(self, batches: Any) -> tuple[Packed, int]:
         """The arguments of a call, and its number of updates."""
-        count = len(jax.tree.leaves(batches)[0])
+        first = batches.action if isinstance(batches, Batch) else jax.tree.leaves(batches)[0]
+        count = len(first)
         if count not in self._calls:
             self.compile(batches)
         inputs = self._calls[count].inputs.pack_host((batches, self._clock(count)))
