@@ -20,10 +20,11 @@ COMPILED = ("--loop=compiled",)
 GYMNAX = (*COMPILED, '--env_args={"sticky_chance": 0}')
 CAPPED = (*GYMNAX, "--max_episode_steps=1000")
 NO_MEMORY = ("--agent.memory_size=none",)
+SELF_PREDICTIVE = ("--agent.auxiliary=examples.auxiliary:SelfPredictive",)
 
 
 class Row(NamedTuple):
-    """One line of the table. `control` names what its flags take away from the preset."""
+    """One line of the table. `control` names what its flags change in the preset."""
 
     agent: str
     env: str
@@ -39,6 +40,11 @@ def rows(agents, *rest):
 SUITES = {
     "cartpole": rows("dqn qrdqn iqn mellowmax", "CartPole-v1", 10),
     "family": rows("c51 rainbow mdqn miqn", "CartPole-v1", 3),
+    "examples": [
+        Row("dqn", "CartPole-v1", 5, ("--agent.torso=examples.linen_torso:Net",), "Linen torso"),
+        Row("dqn", "CartPole-v1", 5, ("--agent.torso=examples.nnx_torso:Net",), "NNX torso"),
+        Row("dqn", "CartPole-v1", 5, SELF_PREDICTIVE, "auxiliary loss"),
+    ],
     "acrobot": rows("dqn iqn", "Acrobot-v1", 5),
     "mountaincar": rows("dqn iqn", "MountainCar-v0", 5),
     "lunarlander": rows("dqn iqn", "LunarLander-v3", 5),
