@@ -199,12 +199,15 @@ class Replay:
 
     @property
     def row_bytes(self) -> int:
+        """The size of one row, which holds a step of every environment."""
         return sum(column[0].nbytes for column in self._rows.values())
 
     def live_rows(self) -> range:
+        """The rows that the ring holds, numbered from the first that was ever added."""
         return range(max(0, self._added_rows + 1 - self._ring_rows), self._added_rows + 1)
 
     def read_rows(self, rows: range) -> dict[str, np.ndarray]:
+        """Copies of some of the `live_rows`, by column, for a checkpoint."""
         slots = self._slots_of(rows)
         piece = {name: column.take(slots, axis=0) for name, column in self._flat.items()}
         finals = [self._finals[slot] for slot in slots[piece["end"] == _TRUNCATED].tolist()]

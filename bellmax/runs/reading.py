@@ -1,6 +1,7 @@
 """Reading what training has left on disk."""
 
 import json
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,7 +13,7 @@ from bellmax.envs.task import is_atari
 from bellmax.errors import UserError
 from bellmax.hardware import device
 from bellmax.policies.policy import Policy
-from bellmax.runs import curve
+from bellmax.runs import curve, resume
 from bellmax.settings import override
 from bellmax.spec import Spec
 from bellmax.storage import exports
@@ -21,6 +22,8 @@ from bellmax.storage.folder import RunFolder
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_log = logging.getLogger("bellmax")
 
 # The settings that can differ from training when a finished policy is evaluated.
 EVAL_SETTINGS = (
@@ -129,6 +132,11 @@ class Trained(NamedTuple):
     def policy(self, config: Config) -> Policy:
         """The weights as a policy of `config`'s agent."""
         device.current()
+        recorded = self.header["config"].get("code", {})
+        for name in resume.edited(recorded, resume.own_code(config, with_env=False)):
+            _log.warning(
+                "%s has been edited since training, so the policy may act otherwise.", name
+            )
         learner = config.agent.build(self.spec, run_steps=config.run_steps)
         return Policy(learner, states.weights_from_plain(self.weights))
 

@@ -27,11 +27,12 @@ def is_finished(config: Config, header: Mapping[str, Any]) -> bool:
     return header["steps"] >= config.step_limit or header["episodes"] >= (config.episodes or 1e30)
 
 
-def own_code(config: Config) -> dict[str, str]:
+def own_code(config: Config, *, with_env: bool = True) -> dict[str, str]:
     """A checksum of the source of each of the user's own parts and environment, by its name."""
     found = {}
     for name, field, value in walk(config):
-        if (field.family or name == "env") and ":" in str(value) and "__main__" not in value:
+        is_code = field.family or (with_env and name == "env")
+        if is_code and ":" in str(value) and "__main__" not in value:
             with contextlib.suppress(UserError, OSError, TypeError):
                 source = inspect.getsource(Ref(value).get())
                 found[value] = files.checksum(source.encode())[:16]

@@ -79,6 +79,7 @@ class Loop(abc.ABC):
 
     @property
     def finished(self) -> bool:
+        """Whether the budget of steps, updates or episodes is spent."""
         episodes = self.config.episodes or math.inf
         return self.steps >= self.config.step_limit or self.statistics.episodes >= episodes
 
@@ -89,6 +90,7 @@ class Loop(abc.ABC):
             yield self.state, self.drain()
 
     def counts(self) -> dict[str, int]:
+        """The `steps`, `updates` and `episodes` so far."""
         return {"steps": self.steps, "updates": self.updates, "episodes": self.statistics.episodes}
 
     def drain(self) -> dict[str, float]:

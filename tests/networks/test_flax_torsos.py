@@ -1,6 +1,7 @@
 """A plain Flax module as the torso."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -19,7 +20,7 @@ from bellmax.networks.inputs import structure
 from bellmax.replay import Batch
 from bellmax.replay.device import Ring
 from bellmax.settings import flatten
-from tests.helpers import assert_descends, vector_spec
+from tests.helpers import ROOT, assert_descends, vector_spec
 
 KEY = jax.random.key(0)
 OBS = np.random.default_rng(0).normal(3, 2, (2, 6, 3)).astype(np.float32)
@@ -207,6 +208,19 @@ def test_a_table_comes_as_one_standardised_vector():
     assert bellmax.configure(agent="bc", data=data, settings={"agent.torso": Plain}).agent.normalize
     found = structure(data.spec, jnp.asarray(data.spec.pack({"age": 30, "town": "b"}))[None])
     assert found.tolist() == [[30, 0, 1]]
+
+
+@pytest.mark.slow
+def test_loading_says_that_the_network_has_been_edited(caplog):
+    source = (ROOT / "examples/linen_torso.py").read_text()
+    Path("edited_net.py").write_text(source)
+    settings = {"agent.torso": "edited_net:Net", "steps": 4, "eval_episodes": 0}
+    run = bellmax.train("dqn", "CartPole-v1", settings=settings, progress=False)
+    bellmax.load(run)
+    assert "edited" not in caplog.text
+    Path("edited_net.py").write_text(source.replace("nn.relu", "nn.sigmoid"))
+    bellmax.load(run)
+    assert "edited_net:Net has been edited" in caplog.text
 
 
 def module(call):
