@@ -2,7 +2,9 @@
 
 import difflib
 import signal
+import traceback
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 
 class UserError(ValueError):
@@ -11,6 +13,10 @@ class UserError(ValueError):
     The message says what is wrong and how to fix it. It names settings as flags: `--agent.gamma` is
     `settings={"agent.gamma": ...}` in Python.
     """
+
+
+class PluginError(UserError):
+    """A user's own code has raised. The exception is this one's cause."""
 
 
 class RunError(RuntimeError):
@@ -62,3 +68,16 @@ def describe(error: BaseException) -> str:
     """An exception's type and message on one line, for quoting in another message."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text}".rstrip(":. ")
+
+
+def describe_in_place(error: BaseException) -> str:
+    """An exception in one short line, with the line of the user's own code that it came from."""
+    text = (
+        str(error) if isinstance(error, UserError) else describe(error).split(" See http")[0][:300]
+    )
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        is_ours = path.is_relative_to(Path(__file__).parent)
+        if path.is_relative_to(Path.cwd()) and not is_ours and "site-packages" not in path.parts:
+            return f"{text} ({path.name}, line {frame.lineno}: {frame.line})"
+    return text

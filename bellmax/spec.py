@@ -62,6 +62,14 @@ class Field:
             value = index
         return value.astype(self.dtype, copy=False)
 
+    def loses(self, rows: np.ndarray) -> np.ndarray:
+        """Which of B pictures, [B, size], would turn into others when they are stored as bytes."""
+        if self.dtype != "uint8" or rows.dtype == np.uint8 or rows.dtype.kind not in "iuf":
+            return np.zeros(len(rows), bool)
+        outside = ((rows < 0) | (rows >= 256)).any(axis=1)
+        is_rescaled = (rows <= 1).all(axis=1) & (rows % 1 != 0).any(axis=1)
+        return outside | is_rescaled
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Spec:
@@ -148,6 +156,9 @@ class Spec:
         """
         try:
             packed = self.pack(obs)
+            for field in self.fields:
+                if field.kind == "image" and field.loses(np.reshape(field.find(obs), (1, -1)))[0]:
+                    raise ValueError(f"a picture holds whole numbers from 0 to {field.scale:g}")
         except (ValueError, TypeError, LookupError) as error:
             raise UserError(f"Give one observation, in its raw form ({error}).") from error
         if self.columns:

@@ -1,8 +1,6 @@
 """Trying a plug-in in seconds, before any long run depends on it."""
 
-import traceback
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -11,7 +9,7 @@ from bellmax import presets
 from bellmax.agents import Agent, Entropy, Loss, Novelty, Risk
 from bellmax.checking import agent, environment
 from bellmax.envs import DeviceEnv
-from bellmax.errors import UserError, describe
+from bellmax.errors import UserError, describe_in_place
 from bellmax.networks import Torso, flax_modules
 from bellmax.settings import Part, Ref
 from bellmax.settings.tree import walk
@@ -47,7 +45,7 @@ def results(plugin: Any, settings: Mapping[str, Any]) -> Iterator[dict[str, Any]
         try:
             passed, detail = True, trial()
         except Exception as error:
-            passed, detail = False, _explain(error)
+            passed, detail = False, describe_in_place(error)
         yield {"name": name, "passed": passed, "detail": detail}
         if not passed:
             return
@@ -98,15 +96,3 @@ def _is_environment(found: Any) -> bool:
         return True
     code = getattr(found, "__code__", None)  # A loss has three arguments without defaults.
     return code is not None and code.co_argcount == len(found.__defaults__ or ())
-
-
-def _explain(error: Exception) -> str:
-    """The error, and the line of the user's own code that it came from."""
-    text = str(error) if isinstance(error, UserError) else describe(error).split(" See http")[0]
-    hints = "".join(f" {note}" for note in getattr(error, "__notes__", ()) if "--env" in note)
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        path = Path(frame.filename)
-        ours = path.is_relative_to(Path(__file__).parent.parent)
-        if path.is_relative_to(Path.cwd()) and not ours and "site-packages" not in path.parts:
-            return f"{text[:400]} ({path.name}, line {frame.lineno}: {frame.line}){hints}"
-    return text[:400] + hints

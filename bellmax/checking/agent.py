@@ -16,7 +16,7 @@ from bellmax.agents.rollout import RolloutLearner
 from bellmax.checking import chain
 from bellmax.config import Config
 from bellmax.datasets import Dataset
-from bellmax.errors import UserError
+from bellmax.errors import PluginError, UserError
 from bellmax.hardware import device
 from bellmax.hardware.packing import is_key
 from bellmax.networks import Torso, flat_features
@@ -164,14 +164,11 @@ class _Probe:
         arguments = self._key, self._batch(1), jnp.float32(1)
         try:
             self._traced = jax.jit(self._step).trace(*arguments)
-        except Exception as error:
-            guessed = isinstance(config.agent.torso, ModuleTorso) and not self._knows_observations
-            if guessed and not isinstance(error, UserError):
-                error.add_note(
-                    f"It was given vectors of {_VECTOR} numbers. If it expects other observations, "
-                    "name their environment with --env."
-                )
-            raise
+        except PluginError as error:
+            if self._knows_observations or not isinstance(config.agent.torso, ModuleTorso):
+                raise
+            hint = "If it expects other observations, name their environment with --env."
+            raise UserError(f"{error} {hint}") from error
         state, result, actions, _ = self._traced.out_info
         before, after = (
             jax.tree.map(lambda x: (x.shape, x.dtype), s) for s in (state, result.state)
@@ -214,7 +211,11 @@ class _Probe:
         together = jax.jit(jax.vmap(lambda key: self._step(key, *arguments)[1].metrics["loss"]))
         alone = [self._compiled(key, *arguments)[1].metrics["loss"] for key in seeds]
         same = np.allclose(together(seeds), alone, 0.02, 1e-4)
-        _require(same, "Two seeds under vmap have other losses than alone.")
+        _require(
+            same,
+            "Two seeds under vmap have other losses than alone. Look for random numbers that do "
+            "not come from a JAX key, such as NumPy's.",
+        )
         return "two seeds together equal each alone"
 
     def acting(self) -> str:

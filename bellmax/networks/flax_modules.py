@@ -3,21 +3,31 @@
 import contextlib
 import dataclasses
 import inspect
+import re
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import flax.errors
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import DictKey
 
-from bellmax.errors import UserError
+from bellmax.errors import PluginError, UserError, describe_in_place
 
 # The usual names of the argument that tells training from acting, and their values in training.
-_MODES = {"train": True, "training": True, "is_training": True, "deterministic": False}
+_MODES = dict.fromkeys(("train", "training", "is_train", "is_training"), True) | {
+    "deterministic": False
+}
+_LIKE_A_MODE = re.compile("train|eval|determin|infer|test|running|update_stat")
+_TAKE_TRAIN = (
+    "A Flax module's __call__ can take `train`, for BatchNorm(use_running_average=not train), "
+    "Dropout(rate, deterministic=not train) and the like."
+)
+_MISFITS = (flax.errors.ScopeParamNotFoundError, flax.errors.ScopeVariableNotFoundError)
 _NNX_GIVEN = ("rngs", "obs")
 _NNX_STATE = "nnx_state"  # The collection of an NNX module's variables other than parameters.
 
@@ -73,11 +83,19 @@ def _accepted(method: Callable[..., Any], *, train: bool, **others: Any) -> dict
 
 def features(cls: Any, arguments: Mapping[str, Any], obs: Any, *, train: bool) -> Array:
     """Calls `cls(**arguments)` on a batch of observations, inside a compact Linen method."""
-    if _is_nnx(cls):
-        found = _FromNNX(cls, tuple(arguments.items()), name="torso")(obs, train=train)
-    else:
-        module = cls(**arguments, **_accepted(cls.__init__, train=train), name="torso")
-        found = module(obs, **_accepted(cls.__call__, train=train))
+    for name, argument in _arguments(cls.__call__).items():
+        if name not in _MODES and isinstance(argument.default, bool) and _LIKE_A_MODE.search(name):
+            raise UserError(
+                f"{cls.__name__}'s argument {name} would stay {argument.default} in training and "
+                "in acting alike. Call it `train`, which Bellmax sets."
+            )
+    shapes = jax.tree.map(lambda x: f"[{', '.join(map(str, ('B', *x.shape[1:])))}]", obs)
+    with explaining_failure(f"{cls.__name__} failed on observations of shape {shapes}"):
+        if _is_nnx(cls):
+            found = _FromNNX(cls, tuple(arguments.items()), name="torso")(obs, train=train)
+        else:
+            module = cls(**arguments, **_accepted(cls.__init__, train=train), name="torso")
+            found = module(obs, **_accepted(cls.__call__, train=train))
     size, shape = len(jax.tree.leaves(obs)[0]), getattr(found, "shape", None)
     if shape is None or len(shape) != 2 or shape[0] != size:
         given = f"a {type(found).__name__}" if shape is None else f"the shape {shape}"
@@ -86,6 +104,28 @@ def features(cls: Any, arguments: Mapping[str, Any], obs: Any, *, train: bool) -
             f"batch of {size}. Flatten all axes but the first, as in x.reshape(len(x), -1)."
         )
     return found.astype(jnp.float32)
+
+
+@contextlib.contextmanager
+def explaining_failure(what: str, *, cure: str = "") -> Iterator[None]:
+    """Turns an exception in a user's layers into a short error with its file and line."""
+    try:
+        yield
+    except UserError:
+        raise
+    except flax.errors.InvalidRngError as error:
+        raise UserError(
+            f"{what}: it draws random numbers outside training. {_TAKE_TRAIN}"
+        ) from error
+    except flax.errors.ModifyScopeVariableError as error:
+        raise UserError(f"{what}: it changes variables outside training. {_TAKE_TRAIN}") from error
+    except _MISFITS as error:
+        raise UserError(
+            f"{what}: its layers do not fit the saved weights. If it has been edited since "
+            "training, change it back."
+        ) from error
+    except Exception as error:
+        raise PluginError(f"{what}. {describe_in_place(error)}. {cure}".strip()) from error
 
 
 class _FromNNX(nn.Module):
@@ -107,6 +147,7 @@ class _FromNNX(nn.Module):
         example = jax.tree.map(lambda x: jnp.zeros_like(x[:1]), obs)
         given = _accepted(cls.__init__, train=train, rngs=nnx.Rngs(key), obs=example)
         module = cls(**dict(self.arguments), **given)
+        _mark_arrays_as_data(module)
 
         parts: Any = nnx.split(module, nnx.Param, nnx.RngState, ...)
         graph, params, streams, rest = parts
@@ -130,6 +171,21 @@ class _FromNNX(nn.Module):
             for name, value in _named_leaves(fresh).items()
         ]
         return jax.tree.unflatten(jax.tree.structure(fresh), leaves)
+
+
+def _mark_arrays_as_data(module: Any) -> None:
+    """NNX keeps a module's plain arrays in its state, but overlooks them while they are traced."""
+    from flax import nnx
+
+    def is_traced(value: Any) -> bool:
+        leaves = jax.tree.leaves(value, is_leaf=nnx.is_data)
+        return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+
+    for _, node in list(nnx.iter_graph(module)):
+        if isinstance(node, nnx.Module):
+            for name, value in list(vars(node).items()):
+                if is_traced(value):
+                    setattr(node, name, nnx.data(value))
 
 
 def _named_leaves(state: Any) -> dict[str, Array]:

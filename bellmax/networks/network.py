@@ -1,10 +1,9 @@
 """One way to initialise and call a network, whatever its layers keep or draw."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import flax.errors
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -17,10 +16,6 @@ from bellmax.networks.torsos import ModuleTorso
 from bellmax.spec import Spec
 
 MUTABLE_IN_TRAINING = nn.DenyList(["params", "intermediates"])
-_TAKE_TRAIN = (
-    "Write it as a Flax module whose __call__ takes `train`, and use "
-    "BatchNorm(use_running_average=not train), Dropout(rate, deterministic=not train) and the like."
-)
 
 
 class Weights(NamedTuple):
@@ -65,6 +60,7 @@ class Network:
         self.module: Any = module
         self.spec = spec
         self._torso_name = module.torso.choice_name
+        self._is_users = ":" in self._torso_name
 
     def init(self, key: Array, *args: Any, normalize: bool = False) -> Weights:
         """Makes fresh weights.
@@ -78,9 +74,8 @@ class Network:
           UserError: if a user's torso cannot be trained as it is written.
         """
         inputs = self._inputs(jnp.zeros((1, *self.spec.obs_shape), self.spec.obs_dtype))
-        is_users = ":" in self._torso_name
-        watching = flax_modules.refusing_stray_nnx if is_users else contextlib.nullcontext
-        with watching(self._torso_name):
+        watching = flax_modules.refusing_stray_nnx if self._is_users else contextlib.nullcontext
+        with watching(self._torso_name), self._explaining():
             variables = self.module.init(key, inputs, *args, train=False, method="forward")
         params, collections = split_variables(variables, self._torso_name)
         return Weights(params, Scaler.identity(self.spec) if normalize else None, collections)
@@ -109,7 +104,7 @@ class Network:
         variables = {"params": weights.params, **(weights.collections or {})}
         arguments = self._inputs(obs, weights.scaler, augment), *args
         if train_key is None:
-            with self._explaining_training_layers():
+            with self._explaining():
                 outputs, features = self.module.apply(
                     variables, *arguments, train=False, rngs=dict(rngs or {}), method="forward"
                 )
@@ -134,16 +129,10 @@ class Network:
         images, vector = unpack(self.spec, obs, scaler)
         return Inputs(augment(images) if augment else images, vector)
 
-    @contextlib.contextmanager
-    def _explaining_training_layers(self) -> Iterator[None]:
-        try:
-            yield
-        except flax.errors.InvalidRngError as error:
-            problem = f"{self._torso_name} draws random numbers even when it is not training."
-            raise UserError(f"{problem} {_TAKE_TRAIN}") from error
-        except flax.errors.ModifyScopeVariableError as error:
-            problem = f"{self._torso_name} changes its statistics even when it is not training."
-            raise UserError(f"{problem} {_TAKE_TRAIN}") from error
+    def _explaining(self) -> contextlib.AbstractContextManager:
+        if not self._is_users:
+            return contextlib.nullcontext()
+        return flax_modules.explaining_failure(f"{self._torso_name} failed")
 
 
 def training_rngs(key: Array) -> dict[str, Array]:

@@ -33,6 +33,7 @@ class Torso(Part):
     """
 
     needs_images: ClassVar[bool] = False
+    _also_takes: ClassVar[str] = ", or the class of a Flax module"
 
     sizes: tuple[int, ...] = setting((128, 128), "Widths of the dense layers.", at_least=1)
     activation: Literal["relu", "elu", "gelu", "silu", "tanh"] = setting(

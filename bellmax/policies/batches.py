@@ -231,6 +231,9 @@ def _pack_leaves(spec: Spec, leaves: Sequence[np.ndarray], first_row: int) -> np
             values = values - np.asarray(field.starts)
             inside = (values >= 0) & (values < np.asarray(field.sizes))
             _require_rows(inside, first_row, f"is outside the observation space{where}")
+        if field.kind == "image":
+            problem = f"needs a picture of whole numbers from 0 to {field.scale:g}{where}"
+            _require_rows(~field.loses(values)[:, None], first_row, problem)
         with np.errstate(over="ignore", invalid="ignore"):
             stored = np.ascontiguousarray(values, field.dtype)
         if values.dtype.kind == "f":

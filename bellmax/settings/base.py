@@ -115,7 +115,10 @@ class FieldInfo(NamedTuple):
             if text.lower() in family.choices:
                 return family.choices[text.lower()]
             if ":" not in text:
-                raise SettingError(name, f"has no choice {text!r}. {suggest(text, family.choices)}")
+                hint = suggest(text, family.choices)
+                if "." in text or not family.choices:
+                    hint = "Name one of your own as module:Name, with a colon."
+                raise SettingError(name, f"has no choice {text!r}. {hint}")
             value = _DEFINED.get(text) or values.Ref(text).get()
         cls = value if isinstance(value, type) else type(value)
         if issubclass(cls, family):
@@ -124,8 +127,9 @@ class FieldInfo(NamedTuple):
                 raise SettingError(name, f"cannot be {cls.__name__} until it defines {missing}.")
             return value
         if (adopted := family.adopt(value)) is None:
+            also = getattr(family, "_also_takes", "")
             raise SettingError(
-                name, f"takes a name or a subclass of {family.__name__}, not {value!r}."
+                name, f"takes a name or a subclass of {family.__name__}{also}, not {value!r}."
             )
         return adopted
 

@@ -90,6 +90,11 @@ class Ref:
             )
         found = import_module(module)
         for name in path.split("."):
+            if not hasattr(found, name) and module == "__main__":
+                raise UserError(
+                    f"{path} was defined in a script or a notebook, which this process cannot "
+                    "import. Use the run from there or, for new runs, move it into a module."
+                )
             if not hasattr(found, name):
                 hint = suggest(name, (n for n in dir(found) if not n.startswith("_")))
                 raise UserError(f"Module {module} has no {path}. {hint}".strip())

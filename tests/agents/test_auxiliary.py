@@ -67,6 +67,7 @@ class Audit(agents.Auxiliary):
         nn.BatchNorm(use_running_average=False, momentum=0.5)(batch.reward[:, None])
         metrics = {
             "mismatch": jnp.abs(encoder.online(sequence.obs)[:, 0] - features).max(),
+            "unpacked": jnp.abs(encoder.structure(batch.obs) - batch.obs),
             "rewards": sequence.reward.sum(axis=1),
             "successors": sequence.next_valid.sum(axis=1),
         }
@@ -88,7 +89,7 @@ def test_a_rollout_gives_it_sequences_that_stop_with_their_episodes(kind, own):
     steps = Transition(obs, np.zeros((3, 2), int), reward, next_obs, terminated, truncated)
     rollout = agents.Rollout(steps, learner.initial_memory(2), learner.initial_carry(2))
     result = jax.jit(lambda: learner.update(learner.init(KEY), rollout, KEY, 1))()
-    assert result.metrics["auxiliary/mismatch"] < 1e-6
+    assert result.metrics["auxiliary/mismatch"] < 1e-6 and result.metrics["auxiliary/unpacked"] == 0
     assert result.metrics["auxiliary/rewards"] == pytest.approx((1 + 5 + 3 + 30 + 20 + 30) / 6)
     assert result.metrics["auxiliary/successors"] == pytest.approx((0 + 2 + 1 + 2 + 1 + 1) / 6)
     if kind is agents.RecurrentAC:
@@ -110,6 +111,11 @@ def test_the_example_falls_in_every_loop(loop):
     assert last["auxiliary/loss"] < 0.7 * first["auxiliary/loss"]
 
 
+class Forgetful(agents.Auxiliary):
+    def loss(self, features, batch, encoder):
+        return batch.sequence.reward[:, 0]
+
+
 class Averaged(agents.Auxiliary):
     def loss(self, features, batch, encoder):
         return features.mean()
@@ -119,6 +125,7 @@ class Averaged(agents.Auxiliary):
     ("agent", "words"),
     [
         (agents.DQN(auxiliary=Averaged()), "a loss for each step"),
+        (agents.DQN(auxiliary=Forgetful()), "until the class sets sequence_steps"),
         (agents.RecurrentPPO(auxiliary=NextFeatures()), "no layer for"),
     ],
 )

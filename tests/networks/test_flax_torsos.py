@@ -121,6 +121,26 @@ def test_dropout_draws_from_the_key_in_training_and_is_off_in_acting(torso):
     assert acting.all() and 0.25 < (one == 0).mean() < 0.75 and ((one == 0) != (other == 0)).any()
 
 
+class Projecting(nnx.Module):
+    def __init__(self, rngs):
+        self.fixed, self.total = jax.random.normal(rngs.params(), (3, 4)), jnp.zeros(3)
+
+    def __call__(self, obs, train):
+        if train:
+            self.total += obs.sum(axis=0)
+        return obs @ self.fixed
+
+
+def test_an_nnx_modules_plain_arrays_are_drawn_once_and_kept():
+    learner, state = build(agents.DQN, Projecting)
+    acting, training = (
+        learner.network.apply(state.weights, OBS[0], train_key=key) for key in (None, KEY)
+    )
+    (fixed,) = named(state.weights.collections, "fixed")
+    assert_allclose([acting.features, training.features], [OBS[0] @ fixed] * 2, atol=1e-5)
+    assert_allclose(named(training.collections, "total"), [OBS[0].sum(axis=0)], 1e-6)
+
+
 class Plain(nn.Module):
     @nn.compact
     def __call__(self, obs):
@@ -238,6 +258,11 @@ class Bridged(networks.Torso):
         return nnx.bridge.to_linen(nnx.Linear, 3, 4)(vector)
 
 
+class Misnamed(nn.Module):
+    def __call__(self, obs, eval_mode=True):
+        return obs
+
+
 def sow(self, obs):
     self.sow("extra", "size", obs.mean())
     return obs
@@ -246,12 +271,14 @@ def sow(self, obs):
 @pytest.mark.parametrize(
     ("torso", "words"),
     [
-        (module(lambda _, obs: nn.BatchNorm(use_running_average=False)(obs)), "takes `train`"),
+        (module(lambda _, obs: nn.BatchNorm(use_running_average=False)(obs)), "take `train`"),
         (module(lambda _, obs: nn.Dropout(0.5, deterministic=False)(obs)), "random numbers"),
         (module(lambda _, obs: obs[:, None]), r"features, \[B, F\]"),
         (module(lambda _, obs: (obs, obs)), "a tuple"),
         (module(lambda _, obs: nnx.Linear(3, 4, rngs=nnx.Rngs(0))(obs)), "never train"),
         (module(sow), "--agent.auxiliary"),
+        (Misnamed, "eval_mode would stay True"),
+        (module(lambda _, obs: obs["position"]), r"observations of shape \[B, 3\]"),
         (HidesNNX, "never train"),
         (PlainNNX, "inputs has no default"),
         (PlainNNX(3, rngs=nnx.Rngs(0)), "Give the class"),

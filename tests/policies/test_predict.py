@@ -281,3 +281,16 @@ def test_a_table_in_any_form_is_read_as_act_reads_it_with_one_warning_a_column(f
 def test_a_table_without_rows(empty):
     found = echo(TABLE).predict(empty)
     assert (found.actions.shape, found.scores.shape) == ((0,), (0, 4))
+
+
+def test_a_picture_that_bytes_cannot_hold_is_refused():
+    field = Field(kind="image", shape=(4, 4), dtype="uint8", scale=255.0)
+    spec, picture = Spec(fields=(field,), action_sizes=(2,)), np.arange(16).reshape(4, 4)
+    learner = agents.DQN(torso=MLP(sizes=[2])).build(spec, run_steps=1)
+    policy = Policy(learner, jax.jit(learner.init)(jax.random.key(0)).weights)
+    assert_allclose(policy.scores(picture + 0.25), policy.scores(picture.astype(np.uint8)))
+    for wrong in (picture / 255, picture + 256, -picture):
+        with pytest.raises(UserError, match="from 0 to 255"):
+            policy.act(wrong)
+        with pytest.raises(UserError, match=r"Row 1 .*from 0 to 255"):
+            policy.predict(np.stack([picture, wrong]))

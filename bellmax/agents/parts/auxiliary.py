@@ -12,6 +12,7 @@ from jax.extend.core import Var
 
 from bellmax.errors import UserError
 from bellmax.networks import flax_modules
+from bellmax.networks.inputs import structure
 from bellmax.networks.network import (
     MUTABLE_IN_TRAINING,
     Weights,
@@ -60,6 +61,14 @@ class Encoder:
         """As `online`, but by the target network if the agent has one, and with no gradient."""
         return jax.lax.stop_gradient(self._encode(self._slow, obs, train=False))
 
+    def structure(self, obs: Array) -> Any:
+        """Packed observations, [B, ...], in the environment's own structure and with its values.
+
+        This is what a plain Flax torso gets, unless `normalize` is on: a Dict by field name, each
+        Box in its shape as float32, and categories as int32.
+        """
+        return structure(self.spec, obs)
+
     def _encode(self, weights: Weights, obs: Array, *, train: bool) -> Array:
         self._key, key = jax.random.split(self._key)
         leading = obs.shape[: obs.ndim - len(self.spec.obs_shape)]
@@ -90,7 +99,8 @@ class Auxiliary(Part):
 
         Args:
           features: the torso's at `batch.obs`, from the call that the agent's loss uses, [B, F].
-          batch: the steps, with their `sequence` if `sequence_steps` asks for one.
+          batch: the agent's n-step windows, with packed observations. Its `sequence` has the single
+            steps, if `sequence_steps` asks for them.
           encoder: gives the features of other observations.
 
         Returns:
@@ -120,7 +130,10 @@ class _Layers(nn.Module):
 
     @nn.compact
     def __call__(self, features: Array, batch: Batch, encoder: Encoder) -> Any:
-        return self.auxiliary.loss(features, batch, encoder)
+        no_sequence = "batch.sequence is None until the class sets sequence_steps."
+        cure = "" if self.auxiliary.sequence_steps else no_sequence
+        with flax_modules.explaining_failure(f"{self.auxiliary.choice_name} failed", cure=cure):
+            return self.auxiliary.loss(features, batch, encoder)
 
 
 class AuxiliaryLoss:
