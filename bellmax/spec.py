@@ -132,6 +132,14 @@ class Spec:
         """The type of a packed observation."""
         return np.dtype("uint8" if self.packs_bytes else self.fields[0].dtype)
 
+    @cached_property
+    def _packed_form(self) -> tuple[tuple[int, ...], np.dtype] | None:
+        """The shape and type of a raw observation that is its own packed form, if one can be."""
+        first = self.fields[0]
+        if self.columns or len(self.fields) > 1 or first.path or first.kind == "category":
+            return None
+        return self.obs_shape, self.obs_dtype
+
     def pack(self, obs: Any) -> np.ndarray:
         """A raw observation as one array.
 
@@ -142,6 +150,8 @@ class Spec:
         Returns:
           An array of `obs_shape` and `obs_dtype`.
         """
+        if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._packed_form:
+            return obs
         if self.columns:
             return encode_row(self.columns, obs)
         if len(self.fields) == 1:

@@ -246,7 +246,7 @@ class _HostSteps(RingSteps):
             return self._obs(slots, later=0)
         if name == "extras":
             names = self._replay._extras
-            return {name: self.take(_EXTRA + name, slots) for name in names} or None
+            return {name: self.take(_EXTRA + name, slots) for name in names} if names else None
         return self._flat[name].take(slots, axis=0) if name in self._flat else None
 
     def outcome(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:

@@ -14,6 +14,8 @@ import numpy as np
 
 from bellmax.structs import AnyArray, Batch, StepSequence
 
+_ZERO = np.float32(0)
+
 
 class Steps(abc.ABC):
     """Stored steps, as a window reads them. A slot numbers one step; arrays may have any shape.
@@ -166,7 +168,7 @@ class Window:
             obs=steps.take("obs", slots),
             action=steps.take("action", slots),
             reward=reward,
-            discount=steps.xp.where(terminated, np.float32(0), discount),
+            discount=steps.xp.where(terminated, _ZERO, discount),
             next_obs=next_obs,
             mask=steps.take("mask", slots),
             next_mask=next_mask,
@@ -198,7 +200,7 @@ class Window:
         return StepSequence(
             obs=obs,
             action=steps.take("action", step_slots),
-            reward=xp.where(valid, self._rewards(steps, step_slots), np.float32(0)),
+            reward=xp.where(valid, self._rewards(steps, step_slots), _ZERO),
             terminated=(step_times == last_time) & terminated[..., None],
             valid=valid,
             mask=mask,

@@ -80,7 +80,7 @@ class HostLoop(HostBatchLoop):
         while self._steps < until_steps and self.statistics.episodes < episodes:
             self._collect()
             while due <= self._steps:
-                if not self.updates:
+                if not self._updater.updates:
                     self._calibrate()
                 self._learn(self.schedule.cycle)
                 due = self.schedule.next_cycle(self._updater.updates)
