@@ -15,6 +15,7 @@ from bellmax.agents.parts.entropy import ConstantEntropy, Entropy
 from bellmax.agents.parts.novelty import Novelty
 from bellmax.agents.rollout import RolloutAgent, RolloutLearner, episode_ends, join_time
 from bellmax.networks import Auto, Forward, Network, Torso, flat_features
+from bellmax.networks.network import own_collections, with_own_collections
 from bellmax.networks.recurrent import Core, Readout
 from bellmax.settings import setting
 from bellmax.spec import Spec
@@ -153,11 +154,11 @@ class ActorCriticLearner(RolloutLearner):
         x = self._core.apply(core, self._blank_obs(), *start).outputs
         actor = {"core": _as_variables(core.params), "policy": self._policy.init(next(keys), x)}
         critic = {"value": self._value.init(next(keys), x)}
-        collections = _with_core(None, "actor", core.collections)
+        collections = with_own_collections(None, "actor", core.collections)
         if not agent.shared:
             critic_core = self._core.init(next(keys), *start)
             critic["core"] = _as_variables(critic_core.params)
-            collections = _with_core(collections, "critic", critic_core.collections)
+            collections = with_own_collections(collections, "critic", critic_core.collections)
         params: dict[str, Any] = {"actor": actor, "critic": critic}
         if agent.prediction_weight:
             x = self._with_action(x, jnp.zeros((1, 1), int))
@@ -174,15 +175,15 @@ class ActorCriticLearner(RolloutLearner):
     def actor_weights(self, state: ActorCriticState) -> Weights:
         """All that a separate collector needs for `observe` and `act`."""
         params, scaler, collections = state.weights
-        own = _core_collections(collections, "actor")
+        own = own_collections(collections, "actor")
         return Weights({"actor": params["actor"]}, scaler, own and {"actor": own})
 
     def with_actor_weights(self, state: ActorCriticState, actor: Weights) -> ActorCriticState:
         """Undoes `actor_weights`."""
         params = state.weights.params | {"actor": actor.params["actor"]}
         chex.assert_trees_all_equal_shapes(params, state.weights.params)
-        collections = _with_core(
-            state.weights.collections, "actor", _core_collections(actor.collections, "actor")
+        collections = with_own_collections(
+            state.weights.collections, "actor", own_collections(actor.collections, "actor")
         )
         return state._replace(weights=Weights(params, actor.scaler, collections))
 
@@ -225,11 +226,11 @@ class ActorCriticLearner(RolloutLearner):
         """Runs the actor and the critic over segments, from the states that preceded them."""
         seen, done = rollout.steps, episode_ends(rollout.steps)
         actor = critic = self._unroll(weights, "actor", seen.obs, rollout.memory, done, train_key)
-        collections = _with_core(weights.collections, "actor", actor.collections)
+        collections = with_own_collections(weights.collections, "actor", actor.collections)
         if not self.agent.shared:
             own_key = None if train_key is None else jax.random.fold_in(train_key, 2)
             critic = self._unroll(weights, "critic", seen.obs, rollout.carry, done, own_key)
-            collections = _with_core(collections, "critic", critic.collections)
+            collections = with_own_collections(collections, "critic", critic.collections)
         scores = jnp.asarray(self._policy.apply(weights.params["actor"]["policy"], actor.outputs))
         logits = losses.mixed_logits(scores, self.agent.epsilon, mask=seen.mask)
         values = self._values(weights, critic.outputs)
@@ -332,7 +333,7 @@ class ActorCriticLearner(RolloutLearner):
         if memory is None and self.agent.memory_size:
             raise ValueError(f"The rollout lacks the {owner}'s starting state.")
         params = weights.params[owner].get("core", {}).get("params", {})
-        core = Weights(params, weights.scaler, _core_collections(weights.collections, owner))
+        core = Weights(params, weights.scaler, own_collections(weights.collections, owner))
         return self._core.apply(core, join_time(obs), memory, done, train_key=train_key)
 
     def _step(self, weights: Weights, owner: str, obs: Array, memory: Any) -> Array:
@@ -350,14 +351,6 @@ class ActorCriticLearner(RolloutLearner):
 def _as_variables(params: Any) -> dict[str, Any]:
     """The form in which a core's parameters are saved."""
     return {"params": params} if params else {}
-
-
-def _core_collections(collections: Any, owner: str) -> Any:
-    return (collections or {}).get(owner)
-
-
-def _with_core(collections: Any, owner: str, own: Any) -> Any:
-    return {**(collections or {}), owner: own} if own else collections
 
 
 def _no_ends(num_envs: int) -> Array:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from bellmax.exporting import source
+from bellmax.networks.inputs import nest
 from bellmax.policies.policy import Policy
 from bellmax.spec import Field, Spec
 
@@ -75,14 +76,7 @@ def _make_up(spec: Spec, size: int, rng: np.random.Generator) -> Any:
             else (column.filler or 0) + rng.standard_normal(size)
             for column in spec.columns
         }
-    root: dict[Any, Any] = {}
-    for field in spec.fields:
-        *parents, last = ("obs", *field.path)
-        node = root
-        for key in parents:
-            node = node.setdefault(key, {})
-        node[last] = _make_up_field(field, size, rng)
-    return root["obs"]
+    return nest({field.path: _make_up_field(field, size, rng) for field in spec.fields})
 
 
 def _make_up_field(field: Field, size: int, rng: np.random.Generator) -> np.ndarray:

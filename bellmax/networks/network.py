@@ -161,6 +161,16 @@ def next_collections(before: Any, changed: Mapping[str, Any], owner: str) -> Any
     return jax.lax.stop_gradient(after) or None
 
 
+def own_collections(collections: Any, owner: str) -> Any:
+    """Those of one module among several whose variables share the weights, or None."""
+    return (collections or {}).get(owner)
+
+
+def with_own_collections(collections: Any, owner: str, own: Any) -> Any:
+    """`collections` with those of `owner` replaced. A module that has none gets no entry."""
+    return {**(collections or {}), owner: own} if own else collections
+
+
 def _sows(owner: str, collection: str) -> UserError:
     return UserError(
         f"{owner} adds to the collection {collection!r} in training, which no loss would read. "

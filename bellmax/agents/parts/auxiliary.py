@@ -17,8 +17,10 @@ from bellmax.networks.network import (
     MUTABLE_IN_TRAINING,
     Weights,
     next_collections,
+    own_collections,
     split_variables,
     training_rngs,
+    with_own_collections,
 )
 from bellmax.replay.device import batch_shapes
 from bellmax.replay.windows import Window
@@ -167,7 +169,8 @@ class AuxiliaryLoss:
             variables = self._layers.init(jax.random.fold_in(key, 1), features, batch, encoder)
         params, collections = split_variables(variables, self._name)
         weights = weights._replace(params=weights.params | {_NAME: params})
-        return weights._replace(collections=_with_own(weights.collections, collections))
+        collections = with_own_collections(weights.collections, _NAME, collections)
+        return weights._replace(collections=collections)
 
     def add(self, objective: Objective, slow: Weights, batch: Batch, key: Array) -> Objective:
         """The objective with this loss added. `slow` is the target network."""
@@ -175,7 +178,7 @@ class AuxiliaryLoss:
             return objective
         online, features = objective.weights, objective.features
         own_key, encoder_key = jax.random.split(jax.random.fold_in(key, _STREAM))
-        own = (online.collections or {}).get(_NAME)
+        own = own_collections(online.collections, _NAME)
         result, changed = self._layers.apply(
             {"params": online.params[_NAME], **(own or {})},
             *(features, batch, Encoder(self._spec, self._features, online, slow, encoder_key)),
@@ -190,7 +193,8 @@ class AuxiliaryLoss:
             )
         loss = (losses if batch.weight is None else batch.weight * losses).mean()
         metrics = {f"{_NAME}/{name}": jnp.mean(value) for name, value in measured.items()}
-        collections = _with_own(online.collections, next_collections(own, changed, self._name))
+        own = next_collections(own, changed, self._name)
+        collections = with_own_collections(online.collections, _NAME, own)
         return objective._replace(
             loss=objective.loss + self._auxiliary.weight * loss,
             metrics=objective.metrics | metrics | {f"{_NAME}/loss": loss},
@@ -213,7 +217,3 @@ class AuxiliaryLoss:
                 f"The torso has no layer for {self._name} to train. Give it one, as with "
                 "--agent.torso.sizes=64."
             )
-
-
-def _with_own(collections: Mapping[str, Any] | None, own: Any) -> Any:
-    return {**(collections or {}), _NAME: own} if own else collections
