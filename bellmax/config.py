@@ -5,10 +5,13 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Literal
 
+import jax
+
 from bellmax.agents import Agent
 from bellmax.agents.rollout import RolloutAgent
 from bellmax.envs import Protocol, Task
 from bellmax.errors import UserError
+from bellmax.hardware.device import Numerics
 from bellmax.settings import Ref, Settings, Span, override, setting
 from bellmax.settings.base import fields
 from bellmax.settings.tree import fix_shares
@@ -17,9 +20,11 @@ _MOST_STEPS = 2_000_000_000  # Agents count steps in 32 bits.
 _REPLAY_ONLY = ("batch_size", "steps_per_update", "updates_per_cycle", "warmup_steps")
 _ONLINE_ONLY = (
     *("episodes", "metrics", "loop", "num_envs", "processes", "steps_per_update", "warmup_steps"),
-    *("agent.explore", "agent.replay.capacity_steps"),
+    *("frame_store", "env_groups", "agent.explore", "agent.replay.capacity_steps"),
 )
 _OFFLINE_ONLY = ("updates", "holdout", "data_share")
+# How a run uses its hardware. These may change when it resumes.
+HARDWARE_SETTINGS = ("frame_store", "env_groups", "deterministic", "matmul_precision")
 _REQUIRED = typing.cast(Any, dataclasses.MISSING)
 
 
@@ -81,6 +86,21 @@ class Config(Settings):
         False, "Collect and sample while the updates run. Acting then lags by one cycle."
     )
 
+    frame_store: Literal["auto", "host", "device"] = setting(
+        "auto", "Where observations are kept; auto takes an accelerator if they fit there."
+    )
+    env_groups: int | None = setting(
+        None,
+        "Groups of environments that take turns; none is 2 for pictures on an accelerator.",
+        at_least=1,
+    )
+    deterministic: bool = setting(
+        True, "A GPU repeats and resumes a run bit for bit. False lets it take quicker kernels."
+    )
+    matmul_precision: Literal["auto", "float32", "tensorfloat32", "bfloat16"] = setting(
+        "auto", "Of float32 products on an accelerator; auto is tensorfloat32 unless JAX's is set."
+    )
+
     log_steps: Span = setting("1%", "Steps between logged records.", at_least=1)
     eval_steps: Span = setting("20%", "Steps between evaluations.", at_least=1)
     eval_episodes: int = setting(10, "Episodes per evaluation; 0 turns it off.", at_least=0)
@@ -107,11 +127,16 @@ class Config(Settings):
         for name, reason in self.unused({"agent": type(self.agent), "data": self.data}).items():
             if getattr(self, name, None) != getattr(Config, name, None):
                 raise UserError(f"--{name} {reason}")
-        for name in ("episodes", "metrics", "processes", "overlap"):
-            if self.loop == "compiled" and getattr(self, name):
+        for name in ("episodes", "metrics", "processes", "overlap", "frame_store", "env_groups"):
+            if self.loop == "compiled" and getattr(self, name) != getattr(Config, name):
                 raise UserError(
                     f"--{name} needs Python between steps. Remove it, or use --loop=host."
                 )
+        if (self.env_groups or 1) > self.num_envs:
+            raise UserError(
+                f"--env_groups={self.env_groups} is more than the {self.num_envs} environment(s) "
+                "to share out. Lower it, or raise --num_envs."
+            )
 
     @classmethod
     def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
@@ -159,6 +184,14 @@ class Config(Settings):
         With a budget in episodes alone, it is the largest count allowed, two billion.
         """
         return self.updates if self.data else self.steps or _MOST_STEPS
+
+    @property
+    def numerics(self) -> Numerics:
+        """How an accelerator computes the run: `deterministic`, and `matmul_precision` resolved."""
+        precision: str = self.matmul_precision
+        if precision == "auto":
+            precision = jax.default_matmul_precision.value or "tensorfloat32"
+        return Numerics(self.deterministic, precision)
 
     def in_steps(self) -> "Config":
         """A copy in which each share, such as `"20%"`, is that share of `run_steps`, in steps."""

@@ -60,8 +60,8 @@ def shared_programs():
     known = {}
 
     def programs(learner, **options):
-        agent = learner.agent
-        key = repr((agent.choice_name, flatten(agent), learner.spec, options, device._CPU_OPTIONS))
+        agent, hardware = learner.agent, (device.platform(), device._CPU_OPTIONS)
+        key = repr((agent.choice_name, flatten(agent), learner.spec, options, hardware))
         if ":<" in key or "<locals>" in key:  # Such a name may stand for several things.
             return Programs(learner, **options)
         if key not in known:

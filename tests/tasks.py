@@ -179,3 +179,25 @@ class Unseeded(gymnasium.Env):
 
 def pole_angle(obs, info):
     return {"angle": abs(obs[2])}
+
+
+class Screen(gymnasium.Env):
+    """Random pictures and masks. Pays for matching the first pixel, and ends at random."""
+
+    observation_space = spaces.Box(0, 255, (20, 20, 3), np.uint8)
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.look()
+
+    def look(self):
+        self.picture = self.np_random.integers(256, size=(20, 20, 3), dtype=np.uint8)
+        self.mask = np.arange(3) != self.np_random.integers(3)
+        return self.picture, {"action_mask": self.mask}
+
+    def step(self, action):
+        assert self.mask[action], "an illegal action was taken"
+        reward, end = float(action == self.picture[0, 0, 0] % 3), self.np_random.random()
+        obs, info = self.look()
+        return obs, reward, end < 0.05, end > 0.9, info

@@ -14,7 +14,10 @@ from bellmax.storage.folder import UNRECORDED, RunFolder, last_line
 _RULES = ("protocol.", "env_args", "max_episode_steps", "eval_episode_steps")
 _NOT_RULES = ("protocol.frame_size", "protocol.frame_stack")
 # These change nothing that is learned.
-_INCIDENTAL = ("seed", "log_steps", "eval_steps", "checkpoint_", "processes", "metrics", "data")
+_INCIDENTAL = (
+    *("seed", "log_steps", "eval_steps", "checkpoint_", "processes", "metrics", "data"),
+    *("frame_store", "deterministic"),
+)
 
 
 class Entry(NamedTuple):

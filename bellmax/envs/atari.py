@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.envs.base import Envs, MetricsFn, derive_seed, measure
+from bellmax.envs.base import BackgroundEnvs, MetricsFn, derive_seed, measure
 from bellmax.hardware import memory
 from bellmax.settings import Part, setting
 from bellmax.spec import Field, Spec
@@ -69,7 +69,7 @@ class NoopStarts(Protocol, name="noop"):
     life_loss_terminal: bool = True
 
 
-class AtariEnvs(Envs):
+class AtariEnvs(BackgroundEnvs):
     """E copies of one game, with raw rewards. `game` is the ROM's name, such as `ms_pacman`."""
 
     def __init__(
@@ -135,9 +135,13 @@ class AtariEnvs(Envs):
         for env in envs:
             self._actions[env].clear()
 
-    def step(self, actions: np.ndarray) -> Transition:
-        obs, lives = self.obs, self._lives
-        reward, terminated, truncated, info = self._emulate(actions)
+    def send(self, actions: np.ndarray) -> None:
+        self._sent = actions
+        self._ale.send(actions.astype(np.int32))
+
+    def receive(self) -> Transition:
+        obs, lives, actions = self.obs, self._lives, self._sent
+        reward, terminated, truncated, info = self._wait()
         done = terminated | truncated
         next_obs = self.obs
         if self._life_loss_terminal:
@@ -158,8 +162,9 @@ class AtariEnvs(Envs):
             obs, actions, reward, next_obs, terminated, truncated, done, metrics=metrics
         )
 
-    def _emulate(self, actions: np.ndarray) -> tuple[Any, Any, Any, dict[str, Any]]:
-        self.obs, reward, terminated, truncated, info = self._ale.step(actions.astype(np.int32))
+    def _wait(self) -> tuple[Any, Any, Any, dict[str, Any]]:
+        actions = self._sent
+        self.obs, reward, terminated, truncated, info = self._ale.recv()
         self._lives = info["lives"]
         if self._twin:
             self._screen = self._twin.step(actions[:1].astype(np.int32))[0]
@@ -195,7 +200,8 @@ class AtariEnvs(Envs):
             if time in starts:
                 self._reseed(starts == time)
             if time < longest:
-                self._emulate(actions[time])
+                self.send(actions[time])
+                self._wait()
         pairs = zip(self.snapshot(), snapshots, strict=True)
         differs = np.array([now["obs_crc"] != saved["obs_crc"] for now, saved in pairs])
         if differs.any():

@@ -81,6 +81,16 @@ class Envs(abc.ABC):
     def close(self) -> None:
         """Closes the environments, and ends any worker processes."""
 
+    def retire(self, which: np.ndarray) -> None:  # noqa: B027
+        """Lets some environments rest from now on, as evaluation does once they have finished.
+
+        They keep their places in every array, but what `step` gives for them means nothing. Atari
+        games that were opened together go on being emulated.
+
+        Args:
+          which: booleans, [E].
+        """
+
     def picture(self) -> np.ndarray:
         """Renders the first environment. It must have been opened with `render=True`.
 
@@ -108,6 +118,22 @@ class Envs(abc.ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class BackgroundEnvs(Envs):
+    """Environments on threads or processes of their own, which step while the caller works."""
+
+    @abc.abstractmethod
+    def send(self, actions: np.ndarray) -> None:
+        """Begins a step. Call `receive` next."""
+
+    @abc.abstractmethod
+    def receive(self) -> Transition:
+        """Waits for the step that `send` began."""
+
+    def step(self, actions: np.ndarray) -> Transition:
+        self.send(actions)
+        return self.receive()
 
 
 def share_of(num_envs: int, number: int, count: int) -> range:

@@ -19,7 +19,7 @@ import cloudpickle
 import gymnasium
 import numpy as np
 
-from bellmax.envs.base import Envs, MetricsFn, join_steps, share_of
+from bellmax.envs.base import BackgroundEnvs, MetricsFn, join_steps, share_of
 from bellmax.envs.serial import SerialEnvs
 from bellmax.errors import RunError, UserError, describe
 from bellmax.hardware import memory
@@ -39,6 +39,7 @@ class _Worker:
             [sys.executable, "-c", _BOOT, *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            env=os.environ | {"JAX_PLATFORMS": "cpu"},  # The accelerator is the learner's.
             start_new_session=True,  # Ctrl-C is for the parent, which saves first.
         )
 
@@ -77,7 +78,7 @@ class _Worker:
             self.process.wait()
 
 
-class ProcessEnvs(Envs):
+class ProcessEnvs(BackgroundEnvs):
     """Gymnasium environments in worker processes, with the same results as `SerialEnvs`."""
 
     def __init__(
@@ -120,9 +121,15 @@ class ProcessEnvs(Envs):
         self._gather()
 
     def _call(self, method: str, *arguments: Any) -> list[Any]:
+        self._ask(method, *arguments)
+        return self._results()
+
+    def _ask(self, method: str, *arguments: Any) -> None:
         """Calls a method in every worker, each with its part of the arguments."""
         for worker in self._workers:
             worker.send(pickle.dumps((method, [argument[worker.part] for argument in arguments])))
+
+    def _results(self) -> list[Any]:
         results = [worker.receive() for worker in self._workers]
         self._gather()
         return results
@@ -132,9 +139,15 @@ class ProcessEnvs(Envs):
         if self.spec.masked:
             self.mask = np.concatenate([worker.mask for worker in self._workers])
 
-    def step(self, actions: np.ndarray) -> Transition:
+    def send(self, actions: np.ndarray) -> None:
+        self._ask("step", actions)
+
+    def receive(self) -> Transition:
         obs = self.obs
-        return join_steps(self._call("step", actions), obs)
+        return join_steps(self._results(), obs)
+
+    def retire(self, which: np.ndarray) -> None:
+        self._call("retire", which)
 
     def snapshot(self) -> list[dict[str, Any]]:
         return [snapshot for part in self._call("snapshot") for snapshot in part]

@@ -23,6 +23,7 @@ class _Player:
     def __init__(self, env: gymnasium.Env, spec: Spec, seed: int, index: int) -> None:
         self.env, self.spec, self.seed, self.index = env, spec, seed, index
         self.has_floats = any(field.dtype == "float32" for field in spec.fields)
+        self.is_retired = False
         self.reset(0)
 
     def reset(self, episode: int) -> None:
@@ -36,6 +37,8 @@ class _Player:
         self.observe(obs, info, ended=False)
 
     def step(self, action: int) -> tuple[float, bool, bool]:
+        if self.is_retired:
+            return 0.0, False, False
         try:
             obs, reward, terminated, truncated, info = self.env.step(self.spec.action(action))
             reward, terminated, truncated = float(reward), bool(terminated), bool(truncated)
@@ -148,6 +151,10 @@ class SerialEnvs(Envs):
         if self.spec.masked:
             self.mask = np.array([player.mask for player in self._players])
         return self.obs, self.mask
+
+    def retire(self, which: np.ndarray) -> None:
+        for index in np.flatnonzero(which).tolist():
+            self._players[index].is_retired = True
 
     def picture(self) -> np.ndarray:
         player = self._players[0]

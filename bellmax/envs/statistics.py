@@ -9,6 +9,12 @@ import numpy as np
 from bellmax.structs import Transition
 
 _RECENT_EPISODES = 20
+_LOGGED_ENVS = 32
+
+
+def logged_envs(num_envs: int) -> range:
+    """Those with series of their own in the log: all of a few, and an even spread of many."""
+    return range(0, num_envs, -(-num_envs // _LOGGED_ENVS)) if num_envs > 1 else range(0)
 
 
 class EpisodeStatistics:
@@ -24,6 +30,7 @@ class EpisodeStatistics:
         self.recent: collections.deque = collections.deque(maxlen=_RECENT_EPISODES)
         self._returns = [0.0] * num_envs
         self._lengths = [0] * num_envs
+        self._logged = logged_envs(num_envs)
         self._sums: dict[str, list[float]] = {}
 
     def add(self, step: Transition) -> list[tuple[int, float, int]]:
@@ -48,7 +55,7 @@ class EpisodeStatistics:
         self.recent.append((score, length))
         self._note("return", score)
         self._note("length", length)
-        if len(self._returns) > 1:
+        if env in self._logged:
             self._note(f"worker/{env}/return", score)
 
     def restart(self, which: np.ndarray) -> None:

@@ -12,8 +12,9 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from bellmax.envs.atari import AtariEnvs, Protocol, Sticky
-from bellmax.envs.base import Envs, MetricsFn
+from bellmax.envs.base import Envs, MetricsFn, share_of
 from bellmax.envs.device import FORMS, DeviceEnv
+from bellmax.envs.groups import EnvGroups
 from bellmax.envs.processes import ProcessEnvs
 from bellmax.envs.serial import SerialEnvs
 from bellmax.envs.spaces import spec_of
@@ -209,6 +210,31 @@ def make(
       UserError: if the environment cannot be found or built, or its spaces are not supported.
     """
     return Task(env).open(num_envs=num_envs, seed=seed, processes=processes)
+
+
+def open_groups(
+    task: Task,
+    count: int,
+    *,
+    num_envs: int,
+    processes: int = 0,
+    render: bool = False,
+    **options: Any,
+) -> EnvGroups:
+    """What `Task.open` would start, in `count` groups that share the `processes`."""
+    if 0 < processes < count:
+        raise UserError(f"--env_groups={count} needs a process for each. Raise --processes.")
+
+    def open_group(share: range, index: int) -> Envs:
+        return task.open(
+            num_envs=len(share),
+            first=share.start,
+            processes=len(share_of(processes, index, count)),
+            render=render and index == 0,
+            **options,
+        )
+
+    return EnvGroups(open_group, num_envs=num_envs, count=count)
 
 
 def arguments(env: Ref) -> dict[str, Any]:

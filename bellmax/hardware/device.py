@@ -1,15 +1,16 @@
 """Choosing a device, and compiling for it."""
 
 import contextlib
+import contextvars
 import functools
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 
 from bellmax.errors import UserError
-from bellmax.hardware import sharding
+from bellmax.hardware import memory, sharding
 
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
@@ -18,6 +19,25 @@ _CPU_OPTIONS = {
     # YNNPACK's matrix products are quicker than XLA's own; its fused reductions are slower.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_OPTIONAL_SHARE = 0.9  # Of the free memory. The rest is for evaluation and for fragments.
+
+_sharers: contextvars.ContextVar[int] = contextvars.ContextVar("sharers", default=1)
+
+
+class Numerics(NamedTuple):
+    """How an accelerator computes. A CPU is always deterministic, and multiplies in float32.
+
+    Attributes:
+      deterministic: whether a GPU keeps to kernels that give the same bits every time.
+      matmul_precision: of float32 products and convolutions, by JAX's name for it.
+    """
+
+    deterministic: bool
+    matmul_precision: str
+
+
+EXACT = Numerics(deterministic=True, matmul_precision="float32")
 
 
 def prepare() -> None:
@@ -26,14 +46,31 @@ def prepare() -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
+def keep_to_the_cpu() -> None:
+    """Keeps this process, though not those that it starts, from ever opening an accelerator."""
+    jax.config.update("jax_platforms", "cpu")
+
+
+@contextlib.contextmanager
+def without_preallocation() -> Iterator[None]:
+    """If JAX starts in this block, it takes a GPU's memory only as it needs it."""
+    is_ours = _PREALLOCATE not in os.environ
+    os.environ.setdefault(_PREALLOCATE, "false")
+    try:
+        yield
+    finally:
+        if is_ours:
+            del os.environ[_PREALLOCATE]
+
+
 def select(name: str | None) -> Any:
     """The device `cpu`, `gpu`, `gpu:1` or `tpu`; by default, JAX's first."""
     prepare()
     if name in (None, "auto"):
         return jax.default_device.value or jax.local_devices()[0]
-    platform, _, index = str(name).lower().partition(":")
+    kind, _, index = str(name).lower().partition(":")
     try:
-        return jax.local_devices(backend=platform)[int(index or 0)]
+        return jax.local_devices(backend=kind)[int(index or 0)]
     except (RuntimeError, IndexError, ValueError):
         found = sorted({"cpu:0", *(f"{d.platform}:{d.id}" for d in jax.local_devices())})
         raise UserError(
@@ -51,6 +88,11 @@ def using(name: str | None) -> contextlib.AbstractContextManager:
 
 def current() -> Any:
     return select(None)
+
+
+def platform() -> str:
+    """The current device's: cpu, gpu or tpu."""
+    return current().platform
 
 
 def describe(device: Any) -> str:
@@ -78,22 +120,73 @@ def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def jit(function: Callable[..., Any], *, threads: bool = True, **options: Any) -> Any:
-    """`jax.jit` with the compiler options that measured best on the current device.
+def jit(
+    function: Callable[..., Any],
+    *,
+    numerics: Numerics = EXACT,
+    tuned: bool = True,
+    threads: bool = True,
+    **options: Any,
+) -> Any:
+    """`jax.jit` for the current device.
 
-    Without `threads`, a CPU does not split matrix products, which for small ones is quicker.
+    Args:
+      function: what to compile.
+      numerics: how an accelerator computes it.
+      tuned: whether a CPU takes the compiler options that measured best.
+      threads: whether a CPU splits matrix products, which for small ones is slower.
+      **options: those of `jax.jit`.
     """
-    tuned = {}
-    if current().platform == "cpu":
+    if platform() == "cpu":
         wanted = _CPU_OPTIONS | ({} if threads else {"xla_cpu_multi_thread_eigen": False})
-        tuned = {name: value for name, value in wanted.items() if _is_known(name, value)}
-    return jax.jit(function, compiler_options=tuned, **options)
+        known = {name: value for name, value in wanted.items() if tuned and _is_known(name, value)}
+        return jax.jit(function, compiler_options=known, **options)
+
+    @functools.wraps(function)
+    def at_precision(*arguments: Any) -> Any:
+        with jax.default_matmul_precision(numerics.matmul_precision):
+            return function(*arguments)
+
+    is_exact = numerics.deterministic and platform() == "gpu"
+    flags = {"xla_gpu_deterministic_ops": True} if is_exact else {}
+    return jax.jit(at_precision, compiler_options=flags, **options)
 
 
 def scratch_bytes(compiled: Any) -> int:
-    """The host's memory that a call of a compiled function takes for its temporaries."""
+    """The device's memory that a call of a compiled function takes for its temporaries."""
     usage = compiled.memory_analysis()
-    return usage.temp_size_in_bytes if usage and current().platform == "cpu" else 0
+    return usage.temp_size_in_bytes if usage else 0
+
+
+def free_bytes() -> float:
+    """What JAX can still allocate on the current accelerator. One that does not say has room."""
+    usage = current().memory_stats() or {}
+    return usage.get("bytes_limit", float("inf")) - usage.get("bytes_in_use", 0)
+
+
+@contextlib.contextmanager
+def shared_by(runs: int) -> Iterator[None]:
+    """Says that this many runs share the accelerator, which JAX cannot see for itself."""
+    token = _sharers.set(runs)
+    try:
+        yield
+    finally:
+        _sharers.reset(token)
+
+
+def require_memory(
+    needs: Mapping[str, float], host_needs: Mapping[str, float], *, optional: bool = False
+) -> None:
+    """Raises unless `needs` fit on the current device, and `host_needs` on the host.
+
+    Both are bytes by the flags that set them. What is `optional` must leave room for others.
+    """
+    if platform() == "cpu":
+        return memory.require(memory.add(host_needs, needs))
+    memory.require(host_needs)
+    room = free_bytes() * (_OPTIONAL_SHARE / _sharers.get() if optional else 1)
+    if problem := memory.shortage(needs, room, "the accelerator's memory"):
+        raise memory.AcceleratorShortageError(problem)
 
 
 @functools.cache

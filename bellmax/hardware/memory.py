@@ -1,5 +1,6 @@
 """Refusing what cannot fit in memory before it is allocated."""
 
+import collections
 import contextlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,6 +16,10 @@ _CGROUP_V1 = (
     "memory.usage_in_bytes",
     ("total_inactive_file", "total_active_file"),
 )
+
+
+class AcceleratorShortageError(UserError):
+    """A run does not fit in the accelerator's memory."""
 
 
 def available_bytes() -> int:
@@ -49,16 +54,31 @@ def container_room(root: Path = Path("/")) -> Iterator[int]:
                 yield limit - usage + sum(int(size) for key, size in stats if key in cache_keys)
 
 
-def require(needs: Mapping[str, float], *, available: int | None = None) -> None:
+def add(*needs: Mapping[str, float]) -> dict[str, float]:
+    """The sum of bytes by the flags that set them."""
+    totals: dict[str, float] = collections.defaultdict(float)
+    for part in needs:
+        for flags, size in part.items():
+            totals[flags] += size
+    return totals
+
+
+def require(needs: Mapping[str, float]) -> None:
     """Raises unless all of `needs`, bytes by the flags that set them, fit together."""
-    available = available_bytes() if available is None else available
+    if problem := shortage(needs, available_bytes(), "memory"):
+        raise UserError(problem)
+
+
+def shortage(needs: Mapping[str, float], available: float, what: str) -> str | None:
+    """The message for `needs` that do not fit in the `available` bytes of `what`."""
     total = sum(needs.values())
-    if total > available:
-        flags = max(needs, key=lambda name: needs[name])
-        raise UserError(
-            f"This run needs {total / 1e9:,.1f} GB of memory and {available / 1e9:,.1f} GB is "
-            f"available. Lower {flags}, which accounts for {needs[flags] / 1e9:,.1f} GB."
-        )
+    if total <= available:
+        return None
+    flags = max(needs, key=lambda name: needs[name])
+    return (
+        f"This run needs {total / 1e9:,.1f} GB of {what} and {available / 1e9:,.1f} GB is "
+        f"available. Lower {flags}, which accounts for {needs[flags] / 1e9:,.1f} GB."
+    )
 
 
 def resident_bytes(pid: int | None = None) -> int:

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from bellmax.errors import RunError, UserError
+from bellmax.hardware import device
 from bellmax.launch import flagfile
 from bellmax.launch.flags import CommandLine, as_settings, option
 from bellmax.launch.train import DEVICE, JSON, PROGRESS
@@ -33,6 +34,7 @@ _OPTIONS = (
 
 
 def main(arguments: Sequence[str]) -> None:
+    device.keep_to_the_cpu()  # Looking at an environment may start JAX.
     line = CommandLine(arguments)
     out = option("out", None, "The folder of the sweep.")
     line.define([*_OPTIONS, out, *walk(SweepOptions()), JSON])

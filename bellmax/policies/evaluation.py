@@ -1,5 +1,6 @@
 """Scoring a policy on environments of its own."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from bellmax.envs import Task
 from bellmax.envs.atari_scores import human_normalized
 from bellmax.envs.base import derive_seed
 from bellmax.envs.statistics import EpisodeStatistics
+from bellmax.envs.task import is_atari, open_groups
 from bellmax.errors import RunError
 from bellmax.policies.policy import Policy
 from bellmax.policies.video import VideoRecorder
@@ -41,8 +43,10 @@ def evaluate(
     returns: list[float] = []
     lengths: list[int] = []
     rng, statistics = np.random.default_rng(derive_seed(seed, "ties")), EpisodeStatistics(num_envs)
+    # ALE steps all games of one emulator, so each gets its own, and can stop when it has finished.
+    start = functools.partial(open_groups, task, num_envs) if is_atari(task.name) else task.open
     try:
-        with task.open(
+        with start(
             num_envs=num_envs,
             seed=derive_seed(seed, "eval"),
             processes=min(config.processes, num_envs),
@@ -68,6 +72,7 @@ def evaluate(
                         quotas[env] -= 1
                         returns.append(score)
                         lengths.append(length)
+                        envs.retire(np.array(quotas) == 0)
     except RunError as error:
         raise RunError(f"In evaluation: {error}") from error.__cause__
     mean = float(np.mean(returns))

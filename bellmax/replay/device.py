@@ -96,11 +96,23 @@ def empty_tree(capacity: int) -> list[Array]:
 
 
 def update_tree(tree: Sequence[Array], leaves: Array, priorities: Array) -> list[Array]:
-    """Sets priorities, and recomputes their ancestors from their children."""
+    """Sets priorities, and recomputes their ancestors. Of a leaf that repeats, the last counts."""
+    order = jnp.argsort(leaves, stable=True)
+    return update_sorted(tree, leaves[order], priorities[order])
+
+
+def update_sorted(tree: Sequence[Array], leaves: Array, priorities: Array) -> list[Array]:
+    """`update_tree` for leaves in rising order.
+
+    An accelerator makes writes to one place in any order, so all but the last of them are sent
+    past the end, where they are dropped.
+    """
     levels, nodes, values = [], leaves, priorities
     for level in tree:
+        is_last = nodes != jnp.append(nodes[1:], -1)
         nodes, places = jnp.divmod(nodes, _FAN_OUT)
-        levels.append(level.at[nodes, places].set(values))
+        rows = jnp.where(is_last, nodes, len(level) + jnp.arange(len(nodes)))
+        levels.append(level.at[rows, places].set(values, mode="drop", unique_indices=True))
         values = levels[-1][nodes].sum(axis=1)
     return levels
 

@@ -86,10 +86,15 @@ class PrioritizedReplay(Replay):
         Returns:
           The slots, [B], and their weighted windows. With `batches`, both begin with [K, B].
         """
+        slots, weight = self._draw(batch_size, rng, batches=batches, beta=beta)
+        return slots, self.get(slots)._replace(weight=weight)
+
+    def _draw(
+        self, batch_size: int, rng: np.random.Generator, *, batches: int | None, beta: float = 1.0
+    ) -> tuple[np.ndarray, np.ndarray]:
         shape = self._sample_shape(batch_size, batches)
         self._enter_new_rows()
-        slots, weight = self._sampler.draw(shape, rng, beta)
-        return slots, self.get(slots)._replace(weight=weight)
+        return self._sampler.draw(shape, rng, beta)
 
     def update_priorities(self, slots: ArrayLike, errors: ArrayLike) -> None:
         """Sets the priorities of sampled steps.

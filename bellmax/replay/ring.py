@@ -152,9 +152,15 @@ class Replay:
         Returns:
           The slots, [B], and their windows. With `batches`, both begin with the axes [K, B].
         """
-        shape = self._sample_shape(batch_size, batches)
-        slots = self._slot_at((rng.random(shape) * len(self)).astype(np.intp))
+        slots, _ = Replay._draw(self, batch_size, rng, batches=batches)
         return slots, self.get(slots)
+
+    def _draw(
+        self, batch_size: int, rng: np.random.Generator, *, batches: int | None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Slots, and any importance weights."""
+        shape = self._sample_shape(batch_size, batches)
+        return self._slot_at((rng.random(shape) * len(self)).astype(np.intp)), None
 
     def slots(self) -> np.ndarray:
         """The slots of all stored steps, oldest first."""

@@ -20,6 +20,7 @@ from bellmax.runs import curve, resume
 from bellmax.runs.progress import Progress
 from bellmax.runs.signals import StopRequest
 from bellmax.settings import flatten
+from bellmax.settings.values import to_text
 from bellmax.spec import Spec
 from bellmax.storage import files
 from bellmax.storage.checkpoints import Checkpoint
@@ -44,6 +45,11 @@ def load_snapshot(checkpoint: Checkpoint) -> dict[str, Any]:
     snapshot = checkpoint.load("loop")
     snapshot["agent"]["state"]["weights"] = checkpoint.load("weights")
     return snapshot
+
+
+def _circumstances(record: dict[str, Any]) -> dict[str, Any]:
+    """What must stay the same, beyond the settings, for a run to go on bit for bit."""
+    return {**record["versions"], "device": record["device"], **record.get("execution", {})}
 
 
 def _report(folder: RunFolder, header: dict[str, Any]) -> None:
@@ -86,6 +92,7 @@ class Recorder:
             "format_version": files.FORMAT_VERSION,
             "versions": versions(),
             "device": device.describe(device.current()),
+            "execution": loop.execution(),
             "settings": flatten(config),
             "code": resume.own_code(config),
             **loop.task_record(),
@@ -207,7 +214,7 @@ class Recorder:
                 "The environment's observations or actions have changed since "
                 f"{self.folder.path} was saved. Change them back, or use another --out."
             )
-        before, now = ({**r["versions"], "device": r["device"]} for r in (then, self.record))
+        before, now = _circumstances(then), _circumstances(self.record)
         if changes := [f"{k} {v} -> {now.get(k)}" for k, v in before.items() if now.get(k) != v]:
             _log.warning("The run goes on, but not bit for bit: %s.", ", ".join(changes))
         for name in resume.edited(then.get("code", {}), self.record["code"]):
@@ -241,6 +248,9 @@ class Recorder:
             f"{curve.title(self.record['settings'])}{rules}, {seeds}: "
             f"{self.parameters:,} parameters on {self.record['device']}, in {where}"
         )
+        if (execution := self.record["execution"]) and device.platform() != "cpu":
+            flags = (f"--{name}={to_text(value)}" for name, value in execution.items())
+            self.progress.say(f"The accelerator runs with {' '.join(flags)}.")
         if used := self.record.get("data_steps"):
             self.progress.say("Learning from {training:,} of the {all:,} steps.".format(**used))
         for name in spec.left_out:

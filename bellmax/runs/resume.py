@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bellmax.config import Config
+from bellmax.config import HARDWARE_SETTINGS, Config
 from bellmax.datasets import Dataset
 from bellmax.errors import UserError
 from bellmax.settings import Ref, flatten
@@ -61,7 +61,7 @@ def continue_with(
     wanted = flatten(config)
     changed: list[str] = []
     for name, value in wanted.items():
-        old = saved.get(name, value)
+        old = value if name in HARDWARE_SETTINGS else saved.get(name, value)
         grown = name in _BUDGETS and old is not None and (value is None or value > old)
         if old != value and not grown and not name.startswith(tuple(f"{n}." for n in changed)):
             changed.append(name)

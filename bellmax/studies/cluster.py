@@ -46,7 +46,8 @@ class RayPool(Pool):
         self.size = workers or sys.maxsize  # Ray queues the rest, and may add nodes for them.
         # A GPU is shared by as many runs as its node has cores for.
         loads = [n.get("CPU", 0) // cores / n["GPU"] for n in nodes if gpus and n.get("GPU")]
-        share = math.floor(1e4 / max(1, math.ceil(max(loads)))) / 1e4 if loads else 0
+        self._sharers = max(1, math.ceil(max(loads, default=1)))
+        share = math.floor(1e4 / self._sharers) / 1e4 if loads else 0
         options: dict[str, Any] = {
             "num_cpus": cores,
             "num_gpus": share,
@@ -56,6 +57,9 @@ class RayPool(Pool):
         self._task: Any = ray.remote(**options)(worker.run_remotely)
         self._shipped, self._marker = ray.put(_own_modules()), str(marker)
         self._running: dict[Any, int] = {}
+
+    def count_sharers(self, orders: int) -> int:
+        return min(self._sharers, self.size, orders)
 
     def start(self, number: int, order: worker.Order) -> None:
         self._running[self._task.remote(order, self._shipped, self._marker)] = number

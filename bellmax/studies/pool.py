@@ -26,6 +26,10 @@ class Pool(abc.ABC):
     size: int
 
     @abc.abstractmethod
+    def count_sharers(self, orders: int) -> int:
+        """The most of so many orders that will use one accelerator at a time."""
+
+    @abc.abstractmethod
     def start(self, number: int, order: Order) -> None:
         """Returns at once."""
 
@@ -61,6 +65,9 @@ class LocalPool(Pool):
         self.size = workers or max(1, fitting)
         self._gpus = _visible_gpus() if gpus else []
         self._running: dict[int, tuple[subprocess.Popen, str | None]] = {}
+
+    def count_sharers(self, orders: int) -> int:
+        return math.ceil(min(self.size, orders) / max(1, len(self._gpus)))
 
     def start(self, number: int, order: Order) -> None:
         in_use = [gpu for _, gpu in self._running.values()]

@@ -14,6 +14,7 @@ import filelock
 from bellmax.agents.value import ValueAgent
 from bellmax.config import Config
 from bellmax.errors import Interrupted, UserError
+from bellmax.hardware.device import without_preallocation
 from bellmax.runs.progress import Progress
 from bellmax.runs.signals import StopRequest
 from bellmax.settings import Settings, flatten, override, setting
@@ -40,6 +41,7 @@ class SweepOptions(Settings):
     dry_run: bool = setting(False, "Only list the runs.")
 
 
+@without_preallocation()
 def sweep(
     agents: str | Iterable[Any] = (),
     envs: str | Iterable[Any] = (),
@@ -162,6 +164,7 @@ def _drive(
 ) -> dict[studies.Planned, str]:
     """Runs the jobs in the pool until all have ended. Returns the error of each that failed."""
     waiting, running, errors = collections.deque(range(len(jobs))), set[int](), {}
+    options["sharers"] = pool.count_sharers(len(jobs))
     sizes = [job.config.run_steps for job in jobs]
     ended = ended_steps = 0
     with StopRequest() as stop:

@@ -26,18 +26,20 @@ class Order(NamedTuple):
     log: str
     device: str | None
     cores: int
+    sharers: int = 1  # The runs that use its accelerator at one time.
 
 
 def run(order: Order) -> bool:
     """Trains, with all output in the order's log. Gives whether the run finished."""
     for name in ("PJRT_NPROC", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ[name] = str(order.cores)
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Others share the GPU.
     with _output_to(Path(order.log)):
         try:
             from bellmax import api
+            from bellmax.hardware import device
 
-            api.train(settings=order.settings, out=order.out, device=order.device)
+            with device.without_preallocation(), device.shared_by(order.sharers):
+                api.train(settings=order.settings, out=order.out, device=order.device)
         except (UserError, RunError, KeyboardInterrupt) as error:
             print(f"\n{' '.join(str(error).split()) or 'Stopped.'}", file=sys.stderr)
             return False

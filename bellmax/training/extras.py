@@ -10,10 +10,13 @@ from jax import Array
 from bellmax import keys
 from bellmax.agents import Learner, states
 from bellmax.agents.base import zero_where
+from bellmax.config import Config
 from bellmax.datasets import Episodes
 from bellmax.envs.base import derive_seed
 from bellmax.errors import UserError
+from bellmax.hardware import device
 from bellmax.hardware.memory import require
+from bellmax.structs import Transition
 
 
 def advance(
@@ -30,6 +33,38 @@ def advance(
         )
     found = jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), previous, found)
     return found, zero_where(done, found)
+
+
+class RunningExtras:
+    """The extras of environments that step on the host.
+
+    Attributes:
+      latest: those of each episode's latest step, or None if the agent stores none.
+    """
+
+    def __init__(self, learner: Learner, config: Config) -> None:
+        def advance_by(previous: Any, outcome: Any, memory: Any, word: Array) -> Any:
+            return advance(learner, previous, outcome, memory, keys.key(word))
+
+        self.latest = jax.tree.map(np.array, learner.initial_extras(config.num_envs))
+        self._advance = device.jit(advance_by, numerics=config.numerics)
+        self._key_offset = derive_seed(config.seed, "extras")
+
+    def advance(self, step: Transition, memory: Any, steps: int) -> Any:
+        """What the agent stores beside `step`, which it took from `memory`."""
+        if self.latest is None:
+            return None
+        outcome = np.asarray(step.action, np.int32), step.reward, step.done
+        word = np.array(self._key_offset + steps, np.uint32)
+        found, self.latest = jax.device_get(self._advance(self.latest, outcome, memory, word))
+        return found
+
+    def snapshot(self) -> list[np.ndarray]:
+        return states.to_leaves(self.latest)
+
+    def restore(self, saved: list[np.ndarray], restarted: np.ndarray) -> None:
+        kept = states.from_leaves(self.latest, saved)
+        self.latest = zero_where(restarted, jax.tree.map(np.array, kept))
 
 
 def of_episodes(learner: Learner, episodes: Episodes, seed: int) -> dict[str, np.ndarray]:

@@ -13,9 +13,9 @@ from bellmax.agents.base import ReplayLearner
 from bellmax.config import Config
 from bellmax.envs import Task
 from bellmax.envs.base import derive_seed
-from bellmax.envs.statistics import EpisodeStatistics
+from bellmax.envs.statistics import EpisodeStatistics, logged_envs
 from bellmax.errors import UserError
-from bellmax.hardware import memory, sharding
+from bellmax.hardware import device, memory, sharding
 from bellmax.structs import AnyArray
 from bellmax.training.schedule import UpdateSchedule
 
@@ -99,8 +99,7 @@ class Loop(abc.ABC):
         if self.learner.explore:
             epsilon = self._epsilon(self.steps, self.statistics.episodes).tolist()
             record["epsilon"] = sum(epsilon) / len(epsilon)
-            if len(epsilon) > 1:
-                record |= {f"worker/{env}/epsilon": value for env, value in enumerate(epsilon)}
+            record |= {f"worker/{env}/epsilon": epsilon[env] for env in logged_envs(len(epsilon))}
         if isinstance(self.learner, ReplayLearner):
             record |= self.learner.sampling.sample_options(self.steps)
         return record | self._drain_updates() | self.statistics.drain()
@@ -120,6 +119,10 @@ class Loop(abc.ABC):
     def task_record(self) -> dict[str, Any]:
         """What the run's record says of the task."""
         return {"spec": dataclasses.asdict(self.learner.spec)}
+
+    def execution(self) -> dict[str, Any]:
+        """The settings of the hardware that can change the run's numbers, as they were resolved."""
+        return {} if device.platform() == "cpu" else self.config.numerics._asdict()
 
     def describe_restored(self, restarted: int) -> str:
         """What `restore` brought back beyond the agent."""

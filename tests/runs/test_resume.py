@@ -60,8 +60,8 @@ def is_gone(process):
     [
         TINY | BUSY | {"processes": 2},
         TINY | {"env": "LunarLander-v3", "agent": "iqn"},
-        TINY | PONG,
-        TINY_PPO,
+        TINY | PONG | BUSY | {"env_groups": 2, "frame_store": "device"},
+        TINY_PPO | {"env_groups": 2, "frame_store": "device"},
         TINY | BUSY | {"loop": "compiled", "steps": 3000},
     ],
     ids=["CartPole", "LunarLander", "Pong", "recurrent", "compiled"],

@@ -47,7 +47,7 @@ def test_nothing_is_traced_again_while_schedules_move():
 
 def test_the_network_is_skipped_while_every_environment_explores():
     with loop_for(epsilon=1) as loop:
-        loop._actor._act = loop._actor._scores = None
+        loop._launcher._act = loop._actors[0]._scores = None
         loop.advance(100)
         assert loop.steps == 100
 

@@ -156,7 +156,7 @@ class _SeedGroup:
         streams += streams[-1:] * (-len(streams) % lanes)
         weights = jax.eval_shape(learner.init, jax.random.key(0)).weights
         threads = len(streams) == lanes and states.count_bytes(weights) > _SMALL_BYTES
-        functions = Functions(self.program, lanes, threads=threads)
+        functions = Functions(self.program, lanes, threads=threads, numerics=config.numerics)
         self._shards = [
             Shard(functions, streams[start : start + lanes], place)
             for start, place in zip(range(0, len(streams), lanes), places, strict=False)
@@ -168,7 +168,9 @@ class _SeedGroup:
 
     def _start(self) -> None:
         """Compiles, and refuses a run that cannot fit before any of it is allocated."""
-        program, count, training = self.program, len(self._shards), self._shards[0].template
+        program, training = self.program, self._shards[0].template
+        # A CPU holds all the shards, and an accelerator one.
+        count = len(self._shards) if device.platform() == "cpu" else 1
         needs = {
             program.source.size_flag: states.count_bytes((training.ring, training.source)),
             "--num_envs": 4 * states.count_bytes(training.actors),
@@ -176,12 +178,10 @@ class _SeedGroup:
         }
         more = " or --seeds" if len(self._loops) > 1 else ""
         needs = {flag + more: count * size for flag, size in needs.items()}
-        if on_host := device.current().platform == "cpu":
-            memory.require(needs)
-        scratch = sum(shard.compile(program.plan(0, 0, 1)) for shard in self._shards)
-        if on_host:
-            flag = program.source.batch_flag
-            memory.require(needs | {flag + more: needs.get(flag + more, 0) + scratch})
+        device.require_memory(needs, {})
+        scratch = max(shard.compile(program.plan(0, 0, 1)) for shard in self._shards)
+        needs = memory.add(needs, {program.source.batch_flag + more: count * scratch})
+        device.require_memory(needs, {})
         for shard in self._shards:
             shard.start()
 

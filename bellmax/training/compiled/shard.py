@@ -19,7 +19,9 @@ _BLOCK_BYTES = 1 << 20  # Rows travel in blocks of one size, so that moving them
 class Functions:
     """A program's functions over `lanes` seeds, shared by all shards of that size."""
 
-    def __init__(self, program: Program, lanes: int, *, threads: bool) -> None:
+    def __init__(
+        self, program: Program, lanes: int, *, threads: bool, numerics: device.Numerics
+    ) -> None:
         def each(function: Callable[..., Any], batched: int) -> Callable[..., Any]:
             def over_lanes(*arguments: Any) -> Any:
                 own, common = arguments[:batched], arguments[batched:]
@@ -34,9 +36,11 @@ class Functions:
         layout: dict[str, Any] = {}
         if whole := sharding.sharding():
             layout = {"in_shardings": whole, "out_shardings": whole}
-        self.init = jax.jit(each(program.init, 1), **layout)
-        self.calibrate = jax.jit(each(program.calibrate, 2), **layout)
-        self._run = device.jit(each(program.run, 2), threads=threads, donate_argnums=0, **layout)
+        self.init = device.jit(each(program.init, 1), tuned=False, **layout)
+        self.calibrate = device.jit(each(program.calibrate, 2), tuned=False, **layout)
+        self._run = device.jit(
+            each(program.run, 2), numerics=numerics, threads=threads, donate_argnums=0, **layout
+        )
         self._compiled: dict[Any, Any] = {}
 
     def compile(self, place: Any, *arguments: Any) -> Any:

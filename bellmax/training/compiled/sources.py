@@ -91,7 +91,7 @@ class PrioritizedSource(UniformSource):
     def added(self, state: Any, row: Array) -> Any:
         tree, largest = state
         slots = row % self.rows * self._num_envs + jnp.arange(self._num_envs)
-        return replay.update_tree(tree, slots, largest), largest
+        return replay.update_sorted(tree, slots, largest), largest
 
     def draw(self, random: Array, steps: Array, count: int | None) -> tuple[Batch, Array]:
         size, (tree, _) = self._batch_size, self.state

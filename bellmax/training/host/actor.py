@@ -1,109 +1,156 @@
-"""Choosing actions for environments on the host."""
+"""One group of environments on the host, and the choice of their actions."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from bellmax import keys
 from bellmax.acting import epsilon_greedy, greedy_actions, uniform_actions
 from bellmax.agents import Learner, states
-from bellmax.agents.base import zero_where
-from bellmax.envs.base import derive_seed
-from bellmax.hardware import device
+from bellmax.envs.base import BackgroundEnvs, Envs, derive_seed
 from bellmax.hardware.packing import Packed
+from bellmax.replay.frames import FrameStore
 from bellmax.structs import Transition
-from bellmax.training import extras
 from bellmax.training.host.exploration import Exploration
+from bellmax.training.host.launchers import Answer, Launcher, Request
 from bellmax.training.host.numpy_program import NumpyProgram, UnsuitableError
 from bellmax.training.host.updater import Updater
 
 
 class Actor:
-    """Acts with the updater's current weights, and mixes in the random actions of `exploration`.
+    """Chooses actions with the updater's weights and `exploration`, and takes them.
+
+    `choose` only starts the device's work, and `step` waits for it, so the host can step another
+    group in between. With `frames`, the steps that it gives hold ids for observations.
 
     Attributes:
+      part: the group's place among all environments.
+      has_chosen: whether the next step's actions are chosen, or on their way.
       memory: what the agent carries into the next step.
-      extras: those of each episode's latest step, or None if the agent stores none.
+      last_memory: what it carried into the last one.
     """
 
     def __init__(
         self,
         learner: Learner,
         updater: Updater,
+        launcher: Launcher,
+        envs: Envs,
         exploration: Exploration,
         *,
         seed: int,
-        num_envs: int,
+        frames: FrameStore | None = None,
     ) -> None:
-        self._updater, self._exploration, self._num_envs = updater, exploration, num_envs
-        self._learner, self._num_actions = learner, learner.spec.num_actions
-        self._key_offset = derive_seed(seed, "act")
-        self._extras_offset = derive_seed(seed, "extras")
-
-        def act(state: Packed, obs: Array, mask: Array | None, memory: Any, word: Array) -> Any:
-            weights = updater.weights_of(state)
-            memory = learner.observe(weights, obs, memory)
-            return learner.act(weights, obs, keys.key(word), mask=mask, memory=memory), memory
+        self._learner, self._updater, self._launcher = learner, updater, launcher
+        self._envs, self._exploration, self._frames = envs, exploration, frames
+        self.part, self._num_actions = exploration.part, learner.spec.num_actions
+        self._key_offset = derive_seed(seed, "act") + self.part.start
+        self.memory = jax.tree.map(np.array, learner.initial_memory(envs.num_envs))
+        self.last_memory = self._next_memory = None
+        self.has_chosen = self._is_stepping = False
+        self._actions: Any = None
+        self._must_explore = False  # Whether the random actions are still to be mixed in.
+        self._ids: Any = None
 
         def scores(state: Packed, obs: Array) -> Array:
             return learner.scores(updater.weights_of(state), obs)
 
-        def advance_extras(previous: Any, outcome: Any, memory: Any, word: Array) -> Any:
-            return extras.advance(learner, previous, outcome, memory, keys.key(word))
-
-        self.memory = jax.tree.map(np.array, learner.initial_memory(num_envs))
-        self.extras = jax.tree.map(np.array, learner.initial_extras(num_envs))
-        self._act, self._advance_extras = device.jit(act), device.jit(advance_extras)
         self._scores: NumpyProgram | None = None
         self._loaded: Packed | None = None
-        if learner.acts_greedily:
-            obs = jax.ShapeDtypeStruct((num_envs, *learner.spec.obs_shape), learner.spec.obs_dtype)
+        if learner.acts_greedily and not frames:
+            spec = learner.spec
+            obs = jax.ShapeDtypeStruct((envs.num_envs, *spec.obs_shape), spec.obs_dtype)
             with contextlib.suppress(UnsuitableError):
                 self._scores = NumpyProgram(scores, updater.acting_template, obs)
 
-    def act(
-        self, obs: np.ndarray, mask: np.ndarray | None, steps: int, episodes: int
-    ) -> np.ndarray:
-        """The actions of the step that follows `steps`."""
-        exploration, state = self._exploration, self._updater.acting
+    def begin(self, row: int) -> None:
+        """Takes up the environments as they are, once each has taken `row` steps."""
+        if self._frames:
+            self._ids = self._frames.begin(self._envs.obs, self.part, row)
+
+    def choose(self, steps: int, episodes: int) -> None:
+        """Chooses the actions of the step that follows `steps`."""
+        exploration, envs = self._exploration, self._envs
         explorers = exploration.move_to(steps, episodes)
-        if explorers == self._num_envs and self.memory is None:
-            return uniform_actions(exploration.draws, self._num_actions, mask)
-        if self._scores:
-            if state is not self._loaded:
+        if explorers == envs.num_envs and self.memory is None:
+            self._actions = uniform_actions(exploration.draws, self._num_actions, envs.mask)
+            self.has_chosen, self._must_explore = True, False
+            if self._frames:
+                self._frames.send()
+        elif self._scores:
+            if (state := self._updater.acting) is not self._loaded:
                 self._scores.load(state)
                 self._loaded = state
-            actions = greedy_actions(self._scores(obs), mask, exploration.draws)
+            self._actions = greedy_actions(self._scores(envs.obs), envs.mask, exploration.draws)
+            self.has_chosen, self._must_explore = True, explorers > 0
         else:
-            word = np.array(self._key_offset + steps, np.uint32)
-            chosen, memory = self._act(state, obs, mask, self.memory, word)
-            actions = np.asarray(chosen)
-            if memory is not None:
-                self.memory = jax.tree.map(np.asarray, memory)
-        if not explorers:
+            self.accept(self._launcher.act(self.request(steps, episodes)))
+
+    def request(self, steps: int, episodes: int) -> Request:
+        """The first half of `choose`, for a caller that gets the answer itself."""
+        self._must_explore = self._exploration.move_to(steps, episodes) > 0
+        obs = self._ids if self._frames else self._envs.obs
+        word = np.array(self._key_offset + steps, np.uint32)
+        return Request(obs, self._envs.mask, self.memory, word)
+
+    def accept(self, answer: Answer) -> None:
+        """The second half."""
+        self._actions, self._next_memory = answer
+        self.has_chosen = True
+
+    def start_early(self) -> None:
+        """Begins the next step now, if the environments can take it in the background."""
+        if isinstance(self._envs, BackgroundEnvs) and not self._is_stepping:
+            self._envs.send(self._chosen_actions())
+            self._is_stepping = True
+
+    def step(self, row: int) -> Transition:
+        """Takes the chosen actions, after which each environment has taken `row` steps."""
+        envs: Any = self._envs
+        step = envs.receive() if self._is_stepping else envs.step(self._chosen_actions())
+        self.has_chosen = self._is_stepping = False
+        if self.memory is not None:
+            self.last_memory, self.memory = self.memory, self._next_memory
+            if step.done.any():  # Otherwise it stays on the device.
+                self.memory = self._learner.forget(jax.device_get(self.memory), step.done)
+        if self._frames:
+            step, self._ids = self._frames.follow(self._ids, step, envs.obs, self.part, row)
+        return step
+
+    def _chosen_actions(self) -> np.ndarray:
+        actions = np.asarray(self._actions)
+        if not self._must_explore:
             return actions
-        explores, draws = exploration.explores, exploration.draws
-        return epsilon_greedy(actions, explores, draws, self._num_actions, mask)
+        explores, draws = self._exploration.explores, self._exploration.draws
+        return epsilon_greedy(actions, explores, draws, self._num_actions, self._envs.mask)
 
-    def step_extras(self, step: Transition, memory: Any, steps: int) -> Any:
-        """What the agent stores beside `step`, which it took from `memory`."""
-        outcome = np.asarray(step.action, np.int32), step.reward, step.done
-        word = np.array(self._extras_offset + steps, np.uint32)
-        found, self.extras = jax.device_get(
-            self._advance_extras(self.extras, outcome, memory, word)
-        )
-        return found
-
-    def snapshot(self) -> dict[str, Any]:
-        return {"memory": states.to_leaves(self.memory), "extras": states.to_leaves(self.extras)}
+    @staticmethod
+    def snapshot(actors: Sequence["Actor"]) -> dict[str, Any]:
+        """Of all groups as one, so that a run can resume with another number of them."""
+        saved: dict[str, Any] = {"memory": states.to_leaves(join([a.memory for a in actors]))}
+        if all(actor.has_chosen for actor in actors):
+            actions = join([actor._chosen_actions().astype(np.int32) for actor in actors])
+            next_memory = states.to_leaves(join([actor._next_memory for actor in actors]))
+            saved["chosen"] = {"actions": actions, "memory": next_memory}
+        return saved
 
     def restore(self, saved: Mapping[str, Any], restarted: np.ndarray) -> None:
-        """Undoes `snapshot`, except in the environments that have `restarted` their episodes."""
-        memory = states.from_leaves(self.memory, saved["memory"])
-        kept_extras = states.from_leaves(self.extras, saved.get("extras", []))
-        self.memory = self._learner.forget(jax.tree.map(np.array, memory), restarted)
-        self.extras = zero_where(restarted, jax.tree.map(np.array, kept_extras))
+        """Takes its part of a `snapshot`. Where an episode has `restarted`, it starts afresh."""
+
+        def own_memory(leaves: list[np.ndarray]) -> Any:
+            memory = states.from_leaves(self.memory, [leaf[self.part] for leaf in leaves])
+            return jax.tree.map(np.array, memory)
+
+        self.memory = self._learner.forget(own_memory(saved["memory"]), restarted[self.part])
+        self.has_chosen = "chosen" in saved and not restarted[self.part].any()
+        if self.has_chosen:
+            self._actions, self._must_explore = saved["chosen"]["actions"][self.part], False
+            self._next_memory = own_memory(saved["chosen"]["memory"])
+
+
+def join(parts: Sequence[Any]) -> Any:
+    """The groups' trees of arrays as one, on the host."""
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)

@@ -3,13 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
-
-from bellmax.hardware import memory
+from bellmax.agents import states
+from bellmax.hardware import device, memory
 from bellmax.training.host.overlap import OverlappingUpdater
 from bellmax.training.host.sources import HostSource
 from bellmax.training.host.updater import Updater
-from bellmax.training.learning import learning_step
 from bellmax.training.loop import Loop
 
 
@@ -18,27 +16,55 @@ class HostBatchLoop(Loop):
 
     _source: HostSource
 
-    def _start_learning(self, other_needs: Mapping[str, float]) -> None:
-        """Allocates the source and the agent's state, once they are known to fit in memory."""
-        source, needs = self._source, {**self._source.needs, **other_needs}
-        memory.require(needs)
+    def _start_source(self, other_needs: Mapping[str, float]) -> dict[str, float]:
+        """Allocates the source, if it fits, and makes the updater. Gives the host's needs."""
+        config, source = self.config, self._source
+        memory.require(needs := {**source.needs, **other_needs})
         source.start()
-        kind = OverlappingUpdater if self.config.overlap else Updater
-        self._updater = kind(
-            self.learner, self.schedule, seed=self.config.seed, wants_errors=source.wants_errors
+        self._updater = (OverlappingUpdater if config.overlap else Updater)(
+            self.learner,
+            self.schedule,
+            seed=config.seed,
+            wants_errors=source.wants_errors,
+            numerics=config.numerics,
         )
-        self._updater.require_memory(source.shapes(self.schedule.cycle), source.batch_flag, needs)
-        self._updater.start()
+        return needs
+
+    def _start_updater(
+        self,
+        host_needs: Mapping[str, float],
+        device_needs: Mapping[str, float] | None = None,
+        *,
+        compile: Callable[[Any], int] | None = None,
+        optional: bool = False,
+    ) -> None:
+        """Compiles the update, and allocates the agent's state once all is known to fit.
+
+        Args:
+          host_needs: bytes by the flags that set them.
+          device_needs: those on the device, beyond the state and the batches.
+          compile: from the shapes of a draw to the bytes of scratch; by default the updater's.
+          optional: as for `device.require_memory`.
+        """
+        updater, flag = self._updater, self._source.batch_flag
+        batches = self._source.shapes(self.schedule.cycle)  # If None, the first call compiles.
+        needs = memory.add(
+            device_needs or {},
+            states.memory_needs(self.learner, updater.template),
+            {flag: 2 * states.count_bytes(batches)},
+        )
+        device.require_memory(needs, host_needs, optional=optional)
+        if batches is not None:
+            needs[flag] += (compile or updater.compile)(batches)
+            device.require_memory(needs, host_needs, optional=optional)
+        updater.start()
 
     def _calibrate(self) -> None:
         """Fits the input scaling, if the agent has one."""
         if self._updater.template.weights.scaler is not None:
             obs = self._source.observations()
-            self._updater.set_state(jax.jit(self.learner.calibrate)(self.state, obs))
-
-    def _learn(self, count: int) -> None:
-        """Runs `count` updates in one call."""
-        learning_step(self._source, self._updater.run, self._rng, self.steps, count)
+            calibrate = device.jit(self.learner.calibrate, tuned=False)
+            self._updater.set_state(calibrate(self.state, obs))
 
     def snapshot(self) -> dict[str, Any]:
         saved = {"rng": self._rng.bit_generator.state, "agent": self._updater.snapshot()}

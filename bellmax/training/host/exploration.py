@@ -15,12 +15,18 @@ class Exploration:
 
     Args:
       epsilon: each environment's epsilon, [T, E], from step counts, [T, 1], and the episodes ended.
+      part: the environments that it speaks of, which are by default all.
     """
 
     def __init__(
-        self, epsilon: Callable[[np.ndarray, int], np.ndarray], *, seed: int, num_envs: int
+        self,
+        epsilon: Callable[[np.ndarray, int], np.ndarray],
+        *,
+        seed: int,
+        num_envs: int,
+        part: slice = slice(None),
     ) -> None:
-        self._epsilon, self._seed, self._num_envs = epsilon, seed, num_envs
+        self._epsilon, self._seed, self._num_envs, self.part = epsilon, seed, num_envs, part
         self._rows = -(-_BLOCK_STEPS // num_envs)
         self._block = self._episodes = -1
 
@@ -29,11 +35,13 @@ class Exploration:
         block, self._row = divmod(steps // self._num_envs, self._rows)
         if block != self._block:
             shape = (2, self._rows, self._num_envs)
-            self._coins, self._draws = np.random.default_rng([self._seed, block]).random(shape)
+            self._coins, draws = np.random.default_rng([self._seed, block]).random(shape)
+            self._draws = draws[:, self.part]
             self._steps = (block * self._rows + np.arange(self._rows)[:, None]) * self._num_envs
             self._block, self._episodes = block, -1
         if episodes != self._episodes:
-            self._explores = self._coins < self._epsilon(self._steps, episodes)
+            explores = self._coins < self._epsilon(self._steps, episodes)
+            self._explores = explores[:, self.part]
             self._counts, self._episodes = self._explores.sum(axis=1).tolist(), episodes
         return self._counts[self._row]
 

@@ -20,6 +20,7 @@ from bellmax.structs import Batch
 from bellmax.training import extras
 from bellmax.training.host.base import HostBatchLoop
 from bellmax.training.host.sources import DatasetSource
+from bellmax.training.learning import learning_step
 
 _HELD_OUT_BATCHES = 16
 
@@ -55,9 +56,9 @@ class OfflineLoop(HostBatchLoop):
             columns = extras.of_episodes(self.learner, self.dataset.episodes, config.seed)
             for episodes in (self._training, self._held_out):
                 episodes.arrays = {**episodes.arrays, "extras": columns}
-        self._start_learning({})
+        self._start_updater(self._start_source({}))
         self._calibrate()
-        self._measure = device.jit(self._held_out_metrics)
+        self._measure = device.jit(self._held_out_metrics, numerics=config.numerics)
 
     @property
     def steps(self) -> int:
@@ -66,7 +67,8 @@ class OfflineLoop(HostBatchLoop):
     def advance(self, until_steps: int, *, pause: Callable[[], bool] = lambda: False) -> None:
         limit, cycle = self.config.step_limit, self.schedule.cycle
         while self.updates < min(until_steps, limit):
-            self._learn(min(cycle - self.updates % cycle, limit - self.updates))
+            count = min(cycle - self.updates % cycle, limit - self.updates)
+            learning_step(self._source, self._updater.run, self._rng, self.steps, count)
             if pause():
                 break
         self.check()

@@ -1,22 +1,34 @@
 """The host loop: environments and replay in Python, the agent compiled."""
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from bellmax.agents.base import ReplayLearner
-from bellmax.agents.rollout import RolloutLearner
 from bellmax.config import Config
-from bellmax.envs.base import derive_seed
+from bellmax.envs import Envs
+from bellmax.envs.base import derive_seed, join_steps
+from bellmax.envs.groups import EnvGroups
+from bellmax.envs.task import open_groups
 from bellmax.errors import RunError, UserError
-from bellmax.hardware import device, hosts
+from bellmax.hardware import device, hosts, memory
 from bellmax.replay import Replay
-from bellmax.training.host.actor import Actor
+from bellmax.structs import Transition
+from bellmax.training.extras import RunningExtras
+from bellmax.training.host import placement
+from bellmax.training.host.actor import Actor, join
 from bellmax.training.host.base import HostBatchLoop
 from bellmax.training.host.exploration import Exploration
+from bellmax.training.host.launchers import Launcher, SharedLauncher
 from bellmax.training.host.shared_envs import SharedEnvs
 from bellmax.training.host.sources import OnlineSource, ReplaySource, RolloutSource
+from bellmax.training.learning import Feedback, learning_step
+
+_log = logging.getLogger("bellmax")
 
 
 class HostLoop(HostBatchLoop):
@@ -43,25 +55,76 @@ class HostLoop(HostBatchLoop):
         config = config.in_steps()
         task = config.task()
         super().__init__(config, task, learner := config.agent.bind(task.spec))
-        seed, num_envs = config.seed, config.num_envs
-        self._steps = 0
-        if isinstance(learner, ReplayLearner):
-            self._source = ReplaySource(learner, config)
-        else:
-            assert isinstance(learner, RolloutLearner)
-            self._source = RolloutSource(learner, config)
-        env_bytes = num_envs * (1000 + 4 * math.prod(task.spec.obs_shape))
-        self._start_learning({"--num_envs": env_bytes})
-        exploration = Exploration(
-            self._epsilon, seed=derive_seed(seed, "explore"), num_envs=num_envs
+        self._steps, self._num_envs = 0, config.num_envs
+        self._group_count = placement.count_groups(config, learner)
+        try:
+            self._allocate(on_device=placement.wants_frames_on_device(config, learner))
+        except memory.AcceleratorShortageError:
+            if config.frame_store != "auto" or not self._source.frames:
+                raise
+            self._allocate(on_device=False)
+            _log.warning(
+                "The frames do not fit on the accelerator, so they stay on the host, which is "
+                "slower. Lower %s to move them there.",
+                self._source.size_flag,
+            )
+        self._extras = RunningExtras(learner, config)
+        self.envs = self._open_envs()
+        groups = [(self.envs, slice(0, config.num_envs))]
+        if isinstance(self.envs, EnvGroups):
+            groups = list(zip(self.envs.groups, self.envs.parts, strict=True))
+        self._actors = [self._make_actor(envs, part) for envs, part in groups]
+
+    def _allocate(self, *, on_device: bool) -> None:
+        """Makes the source, the agent's state and the launcher, if they fit."""
+        config, learner = self.config, self.learner
+        kind: Any = ReplaySource if isinstance(learner, ReplayLearner) else RolloutSource
+        self._source = kind(learner, config, on_device=on_device)
+        env_bytes = config.num_envs * (1000 + 4 * math.prod(learner.spec.obs_shape))
+        host_needs = self._start_source({"--num_envs": env_bytes})
+        if not (frames := self._source.frames):
+            self._launcher = Launcher(learner, self._updater, config.numerics)
+            self._start_updater(host_needs)
+            return
+        launcher = SharedLauncher(learner, self._updater, config.numerics, frames)
+        self._launcher = launcher
+        self._start_updater(
+            host_needs,
+            {self._source.size_flag: frames.template.size * frames.template.dtype.itemsize},
+            compile=functools.partial(
+                launcher.compile, num_envs=-(-config.num_envs // self._group_count)
+            ),
+            optional=config.frame_store == "auto",
         )
-        self._actor = Actor(learner, self._updater, exploration, seed=seed, num_envs=num_envs)
-        self.envs = (task.open if hosts.size() == 1 else functools.partial(SharedEnvs, task))(
-            num_envs=num_envs,
-            seed=derive_seed(seed, "train"),
+        frames.start()
+
+    def _open_envs(self) -> Envs:
+        config, task = self.config, self.task
+        assert task
+        start: Callable[..., Envs] = task.open
+        if hosts.size() > 1:
+            start = functools.partial(SharedEnvs, task)
+        elif self._group_count > 1:
+            start = functools.partial(open_groups, task, self._group_count)
+        return start(
+            num_envs=config.num_envs,
+            seed=derive_seed(config.seed, "train"),
             processes=config.processes,
             metrics=config.metrics.get() if config.metrics else None,
         )
+
+    def _make_actor(self, envs: Envs, part: slice) -> Actor:
+        seed = self.config.seed
+        exploration = Exploration(
+            self._epsilon, seed=derive_seed(seed, "explore"), num_envs=self._num_envs, part=part
+        )
+        actor = Actor(
+            *(self.learner, self._updater, self._launcher, envs, exploration),
+            seed=seed,
+            frames=self._source.frames,
+        )
+        actor.begin(0)
+        return actor
 
     @property
     def steps(self) -> int:
@@ -75,49 +138,111 @@ class HostLoop(HostBatchLoop):
         return self._source.replay
 
     def advance(self, until_steps: int, *, pause: Callable[[], bool] = lambda: False) -> None:
-        until_steps = min(until_steps, self.config.step_limit)
-        episodes, due = self.config.episodes or math.inf, self.schedule.next_cycle(self.updates)
-        while self._steps < until_steps and self.statistics.episodes < episodes:
-            self._collect()
+        # Each turn of this loop ends with the next actions chosen, so a pause changes nothing.
+        until_steps, episodes = min(until_steps, self.config.step_limit), self.config.episodes
+        episodes_limit, statistics = episodes or math.inf, self.statistics
+        due, takes_turns = self.schedule.next_cycle(self.updates), len(self._actors) > 1
+        self._choose()
+        while self._steps < until_steps and statistics.episodes < episodes_limit:
+            self._steps += self._num_envs
+            goes_on = (
+                takes_turns
+                and self._steps < until_steps
+                and statistics.episodes + self._num_envs < episodes_limit
+                and not pause()
+            )
+            self._collect(is_due=due <= self._steps, goes_on=goes_on)
             while due <= self._steps:
-                if not self._updater.updates:
-                    self._calibrate()
-                self._learn(self.schedule.cycle)
-                due = self.schedule.next_cycle(self._updater.updates)
-            if pause():
+                due = self.schedule.next_cycle(self._updater.updates + self.schedule.cycle)
+                self._run_cycle(is_last=due > self._steps)
+            self._choose(goes_on=goes_on)
+            if not goes_on and pause():
                 break
         self.check()
 
-    def _collect(self) -> None:
-        envs, actor = self.envs, self._actor
-        before = actor.memory
-        actions = actor.act(envs.obs, envs.mask, self._steps, self.statistics.episodes)
-        self._steps += envs.num_envs
+    def _collect(self, *, is_due: bool, goes_on: bool) -> None:
+        """Steps every environment. Updates are `is_due` after that, and another step `goes_on`."""
+        actors, source = self._actors, self._source
         try:
-            step = envs.step(actions)
+            if len(actors) == 1:
+                step = actors[0].step(self._steps // self._num_envs)
+            else:
+                step = self._take_turns(is_due=is_due, goes_on=goes_on)
         except RunError as error:
             raise RunError(f"Step {self._steps:,}: {error}") from error.__cause__
-        extras = None if actor.extras is None else actor.step_extras(step, before, self._steps)
-        self._source.add(step, before, extras)
-        if self.statistics.add(step) and before is not None:
-            actor.memory = self.learner.forget(actor.memory, step.done)
+        before = extras = None
+        if source.wants_memory or self._extras.latest is not None:
+            before = join([actor.last_memory for actor in actors])
+            extras = self._extras.advance(step, before, self._steps)
+        source.add(step, before, extras)
+        self.statistics.add(step)
+
+    def _take_turns(self, *, is_due: bool, goes_on: bool) -> Transition:
+        """Each group but the last chooses its next actions while the others still step.
+
+        It therefore does so before the updates that follow this step. A rollout must begin with
+        the weights that will learn from it, so there it waits for them.
+        """
+        must_wait, steps = is_due and isinstance(self._source, RolloutSource), []
+        for actor in self._actors:
+            steps.append(actor.step(self._steps // self._num_envs))
+            if actor is not self._actors[-1] and not must_wait:
+                actor.choose(self._steps, self.statistics.episodes)
+                if goes_on:
+                    actor.start_early()
+        obs = np.concatenate([step.obs for step in steps])
+        return join_steps([step._replace(obs=None) for step in steps], obs)
+
+    def _choose(self, *, goes_on: bool = False) -> None:
+        """Leaves every group with its next actions chosen."""
+        for actor in self._actors:
+            if not actor.has_chosen:
+                actor.choose(self._steps, self.statistics.episodes)
+            if goes_on:
+                actor.start_early()
+
+    def _run_cycle(self, *, is_last: bool) -> None:
+        """Runs the updates of one cycle. The last group acts in the same launch as the last."""
+        if not self._updater.updates:
+            self._calibrate()
+        launcher, actor = self._launcher, self._actors[-1]
+        update: Callable[[Any, Any], Feedback] = launcher.update
+        if is_last and isinstance(launcher, SharedLauncher):
+            request = actor.request(self._steps, self.statistics.episodes)
+
+            def update(batches: Any, slots: np.ndarray | None) -> Feedback:
+                feedback, answer = launcher.update_and_act(batches, slots, request)
+                actor.accept(answer)
+                return feedback
+
+        learning_step(self._source, update, self._rng, self._steps, self.schedule.cycle)
+
+    def execution(self) -> dict[str, Any]:
+        store = "device" if self._source.frames else "host"
+        return super().execution() | {"frame_store": store, "env_groups": self._group_count}
 
     def snapshot(self) -> dict[str, Any]:
         return super().snapshot() | {
             "steps": self._steps,
             "envs": self.envs.snapshot(),
             "tally": self.statistics.snapshot(),
-            **self._actor.snapshot(),
+            "extras": self._extras.snapshot(),
+            **Actor.snapshot(self._actors),
         }
 
     def restore(self, saved: Mapping[str, Any], load_table: Callable[[str, Any], None]) -> int:
-        super().restore(saved, load_table)
         self._steps = saved["steps"]
+        if frames := self._source.frames:
+            frames.seek(self._steps // self._num_envs)
+        super().restore(saved, load_table)
         self.statistics.restore(saved["tally"])
         restarted = self.envs.restore(saved["envs"])
         self._source.truncate(restarted)
         self.statistics.restart(restarted)
-        self._actor.restore(saved, restarted)
+        self._extras.restore(saved.get("extras", []), restarted)
+        for actor in self._actors:
+            actor.restore(saved, restarted)
+            actor.begin(self._steps // self._num_envs)
         return int(restarted.sum())
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from bellmax.agents import Learner, Weights, states
 from bellmax.hardware import device, hosts
-from bellmax.hardware.packing import Packed, Packing
+from bellmax.hardware.packing import Packed
 from bellmax.training.host.updater import Updater
 from bellmax.training.learning import Feedback
 from bellmax.training.schedule import UpdateSchedule
@@ -21,39 +21,49 @@ class OverlappingUpdater(Updater):
     Acting and priorities therefore lag by exactly one call, however long the calls take.
     """
 
+    _acts_with_a_copy = True
+
     def __init__(self, learner: Learner, schedule: UpdateSchedule, **options: Any) -> None:
         super().__init__(learner, schedule, **options)
-        self._weights = Packing(self.template.weights)
+        self._weights = self.programs.weights_packing
         self.acting_template = self._weights.template
+        self._device = device.current()
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
         self._running: concurrent.futures.Future | None = None
         self._feedback = Feedback()
-        self._copy_weights = device.jit(
-            lambda packed: self._weights.pack(self.packing.unpack(packed).weights)
-        )
 
     def weights_of(self, acting: Packed) -> Weights:
         return self._weights.unpack(acting)
 
     def set_state(self, state: Any) -> None:
         super().set_state(state)
-        self.acting = self._newest = self._copy_weights(self._local())
+        self.acting = self._newest = self._copy(state.weights)
+
+    def catch_up(self) -> None:
+        self._wait()
+        self.acting = self._newest
 
     def run(self, batches: Any, slots: np.ndarray | None = None) -> Feedback:
         inputs, count = self._inputs(batches)
         if not self._whole:
-            inputs = jax.device_put(inputs, device.current())
-        self._wait()
-        self.acting, feedback = self._newest, self._feedback
+            inputs = jax.device_put(inputs, self._device)
+        self.catch_up()
+        feedback = self._feedback
         self.updates += count
 
         def work() -> tuple[Feedback, Packed]:
-            return self._call(inputs, count, slots), self._copy_weights(self._local())
+            with jax.default_device(self._device):  # Another thread does not inherit it.
+                updated = self._call(inputs, count)
+                return self._keep(updated, slots), self._own_copy(updated.weights)
 
         self._running = self._thread.submit(work)
         if hosts.size() > 1:  # Hosts must exchange updates and steps in one order.
             self._wait()
         return feedback
+
+    def _copy(self, weights: Weights) -> Packed:
+        packed = self._place(self._weights.pack_host(jax.device_get(weights)))
+        return self._own_copy(packed)
 
     def _wait(self) -> None:
         if self._running:
@@ -67,7 +77,7 @@ class OverlappingUpdater(Updater):
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         super().restore(saved)
-        self.acting = self._weights.pack(states.from_plain(self.template.weights, saved["acting"]))
+        self.acting = self._copy(states.from_plain(self.template.weights, saved["acting"]))
         self._feedback = Feedback(**saved["feedback"])
 
     def close(self) -> None:

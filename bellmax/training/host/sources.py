@@ -11,12 +11,15 @@ from bellmax.agents import ReplayLearner, RolloutLearner, states
 from bellmax.config import Config
 from bellmax.datasets import Episodes
 from bellmax.replay.device import Ring, batch_shapes
+from bellmax.replay.frames import FrameStore
 from bellmax.replay.priorities import FIRST_PRIORITY, PrioritySampler
+from bellmax.replay.resident import resident_replay
 from bellmax.replay.sampling import priorities_of
 from bellmax.replay.windows import Window
 from bellmax.structs import Batch, Rollout, Transition
 from bellmax.training.learning import Feedback, Source, owner_of_replay, require_built_in_replay
 from bellmax.training.loop import CALIBRATION_STEPS
+from bellmax.training.schedule import UpdateSchedule
 
 _PRIORITY_BYTES = 40  # For each step of a data set: the tree, and a checkpoint's copies.
 
@@ -58,7 +61,18 @@ class HostSource(Source):
 
 
 class OnlineSource(HostSource):
-    """A source that keeps an actor's steps until they are learned from."""
+    """A source that keeps an actor's steps until they are learned from.
+
+    Attributes:
+      frames: if they stay on the device, their store. The steps that are added and the batches that
+        are drawn then hold ids for observations. `shapes` and checkpoints are the same either way.
+      size_flag: the flag that sets how many steps are kept.
+      wants_memory: whether the next `add` reads the actor's memory.
+    """
+
+    frames: FrameStore | None = None
+    size_flag: str
+    wants_memory = False
 
     @abc.abstractmethod
     def add(self, step: Transition, memory: Any, extras: Any) -> None:
@@ -70,16 +84,34 @@ class OnlineSource(HostSource):
 
 
 class ReplaySource(OnlineSource):
-    def __init__(self, learner: ReplayLearner, config: Config) -> None:
+    size_flag = "--agent.replay.capacity_steps"
+
+    def __init__(self, learner: ReplayLearner, config: Config, *, on_device: bool = False) -> None:
         self._learner, self._config = learner, config
-        sampling = learner.sampling
+        sampling, spec, num_envs = learner.sampling, learner.spec, config.num_envs
         # Pages that are never written take no memory, so a short run needs only its own steps.
-        kept_steps = min(sampling.capacity_steps, config.step_limit) + 2 * config.num_envs
-        step_bytes = sampling.replay_class.step_bytes(learner.spec) + _extras_bytes(learner)
-        self.needs = {"--agent.replay.capacity_steps": step_bytes * kept_steps}
+        kept_steps = min(sampling.capacity_steps, config.step_limit) + 2 * num_envs
+        if on_device:
+            draw = self.shapes(UpdateSchedule.of(config).cycle)
+            self.frames = FrameStore(
+                spec, num_envs=num_envs, rows=kept_steps // num_envs, draw=draw
+            )
+            spec = self.frames.id_spec
+        step_bytes = sampling.replay_class.step_bytes(spec) + _extras_bytes(learner)
+        self.needs = {self.size_flag: step_bytes * kept_steps}
 
     def start(self) -> None:
-        self.replay: Any = self._learner.make_replay(self._config.num_envs)
+        learner, num_envs = self._learner, self._config.num_envs
+        self.replay: Any
+        if self.frames:
+            options = learner.window_options() | {"extras": learner.initial_extras(num_envs)}
+            self.replay = resident_replay(
+                learner.sampling, self.frames, num_envs=num_envs, **options
+            )
+            self._add, self._sample = self.replay.add_ids, self.replay.sample_ids
+        else:
+            self.replay = learner.make_replay(num_envs)
+            self._add, self._sample = self.replay.add, self.replay.sample
         self.wants_errors = hasattr(self.replay, "update_priorities")
 
     def shapes(self, count: int) -> Batch | None:
@@ -90,9 +122,9 @@ class ReplaySource(OnlineSource):
 
     def add(self, step: Transition, memory: Any, extras: Any) -> None:
         if extras is None:  # A user's own replay need not know of them.
-            self.replay.add(step)
+            self._add(step)
         else:
-            self.replay.add(step, extras=extras)
+            self._add(step, extras=extras)
 
     def observations(self) -> np.ndarray:
         stride = len(self.replay) // CALIBRATION_STEPS + 1
@@ -100,7 +132,7 @@ class ReplaySource(OnlineSource):
 
     def draw(self, random: Any, steps: int, count: int | None) -> tuple[Batch, np.ndarray]:
         options = self._learner.sampling.sample_options(steps)
-        slots, batch = self.replay.sample(self._config.batch_size, random, batches=count, **options)
+        slots, batch = self._sample(self._config.batch_size, random, batches=count, **options)
         return batch, slots
 
     def learned(self, feedback: Feedback) -> None:
@@ -123,19 +155,30 @@ class ReplaySource(OnlineSource):
 
 
 class RolloutSource(OnlineSource):
-    batch_flag = "--agent.segment_steps or --num_envs"
+    size_flag = batch_flag = "--agent.segment_steps or --num_envs"
 
-    def __init__(self, learner: RolloutLearner, config: Config) -> None:
+    def __init__(self, learner: RolloutLearner, config: Config, *, on_device: bool = False) -> None:
         self._learner, self._num_envs = learner, config.num_envs
-        self._row_shapes = self._ring_shapes(config.num_envs)
+        spec = learner.spec
+        if on_device:
+            rows = learner.agent.segment_steps
+            self.frames = FrameStore(spec, num_envs=self._num_envs, rows=rows, draw=self.shapes(1))
+            spec = self.frames.id_spec
+        self._row_shapes = Ring.shapes(spec, (self._num_envs,), learner.initial_extras(1))
         self.needs = {}
+
+    @property
+    def wants_memory(self) -> bool:  # type: ignore[override]
+        return not self._rows
 
     def start(self) -> None:
         self._rows: list[Ring] = []
         self._memory, self._carry = jax.tree.map(np.array, self._blank())
 
     def shapes(self, count: int) -> Rollout:
-        ring = self._ring_shapes(self._learner.agent.segment_steps, self._num_envs)
+        learner = self._learner
+        shape = learner.agent.segment_steps, self._num_envs
+        ring = Ring.shapes(learner.spec, shape, learner.initial_extras(1))
         return jax.eval_shape(lambda ring: _as_draw(ring, *self._blank()), ring)
 
     def add(self, step: Transition, memory: Any, extras: Any) -> None:
@@ -145,7 +188,8 @@ class RolloutSource(OnlineSource):
 
     def observations(self) -> np.ndarray:
         obs = np.concatenate([row.steps.obs for row in self._rows])
-        return obs[:: len(obs) // CALIBRATION_STEPS + 1]
+        obs = obs[:: len(obs) // CALIBRATION_STEPS + 1]
+        return self.frames.read(obs) if self.frames else obs
 
     def draw(self, random: Any, steps: int, count: int | None) -> tuple[Rollout, None]:
         return _as_draw(self._stacked(), self._memory, self._carry), None
@@ -155,6 +199,8 @@ class RolloutSource(OnlineSource):
 
     def snapshot(self) -> dict[str, Any]:
         steps, extras = self._stacked()
+        if self.frames:
+            steps = _map_observations(self.frames.read, steps)
         start = states.to_leaves((self._memory, self._carry))
         return {"rollout": {"steps": steps._asdict(), "extras": extras, "start": start}}
 
@@ -163,6 +209,8 @@ class RolloutSource(OnlineSource):
         start = states.from_leaves(self._blank(), rollout["start"])
         self._memory, self._carry = jax.tree.map(np.array, start)
         steps = Transition(**rollout["steps"])._replace(metrics=())
+        if self.frames:
+            steps = _map_observations(self.frames.add_observations, steps)
         ring = Ring(steps, rollout.get("extras"))
         self._rows = [jax.tree.map(lambda x, t=t: x[t], ring) for t in range(len(steps.action))]
 
@@ -177,9 +225,6 @@ class RolloutSource(OnlineSource):
     def _blank(self) -> tuple[Any, Any]:
         memory = self._learner.initial_memory(self._num_envs)
         return memory, self._learner.initial_carry(self._num_envs)
-
-    def _ring_shapes(self, *shape: int) -> Ring:
-        return Ring.shapes(self._learner.spec, shape, self._learner.initial_extras(1))
 
     def _stacked(self) -> Ring:
         def stack(row: jax.ShapeDtypeStruct, *values: np.ndarray) -> np.ndarray:
@@ -246,6 +291,12 @@ def _batch_shapes(learner: ReplayLearner, shape: tuple[int, ...], *, weighted: b
 
 def _extras_bytes(learner: ReplayLearner) -> int:
     return states.count_bytes(learner.initial_extras(1))
+
+
+def _map_observations(
+    function: Callable[[np.ndarray], np.ndarray], steps: Transition
+) -> Transition:
+    return steps._replace(obs=function(steps.obs), next_obs=function(steps.next_obs))
 
 
 def _as_draw(ring: Ring, memory: Any, carry: Any) -> Rollout:

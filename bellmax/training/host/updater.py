@@ -9,11 +9,11 @@ import numpy as np
 
 from bellmax.agents import Learner, Weights, states
 from bellmax.envs.base import derive_seed
-from bellmax.hardware import device, memory, sharding
+from bellmax.hardware import device, sharding
 from bellmax.hardware.packing import Packed
-from bellmax.structs import Batch
+from bellmax.structs import AnyArray, Batch
 from bellmax.training import metrics
-from bellmax.training.host.programs import Programs, UpdateCall
+from bellmax.training.host.programs import Programs, UpdateCall, Updated
 from bellmax.training.learning import Feedback
 from bellmax.training.schedule import UpdateSchedule
 
@@ -28,19 +28,31 @@ class Updater:
     """
 
     acting: Packed
+    _acts_with_a_copy = False
 
     def __init__(
-        self, learner: Learner, schedule: UpdateSchedule, *, seed: int, wants_errors: bool = False
+        self,
+        learner: Learner,
+        schedule: UpdateSchedule,
+        *,
+        seed: int,
+        wants_errors: bool = False,
+        numerics: device.Numerics = device.EXACT,
     ) -> None:
         self.updates = 0
-        self._learner, self._schedule, self._seed = learner, schedule, seed
+        self._schedule, self._seed = schedule, seed
         self._whole = sharding.sharding()  # None on one device.
         self._key_offset = derive_seed(seed, "update")
-        self._programs = Programs(learner, wants_errors=wants_errors)
+        self.programs = Programs(
+            learner,
+            numerics=numerics,
+            wants_errors=wants_errors,
+            wants_weights=self._acts_with_a_copy,
+        )
         self._calls: dict[int, UpdateCall] = {}  # By their number of updates.
-        self._metrics = metrics.UpdateMetrics(schedule, self._programs.names)
+        self._metrics = metrics.UpdateMetrics(schedule, self.programs.names)
         self._sums = self._place(metrics.zero_sums())
-        self.template, self.packing = self._programs.template, self._programs.packing
+        self.template, self.packing = self.programs.template, self.programs.packing
         self.acting_template = self.packing.template
 
     def weights_of(self, acting: Packed) -> Weights:
@@ -50,42 +62,42 @@ class Updater:
     def state(self) -> Any:
         """The agent's state. The next update donates its large arrays."""
         self._wait()
-        joined, alone = self._local()
+        joined, alone = self._own_copy(self._packed)
         return jax.tree.map(jnp.asarray, self.packing.unpack(Packed(np.asarray(joined), alone)))
 
     def set_state(self, state: Any) -> None:
         self._packed = self._place(self.packing.pack_host(jax.device_get(state)))
-        self.acting = self._local()
+        self.acting = self._own_copy(self._packed)
 
     def compile(self, batches: Any) -> int:
         """Compiles for the shapes of `batches` [K, ...]. Gives a call's bytes of scratch."""
-        count = jax.tree.leaves(batches)[0].shape[0]
-        self._calls[count] = self._programs.compile(batches)
+        count = _count(batches)
+        self._calls[count] = self.programs.compile(batches)
         return device.scratch_bytes(self._calls[count].run)
 
-    def require_memory(self, batches: Any, flag: str, others: Mapping[str, float]) -> None:
-        """Compiles, and refuses a run that cannot fit before any of it is allocated.
-
-        `flag` sets the size of `batches`, and `others` are the run's further bytes by flag.
-        If `batches` is None, their shapes are not known yet, and the first call compiles.
-        """
-        needs = {**others, **states.memory_needs(self._learner, self.template)}
-        needs[flag] = 2 * states.count_bytes(batches)
-        memory.require(needs)
-        if batches is not None:
-            needs[flag] += self.compile(batches)
-            memory.require(needs)
-
     def start(self) -> None:
-        self.set_state(self._programs.init(np.uint32(derive_seed(self._seed, "init"))))
+        self.set_state(self.programs.init(np.uint32(derive_seed(self._seed, "init"))))
 
     def run(self, batches: Any, slots: np.ndarray | None = None) -> Feedback:
         """Runs an update on each of `batches` [K, ...], which were drawn from `slots`."""
         inputs, count = self._inputs(batches)
         self.updates += count
-        feedback = self._call(inputs, count, slots)
-        self.acting = self._local()
+        return self.end_call(self._call(inputs, count), slots)
+
+    def begin_call(self, batches: Any) -> tuple[Packed, AnyArray, np.ndarray]:
+        """For a caller that runs `programs.update` itself: the state, the sums and the clock."""
+        clock = self._clock(count := _count(batches))
+        self.updates += count
+        return self._packed, self._sums, clock
+
+    def end_call(self, updated: Updated, slots: np.ndarray | None) -> Feedback:
+        """Takes the result of the updates on batches from `slots`."""
+        feedback = self._keep(updated, slots)
+        self.acting = self._own_copy(self._packed)
         return feedback
+
+    def catch_up(self) -> None:
+        """Makes `acting` what it will be after the next `run`, where that is known already."""
 
     def check(self) -> None:
         self._wait()
@@ -112,8 +124,7 @@ class Updater:
 
     def _inputs(self, batches: Any) -> tuple[Packed, int]:
         """The arguments of a call, and its number of updates."""
-        first = batches.action if isinstance(batches, Batch) else jax.tree.leaves(batches)[0]
-        count = len(first)
+        count = _count(batches)
         if count not in self._calls:
             self.compile(batches)
         inputs = self._calls[count].inputs.pack_host((batches, self._clock(count)))
@@ -125,15 +136,18 @@ class Updater:
     def _place(self, tree: Any) -> Any:
         return sharding.place(tree, self._whole) if self._whole else jax.tree.map(jnp.array, tree)
 
-    def _local(self) -> Packed:
-        return sharding.local(self._packed) if self._whole else self._packed
+    def _own_copy(self, tree: Any) -> Any:
+        """Of arrays that are whole on every device, those on this host's first."""
+        return sharding.local(tree) if self._whole else tree
 
-    def _call(self, inputs: Packed, count: int, slots: np.ndarray | None) -> Feedback:
-        program = self._calls[count].run
-        self._packed, self._sums, errors, carry = program(*self._packed, self._sums, inputs)
-        if errors is None:
+    def _call(self, inputs: Packed, count: int) -> Updated:
+        return self._calls[count].run(*self._packed, self._sums, inputs)
+
+    def _keep(self, updated: Updated, slots: np.ndarray | None) -> Feedback:
+        self._packed, self._sums, carry = updated.packed, updated.sums, updated.carry
+        if updated.errors is None:
             return Feedback(carry=carry)
-        if not np.isfinite(errors := np.asarray(errors)).all():
+        if not np.isfinite(errors := np.asarray(updated.errors)).all():
             self._metrics.check(np.array(self._sums))
             raise self._metrics.divergence("error", self.updates - 1)
         return Feedback(slots, errors, carry)
@@ -144,3 +158,9 @@ class Updater:
         return np.array(
             [(self._key_offset + u, self._schedule.due_step(u)) for u in updates], np.uint32
         )
+
+
+def _count(batches: Any) -> int:
+    """K, of batches or of their shapes."""
+    first = batches.action if isinstance(batches, Batch) else jax.tree.leaves(batches)[0]
+    return first.shape[0]
