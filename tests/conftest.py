@@ -17,7 +17,6 @@ from bellmax.training.host.programs import Programs
 # Most of the tests' time is compilation, which these halve. Later versions lack the second.
 QUICK = ["--xla_backend_optimization_level=0"]
 QUICK += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
-os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
 # Names and source lines, which only a profiler reads, take a tenth of the tracing.
 os.environ |= {"JAX_TRACEBACK_IN_LOCATIONS_LIMIT": "0", "FLAX_PROFILE": "false"}
 jax.config.update("jax_traceback_in_locations_limit", 0)
@@ -28,13 +27,58 @@ hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, m
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--accelerator",
+        action="store_true",
+        help="run only the tests marked `accelerator`, on JAX's default device",
+    )
+
+
+def pytest_configure(config):
+    """Chooses the device, for this process and for those that it starts."""
+    if config.getoption("accelerator"):
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        if "PYTEST_XDIST_WORKER" not in os.environ:
+            config.pluginmanager.register(ResultLines())
+    else:
+        os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        jax.config.update("jax_platforms", "cpu")
+
+
+def pytest_collection_modifyitems(config, items):
+    marks = {item: item.get_closest_marker("accelerator") for item in items}
+    if config.getoption("accelerator"):
+        items[:] = sorted(filter(marks.get, items), key=lambda item: marks[item].args)
+    else:
+        items[:] = [item for item in items if not (marks[item] and marks[item].kwargs.get("only"))]
+
+
+class ResultLines:
+    """Prints each result at once, so that a run that is cut off still names every failure."""
+
+    def pytest_runtest_logstart(self, nodeid):
+        print(f"\nresult: started\t{nodeid}", flush=True)
+
+    def pytest_runtest_logreport(self, report):
+        if report.when == "call" or not report.passed:
+            crash = getattr(report.longrepr, "reprcrash", None)
+            reason = " ".join(str(crash.message if crash else report.longrepr or "").split())
+            outcome = "FAILED" if report.failed else report.outcome
+            detail = f"({report.duration:.0f} s) {reason[:300]}"
+            print(f"\nresult: {outcome}\t{report.nodeid}\t{detail}", flush=True)
+
+
 @pytest.fixture(scope="session", autouse=True)
-def compilation_cache(tmp_path_factory):
+def compilation_cache(tmp_path_factory, pytestconfig):
     """Most tests compile the same few programs, in this process and in those that they start."""
     base = tmp_path_factory.getbasetemp()
     folder = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    if pytestconfig.getoption("accelerator"):
+        return  # An exact resume must hold although two processes have each compiled the run.
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.experimental.compilation_cache.compilation_cache.reset_cache()

@@ -68,6 +68,7 @@ def test_time_limit(kind, parts, trace):
 
 
 @pytest.mark.slow
+@pytest.mark.accelerator(1)
 def test_chain_with_pqn():
     learner, state, _ = learn(tasks.chain, agents.PQN, trace_lambda=0, run={"epsilon": 1})
     expected = [(0.5, 0.855), (0.95, 0.81), (0.2, 0.9), (0, 1)]

@@ -188,3 +188,12 @@ def test_module_ids_and_factories(tmp_path):
 def test_unusable_environments_are_refused(env, message):
     with pytest.raises(bellmax.UserError, match=message):
         envs.make(env)
+
+
+@pytest.mark.slow
+def test_workers_never_open_an_accelerator(monkeypatch):
+    task = envs.Task("tests.device_tasks:Chain")
+    assert task.spec.num_actions == 2
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda")  # A worker that tried would fail here.
+    with task.open(processes=1) as worker:
+        assert worker.step(np.zeros(1, int)).terminated.all()

@@ -101,6 +101,7 @@ def test_an_exported_recurrent_policy_remembers():
 
 
 @pytest.mark.slow
+@pytest.mark.accelerator(2)
 def test_an_exported_convolution_agrees():
     run = train(env="benchmarks.unknown:Catch", steps=4, changes={"agent": "iqn"})
     obs = np.random.default_rng(0).integers(255, size=(32, 32, 1), dtype=np.uint8)

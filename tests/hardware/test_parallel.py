@@ -34,6 +34,16 @@ import json, sys, bellmax
 for name, settings in json.loads(sys.argv[1]).items():
     for steps in (200, 400):
         bellmax.train(out=name, num_devices=4, settings=settings | {"steps": steps}, progress=False)
+
+import jax
+from bellmax.hardware import device
+from bellmax.training import HostLoop
+jax.config.update("jax_transfer_guard_device_to_device", "disallow_explicit")
+settings = json.loads(sys.argv[1])["host"] | {"frame_store": "device"}
+with device.using("cpu:1"), HostLoop(bellmax.configure(settings=settings)) as loop:
+    loop.advance(100)
+    arrays = jax.tree.leaves((loop._updater.acting, loop._updater._packed, loop._source.frames.array))
+    assert loop.updates and {one.id for array in arrays for one in array.devices()} == {1}
 """
 
 
@@ -49,7 +59,7 @@ def assert_close(run, settings):
 
 
 @pytest.mark.slow
-def test_four_devices_match_one_across_a_resume(monkeypatch):
+def test_four_devices_match_one_across_a_resume_and_overlap_keeps_to_its_own(monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     subprocess.run([sys.executable, "-c", ON_FOUR, json.dumps(CASES)], check=True)

@@ -94,6 +94,7 @@ def test_batches_and_checkpoints_are_the_hosts(sampling, depth, window, resume_r
     assert len(frames._loose) <= ENVS * (CAPACITY // ENVS + 2 * depth + 4)
 
 
+@pytest.mark.accelerator(2)
 def test_real_steps_can_be_added_from_outside():
     games, sampling, window = Games(3, 0), Uniform(capacity_steps=CAPACITY), {"n_step": 2}
     host = sampling.build(games.spec, num_envs=ENVS, **window)

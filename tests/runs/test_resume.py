@@ -13,6 +13,7 @@ import pytest
 
 import bellmax
 from bellmax import Interrupted, RunError, UserError
+from bellmax.hardware import device
 from bellmax.storage.folder import RunFolder
 from bellmax.training import HostLoop
 from tests import tasks
@@ -37,6 +38,11 @@ PONG = {
     "agent.torso": "small",
     "steps": 600,
 }
+# It has the most that could differ between two runs: convolutions, pooling, noise and priorities.
+BTR = PONG | {"agent": "btr", "agent.torso": "impala", "agent.torso.channels": "8,8"}
+BTR |= {"num_envs": 4, "steps_per_update": 8, "overlap": True}
+IN_TURNS = {"env_groups": 2, "frame_store": "device"}
+FIRST = pytest.mark.accelerator(0)
 
 
 def wait_until(condition, process=None):
@@ -58,15 +64,18 @@ def is_gone(process):
 @pytest.mark.parametrize(
     "changes",
     [
-        TINY | BUSY | {"processes": 2},
+        pytest.param(TINY | BTR | IN_TURNS, marks=pytest.mark.accelerator(0, only=True)),
+        TINY | BUSY | {"processes": 2, "env_groups": 2},
         TINY | {"env": "LunarLander-v3", "agent": "iqn"},
-        TINY | PONG | BUSY | {"env_groups": 2, "frame_store": "device"},
-        TINY_PPO | {"env_groups": 2, "frame_store": "device"},
-        TINY | BUSY | {"loop": "compiled", "steps": 3000},
+        pytest.param(TINY | PONG | BUSY | IN_TURNS, marks=FIRST),
+        pytest.param(TINY_PPO | IN_TURNS, marks=pytest.mark.accelerator(3)),
+        pytest.param(TINY | BUSY | {"loop": "compiled", "steps": 3000}, marks=FIRST),
     ],
-    ids=["CartPole", "LunarLander", "Pong", "recurrent", "compiled"],
+    ids=["btr", "CartPole", "LunarLander", "Pong", "recurrent", "compiled"],
 )
 def test_a_killed_run_ends_as_an_unbroken_one(changes):
+    if device.platform() == "tpu":
+        pytest.skip("Only one process can open a TPU.")
     settings = changes | {"checkpoint_steps": 70, "eval_episodes": 1, "eval_steps": "50%"}
     settings["steps"] = 1500 if changes["steps"] == TINY["steps"] else changes["steps"]
     whole = outcome(bellmax.train(out="whole", settings=settings, progress=False))
@@ -156,6 +165,7 @@ def test_a_finished_run_is_not_trained_again(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.accelerator(1)
 def test_a_larger_budget_extends_a_run_and_stretches_no_schedule():
     settings = {"agent.explore.floor": 0.1, "agent.explore.schedule.decay_steps": "200%"}
     settings |= {"warmup_steps": 0}

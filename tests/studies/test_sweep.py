@@ -159,3 +159,12 @@ def test_mistakes_are_explained_before_anything_starts(cli, arguments, words):
     status, _, error = cli(*SWEEP, *arguments)
     assert status == 2 and words in error
     assert not list(Path().iterdir())
+
+
+@pytest.mark.slow
+def test_the_parent_never_opens_an_accelerator():
+    """It looks at this environment with JAX, and would fail if it tried the platform given."""
+    arguments = "--agents=dqn", "--envs=tests.device_tasks:Chain", "--out=study", "--dry_run"
+    process = start("sweep", *arguments, variables={"JAX_PLATFORMS": "cuda"})
+    out, err = process.communicate()
+    assert (process.returncode, out.split()[0]) == (0, "new"), err

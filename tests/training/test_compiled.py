@@ -83,6 +83,18 @@ def test_the_device_tree_finds_what_a_running_sum_finds(capacity, seed):
     assert found.tolist() == model[leaves].tolist()
 
 
+@pytest.mark.accelerator(2)
+def test_of_repeated_leaves_the_last_counts_and_no_place_is_written_twice():
+    rng, model = np.random.default_rng(0), np.zeros(2048)
+    leaves, priorities = rng.choice([3, 4, 70, 2000], 512), np.float32(rng.integers(99, size=512))
+    for leaf, priority in zip(leaves, priorities, strict=True):
+        model[leaf] = priority
+    arguments = replay.empty_tree(2048), leaves, priorities
+    tree = update_tree(*arguments)
+    assert tree[0].ravel().tolist() == model.tolist() and tree[-1].sum() == model.sum()
+    assert "unique_indices = false" not in update_tree.lower(*arguments).as_text()
+
+
 update_tree, find = jax.jit(replay.update_tree), jax.jit(replay.find)
 
 
@@ -97,6 +109,7 @@ update_tree, find = jax.jit(replay.update_tree), jax.jit(replay.find)
         (device_tasks.TimeLimit, {"n_step": 3}, [[9], [10]]),
     ],
 )
+@pytest.mark.accelerator(1)
 def test_known_answers_in_every_seed(env, parts, expected):
     optimizer = agents.Adam(learning_rate=0.02, decay_steps="90%", decay_to=0.005)
     agent = agents.DQN(

@@ -12,7 +12,7 @@ from bellmax import UserError
 from bellmax.hardware import device
 from bellmax.storage.folder import RunFolder
 from bellmax.training import CompiledLoop, HostLoop, OfflineLoop
-from benchmarks import traffic
+from benchmarks.accelerator import traffic
 from tests import tasks
 from tests.helpers import TINY, TINY_PPO, assert_identical, outcome, train
 
@@ -64,6 +64,7 @@ def test_a_run_may_move_its_frames_and_ends_the_same(settings):
 
 
 @pytest.mark.slow
+@pytest.mark.accelerator(2)
 def test_checkpoints_do_not_say_where_the_frames_were():
     for store in ("host", "device"):
         run(store, PRIORITIZED, frame_store=store, overlap=True, env_groups=2)

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import bellmax
+from bellmax.envs.atari import AtariEnvs
+from bellmax.policies.evaluation import evaluate
 from bellmax.training import HostLoop
 from tests import tasks
 from tests.helpers import TINY, assert_identical, outcome, train
@@ -114,3 +116,23 @@ def test_periods_and_processes_do_not_change_what_is_learned():
         assert_identical(plain["loop"]["replay"], other["loop"]["replay"])
     with pytest.raises(AssertionError):
         assert_identical(plain["weights"], outcome(train("other", common, seed=1))["weights"])
+
+
+@pytest.mark.parametrize("env", ["counter", "ALE/Pong-v5"])
+def test_evaluation_stops_stepping_what_has_finished(monkeypatch, env):
+    settings, steps = TINY | {"num_envs": 3, "eval_episodes": 3}, []
+    if env == "counter":
+        lengths = itertools.cycle([1, 2, 3])
+        settings["env"] = functools.partial(tasks.Counter, (10 * n for n in lengths))
+        kind, method = tasks.Counter, "step"
+    else:  # The first game plays two episodes, and the others one.
+        settings |= {"env": env, "agent.torso": "mlp", "eval_episodes": 4, "eval_episode_steps": 9}
+        kind, method = AtariEnvs, "send"
+    config = bellmax.configure(settings=settings)
+    task = config.task()
+    learner = config.agent.build(task.spec, run_steps=1)
+    policy = bellmax.Policy(learner, jax.jit(learner.init)(jax.random.key(0)).weights)
+    step = getattr(kind, method)
+    monkeypatch.setattr(kind, method, lambda own, a: steps.append(np.size(a)) or step(own, a))
+    result = evaluate(policy, task, config, seed=0)
+    assert sum(steps) == sum(result["lengths"]) == (60 if env == "counter" else 36)

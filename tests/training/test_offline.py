@@ -72,6 +72,7 @@ def test_cloning_learns_the_logged_frequencies():
 
 
 @pytest.mark.slow
+@pytest.mark.accelerator(1)
 def test_the_chain_with_gamma_1_evaluated_online():
     data = bellmax.collect(env=tasks.chain, steps=500, out="data", progress=False)
     run = learn("dqn", data, 2000, changes={"agent.gamma": 1}, env=tasks.chain, eval_steps="100%")

@@ -1,0 +1,1 @@
+"""Checking and timing a GPU or a TPU."""
