@@ -47,6 +47,13 @@ def pytest_configure(config):
         jax.config.update("jax_platforms", "cpu")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """The other files need packages that a machine with an accelerator should not have to get."""
+    if config.getoption("accelerator") and collection_path.match("test_*.py"):
+        return "mark.accelerator" not in collection_path.read_text(encoding="utf-8")
+    return None
+
+
 def pytest_collection_modifyitems(config, items):
     marks = {item: item.get_closest_marker("accelerator") for item in items}
     if config.getoption("accelerator"):

@@ -42,7 +42,8 @@ jax.config.update("jax_transfer_guard_device_to_device", "disallow_explicit")
 settings = json.loads(sys.argv[1])["host"] | {"frame_store": "device"}
 with device.using("cpu:1"), HostLoop(bellmax.configure(settings=settings)) as loop:
     loop.advance(100)
-    arrays = jax.tree.leaves((loop._updater.acting, loop._updater._packed, loop._source.frames.array))
+    updater = loop._updater
+    arrays = jax.tree.leaves((updater.acting, updater._packed, loop._source.frames.array))
     assert loop.updates and {one.id for array in arrays for one in array.devices()} == {1}
 """
 
