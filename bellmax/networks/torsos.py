@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bellmax.errors import UserError
-from bellmax.networks import flax_modules, layers
+from bellmax.networks import flax_modules, layers, pooling
 from bellmax.networks.inputs import Inputs
 from bellmax.settings import Part, setting
 from bellmax.settings.arguments import as_setting
@@ -181,7 +181,7 @@ class Impala(_Convolutional, name="impala"):
 
         x = image
         for width in self.channels:
-            x = nn.max_pool(same_size(x, width), (3, 3), (2, 2), "SAME")
+            x = pooling.max_pool(same_size(x, width))
             for _ in range(2):
                 x += same_size(self.activate(same_size(self.activate(x), width)), width)
         return self.activate(x)

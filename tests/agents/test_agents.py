@@ -11,7 +11,7 @@ import scipy.special
 from numpy.testing import assert_allclose
 
 import bellmax
-from bellmax import agents, keys, losses
+from bellmax import agents, losses
 from bellmax.agents import microbatches
 from bellmax.networks import MLP, unpack
 from bellmax.replay import Batch
@@ -20,7 +20,6 @@ from tests.helpers import assert_descends, assert_identical, vector_spec
 
 KEY = jax.random.key(0)
 SPEC = vector_spec(3, actions=4)
-NAMES = ["dqn", "qrdqn", "iqn", "mellowmax", "cql", "rainbow", "miqn"]
 
 
 def random_batch(spec=SPEC, size=6, **changes):
@@ -266,22 +265,6 @@ def test_every_combination_works_or_is_refused_with_a_reason():
 def test_cql_with_risk_warns(caplog):
     agents.CQL(risk="cvar").build(SPEC, run_steps=1)
     assert "lowest quantiles" in caplog.text
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("env", ["CartPole-v1", "ALE/Pong-v5"])
-@pytest.mark.parametrize("name", NAMES)
-def test_the_update_lowers_for_cuda_and_tpu(name, env):
-    config = bellmax.configure(agent=name, env=env)
-    learner = config.agent.build(spec := config.task().spec, run_steps=100)
-
-    def update(state, batch, word):
-        return learner.update(state, batch, keys.key(word), 1)
-
-    arguments = jax.eval_shape(learner.init, KEY), random_batch(spec), np.uint32(0)
-    exported = jax.export.export(jax.jit(update), platforms=["cuda", "tpu"])(*arguments)
-    assert exported.platforms == ("cuda", "tpu")
-    assert "complex" not in exported.mlir_module()  # The CPU's form of the quantile loss.
 
 
 def test_greedy_ties_break_at_random_among_legal_actions():

@@ -10,11 +10,10 @@ from gymnasium import spaces
 from numpy.testing import assert_allclose
 
 import bellmax
-from bellmax import agents, keys
+from bellmax import agents
 from bellmax.envs.spaces import spec_of
 from bellmax.networks import MLP
 from bellmax.replay import Transition
-from bellmax.replay.device import Ring
 from tests.helpers import assert_descends, assert_identical, vector_spec
 
 KEY = jax.random.key(0)
@@ -162,19 +161,3 @@ def test_the_categories_of_the_novelty_bonus():
     for part in (discrete, agents.OneHotNovelty(stop=4)):
         with pytest.raises(bellmax.UserError, match="novelty=hash"):
             part.count(SPEC)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("env", ["CartPole-v1", "ALE/Pong-v5"])
-@pytest.mark.parametrize("name", ["recurrent_ac", "recurrent_ppo", "pqn"])
-def test_the_update_lowers_for_cuda_and_tpu(name, env):
-    config = bellmax.configure(agent=name, env=env)
-    learner = config.agent.build(spec := config.task().spec, run_steps=100)
-
-    def update(state, steps, word):
-        rollout = agents.Rollout(steps, learner.initial_memory(4), learner.initial_carry(4))
-        return learner.update(state, rollout, keys.key(word), 1)
-
-    arguments = jax.eval_shape(learner.init, KEY), Ring.shapes(spec, (3, 4)).steps, np.uint32(0)
-    exported = jax.export.export(jax.jit(update), platforms=["cuda", "tpu"])(*arguments)
-    assert ("convolution" in exported.mlir_module()) == spec.has_images

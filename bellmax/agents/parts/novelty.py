@@ -90,7 +90,9 @@ class Novelty(Part):
         Returns:
           The new logits, [K].
         """
-        frequencies = jnp.bincount(categories.ravel(), length=len(logits)) / categories.size
+        # `bincount` would be a scatter, which is very slow on a GPU that must be deterministic.
+        starts = jnp.searchsorted(jnp.sort(categories.ravel()), jnp.arange(len(logits) + 1))
+        frequencies = jnp.diff(starts) / categories.size
         return logits + self.rate * (frequencies - jax.nn.softmax(logits))
 
 
