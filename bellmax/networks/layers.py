@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,9 @@ from bellmax.networks.convolution import convolve
 
 # Uniform within 1 / sqrt(fan-in), the scale that DQN's published settings were tuned with.
 INIT_SCALE = 1 / 3
+# The collection that holds spectral norm's vectors. They follow from the kernels, not from a batch.
+POWER_ITERATION = "power_iteration"
+_FIRST_ITERATIONS = 15
 
 
 def _uniform(scale: float) -> nn.initializers.Initializer:
@@ -23,6 +27,9 @@ class Conv(nn.Module):
     Attributes:
       motion: each pixel's mean over the channels is divided by the root of this, and the rest is
         multiplied by it.
+      spectral_norm: divide the kernel, as a matrix with a column for each feature, by its largest
+        singular value (Miyato et al., 2018). Each call estimates that by one power iteration from
+        a stored vector, and a training call stores the next one.
     """
 
     features: int
@@ -31,6 +38,7 @@ class Conv(nn.Module):
     motion: float = 1
     dtype: Any = jnp.float32
     init_scale: float = INIT_SCALE
+    spectral_norm: bool = False
 
     @nn.compact
     def __call__(self, image: Array) -> Array:
@@ -40,14 +48,42 @@ class Conv(nn.Module):
         if self.motion != 1:  # Weighting the kernel gives the same result, at almost no cost.
             shared, gain = kernel.mean(axis=2, keepdims=True), self.motion**0.5
             kernel = (kernel - shared) * gain + shared / gain
+        if self.spectral_norm:
+            kernel /= self._largest_singular_value(kernel.reshape(-1, self.features))
         return convolve(*(x.astype(self.dtype) for x in (image, kernel, bias)), self.stride)
+
+    def _largest_singular_value(self, matrix: Array) -> Array:
+        def first_vector() -> Array:
+            start = jax.random.normal(self.make_rng("params"), (self.features,))
+            return jax.lax.fori_loop(
+                0, _FIRST_ITERATIONS, lambda _, vector: _power_iteration(matrix, vector)[1], start
+            )
+
+        stored = self.variable(POWER_ITERATION, "vector", first_vector)
+        value, vector = _power_iteration(matrix, stored.value)
+        if self.is_mutable_collection(POWER_ITERATION):
+            stored.value = vector
+        return value
+
+
+def _power_iteration(matrix: Array, right: Array) -> tuple[Array, Array]:
+    """Better estimates of the largest singular value of [M, N], and of its `right` vector [N].
+
+    The value's gradient treats the singular vectors as constants.
+    """
+    chex.assert_shape(matrix, (None, len(right)))
+    left = jnp.matmul(matrix, right, precision="highest")
+    left = jax.lax.stop_gradient(left / jnp.linalg.norm(left))
+    right = jnp.matmul(left, matrix, precision="highest")
+    value = jnp.linalg.norm(right)
+    return value, right / value
 
 
 class NoisyDense(nn.Module):
     """A dense layer whose weights carry learned, factorised noise (Fortunato et al., 2018).
 
-    Each row of a batch draws its own noise, from the stream "noise". Without that stream, the
-    layer uses its mean weights.
+    Each row of a batch draws its own noise from the stream "noise", or all share one draw from the
+    stream "shared_noise". Without either, the layer uses its mean weights.
 
     Attributes:
       noise: the first spread of the weights, times sqrt(fan-in).
@@ -66,11 +102,14 @@ class NoisyDense(nn.Module):
         swing = nn.Dense(
             self.features, kernel_init=spread, bias_init=spread, dtype=self.dtype, name="spread"
         )
-        if not (self.has_rng("noise") or self.is_initializing()):
+        stream, rows = ("shared_noise", 1) if self.has_rng("shared_noise") else ("noise", len(x))
+        if not (self.has_rng(stream) or self.is_initializing()):
             return mean(x)
-        shape = (len(x), *[1] * (x.ndim - 2), inputs + self.features)
-        draws = jax.random.normal(self.make_rng("noise"), shape)
-        draws = (jnp.sign(draws) * jnp.sqrt(jnp.abs(draws))).astype(self.dtype)
+        shape = (rows, *[1] * (x.ndim - 2), inputs + self.features)
+        draws = jax.random.normal(self.make_rng(stream), shape)
+        # XLA keeps the result of a division. With a product by the sign, it would draw each number
+        # again wherever that is broadcast.
+        draws = (jnp.sqrt(jnp.abs(draws)) / jnp.where(draws < 0, -1, 1)).astype(self.dtype)
         return mean(x) + swing(x * draws[..., :inputs]) * draws[..., inputs:]
 
 

@@ -169,22 +169,39 @@ class Small(_Convolutional, name="small"):
 
 
 class Impala(_Convolutional, name="impala"):
-    """Three stages of a convolution, pooling and two residual blocks (Espeholt et al., 2018)."""
+    """Three stages of a convolution, pooling and two residual blocks (Espeholt et al., 2018).
+
+    A stage halves each side by the maxima of 3x3 windows, and a block computes
+    `x + conv(relu(conv(relu(x))))`. `BTR` adds `spectral_norm` and `pooled_size`.
+    """
 
     sizes: tuple[int, ...] = (512,)
     channels: tuple[int, ...] = setting((16, 32, 32), "The width of each stage.", at_least=1)
+    spectral_norm: bool = setting(
+        False, "Divide each kernel in the residual blocks by its largest singular value."
+    )
+    centered_pooling: bool = setting(
+        False, "Pad each stage's pooling on all sides, as PyTorch does, not as TensorFlow does."
+    )
+    pooled_size: int | None = setting(
+        None, "Max-pool the last feature maps down to this side; none keeps them.", at_least=1
+    )
 
     def convolve(self, image: Array) -> Array:
-        def same_size(x: Array, channels: int) -> Array:
+        def same_size(x: Array, channels: int, *, spectral_norm: bool = False) -> Array:
             x = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
-            return layers.Conv(channels, 3, **self._options)(x)
+            return layers.Conv(channels, 3, spectral_norm=spectral_norm, **self._options)(x)
+
+        def half_block(x: Array) -> Array:
+            return same_size(self.activate(x), x.shape[-1], spectral_norm=self.spectral_norm)
 
         x = image
         for width in self.channels:
-            x = pooling.max_pool(same_size(x, width))
+            x = pooling.max_pool(same_size(x, width), centered=self.centered_pooling)
             for _ in range(2):
-                x += same_size(self.activate(same_size(self.activate(x), width)), width)
-        return self.activate(x)
+                x += half_block(half_block(x))
+        x = self.activate(x)
+        return pooling.adaptive_max_pool(x, self.pooled_size) if self.pooled_size else x
 
 
 class Grid(_Convolutional, name="grid"):

@@ -25,7 +25,8 @@ class ValueNetwork(nn.Module):
       dueling: split the last hidden layer into a value and an advantage stream
         (Wang et al., 2016).
       noise: makes the last hidden layer and the outputs noisy, with this first spread. They draw
-        from the stream "noise" if `apply` is given one.
+        from the stream "noise" if `apply` is given one, or once for the whole batch from the stream
+        "shared_noise".
     """
 
     torso: Torso
