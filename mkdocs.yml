@@ -93,6 +93,7 @@ nav:
           - agents/mellowmax.md
           - agents/mdqn.md
           - agents/miqn.md
+          - agents/btr.md
       - Without a replay:
           - Shared rules: agents/rollouts.md
           - agents/pqn.md

@@ -51,7 +51,7 @@ ACTIONS = {
     "multi_binary": spaces.MultiBinary(2),
     "masked": spaces.Discrete(4),
 }
-REPLAY_AGENTS = ("dqn", "qrdqn", "iqn", "mellowmax", "cql", "c51", "rainbow", "mdqn", "miqn")
+REPLAY_AGENTS = ("dqn", "qrdqn", "iqn", "mellowmax", "cql", "c51", "rainbow", "mdqn", "miqn", "btr")
 ROLLOUT_AGENTS = ("pqn", "recurrent_ac", "recurrent_ppo")
 AGENTS = (*REPLAY_AGENTS, *ROLLOUT_AGENTS, "bc")
 LOOPS = ("host", "compiled", "offline")
@@ -113,6 +113,7 @@ COVERING = [
     Case("rainbow", "tuple", "discrete", "host"),
     Case("mdqn", "discrete", "multi_binary", "host"),
     Case("miqn", "vector", "discrete", "offline"),
+    Case("btr", "picture", "masked", "host"),
     Case("pqn", "tuple", "masked", "compiled", "linen"),
     Case("recurrent_ac", "dict", "multi_discrete", "host", "linen"),
     Case("recurrent_ppo", "vector", "discrete", "host"),
@@ -230,6 +231,8 @@ def settings_of(case):
         settings |= {"agent.memory_size": 4, "agent.dense_size": 4}
     elif not case.own:
         settings["agent.torso.sizes"] = 8
+    if case.agent == "btr" and "picture" in case.obs and not case.own:
+        settings |= {"agent.torso.channels": 2, "agent.noise": None}  # Both are slow to compile.
     if case.agent in ROLLOUT_AGENTS:
         settings["agent.segment_steps"] = 4
     else:

@@ -2,7 +2,7 @@
 
 from bellmax.agents.actor_critic import RecurrentAC, RecurrentPPO
 from bellmax.agents.base import Agent, Learner, ReplayLearner, Update, Weights
-from bellmax.agents.catalog import C51, CQL, DQN, IQN, MDQN, MIQN, QRDQN, DeepMellow, Rainbow
+from bellmax.agents.catalog import BTR, C51, CQL, DQN, IQN, MDQN, MIQN, QRDQN, DeepMellow, Rainbow
 from bellmax.agents.cloning import BC
 from bellmax.agents.parts.augmentation import Augmentation, RandomShift
 from bellmax.agents.parts.auxiliary import Auxiliary, Encoder
@@ -35,6 +35,7 @@ from bellmax.structs import Rollout
 
 __all__ = [
     "BC",
+    "BTR",
     "C51",
     "CPW",
     "CQL",

@@ -1,7 +1,7 @@
 """The named value-based agents. Each is a `ValueAgent` with different default parts."""
 
 from bellmax.agents.parts.backups import Backup, Mellowmax, Munchausen
-from bellmax.agents.parts.exploration import ActionRule, AlwaysGreedy
+from bellmax.agents.parts.exploration import ActionRule, AlwaysGreedy, EpsilonGreedy, Exponential
 from bellmax.agents.parts.heads import Categorical, Head, Implicit, Quantile
 from bellmax.agents.parts.regularizers import Conservative, Regularizer
 from bellmax.agents.parts.targets import TargetNetwork
@@ -124,3 +124,25 @@ class MIQN(ValueAgent, name="miqn"):
 
     head: Head = Implicit()
     backup: Backup = Munchausen()
+
+
+class BTR(ValueAgent, name="btr"):
+    """Munchausen IQN with dueling, noisy layers, n-step and priorities (Clark et al., 2025).
+
+    Beyond The Rainbow explores by both its noise and an epsilon, which stops halfway through the
+    run. Its presets for pictures add the paper's torso: `Impala` with spectral normalisation and
+    adaptive max-pooling.
+
+    Paper: https://arxiv.org/abs/2411.03820
+    """
+
+    head: Head = Implicit(score_samples=8, first_cosine=0, priority_from="error")
+    backup: Backup = Munchausen(online=True)
+    dueling: bool = True
+    noise: float | None = 0.5
+    shared_noise: bool = True
+    n_step: int = 3
+    replay: Sampling = Prioritized(alpha=0.2, eps=1e-6, beta=0.2, beta_steps=None)
+    explore: ActionRule = EpsilonGreedy(
+        schedule=Exponential(half_life_steps="3%", asymptotic=True), floor=0.01, stop_steps="50%"
+    )

@@ -18,6 +18,7 @@ from bellmax.agents.value_learner import ValueLearner
 from bellmax.errors import UserError
 from bellmax.replay import Sampling, Uniform
 from bellmax.settings import setting
+from bellmax.settings.base import fields
 from bellmax.spec import Spec
 
 _log = logging.getLogger("bellmax")
@@ -44,6 +45,9 @@ class ValueAgent(Agent):
     noise: float | None = setting(
         None, "Makes the last layers noisy, with this first spread; none keeps them plain.", above=0
     )
+    shared_noise: bool = setting(
+        False, "One draw of that noise serves all environments, or all steps of a batch."
+    )
     augment: Augmentation | None = setting(None, "Random changes to the images in updates.")
     n_step: int = setting(1, "Rewards summed before the bootstrap.", at_least=1, at_most=10_000)
     replay: Sampling = setting(Uniform(), "How experience is kept and drawn.")
@@ -51,8 +55,15 @@ class ValueAgent(Agent):
 
     @classmethod
     def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
-        reason = "belongs to the head's own loss, which --agent.loss replaces. Remove it."
-        return {"head.kappa": reason} if chosen["loss"] else {}
+        reasons = {}
+        if chosen["replay"] is Uniform:
+            reasons["head.priority_from"] = "needs --agent.replay=prioritized. Remove it."
+        if chosen["loss"]:
+            reason = "belongs to the head's own loss, which --agent.loss replaces. Remove it."
+            reasons |= dict.fromkeys(("head.kappa", "head.priority_from"), reason)
+        if fields(cls)["noise"].convert("agent.noise", chosen["noise"]) is None:
+            reasons["shared_noise"] = "needs noisy layers, as with --agent.noise=0.5. Remove it."
+        return reasons
 
     def check(self) -> None:
         risky, backup = not self.risk.is_neutral, self.backup.choice_name

@@ -16,6 +16,7 @@ from bellmax.agents.parts.risk import Neutral, Risk
 from bellmax.errors import UserError
 from bellmax.losses.actions import hide_illegal, select
 from bellmax.networks import Forward, Network, ValueNetwork
+from bellmax.networks.layers import POWER_ITERATION
 from bellmax.networks.network import Weights
 from bellmax.networks.torsos import ModuleTorso
 from bellmax.settings import Part
@@ -130,7 +131,8 @@ class ValueLearner(ReplayLearner):
         _expect(agent.backup, "a bonus for each step", bonus, (size,))
         offset = batch.reward + batch.discount * bonus
         if agent.backup.has_reward_term:
-            before = self._evaluate(slow, batch.obs, reward_key, augment=True)
+            scorer = online if agent.backup.online_reward_term else slow
+            before = self._evaluate(scorer, batch.obs, reward_key, augment=True)
             scores = self._scores(before, size, reward_key, risk)
             offset += agent.backup.reward_term(scores, batch.action, batch.mask)
         outputs = after(agent.head.levels("target", size, level_key))
@@ -226,7 +228,8 @@ class ValueLearner(ReplayLearner):
     def _count_microbatches(self, weights: Weights, batch: Batch) -> int:
         """A user's network or loss may look across the batch, and then needs all of it at once."""
         has_own_loss = self.agent.auxiliary or type(self).loss is not ValueLearner.loss
-        has_own_network = isinstance(self.agent.torso, ModuleTorso) or weights.collections
+        own_collections = set(weights.collections or ()) - {POWER_ITERATION}
+        has_own_network = isinstance(self.agent.torso, ModuleTorso) or own_collections
         if not self.spec.has_images or has_own_loss or has_own_network:
             return 1
 
@@ -268,10 +271,11 @@ class ValueLearner(ReplayLearner):
             keys = jax.random.split(jax.random.fold_in(key, _AUGMENT), len(images))
             return list(map(agent.augment.apply, images, keys))
 
+        noise_stream = "shared_noise" if agent.shared_noise else "noise"
         return self.network.apply(
             *(weights, obs, embedding),
             train_key=jax.random.fold_in(key, _TRAIN) if train else None,
-            rngs={"noise": jax.random.fold_in(key, _NOISE)} if agent.noise else None,
+            rngs={noise_stream: jax.random.fold_in(key, _NOISE)} if agent.noise else None,
             augment=change_images if augment and agent.augment else None,
         )
 

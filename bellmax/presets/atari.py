@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from bellmax.presets.names import (
     ADAM_EPS,
+    BTR_TORSO,
     CAPACITY,
     CLIP,
     DECAY,
@@ -80,6 +81,32 @@ _LOGGED: Flat = (
     | _QUANTILES
     | {"updates": 12_500_000, "holdout": 0, "eval_steps": 62_500, TARGET: 2_000}
 )
+_BTR: Flat = (
+    _COMMON
+    | BTR_TORSO
+    | {
+        "steps": 50_000_000,
+        "num_envs": 64,
+        "batch_size": 256,
+        "steps_per_update": 64,
+        "warmup_steps": 200_000,
+        "eval_episodes": 100,
+        "eval_epsilon": 0.01,
+        "protocol": "sticky",
+        "protocol.noop_max": 30,
+        "agent.torso.channels": (32, 64, 64),
+        "agent.gamma": 0.997,
+        CAPACITY: 2**20,
+        TARGET: 500 * 64,
+        RATE: 1e-4,
+        ADAM_EPS: 0.005 / 256,
+        CLIP: 10,
+        # 0.01 + 0.99 exp(-steps / 2M) for half of the run, counted here from the warm-up's end.
+        "agent.explore.schedule.start": 0.9058,
+        "agent.explore.schedule.half_life_steps": 1_386_294,
+        "agent.explore.stop_steps": "49.6%",
+    }
+)
 
 # Frames of half the size, without their background, and a tenth of the Nature network's arithmetic.
 FOR_A_CPU: Flat = {
@@ -133,6 +160,7 @@ _PRESETS: dict[str, tuple[str, Flat]] = {
     ),
     "mdqn/atari": ("Vieillard et al. (2020), munchausen_rl's atari.gin", _STICKY),
     "miqn/atari": ("Vieillard et al. (2020), munchausen_rl's atari.gin", _STICKY | _LEVELS),
+    "btr/atari": ("Clark et al. (2025)", _BTR),
     "mellowmax/atari": (
         "a starting point, not tuned",
         _STICKY

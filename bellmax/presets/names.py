@@ -15,3 +15,10 @@ SIZES = "agent.torso.sizes"
 CAPACITY = "agent.replay.capacity_steps"
 SEGMENT = "agent.segment_steps"
 LAMBDA = "agent.trace_lambda"
+
+BTR_TORSO: Flat = {
+    "agent.torso": "impala",
+    "agent.torso.spectral_norm": True,
+    "agent.torso.centered_pooling": True,
+    "agent.torso.pooled_size": 6,
+}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from bellmax.config import Config
 from bellmax.datasets import Dataset
-from bellmax.presets.names import Flat
+from bellmax.presets.names import BTR_TORSO, Flat
 from bellmax.settings import flatten
 
 _SCALE = "agent.reward_scale"
@@ -43,7 +43,9 @@ _AGENTS: dict[str, Flat] = {
     "rainbow": _VALUE | _ATOMS,
     "mdqn": _VALUE | {"agent.head.kappa": None},
     "miqn": _VALUE | {"agent.head.score_samples": 8, "agent.head.cosines": 32},
+    "btr": _VALUE | {"agent.head.cosines": 32},
 }
+_EXCEPTIONS: dict[str, Flat] = {"btr/offline-pixels": BTR_TORSO}
 
 
 def presets() -> Iterator[tuple[str, str, str, Flat]]:
@@ -54,7 +56,7 @@ def presets() -> Iterator[tuple[str, str, str, Flat]]:
                 agent,
                 kind,
                 "fewer updates for small data" if kind == "offline" else "not tuned",
-                _COMMON | settings | own,
+                _COMMON | settings | own | _EXCEPTIONS.get(f"{agent}/{kind}", {}),
             )
 
 

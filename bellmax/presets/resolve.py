@@ -181,7 +181,12 @@ def _constant_epsilon(epsilon: Any, changes: Mapping[str, Any], base: Config) ->
     value = fields(Config)["eval_epsilon"].convert("epsilon", epsilon)
     if hasattr(base.agent, "epsilon"):
         return {"agent.epsilon": value}
-    return {"agent.explore": "epsilon_greedy", _SCHEDULE: "constant", "agent.explore.floor": value}
+    return {
+        "agent.explore": "epsilon_greedy",
+        _SCHEDULE: "constant",
+        "agent.explore.floor": value,
+        "agent.explore.stop_steps": None,
+    }
 
 
 def _field(name: str, given: Mapping[str, Any]) -> Any:

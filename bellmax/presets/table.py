@@ -31,6 +31,7 @@ _LACKS = {
     "mellowmax": (TARGET, "agent.double"),
     "mdqn": ("agent.double",),
     "miqn": ("agent.double",),
+    "btr": ("agent.double", FLOOR, EXPLORE),
     "rainbow": (FLOOR, EXPLORE),
 }
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from bellmax.presets.names import CAPACITY, EXPLORE, FLOOR, RATE, SIZES, TARGET, Flat
+from bellmax.presets.names import BTR_TORSO, CAPACITY, EXPLORE, FLOOR, RATE, SIZES, TARGET, Flat
 
 # Vector observations: what all share, then the agent's own, the task's, and their exceptions.
 _VECTOR: Flat = {
@@ -31,6 +31,7 @@ _VECTOR_AGENTS: dict[str, Flat] = {
     "rainbow": _ATOMS,
     "mdqn": {"agent.head.kappa": None},
     "miqn": {"agent.head.score_samples": 8, "agent.head.cosines": 32},
+    "btr": {"agent.head.cosines": 32},
 }
 _NARROW: Flat = {SIZES: (64, 64), RATE: 2e-3}
 _VECTOR_TASKS: dict[str, Flat] = {
@@ -77,6 +78,8 @@ _EXCEPTIONS: dict[str, Flat] = {
     "rainbow/cartpole": _CARTPOLE_ATOMS,
     "mdqn/cartpole": _SCALED | {"agent.backup.temperature": 0.01},
     "miqn/cartpole": _SCALED | {"agent.n_step": 16, "agent.backup.temperature": 0.01},
+    "btr/cartpole": _SCALED | {"agent.n_step": 16, "agent.backup.temperature": 0.01},
+    "btr/pixels": BTR_TORSO,
     "mellowmax/cartpole": {
         "agent.torso.layer_norm": True,
         "agent.dueling": False,

@@ -19,7 +19,18 @@ from bellmax.storage.checkpoints import Checkpoints
 from bellmax.storage.history import History
 
 # What these settings were in a run whose record does not name them.
-UNRECORDED = {"data": None, "agent.auxiliary": None}
+UNRECORDED = {
+    "data": None,
+    "agent.auxiliary": None,
+    "agent.backup.online": False,
+    "agent.explore.schedule.asymptotic": False,
+    "agent.explore.stop_steps": None,
+    "agent.head.priority_from": "loss",
+    "agent.shared_noise": False,
+    "agent.torso.centered_pooling": False,
+    "agent.torso.pooled_size": None,
+    "agent.torso.spectral_norm": False,
+}
 
 _OWN_NAMES = ("config.json", "flags.txt", "metrics.jsonl", "summary.json", "curve.png")
 _LONGEST_LINE = 1 << 15

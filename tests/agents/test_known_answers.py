@@ -176,6 +176,16 @@ def test_safe_or_gamble(kind, head, risk_in_target, root):
             },
             (10.508, 8.508),
         ),
+        (
+            {
+                "kind": agents.BTR,
+                "head": dataclasses.replace(agents.BTR.head, cosines=4),
+                "backup": dataclasses.replace(MUNCHAUSEN, online=True),
+                "n_step": 1,
+                "optimizer": dataclasses.replace(COMMON["optimizer"], learning_rate=0.01),
+            },
+            (10.508, 8.508),
+        ),
     ],
 )
 @pytest.mark.usefixtures("optimised")

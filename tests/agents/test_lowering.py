@@ -1,7 +1,7 @@
 """Every update lowers for accelerators, to operations that are quick when made deterministic.
 
-By default, each agent meets vectors and one torso for pictures. BELLMAX_END_TO_END=pairs gives it
-every torso.
+By default, each agent meets vectors, and each torso and kind of learner meets pictures.
+BELLMAX_END_TO_END=pairs gives every agent every torso.
 """
 
 import itertools
@@ -23,7 +23,7 @@ from tests.helpers import vector_spec
 PICTURES = Spec(fields=(Field(kind="image", shape=(36, 36, 2)),), action_sizes=(3,))
 AGENTS = [name for name, cls in agents.Agent.choices.items() if "bellmax." in cls.__module__]
 TORSOS = [name for name, cls in Torso.choices.items() if "bellmax." in cls.__module__]
-PAIRS = list(zip(AGENTS, itertools.cycle(TORSOS)))
+PAIRS = list(zip(itertools.cycle(["dqn", "pqn", "bc", "recurrent_ppo"]), TORSOS))
 if os.environ.get("BELLMAX_END_TO_END") == "pairs":
     PAIRS = list(itertools.product(AGENTS, TORSOS))
 # Parts that no agent has by default.

@@ -37,6 +37,11 @@ class Backup(Part):
     soft: ClassVar[bool] = True
     has_reward_term: ClassVar[bool] = False
 
+    @property
+    def online_reward_term(self) -> bool:
+        """Whether `reward_term` gets the online network's scores, not the target network's."""
+        return False
+
     @abc.abstractmethod
     def policy(self, scores: Array, mask: Array | None) -> tuple[Array, Array]:
         """The target policy at the next state, and a bonus that is added to that state's value.
@@ -54,7 +59,8 @@ class Backup(Part):
         """An addition to the reward. It is used only if `has_reward_term` is true.
 
         Args:
-          scores: the target network's scores at the state where the action was taken, [B, A].
+          scores: those at the state where the action was taken, [B, A]. They are the target
+            network's, unless `online_reward_term` is true.
           action: the actions taken, [B].
           mask: the legal actions at that state, [B, A], or None if all are.
 
@@ -105,7 +111,8 @@ class Munchausen(Backup, name="munchausen"):
 
     The added term implicitly penalises the KL divergence between successive policies (Vieillard et
     al., 2020, https://arxiv.org/abs/2007.14430). It needs a target network, and cannot be combined
-    with double Q-learning.
+    with double Q-learning. With `online`, the `log pi(a | s)` of the first line comes from the
+    online network, as in `BTR`.
     """
 
     has_reward_term = True
@@ -113,6 +120,11 @@ class Munchausen(Backup, name="munchausen"):
     temperature: float = setting(0.03, "The softmax's temperature, in reward.", above=0)
     scale: float = setting(0.9, "The weight of the log-policy.", at_least=0, at_most=1)
     floor: float = setting(-1.0, "The lowest temperature * log-policy.", at_most=0)
+    online: bool = setting(False, "The reward's log-policy is the online network's.")
+
+    @property
+    def online_reward_term(self) -> bool:
+        return self.online
 
     def policy(self, scores: Array, mask: Array | None) -> tuple[Array, Array]:
         policy = jax.nn.softmax(hide_illegal(scores, mask) / self.temperature)

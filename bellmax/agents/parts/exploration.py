@@ -65,13 +65,16 @@ class LinearInEpisodes(_Falling, name="linear_episodes"):
 class Exponential(_Falling, name="exponential"):
     """Epsilon decays exponentially to the floor, over steps after the warm-up.
 
-    epsilon = max(floor, start * 0.5^(steps / half_life_steps))
+    With `left = 0.5^(steps / half_life_steps)`, epsilon is `max(floor, start * left)`, or with
+    `asymptotic` it is `floor + (start - floor) * left`.
     """
 
     half_life_steps: Span = setting("5%", "The span in which epsilon halves.", at_least=1)
+    asymptotic: bool = setting(False, "What halves is epsilon's distance from the floor.")
 
     def epsilon(self, floor: AnyArray, steps: AnyArray, episodes: AnyArray) -> AnyArray:
-        return self.start * 0.5 ** (steps / float(self.half_life_steps))
+        left = 0.5 ** (steps / float(self.half_life_steps))
+        return floor + (self.start - floor) * left if self.asymptotic else self.start * left
 
 
 class Reciprocal(_Falling, name="reciprocal"):
@@ -155,7 +158,7 @@ class ActionRule(Part):
 class EpsilonGreedy(ActionRule, name="epsilon_greedy"):
     """The best action, or with probability epsilon a uniformly random legal one.
 
-    Epsilon follows `schedule`, and never falls below the worker's `floor`.
+    Epsilon follows `schedule`, and never falls below the worker's `floor` until `stop_steps`.
     """
 
     schedule: Schedule = setting(Linear(), "How epsilon falls to the floor.")
@@ -165,6 +168,9 @@ class EpsilonGreedy(ActionRule, name="epsilon_greedy"):
         "each 0.1, 0.01 or 0.5 with chance 0.4, 0.3, 0.3 (Mnih et al., 2016).",
         at_least=0,
         at_most=1,
+    )
+    stop_steps: Span | None = setting(
+        None, "Epsilon is 0 once this span has followed the warm-up; none is never.", at_least=1
     )
 
     def floors(self, num_envs: int, rng: np.random.Generator) -> np.ndarray:
@@ -179,7 +185,10 @@ class EpsilonGreedy(ActionRule, name="epsilon_greedy"):
 
     def epsilon(self, floors: AnyArray, steps: AnyArray, episodes: AnyArray) -> AnyArray:
         xp = np if isinstance(floors, np.ndarray) else jnp
-        return xp.maximum(floors, self.schedule.epsilon(floors, steps, episodes))
+        epsilon = xp.maximum(floors, self.schedule.epsilon(floors, steps, episodes))
+        if self.stop_steps is None:
+            return epsilon
+        return xp.where(steps < float(self.stop_steps), epsilon, 0)
 
 
 class AlwaysGreedy(ActionRule, name="greedy"):

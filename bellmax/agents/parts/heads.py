@@ -132,8 +132,8 @@ class Head(Part):
 
         Returns:
           loss: the loss before importance weights, [B].
-          error: the TD error for a scalar head, and the loss again for the other built-in ones,
-            [B].
+          error: the TD error for a scalar head, and by default the loss again for the other
+            built-in ones, [B].
         """
 
     def fitted_to(self, target: Target, levels: Array | None) -> tuple[Array, Array]:
@@ -255,10 +255,19 @@ class _QuantileRegression(Head):
     kappa: float = setting(
         1.0, "The Huber threshold. Only a small one learns true quantiles.", at_least=0
     )
+    priority_from: Literal["loss", "error"] = setting(
+        "loss",
+        "What sets a step's priority: its loss, or its absolute errors, summed over the predicted "
+        "quantiles and averaged over the target's.",
+    )
 
     def loss(self, prediction: Array, target: Target, levels: Array | None) -> tuple[Array, Array]:
-        loss = losses.quantile_huber(prediction, target.outcomes(), levels, kappa=self.kappa)
-        return loss, loss
+        outcomes = target.outcomes()
+        loss = losses.quantile_huber(prediction, outcomes, levels, kappa=self.kappa)
+        if self.priority_from == "loss":
+            return loss, loss
+        errors = outcomes[:, None, :] - prediction[:, :, None]
+        return loss, jnp.abs(errors).sum(axis=1).mean(axis=1)
 
 
 class Quantile(_QuantileRegression, name="quantile"):
