@@ -76,6 +76,24 @@ def test_chain_on_atoms(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.accelerator(1)
+@pytest.mark.parametrize(
+    ("env", "parts", "expected"),
+    [
+        (tasks.chain, {"n_step": 1, "backup": agents.Greedy()}, CHAIN),
+        (tasks.time_limit, {}, [[9], [10]]),  # With one action, the Munchausen terms are 0.
+    ],
+    ids=["chain", "time_limit"],
+)
+@pytest.mark.usefixtures("optimised")
+def test_btr(env, parts, expected):
+    head = dataclasses.replace(agents.BTR.head, cosines=4)
+    optimizer = dataclasses.replace(COMMON["optimizer"], learning_rate=0.01)
+    policy = learn(env, agents.BTR, head=head, optimizer=optimizer, **parts)
+    assert_allclose(values(policy, len(expected)), expected, atol=0.02)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [1, 3, 7])
 def test_time_limit(n):
     assert_allclose(values(learn(tasks.time_limit, n_step=n), 2)[:, 0], [9, 10], atol=0.02)
