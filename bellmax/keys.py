@@ -1,12 +1,33 @@
-"""Random keys from counters."""
+"""Random keys from counters, and from their saved data."""
+
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 # The default generator, Threefry, compiles to loops on a CPU and costs more than a small network.
-_GENERATOR = "philox2x32"
+# It still stands in where JAX lacks Philox: under `vmap`, RBG draws every row from the first key.
+HAS_PHILOX = jax.__version_info__ >= (0, 10, 2)
 
 
 def key(word: Array) -> Array:
     """The random key of a uint32. Each word gives an independent stream, so counters will do."""
-    return jax.random.wrap_key_data(word[None], impl=_GENERATOR)
+    if HAS_PHILOX:
+        return jax.random.wrap_key_data(word[None], impl="philox2x32")
+    return jax.random.key(word, impl="threefry2x32")
+
+
+def from_data(data: Array, dtype: Any) -> Array:
+    """Undoes `jax.random.key_data`, for keys of the type `dtype`.
+
+    Data of another width is another generator's, as in a run that has moved between versions of
+    JAX. It seeds new keys, so the run goes on with other random numbers.
+    """
+    example = jnp.zeros((), dtype)
+    generator = jax.random.key_impl(example)
+    if data.shape[-1:] == jax.random.key_data(example).shape:
+        return jax.random.wrap_key_data(data, impl=generator)
+    seeds = jnp.bitwise_xor.reduce(data, axis=-1)
+    seeded = jax.vmap(lambda seed: jax.random.key(seed, impl=generator))(seeds.ravel())
+    return seeded.reshape(seeds.shape)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from bellmax import keys
 from bellmax.errors import UserError, describe
 from bellmax.hardware.packing import is_key
 from bellmax.settings import Part, Ref, Span, setting
@@ -116,7 +117,7 @@ def _to_carried(leaf: Any) -> Array:
 
 
 def _from_carried(original: Any, leaf: Array) -> Array:
-    return jax.random.wrap_key_data(leaf, dtype=original.dtype) if is_key(original) else leaf
+    return keys.from_data(leaf, original.dtype) if is_key(original) else leaf
 
 
 class _WithRate(Optimizer):
