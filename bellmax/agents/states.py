@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
+from bellmax import keys
 from bellmax.agents import Learner, Weights
 from bellmax.errors import UserError
 from bellmax.hardware.packing import is_key
@@ -61,8 +62,8 @@ def _to_array(leaf: Any) -> np.ndarray:
 
 def _from_array(expected: Any, found: np.ndarray) -> jax.Array:
     if is_key(expected):
-        data = _from_array(jax.eval_shape(jax.random.key_data, expected), found)
-        return jax.random.wrap_key_data(data, dtype=expected.dtype)
+        words = jax.ShapeDtypeStruct((*expected.shape, *found.shape[-1:]), jnp.uint32)
+        return keys.from_data(_from_array(words, found), expected.dtype)
     if found.dtype == np.dtype(f"V{expected.dtype.itemsize}"):
         found = found.view(expected.dtype)  # Bellmax 0.1 saved bfloat16 without its name.
     if found.shape != expected.shape:

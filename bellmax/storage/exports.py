@@ -63,7 +63,7 @@ def write(
         if dtype:
             dtypes[name] = dtype
     archive = io.BytesIO()
-    np.savez(archive, allow_pickle=False, **stored)
+    np.savez(archive, **stored)
     contents = {WEIGHTS: archive.getvalue(), **others}
     for name, data in contents.items():
         files.write(folder / name, data)

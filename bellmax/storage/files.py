@@ -79,8 +79,13 @@ def to_storable(array: Any) -> tuple[np.ndarray, str | None]:
     Returns:
       The array and None or, for a type that JAX adds to NumPy's such as bfloat16, its bits as
       unsigned integers and the type's name.
+
+    Raises:
+      ValueError: for Python objects, which NumPy would pickle.
     """
     array = np.asarray(array)
+    if array.dtype.hasobject:  # Before NumPy 2.2, `savez` takes `allow_pickle` for an array's name.
+        raise ValueError("Object arrays cannot be saved without pickle")
     if array.dtype.type.__module__ != ml_dtypes.__name__:
         return array, None
     return array.view(f"u{array.itemsize}"), array.dtype.name
@@ -104,7 +109,7 @@ def encode(tree: Any) -> bytes:
     packed = io.BytesIO()
     compressor = zstandard.ZstdCompressor(level=1)
     with compressor.stream_writer(packed, closefd=False) as stream:
-        np.savez(_Pipe(stream), allow_pickle=False, **arrays)
+        np.savez(_Pipe(stream), **arrays)
     return packed.getvalue()
 
 

@@ -1,6 +1,7 @@
 """Any state of JAX arrays is saved, and resumes bit for bit."""
 
 import dataclasses
+import io
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +10,10 @@ import ml_dtypes
 import numpy as np
 import optax
 import pytest
+import zstandard
 
 import bellmax
-from bellmax import UserError, agents
+from bellmax import UserError, agents, keys
 from bellmax.agents import states
 from bellmax.checking import agent as agent_trials
 from bellmax.hardware.packing import Packing
@@ -33,13 +35,41 @@ def test_arrays_keep_their_type_and_bits(name):
         assert found.tobytes() == given.tobytes()
 
 
-@pytest.mark.parametrize("generator", ["threefry2x32", "philox2x32", "rbg"])
+@pytest.mark.parametrize("generator", ["threefry2x32", "rbg", *["philox2x32"] * keys.HAS_PHILOX])
 def test_a_key_goes_on_as_it_would_have(generator):
     state = {"keys": jax.random.split(jax.random.key(7, impl=generator), 3)}
     packing = Packing(state)
     on_host = packing.unpack(packing.pack_host(jax.device_get(state)))
     for found in (saved_and_loaded(state), on_host, packing.unpack(packing.pack(state))):
         assert jax.random.bits(found["keys"][2]) == jax.random.bits(state["keys"][2])
+
+
+@pytest.mark.parametrize(("words", "shape"), [(1, ()), (1, (3,)), (4, (2, 3))])
+def test_the_keys_of_another_generator_seed_distinct_new_ones(words, shape):
+    data = np.arange(np.prod(shape, dtype=int) * words, dtype=np.uint32).reshape(*shape, words) ** 3
+    template = {"keys": jax.random.split(jax.random.key(0), shape)}
+    found = states.from_plain(template, {"keys": data})["keys"]
+    assert (found.shape, found.dtype) == (shape, template["keys"].dtype)
+    assert len(set(jax.vmap(jax.random.bits)(found.ravel()).tolist())) == found.size
+    with pytest.raises(UserError, match="shape"):
+        states.from_plain(template, {"keys": data[None]})
+
+
+def test_a_words_key_is_philox_wherever_jax_has_it():
+    found = keys.key(jnp.uint32(2**32 - 1))
+    assert jax.random.key_data(found).tolist()[-1] == 2**32 - 1
+    if keys.HAS_PHILOX:
+        assert jax.random.key_impl(found) == "philox2x32"
+    else:
+        with pytest.raises(ValueError, match="philox2x32"):
+            jax.random.key(0, impl="philox2x32")
+
+
+def test_an_archive_holds_its_arrays_alone_and_no_pickle():
+    data = zstandard.ZstdDecompressor().stream_reader(files.encode([np.ones(2)])).readall()
+    assert np.load(io.BytesIO(data)).files == ["0", "tree"]
+    with pytest.raises(ValueError, match="pickle"):
+        files.encode([np.array([{}])])
 
 
 def test_bfloat16_that_was_saved_without_its_name_opens():
@@ -79,7 +109,7 @@ def odd(learning_rate):
     """Adam in bfloat16, with noise and a wobble that depend on every kind of leaf."""
 
     def init(params):
-        keys = [jax.random.key(1, impl="philox2x32"), jax.random.key(2)]
+        keys = [jax.random.key(1, impl="rbg"), jax.random.key(2)]
         return OddState(Unnamed(keys, 0.5), (jnp.ones((), jnp.float8_e4m3fn), False, ()))
 
     def update(changes, state, params=None):
