@@ -16,6 +16,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from bellmax.structs import Rollout
 
 _SHARDY = "jax_use_shardy_partitioner"
+# These versions have Philox, whose multiplication their Shardy cannot compile.
+_SHARDY_FAILS = (0, 10, 2) <= jax.__version_info__ < (0, 12)
 _mesh: contextvars.ContextVar[Mesh | None] = contextvars.ContextVar("mesh", default=None)
 
 
@@ -24,8 +26,8 @@ def over(devices: Sequence[Any]) -> Iterator[None]:
     """Loops that are made and run in this block share their work among `devices`."""
     token = _mesh.set(Mesh(np.array(devices), ("batch",)) if len(devices) > 1 else None)
     partitioner = jax.config.values.get(_SHARDY)
-    if avoided := partitioner and len(devices) > 1 and jax.__version_info__ < (0, 12):
-        jax.config.update(_SHARDY, False)  # There it cannot compile Philox's multiplication.
+    if avoided := partitioner and len(devices) > 1 and _SHARDY_FAILS:
+        jax.config.update(_SHARDY, False)
     try:
         yield
     finally:

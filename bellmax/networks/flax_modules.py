@@ -177,8 +177,11 @@ def _mark_arrays_as_data(module: Any) -> None:
     """NNX keeps a module's plain arrays in its state, but overlooks them while they are traced."""
     from flax import nnx
 
+    def is_kept(node: Any) -> bool:
+        return isinstance(node, nnx.Variable | nnx.Pytree)
+
     def is_traced(value: Any) -> bool:
-        leaves = jax.tree.leaves(value, is_leaf=nnx.is_data)
+        leaves = jax.tree.leaves(value, is_leaf=is_kept)
         return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
 
     for _, node in list(nnx.iter_graph(module)):
