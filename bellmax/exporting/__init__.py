@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import jax
+
 from bellmax.errors import UserError, describe
 from bellmax.exporting import programs, source, trial
 from bellmax.runs.reading import Trained
@@ -32,6 +34,7 @@ def export(run: str | os.PathLike[str], *, out: str | os.PathLike[str]) -> Path:
     trained = Trained.open(run)
     policy = trained.policy(trained.config())
     record = {name: trained.header[name] for name in ("steps", "updates", "config")}
+    record["jax"] = jax.__version__
     record["memory_shapes"] = programs.memory_shapes(policy.learner)
     with drafting(out, exports.MANIFEST) as folder:
         try:

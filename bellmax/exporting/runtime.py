@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.export
 import numpy as np
 
 from bellmax.errors import UserError
@@ -39,18 +40,32 @@ class Policy(BasePolicy):
                 raise UserError(f"{path / name} is damaged. Copy or export it again.")
             return data
 
+        def load(name: str) -> jax.export.Exported:
+            data = bytearray(read(name))
+            try:
+                program = jax.export.deserialize(data)
+                program.mlir_module()  # Or an unknown operation would show only in the first call.
+            except Exception as error:  # Each version of JAX raises its own.
+                writer = record.get("jax", record["config"]["versions"]["jax"])
+                raise UserError(
+                    f"{path} was exported with jax {writer}, and jax {jax.__version__} cannot read "
+                    f"it. Run pip install jax=={writer}, or export it again with this version: "
+                    f"bellmax export {path} --out=NEW_FOLDER"
+                ) from error
+            return program
+
         with np.load(io.BytesIO(read("weights.npz")), allow_pickle=False) as archive:
             weights = dict(archive)
         for name, dtype in record.get("dtypes", {}).items():  # Such as bfloat16, kept as bits.
             weights[name] = weights[name].view(dtype)
         self._weights = jax.device_put(weights)
 
-        program = jax.export.deserialize(bytearray(read(PROGRAM)))
+        program = load(PROGRAM)
         self._outputs = set(jax.tree.unflatten(program.out_tree, program.out_avals)[0])
         self._program = jax.jit(program.call)
         if QUANTILES in record["sha256"]:
             self._outputs.add("quantiles")
-            self._quantiles = jax.jit(jax.export.deserialize(bytearray(read(QUANTILES))).call)
+            self._quantiles = jax.jit(load(QUANTILES).call)
 
         shapes = record["memory_shapes"]
         first_memory = np.zeros((1, *shapes[0]), np.float32) if shapes else None

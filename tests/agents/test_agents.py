@@ -2,6 +2,7 @@ import dataclasses
 import itertools
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import optax

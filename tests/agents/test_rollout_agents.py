@@ -1,6 +1,7 @@
 """The updates of the actor-critics and of PQN, against RLax and against their own acting."""
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import optax

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import flax.linen as nn
 import jax
+import jax.export
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -34,10 +35,11 @@ from tests.training.test_offline import SMALL
 FORMAT_1 = ROOT / "tests/data/policy-format-1"
 
 
-def without_bellmax(folder, code):
+def without_bellmax(folder, code, first=""):
     """What `code` prints as JSON, with `policy` loaded and Bellmax's packages forbidden."""
     start = "import json, sys; sys.modules.update(bellmax=None, flax=None, gymnasium=None)"
-    script = f"{start}\nfrom policy import Policy\npolicy = Policy()\nprint(json.dumps({code}))"
+    load = "from policy import Policy; policy = Policy()"
+    script = f"{start}\n{first}\n{load}\nprint(json.dumps({code}))"
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=folder, capture_output=True, text=True
     )
@@ -150,7 +152,9 @@ def test_format_1_runs_by_itself_through_load_and_once_renewed():
     shutil.copytree(FORMAT_1, "old")
     rows = [{"x": x, "city": city} for x in (-1, 1, None) for city in ("NA", "b")]
     (actions, scores), _ = without_bellmax(
-        "old", f"[[*map(policy.act, {rows})], [policy.scores(r).tolist() for r in {rows}]]"
+        "old",
+        f"[[*map(policy.act, {rows})], [policy.scores(r).tolist() for r in {rows}]]",
+        first="import jax.export",  # Its file was written for versions that do so by themselves.
     )
     for policy in (bellmax.load("old"), Policy("old"), Policy(bellmax.export("old", out="new"))):
         found = policy.predict(rows)
@@ -167,6 +171,16 @@ def test_an_export_is_repeatable_and_holds_nothing_else(request):
     names = sorted(path.name for path in Path("policy").iterdir())
     assert names == ["policy.json", "policy.py", "program.jax", "weights.npz"]
     assert str(ROOT).encode() not in Path("policy/program.jax").read_bytes()
+
+
+@pytest.mark.parametrize("fails", ["jax.export.deserialize", "jax.export.Exported.mlir_module"])
+def test_a_program_that_this_jax_cannot_read_names_the_version_that_can(monkeypatch, fails):
+    def refuse(*_):
+        raise NotImplementedError("unsupported version")
+
+    monkeypatch.setattr(fails, refuse)
+    with pytest.raises(UserError, match=r"pip install jax==0\.10\.2, or .* bellmax export"):
+        Policy(FORMAT_1)
 
 
 def test_the_joined_modules_share_no_name():

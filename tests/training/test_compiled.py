@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import jax
+import jax.export
 import numpy as np
 import pytest
 from hypothesis import given
