@@ -1,0 +1,118 @@
+"""Noticing an accelerator that JAX cannot use, and saying how to repair that."""
+
+import functools
+import importlib.metadata
+import logging
+import os
+from pathlib import Path
+
+import jax
+
+_ROOT = Path("/")
+_NVIDIA_FILES = ("dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so*")  # On Linux, and in WSL.
+_CUDA_EXTRAS = ("cuda12", "cuda13")
+# Google's network cards and disks have the same PCI vendor as its TPUs.
+_GOOGLE = "0x1ae0"
+_TPU_DEVICES = ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
+
+_log = logging.getLogger("bellmax")
+
+
+@functools.cache
+def warn_if_unused() -> None:
+    """Logs the `cure`, if there is one, the first time that a process calls this."""
+    if message := cure():
+        _log.warning("%s", message)
+
+
+def cure() -> str | None:
+    """Why JAX cannot use this machine's accelerator, and the command that repairs it.
+
+    On a machine that has an accelerator, this starts JAX's backends.
+
+    Returns:
+      None if there is no accelerator, if JAX uses it, or if the user has chosen the CPU through
+      `JAX_PLATFORMS` or `CUDA_VISIBLE_DEVICES`.
+    """
+    platforms = jax.config.values["jax_platforms"] or ""
+    if platforms.split(",")[0] == "cpu":
+        return None
+    if _has_nvidia_gpu():
+        return _cure_for_gpu()
+    if _has_tpu():
+        return _cure_for_tpu()
+    return None
+
+
+def _cure_for_gpu() -> str | None:
+    jaxlib = _version("jaxlib")
+    plugins = {extra: found for extra in _CUDA_EXTRAS if (found := _version(f"jax-{extra}-plugin"))}
+    # A plug-in of another version may still list the GPU, and fail only once it computes.
+    if plugins and jaxlib not in plugins.values():
+        extra, version = next(iter(plugins.items()))
+        return (
+            f"JAX cannot use this machine's NVIDIA GPU: jax-{extra}-plugin is {version}, and "
+            f"jaxlib is {jaxlib}. {_install(extra)}"
+        )
+    if _is_accelerated():
+        return None
+    if not plugins:
+        return (
+            "JAX cannot use this machine's NVIDIA GPU: its CUDA plug-in is not installed. "
+            f"{_install(_CUDA_EXTRAS[0])}"
+        )
+    return (
+        "JAX cannot use this machine's NVIDIA GPU: its CUDA plug-in did not start. Check with "
+        "nvidia-smi that the driver works and memory is free. CUDA's libraries may be missing, or "
+        f"hidden by others in LD_LIBRARY_PATH. {_install(next(iter(plugins)))}"
+    )
+
+
+def _cure_for_tpu() -> str | None:
+    if _is_accelerated():
+        return None
+    cause = "libtpu is not installed"
+    if libtpu := _version("libtpu"):
+        cause = (
+            f"another process holds it, or libtpu {libtpu} does not match jaxlib "
+            f"{_version('jaxlib')}"
+        )
+    return f"JAX cannot use this machine's TPU: {cause}. {_install('tpu')}"
+
+
+def _install(extra: str) -> str:
+    """Naming JAX's version keeps pip from replacing it."""
+    return f'Run pip install "jax[{extra}]=={_version("jax")}", then restart Python.'
+
+
+def _has_nvidia_gpu() -> bool:
+    """Whether there is one that the user has not hidden."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    if visible.strip().lower() in ("", "-1", "none"):
+        return False
+    return any(any(_ROOT.glob(pattern)) for pattern in _NVIDIA_FILES)
+
+
+def _has_tpu() -> bool:
+    for folder in _ROOT.glob("sys/bus/pci/devices/*"):
+        try:
+            vendor, device = ((folder / name).read_text().strip() for name in ("vendor", "device"))
+        except OSError:  # A sandbox may list a device and hide its files.
+            continue
+        if vendor == _GOOGLE and device in _TPU_DEVICES:
+            return True
+    return False
+
+
+def _is_accelerated() -> bool:
+    try:
+        return jax.default_backend() != "cpu"
+    except RuntimeError:  # A plug-in is there, and failed to start.
+        return False
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
