@@ -343,7 +343,7 @@ def _build(name: str, factory: Any, args: Mapping[str, Any]) -> gymnasium.Env | 
     except UserError:
         raise
     except gymnasium.error.DependencyNotInstalled as error:
-        cure = "pip install 'gymnasium[box2d]'" if "Box2D" in str(error) else str(error)
+        cure = "pip install box2d" if "Box2D" in str(error) else str(error)
         raise UserError(f"{name} needs a package that is not installed: {cure}") from error
     except Exception as error:
         cure = " Check --env_args." if args else ""
