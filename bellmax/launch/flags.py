@@ -62,7 +62,8 @@ class CommandLine:
         self._entries |= {entry.name: entry for entry in entries}
         values = flags.FlagValues()
         for entry in self._entries.values():
-            parser, serializer = flags.ArgumentParser[str](), flags.ArgumentSerializer[str]()
+            parser: flags.ArgumentParser[str] = flags.ArgumentParser()
+            serializer: flags.ArgumentSerializer[str] = flags.ArgumentSerializer()
             boolean = entry.field.kind is bool
             flag = flags.Flag(parser, serializer, entry.name, None, _help(entry), boolean=boolean)
             flags.DEFINE_flag(flag, values, module_name=__name__)
