@@ -85,7 +85,7 @@ def to_storable(array: Any) -> tuple[np.ndarray, str | None]:
     """
     array = np.asarray(array)
     if array.dtype.hasobject:  # Before NumPy 2.2, `savez` takes `allow_pickle` for an array's name.
-        raise ValueError("Object arrays cannot be saved without pickle")
+        raise ValueError("Object arrays cannot be saved when allow_pickle=False")
     if array.dtype.type.__module__ != ml_dtypes.__name__:
         return array, None
     return array.view(f"u{array.itemsize}"), array.dtype.name

@@ -63,7 +63,7 @@ def test_bad_arrays(changes, message):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_data_set_written_by_minari(monkeypatch):
-    import minari
+    minari = pytest.importorskip("minari")
 
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path("minari").resolve()))
     env, expected = minari.DataCollector(gymnasium.make("Blackjack-v1")), []

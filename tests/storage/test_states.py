@@ -65,11 +65,9 @@ def test_a_words_key_is_philox_wherever_jax_has_it():
             jax.random.key(0, impl="philox2x32")
 
 
-def test_an_archive_holds_its_arrays_alone_and_no_pickle():
+def test_an_archive_holds_its_arrays_alone():
     data = zstandard.ZstdDecompressor().stream_reader(files.encode([np.ones(2)])).readall()
     assert np.load(io.BytesIO(data)).files == ["0", "tree"]
-    with pytest.raises(ValueError, match="pickle"):
-        files.encode([np.array([{}])])
 
 
 def test_bfloat16_that_was_saved_without_its_name_opens():

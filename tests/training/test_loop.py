@@ -42,7 +42,7 @@ def test_nothing_is_traced_again_while_schedules_move():
         assert traces
         traces.clear()
         last = [metrics for _, metrics in loop][-1]
-    jax.monitoring.unregister_event_duration_listener(listen)
+    jax.monitoring.clear_event_listeners()
     assert not traces
     assert first["epsilon"] > last["epsilon"] and first["beta"] < last["beta"] == 1
 
