@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bellmax.agents import Learner, states
-from bellmax.exporting.runtime import PROGRAM, QUANTILES
+from bellmax.exporting.runtime import PROGRAM, QUANTILES, with_known_sizes
 from bellmax.policies.forward import forward, has_output, join_memory
 from bellmax.storage import exports
 
@@ -86,13 +86,8 @@ def _export(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
     with _without_locations():
         exported = jax.export.export(jax.jit(function), platforms=_PLATFORMS)(*arguments)
     # Some operations fail only once the sizes are filled in, which compiling does.
-    jax.jit(exported.call).lower(*jax.tree.map(_with_known_sizes, arguments)).compile()
+    jax.jit(exported.call).lower(*jax.tree.map(with_known_sizes, arguments)).compile()
     return bytes(exported.serialize())
-
-
-def _with_known_sizes(array: Any) -> jax.ShapeDtypeStruct:
-    shape = [1 if jax.export.is_symbolic_dim(size) else size for size in array.shape]
-    return jax.ShapeDtypeStruct(shape, array.dtype)
 
 
 @contextlib.contextmanager

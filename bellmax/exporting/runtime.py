@@ -43,8 +43,7 @@ class Policy(BasePolicy):
         def load(name: str) -> jax.export.Exported:
             data = bytearray(read(name))
             try:
-                program = jax.export.deserialize(data)
-                program.mlir_module()  # Or an unknown operation would show only in the first call.
+                return _deserialize(data)
             except Exception as error:  # Each version of JAX raises its own.
                 writer = record.get("jax", record["config"]["versions"]["jax"])
                 raise UserError(
@@ -52,7 +51,6 @@ class Policy(BasePolicy):
                     f"it. Run pip install jax=={writer}, or export it again with this version: "
                     f"bellmax export {path} --out=NEW_FOLDER"
                 ) from error
-            return program
 
         with np.load(io.BytesIO(read("weights.npz")), allow_pickle=False) as archive:
             weights = dict(archive)
@@ -89,3 +87,17 @@ class Policy(BasePolicy):
 
     def _has(self, output: str) -> bool:
         return output in self._outputs
+
+
+def _deserialize(data: bytearray) -> jax.export.Exported:
+    """Lowers the program too, since one from a newer JAX may fail only then."""
+    program = jax.export.deserialize(data)
+    arguments, _ = jax.tree.unflatten(program.in_tree, map(with_known_sizes, program.in_avals))
+    jax.jit(program.call).lower(*arguments)
+    return program
+
+
+def with_known_sizes(array: Any) -> jax.ShapeDtypeStruct:
+    """An array's shape and type, with 1 for each symbolic size."""
+    shape = [1 if jax.export.is_symbolic_dim(size) else size for size in array.shape]
+    return jax.ShapeDtypeStruct(shape, array.dtype)

@@ -35,11 +35,10 @@ from tests.training.test_offline import SMALL
 FORMAT_1 = ROOT / "tests/data/policy-format-1"
 
 
-def without_bellmax(folder, code, first=""):
+def without_bellmax(folder, code):
     """What `code` prints as JSON, with `policy` loaded and Bellmax's packages forbidden."""
     start = "import json, sys; sys.modules.update(bellmax=None, flax=None, gymnasium=None)"
-    load = "from policy import Policy; policy = Policy()"
-    script = f"{start}\n{first}\n{load}\nprint(json.dumps({code}))"
+    script = f"{start}\nfrom policy import Policy\npolicy = Policy()\nprint(json.dumps({code}))"
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=folder, capture_output=True, text=True
     )
@@ -148,13 +147,12 @@ def test_quantiles_at_any_number_of_levels(agent):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="its program is from jax 0.10")
 def test_format_1_runs_by_itself_through_load_and_once_renewed():
     shutil.copytree(FORMAT_1, "old")
     rows = [{"x": x, "city": city} for x in (-1, 1, None) for city in ("NA", "b")]
     (actions, scores), _ = without_bellmax(
-        "old",
-        f"[[*map(policy.act, {rows})], [policy.scores(r).tolist() for r in {rows}]]",
-        first="import jax.export",  # Its file was written for versions that do so by themselves.
+        "old", f"[[*map(policy.act, {rows})], [policy.scores(r).tolist() for r in {rows}]]"
     )
     for policy in (bellmax.load("old"), Policy("old"), Policy(bellmax.export("old", out="new"))):
         found = policy.predict(rows)
@@ -173,7 +171,16 @@ def test_an_export_is_repeatable_and_holds_nothing_else(request):
     assert str(ROOT).encode() not in Path("policy/program.jax").read_bytes()
 
 
-@pytest.mark.parametrize("fails", ["jax.export.deserialize", "jax.export.Exported.mlir_module"])
+@pytest.mark.skipif(jax.__version_info__ >= (0, 8), reason="later versions may read it")
+def test_a_program_from_a_newer_jax_is_refused_and_can_be_renewed():
+    with pytest.raises(UserError, match="bellmax export"):
+        Policy(FORMAT_1)
+    rows = [{"x": 1, "city": "NA"}, {"x": -1, "city": "b"}]
+    renewed = Policy(bellmax.export(FORMAT_1, out="new")).predict(rows)
+    assert_allclose(renewed.scores, bellmax.load(FORMAT_1).predict(rows).scores, atol=1e-5)
+
+
+@pytest.mark.parametrize("fails", ["jax.export.deserialize", "jax.export.Exported.call"])
 def test_a_program_that_this_jax_cannot_read_names_the_version_that_can(monkeypatch, fails):
     def refuse(*_):
         raise NotImplementedError("unsupported version")
