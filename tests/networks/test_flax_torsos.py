@@ -37,10 +37,14 @@ class Linen(nn.Module):
         return nn.Dropout(self.rate, deterministic=not train)(nn.tanh(x))
 
 
+NNX_HAS_SPECTRAL_NORM = hasattr(nnx, "SpectralNorm")  # From Flax 0.12.
+
+
 class NNX(nnx.Module):
     def __init__(self, obs, rate: float = 0.5, *, rngs):
         self.norm = nnx.BatchNorm(obs.size, momentum=0.75, rngs=rngs)
-        self.dense = nnx.SpectralNorm(nnx.Linear(obs.size, 8, rngs=rngs), rngs=rngs)
+        dense = nnx.Linear(obs.size, 8, rngs=rngs)
+        self.dense = nnx.SpectralNorm(dense, rngs=rngs) if NNX_HAS_SPECTRAL_NORM else dense
         self.dropout = nnx.Dropout(rate, rngs=rngs)
         self.calls = nnx.Variable(0)
 
@@ -98,8 +102,9 @@ def test_statistics_move_in_updates_alone_and_the_target_keeps_its_own(torso):
     assert_allclose(named(second.weights.collections, "mean"), [0.25 * mean], 1e-5)
     assert_allclose(named(third.weights.collections, "mean"), [(1 - 0.75**2) * mean], 1e-5)
     assert_allclose(named(third.target_collections, "mean"), [0.125 * mean], 1e-5)
-    (before,), (after,) = (named(state.weights.collections, "u") for state in (first, second))
-    assert np.linalg.norm(after) == pytest.approx(1, 1e-4) != np.linalg.norm(before)
+    if torso is Linen or NNX_HAS_SPECTRAL_NORM:
+        (before,), (after,) = (named(state.weights.collections, "u") for state in (first, second))
+        assert np.linalg.norm(after) == pytest.approx(1, 1e-4) != np.linalg.norm(before)
     kernels = (named(state.weights.params["torso"], "kernel")[0] for state in (first, second))
     assert np.abs(np.subtract(*kernels)).max() > 1e-4
     if torso is NNX:
