@@ -30,7 +30,7 @@ def select(values: Array, action: ArrayLike) -> Array:
     Written as a masked sum, whose gradient is far cheaper than a gather's.
     """
     action = jnp.asarray(action)
-    chex.assert_type(action, int)
+    chex.assert_type(action.dtype, int)
     chex.assert_equal_shape_prefix([values, action], action.ndim)
     chosen = action[..., None] == jnp.arange(values.shape[action.ndim])
     chosen = chosen.reshape(chosen.shape + (1,) * (values.ndim - chosen.ndim))
