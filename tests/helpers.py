@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -114,3 +115,15 @@ def episodes_of(dataset):
         last = () if terminated else episodes.obs(np.array(start + length)).ravel().tolist()
         found.append((steps, tuple(last)))
     return sorted(found)
+
+
+def train_and_resume(settings):
+    """Trains once, and then again from the checkpoint before the last."""
+    whole = bellmax.train(out="whole", settings=settings, progress=False)
+    shutil.copytree("whole", "resumed")
+    shutil.rmtree(RunFolder(whole.path.with_name("resumed")).checkpoints.scan(required=True).folder)
+    older = RunFolder(whole.path.with_name("resumed")).checkpoints.scan(required=True).header
+    assert 0 < older["updates"] < whole.summary["updates"]
+    resumed = bellmax.train(out="resumed", settings=settings, progress=False)
+    assert_identical(outcome(resumed), outcome(whole))
+    return whole

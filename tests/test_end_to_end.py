@@ -8,7 +8,6 @@ import itertools
 import json
 import os
 import random
-import shutil
 import subprocess
 import sys
 from typing import NamedTuple
@@ -19,15 +18,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bellmax
 from bellmax.envs import DeviceEnv
-from bellmax.storage.folder import RunFolder
-from tests.helpers import assert_identical, outcome
+from tests.helpers import assert_identical, train_and_resume
+
+# Flax 0.12.12 cannot import it on jax 0.12.2.
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 pytestmark = pytest.mark.slow
 
@@ -86,9 +86,10 @@ class Linen(nn.Module):
 class NNX(nnx.Module):
     def __init__(self, obs, *, rngs):
         size = flat(obs).size
+        dense = nnx.Linear(size, 8, rngs=rngs)
         self.layers = nnx.Sequential(
             nnx.BatchNorm(size, momentum=0.5, rngs=rngs),
-            nnx.SpectralNorm(nnx.Linear(size, 8, rngs=rngs), rngs=rngs),
+            nnx.SpectralNorm(dense, rngs=rngs) if hasattr(nnx, "SpectralNorm") else dense,
             nnx.tanh,
             nnx.Dropout(0.2, rngs=rngs),
         )
@@ -247,18 +248,6 @@ def settings_of(case):
             settings |= {"warmup_steps": 16, "steps_per_update": 2}
             settings["agent.replay.capacity_steps"] = 80
     return settings | task | OWN.get(case.own, {})
-
-
-def train_and_resume(settings):
-    """Trains once, and then again from the checkpoint before the last."""
-    whole = bellmax.train(out="whole", settings=settings, progress=False)
-    shutil.copytree("whole", "resumed")
-    shutil.rmtree(RunFolder(whole.path.with_name("resumed")).checkpoints.scan(required=True).folder)
-    older = RunFolder(whole.path.with_name("resumed")).checkpoints.scan(required=True).header
-    assert 0 < older["updates"] < whole.summary["updates"]
-    resumed = bellmax.train(out="resumed", settings=settings, progress=False)
-    assert_identical(outcome(resumed), outcome(whole))
-    return whole
 
 
 # Answers one line of JSON for each that it reads: a folder, observations and masks.

@@ -18,8 +18,7 @@ from bellmax.agents import states
 from bellmax.checking import agent as agent_trials
 from bellmax.hardware.packing import Packing
 from bellmax.storage import files
-from tests.helpers import TINY, assert_identical, train
-from tests.test_end_to_end import train_and_resume
+from tests.helpers import TINY, assert_identical, train, train_and_resume
 
 
 def saved_and_loaded(state):
