@@ -3,8 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
 BIN := $(VENV)/bin
+# Python 3.13 comes from conda-forge, unless you name your own: `make colab PYTHON313=python3.13`.
+CONDA313 := .venv-python313
+PYTHON313 ?= $(CONDA313)/bin/python
+UV := .venv-uv/bin/uv
 
-.PHONY: demo quick test notebooks lint docs benchmark
+.PHONY: demo quick test notebooks colab lowest newest lint docs benchmark
 
 demo: $(VENV)/base.done
 	$(BIN)/bellmax train --agent=iqn --env=CartPole-v1 --out=runs/demo
@@ -18,6 +22,12 @@ test: $(VENV)/dev.done
 
 notebooks: $(VENV)/dev.done
 	BELLMAX_SCALE=0.002 XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python notebooks/execute.py
+
+colab newest: $(UV) $(filter $(CONDA313)/%,$(PYTHON313))
+	UV=$(UV) .ci/versions $@ $(PYTHON313)
+
+lowest: $(UV)
+	UV=$(UV) .ci/versions $@ $(PYTHON)
 
 lint: $(VENV)/dev.done
 	$(BIN)/ruff check .
@@ -45,3 +55,11 @@ $(PEERS)/peers.done: benchmarks/peers/speed.txt
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/python -m pip install -q -r $<
 	touch $@
+
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/python -m pip install -q uv
+
+$(CONDA313)/bin/python:
+	@command -v micromamba >/dev/null || { echo "Install micromamba, or set PYTHON313."; exit 1; }
+	micromamba create -q -y -p $(abspath $(CONDA313)) -c conda-forge python=3.13

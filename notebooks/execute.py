@@ -1,9 +1,11 @@
 """Runs every notebook in a real kernel, and fails unless each ends well and shows a picture.
 
-BELLMAX_SCALE shortens their training. With a folder as an argument, the results are kept there.
+BELLMAX_SCALE shortens their training.
 """
 
+import argparse
 import concurrent.futures
+import functools
 import sys
 import tempfile
 from pathlib import Path
@@ -12,11 +14,11 @@ import nbclient
 import nbformat
 
 
-def execute(path):
+def execute(path, kept):
     notebook = nbformat.read(path, as_version=4)
     with tempfile.TemporaryDirectory() as folder:
         nbclient.execute(notebook, cwd=folder, timeout=None)
-    for kept in sys.argv[1:2]:
+    if kept:
         nbformat.write(notebook, Path(kept, path.name))
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     pictures = sum(any(k.startswith("image/") for k in one.get("data", {})) for one in outputs)
@@ -25,5 +27,13 @@ def execute(path):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kept", nargs="?", help="a folder to keep the results in")
+    parser.add_argument("--only", default="*", help="one notebook's name, such as quick_start")
+    arguments = parser.parse_args()
+    paths = sorted(Path(__file__).parent.glob(f"{arguments.only}.ipynb"))
+    if not paths:
+        parser.error(f"there is no notebook {arguments.only}")
     with concurrent.futures.ProcessPoolExecutor(2) as pool:
-        sys.exit(not all(list(pool.map(execute, sorted(Path(__file__).parent.glob("*.ipynb"))))))
+        pictures = list(pool.map(functools.partial(execute, kept=arguments.kept), paths))
+    sys.exit(not all(pictures))
