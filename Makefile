@@ -6,9 +6,11 @@ BIN := $(VENV)/bin
 # Python 3.13 comes from conda-forge, unless you name your own: `make colab PYTHON313=python3.13`.
 CONDA313 := .venv-python313
 PYTHON313 ?= $(CONDA313)/bin/python
+# The extra for this machine's accelerator. For a TPU: `make accelerator EXTRA=tpu`.
+EXTRA ?= $(if $(shell command -v nvidia-smi),cuda)
 UV := .venv-uv/bin/uv
 
-.PHONY: demo quick test notebooks colab lowest newest lint docs benchmark
+.PHONY: demo quick test notebooks colab lowest newest lint docs benchmark accelerator
 
 demo: $(VENV)/base.done
 	$(BIN)/bellmax train --agent=iqn --env=CartPole-v1 --out=runs/demo
@@ -41,6 +43,13 @@ docs: $(VENV)/dev.done
 
 benchmark: $(VENV)/base.done $(PEERS)/peers.done
 	$(BIN)/python -m benchmarks.speed --peers=$(PEERS)/bin/python
+
+accelerator: $(VENV)/accelerator.done
+	$(BIN)/python -m benchmarks.accelerator
+
+$(VENV)/accelerator.done: $(VENV)/base.done
+	$(BIN)/python -m pip install -q -e '.[$(EXTRA:%=%,)minatar]' hypothesis pandas pytest pytest-xdist
+	touch $@
 
 $(VENV)/base.done: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

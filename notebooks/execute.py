@@ -1,4 +1,5 @@
-"""Runs every notebook in a real kernel, and fails unless each ends well and shows a picture.
+"""Runs every notebook in a real kernel, and fails unless each ends well and shows a picture
+or a report.
 
 BELLMAX_SCALE shortens their training.
 """
@@ -6,6 +7,7 @@ BELLMAX_SCALE shortens their training.
 import argparse
 import concurrent.futures
 import functools
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -21,8 +23,11 @@ def execute(path, kept):
     if kept:
         nbformat.write(notebook, Path(kept, path.name))
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    pictures = sum(any(k.startswith("image/") for k in one.get("data", {})) for one in outputs)
-    print(f"{path.name}: {pictures} picture(s)", flush=True)
+    pictures = sum(
+        any(k.startswith(("image/", "text/markdown")) for k in one.get("data", {}))
+        for one in outputs
+    )
+    print(f"{path.name}: {pictures} picture(s) or report(s)", flush=True)
     return pictures
 
 
@@ -34,6 +39,7 @@ if __name__ == "__main__":
     paths = sorted(Path(__file__).parent.glob(f"{arguments.only}.ipynb"))
     if not paths:
         parser.error(f"there is no notebook {arguments.only}")
+    os.environ["BELLMAX_CLONE"] = str(Path(__file__).resolve().parents[1])
     with concurrent.futures.ProcessPoolExecutor(2) as pool:
         pictures = list(pool.map(functools.partial(execute, kept=arguments.kept), paths))
     sys.exit(not all(pictures))

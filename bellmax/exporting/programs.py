@@ -16,6 +16,7 @@ from jax import Array
 
 from bellmax.agents import Learner, states
 from bellmax.exporting.runtime import PROGRAM, QUANTILES, with_known_sizes
+from bellmax.hardware.device import EXACT
 from bellmax.policies.forward import forward, has_output, join_memory
 from bellmax.storage import exports
 
@@ -83,7 +84,7 @@ def _export_batched(function: Callable[..., Any], *arguments: Any) -> bytes:
 
 
 def _export(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
-    with _without_locations():
+    with _without_locations(), jax.default_matmul_precision(EXACT.matmul_precision):
         exported = jax.export.export(jax.jit(function), platforms=_PLATFORMS)(*arguments)
     # Some operations fail only once the sizes are filled in, which compiling does.
     jax.jit(exported.call).lower(*jax.tree.map(with_known_sizes, arguments)).compile()

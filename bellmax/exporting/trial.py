@@ -14,7 +14,7 @@ from bellmax.spec import Field, Spec
 
 _BATCH_SIZES = (1, 2, 9)  # Each is padded to another size.
 _LEVELS = (0.13, 0.52, 0.91)
-# Of an output's largest value. Two programs round bfloat16, and a GPU's products, differently.
+# Of an output's largest value. Two programs round bfloat16 differently.
 _TOLERANCE = 0.03
 # Rounding can move the quantile of a categorical distribution by a whole atom.
 _STRAY_QUANTILES = 0.1

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from bellmax.errors import UserError
-from bellmax.hardware import memory, sharding
+from bellmax.hardware import accelerators, memory, sharding
 
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
@@ -73,14 +73,17 @@ def select(name: str | None) -> Any:
         return jax.local_devices(backend=kind)[int(index or 0)]
     except (RuntimeError, IndexError, ValueError):
         found = sorted({"cpu:0", *(f"{d.platform}:{d.id}" for d in jax.local_devices())})
+        cure = accelerators.cure() or "For an accelerator, install the cuda or tpu extra."
         raise UserError(
-            f"There is no device {name!r}; JAX sees {', '.join(found)}. For an accelerator, "
-            "install the cuda or tpu extra."
+            f"There is no device {name!r}; JAX sees {', '.join(found)}. {cure}"
         ) from None
 
 
 def using(name: str | None) -> contextlib.AbstractContextManager:
     """Runs on the device `name`. Without an index, seeds may spread over the default kind."""
+    if name in (None, "auto"):
+        prepare()
+        accelerators.warn_if_unused()
     device = select(name)
     is_default = ":" not in (name or "") and device == current()
     return contextlib.nullcontext() if is_default else jax.default_device(device)
