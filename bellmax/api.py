@@ -1,6 +1,5 @@
 """Training, loading and evaluating from Python."""
 
-import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any, overload
 
 from bellmax import presets
 from bellmax.config import Config
-from bellmax.datasets.bridge import note_other_env
+from bellmax.datasets.bridge import have_same_spaces, note_other_env
 from bellmax.errors import UserError
 from bellmax.hardware.device import using
 from bellmax.hardware.hosts import Topology
@@ -123,6 +122,7 @@ def train(
             raise UserError(f"{out} holds a single run. Use another --out for --seeds.")
         folders = {seed: RunFolder(Path(out, f"seed-{seed}")) for seed in parse_seeds(seeds)}
     with topology.at_work(device):
+        config.check_copies()
         driver.train(config, folders, Progress(shown=progress))
     runs = [Run(folder.path) for folder in folders.values()]
     return runs[0] if seeds is None else runs
@@ -173,7 +173,7 @@ def evaluate(
       video: a `.gif` or `.mp4` file for the first episode.
       distributions: whether the video shows each action's return distribution.
       settings: changes by dotted name to `agent.risk`, `env`, `env_args`, `max_episode_steps`,
-        `protocol`, `num_envs` or `eval_episode_steps`.
+        `wrappers`, `frame_stack`, `masks`, `protocol`, `num_envs` or `eval_episode_steps`.
       device: as in `train`.
 
     Returns:
@@ -193,8 +193,7 @@ def evaluate(
         changes["eval_epsilon"] = options.epsilon
     config = trained.config(changes)
     task, spec = config.task(), trained.spec
-    same = dataclasses.replace(task.spec, masked=spec.masked, left_out=spec.left_out) == spec
-    if not same and not config.data:
+    if not have_same_spaces(task.spec, spec) and not config.data:
         raise UserError(
             f"{task.name} has other observations or actions than this policy was trained on. "
             "Evaluate it on an environment with the same spaces."

@@ -10,17 +10,23 @@ import jax
 from bellmax.agents import Agent
 from bellmax.agents.rollout import RolloutAgent
 from bellmax.envs import Protocol, Task
+from bellmax.envs.pictures import PICTURES_HELP, Pictures
 from bellmax.errors import UserError
 from bellmax.hardware.device import Numerics
 from bellmax.settings import Ref, Settings, Span, override, setting
 from bellmax.settings.base import fields
 from bellmax.settings.tree import fix_shares
+from bellmax.settings.values import Call
 
 _MOST_STEPS = 2_000_000_000  # Agents count steps in 32 bits.
 _REPLAY_ONLY = ("batch_size", "steps_per_update", "updates_per_cycle", "warmup_steps")
 _ONLINE_ONLY = (
     *("episodes", "metrics", "loop", "num_envs", "processes", "steps_per_update", "warmup_steps"),
-    *("frame_store", "env_groups", "agent.explore", "agent.replay.capacity_steps"),
+    *("frame_store", "env_groups", "agent.explore", "agent.replay.capacity_steps", "pictures"),
+)
+_HOST_ONLY = (
+    *("episodes", "metrics", "processes", "overlap", "frame_store", "env_groups"),
+    *("wrappers", "frame_stack"),
 )
 _OFFLINE_ONLY = ("updates", "holdout", "data_share")
 # How a run uses its hardware. These may change when it resumes.
@@ -45,7 +51,17 @@ class Config(Settings):
     max_episode_steps: int | None = setting(
         None, "A time limit, in place of the environment's own.", at_least=1
     )
-    protocol: Protocol | None = setting(None, "The rules for an ALE/ game.")
+    wrappers: tuple[Call, ...] = setting(
+        (), "Put around the environment, innermost first: module:Name, or Gymnasium's Name(size=3)."
+    )
+    frame_stack: int = setting(
+        1, "The latest observations that the agent sees at once.", at_least=1, at_most=128
+    )
+    pictures: Pictures = setting("auto", PICTURES_HELP)
+    masks: Literal["auto"] | bool = setting(
+        "auto", "Whether to use action masks; auto does if a short trial shows one."
+    )
+    protocol: Protocol | None = setting(None, "The rules for an Atari game.")
     metrics: Ref | None = setting(
         None, "module:function from (obs, info) to a dict of numbers, whose means are logged."
     )
@@ -122,12 +138,14 @@ class Config(Settings):
             )
         if not self.env and (self.env_args or self.max_episode_steps or self.protocol):
             raise UserError("--env_args, --max_episode_steps and --protocol need an --env.")
+        if not self.env and (self.wrappers or self.frame_stack > 1 or self.masks != "auto"):
+            raise UserError("--wrappers, --frame_stack and --masks need an --env.")
         if self.steps is None and not (self.episodes and self.schedule_steps):
             raise UserError("A run needs a budget. Give --steps, or --episodes.")
         for name, reason in self.unused({"agent": type(self.agent), "data": self.data}).items():
             if getattr(self, name, None) != getattr(Config, name, None):
                 raise UserError(f"--{name} {reason}")
-        for name in ("episodes", "metrics", "processes", "overlap", "frame_store", "env_groups"):
+        for name in _HOST_ONLY:
             if self.loop == "compiled" and getattr(self, name) != getattr(Config, name):
                 raise UserError(
                     f"--{name} needs Python between steps. Remove it, or use --loop=host."
@@ -197,11 +215,21 @@ class Config(Settings):
         """A copy in which each share, such as `"20%"`, is that share of `run_steps`, in steps."""
         return fix_shares(self, self.run_steps)
 
+    def check_copies(self) -> None:
+        """Tries whether the environment can have as many copies open as training needs.
+
+        Raises:
+          UserError: if it cannot, as with a simulator that allows one connection.
+        """
+        if not self.data and self.loop == "host":
+            count = self.num_envs + min(self.eval_episodes, self.num_envs)
+            self.task().check_copies(count, in_workers=self.processes == self.num_envs)
+
     def task(self) -> Task:
         """Looks up the run's environment.
 
         Returns:
-          The task for `env`, with the run's `env_args`, `protocol` and `max_episode_steps`.
+          The task for `env`, with the run's arguments, wrappers and other settings for it.
 
         Raises:
           UserError: if the run has no environment, or it is not found or cannot take these
@@ -211,9 +239,15 @@ class Config(Settings):
             raise UserError(
                 "This run learned from data and has no environment. Name one with --env."
             )
+        # Without a protocol, an older id such as Pong-v4 is played as Gymnasium builds it.
+        no_protocol: Literal[False] | None = None if "ALE/" in self.env.name else False
         return Task(
             self.env,
             args=self.env_args,
-            protocol=self.protocol,
+            protocol=self.protocol or no_protocol,
             max_episode_steps=self.max_episode_steps,
+            wrappers=self.wrappers,
+            frame_stack=self.frame_stack,
+            pictures=self.pictures,
+            masks=self.masks,
         )

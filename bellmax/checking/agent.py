@@ -32,7 +32,10 @@ _SIZE, _TIME = 6, 5  # Unlike each other and the 2 actions, so that no wrong axi
 _TOLERANCE = 0.05
 _NOISY_TOLERANCE = 0.2  # Dropout, batch statistics and a second loss all blur the values.
 _VECTOR = 4  # The size of the observations that a Flax module gets by default, as in CartPole.
-_TASK = ("env", "env_args", "data", "protocol", "max_episode_steps")
+_TASK = (
+    *("env", "env_args", "data", "protocol", "max_episode_steps"),
+    *("wrappers", "frame_stack", "pictures", "masks"),
+)
 # Each applies if the agent has such a setting, and neither the plug-in nor the user has set it.
 _SMALL = {
     "agent.torso.sizes": (32,),

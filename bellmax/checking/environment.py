@@ -35,6 +35,8 @@ def _spaces(task: Task) -> str:
 def _play(task: Task) -> str:
     """Plays, and then brings fresh copies to the same state, as a resume does."""
     rng, statistics = np.random.default_rng(0), EpisodeStatistics(_COPIES)
+    if not task.allows_copies:
+        task.check_copies(_COPIES)
     with task.open(num_envs=_COPIES) as envs, task.open(num_envs=_COPIES) as fresh:
         for time in range(1, _STEPS + 1):
             draws = rng.random(_COPIES)

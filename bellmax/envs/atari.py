@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from bellmax.envs.base import BackgroundEnvs, MetricsFn, derive_seed, measure
+from bellmax.envs.emulators import RAM_BYTES, Emulators
+from bellmax.errors import UserError
 from bellmax.hardware import memory
 from bellmax.settings import Part, setting
 from bellmax.spec import Field, Spec
@@ -17,6 +19,8 @@ from bellmax.structs import Transition
 # seeded reset. Seeding reloads the ROM, which takes as long as 250 steps, so a game is seeded
 # afresh only at the first episode end after this many steps.
 RESEED_STEPS = 10_000
+# The arguments that a game takes, under ALE's names, with their defaults.
+GAME_ARGUMENTS: dict[str, Any] = {"mode": None, "difficulty": None, "obs_type": "grayscale"}
 _EMULATOR_BYTES = 2_000_000
 _WHOLE_SCREEN: dict[str, Any] = {
     "stack_num": 1,
@@ -69,8 +73,25 @@ class NoopStarts(Protocol, name="noop"):
     life_loss_terminal: bool = True
 
 
+def check_arguments(args: Mapping[str, Any], protocol: Protocol) -> None:
+    """Raises UserError for arguments that a game does not take under this protocol."""
+    if unknown := [name for name in args if name not in GAME_ARGUMENTS]:
+        raise UserError(
+            f"Atari games take no --env.{unknown[0]}, only {', '.join(GAME_ARGUMENTS)}. Use the "
+            "--protocol settings."
+        )
+    if (seen := args.get("obs_type", "grayscale")) not in ("grayscale", "ram"):
+        raise UserError(f"--env.obs_type must be grayscale or ram, not {seen!r}.")
+    for name in ("frame_size", "frame_stack"):
+        if seen == "ram" and getattr(protocol, name) != getattr(Protocol, name):
+            raise UserError(f"--protocol.{name} is not used with --env.obs_type=ram. Remove it.")
+
+
 class AtariEnvs(BackgroundEnvs):
-    """E copies of one game, with raw rewards. `game` is the ROM's name, such as `ms_pacman`."""
+    """E copies of one game, with raw rewards.
+
+    `game` is the ROM's name, such as `ms_pacman`, and `args` are among `GAME_ARGUMENTS`.
+    """
 
     def __init__(
         self,
@@ -82,38 +103,50 @@ class AtariEnvs(BackgroundEnvs):
         metrics: MetricsFn | None = None,
         render: bool = False,
         first: int = 0,
+        args: Mapping[str, Any] | None = None,
     ) -> None:
         from ale_py import ALEInterface, LoggerMode
         from ale_py.vector_env import AtariVectorEnv
 
         memory.require({"--num_envs": num_envs * _EMULATOR_BYTES})
         ALEInterface.setLoggerMode(LoggerMode.Error)
-        emulator = functools.partial(
+        args = {**GAME_ARGUMENTS, **(args or {})}
+        rules: dict[str, Any] = {
+            "repeat_action_probability": protocol.sticky_chance,
+            "noop_max": protocol.noop_max,
+            "full_action_space": protocol.full_action_space,
+            "frameskip": protocol.frame_skip,
+            "max_num_frames_per_episode": protocol.episode_frames,
+        }
+        emulator: Any = functools.partial(
             AtariVectorEnv,
             game,
             autoreset_mode="SameStep",
-            repeat_action_probability=protocol.sticky_chance,
-            noop_max=protocol.noop_max,
-            full_action_space=protocol.full_action_space,
-            frameskip=protocol.frame_skip,
             maxpool=protocol.frame_skip > 1,
-            max_num_frames_per_episode=protocol.episode_frames,
             # ALE's own versions of these lose the raw score or the later lives.
             reward_clipping=False,
             episodic_life=False,
             life_loss_info=False,
             use_fire_reset=False,
+            **rules,
         )
+        if is_variation := args != GAME_ARGUMENTS:
+            variation = {"mode": args["mode"], "difficulty": args["difficulty"]}
+            emulator = functools.partial(Emulators, game, **variation, **rules)
         shape = (protocol.frame_stack, protocol.frame_size, protocol.frame_size)
-        self._ale = emulator(num_envs, stack_num=shape[0], img_height=shape[1], img_width=shape[2])
+        seen = {"stack_num": shape[0], "img_height": shape[1], "img_width": shape[2]}
+        field = Field(kind="image", shape=shape, dtype="uint8", scale=255.0, channels_first=True)
+        if is_ram := args["obs_type"] == "ram":
+            seen["ram"], field = True, Field(shape=(RAM_BYTES,))
+        self._ale = emulator(num_envs, **seen)
         # ALE returns only preprocessed frames, so a second emulator plays game 0 in full colour.
         self._twin = emulator(1, **_WHOLE_SCREEN) if render else None
+        self._action_set = self._ale.action_set if is_variation else self._ale.ale.get_action_set()
         self.steps_per_second = 60 / protocol.frame_skip
-        screen = Field(kind="image", shape=shape, dtype="uint8", scale=255.0, channels_first=True)
         self.spec = Spec(
-            fields=(screen,),
-            action_sizes=(len(self._ale.ale.get_action_set()),),
-            frame_stack=protocol.frame_stack,
+            fields=(field,),
+            action_sizes=(len(self._action_set),),
+            frame_stack=1 if is_ram else protocol.frame_stack,
         )
         self.num_envs, self._seed, self._metrics = num_envs, seed, metrics
         self._first = first
@@ -147,7 +180,8 @@ class AtariEnvs(BackgroundEnvs):
         if self._life_loss_terminal:
             terminated = terminated | (~done & (self._lives < lives))
         if done.any():
-            next_obs = np.where(done[:, None, None, None], info.pop("final_obs"), next_obs)
+            next_obs = next_obs.copy()
+            next_obs[done] = info.pop("final_obs")[done]
             stale = done & np.array([len(history) >= RESEED_STEPS for history in self._actions])
             if stale.any():
                 self._seedings += stale
@@ -176,7 +210,7 @@ class AtariEnvs(BackgroundEnvs):
         return self._screen[0, 0]
 
     def action_name(self, index: int) -> str:
-        return self._ale.ale.get_action_set()[index].name
+        return self._action_set[index].name
 
     def snapshot(self) -> list[dict[str, Any]]:
         return [

@@ -1,5 +1,7 @@
 """Human-normalised Atari scores."""
 
+from bellmax.envs.lookup import atari_id
+
 # The mean scores of random play and of a professional tester on the 57 games, under no-op starts,
 # as listed by DeepMind's DQN Zoo (Quan and Ostrovski, 2020).
 SCORES = {
@@ -78,7 +80,7 @@ def human_normalized(env: str, score: float) -> float | None:
     Returns:
       0 for random play and 1 for the human's score, or None if `env` is not one of the 57 games.
     """
-    if not (game := GAMES.get(env.removeprefix("ale_py:"))):
+    if not (game := GAMES.get(atari_id(env) or "")):
         return None
     random, human = SCORES[game]
     return (score - random) / (human - random)

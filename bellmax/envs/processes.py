@@ -21,9 +21,9 @@ import numpy as np
 
 from bellmax.envs.base import BackgroundEnvs, MetricsFn, join_steps, share_of
 from bellmax.envs.serial import SerialEnvs
+from bellmax.envs.single.player import Reading
 from bellmax.errors import RunError, UserError, describe
 from bellmax.hardware import memory
-from bellmax.spec import Spec
 from bellmax.structs import Transition
 
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; import bellmax.envs.processes as p; p.serve()"
@@ -84,7 +84,7 @@ class ProcessEnvs(BackgroundEnvs):
     def __init__(
         self,
         make: Callable[[], gymnasium.Env],
-        spec: Spec,
+        reading: Reading,
         *,
         seed: int,
         num_envs: int,
@@ -92,10 +92,10 @@ class ProcessEnvs(BackgroundEnvs):
         first: int = 0,
         metrics: MetricsFn | None = None,
     ) -> None:
-        self.spec, self.num_envs = spec, num_envs
+        self.spec, self.num_envs = reading.spec, num_envs
         self._workers: list[_Worker] = []
         try:
-            recipe = cloudpickle.dumps((make, spec, seed, metrics))
+            recipe = cloudpickle.dumps((make, reading, seed, metrics))
         except Exception as error:
             raise UserError(
                 f"The environment cannot be sent to a worker ({describe(error)}). Build it in a "
@@ -180,8 +180,8 @@ def serve() -> None:
     with contextlib.suppress(EOFError, BrokenPipeError), replies:
         recipe, indices = pickle.load(requests)
         try:
-            make, spec, seed, metrics = pickle.loads(recipe)
-            with SerialEnvs(make, spec, seed=seed, indices=indices, metrics=metrics) as envs:
+            make, reading, seed, metrics = pickle.loads(recipe)
+            with SerialEnvs(make, reading, seed=seed, indices=indices, metrics=metrics) as envs:
                 result = None
                 while True:
                     reply((result, envs.obs, envs.mask))

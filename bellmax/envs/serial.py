@@ -2,8 +2,7 @@
 
 import colorsys
 import contextlib
-import math
-import zlib
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,119 +10,50 @@ import gymnasium
 import numpy as np
 
 from bellmax.envs.base import Envs, MetricsFn, derive_seed, measure
-from bellmax.errors import RunError, UserError, describe
+from bellmax.envs.single.building import CRASHES, close_quietly, describe_crash
+from bellmax.envs.single.player import Player, Reading
+from bellmax.errors import RunError, UserError
 from bellmax.hardware import memory
-from bellmax.spec import Field, Spec
+from bellmax.spec import Field
 from bellmax.structs import Transition
 
 
-class _Player:
-    """One environment. Each episode is seeded, so replaying its actions restores its state."""
-
-    def __init__(self, env: gymnasium.Env, spec: Spec, seed: int, index: int) -> None:
-        self.env, self.spec, self.seed, self.index = env, spec, seed, index
-        self.has_floats = any(field.dtype == "float32" for field in spec.fields)
-        self.is_retired = False
-        self.reset(0)
-
-    def reset(self, episode: int) -> None:
-        self.episode = episode
-        self.actions: list[int] = []
-        self.score = 0.0
-        try:
-            obs, info = self.env.reset(seed=derive_seed(self.seed, self.index, episode))
-        except Exception as error:
-            raise self.failure(f"crashed in reset ({describe(error)})") from error
-        self.observe(obs, info, ended=False)
-
-    def step(self, action: int) -> tuple[float, bool, bool]:
-        if self.is_retired:
-            return 0.0, False, False
-        try:
-            obs, reward, terminated, truncated, info = self.env.step(self.spec.action(action))
-            reward, terminated, truncated = float(reward), bool(terminated), bool(truncated)
-        except Exception as error:
-            raise self.failure(f"crashed in step ({describe(error)})") from error
-        if not abs(reward) < 3e38:  # Beyond this, float32 is infinite.
-            raise self.failure(f"returned a non-finite reward ({reward})")
-        self.actions.append(action)
-        self.score += reward
-        self.observe(obs, info, ended=terminated or truncated)
-        return reward, terminated, truncated
-
-    def observe(self, raw: Any, info: Mapping[str, Any], *, ended: bool) -> None:
-        self.raw, self.info = raw, info
-        try:
-            self.obs = self.spec.pack(raw)
-        except (ValueError, TypeError, LookupError) as error:
-            raise self.failure(f"returned a malformed observation ({describe(error)})") from error
-        if self.has_floats and not self.is_finite():
-            raise self.failure("returned a non-finite observation")
-        if self.spec.masked:
-            count = self.spec.num_actions
-            given = info.get("action_mask")
-            self.mask = np.ones(count, bool) if given is None else np.array(given, bool)
-            if self.mask.shape != (count,):
-                raise self.failure(f"returned an action mask that is not of shape ({count},)")
-            if not ended and not self.mask.any():
-                raise self.failure("allows no action although its episode has not ended")
-
-    def is_finite(self) -> bool:
-        if self.spec.packs_bytes:
-            return all(np.isfinite(field.read(self.raw)).all() for field in self.spec.fields)
-        # The dot product is the quicker test, but it can overflow on finite numbers.
-        return math.isfinite(np.vdot(self.obs, self.obs)) or bool(np.isfinite(self.obs).all())
-
-    def failure(self, what: str) -> RunError:
-        return RunError(f"Environment {self.index} {what}.")
-
-    def snapshot(self) -> dict[str, Any]:
-        return {
-            "episode": self.episode,
-            "actions": np.array(self.actions, np.int32),
-            "score": self.score,
-            "obs_crc": zlib.crc32(self.obs.tobytes()),
-        }
-
-    def restore(self, snapshot: Mapping[str, Any]) -> bool:
-        with contextlib.suppress(RunError):  # A changed environment may reject the actions.
-            self.reset(snapshot["episode"])
-            ended = any(any(self.step(action)[1:]) for action in snapshot["actions"].tolist())
-            now = self.snapshot()
-            if not ended and all(now[key] == snapshot[key] for key in ("score", "obs_crc")):
-                return True
-        self.reset(snapshot["episode"] + 1)
-        return False
-
-
 class SerialEnvs(Envs):
-    """Gymnasium environments in this process. `indices` are their numbers within the run."""
+    """Gymnasium environments in this process. `indices` are their numbers within the run.
+
+    If they change the working folder, `close` changes it back.
+    """
 
     def __init__(
         self,
         make: Callable[[], gymnasium.Env],
-        spec: Spec,
+        reading: Reading,
         *,
         seed: int,
         indices: range,
         metrics: MetricsFn | None = None,
     ) -> None:
-        self.spec, self.num_envs, self._metrics = spec, len(indices), metrics
-        self._players: list[_Player] = []
+        self.spec, self.num_envs, self._metrics = reading.spec, len(indices), metrics
+        self._players: list[Player] = []
+        self._opened = contextlib.ExitStack()
+        self._opened.callback(_return_to, os.getcwd())
         try:
-            self._start(make, seed, indices)
+            self._start(make, reading, seed, indices)
         except BaseException:
             self.close()
             raise
         self._gather()
 
-    def _start(self, make: Callable[[], gymnasium.Env], seed: int, indices: range) -> None:
+    def _start(
+        self, make: Callable[[], gymnasium.Env], reading: Reading, seed: int, indices: range
+    ) -> None:
         base = 0
         for count, index in enumerate(indices):
-            env = make()
+            env = reading.build(make, derive_seed(seed, index, "build"))
             if any(env.unwrapped is player.env.unwrapped for player in self._players[:1]):
                 raise RunError("The environment factory must build a new one on each call.")
-            self._players.append(_Player(env, self.spec, seed, index))
+            self._opened.callback(close_quietly, env)
+            self._players.append(Player(env, reading, seed, index))
             if count == 0:  # The first copy's memory includes imports, so measure from here.
                 base = memory.resident_bytes()
             elif count.bit_count() == 1:
@@ -165,9 +95,9 @@ class SerialEnvs(Envs):
             except gymnasium.error.DependencyNotInstalled as error:
                 cure = "pip install pygame-ce" if "pygame" in str(error) else str(error)
                 raise UserError(f"--video needs a package that is not installed: {cure}") from error
-            except Exception as error:
-                raise player.failure(f"crashed in render ({describe(error)})") from error
-        for field in self.spec.fields:
+            except CRASHES as error:
+                raise player.failure(f"crashed in render ({describe_crash(error)})") from error
+        for field in player.spec.fields:
             if field.kind == "image":
                 return _in_colour(field, field.find(player.raw))
         raise UserError(
@@ -184,13 +114,18 @@ class SerialEnvs(Envs):
         return ~np.array(exact)
 
     def close(self) -> None:
-        while self._players:
-            with contextlib.suppress(Exception):  # A failed close must not hide the first error.
-                self._players.pop().env.close()
+        self._players = []
+        self._opened.close()
+
+
+def _return_to(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        os.chdir(folder)
 
 
 def _in_colour(field: Field, image: Any) -> np.ndarray:
     """An observed image as RGB. Unless there are three channels, each gets a hue of its own."""
+    image = np.asarray(image)[-1] if len(field.shape) == 4 else image  # A stack's newest frame.
     image = np.atleast_3d(np.moveaxis(image, 0, -1) if field.channels_first else image)
     count = image.shape[-1]
     hues = [colorsys.hsv_to_rgb(index / count, 0.6 * (count > 1), 1) for index in range(count)]

@@ -1,35 +1,37 @@
-"""Looking an environment up by its id or its factory, and starting copies of it."""
+"""An environment with its settings, and starting copies of it."""
 
 import contextlib
 import dataclasses
 import functools
-import inspect
-import warnings
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvSpec
 
-from bellmax.envs.atari import AtariEnvs, Protocol, Sticky
+from bellmax.envs import atari
+from bellmax.envs.atari import AtariEnvs, Protocol
 from bellmax.envs.base import Envs, MetricsFn, share_of
 from bellmax.envs.device import FORMS, DeviceEnv
 from bellmax.envs.groups import EnvGroups
+from bellmax.envs.lookup import built_in, is_atari, look_up, usual_protocol
+from bellmax.envs.pictures import Pictures
 from bellmax.envs.processes import ProcessEnvs
 from bellmax.envs.serial import SerialEnvs
+from bellmax.envs.single.building import Maker, call_factory, find_wrapper
+from bellmax.envs.single.independence import SAME_OBJECT, examine
+from bellmax.envs.single.player import Reading
+from bellmax.envs.single.probing import probe, trial_copy
 from bellmax.envs.spaces import spec_of
-from bellmax.errors import UserError, describe, suggest
+from bellmax.errors import RunError, UserError
 from bellmax.settings import Ref
-from bellmax.settings.values import import_module
+from bellmax.settings.python_values import find_unsaved
+from bellmax.settings.values import Call, parse
 from bellmax.spec import Spec
 
 if TYPE_CHECKING:
     from bellmax.envs.device.group import DeviceEnvs
-
-
-def is_atari(name: str) -> bool:
-    """Whether `name` is the id of an `ALE/` game."""
-    return name.removeprefix("ale_py:").startswith("ALE/")
 
 
 class Task:
@@ -40,16 +42,24 @@ class Task:
     Args:
       env: a Gymnasium id, `module:Id`, `module:factory`, or a function that builds a Gymnasium
         environment or a `DeviceEnv`.
-      args: keyword arguments for `gymnasium.make` or the factory.
-      protocol: the rules for an `ALE/` game; `Sticky` by default.
+      args: keyword arguments for `gymnasium.make` or the factory. An Atari game takes `mode`,
+        `difficulty` and `obs_type`.
+      protocol: the rules for an Atari game: by default `NoopStarts` for a `-v4` id, and `Sticky`
+        for any other. False plays the game as Gymnasium builds it.
       max_episode_steps: a time limit, in place of the environment's own.
+      wrappers: classes or functions that take an environment and give one, innermost first. Each
+        may be named as `module:name(size=3)`, and one of Gymnasium's needs no module.
+      frame_stack: how many of the latest observations the agent sees, along a new first axis.
+      pictures: which arrays are pictures. `"auto"` goes by their shapes and bounds. True and False
+        decide for all with two to four axes, and names such as `("obs.camera",)` for each.
+      masks: whether to use action masks. `"auto"` does if one shows in a short trial.
 
     Attributes:
       name: the id, or the factory's `module:name`.
+      has_protocol: whether it is an Atari game under a protocol.
 
     Raises:
-      UserError: if the environment is not found, if an Atari game is given `args` or
-        `max_episode_steps`, or if any other environment is given a `protocol`.
+      UserError: if the environment or a wrapper is not found, or an argument does not apply to it.
     """
 
     def __init__(
@@ -57,40 +67,124 @@ class Task:
         env: str | Ref | Callable[..., gymnasium.Env | DeviceEnv],
         *,
         args: Mapping[str, Any] | None = None,
-        protocol: Protocol | None = None,
+        protocol: Protocol | Literal[False] | None = None,
         max_episode_steps: int | None = None,
+        wrappers: Sequence[str | Ref | Callable[[gymnasium.Env], gymnasium.Env]] = (),
+        frame_stack: int = 1,
+        pictures: Pictures = "auto",
+        masks: Literal["auto"] | bool = "auto",
     ) -> None:
         ref = env if isinstance(env, Ref) else Ref(env) if isinstance(env, str) else Ref.to(env)
-        self.name = ref.name
-        self._source = _look_up(ref)
-        self._game = None
-        if is_atari(self.name):
-            if args or max_episode_steps:
-                raise UserError(
-                    "Atari games take no --env_args or --max_episode_steps. Use the --protocol "
-                    "settings, such as --protocol.episode_frames."
-                )
-            self._game = self._source.kwargs["game"]
+        self.name, self._source = ref.name, look_up(ref)
+        self._args, self._limit = dict(args or {}), max_episode_steps
+        self._depth, self._pictures, self._masks = frame_stack, parse(pictures, Pictures), masks
+        if frame_stack < 1:
+            raise UserError(f"--frame_stack must be at least 1, not {frame_stack}.")
+        if unsaved := find_unsaved(self._args):
+            raise UserError(
+                f"The environment was given a Python object, {unsaved.name}, which a run's record "
+                "cannot hold. Give env_args again, from Python."
+            )
+        found = [find_wrapper(wrapper) for wrapper in parse(wrappers, tuple[Call, ...])]
+        self._make = Maker(self.name, self._source, self._args, max_episode_steps, found)
+        self.has_protocol = protocol is not False and is_atari(self.name)
+        if self.has_protocol:
+            self._protocol = protocol or Protocol.choices[usual_protocol(self.name)]()
+            self._check_game()
         elif protocol:
-            raise UserError(f"--protocol is for ALE/ games, and {self.name} is not one. Remove it.")
-        self._protocol = protocol or Sticky()
-        self._args, self._limit = args or {}, max_episode_steps
-        self._make = _Maker(self.name, self._source, self._args, max_episode_steps)
+            raise UserError(
+                f"--protocol is for the ids of Atari games, and {self.name} is not one. Remove it."
+            )
+
+    def _check_game(self) -> None:
+        atari.check_arguments(self._args, self._protocol)
+        refused = {
+            "--max_episode_steps. Use --protocol.episode_frames": self._limit,
+            "--frame_stack. Use --protocol.frame_stack": self._depth > 1,
+            "--pictures. Remove it": self._pictures != "auto",
+            "--masks. Remove it": self._masks is True,
+            "--wrappers. Use the --protocol settings, or give a function that builds the game "
+            "with all its preprocessing": self._make.wrappers,
+        }
+        for flag_and_cure, is_given in refused.items():
+            if is_given:
+                raise UserError(f"Atari games under a protocol take no {flag_and_cure}.")
 
     @functools.cached_property
     def spec(self) -> Spec:
         """The environment's observations and actions.
 
-        The first access builds one copy to find them, and closes it again.
+        The first access builds one copy, plays a few random steps, and closes it again.
 
         Raises:
-          UserError: if the environment cannot be built, or its spaces are not supported.
+          UserError: if the environment cannot be built, its spaces are not supported, or it does
+            not keep to them or to Gymnasium's interface.
         """
-        if self._game:
+        if self.has_protocol:
             with self.open() as envs:
                 return envs.spec
-        with contextlib.closing(self._make()) as env:
-            return spec_of(env.observation_space, env.action_space, masked=_has_masks(env))
+        return self._probed[0].spec
+
+    @functools.cached_property
+    def _probed(self) -> tuple[Reading, list[str]]:
+        return probe(self._make, depth=self._depth, pictures=self._pictures, use_masks=self._masks)
+
+    @property
+    def has_pictures(self) -> bool:
+        """Whether its observations hold a picture. Unlike `spec`, this takes no step."""
+        if self.has_protocol:
+            return self._args.get("obs_type") != "ram"
+        with trial_copy(self._make) as (env, _):
+            spec = spec_of(env.observation_space, env.action_space, pictures=self._pictures)
+        return spec.has_images
+
+    @functools.cached_property
+    def allows_copies(self) -> bool:
+        """Whether several copies can be open in this process, each with a state of its own."""
+        if self._is_known_to_be_sound:
+            return True
+        return not examine(self._make, use_masks=bool(self._masks), wants_two=True).conflict
+
+    def check_copies(self, count: int, *, in_workers: bool = False) -> None:
+        """Tries what training relies on, and warns if episodes do not follow from their seeds.
+
+        Args:
+          count: how many copies will be open at once, those of evaluation included.
+          in_workers: whether each will have a worker process to itself.
+
+        Raises:
+          UserError: if several cannot be open at once.
+        """
+        if self._is_known_to_be_sound:
+            return
+        found = examine(self._make, use_masks=bool(self._masks), wants_two=count > 1)
+        if not found.follows_seed:
+            logging.getLogger("bellmax").warning(
+                "%s does not follow its seed: the same seed and actions gave another episode, so "
+                "runs will not repeat or resume exactly. Draw from self.np_random, and keep "
+                "nothing between episodes, such as the running statistics of a normalizer.",
+                self.name,
+            )
+        if not found.conflict:
+            return
+        if in_workers:
+            with contextlib.suppress(UserError, RunError), self.open(num_envs=2, processes=2):
+                return
+        cure = (
+            "Build a new one on each call, or train" if found.conflict == SAME_OBJECT else "Train"
+        )
+        workers = " If each process can have its own, set --processes to --num_envs."
+        raise UserError(
+            f"Training and evaluation need {count} copies of {self.name} at once, but "
+            f"{found.conflict}. {cure} with --num_envs=1 --eval_episodes=0, and run `bellmax eval` "
+            f"afterwards.{'' if in_workers else workers}"
+        )
+
+    @property
+    def _is_known_to_be_sound(self) -> bool:
+        entry = str(self._source.entry_point) if isinstance(self._source, EnvSpec) else ""
+        is_gymnasiums = entry.startswith("gymnasium.envs.") and not self._make.wrappers
+        return self.has_protocol or is_gymnasiums
 
     def open(
         self,
@@ -126,27 +220,31 @@ class Task:
           RunError: if a copy fails in its first reset.
         """
         common: dict[str, Any] = {"seed": seed, "metrics": metrics}
-        if self._game:
+        if self.has_protocol:
             if processes:
                 raise UserError("Atari games run on ALE's own threads. Remove --processes.")
             protocol = self._protocol
             if cap_steps:
                 frames = min(protocol.episode_frames, cap_steps * protocol.frame_skip)
                 protocol = dataclasses.replace(protocol, episode_frames=frames)
+            game, common["args"] = self._source.kwargs["game"], self._args
             return AtariEnvs(
-                self._game, protocol, num_envs=num_envs, render=render, first=first, **common
+                game, protocol, num_envs=num_envs, render=render, first=first, **common
             )
         if processes > num_envs:
             raise UserError(
                 f"--processes={processes} is more than the {num_envs} environment(s) to run. "
                 "Lower it, or raise --num_envs."
             )
+        reading, notes = self._probed
+        for note in notes:
+            reading.frame.notices.warn(note)
         make = functools.partial(self._make, cap=cap_steps, render=render)
         if processes and not render:
             return ProcessEnvs(
-                make, self.spec, num_envs=num_envs, processes=processes, first=first, **common
+                make, reading, num_envs=num_envs, processes=processes, first=first, **common
             )
-        return SerialEnvs(make, self.spec, indices=range(first, first + num_envs), **common)
+        return SerialEnvs(make, reading, indices=range(first, first + num_envs), **common)
 
     @property
     def has_device_form(self) -> bool:
@@ -155,12 +253,15 @@ class Task:
 
     @functools.cached_property
     def _device_form(self) -> DeviceEnv | None:
-        env = None
+        if self._make.wrappers or self._depth > 1:
+            return None
         if self.name in FORMS:
-            env = _build(self.name, _built_in(self.name), self._args)
-        elif not isinstance(self._source, EnvSpec):
-            env = self._make.build()
-        return env if isinstance(env, DeviceEnv) else None
+            env = call_factory(self.name, built_in(self.name), self._args)
+            return env if isinstance(env, DeviceEnv) else None
+        if not isinstance(self._source, EnvSpec):
+            with trial_copy(self._make):
+                return self._make.shared
+        return None
 
     def on_device(self, *, num_envs: int) -> "DeviceEnvs":
         """Copies of the environment as pure JAX functions, for the compiled loop.
@@ -235,134 +336,3 @@ def open_groups(
         )
 
     return EnvGroups(open_group, num_envs=num_envs, count=count)
-
-
-def arguments(env: Ref) -> dict[str, Any]:
-    """The keyword arguments that an environment takes, with their defaults."""
-    source = _look_up(env)
-    if is_atari(env.name):
-        return {}
-    found = {
-        name: None if p.default is p.empty else p.default
-        for name, p in inspect.signature(_factory(source)).parameters.items()
-        if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD) and name != "render_mode"
-    }
-    return found | (source.kwargs if isinstance(source, EnvSpec) else {})
-
-
-def _look_up(ref: Ref) -> Any:
-    """The Gymnasium registration or the factory that `ref` names."""
-    module, _, name = ref.name.rpartition(":")
-    if ref.target is None:
-        if module and "<" not in name:
-            import_module(module)
-        elif name not in gymnasium.registry:
-            import_module("ale_py")  # Registers the games.
-        if name in gymnasium.registry:
-            return gymnasium.registry[name]
-        if ref.name in FORMS:
-            return _built_in(name)
-        if not module or "-" in name or "/" in name:
-            ids = [*_current_ids(), *FORMS]
-            alike = [known for known in ids if known.lower().startswith(f"ale/{name.lower()}-v")]
-            hint = suggest(alike[0] if alike else name, ids) or "Give a Gymnasium id, or module:Id."
-            raise UserError(f"There is no environment {name!r}. {hint}")
-    if not callable(factory := ref.get()):
-        raise UserError(
-            f"The environment must be an id or a function that builds one, not a "
-            f"{type(factory).__name__}: training and evaluation each need their own copies."
-        )
-    return factory
-
-
-def _current_ids() -> list[str]:
-    """The newest version of each id, with Atari under its `ALE/` names only."""
-    newest = {}
-    for spec in sorted(gymnasium.registry.values(), key=lambda spec: spec.version or 0):
-        if is_atari(spec.id) or "ale_py" not in str(spec.entry_point):
-            newest[spec.namespace, spec.name] = spec.id
-    return list(newest.values())
-
-
-def _built_in(name: str) -> Callable[..., DeviceEnv]:
-    path, arguments = FORMS[name]
-    return functools.partial(Ref(f"bellmax.envs.device.{path}").get(), *arguments)
-
-
-@dataclasses.dataclass
-class _Maker:
-    """Builds one Gymnasium copy per call. Worker processes get it too."""
-
-    name: str
-    source: Any
-    args: Mapping[str, Any]
-    limit: int | None
-    shared: DeviceEnv | None = None  # Stateless, so the copies share it and compile once.
-
-    def build(self, *, render: bool = False) -> gymnasium.Env | DeviceEnv:
-        source, args = self.source, self.args
-        if render and _takes_render_mode(source):
-            args = {**args, "render_mode": "rgb_array"}
-        if isinstance(source, EnvSpec):
-            options: dict[str, Any] = {"max_episode_steps": self.limit, "disable_env_checker": True}
-            source = functools.partial(gymnasium.make, source, **options)
-        env = self.shared or _build(self.name, source, args)
-        self.shared = env if isinstance(env, DeviceEnv) else None
-        return env
-
-    def __call__(self, *, cap: int | None = None, render: bool = False) -> gymnasium.Env:
-        env = self.build(render=render)
-        limit = None if isinstance(self.source, EnvSpec) else self.limit
-        if isinstance(env, DeviceEnv):
-            from bellmax.envs.device.adapter import Played
-
-            limit, env = limit or env.max_episode_steps, Played(env)
-        for steps in filter(None, (limit, cap)):
-            env = gymnasium.wrappers.TimeLimit(env, steps)
-        return env
-
-
-def _factory(source: Any) -> Any:
-    """The class or function behind a registration, or a stub if its packages are missing."""
-    source = source.entry_point if isinstance(source, EnvSpec) else source
-    try:
-        return load_env_creator(source) if isinstance(source, str) else source
-    except (gymnasium.error.DependencyNotInstalled, ImportError):
-        return lambda: None
-
-
-def _takes_render_mode(source: Any) -> bool:
-    source = _factory(source)
-    offered = getattr(source, "metadata", {}).get("render_modes", ())
-    return "rgb_array" in offered or "render_mode" in inspect.signature(source).parameters
-
-
-def _build(name: str, factory: Any, args: Mapping[str, Any]) -> gymnasium.Env | DeviceEnv:
-    try:
-        env = factory(**args)
-    except UserError:
-        raise
-    except gymnasium.error.DependencyNotInstalled as error:
-        cure = "pip install box2d" if "Box2D" in str(error) else str(error)
-        raise UserError(f"{name} needs a package that is not installed: {cure}") from error
-    except Exception as error:
-        cure = " Check --env_args." if args else ""
-        raise UserError(f"{name} could not be built ({describe(error)}).{cure}") from error
-    if not isinstance(env, gymnasium.Env | DeviceEnv):
-        raise UserError(
-            f"{name} must return a gymnasium.Env or a DeviceEnv, not a {type(env).__name__}."
-        )
-    if missing := [n for n in ("observation_space", "action_space") if not hasattr(env, n)]:
-        raise UserError(f"{name} has no {missing[0]}. Set it to a Gymnasium space.")
-    return env
-
-
-def _has_masks(env: gymnasium.Env) -> bool:
-    """Whether `info` holds an `action_mask` after a reset or after the first step."""
-    # A crash here happens again in the real copies, which report it.
-    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-        if "action_mask" in env.reset(seed=0)[1]:
-            return True
-        env.action_space.seed(0)
-        return "action_mask" in env.step(env.action_space.sample())[4]
-    return False

@@ -28,10 +28,12 @@ def compare(folder: Path, policy: Policy) -> None:
     """
     exported, rng = _load(folder), np.random.default_rng(0)
     batch = _make_up(policy.learner.spec, max(_BATCH_SIZES), rng)
+    unmasked: Any = [None] * max(_BATCH_SIZES)  # Says so, which spares a warning.
 
     def predict(which: Any, rows: slice, memory: np.ndarray | None) -> Any:
         obs = jax.tree.map(lambda leaf: leaf[rows], batch)
-        return which.predict(obs, levels=_LEVELS, memory=None if memory is None else memory[rows])
+        before = None if memory is None else memory[rows]
+        return which.predict(obs, mask=unmasked[rows], levels=_LEVELS, memory=before)
 
     memory = None
     for _ in range(2):  # A recurrent policy's second step starts from the first one's memory.

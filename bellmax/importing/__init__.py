@@ -1,5 +1,6 @@
 """From other people's files and arrays to a data set."""
 
+import functools
 import logging
 import os
 import tempfile
@@ -8,17 +9,26 @@ from pathlib import Path
 from typing import Any
 
 from bellmax.datasets import Dataset, layout
+from bellmax.envs.pictures import PICTURES_HELP, Pictures
 from bellmax.errors import UserError
 from bellmax.importing import arrays, dqn_replay, minari, replays
 from bellmax.importing.tables import sources, table
 from bellmax.importing.tables.options import TableOptions
-from bellmax.settings import override
+from bellmax.settings import Settings, override, setting
 from bellmax.storage.drafts import drafting
 
 _log = logging.getLogger("bellmax")
 
 
-def import_data(source: Any, *, out: str | os.PathLike[str], **columns: Any) -> Dataset:
+class ArrayOptions(Settings):
+    """How arrays and Minari data are read. Each field is also a flag of `bellmax data import`."""
+
+    pictures: Pictures = setting("auto", PICTURES_HELP)
+
+
+def import_data(
+    source: Any, *, out: str | os.PathLike[str], pictures: Pictures = "auto", **columns: Any
+) -> Dataset:
     """Makes a data set from logs, for offline training and off-policy evaluation.
 
     A table's row holds an observation, the action taken there and the reward that followed. What
@@ -30,6 +40,7 @@ def import_data(source: Any, *, out: str | os.PathLike[str], **columns: Any) -> 
         data frame, or a dict of columns); arrays under D4RL's names (a dict or an NPZ file); or
         the folder of a Minari data set, of DQN Replay shards, or of a run, whose replay is taken.
       out: a new folder, or one that holds the result of the same import.
+      pictures: for arrays and Minari data, which observations are pictures, as in `envs.Task`.
       **columns: for a table, the flags of `bellmax data import`: `obs`, `action`, `reward`,
         `episode`, `step`, `terminated`, `truncated`, `propensity`, `categorical`, `next_obs`,
         `missing_reward`, `decimal` and `encoding`. The first three are required.
@@ -47,6 +58,10 @@ def import_data(source: Any, *, out: str | os.PathLike[str], **columns: Any) -> 
     reader = _reader(path or source, options)
     if reader and (flags := [name for name, value in columns.items() if value is not None]):
         raise UserError(f"--{flags[0]} is for tables, and {source} is not one. Remove it.")
+    if (pictures := ArrayOptions(pictures=pictures).pictures) != "auto":
+        if reader not in (arrays.write, arrays.write_npz, minari.write):
+            raise UserError("--pictures is for arrays and Minari data sets. Remove it.")
+        reader = functools.partial(reader, pictures=pictures)
     with drafting(out, layout.MANIFEST) as folder:
         if reader:
             reader(path or source, folder)

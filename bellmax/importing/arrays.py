@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from gymnasium import spaces
 
+from bellmax.envs.pictures import Pictures, is_picture
 from bellmax.envs.spaces import spec_of
 from bellmax.errors import UserError, describe
 from bellmax.hardware import memory
@@ -32,7 +33,7 @@ _NAMES = (
 )
 
 
-def write_npz(path: Path, folder: Path) -> None:
+def write_npz(path: Path, folder: Path, *, pictures: Pictures = "auto") -> None:
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(item.file_size for item in archive.infolist())
@@ -49,10 +50,10 @@ def write_npz(path: Path, folder: Path) -> None:
         raise UserError(
             f"{path} cannot be read ({cause}). Save plain arrays with numpy.savez."
         ) from error
-    write(found, folder)
+    write(found, folder, pictures=pictures)
 
 
-def write(source: Mapping[str, Any], folder: Path) -> None:
+def write(source: Mapping[str, Any], folder: Path, *, pictures: Pictures = "auto") -> None:
     arrays = _pick(source)
     count = len(arrays["actions"])
 
@@ -71,7 +72,7 @@ def write(source: Mapping[str, Any], folder: Path) -> None:
 
     report = rows.Report("arrays", count)
     action, actions = table.read_actions(cells("actions"))
-    spec = dataclasses.replace(_observation_spec(arrays), **actions)
+    spec = dataclasses.replace(_observation_spec(arrays, pictures), **actions)
     values = {"action": action, "reward": cells("rewards").numbers()}
     if "infos/action_log_probs" in arrays:
         arrays.setdefault("propensities", np.exp(cells("infos/action_log_probs").numbers()))
@@ -123,7 +124,7 @@ def _pick(source: Mapping[str, Any]) -> dict[str, Any]:
     return arrays
 
 
-def _observation_spec(arrays: Mapping[str, np.ndarray]) -> Spec:
+def _observation_spec(arrays: Mapping[str, np.ndarray], pictures: Pictures) -> Spec:
     both = [arrays[name] for name in ("observations", "next_observations") if name in arrays]
     obs = both[0]
     if any(x.dtype.kind not in "biuf" or x.shape != obs.shape for x in both):
@@ -133,10 +134,14 @@ def _observation_spec(arrays: Mapping[str, np.ndarray]) -> Spec:
         raise UserError("The observations hold infinity, or nothing but NaN. Correct them.")
     gaps = obs.dtype.kind == "f" and any(np.isnan(x.min()) for x in both)
     space: spaces.Space = spaces.Box(-np.inf, np.inf, obs.shape[1:])
+    if pictures == "auto":  # The values stand in for the bounds of a space.
+        pictures = not gaps and bool(low >= 0) and is_picture(obs.shape[1:], low, high, obs.dtype)
+    elif pictures and gaps:
+        raise UserError("Pictures cannot hold NaN. Correct the observations, or remove --pictures.")
     if obs.ndim == 1 and obs.dtype.kind in "iu" and low >= 0 and high < table.MOST_CATEGORIES:
         space = spaces.Discrete(int(high) + 1)
     elif obs.ndim > 2 and low >= 0 and high <= 255 and not gaps:
         kind = np.float32 if obs.dtype.kind == "f" else np.uint8
         space = spaces.Box(0, 1 if high <= 1 else 255, obs.shape[1:], kind)
-    spec = spec_of(space, spaces.Discrete(1))
+    spec = spec_of(space, spaces.Discrete(1), pictures=pictures)
     return dataclasses.replace(spec, fields=(dataclasses.replace(spec.fields[0], gaps=gaps),))

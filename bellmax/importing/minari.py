@@ -1,5 +1,6 @@
 """Minari data sets that are on this machine. Nothing is downloaded."""
 
+import dataclasses
 import json
 import os
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from bellmax.datasets import Writer
+from bellmax.envs.pictures import Pictures
+from bellmax.envs.single import masks
 from bellmax.envs.spaces import spec_of
 from bellmax.errors import UserError, describe
 from bellmax.importing.tables.rows import Report
@@ -26,7 +29,7 @@ def holds(folder: Path) -> bool:
     return any((place / "metadata.json").is_file() for place in (folder, folder / "data"))
 
 
-def write(source: Path, folder: Path) -> None:
+def write(source: Path, folder: Path, *, pictures: Pictures = "auto") -> None:
     data = source if (source / "metadata.json").is_file() else source / "data"
     try:
         from minari.dataset.minari_storage import MinariStorage
@@ -36,8 +39,13 @@ def write(source: Path, folder: Path) -> None:
         if not {"observation_space", "action_space"} <= metadata.keys():
             raise UserError(f"{source} does not state its spaces. Save it with a newer Minari.")
         storage = MinariStorage.read(data)
-        masked = "action_mask" in (next(iter(storage.get_episodes([0]))).get("infos") or {})
-        spec = spec_of(storage.observation_space, storage.action_space, masked=masked)
+        spec = spec_of(storage.observation_space, storage.action_space, pictures=pictures)
+        infos, path = (
+            next(iter(storage.get_episodes([0]))).get("infos") or {},
+            masks.find_path(spec),
+        )
+        masked = bool(path) or masks.in_info(infos) is not None
+        spec = dataclasses.replace(spec, masked=masked, mask_path=path)
         writer, report = Writer(folder, spec, propensities=False), Report("Minari")
         for episode in storage.get_episodes(range(storage.total_episodes)):
             _add(writer, episode)
@@ -60,8 +68,11 @@ def _add(writer: Writer, episode: dict[str, Any]) -> None:
     if not (np.isfinite(obs).all() and np.isfinite(reward).all()):
         raise UserError(f"Episode {episode['id']} holds NaN or infinity. Leave it out.")
     steps = {"obs": obs, "action": _indices(spec, episode["actions"]), "reward": reward}
-    if spec.masked:
-        steps["mask"] = episode["infos"]["action_mask"]
+    if spec.mask_path:
+        steps["mask"] = spec.masks_in(obs)
+    elif spec.masked:
+        given = masks.in_info(episode["infos"])
+        steps["mask"] = np.stack([spec.read_mask(_at(given, t)) for t in range(len(obs))])
     if len(reward):
         writer.add_episode(steps, terminated=bool(episode["terminations"][-1]), opens=True)
 
@@ -74,6 +85,8 @@ def _at(observations: Any, time: int) -> Any:
     return observations[time]
 
 
-def _indices(spec: Spec, actions: np.ndarray) -> np.ndarray:
+def _indices(spec: Spec, actions: Any) -> np.ndarray:
+    if parts := spec.action_parts:
+        actions = np.hstack([np.reshape(part.find(actions), (-1, part.size)) for part in parts])
     digits = np.reshape(actions, (len(actions), len(spec.action_sizes))) - spec.action_starts
     return np.asarray(np.ravel_multi_index(tuple(digits.T.astype(int)), spec.action_sizes))

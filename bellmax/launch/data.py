@@ -8,7 +8,7 @@ from pathlib import Path
 from bellmax import plotting
 from bellmax.datasets import Dataset
 from bellmax.errors import RunError, UserError, some, suggest
-from bellmax.importing import import_data
+from bellmax.importing import ArrayOptions, import_data
 from bellmax.importing.inspecting import inspect_data, plot_data
 from bellmax.importing.tables.options import TableOptions
 from bellmax.importing.tables.rows import reasons
@@ -44,9 +44,8 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _import(line: CommandLine) -> None:
-    line.define(
-        [option("out", None, "A new folder for the data set."), *walk(TableOptions()), JSON]
-    )
+    options = [*walk(TableOptions()), *walk(ArrayOptions())]
+    line.define([option("out", None, "A new folder for the data set."), *options, JSON])
     if line.read(_IMPORT, subject="what to import"):
         out, as_json = line.take_out(), line.take("json")
         report(import_data(line.positional[0], out=out, **line.given), as_json=as_json)

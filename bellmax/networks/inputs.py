@@ -166,8 +166,7 @@ def structure(
         pictures = [field for field in spec.fields if field.kind == "image"]
         images = augment([_to_channels_last(field, leaves[field.path]) for field in pictures])
         for field, image in zip(pictures, images, strict=True):
-            image = jnp.moveaxis(image, -1, 1) if field.channels_first else image
-            leaves[field.path] = image.reshape(len(obs), *field.shape)
+            leaves[field.path] = _from_channels_last(field, image)
     return nest(leaves)
 
 
@@ -186,9 +185,22 @@ def nest(leaves: dict[tuple, Any], *, as_dict: Any = dict, as_tuple: Any = tuple
 
 
 def _to_channels_last(field: Field, image: Array) -> Array:
+    """[B, *field.shape] as [B, H, W, C]. A stack's channels follow each other, frame by frame."""
     if image.ndim == 3:
         return image[..., None]
-    return jnp.moveaxis(image, 1, -1) if field.channels_first else image
+    if field.channels_first:
+        return jnp.moveaxis(image.reshape(len(image), -1, *image.shape[-2:]), 1, -1)
+    if image.ndim == 5:
+        return jnp.moveaxis(image, 1, 3).reshape(len(image), *image.shape[2:4], -1)
+    return image
+
+
+def _from_channels_last(field: Field, image: Array) -> Array:
+    if field.channels_first:
+        image = jnp.moveaxis(image, -1, 1)
+    elif len(field.shape) == 4:
+        image = jnp.moveaxis(image.reshape(*image.shape[:3], field.shape[0], -1), 3, 1)
+    return image.reshape(len(image), *field.shape)
 
 
 def _split(spec: Spec, obs: Array) -> Iterator[tuple[Field, Array]]:

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 
 from bellmax.acting import choose_actions
 from bellmax.errors import UserError
-from bellmax.policies.batches import as_array, read_observations
-from bellmax.spec import Spec
+from bellmax.policies.batches import as_array, read_masks, read_observations
+from bellmax.spec import Notices, Spec
 
 # `predict` pads each chunk to one of these sizes, so that it compiles four times at most.
 _CHUNK_SIZES = (1, 8, 64, 512)
@@ -53,7 +53,7 @@ class BasePolicy(abc.ABC):
 
     def __init__(self, spec: Spec, first_memory: np.ndarray | None, seed: int) -> None:
         self._spec, self._first_memory = spec, first_memory
-        self._rng = np.random.default_rng(seed)
+        self._rng, self._notices = np.random.default_rng(seed), Notices()
         self.reset()
 
     @abc.abstractmethod
@@ -82,12 +82,14 @@ class BasePolicy(abc.ABC):
         Args:
           obs: a raw observation. For a policy that was trained on a table, a mapping from column
             names to values, or the values in the columns' order.
-          mask: legal actions, [A], in the order of `actions`.
+          mask: legal actions, [A], in the order of `actions`, or one mask for each part of an
+            action, in a tuple or end to end. A mask inside the observation applies by itself.
 
         Returns:
           The action in the environment's own form, or its label.
         """
-        packed, legal = self._pack(obs), self._legal(mask)
+        packed = self._pack(obs)
+        legal = self._legal(packed, mask)
         outputs = self._run(packed, self._memory, False, None)
         self._memory = outputs["memory"]
         indices = choose_actions(outputs["scores"], legal, 0, self._rng.random((2, 1)))
@@ -142,7 +144,8 @@ class BasePolicy(abc.ABC):
           obs: a list of raw observations, an array [B, ...], a dict or tuple of such arrays as a
             vector environment gives, or a pandas, Arrow or polars data frame. A policy that was
             trained on a table finds its columns by name, also in a dict, and ignores any others.
-          mask: legal actions, [B, A], in the order of `actions`.
+          mask: legal actions, [B, A], in the order of `actions`. Each row may have any form that
+            `act` takes, and a tuple may hold an array [B, ...] for each part of an action.
           levels: L numbers from 0 to 1, at which to give quantiles.
           memory: for a recurrent policy, the `memory` of the last prediction, [B, M]. None starts
             every row's episode, and `forget` starts some.
@@ -222,7 +225,7 @@ class BasePolicy(abc.ABC):
         if memory is None and self._first_memory is not None:
             memory = self._first_memory.repeat(len(obs), axis=0)
         outputs = self._run(obs, memory, values, levels)
-        indices = choose_actions(outputs["scores"], mask, epsilon, draws)
+        indices = choose_actions(outputs["scores"], self._narrow(obs, mask), epsilon, draws)
         return Prediction(actions=self._spec.action_array(indices), indices=indices, **outputs)
 
     def forget(self, memory: np.ndarray | None, done: ArrayLike) -> np.ndarray | None:
@@ -245,22 +248,30 @@ class BasePolicy(abc.ABC):
     def _pack(self, obs: Any) -> np.ndarray:
         return self._spec.pack_checked(obs)[None]
 
-    def _legal(self, mask: ArrayLike | None) -> np.ndarray | None:
-        return None if mask is None else self._spec.mask_checked(mask)[None]
+    def _legal(self, obs: np.ndarray, mask: ArrayLike | None) -> np.ndarray | None:
+        if mask is None:
+            self._note_missing_mask()
+        return self._narrow(obs, None if mask is None else self._spec.mask_checked(mask)[None])
 
     def _read_masks(self, mask: ArrayLike | None, size: int) -> np.ndarray | None:
         if mask is None:
-            return None
-        legal = _read_matrix(mask, (size, self._spec.num_actions))
-        if legal is None:
-            raise UserError(
-                f"The mask must have the shape [{size}, {self._spec.num_actions}]: for each "
-                "observation, a flag for each of the policy's `actions`."
+            self._note_missing_mask()
+        return None if mask is None else read_masks(self._spec, mask, size)
+
+    def _narrow(self, obs: np.ndarray, mask: np.ndarray | None) -> np.ndarray | None:
+        """`mask`, within any that the packed observations hold. An empty result leaves `mask`."""
+        if not self._spec.mask_path:
+            return mask
+        given = True if mask is None else mask
+        legal = self._spec.masks_in(obs) & given
+        return np.where(legal.any(axis=1, keepdims=True), legal, given)
+
+    def _note_missing_mask(self) -> None:
+        if self._spec.masked and not self._spec.mask_path:
+            self._notices.warn(
+                "This policy was trained with action masks, and without one it may choose a "
+                "forbidden action. Give mask=."
             )
-        legal = legal.astype(bool, copy=False)
-        if not (allowed := legal.any(axis=1)).all():
-            raise UserError(f"Row {allowed.argmin()} of the mask allows no action. Allow one.")
-        return legal
 
     def _read_memory(self, memory: ArrayLike | None, size: int) -> np.ndarray | None:
         if memory is None:

@@ -58,6 +58,43 @@ def as_array(values: Any) -> np.ndarray:
     return np.array(array.tolist()) if array.dtype == object else array
 
 
+def read_masks(spec: Spec, masks: Any, size: int) -> np.ndarray:
+    """The masks of B observations as flags, [B, A]. `BasePolicy.predict` lists the forms.
+
+    Raises:
+      UserError: if they have another form, or one allows no action.
+    """
+    wanted = (
+        f"The mask must have the shape [{size}, {spec.num_actions}]: for each observation, a flag "
+        "for each of the policy's `actions`"
+    )
+    is_composite = len(spec.action_sizes) > 1
+    if is_composite and isinstance(masks, tuple) and _holds_batches(masks, size):
+        rows: Any = list(zip(*masks, strict=True))
+    elif is_sequence(masks) and len(masks) == size:
+        rows = masks if isinstance(masks, list | tuple) else np.asarray(masks)
+    else:
+        raise UserError(f"{wanted}.")
+    legal = np.empty((size, spec.num_actions), bool)
+    is_plain = isinstance(rows, np.ndarray) and rows.shape == legal.shape and not is_composite
+    if is_plain and rows.dtype.kind in "biuf" and (rows >= 0).all():
+        legal[:] = rows
+    else:
+        for number, row in enumerate(rows):
+            try:
+                legal[number] = spec.read_mask(row)
+            except ValueError as error:
+                raise UserError(f"{wanted} (row {number}: {error}).") from None
+    if not (allowed := legal.any(axis=1)).all():
+        raise UserError(f"Row {allowed.argmin()} of the mask allows no action. Allow one.")
+    return legal
+
+
+def _holds_batches(masks: tuple[Any, ...], size: int) -> bool:
+    """Whether a tuple has an array [B, ...] for each part of an action, rather than B masks."""
+    return all(getattr(mask, "ndim", 0) > 1 and len(mask) == size for mask in masks)
+
+
 def _from_array(spec: Spec, batch: Any) -> Observations:
     """For an observation that is one array or number."""
     (field,) = spec.fields
@@ -231,9 +268,11 @@ def _pack_leaves(spec: Spec, leaves: Sequence[np.ndarray], first_row: int) -> np
             values = values - np.asarray(field.starts)
             inside = (values >= 0) & (values < np.asarray(field.sizes))
             _require_rows(inside, first_row, f"is outside the observation space{where}")
+            _require_rows(values % 1 == 0, first_row, f"has a fraction for a category{where}")
         if field.kind == "image":
             problem = f"needs a picture of whole numbers from 0 to {field.scale:g}{where}"
             _require_rows(~field.loses(values)[:, None], first_row, problem)
+            spec.note_rounding(field, values)
         with np.errstate(over="ignore", invalid="ignore"):
             stored = np.ascontiguousarray(values, field.dtype)
         if values.dtype.kind == "f":

@@ -12,7 +12,7 @@ from bellmax.envs import Task
 from bellmax.envs.atari_scores import human_normalized
 from bellmax.envs.base import derive_seed
 from bellmax.envs.statistics import EpisodeStatistics
-from bellmax.envs.task import is_atari, open_groups
+from bellmax.envs.task import open_groups
 from bellmax.errors import RunError
 from bellmax.policies.policy import Policy
 from bellmax.policies.video import VideoRecorder
@@ -37,6 +37,8 @@ def evaluate(
     # Only the host loop has a number of environments that is known to fit.
     hosted = config.loop == "host" and not config.data
     num_envs = min(config.eval_episodes, config.num_envs if hosted else _AT_ONCE)
+    if num_envs > 1 and not hosted and not task.allows_copies:
+        num_envs = 1
     bridge = Bridge(task.spec, policy.learner.spec, task.name)
     memory = None
     quotas = [len(range(env, config.eval_episodes, num_envs)) for env in range(num_envs)]
@@ -44,7 +46,7 @@ def evaluate(
     lengths: list[int] = []
     rng, statistics = np.random.default_rng(derive_seed(seed, "ties")), EpisodeStatistics(num_envs)
     # ALE steps all games of one emulator, so each gets its own, and can stop when it has finished.
-    start = functools.partial(open_groups, task, num_envs) if is_atari(task.name) else task.open
+    start = functools.partial(open_groups, task, num_envs) if task.has_protocol else task.open
     try:
         with start(
             num_envs=num_envs,
@@ -79,7 +81,8 @@ def evaluate(
     cut = sum(length >= config.eval_episode_steps for length in lengths)
     # The reference scores are of whole games, which only the usual limit may end.
     is_short = cut and config.eval_episode_steps < Config.eval_episode_steps
-    normalized = None if is_short else human_normalized(task.name, mean)
+    is_usual = task.has_protocol and not config.env_args.keys() & {"mode", "difficulty"}
+    normalized = None if is_short or not is_usual else human_normalized(task.name, mean)
     return {
         "mean_return": mean,
         **({} if normalized is None else {"human_normalized": normalized}),

@@ -49,7 +49,7 @@ class Policy(BasePolicy):
 
         Args:
           obs: as in `act`.
-          mask: legal actions, [A].
+          mask: as in `act`.
 
         Returns:
           [A], which sums to 1.
@@ -57,7 +57,8 @@ class Policy(BasePolicy):
         Raises:
           UserError: unless the agent is an actor-critic or clones behaviour.
         """
-        logits = self._logits(self.weights, self._pack(obs), self._legal(mask), self._memory)
+        packed = self._pack(obs)
+        logits = self._logits(self.weights, packed, self._legal(packed, mask), self._memory)
         return np.exp(np.asarray(logits))[0]
 
     def forget(self, memory: np.ndarray | None, done: ArrayLike) -> np.ndarray | None:

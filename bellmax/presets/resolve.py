@@ -10,7 +10,7 @@ from bellmax.agents.rollout import RolloutAgent
 from bellmax.config import Config
 from bellmax.datasets import Dataset
 from bellmax.envs import Task
-from bellmax.envs.task import arguments, is_atari
+from bellmax.envs.lookup import arguments, is_atari, usual_protocol
 from bellmax.errors import UserError, suggest
 from bellmax.networks.torsos import ModuleTorso, Torso
 from bellmax.presets import offline
@@ -59,9 +59,9 @@ def expand(given: Mapping[str, Any]) -> dict[str, Any]:
     for key in [key for key in given if key.startswith("env.")]:
         known, argument = env_arguments(given), key.removeprefix("env.")
         if argument not in known:
-            hint = (
-                suggest(argument, known, prefix="--env.") or "It takes none; Atari has --protocol."
-            )
+            hint = suggest(argument, known, prefix="--env.") or "It takes none."
+            if "obs_type" in known:
+                hint += " Atari's rules are the --protocol flags."
             raise UserError(f"The environment has no argument {argument!r}. {hint}")
         value = given.pop(key)
         if isinstance(value, str) and not isinstance(known[argument], str):
@@ -110,7 +110,7 @@ def base_config(given: Mapping[str, Any]) -> Config:
     if _takes_raw_observations(config, given):
         settings.pop("agent.normalize", None)
     if config.env and is_atari(config.env.name):
-        settings.setdefault("protocol", "sticky")
+        settings.setdefault("protocol", usual_protocol(config.env.name))
         if config.data:
             settings |= Dataset(config.data).origin.get("protocol", {})
     return override(config, settings)
@@ -141,9 +141,17 @@ def _usual_preset(config: Config, given: Mapping[str, Any]) -> Preset:
     assert config.env
     name = config.env.name.rpartition(":")[2]
     family = next((kind for start, kind in FAMILIES.items() if name.startswith(start)), None)
-    if not (kind := family or KINDS.get(name)):
-        spec = Task(config.env, args=_field("env_args", given)).spec
-        kind = "pixels" if spec.has_images else "default"
+    kind = family or KINDS.get(name)
+    args, wrappers, pictures = (_field(n, given) for n in ("env_args", "wrappers", "pictures"))
+    if is_atari(name):
+        kind = "default" if args.get("obs_type") == "ram" else "atari"
+    elif not kind or wrappers or pictures != "auto":
+        # A task keeps its own preset, unless wrappers or the user change what it shows.
+        has_pictures = Task(
+            config.env, args=args, wrappers=wrappers, pictures=pictures
+        ).has_pictures
+        if not kind or has_pictures != (kind == "minatar"):
+            kind = "pixels" if has_pictures else "default"
     return PRESETS.get(f"{agent}/{kind}") or PRESETS[f"{agent}/default"]
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bellmax.agents import states
 from bellmax.config import Config
-from bellmax.envs.task import is_atari
+from bellmax.envs.lookup import is_atari, usual_protocol
 from bellmax.errors import UserError
 from bellmax.hardware import device
 from bellmax.policies.policy import Policy
@@ -31,6 +31,9 @@ EVAL_SETTINGS = (
     "env",
     "env_args",
     "max_episode_steps",
+    "wrappers",
+    "frame_stack",
+    "masks",
     "protocol",
     "num_envs",
     "eval_episode_steps",
@@ -120,7 +123,7 @@ class Trained(NamedTuple):
             flat = flat | {"agent.risk_in_target": False}
         changes = changes or {}
         if not flat["env"] and is_atari(str(changes.get("env"))):  # It learned from data alone.
-            flat = flat | {"env": changes["env"], "protocol": "sticky"}
+            flat = flat | {"env": changes["env"], "protocol": usual_protocol(str(changes["env"]))}
             flat |= self.data_origin.get("protocol", {})
         return override(Config.from_flat(flat), changes)
 

@@ -12,6 +12,7 @@ from bellmax import plotting
 from bellmax.agents.base import ReplayLearner
 from bellmax.config import Config
 from bellmax.envs.base import derive_seed
+from bellmax.envs.pictures import describe_reading
 from bellmax.errors import RunError, UserError
 from bellmax.hardware import device
 from bellmax.policies.evaluation import evaluate
@@ -251,6 +252,9 @@ class Recorder:
         if (execution := self.record["execution"]) and device.platform() != "cpu":
             flags = (f"--{name}={to_text(value)}" for name, value in execution.items())
             self.progress.say(f"The accelerator runs with {' '.join(flags)}.")
+        if not config.protocol and (reading := describe_reading(spec)):
+            where_to = "Importing with --pictures" if config.data else "--pictures"
+            self.progress.say(f"Reading {reading}. {where_to} changes that.")
         if used := self.record.get("data_steps"):
             self.progress.say("Learning from {training:,} of the {all:,} steps.".format(**used))
         for name in spec.left_out:

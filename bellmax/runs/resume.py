@@ -10,6 +10,7 @@ from typing import Any
 from bellmax.config import HARDWARE_SETTINGS, Config
 from bellmax.datasets import Dataset
 from bellmax.errors import UserError
+from bellmax.runs.saved_reading import READING_SETTINGS, keep_reading
 from bellmax.settings import Ref, flatten
 from bellmax.settings.tree import walk
 from bellmax.settings.values import to_text
@@ -48,7 +49,9 @@ def continue_with(
     config: Config, record: Mapping[str, Any], folder: Path, *, cure: str = ""
 ) -> Config:
     """`config` with the schedules of the run's `record`, if only a budget has grown."""
-    saved = {**UNRECORDED, **record["settings"]}
+    config = keep_reading(config, record)
+    reading = {name: value for name, value in flatten(config).items() if name in READING_SETTINGS}
+    saved = {**UNRECORDED, **reading, **record["settings"]}
     if config.data and saved["data"]:  # A data set may move, but not change.
         if Dataset(config.data).fingerprint != record["fingerprint"]:
             raise UserError(

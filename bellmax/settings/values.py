@@ -1,8 +1,10 @@
 """Reading a setting's value from text, JSON or Python, and writing it back."""
 
+import ast
 import contextlib
 import dataclasses
 import decimal
+import functools
 import importlib
 import json
 import math
@@ -12,13 +14,12 @@ import re
 import sys
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-import numpy as np
-
 from bellmax.errors import UserError, describe, suggest
+from bellmax.settings import python_values
 
 _MOST_SEEDS = 512  # Each holds a lock, and systems commonly allow 1,024 open files.
 
@@ -102,6 +103,53 @@ class Ref:
         return found
 
 
+class Call(Ref):
+    """A `Ref` to a function or a class, whose name may end in arguments: `module:name(size=3)`."""
+
+    @classmethod
+    def to(cls, target: Any) -> Ref:
+        """As `Ref.to`, but a `functools.partial` is named after its function and keywords."""
+        if not isinstance(target, functools.partial) or target.args:
+            return super().to(target)
+        written = [f"{key}={_literal(value)}" for key, value in target.keywords.items()]
+        return cls(f"{Ref.to(target.func).name}({', '.join(written)})", target)
+
+    def get(self) -> Any:
+        """A function that passes on its own arguments, followed by those in the name."""
+        if self.target is not None or "<" in self.name:
+            return super().get()
+        name, bracket, rest = self.name.partition("(")
+        function = Ref(name.strip()).get()
+        try:
+            call: Any = ast.parse(f"f{bracket}{rest}" if bracket else "f()", mode="eval").body
+            values = [ast.literal_eval(node) for node in call.args]
+            named = {node.arg: ast.literal_eval(node.value) for node in call.keywords}
+        except (SyntaxError, ValueError, AttributeError):
+            raise UserError(
+                f"The arguments in {self.name} must be plain values, as in name(size=3, mode='a')."
+            ) from None
+        return lambda *first: function(*first, *values, **named)
+
+
+def _literal(value: Any) -> str:
+    """Text that `ast.literal_eval` reads as `value`, or else a placeholder."""
+    with contextlib.suppress(SyntaxError, ValueError):
+        ast.literal_eval(repr(value))
+        return repr(value)
+    return f"<{type(value).__name__}>"
+
+
+def _split_calls(text: str) -> list[str]:
+    """Splits at the commas that are outside brackets."""
+    calls: list[str] = []
+    for piece in text.strip("[] ").split(","):
+        if calls and calls[-1].count("(") > calls[-1].count(")"):
+            calls[-1] += f",{piece}"
+        elif _word(piece) not in ("", "none"):
+            calls.append(piece)
+    return calls
+
+
 def import_module(name: str) -> Any:
     """Imports an installed module, or one in the working folder."""
     if name.endswith(".py") or "/" in name or os.sep in name:
@@ -116,7 +164,7 @@ def import_module(name: str) -> Any:
         importlib.invalidate_caches()  # A notebook may have written the file a moment ago.
     try:
         return importlib.import_module(name)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(
             f"Cannot import {name} ({describe(error)}). It must be installed or lie in the "
             "working folder, and import without errors."
@@ -165,29 +213,25 @@ def _parse_as(value: Any, kind: Any) -> Any:
         if _word(value) in arguments:
             return _word(value)
     elif origin is tuple:
-        if isinstance(value, str):
+        if isinstance(value, str) and arguments[0] is Call:
+            value = _split_calls(value)
+        elif isinstance(value, str):
             value = value.strip("[]() ").replace(",", " ").split()
         items = value if isinstance(value, Iterable) else [value]
         return tuple(parse(item, arguments[0]) for item in items)
     elif origin is dict:
-        value = json.loads(value if isinstance(value, str) else json.dumps(value, default=_plain))
-        if isinstance(value, dict):
-            return value
-    elif kind is Ref:
+        value = json.loads(value) if isinstance(value, str) else value
+        if isinstance(value, Mapping):
+            return python_values.decode(dict(value))
+    elif kind in (Ref, Call):
         if isinstance(value, str):
-            return Ref(value.strip())
-        return value if isinstance(value, Ref) else Ref.to(value)
+            return kind(value.strip())
+        return value if isinstance(value, Ref) else kind.to(value)
     elif kind is str and isinstance(value, os.PathLike):
         return os.fspath(value)
     elif kind is Any or isinstance(value, origin):
         return value
     raise ValueError(value)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    raise TypeError(value)
 
 
 def _expected(kind: Any) -> str:
@@ -230,6 +274,8 @@ def to_json(value: Any) -> Any:
     """A parsed value in the types of JSON."""
     if isinstance(value, Ref):
         return value.name
+    if isinstance(value, dict):
+        return python_values.encode(value)
     return [to_json(item) for item in value] if isinstance(value, tuple) else value
 
 

@@ -21,6 +21,10 @@ from bellmax.storage.history import History
 # What these settings were in a run whose record does not name them.
 UNRECORDED = {
     "data": None,
+    "wrappers": [],
+    "frame_stack": 1,
+    "pictures": "auto",
+    "masks": "auto",
     "agent.auxiliary": None,
     "agent.backup.online": False,
     "agent.explore.schedule.asymptotic": False,
@@ -75,12 +79,21 @@ def _flag_line(name: str, text: str) -> str:
 
 
 class RunFolder:
-    """One run on disk."""
+    """One run on disk. It stays where it is if the working folder changes."""
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
-        self.history = History(self.path)
+        self._given = Path(path).expanduser()
+        self._absolute = self._given.absolute()
+        self.checkpoints = Checkpoints(self._absolute / "checkpoints")
+        self.history = History(self._absolute)
+
+    @property
+    def path(self) -> Path:
+        """The folder as it was named, or in full once that name leads elsewhere."""
+        with contextlib.suppress(FileNotFoundError):
+            if self._given.absolute() == self._absolute:
+                return self._given
+        return self._absolute
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

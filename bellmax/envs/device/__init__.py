@@ -29,7 +29,7 @@ class DeviceEnv(abc.ABC):
 
     Attributes:
       observation_space: a Gymnasium space.
-      action_space: a Discrete, MultiDiscrete or MultiBinary Gymnasium space.
+      action_space: a Discrete, MultiDiscrete or MultiBinary Gymnasium space, or a Tuple of those.
       max_episode_steps: the time limit at which episodes are truncated, or None.
     """
 
@@ -81,6 +81,7 @@ class DeviceEnv(abc.ABC):
           state: a state from `reset` or `step`.
 
         Returns:
-          Booleans, [A], or None (the default) if every action is legal in every state.
+          Booleans, [A], or a tuple with those of each part of an action. None, the default, means
+            that every action is legal in every state.
         """
         return None

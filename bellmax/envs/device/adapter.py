@@ -31,7 +31,7 @@ class Played(gymnasium.Env):
                 self._env, self._state, action, self._word()
             )
         obs, info = _to_host(*seen)
-        return obs, float(np.asarray(reward)), bool(np.asarray(terminated)), False, info
+        return obs, float(np.asarray(reward).item()), bool(np.asarray(terminated)), False, info
 
     def _word(self) -> np.ndarray:
         return np.array(self.np_random.random() * 2**32, np.uint32)
@@ -50,4 +50,5 @@ def _step(env: DeviceEnv, state: Any, action: Any, word: jax.Array) -> tuple[Any
 
 
 def _to_host(obs: Any, mask: Any) -> tuple[Any, dict[str, Any]]:
-    return jax.tree.map(np.asarray, obs), {} if mask is None else {"action_mask": np.asarray(mask)}
+    obs, mask = jax.tree.map(np.asarray, (obs, mask))
+    return obs, {} if mask is None else {"action_mask": mask}

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bellmax.envs.device import DeviceEnv
+from bellmax.envs.single.masks import in_observation
 from bellmax.errors import UserError, describe
 from bellmax.spec import Spec
 from bellmax.structs import Transition
@@ -74,8 +75,9 @@ class DeviceEnvs:
             if field.kind == "category":
                 value -= jnp.array(field.starts)
             parts.append(value.astype(field.dtype).view(spec.obs_dtype))
-        if mask is not None:
-            mask = jnp.asarray(mask, bool).reshape(spec.num_actions)
+        mask = spec.read_mask(mask, jnp) if spec.masked else None
+        if spec.mask_path:
+            mask &= spec.read_mask(in_observation(spec, raw), jnp)
         # An explicit dtype removes JAX's weak types, so the state's types stay fixed in a scan.
         state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
         return EnvState(state, jnp.concatenate(parts).reshape(spec.obs_shape), mask, time)
