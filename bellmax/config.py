@@ -11,6 +11,7 @@ from bellmax.agents import Agent
 from bellmax.agents.rollout import RolloutAgent
 from bellmax.envs import Protocol, Task
 from bellmax.envs.pictures import PICTURES_HELP, Pictures
+from bellmax.envs.single.masks import Masks
 from bellmax.errors import UserError
 from bellmax.hardware.device import Numerics
 from bellmax.settings import Ref, Settings, Span, override, setting
@@ -58,8 +59,8 @@ class Config(Settings):
         1, "The latest observations that the agent sees at once.", at_least=1, at_most=128
     )
     pictures: Pictures = setting("auto", PICTURES_HELP)
-    masks: Literal["auto"] | bool = setting(
-        "auto", "Whether to use action masks; auto does if a short trial shows one."
+    masks: Masks = setting(
+        "auto", "Whether to use action masks: auto, true, false, or the name that yours has."
     )
     protocol: Protocol | None = setting(None, "The rules for an Atari game.")
     metrics: Ref | None = setting(

@@ -3,12 +3,13 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
+from bellmax.action_masks import is_nested, join_masks, split_mask
 from bellmax.columns import Column, encode_row
 from bellmax.errors import UserError
 
@@ -251,65 +252,41 @@ class Spec:
             raise UserError("The observation holds NaN or infinity.")
         return packed
 
-    def read_mask(self, mask: Any, xp: Any = np) -> Any:
-        """A mask in any usual form as a flag for each action, [A].
+    def read_mask_parts(self, mask: Any, xp: Any = np) -> list[Any]:
+        """A mask in any usual form as the flags of each element of an action.
 
         Args:
           mask: A flags. For an action with several elements, also one mask for each, in a tuple
             or end to end. For flags as actions, also Gymnasium's codes: 0 or 1 fixes a flag,
-            and 2 leaves it free.
+            and 2 leaves it free. None allows all.
           xp: the array library; `jax.numpy` under `jit`.
+
+        Returns:
+          An array [size] for each of `action_sizes`. Where the mask is over the combinations of
+            several elements, those have one array together.
 
         Raises:
           ValueError: if it has none of these forms.
         """
-        if self.action_parts and _is_nested(mask):
-            try:
-                given = [part.find(mask) for part in self.action_parts]
-            except (LookupError, TypeError):
-                given = []
-            if not given or len(mask) != 1 + int(self.action_parts[-1].path[0]):
-                raise ValueError("expected one mask for each part of the Tuple action")
-            pairs = zip(given, self.action_parts, strict=True)
-            return _combine([self._read_flags(one, part.sizes, xp) for one, part in pairs])
-        return self._read_flags(mask, self.action_sizes, xp)
+        if not (self.action_parts and is_nested(mask)):
+            return split_mask(mask, self.action_sizes, xp, self.notices.warn)
+        try:
+            given = [part.find(mask) for part in self.action_parts]
+        except (LookupError, TypeError):
+            given = []
+        if not given or len(mask) != 1 + int(self.action_parts[-1].path[0]):
+            raise ValueError("expected one mask for each part of the Tuple action")
+        flags = []
+        for own, part in zip(given, self.action_parts, strict=True):
+            flags += split_mask(own, part.sizes, xp, self.notices.warn)
+        return flags
 
-    def _read_flags(self, mask: Any, sizes: tuple[int, ...], xp: Any) -> Any:
-        """A mask for elements of these sizes, as a flag for each of their combinations."""
-        joint, total = math.prod(sizes), sum(sizes)
-        if mask is None:
-            return xp.ones(joint, bool)
-        rows = [xp.asarray(row) for row in _innermost_rows(mask)]
-        lengths = tuple(row.size for row in rows)
-        for row in rows:
-            if row.dtype.kind not in "biuf" or (xp is np and not (row >= 0).all()):
-                raise ValueError("expected true or 1 for a legal action, and false or 0 for others")
-        if lengths == sizes:
-            return _combine([row.ravel() > 0 for row in rows])
-        flat = xp.concatenate([row.ravel() for row in rows])
-        if lengths == (joint,):
-            if joint == total:
-                self.notices.warn(
-                    f"An action mask of {joint} flags is ambiguous here. It is read as one flag "
-                    "for each combination, with the last part varying fastest. If it is one mask "
-                    "for each part end to end, give those in a tuple."
-                )
-            return flat > 0
-        if lengths == (total,):
-            return _combine(xp.split(flat > 0, np.cumsum(sizes)[:-1]))
-        if set(sizes) == {2} and flat.size == len(sizes) > 1 and flat.dtype.kind in "iu":
-            if xp is np and not (flat == 2).any():
-                self.notices.warn(
-                    "An action mask with one number for each flag is ambiguous. It is read as "
-                    "Gymnasium does: 0 or 1 fixes the flag, and 2 leaves it free."
-                )
-            return _combine([xp.stack([code != 1, code != 0]) for code in flat])
-        wanted = f"{joint} flags"
-        if len(sizes) > 1:
-            wanted += f", or one mask for each part, of lengths {sizes}, in a tuple or end to end"
-        found = lengths[0] if len(rows) == 1 else f"rows of lengths {lengths}"
-        ragged = "a ragged mask with " * (len(set(lengths)) > 1)
-        raise ValueError(f"expected {wanted}, got {ragged}{found}")
+    def read_mask(self, mask: Any, xp: Any = np) -> Any:
+        """A mask that `read_mask_parts` takes, as a flag for each action, [A]."""
+        is_plain = type(mask) is np.ndarray and mask.shape == self.action_sizes == (mask.size,)
+        if is_plain and mask.dtype.kind in "biu" and min(mask.tolist()) >= 0:  # Only for speed.
+            return mask.astype(bool)
+        return join_masks(self.read_mask_parts(mask, xp))
 
     def mask_checked(self, mask: Any) -> np.ndarray:
         """A user's mask, in a form that `read_mask` takes, as flags, [A].
@@ -331,6 +308,10 @@ class Spec:
     def holds_mask(self, field: Field) -> bool:
         """Whether a field of the observation is its mask, or a part of that."""
         return bool(self.mask_path) and field.path[: len(self.mask_path)] == self.mask_path
+
+    def find_mask(self, obs: Any) -> Any:
+        """The mask at `mask_path` of a raw observation, as it is there."""
+        return Field(path=self.mask_path).find(obs)
 
     def masks_in(self, obs: np.ndarray) -> np.ndarray:
         """The masks at `mask_path` of packed observations, [B, ...], as flags, [B, A]."""
@@ -388,9 +369,17 @@ class Spec:
         is_mixed = len(set(map(type, self.action_labels))) > 1
         return np.array(self.action_labels, object if is_mixed else None)
 
+    def to_json(self) -> dict[str, Any]:
+        """Its saved form. A spec that format 1 could already describe is written as it was."""
+        record = dataclasses.asdict(self)
+        for name in ("action_dtype", "action_parts", "mask_path"):
+            if record[name] == getattr(Spec, name):
+                del record[name]
+        return record
+
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "Spec":
-        """Undoes `dataclasses.asdict` and a trip through JSON."""
+        """Undoes `to_json` and a trip through JSON."""
 
         def tuples(items: Mapping[str, Any]) -> dict[str, Any]:
             return {k: tuple(v) if isinstance(v, list) else v for k, v in items.items()}
@@ -400,30 +389,6 @@ class Spec:
         parts = tuple(Field(**tuples(part)) for part in record.get("action_parts", ()))
         nested = {"fields": fields, "columns": columns, "action_parts": parts}
         return cls(**tuples({**record, **nested}))
-
-
-def _is_nested(mask: Any) -> bool:
-    """Whether a mask holds other masks, rather than flags."""
-    if getattr(mask, "dtype", object) != object:  # noqa: E721 - NumPy's types are only equal.
-        return mask.ndim > 1
-    if not isinstance(mask, list | tuple | np.ndarray) or getattr(mask, "ndim", 1) == 0:
-        return False
-    return any(isinstance(item, list | tuple) or np.ndim(item) for item in mask)
-
-
-def _innermost_rows(mask: Any) -> list[Any]:
-    if _is_nested(mask):
-        return [row for item in mask for row in _innermost_rows(item)]
-    is_objects = isinstance(mask, np.ndarray) and mask.dtype == object
-    return [mask.tolist() if is_objects else mask]
-
-
-def _combine(masks: Sequence[Any]) -> Any:
-    """Which combinations the masks of several elements allow. The last varies fastest."""
-    legal = masks[0]
-    for mask in masks[1:]:
-        legal = (legal[:, None] & mask).ravel()
-    return legal
 
 
 def _in_space(values: Any, shape: tuple[int, ...], dtype: str) -> Any:

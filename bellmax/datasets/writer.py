@@ -1,6 +1,5 @@
 """Writing a data set, a block of episodes at a time."""
 
-import dataclasses
 import hashlib
 import json
 import os
@@ -110,6 +109,6 @@ class Writer:
             "episodes": len(episodes),
             "origin": origin,
             "crc32": {name: array.checksum for name, array in arrays.items()},
-            "spec": dataclasses.asdict(self.spec),
+            "spec": self.spec.to_json(),
         }
         files.replace_json(self._folder / layout.MANIFEST, record)

@@ -69,8 +69,8 @@ class Emulators:
 
     def reset(self, *, seed: np.ndarray, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         """Seeds and restarts all games, or those of `options["reset_mask"]`."""
-        envs = np.flatnonzero(options["reset_mask"]) if options else range(len(self._consoles))
-        for env, own_seed in zip(envs, seed.tolist(), strict=True):
+        chosen = options["reset_mask"] if options else np.ones(len(self._consoles), bool)
+        for env, own_seed in zip(np.flatnonzero(chosen).tolist(), seed.tolist(), strict=True):
             console, self._rngs[env] = self._consoles[env], np.random.default_rng(own_seed)
             console.setInt("random_seed", own_seed)
             console.loadROM(self._rom)

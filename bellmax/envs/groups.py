@@ -79,7 +79,7 @@ class EnvGroups(Envs):
         return np.concatenate([group.restore(snapshots[part]) for group, part in pairs])
 
     def close(self) -> None:
-        for group in self.groups:
+        for group in reversed(self.groups):  # Each restores the working folder that it found.
             group.close()
 
 

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
@@ -37,6 +37,18 @@ def is_atari(name: str) -> bool:
     return atari_id(name) is not None
 
 
+def takes_protocol(name: str, args: Mapping[str, Any], *, own_rules: bool) -> bool:
+    """Whether an id is played under a protocol if none is asked for.
+
+    An `ALE/` id always is. An older one is not if the user has `own_rules`, such as wrappers, or
+    gives an argument that only Gymnasium's form of the game takes.
+    """
+    if "ALE/" in name:
+        return is_atari(name)
+    has_own_arguments = args.keys() - GAME_ARGUMENTS.keys() or args.get("obs_type") == "rgb"
+    return is_atari(name) and not (own_rules or has_own_arguments)
+
+
 def usual_protocol(name: str) -> str:
     """The name of the protocol that a game's id stands for: `-v4` has no sticky actions."""
     return "noop" if name.endswith("-v4") else "sticky"
@@ -45,7 +57,7 @@ def usual_protocol(name: str) -> str:
 def arguments(env: Ref) -> dict[str, Any]:
     """The keyword arguments that an environment takes, with their defaults."""
     source = look_up(env)
-    if is_atari(env.name):
+    if is_atari(env.name) and "ALE/" in env.name:
         return dict(GAME_ARGUMENTS)
     found = {
         name: None if p.default is p.empty else p.default

@@ -4,6 +4,7 @@ import colorsys
 import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -36,7 +37,7 @@ class SerialEnvs(Envs):
         self.spec, self.num_envs, self._metrics = reading.spec, len(indices), metrics
         self._players: list[Player] = []
         self._opened = contextlib.ExitStack()
-        self._opened.callback(_return_to, os.getcwd())
+        self._opened.callback(_return_to, Path.cwd())
         try:
             self._start(make, reading, seed, indices)
         except BaseException:
@@ -118,7 +119,7 @@ class SerialEnvs(Envs):
         self._opened.close()
 
 
-def _return_to(folder: str) -> None:
+def _return_to(folder: Path) -> None:
     with contextlib.suppress(OSError):
         os.chdir(folder)
 

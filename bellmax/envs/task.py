@@ -15,12 +15,13 @@ from bellmax.envs.atari import AtariEnvs, Protocol
 from bellmax.envs.base import Envs, MetricsFn, share_of
 from bellmax.envs.device import FORMS, DeviceEnv
 from bellmax.envs.groups import EnvGroups
-from bellmax.envs.lookup import built_in, is_atari, look_up, usual_protocol
+from bellmax.envs.lookup import built_in, is_atari, look_up, takes_protocol, usual_protocol
 from bellmax.envs.pictures import Pictures
 from bellmax.envs.processes import ProcessEnvs
 from bellmax.envs.serial import SerialEnvs
 from bellmax.envs.single.building import Maker, call_factory, find_wrapper
 from bellmax.envs.single.independence import SAME_OBJECT, examine
+from bellmax.envs.single.masks import Masks, names_for
 from bellmax.envs.single.player import Reading
 from bellmax.envs.single.probing import probe, trial_copy
 from bellmax.envs.spaces import spec_of
@@ -32,6 +33,8 @@ from bellmax.spec import Spec
 
 if TYPE_CHECKING:
     from bellmax.envs.device.group import DeviceEnvs
+
+_log = logging.getLogger("bellmax")
 
 
 class Task:
@@ -45,14 +48,16 @@ class Task:
       args: keyword arguments for `gymnasium.make` or the factory. An Atari game takes `mode`,
         `difficulty` and `obs_type`.
       protocol: the rules for an Atari game: by default `NoopStarts` for a `-v4` id, and `Sticky`
-        for any other. False plays the game as Gymnasium builds it.
+        for any other. False plays the game as Gymnasium builds it, as does an id without `ALE/`
+        that is given a time limit, wrappers or other arguments.
       max_episode_steps: a time limit, in place of the environment's own.
       wrappers: classes or functions that take an environment and give one, innermost first. Each
         may be named as `module:name(size=3)`, and one of Gymnasium's needs no module.
       frame_stack: how many of the latest observations the agent sees, along a new first axis.
       pictures: which arrays are pictures. `"auto"` goes by their shapes and bounds. True and False
         decide for all with two to four axes, and names such as `("obs.camera",)` for each.
-      masks: whether to use action masks. `"auto"` does if one shows in a short trial.
+      masks: whether to use action masks. `"auto"` does if one shows in a short trial. Any other
+        text is the name that the mask has, in place of `action_mask`.
 
     Attributes:
       name: the id, or the factory's `module:name`.
@@ -72,7 +77,7 @@ class Task:
         wrappers: Sequence[str | Ref | Callable[[gymnasium.Env], gymnasium.Env]] = (),
         frame_stack: int = 1,
         pictures: Pictures = "auto",
-        masks: Literal["auto"] | bool = "auto",
+        masks: Masks = "auto",
     ) -> None:
         ref = env if isinstance(env, Ref) else Ref(env) if isinstance(env, str) else Ref.to(env)
         self.name, self._source = ref.name, look_up(ref)
@@ -87,14 +92,16 @@ class Task:
             )
         found = [find_wrapper(wrapper) for wrapper in parse(wrappers, tuple[Call, ...])]
         self._make = Maker(self.name, self._source, self._args, max_episode_steps, found)
-        self.has_protocol = protocol is not False and is_atari(self.name)
+        own_rules = max_episode_steps or found or frame_stack > 1
+        if protocol is None:
+            self.has_protocol = takes_protocol(self.name, self._args, own_rules=bool(own_rules))
+        else:
+            self.has_protocol = bool(protocol) and is_atari(self.name)
         if self.has_protocol:
             self._protocol = protocol or Protocol.choices[usual_protocol(self.name)]()
             self._check_game()
         elif protocol:
-            raise UserError(
-                f"--protocol is for the ids of Atari games, and {self.name} is not one. Remove it."
-            )
+            raise UserError(f"--protocol is for ALE/ games, and {self.name} is not one. Remove it.")
 
     def _check_game(self) -> None:
         atari.check_arguments(self._args, self._protocol)
@@ -102,7 +109,7 @@ class Task:
             "--max_episode_steps. Use --protocol.episode_frames": self._limit,
             "--frame_stack. Use --protocol.frame_stack": self._depth > 1,
             "--pictures. Remove it": self._pictures != "auto",
-            "--masks. Remove it": self._masks is True,
+            "--masks. Remove it": self._masks not in ("auto", False),
             "--wrappers. Use the --protocol settings, or give a function that builds the game "
             "with all its preprocessing": self._make.wrappers,
         }
@@ -143,7 +150,7 @@ class Task:
         """Whether several copies can be open in this process, each with a state of its own."""
         if self._is_known_to_be_sound:
             return True
-        return not examine(self._make, use_masks=bool(self._masks), wants_two=True).conflict
+        return not examine(self._make, mask_names=names_for(self._masks), wants_two=True).conflict
 
     def check_copies(self, count: int, *, in_workers: bool = False) -> None:
         """Tries what training relies on, and warns if episodes do not follow from their seeds.
@@ -157,12 +164,19 @@ class Task:
         """
         if self._is_known_to_be_sound:
             return
-        found = examine(self._make, use_masks=bool(self._masks), wants_two=count > 1)
+        found = examine(self._make, mask_names=names_for(self._masks), wants_two=count > 1)
         if not found.follows_seed:
-            logging.getLogger("bellmax").warning(
+            _log.warning(
                 "%s does not follow its seed: the same seed and actions gave another episode, so "
                 "runs will not repeat or resume exactly. Draw from self.np_random, and keep "
                 "nothing between episodes, such as the running statistics of a normalizer.",
+                self.name,
+            )
+        if not found.are_alike:
+            _log.warning(
+                "Two copies of %s play different episodes from the same seed, so evaluation may "
+                "score another task than training saw. If it draws its world when it is built, "
+                "use a fixed seed for that.",
                 self.name,
             )
         if not found.conflict:

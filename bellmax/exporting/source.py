@@ -3,7 +3,7 @@
 import ast
 import inspect
 
-from bellmax import acting, columns, spec
+from bellmax import acting, action_masks, columns, spec
 from bellmax.errors import UserError
 from bellmax.exporting import runtime
 from bellmax.policies import base, batches, frames
@@ -11,7 +11,7 @@ from bellmax.policies import base, batches, frames
 NAME = "policy.py"
 
 # Each may import from Bellmax only `UserError`, and names from those before it.
-_MODULES = (columns, spec, acting, frames, batches, base, runtime)
+_MODULES = (columns, action_masks, spec, acting, frames, batches, base, runtime)
 _PREFACE = '''"""A policy exported by Bellmax (Apache-2.0). It needs jax and flatbuffers alone.
 
     from policy import Policy

@@ -1,6 +1,5 @@
 """Minari data sets that are on this machine. Nothing is downloaded."""
 
-import dataclasses
 import json
 import os
 from pathlib import Path
@@ -40,12 +39,9 @@ def write(source: Path, folder: Path, *, pictures: Pictures = "auto") -> None:
             raise UserError(f"{source} does not state its spaces. Save it with a newer Minari.")
         storage = MinariStorage.read(data)
         spec = spec_of(storage.observation_space, storage.action_space, pictures=pictures)
-        infos, path = (
-            next(iter(storage.get_episodes([0]))).get("infos") or {},
-            masks.find_path(spec),
-        )
-        masked = bool(path) or masks.in_info(infos) is not None
-        spec = dataclasses.replace(spec, masked=masked, mask_path=path)
+        infos = next(iter(storage.get_episodes([0]))).get("infos") or {}
+        if (masked := masks.with_masks(spec)).mask_path or masks.in_info(infos) is not None:
+            spec = masked
         writer, report = Writer(folder, spec, propensities=False), Report("Minari")
         for episode in storage.get_episodes(range(storage.total_episodes)):
             _add(writer, episode)

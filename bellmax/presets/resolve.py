@@ -10,7 +10,7 @@ from bellmax.agents.rollout import RolloutAgent
 from bellmax.config import Config
 from bellmax.datasets import Dataset
 from bellmax.envs import Task
-from bellmax.envs.lookup import arguments, is_atari, usual_protocol
+from bellmax.envs.lookup import arguments, is_atari, takes_protocol, usual_protocol
 from bellmax.errors import UserError, suggest
 from bellmax.networks.torsos import ModuleTorso, Torso
 from bellmax.presets import offline
@@ -109,11 +109,22 @@ def base_config(given: Mapping[str, Any]) -> Config:
         settings = _without_agent(settings, config, whole=not isinstance(agent, str | type))
     if _takes_raw_observations(config, given):
         settings.pop("agent.normalize", None)
-    if config.env and is_atari(config.env.name):
+    if config.env and _has_protocol(config.env.name, given):
         settings.setdefault("protocol", usual_protocol(config.env.name))
         if config.data:
             settings |= Dataset(config.data).origin.get("protocol", {})
     return override(config, settings)
+
+
+def _has_protocol(env: str, given: Mapping[str, Any]) -> bool:
+    """Whether `env` is an Atari game that is to be played under a protocol."""
+    if str(given.get("protocol", "")).lower() == "none":
+        return takes_protocol(env, {}, own_rules=True)
+    if any(name.startswith("protocol") for name in given) or "/atari" in str(given.get("preset")):
+        return is_atari(env)
+    own_rules = any(_field(n, given) for n in ("max_episode_steps", "wrappers", "processes"))
+    own_rules = own_rules or _field("frame_stack", given) > 1
+    return takes_protocol(env, _field("env_args", given), own_rules=own_rules)
 
 
 def _takes_raw_observations(config: Config, given: Mapping[str, Any]) -> bool:
@@ -143,13 +154,12 @@ def _usual_preset(config: Config, given: Mapping[str, Any]) -> Preset:
     family = next((kind for start, kind in FAMILIES.items() if name.startswith(start)), None)
     kind = family or KINDS.get(name)
     args, wrappers, pictures = (_field(n, given) for n in ("env_args", "wrappers", "pictures"))
-    if is_atari(name):
+    if _has_protocol(name, given):
         kind = "default" if args.get("obs_type") == "ram" else "atari"
     elif not kind or wrappers or pictures != "auto":
         # A task keeps its own preset, unless wrappers or the user change what it shows.
-        has_pictures = Task(
-            config.env, args=args, wrappers=wrappers, pictures=pictures
-        ).has_pictures
+        task = Task(config.env, args=args, protocol=False, wrappers=wrappers, pictures=pictures)
+        has_pictures = task.has_pictures
         if not kind or has_pictures != (kind == "minatar"):
             kind = "pixels" if has_pictures else "default"
     return PRESETS.get(f"{agent}/{kind}") or PRESETS[f"{agent}/default"]

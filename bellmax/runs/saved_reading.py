@@ -9,7 +9,7 @@ from typing import Any
 
 from bellmax.config import Config
 from bellmax.envs.pictures import choice_of
-from bellmax.settings import override
+from bellmax.settings import override, python_values
 from bellmax.spec import Spec
 
 READING_SETTINGS = ("pictures", "masks")
@@ -20,7 +20,9 @@ def keep_reading(config: Config, record: Mapping[str, Any]) -> Config:
     saved = record["settings"]
     if not config.env or config.env.name != saved["env"]:
         return config
-    if _through_json(config.env_args) == saved["env_args"]:  # Earlier versions passed them so.
+    is_as_saved = python_values.encode(config.env_args) == saved["env_args"]
+    if not is_as_saved and _through_json(config.env_args) == saved["env_args"]:
+        # Earlier versions turned tuples and arrays into lists, and the run began with those.
         config = dataclasses.replace(config, env_args=saved["env_args"])
     if config.data:
         return config

@@ -4,6 +4,7 @@ What JSON lacks is written as `{"$python": kind, "value": ...}`. Reading runs no
 """
 
 import dataclasses
+import enum
 import pathlib
 from typing import Any
 
@@ -15,7 +16,7 @@ _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozens
 
 @dataclasses.dataclass(frozen=True)
 class Unsaved:
-    """Stands for an object of which a record holds only the name, or that of its class."""
+    """Stands for an object of which a record holds only a description."""
 
     name: str
 
@@ -41,6 +42,9 @@ def encode(value: Any) -> Any:
         return _tagged("path", str(value))
     if isinstance(value, Unsaved):
         return _tagged("object", value.name)
+    is_record = dataclasses.is_dataclass(kind) or isinstance(value, enum.Enum | tuple | range)
+    if is_record and " at 0x" not in repr(value):  # A resume can then tell if it has changed.
+        return _tagged("object", repr(value))
     named = value if hasattr(value, "__qualname__") else kind
     return _tagged("object", f"{getattr(named, '__module__', '')}:{named.__qualname__}")
 

@@ -19,7 +19,7 @@ from bellmax.storage.checkpoints import Checkpoints
 from bellmax.storage.history import History
 
 # What these settings were in a run whose record does not name them.
-UNRECORDED = {
+UNRECORDED: dict[str, Any] = {
     "data": None,
     "wrappers": [],
     "frame_stack": 1,

@@ -100,7 +100,7 @@ def test_a_users_part_brings_its_own_flags(cli):
         ([*TRAIN, "--agent=rainbow", "--preset=atari-100k"], "Did you mean rainbow/atari-100k?"),
         ([*TRAIN, "--env=Pong"], "Did you mean ALE/Pong-v5?"),
         (["train", "--preset=dqn/atari"], "is for Atari"),
-        ([*TRAIN, "--env=ALE/Pong-v5", "--env.mode=1"], "--protocol flags"),
+        ([*TRAIN, "--env=ALE/Pong-v5", "--env.frameskip=1"], "--protocol flags"),
         (["eval"], "Name the run"),
         (["eval", "absent"], "does not exist"),
         (["eval", "."], "is not a Bellmax run"),

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from bellmax.envs.device import DeviceEnv
-from bellmax.envs.single.masks import in_observation
 from bellmax.errors import UserError, describe
 from bellmax.spec import Spec
 from bellmax.structs import Transition
@@ -77,7 +76,7 @@ class DeviceEnvs:
             parts.append(value.astype(field.dtype).view(spec.obs_dtype))
         mask = spec.read_mask(mask, jnp) if spec.masked else None
         if spec.mask_path:
-            mask &= spec.read_mask(in_observation(spec, raw), jnp)
+            mask &= spec.read_mask(spec.find_mask(raw), jnp)
         # An explicit dtype removes JAX's weak types, so the state's types stay fixed in a scan.
         state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
         return EnvState(state, jnp.concatenate(parts).reshape(spec.obs_shape), mask, time)

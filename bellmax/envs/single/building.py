@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -38,7 +39,7 @@ class Maker:
     args: Mapping[str, Any]
     limit: int | None
     wrappers: Sequence[Ref] = ()
-    folder: str = dataclasses.field(default_factory=os.getcwd)
+    folder: Path = dataclasses.field(default_factory=Path.cwd)
     shared: DeviceEnv | None = None  # Stateless, so the copies share it and compile once.
 
     def build(self, *, render: bool = False) -> gymnasium.Env | DeviceEnv:
@@ -49,9 +50,8 @@ class Maker:
         if isinstance(source, EnvSpec):
             options: dict[str, Any] = {"max_episode_steps": self.limit, "disable_env_checker": True}
             source = functools.partial(gymnasium.make, source, **options)
-        with contextlib.suppress(FileNotFoundError):
-            os.chdir(self.folder)
-        env = self.shared or call_factory(self.name, source, args)
+        with _starting_in(self.folder):
+            env = self.shared or call_factory(self.name, source, args)
         self.shared = env if isinstance(env, DeviceEnv) else None
         return env
 
@@ -133,6 +133,19 @@ def close_quietly(env: gymnasium.Env) -> None:
     """Closes an environment. A failure here must not hide an earlier error."""
     with contextlib.suppress(*CRASHES):
         env.close()
+
+
+@contextlib.contextmanager
+def _starting_in(folder: Path) -> Iterator[None]:
+    """Like `contextlib.chdir`, but a simulator that moves on from `folder` stays where it went."""
+    before = Path.cwd()
+    with contextlib.suppress(FileNotFoundError):
+        os.chdir(folder)
+    try:
+        yield
+    finally:
+        if Path.cwd() == folder:
+            os.chdir(before)
 
 
 def _wrap(env: gymnasium.Env, wrapper: Ref) -> gymnasium.Env:

@@ -1,13 +1,13 @@
 """Private states of the global generators, for an environment that draws from those."""
 
 import contextlib
-import json
 import random
 from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 
 class GlobalGenerators:
@@ -18,23 +18,26 @@ class GlobalGenerators:
 
     def seed(self, seed: int) -> None:
         """Starts both afresh."""
-        bits: Any = type(np.random.get_bit_generator())  # A user may have set another kind.
-        numpy_state = np.random.RandomState(bits(seed)).get_state(legacy=False)
-        self._states = self._seeded = (numpy_state, random.Random(seed).getstate())
+        self._bits = np.random.MT19937(seed)
+        self._python_state = random.Random(seed).getstate()
 
-    @property
-    def have_moved(self) -> bool:
-        """Whether anything has drawn from them, or seeded them, since `seed`."""
-        return _as_text(self._states) != _as_text(self._seeded)
+    def state(self) -> tuple[Any, ...]:
+        """A value that changes if anything draws from them, or seeds them."""
+        numpy_state: Any = self._bits.state["state"]
+        return numpy_state["key"].tobytes(), numpy_state["pos"], self._python_state
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """Puts them in the place of the process's states, which come back untouched."""
-        outer = _exchange(self._states)
+        """Puts them in the place of the process's own for a while."""
+        outer_bits, outer_state = get_bit_generator(), random.getstate()
+        set_bit_generator(self._bits)
+        random.setstate(self._python_state)
         try:
             yield
         finally:
-            self._states = _exchange(outer)
+            self._python_state = random.getstate()
+            set_bit_generator(outer_bits)
+            random.setstate(outer_state)
 
 
 class OwnGenerators(gymnasium.Wrapper):
@@ -52,14 +55,3 @@ class OwnGenerators(gymnasium.Wrapper):
     def step(self, action: Any) -> Any:
         with self._generators.installed():
             return self.env.step(action)
-
-
-def _as_text(states: Any) -> str:
-    return json.dumps(states, default=np.ndarray.tolist)
-
-
-def _exchange(states: Any) -> Any:
-    before = np.random.get_state(legacy=False), random.getstate()
-    np.random.set_state(states[0])
-    random.setstate(states[1])
-    return before

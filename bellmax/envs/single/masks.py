@@ -1,30 +1,51 @@
 """Where an environment keeps its action mask: in `info`, in a method, or in the observation."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import gymnasium
 
 from bellmax.envs.single.building import layers
 from bellmax.spec import Spec
 
+# Used if a short trial shows one; used; ignored; or used under this name.
+Masks: TypeAlias = Literal["auto"] | bool | str
+
 NAMES = ("action_mask", "action_masks")
 # These mean a mask in some libraries, and indices or embeddings in others.
-_LOOKALIKES = ("mask", "legal_actions", "legal_moves", "valid_actions", "avail_actions")
+_LOOKALIKES = (
+    *("mask", "masks", "get_action_mask", "valid_action_mask", "legal_action_mask"),
+    *("legal_actions", "legal_moves", "valid_actions", "avail_actions", "available_actions"),
+)
 
 
-def in_info(info: Mapping[str, Any]) -> Any:
+def names_for(masks: Masks) -> tuple[str, ...]:
+    """The keys and attributes under which to look for a mask."""
+    if masks is False:
+        return ()
+    return NAMES if masks is True or masks == "auto" else (masks,)
+
+
+def with_masks(spec: Spec, names: tuple[str, ...] = NAMES) -> Spec:
+    """`spec` with room for masks, unless there are no `names`, and with any in its observation."""
+    return dataclasses.replace(spec, masked=bool(names), mask_path=_find_path(spec, names))
+
+
+def in_info(info: Mapping[str, Any], names: tuple[str, ...] = NAMES) -> Any:
     """The mask in a step's `info`, or None."""
-    mask = info.get("action_mask")
-    return info.get("action_masks") if mask is None else mask
+    for name in names:
+        if (mask := info.get(name)) is not None:
+            return mask
+    return None
 
 
-def find_method(env: gymnasium.Env) -> Callable[[], Any] | None:
+def find_method(env: gymnasium.Env, names: tuple[str, ...]) -> Callable[[], Any] | None:
     """What gives the mask of the outermost layer with a method or an attribute for it."""
     for layer in layers(env):
-        for name in NAMES:
+        for name in names:
             member = getattr(layer, name, None)
             if callable(member) and _needs_no_arguments(member):
                 return member
@@ -33,31 +54,23 @@ def find_method(env: gymnasium.Env) -> Callable[[], Any] | None:
     return None
 
 
-def find_path(spec: Spec) -> tuple[str | int, ...]:
-    """The keys that lead to a mask in the observation, or () if it has none."""
-    for field in spec.fields:
-        for depth, key in enumerate(field.path, 1):
-            if key in NAMES:
-                return field.path[:depth]
-    return ()
-
-
-def in_observation(spec: Spec, obs: Any) -> Any:
-    """The mask at `spec.mask_path` of a raw observation."""
-    for key in spec.mask_path:
-        obs = obs[key]
-    return obs
-
-
 def note_lookalikes(env: gymnasium.Env, spec: Spec, info: Mapping[str, Any]) -> None:
     """Warns of what seems to be a mask, but under a name that is not read."""
     keys = {*info, *(key for field in spec.fields for key in field.path)}
-    for name in (*_LOOKALIKES, "valid_action_mask", "get_action_mask"):
+    for name in _LOOKALIKES:
         if name in keys or any(hasattr(type(layer), name) for layer in layers(env)):
             spec.notices.warn(
-                f"The environment's {name!r} is not used as an action mask. If it is one, give it "
-                'as info["action_mask"]; if not, --masks=false says so.'
+                f"The environment's {name!r} is not used as an action mask. If it holds a flag for "
+                f"each action, set --masks={name}; if it is no mask, --masks=false says so."
             )
+
+
+def _find_path(spec: Spec, names: tuple[str, ...]) -> tuple[str | int, ...]:
+    for field in spec.fields:
+        for depth, key in enumerate(field.path, 1):
+            if key in names:
+                return field.path[:depth]
+    return ()
 
 
 def _needs_no_arguments(function: Callable[..., Any]) -> bool:

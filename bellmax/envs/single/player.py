@@ -41,13 +41,13 @@ class Reading:
     Attributes:
       frame: the observations before any stacking, and the actions.
       depth: the observations in a stack.
-      ignores_masks: whether the user has turned them off.
+      mask_names: the keys and attributes that may hold a mask; none if masks are turned off.
       draws_globally: whether it uses `numpy.random` or `random`.
     """
 
     frame: Spec
     depth: int = 1
-    ignores_masks: bool = False
+    mask_names: tuple[str, ...] = ()
     draws_globally: bool = False
 
     @functools.cached_property
@@ -79,7 +79,7 @@ class Player:
         self.is_retired = self.has_shown_mask = False
         self._has_floats = any(field.dtype == "float32" for field in self.spec.fields)
         self._stack = FrameStack(self.spec, reading.depth) if reading.depth > 1 else None
-        self._watches_for_masks = not reading.ignores_masks
+        self._mask_names = reading.mask_names
         self._mask_method: Callable[[], Any] | None = None
         self.reset(0)
 
@@ -137,7 +137,7 @@ class Player:
             self.mask = self._read_mask(terminated)
             if not (terminated or truncated or self.mask.any()):
                 raise self.failure("allows no action although its episode has not ended")
-        elif info and self._watches_for_masks and masks.in_info(info) is not None:
+        elif info and masks.in_info(info, self._mask_names) is not None:
             raise self.failure(
                 "gave an action_mask only now, and the run has no room for masks. Start it with "
                 "--masks=true, or give a mask from the first reset. --masks=false ignores them"
@@ -156,17 +156,18 @@ class Player:
         return info
 
     def _read_mask(self, terminated: bool) -> np.ndarray:
-        given = masks.in_info(self.info)
+        given = masks.in_info(self.info, self._mask_names)
         if given is None and not terminated:  # A finished game may not answer any more.
             try:
-                self._mask_method = self._mask_method or masks.find_method(self.env)
+                if not self._mask_method and len(self.actions) < 2:  # It may need a first step.
+                    self._mask_method = masks.find_method(self.env, self._mask_names)
                 given = self._mask_method() if self._mask_method else None
             except CRASHES as error:
                 raise self._crash("action_masks", error) from error
         try:
             legal = self.spec.read_mask(given)
             if self.spec.mask_path:
-                given = masks.in_observation(self.spec, self.raw)
+                given = self.spec.find_mask(self.raw)
                 legal = legal & self.spec.read_mask(given)
         except ValueError as error:
             raise self._misfit(

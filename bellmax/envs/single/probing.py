@@ -2,10 +2,9 @@
 
 import contextlib
 import dataclasses
-import os
 import warnings
 from collections.abc import Iterator
-from typing import Literal
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -20,15 +19,19 @@ from bellmax.errors import RunError, UserError
 from bellmax.spec import Spec
 
 # How long to wait for a mask, or for a draw from the global generators.
-PROBE_STEPS = 100
-_RUNNING_STATISTICS = ("obs_rms", "return_rms", "ret_rms")
+_STEPS = 100
+# The attributes in which the usual wrappers keep running statistics, and what to use instead.
+_RUNNING_STATISTICS = {
+    "obs_rms": "--agent.normalize",
+    "return_rms": "--agent.reward_scale",
+}
 
 
 @contextlib.contextmanager
 def trial_copy(make: Maker) -> Iterator[tuple[gymnasium.Env, GlobalGenerators]]:
     """A copy that leaves the working folder and the global generators as they were."""
     generators = GlobalGenerators(0)
-    with contextlib.chdir(os.getcwd()), generators.installed():
+    with contextlib.chdir(Path.cwd()), generators.installed():
         env = make()
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -52,27 +55,32 @@ def random_action(player: Player, rng: np.random.Generator) -> int:
 
 
 def probe(
-    make: Maker, *, depth: int, pictures: Pictures, use_masks: Literal["auto"] | bool
+    make: Maker, *, depth: int, pictures: Pictures, use_masks: masks.Masks
 ) -> tuple[Reading, list[str]]:
     """Plays a few legal steps. Gives how to read the environment, and warnings for its user.
 
     Raises:
       UserError: if it cannot be built, or does not keep to Gymnasium's interface or its spaces.
     """
+    names = masks.names_for(use_masks)
     with trial_copy(make) as (env, generators):
         frame = spec_of(env.observation_space, env.action_space, pictures=pictures)
-        if use_masks:
-            frame = dataclasses.replace(frame, masked=True, mask_path=masks.find_path(frame))
-        trial = Reading(frame=muted(frame), ignores_masks=not use_masks)
+        frame = masks.with_masks(frame, names)
+        trial = Reading(frame=muted(frame), mask_names=names)
         # A JAX environment has masks in every state or in none.
-        has_mask = _play(env, trial, 1 if make.shared else PROBE_STEPS)
+        has_mask = _play(env, trial, 1 if make.shared else _STEPS)
         notes = [*trial.frame.notices.given, *_hidden_rules(env)]
     if depth > 1 and any(field.kind == "image" and len(field.shape) > 3 for field in frame.fields):
         raise UserError(f"{make.name} already stacks its frames. Remove --frame_stack.")
     if use_masks == "auto":
-        frame = dataclasses.replace(frame, masked=has_mask or bool(frame.mask_path))
-    options = {"ignores_masks": not use_masks, "draws_globally": generators.have_moved}
-    return Reading(frame=frame, depth=depth, **options), notes
+        frame = dataclasses.replace(frame, masked=has_mask)
+    elif isinstance(use_masks, str) and not has_mask:
+        raise UserError(
+            f"{make.name} has no {use_masks!r} in its info, its observation or its methods. "
+            "Correct --masks."
+        )
+    draws_globally = generators.state() != GlobalGenerators(0).state()
+    return Reading(frame=frame, depth=depth, mask_names=names, draws_globally=draws_globally), notes
 
 
 def _play(env: gymnasium.Env, reading: Reading, steps: int) -> bool:
@@ -97,15 +105,15 @@ def _play(env: gymnasium.Env, reading: Reading, steps: int) -> bool:
 def _hidden_rules(env: gymnasium.Env) -> Iterator[str]:
     """Warnings of what an environment does, or lacks, without its spaces showing it."""
     for layer in layers(env):
-        if any(name in vars(layer) for name in _RUNNING_STATISTICS):
+        for name in _RUNNING_STATISTICS.keys() & vars(layer).keys():
             yield (
                 f"{type(layer).__name__} keeps running statistics, which are neither shared "
                 "between copies nor saved, so evaluation, a resume and the trained policy get "
-                "other values than training. Remove it, and use --agent.normalize."
+                f"other values than training. Remove it, and use {_RUNNING_STATISTICS[name]}."
             )
     if any(cls.__module__.startswith("ale_py") for cls in type(env.unwrapped).__mro__):
         yield (
             "This Atari game is played as it was built, without Bellmax's protocol and Atari "
             "presets, so its scores are not comparable with published ones. For those, give its "
-            "id, as in --env=ALE/Pong-v5, and use the --protocol flags."
+            "id, as in --env=ALE/Pong-v5, with no wrappers, and use the --protocol flags."
         )

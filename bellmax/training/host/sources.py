@@ -1,6 +1,9 @@
 """The sources of batches on the host: a replay, a rollout, and a data set."""
 
 import abc
+import copy
+import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +13,7 @@ import numpy as np
 from bellmax.agents import ReplayLearner, RolloutLearner, states
 from bellmax.config import Config
 from bellmax.datasets import Episodes
+from bellmax.hardware.memory import available_bytes
 from bellmax.replay.device import Ring, batch_shapes
 from bellmax.replay.frames import FrameStore
 from bellmax.replay.priorities import FIRST_PRIORITY, PrioritySampler
@@ -22,6 +26,7 @@ from bellmax.training.loop import CALIBRATION_STEPS
 from bellmax.training.schedule import UpdateSchedule
 
 _PRIORITY_BYTES = 40  # For each step of a data set: the tree, and a checkpoint's copies.
+_CALIBRATION_BYTES = 1 << 29  # Of large pictures, the input scaling is fitted to fewer.
 
 
 class HostSource(Source):
@@ -99,6 +104,10 @@ class ReplaySource(OnlineSource):
             spec = self.frames.id_spec
         step_bytes = sampling.replay_class.step_bytes(spec) + _extras_bytes(learner)
         self.needs = {self.size_flag: step_bytes * kept_steps}
+        if sampling.capacity_steps > max(kept_steps, available_bytes() / step_bytes):
+            # The system may refuse even to reserve the pages that this run will never write.
+            self._learner = copy.copy(learner)
+            self._learner.sampling = dataclasses.replace(sampling, capacity_steps=kept_steps)
 
     def start(self) -> None:
         learner, num_envs = self._learner, self._config.num_envs
@@ -127,7 +136,9 @@ class ReplaySource(OnlineSource):
             self._add(step, extras=extras)
 
     def observations(self) -> np.ndarray:
-        stride = len(self.replay) // CALIBRATION_STEPS + 1
+        spec = self._learner.spec
+        fitting = _CALIBRATION_BYTES // (math.prod(spec.obs_shape) * spec.obs_dtype.itemsize)
+        stride = len(self.replay) // min(CALIBRATION_STEPS, fitting + 1) + 1
         return self.replay.get(self.replay.slots()[::stride]).obs
 
     def draw(self, random: Any, steps: int, count: int | None) -> tuple[Batch, np.ndarray]:
