@@ -20,7 +20,7 @@ from bellmax.envs.pictures import Pictures
 from bellmax.envs.processes import ProcessEnvs
 from bellmax.envs.serial import SerialEnvs
 from bellmax.envs.single.building import Maker, call_factory, find_wrapper
-from bellmax.envs.single.independence import SAME_OBJECT, examine
+from bellmax.envs.single.independence import examine
 from bellmax.envs.single.masks import Masks, names_for
 from bellmax.envs.single.player import Reading
 from bellmax.envs.single.probing import probe, trial_copy
@@ -184,14 +184,11 @@ class Task:
         if in_workers:
             with contextlib.suppress(UserError, RunError), self.open(num_envs=2, processes=2):
                 return
-        cure = (
-            "Build a new one on each call, or train" if found.conflict == SAME_OBJECT else "Train"
-        )
         workers = " If each process can have its own, set --processes to --num_envs."
         raise UserError(
-            f"Training and evaluation need {count} copies of {self.name} at once, but "
-            f"{found.conflict}. {cure} with --num_envs=1 --eval_episodes=0, and run `bellmax eval` "
-            f"afterwards.{'' if in_workers else workers}"
+            f"This run needs {count} copies of {self.name} at once, but "
+            f"{found.conflict}. To train on one, set --num_envs=1 --eval_episodes=0, and run "
+            f"`bellmax eval` afterwards.{'' if in_workers else workers}"
         )
 
     @property

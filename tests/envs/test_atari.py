@@ -128,3 +128,66 @@ def test_a_sticky_game_continues_exactly_across_reseeding(monkeypatch):
         assert not second.restore(saved).any()
         for action in actions[500:]:
             assert_identical(first.step(action), second.step(action))
+
+
+@pytest.mark.parametrize(
+    ("name", "protocol"),
+    [
+        ("PongNoFrameskip-v4", envs.NoopStarts()),
+        ("ale_py:Pong-v4", envs.NoopStarts()),
+        ("Pong-v0", envs.Sticky()),
+    ],
+)
+def test_older_ids_get_a_protocol_and_the_atari_preset(name, protocol):
+    config = bellmax.configure(agent="dqn", env=name)
+    assert config.protocol == protocol and config.task().has_protocol
+    assert config.agent == bellmax.configure(agent="dqn", env="ALE/Pong-v5").agent
+    assert envs.human_normalized(name, 14.6) == pytest.approx(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": lambda: gymnasium.wrappers.TimeLimit(gymnasium.make("ALE/Pong-v5"), 9)},
+        {"env": "Pong-v4", "env.frameskip": 2},
+        {"env": "Pong-v4", "wrappers": "ClipReward(-1, 1)"},
+        {"env": "Pong-v4", "protocol": None},
+    ],
+)
+def test_a_game_that_loses_the_protocol_says_so(settings, caplog):
+    config = bellmax.configure(agent="dqn", settings=settings)
+    with config.task().open() as game:
+        assert config.protocol is None and game.spec.obs_shape == (210, 160, 3)
+    assert "without Bellmax's protocol" in caplog.text
+
+
+@pytest.mark.slow
+def test_mode_difficulty_and_ram_equal_gymnasiums():
+    args = {"mode": 4, "difficulty": 1, "obs_type": "ram"}
+    theirs = gymnasium.make("ALE/Breakout-v5", repeat_action_probability=0, **args)
+    task = envs.Task("ALE/Breakout-v5", args=args, protocol=envs.Sticky(sticky_chance=0))
+    with task.open() as ours:
+        assert (ours.obs[0] == theirs.reset(seed=0)[0]).all()
+        for action in np.random.default_rng(0).integers(4, size=100):
+            step, (obs, reward, *_) = ours.step(action[None]), theirs.step(action)
+            assert (step.next_obs[0] == obs).all() and step.reward == reward
+    with pytest.raises(bellmax.UserError, match=r"--env\.mode must be one of 0, 4, 8"):
+        envs.Task("ALE/Breakout-v5", args={"mode": 1}).open()
+
+
+@pytest.mark.slow
+def test_a_variation_is_preprocessed_as_the_usual_game_is():
+    protocol = envs.NoopStarts(noop_max=0, episode_frames=600)
+    usual, explicit = (
+        envs.Task("ALE/Breakout-v5", args=args, protocol=protocol) for args in ({}, {"mode": 0})
+    )
+    with usual.open() as theirs, explicit.open() as ours:
+        for action in np.random.default_rng(0).integers(4, size=(320, 1)):
+            step, expected = ours.step(action), theirs.step(action)
+            np.testing.assert_allclose(ours.obs.astype(int), theirs.obs, atol=1)
+            for name in ("reward", "terminated", "truncated", "done"):
+                assert getattr(step, name) == getattr(expected, name)
+        with explicit.open() as restored:
+            assert not restored.restore(ours.snapshot()).any()
+            assert_identical(restored.step(action), ours.step(action))

@@ -1,6 +1,7 @@
 """Whether copies of an environment follow their seeds, and can be open beside each other."""
 
 import contextlib
+import copy
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -14,7 +15,8 @@ from bellmax.envs.single.probing import muted, random_action, trial_copy
 from bellmax.envs.spaces import spec_of
 from bellmax.errors import RunError, UserError
 
-SAME_OBJECT = "its factory returns the same object on each call"
+_SAME_OBJECT = "its factory returns the same object on each call, where it should build a new one"
+_SHARED_STATE = "resetting one changes another, so they share state that each should have to itself"
 _STEPS = 8
 _REPEATS = 3
 _DISTURBANCES = 6  # Another episode may begin just like this one.
@@ -52,13 +54,21 @@ def examine(make: Maker, *, mask_names: tuple[str, ...], wants_two: bool) -> Ind
         try:
             second = make()
             if second.unwrapped is first.unwrapped:
-                return Independence(conflict=SAME_OBJECT)
+                return Independence(conflict=_SAME_OBJECT)
             stack.callback(close_quietly, second)
+            _give_own_spaces(second.unwrapped)
             other = _start(second, reading)
         except (UserError, RunError) as error:
             cause = describe_crash(error.__cause__ or error)
             return Independence(conflict=f"a second copy fails beside the first ({cause})")
         return _compare(player, other)
+
+
+def _give_own_spaces(env: gymnasium.Env) -> None:
+    """Copies often share a space and sample from it. That is shared chance, not a shared world."""
+    for name in ("observation_space", "action_space"):
+        with contextlib.suppress(AttributeError):  # It may be a property.
+            setattr(env, name, copy.deepcopy(getattr(env, name)))
 
 
 def _start(env: gymnasium.Env, reading: Reading) -> Player:
@@ -79,7 +89,7 @@ def _compare(player: Player, other: Player | None) -> Independence:
         for _ in range(_CONFIRMATIONS):
             if _trace(player) != alone or _trace(player, other, episode) == alone:
                 return Independence(follows_seed=False)
-        return Independence(conflict="its copies share their state: resetting one changes another")
+        return Independence(conflict=_SHARED_STATE)
     return Independence(are_alike=_trace(other) == alone)
 
 

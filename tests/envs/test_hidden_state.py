@@ -1,0 +1,185 @@
+"""Environments with state outside themselves: shared, global, or kept between episodes."""
+
+import os
+import random
+import sys
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import bellmax
+from bellmax import envs
+from bellmax.envs.task import open_groups
+from tests import tasks
+from tests.envs.scripted import Scripted
+from tests.helpers import assert_identical, train
+
+ZEROS = np.zeros(2, int)
+
+
+class Licensed(Scripted):
+    """Only one can be open in a process."""
+
+    in_use, steps = False, 0
+
+    def __init__(self):
+        if Licensed.in_use:
+            raise OSError("the only seat is taken")
+        super().__init__()
+        Licensed.in_use = True
+
+    def step(self, action):
+        Licensed.steps += 1
+        return super().step(action)
+
+    def close(self):
+        Licensed.in_use = False
+
+
+class Remote(Scripted):
+    """Every copy talks to the one simulator, whose episodes last one step."""
+
+    side = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        Remote.side = int(self.np_random.integers(2))
+        return Remote.side, {}
+
+    def step(self, action):
+        return 0, float(action == Remote.side), True, False, {}
+
+
+class Market(Scripted):
+    def __init__(self):
+        super().__init__(spaces.Box(0, 1, (1,)))
+
+    def reset(self, *, seed=None, options=None):
+        return np.random.rand(1), {}
+
+    def step(self, action):
+        return np.random.rand(1), random.random(), random.random() < 0.2, False, {}
+
+
+def same_object():
+    env = Scripted()
+    return lambda: env
+
+
+@pytest.mark.parametrize(
+    ("factory", "cause"),
+    [(Licensed, "only seat"), (same_object(), "same object"), (Remote, "share state")],
+)
+def test_one_copy_of_the_world_is_refused_before_training(factory, cause):
+    Licensed.steps = 0
+    with pytest.raises(bellmax.UserError, match=f"{cause}.*--num_envs=1 --eval_episodes=0"):
+        train(env=factory, eval_episodes=2)
+    assert not Path("run").exists() and not Licensed.steps
+
+
+def test_copies_may_sample_from_one_space(caplog):
+    space = spaces.Box(0, 1, (2,))
+    envs.Task(lambda: tasks.Spaces(space)).check_copies(2)
+    assert not caplog.text
+
+
+@pytest.mark.slow
+def test_the_cure_for_one_copy_works():
+    run = train(env=Licensed, num_envs=1, eval_episodes=0)
+    assert bellmax.evaluate(run, episodes=3)["returns"] == [3, 3, 3]
+
+
+@pytest.mark.slow
+def test_a_worker_for_each_copy_is_a_cure_too():
+    task = envs.Task(Licensed)
+    task.check_copies(2, in_workers=True)
+    with task.open(num_envs=2, processes=2) as group:
+        assert group.step(ZEROS).reward.tolist() == [1, 1]
+
+
+def test_global_generators_follow_the_seed_and_are_left_alone(caplog):
+    def rewards(seed):
+        with envs.make(Market, num_envs=2, seed=seed) as group:
+            return np.array([group.step(ZEROS).reward for _ in range(20)])
+
+    np.random.seed(1)
+    random.seed(1)
+    first, again, other = rewards(0), rewards(0), rewards(1)
+    assert (first == again).all() and len({*first.ravel(), *other.ravel()}) == 80
+    assert np.random.rand() == np.random.RandomState(1).rand()
+    assert random.random() == random.Random(1).random()
+    envs.Task(Market).check_copies(2)
+    assert not caplog.text
+
+
+def test_an_episode_of_global_draws_is_restored():
+    with envs.make(Market, num_envs=2) as first, envs.make(Market, num_envs=2) as second:
+        for _ in range(17):
+            first.step(ZEROS)
+        assert not second.restore(first.snapshot()).any()
+        assert_identical(first.step(ZEROS), second.step(ZEROS))
+
+
+class Unseeded(Scripted):
+    def step(self, action):
+        return 0, np.random.default_rng().random(), True, False, {}
+
+
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        (Unseeded, "does not follow its seed"),
+        (lambda: Scripted(reward=np.random.rand()), "another task than training saw"),
+        (lambda: gymnasium.wrappers.NormalizeObservation(Market()), "--agent.normalize"),
+        (lambda: gymnasium.wrappers.NormalizeReward(Market()), "--agent.reward_scale"),
+    ],
+)
+def test_state_that_a_seed_does_not_fix_is_warned_of(factory, message, caplog):
+    task = envs.Task(factory)
+    task.check_copies(2)
+    task.open().close()
+    assert message in caplog.text
+
+
+class Moving(Scripted):
+    def __init__(self):
+        super().__init__()
+        os.chdir("simulator")
+
+    def step(self, action):
+        assert Path.cwd().name == "simulator"
+        return super().step(action)
+
+
+def test_a_simulator_keeps_its_folder_until_it_closes(tmp_path):
+    (tmp_path / "simulator").mkdir()
+    with open_groups(envs.Task(Moving), 2, num_envs=2) as groups:
+        groups.step(ZEROS)
+    assert Path.cwd() == tmp_path
+
+
+def test_opening_a_task_does_not_undo_the_users_own_move(tmp_path):
+    task = envs.Task(Scripted)
+    (tmp_path / "later").mkdir()
+    os.chdir("later")
+    with task.open():
+        assert Path.cwd() == tmp_path / "later"
+
+
+@pytest.mark.slow
+def test_output_goes_where_it_was_asked_for(tmp_path):
+    (tmp_path / "simulator").mkdir()
+    train("run", env=Moving, eval_episodes=1)
+    bellmax.collect("run", steps=5, out="data", progress=False)
+    assert (tmp_path / "run/summary.json").exists() and (tmp_path / "data").exists()
+    assert not list((tmp_path / "simulator").iterdir())
+
+
+@pytest.mark.parametrize("method", ["__init__", "reset", "step"])
+def test_sys_exit_is_a_failure(method):
+    quitter = type("Quitter", (Scripted,), {method: lambda *_, **__: sys.exit(0)})
+    with pytest.raises((bellmax.UserError, bellmax.RunError), match=r"called sys\.exit\(0\)"):
+        envs.make(quitter).step(ZEROS[:1])

@@ -1,0 +1,109 @@
+"""What an environment returns is held to its spaces and to Gymnasium's interface."""
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import bellmax
+from bellmax import envs
+from bellmax.envs.spaces import spec_of
+from bellmax.spec import Spec
+from tests.envs.scripted import TWO, Scripted, first_seen, scripted
+
+BYTES = spaces.Box(0, 255, (16, 20, 3), np.uint8)
+ZERO = np.zeros(1, int)
+
+
+@pytest.mark.parametrize(
+    ("space", "obs", "message"),
+    [
+        (BYTES, np.full(BYTES.shape, 0.5), "whole numbers from 0 to 255"),
+        (BYTES, np.full(BYTES.shape, np.nan), "whole numbers from 0 to 255"),
+        (BYTES, np.full(BYTES.shape, 256), "whole numbers from 0 to 255"),
+        (BYTES, np.full(BYTES.shape, -1), "whole numbers from 0 to 255"),
+        (BYTES, np.zeros((20, 16, 3), np.uint8), r"expected shape \(16, 20, 3\)"),
+        (spaces.Box(0, 1, (2, 3)), np.zeros((3, 2)), r"expected shape \(2, 3\)"),
+        (spaces.Dict(view=BYTES), {"view": np.full(BYTES.shape, 0.5)}, "whole numbers"),
+        (TWO, 0.5, "fraction"),
+        (TWO, 2, "outside"),
+    ],
+)
+def test_values_that_do_not_fit_their_space_are_refused(space, obs, message):
+    with pytest.raises(bellmax.UserError, match=f"malformed observation.*{message}"):
+        envs.make(scripted(space, obs=obs))
+
+
+def test_whole_numbers_of_another_type_are_kept_and_rounding_is_said(caplog):
+    assert (first_seen(scripted(BYTES, obs=np.full(BYTES.shape, 200.0)))[0] == 200).all()
+    assert not caplog.text
+    first_seen(scripted(BYTES, obs=np.full(BYTES.shape, 200.5)))
+    assert caplog.text.count("rounded down") == 1
+
+
+@pytest.mark.parametrize("reward", [np.array([2.0]), np.array([[2]]), [2], np.float32(2), 2])
+def test_a_reward_may_be_the_one_number_of_an_array(reward):
+    with envs.make(scripted(reward=reward)) as group:
+        assert group.step(ZERO).reward.tolist() == [2]
+
+
+@pytest.mark.parametrize("reward", [np.ones(2), None, {"a": 1}])
+def test_other_rewards_are_refused(reward):
+    with pytest.raises(bellmax.UserError, match="Give one number"):
+        envs.make(scripted(reward=reward))
+
+
+@pytest.mark.parametrize(
+    "actions",
+    [
+        spaces.MultiBinary([2, 2]),
+        spaces.MultiDiscrete([2, 3], np.int8, start=[-1, 4]),
+        spaces.Discrete(3, dtype=np.uint8),
+        spaces.Tuple([TWO, spaces.Tuple([spaces.MultiBinary(2)])]),
+    ],
+    ids=str,
+)
+def test_actions_have_their_spaces_type(actions):
+    spec = Spec.from_json(spec_of(TWO, actions).to_json())
+    batch = spec.action_array(np.arange(spec.num_actions))
+    for index in range(spec.num_actions):
+        for action in (spec.action(index), batch[index]):
+            assert actions.contains(action)
+            assert getattr(action, "dtype", None) == actions.dtype or actions.dtype is None
+
+
+def test_a_missing_info_is_named_and_tolerated(caplog):
+    with envs.make(scripted(info=None)) as group:
+        assert group.step(ZERO).reward == 1
+    assert caplog.text.count("info=None") == 1
+
+
+class FourValues(Scripted):
+    def step(self, action):
+        return 0, 1.0, True, {}
+
+
+class NoSeed(Scripted):
+    def reset(self):
+        return 0
+
+
+class NoInfo(Scripted):
+    def reset(self, *, seed=None, options=None):
+        return 0
+
+
+@pytest.mark.parametrize("limit", [None, 5])
+@pytest.mark.parametrize(
+    "env", [FourValues, NoSeed, NoInfo, type("Env", (), {"__module__": "gym"})]
+)
+def test_the_old_gym_api_is_named(env, limit):
+    with pytest.raises(bellmax.UserError, match="old Gym API"):
+        first_seen(env, max_episode_steps=limit)
+
+
+def test_a_crash_is_not_taken_for_the_old_api():
+    crashing = gymnasium.wrappers.TransformReward
+    group = envs.make(lambda: crashing(Scripted(), lambda reward: 1 / 0))
+    with group, pytest.raises(bellmax.RunError, match=r"crashed in step \(ZeroDivisionError"):
+        group.step(ZERO)
