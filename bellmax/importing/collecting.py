@@ -14,9 +14,11 @@ from bellmax.datasets import Bridge, Dataset, Writer, layout
 from bellmax.datasets.stream import Stream
 from bellmax.envs import Envs
 from bellmax.envs.base import derive_seed
+from bellmax.envs.lookup import usual_protocol
 from bellmax.envs.statistics import EpisodeStatistics
 from bellmax.errors import UserError
 from bellmax.policies.policy import Policy
+from bellmax.presets.resolve import has_protocol
 from bellmax.runs.progress import Progress
 from bellmax.runs.reading import Trained, check_changes
 from bellmax.settings import Settings, flatten, override, setting
@@ -86,6 +88,9 @@ def collect(
     elif options.epsilon not in (None, 1):
         raise UserError("--epsilon needs a run: without one, every action is random. Remove it.")
     else:
+        name = str(changes["env"])
+        if "ALE/" not in name and has_protocol(name, changes):  # An `ALE/` id needs no telling.
+            changes = {"protocol": usual_protocol(name)} | changes
         config, epsilon = Config.from_flat({"agent": "dqn", **changes}), 1.0
     task, seed = config.task(), derive_seed(options.seed, "collect")
     bridge = Bridge(task.spec, policy.learner.spec if policy else task.spec, task.name)

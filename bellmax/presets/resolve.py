@@ -109,14 +109,14 @@ def base_config(given: Mapping[str, Any]) -> Config:
         settings = _without_agent(settings, config, whole=not isinstance(agent, str | type))
     if _takes_raw_observations(config, given):
         settings.pop("agent.normalize", None)
-    if config.env and _has_protocol(config.env.name, given):
+    if config.env and has_protocol(config.env.name, given):
         settings.setdefault("protocol", usual_protocol(config.env.name))
         if config.data:
             settings |= Dataset(config.data).origin.get("protocol", {})
     return override(config, settings)
 
 
-def _has_protocol(env: str, given: Mapping[str, Any]) -> bool:
+def has_protocol(env: str, given: Mapping[str, Any]) -> bool:
     """Whether `env` is an Atari game that is to be played under a protocol."""
     if str(given.get("protocol", "")).lower() == "none":
         return takes_protocol(env, {}, own_rules=True)
@@ -124,6 +124,8 @@ def _has_protocol(env: str, given: Mapping[str, Any]) -> bool:
         return is_atari(env)
     own_rules = any(_field(n, given) for n in ("max_episode_steps", "wrappers", "processes"))
     own_rules = own_rules or _field("frame_stack", given) > 1
+    if data := _field("data", given):  # A protocol's frames have their channels first.
+        own_rules = own_rules or not Dataset(data).spec.fields[0].channels_first
     return takes_protocol(env, _field("env_args", given), own_rules=own_rules)
 
 
@@ -154,7 +156,7 @@ def _usual_preset(config: Config, given: Mapping[str, Any]) -> Preset:
     family = next((kind for start, kind in FAMILIES.items() if name.startswith(start)), None)
     kind = family or KINDS.get(name)
     args, wrappers, pictures = (_field(n, given) for n in ("env_args", "wrappers", "pictures"))
-    if _has_protocol(name, given):
+    if has_protocol(name, given):
         kind = "default" if args.get("obs_type") == "ram" else "atari"
     elif not kind or wrappers or pictures != "auto":
         # A task keeps its own preset, unless wrappers or the user change what it shows.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bellmax.agents import states
 from bellmax.config import Config
-from bellmax.envs.lookup import is_atari, usual_protocol
+from bellmax.envs.lookup import takes_protocol, usual_protocol
 from bellmax.errors import UserError
 from bellmax.hardware import device
 from bellmax.policies.policy import Policy
@@ -122,8 +122,10 @@ class Trained(NamedTuple):
         if "agent.risk_in_target" in flat:  # No more targets are made, so none can forbid a risk.
             flat = flat | {"agent.risk_in_target": False}
         changes = changes or {}
-        if not flat["env"] and is_atari(str(changes.get("env"))):  # It learned from data alone.
-            flat = flat | {"env": changes["env"], "protocol": usual_protocol(str(changes["env"]))}
+        env, saw_stacks = str(changes.get("env")), self.spec.fields[0].channels_first
+        if not flat["env"] and takes_protocol(env, {}, own_rules=not saw_stacks):
+            # It learned from data alone.
+            flat = flat | {"env": env, "protocol": usual_protocol(env)}
             flat |= self.data_origin.get("protocol", {})
         return override(Config.from_flat(flat), changes)
 

@@ -163,6 +163,14 @@ def test_a_game_that_loses_the_protocol_says_so(settings, caplog):
 
 
 @pytest.mark.slow
+def test_data_from_an_older_id_is_evaluated_as_it_was_collected():
+    for out, settings in (("stacks", {}), ("screens", {"protocol": None})):
+        data = bellmax.collect(env="Pong-v4", steps=3, settings=settings, out=out, progress=False)
+        assert data.spec.obs_shape == ((210, 160, 3) if settings else (4, 84, 84))
+        assert bellmax.configure(agent="bc", data=data, env="Pong-v4").task().spec == data.spec
+
+
+@pytest.mark.slow
 def test_mode_difficulty_and_ram_equal_gymnasiums():
     args = {"mode": 4, "difficulty": 1, "obs_type": "ram"}
     theirs = gymnasium.make("ALE/Breakout-v5", repeat_action_probability=0, **args)
