@@ -11,6 +11,7 @@ from bellmax.analysis import gathering, statistics
 from bellmax.analysis.gathering import Entry
 from bellmax.analysis.statistics import Estimate
 from bellmax.envs import human_normalized
+from bellmax.envs.atari import is_usual_game
 from bellmax.errors import UserError, suggest
 from bellmax.runs.reading import Run
 from bellmax.settings import Settings, setting
@@ -131,10 +132,14 @@ class Comparison:
         if task in self.options.ranges:
             low, high = self.options.ranges[task]
             return low, high, "given"
-        if (zero := human_normalized(task, 0)) is not None:
+        own = [e for cell, group in self._cells.items() if cell[1] == task for e in group]
+        rules = own[0].settings
+        is_usual = (rules.get("protocol") or "ALE/" in task) and is_usual_game(
+            rules.get("env_args", {})
+        )
+        if is_usual and (zero := human_normalized(task, 0)) is not None:
             slope = (human_normalized(task, 1) or 0) - zero
             return -zero / slope, (1 - zero) / slope, "random and human play"
-        own = [e for cell, group in self._cells.items() if cell[1] == task for e in group]
         scores = [self.scores[entry.path] for entry in own]
         low = np.concatenate([scores, *(self._series(e, "return")[1] for e in own)]).min()
         high = max(scores)

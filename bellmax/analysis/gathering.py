@@ -11,7 +11,7 @@ from bellmax.storage import studies
 from bellmax.storage.folder import UNRECORDED, RunFolder, last_line
 
 # These settings make a task what it is. The size and the stacking of frames belong to the agent.
-_RULES = ("protocol.", "env_args", "max_episode_steps", "eval_episode_steps")
+_RULES = ("protocol.", "env_args", "wrappers", "max_episode_steps", "eval_episode_steps")
 _NOT_RULES = ("protocol.frame_size", "protocol.frame_stack")
 # These change nothing that is learned.
 _INCIDENTAL = (

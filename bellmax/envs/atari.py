@@ -73,6 +73,11 @@ class NoopStarts(Protocol, name="noop"):
     life_loss_terminal: bool = True
 
 
+def is_usual_game(args: Mapping[str, Any]) -> bool:
+    """Whether these arguments leave the game that the reference scores are of."""
+    return args.get("mode") is None and args.get("difficulty") is None
+
+
 def check_arguments(args: Mapping[str, Any], protocol: Protocol) -> None:
     """Raises UserError for arguments that a game does not take under this protocol."""
     if unknown := [name for name in args if name not in GAME_ARGUMENTS]:

@@ -9,6 +9,7 @@ import numpy as np
 from bellmax.config import Config
 from bellmax.datasets import Bridge
 from bellmax.envs import Task
+from bellmax.envs.atari import is_usual_game
 from bellmax.envs.atari_scores import human_normalized
 from bellmax.envs.base import derive_seed
 from bellmax.envs.statistics import EpisodeStatistics
@@ -81,7 +82,7 @@ def evaluate(
     cut = sum(length >= config.eval_episode_steps for length in lengths)
     # The reference scores are of whole games, which only the usual limit may end.
     is_short = cut and config.eval_episode_steps < Config.eval_episode_steps
-    is_usual = task.has_protocol and not config.env_args.keys() & {"mode", "difficulty"}
+    is_usual = task.has_protocol and is_usual_game(config.env_args)
     normalized = None if is_short or not is_usual else human_normalized(task.name, mean)
     return {
         "mean_return": mean,

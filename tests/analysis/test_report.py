@@ -101,6 +101,15 @@ def test_atari_is_human_normalised_and_protocols_are_not_mixed():
         report("runs")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "game", [{"env": "ALE/Pong-v5", "env_args": {"mode": 1}}, {"env": "Pong-v4", "protocol": None}]
+)
+def test_another_form_of_a_game_is_not_human_normalised(game):
+    write_run("runs/a", [-3], **game)
+    assert value_of(report("runs"), "Mean", "dqn") == 1
+
+
 def test_other_limits_and_repeated_seeds_are_refused():
     write_run("runs/a", [1])
     write_run("again/a", [1], log_steps=7)
