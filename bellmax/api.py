@@ -14,6 +14,7 @@ from bellmax.hardware.hosts import Topology
 from bellmax.policies import evaluation
 from bellmax.policies.policy import Policy
 from bellmax.policies.video import VideoRecorder
+from bellmax.presets.resolve import describe_given
 from bellmax.runs import driver
 from bellmax.runs.progress import Progress
 from bellmax.runs.reading import Run, Trained, check_changes
@@ -123,7 +124,8 @@ def train(
         folders = {seed: RunFolder(Path(out, f"seed-{seed}")) for seed in parse_seeds(seeds)}
     with topology.at_work(device):
         config.check_copies()
-        driver.train(config, folders, Progress(shown=progress))
+        given = describe_given({**chosen, **named, **(settings or {})})
+        driver.train(config, folders, Progress(shown=progress), given)
     runs = [Run(folder.path) for folder in folders.values()]
     return runs[0] if seeds is None else runs
 

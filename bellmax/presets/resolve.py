@@ -19,6 +19,7 @@ from bellmax.settings import Ref, override
 from bellmax.settings.base import fields
 
 _WORDS = {"true": "true", "false": "false", "none": "null"}
+_PLAIN = (str, int, float, type, type(None))  # Anything else may be a part, with all its values.
 _SCHEDULE = "agent.explore.schedule"
 
 
@@ -43,6 +44,21 @@ def configure(given: Mapping[str, Any]) -> Config:
         whole = not isinstance(given.get("agent", ""), str | type)
         config = override(config, _without_agent(fitted, config, whole=True) if whole else fitted)
     return config
+
+
+def describe_given(given: Mapping[str, Any]) -> dict[str, Any]:
+    """For a run's record: the `preset` that was named, and the `names` of what the user decided.
+
+    A name that ends in a dot stands for every setting below it.
+    """
+    given = expand(given)
+    preset, names = given.pop("preset", None), set(given) - {"preset"}
+    names |= {f"{name}." for name, value in given.items() if not isinstance(value, _PLAIN)}
+    if "epsilon" in names:
+        names |= {"agent.epsilon", "agent.explore", "agent.explore."}
+    if "episodes" in names:
+        names.add("steps")
+    return {"preset": preset, "names": sorted(names)}
 
 
 def expand(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import signal
 import time
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -18,6 +18,7 @@ from bellmax.runs import multi_host, resume
 from bellmax.runs.progress import Progress
 from bellmax.runs.recorder import Recorder, rebuild
 from bellmax.runs.signals import StopRequest
+from bellmax.settings import flatten
 from bellmax.storage.checkpoints import Checkpoint
 from bellmax.storage.folder import RunFolder
 from bellmax.training.compiled.loop import CompiledLoop
@@ -32,17 +33,20 @@ class _Job(NamedTuple):
     config: Config
     folder: RunFolder
     checkpoint: Checkpoint | None
+    given: Mapping[str, Any] | None  # What the user decided when the run began, if that is known.
 
     @property
     def is_finished(self) -> bool:
         return resume.is_finished(self.config, self.checkpoint.header if self.checkpoint else {})
 
 
-def train(config: Config, folders: Mapping[int, RunFolder], progress: Progress) -> None:
+def train(
+    config: Config, folders: Mapping[int, RunFolder], progress: Progress, given: Mapping[str, Any]
+) -> None:
     """Starts, continues or extends the run of each seed in its folder.
 
     The host loop takes them in turn, and the compiled loop together. One's failure does not stop
-    the others.
+    the others. `given` says which settings are the user's own; see `resume.continue_with`.
     """
     if hosts.size() > 1 and config.loop == "compiled":
         raise UserError(
@@ -54,12 +58,13 @@ def train(config: Config, folders: Mapping[int, RunFolder], progress: Progress) 
     with contextlib.ExitStack() as stack:
         if leader := multi_host.Leader() if hosts.size() > 1 else None:
             stack.enter_context(leader.leading())
-        groups: dict[int | None, list[_Job]] = {}
+        groups: dict[str | int, list[_Job]] = {}
         for seed, folder in folders.items():
             stack.enter_context(folder.locked())
-            job = _prepare(dataclasses.replace(config, seed=seed), folder)
-            # Seeds that were first launched with different budgets have different schedules.
-            key = job.config.schedule_steps if config.loop == "compiled" else seed
+            job = _prepare(dataclasses.replace(config, seed=seed), folder, given)
+            # Seeds that were first launched with other budgets or defaults cannot run together.
+            alike = repr(flatten(job.config) | {"seed": None})
+            key = alike if config.loop == "compiled" else seed
             groups.setdefault(key, []).append(job)
         for jobs in groups.values():
             for job in jobs:
@@ -76,17 +81,17 @@ def train(config: Config, folders: Mapping[int, RunFolder], progress: Progress) 
             raise RunError("\n".join(map(str, failures))) from failures[0].__cause__
 
 
-def _prepare(config: Config, folder: RunFolder) -> _Job:
+def _prepare(config: Config, folder: RunFolder, given: Mapping[str, Any]) -> _Job:
     saved = folder.read_config()
     checkpoint = folder.checkpoints.scan(required=bool(saved) and folder.history.path.exists())
     if checkpoint:  # Its copy has a checksum.
         saved = checkpoint.header["config"]
     if saved:
-        config = resume.continue_with(config, saved, folder.path)
-    else:
-        folder.refuse_foreign_files()
-        config = dataclasses.replace(config, schedule_steps=config.run_steps)
-    return _Job(config, folder, checkpoint)
+        config = resume.continue_with(config, saved, folder.path, given=given)
+        return _Job(config, folder, checkpoint, saved.get("given"))
+    folder.refuse_foreign_files()
+    config = dataclasses.replace(config, schedule_steps=config.run_steps)
+    return _Job(config, folder, checkpoint, given)
 
 
 def _hosted(config: Config) -> Loop:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -79,6 +79,7 @@ class Recorder:
         config: Config,
         folder: RunFolder,
         checkpoint: Checkpoint | None,
+        given: Mapping[str, Any] | None,
         loop: Loop,
         policy: Policy,
         progress: Progress,
@@ -95,6 +96,7 @@ class Recorder:
             "device": device.describe(device.current()),
             "execution": loop.execution(),
             "settings": flatten(config),
+            "given": given,
             "code": resume.own_code(config),
             **loop.task_record(),
         }

@@ -3,15 +3,16 @@
 import contextlib
 import dataclasses
 import inspect
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from bellmax.config import HARDWARE_SETTINGS, Config
 from bellmax.datasets import Dataset
-from bellmax.errors import UserError
+from bellmax.errors import UserError, some
 from bellmax.runs.saved_reading import READING_SETTINGS, keep_reading
-from bellmax.settings import Ref, flatten
+from bellmax.settings import Ref, flatten, override
 from bellmax.settings.tree import walk
 from bellmax.settings.values import to_text
 from bellmax.storage import files
@@ -19,6 +20,9 @@ from bellmax.storage.folder import UNRECORDED
 
 _BUDGETS = ("steps", "episodes", "updates")
 _SHOWN_DIFFERENCES = 6
+_NEVER_PRESET = ("agent", "env", "data", "seed", "schedule_steps", *HARDWARE_SETTINGS)
+
+_log = logging.getLogger("bellmax")
 
 
 def is_finished(config: Config, header: Mapping[str, Any]) -> bool:
@@ -46,9 +50,18 @@ def edited(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
 
 
 def continue_with(
-    config: Config, record: Mapping[str, Any], folder: Path, *, cure: str = ""
+    config: Config,
+    record: Mapping[str, Any],
+    folder: Path,
+    *,
+    given: Mapping[str, Any] | None = None,
+    cure: str = "",
 ) -> Config:
-    """`config` with the schedules of the run's `record`, if only a budget has grown."""
+    """`config` as the run's `record` has it, if only a budget has grown.
+
+    With `given`, as `presets.resolve.describe_given` makes it, a default that has changed since the
+    run began keeps its saved value.
+    """
     config = keep_reading(config, record)
     reading = {name: value for name, value in flatten(config).items() if name in READING_SETTINGS}
     saved = {**UNRECORDED, **reading, **record["settings"]}
@@ -61,14 +74,14 @@ def continue_with(
         saved["data"] = config.data
     if config.schedule_steps is None:
         config = dataclasses.replace(config, schedule_steps=saved["schedule_steps"])
-    wanted = flatten(config)
-    changed: list[str] = []
-    for name, value in wanted.items():
-        old = value if name in HARDWARE_SETTINGS else saved.get(name, value)
-        grown = name in _BUDGETS and old is not None and (value is None or value > old)
-        if old != value and not grown and not name.startswith(tuple(f"{n}." for n in changed)):
-            changed.append(name)
-    if changed:
+    # A record from before `given` was kept cannot tell a new default budget from an extension.
+    if given and (record.get("given") or _changed(config, saved)):
+        kept = _with_saved_defaults(config, saved, given, record.get("given") or given)
+        if kept != config and not _changed(kept, saved):
+            _note_kept(config, kept, folder)
+            config = kept
+    if changed := _changed(config, saved):
+        wanted = flatten(config)
         # The rest follows from these.
         changed = [name for name in changed if name in ("agent", "env", "data")] or changed
         lines = [f"  --{n}: {to_text(saved[n])} -> {to_text(wanted[n])}" for n in changed]
@@ -85,6 +98,56 @@ def continue_with(
             )
         )
     return config
+
+
+def _changed(config: Config, saved: Mapping[str, Any]) -> list[str]:
+    """The settings that differ and must not, less those that follow from a part that does."""
+    changed: list[str] = []
+    for name, value in flatten(config).items():
+        old = value if name in HARDWARE_SETTINGS else saved.get(name, value)
+        grown = name in _BUDGETS and old is not None and (value is None or value > old)
+        if old != value and not grown and not name.startswith(tuple(f"{n}." for n in changed)):
+            changed.append(name)
+    return changed
+
+
+def _with_saved_defaults(
+    config: Config, saved: Mapping[str, Any], now: Mapping[str, Any], then: Mapping[str, Any]
+) -> Config:
+    """`config`, with the saved value of each setting that was given neither `now` nor `then`."""
+    if now["preset"] != then["preset"]:
+        return config
+    decided = {*now["names"], *then["names"], *_NEVER_PRESET}
+    whole_parts = tuple(name for name in decided if name.endswith("."))
+    defaults = {
+        name: value
+        for name, value in saved.items()
+        if name not in decided and not name.startswith(whole_parts)
+    }
+    current = flatten(config)
+    try:
+        names = [entry.name for entry in walk(config, defaults)]
+        changes = {name: defaults[name] for name in names if name in defaults}
+        changes = {k: v for k, v in changes.items() if k not in current or current[k] != v}
+        # Another part would bring its own defaults, so the values below it are all given.
+        below = tuple(f"{name}." for name in changes)
+        values = current | defaults
+        changes |= {
+            name: values[name] for name in names if name.startswith(below) and name in values
+        }
+        return override(config, changes)
+    except UserError:  # They do not go with what was given, so the caller shows the difference.
+        return config
+
+
+def _note_kept(config: Config, kept: Config, folder: Path) -> None:
+    new, old = flatten(config), flatten(kept)
+    flags = [f"--{k}={to_text(v)}" for k, v in old.items() if k in new and new[k] != v]
+    _log.warning(
+        "%s keeps the settings that it began with, where a new run would have others: %s.",
+        folder,
+        some(flags, _SHOWN_DIFFERENCES),
+    )
 
 
 def spent_rate(config: Config) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from bellmax import presets
 from bellmax.config import Config
 from bellmax.errors import UserError
+from bellmax.presets.resolve import describe_given
 from bellmax.runs import resume
 from bellmax.settings import flatten
 from bellmax.settings.tree import UnknownSettingError
@@ -28,6 +29,7 @@ class Job(NamedTuple):
 
     run: Planned
     config: Config
+    given: Mapping[str, Any]  # Which of them are the user's own.
     state: str
     edited: Sequence[str] = ()  # The plug-ins that have changed since it began.
 
@@ -59,20 +61,21 @@ def jobs(
         _methods(agents, variants).items(), envs or [None], itertools.product(*grid.values())
     ):
         point = {name: value for name, value in zip(grid, values, strict=True) if name not in own}
+        given = {**common, **({"env": env} if env else {}), **own}
         try:
-            config = _configure({**common, **({"env": env} if env else {}), **own}, point, unused)
+            config = _configure(given, point, unused)
         except UserError as error:
             raise UserError(f"{method}{f' on {env}' * bool(env)}: {error}") from error
         flat = flatten(config)
         words = [f"{n.removeprefix('agent.')}={to_text(flat.get(n, v))}" for n, v in point.items()]
         place = config.env.name if config.env else Path(str(config.data)).name
-        cells[" ".join([method, *words]), place] = config
+        cells[" ".join([method, *words]), place] = config, describe_given({**given, **point})
     for name, reason in unused.items():
         raise UserError(f"--grid.{name} applies to no method. {reason}".strip())
     found = [
-        _job(study, Planned.of(*cell, seed), dataclasses.replace(config, seed=seed))
+        _job(study, Planned.of(*cell, seed), dataclasses.replace(config, seed=seed), given)
         for seed in seeds
-        for cell, config in cells.items()
+        for cell, (config, given) in cells.items()
     ]
     for name in {name for job in found for name in job.edited}:
         _log.warning(
@@ -133,13 +136,12 @@ def _refuse_nameless(config: Config) -> None:
             )
 
 
-def _job(study: Path, run: Planned, config: Config) -> Job:
+def _job(study: Path, run: Planned, config: Config, given: Mapping[str, Any]) -> Job:
     folder = RunFolder(study / run.folder)
     if not (saved := folder.read_config()):
-        return Job(run, config, "new")
-    resume.continue_with(
-        config, saved, folder.path, cure="Rename the variant, or use another --out."
-    )
+        return Job(run, config, given, "new")
+    cure = "Rename the variant, or use another --out."
+    config = resume.continue_with(config, saved, folder.path, given=given, cure=cure)
     done = resume.is_finished(config, folder.read_summary() or {})
     edited = resume.edited(saved.get("code", {}), resume.own_code(config))
-    return Job(run, config, "finished" if done else "unfinished", edited)
+    return Job(run, config, given, "finished" if done else "unfinished", edited)

@@ -121,7 +121,7 @@ def sweep(
         {"method": run.method, "env": run.env, "seed": run.seed, "path": str(study / run.folder)}
         | {"status": state if options.dry_run else "failed" if run in errors else "finished"}
         | ({"error": errors[run]} if run in errors else {})
-        for run, _, state, _ in jobs
+        for run, _, _, state, _ in jobs
     ]
 
 
@@ -200,7 +200,8 @@ def _order(job: plan.Job, study: Path, **options: Any) -> Order:
     settings = flatten(job.config)
     if job.config.data:
         settings["data"] = str(Path(job.config.data).expanduser().resolve())
-    return Order(settings, str(study / job.run.folder), str(job.run.log(study)), **options)
+    out, log = str(study / job.run.folder), str(job.run.log(study))
+    return Order(settings, dict(job.given), out, log, **options)
 
 
 def _note_failure(log: Path, reason: str) -> str:

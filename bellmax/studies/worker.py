@@ -22,6 +22,7 @@ class Order(NamedTuple):
     """What a worker needs, in the types of JSON."""
 
     settings: dict[str, Any]
+    given: dict[str, Any]
     out: str
     log: str
     device: str | None
@@ -35,11 +36,7 @@ def run(order: Order) -> bool:
         os.environ[name] = str(order.cores)
     with _output_to(Path(order.log)):
         try:
-            from bellmax import api
-            from bellmax.hardware import device
-
-            with device.without_preallocation(), device.shared_by(order.sharers):
-                api.train(settings=order.settings, out=order.out, device=order.device)
+            _train(order)
         except (UserError, RunError, KeyboardInterrupt) as error:
             print(f"\n{' '.join(str(error).split()) or 'Stopped.'}", file=sys.stderr)
             return False
@@ -47,6 +44,22 @@ def run(order: Order) -> bool:
             print(f"\n{traceback.format_exc()}\n{describe(error)}", file=sys.stderr)
             return False
     return True
+
+
+def _train(order: Order) -> None:
+    from bellmax import presets
+    from bellmax.hardware import device
+    from bellmax.runs import driver
+    from bellmax.runs.progress import Progress
+    from bellmax.storage.folder import RunFolder
+
+    with (
+        device.without_preallocation(),
+        device.shared_by(order.sharers),
+        device.using(order.device),
+    ):
+        config = presets.configure(order.settings)
+        driver.train(config, {config.seed: RunFolder(order.out)}, Progress(shown=True), order.given)
 
 
 def run_remotely(order: Order, modules: Mapping[str, bytes], marker: str) -> str | None:

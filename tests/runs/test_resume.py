@@ -14,6 +14,8 @@ import pytest
 import bellmax
 from bellmax import Interrupted, RunError, UserError
 from bellmax.hardware import device
+from bellmax.presets import PRESETS
+from bellmax.settings import flatten
 from bellmax.storage.folder import RunFolder
 from bellmax.training import HostLoop
 from tests import tasks
@@ -243,3 +245,53 @@ def test_a_run_in_format_1_opens_and_continues():
     run = bellmax.train(out=out, settings=settings | {"steps": 450}, progress=False)
     assert run.metrics[: len(records)] == records
     assert (run.summary["steps"], run.summary["updates"]) == (450, 100)
+
+
+@pytest.fixture
+def new_defaults(monkeypatch):
+    """Call it to retune the preset of `TINY`, with a value, a part, and a setting of that part."""
+
+    def change():
+        changes = {"agent.gamma": 0.5, "agent.target": "polyak", "agent.target.rate": 0.5}
+        preset = PRESETS["dqn/cartpole"]
+        settings = {k: v for k, v in preset.settings.items() if k != "agent.target.period_steps"}
+        monkeypatch.setitem(PRESETS, "dqn/cartpole", preset._replace(settings=settings | changes))
+
+    return change
+
+
+def test_the_original_command_resumes_after_its_preset_has_changed(new_defaults, caplog):
+    whole = outcome(train("whole", steps=200, schedule_steps=100))
+    train(steps=100)
+    new_defaults()
+    assert_identical(outcome(train(steps=200)), whole)
+    assert "keeps the settings" in caplog.text and "--agent.gamma=0.995" in caplog.text
+    with pytest.raises(UserError, match=r"--agent.gamma: 0.995 -> 0.5"):
+        train(steps=200, changes={"agent.gamma": 0.5})
+    assert bellmax.configure(settings=TINY).agent.gamma == 0.5
+
+
+def test_a_setting_that_was_given_must_be_given_again():
+    train(steps=20, changes={"agent.gamma": 0.9})
+    with pytest.raises(UserError, match=r"--agent.gamma: 0.9 -> 0.995"):
+        train(steps=20)
+
+
+def test_a_run_in_format_1_resumes_without_the_flags_that_its_preset_gave(new_defaults):
+    out = shutil.copytree(ROOT / "tests/data/run-format-1", "run")
+    saved = bellmax.Run(out).settings
+    today = flatten(bellmax.configure(agent="dqn", env="CartPole-v1"))
+    command = {k: v for k, v in saved.items() if today.get(k) != v or k in ("agent", "env")}
+    new_defaults()
+    run = bellmax.train(out=out, settings=command | {"steps": 450}, progress=False)
+    assert run.summary["steps"] == 450
+    assert {name: run.settings[name] for name in saved} == saved | {"steps": 450}
+
+
+def test_a_sweep_knows_its_runs_after_their_preset_has_changed(new_defaults):
+    settings = {k: v for k, v in (TINY | {"steps": 20}).items() if k not in ("agent", "env")}
+    sweep = functools.partial(bellmax.sweep, "dqn", "CartPole-v1", out="study", dry_run=True)
+    (planned,) = sweep(settings=settings)
+    train(planned["path"], steps=20)
+    new_defaults()
+    assert sweep(settings=settings)[0]["status"] == "finished"
