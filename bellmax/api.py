@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, overload
 
 from bellmax import presets
+from bellmax.agents import CVaR
 from bellmax.config import Config
 from bellmax.datasets.bridge import have_same_spaces, note_other_env
 from bellmax.errors import UserError
@@ -18,7 +19,7 @@ from bellmax.presets.resolve import describe_given
 from bellmax.runs import driver
 from bellmax.runs.progress import Progress
 from bellmax.runs.reading import Run, Trained, check_changes
-from bellmax.settings import Settings, override, setting
+from bellmax.settings import Settings, flatten, override, setting
 from bellmax.settings.values import parse_seeds
 from bellmax.storage.folder import RunFolder, fresh_path
 
@@ -158,14 +159,16 @@ def evaluate(
     distributions: bool = False,
     settings: Mapping[str, Any] | None = None,
     device: str | None = None,
+    cvar_level: float | None = None,
 ) -> dict[str, Any]:
     """Plays whole episodes with a trained policy, and reports their raw, undiscounted returns.
 
     The result holds `mean_return`, `std_return` and `mean_length`; the lists `returns` and
-    `lengths`; and `cut_episodes`, the number that reached `eval_episode_steps`. It records
-    `episodes`, `epsilon`, `env`, `protocol`, and the `steps` that the policy was trained for. The
-    57 Atari games add `human_normalized`, unless a lowered limit cut a game short. A video adds its
-    path as `video`, and its episode's return as `video_return`.
+    `lengths`; the returns' `quantiles` by level, and their `cvar` at `cvar_level`; and
+    `cut_episodes`, the number that reached `eval_episode_steps`. It records `episodes`, `epsilon`,
+    `env`, `protocol`, and the `steps` that the policy was trained for. The 57 Atari games add
+    `human_normalized`, unless a lowered limit cut a game short. A video adds its path as `video`,
+    and its episode's return as `video_return`.
 
     Args:
       run: a run folder, or the folder of an exported policy.
@@ -177,6 +180,7 @@ def evaluate(
       settings: changes by dotted name to `agent.risk`, `env`, `env_args`, `max_episode_steps`,
         `wrappers`, `frame_stack`, `masks`, `protocol`, `num_envs` or `eval_episode_steps`.
       device: as in `train`.
+      cvar_level: the share of worst episodes in `cvar`; by default the policy's own, or 0.25.
 
     Returns:
       The results, by the names above.
@@ -188,7 +192,7 @@ def evaluate(
     """
     trained, changes = Trained.open(run), dict(settings or {})
     check_changes(changes)
-    given = {"episodes": episodes, "epsilon": epsilon, "seed": seed}
+    given = {"episodes": episodes, "epsilon": epsilon, "seed": seed, "cvar_level": cvar_level}
     options = override(EvalOptions(), given | {"video": video, "distributions": distributions})
     changes["eval_episodes"] = options.episodes
     if options.epsilon is not None:
@@ -210,6 +214,8 @@ def evaluate(
     if recorder:
         recorder.save()
         result |= {"video": str(recorder.path), "video_return": recorder.score}
+    level = options.cvar_level or flatten(config).get("agent.risk.level", CVaR.level)
+    result |= evaluation.describe_risk(result["returns"], level)
     return result | {
         "episodes": options.episodes,
         "epsilon": config.eval_epsilon,
@@ -229,6 +235,12 @@ class EvalOptions(Settings):
     seed: int = setting(0, "The seed of the episodes.", at_least=0)
     video: str | None = setting(None, "A .gif or .mp4 file to record the first episode in.")
     distributions: bool = setting(False, "The video shows each action's return distribution.")
+    cvar_level: float | None = setting(
+        None,
+        "The worst share of episodes for the CVaR; none is the policy's, or 0.25.",
+        above=0,
+        at_most=1,
+    )
 
     def check(self) -> None:
         if self.distributions and self.video is None:

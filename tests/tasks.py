@@ -201,3 +201,22 @@ class Screen(gymnasium.Env):
         reward, end = float(action == self.picture[0, 0, 0] % 3), self.np_random.random()
         obs, info = self.look()
         return obs, reward, end < 0.05, end > 0.9, info
+
+
+def two_rounds():
+    """Pays 0 or 3, and then a safe 1 or a gamble on 0 or 4. The best CVaR at 0.5 is 2.
+
+    It takes the gamble after 0 and the safe 1 after 3, which no rule on the state alone can.
+    """
+    return Table([[[(1, 0), (1, 3)]] * 2, [[(END, 1)], [(END, 0), (END, 4)]]])
+
+
+def two_starts():
+    """The same, with the first round's outcome known from the start state."""
+    second_round = [[(END, 1)], [(END, 0), (END, 4)]]
+    return Table([[[(2, 0)]] * 2, [[(2, 3)]] * 2, second_round], starts=(0, 1))
+
+
+def small_stakes():
+    """A sure 0.15, or 1 with chance 0.7. The gamble's CVaR at 0.25 is 0."""
+    return Table([[[(1, 0)], [(2, 0)]], [[(END, 0.15)]] * 2, [[(END, 1)] * 7 + [(END, 0)] * 3] * 2])

@@ -25,7 +25,7 @@ from bellmax.agents.parts.loss import Loss
 from bellmax.agents.parts.novelty import DiscreteNovelty, HashNovelty, Novelty, OneHotNovelty
 from bellmax.agents.parts.optimizers import Adam, Optax, Optimizer, RAdam, RMSProp
 from bellmax.agents.parts.regularizers import Conservative, Regularizer
-from bellmax.agents.parts.risk import CPW, CVaR, Neutral, Pow, Risk, Wang
+from bellmax.agents.parts.risk import CPW, CVaR, Neutral, Pow, Risk, StaticCVaR, Wang
 from bellmax.agents.parts.targets import Hard, Polyak, TargetNetwork
 from bellmax.agents.pqn import PQN
 from bellmax.agents.rollout import RolloutAgent, RolloutLearner
@@ -99,6 +99,7 @@ __all__ = [
     "Scalar",
     "Schedule",
     "ScheduledEntropy",
+    "StaticCVaR",
     "Target",
     "TargetNetwork",
     "TunedEntropy",

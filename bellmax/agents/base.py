@@ -102,12 +102,16 @@ class Learner(abc.ABC):
     Attributes:
       explore: the rule whose epsilon a loop applies, or None if the agent explores by itself.
       acts_greedily: whether `act` only takes the best of `scores`, so a loop may do that for it.
+      reads_rewards: whether its memory is one array, [E, M], into which a loop writes each reward
+        before it forgets. `observe` sets column -2 to 1; the loop sets it back to 0, and column -1
+        to the raw reward.
     """
 
     agent: Any
     spec: Spec
     explore: ActionRule | None = None
     acts_greedily = False
+    reads_rewards = False
 
     @abc.abstractmethod
     def init(self, key: Array) -> Any:

@@ -9,17 +9,20 @@ from bellmax.agents.parts.augmentation import Augmentation
 from bellmax.agents.parts.auxiliary import Auxiliary
 from bellmax.agents.parts.backups import Backup, Greedy
 from bellmax.agents.parts.exploration import ActionRule, EpsilonGreedy
-from bellmax.agents.parts.heads import Head, Scalar
+from bellmax.agents.parts.heads import Head, Implicit, Quantile, Scalar
 from bellmax.agents.parts.loss import Loss
 from bellmax.agents.parts.regularizers import Conservative, Regularizer
-from bellmax.agents.parts.risk import Neutral, Risk
+from bellmax.agents.parts.risk import Neutral, Risk, StaticCVaR
 from bellmax.agents.parts.targets import Hard, TargetNetwork
+from bellmax.agents.static_risk import StaticRiskLearner
 from bellmax.agents.value_learner import ValueLearner
 from bellmax.errors import UserError
 from bellmax.replay import Sampling, Uniform
 from bellmax.settings import setting
 from bellmax.settings.base import fields
 from bellmax.spec import Spec
+
+_BLUNT_KAPPA = 0.1
 
 _log = logging.getLogger("bellmax")
 
@@ -63,10 +66,14 @@ class ValueAgent(Agent):
             reasons |= dict.fromkeys(("head.kappa", "head.priority_from"), reason)
         if fields(cls)["noise"].convert("agent.noise", chosen["noise"]) is None:
             reasons["shared_noise"] = "needs noisy layers, as with --agent.noise=0.5. Remove it."
+        if issubclass(chosen["risk"], StaticCVaR):
+            reasons["risk_in_target"] = "is always true with static_cvar. Remove it."
         return reasons
 
     def check(self) -> None:
         risky, backup = not self.risk.is_neutral, self.backup.choice_name
+        if isinstance(self.risk, StaticCVaR):
+            self._check_static_risk()
         if risky and not self.head.distributional:
             raise UserError(
                 "Risk needs a return distribution, and a scalar head has none. "
@@ -90,6 +97,20 @@ class ValueAgent(Agent):
         if self.target is None and self.backup.has_reward_term:
             raise UserError(f"The {backup} backup needs a target network. Use --agent.target=hard.")
 
+    def _check_static_risk(self) -> None:
+        if not isinstance(self.head, Quantile | Implicit):
+            raise UserError("static_cvar needs a quantile head. Use --agent=qrdqn or iqn.")
+        if type(self.backup) is not Greedy or not self.risk_in_target:
+            raise UserError(
+                "static_cvar picks the target's action itself. Use --agent.backup=greedy, and "
+                "leave --agent.risk_in_target out."
+            )
+        if self.n_step > 1:
+            raise UserError(
+                "Longer windows would teach static_cvar the risk of other actions than its own. "
+                "Use --agent.n_step=1."
+            )
+
     def bind(self, spec: Spec) -> ValueLearner:
         if self.augment and not spec.has_images:
             raise UserError(
@@ -106,4 +127,13 @@ class ValueAgent(Agent):
                 "--agent.risk has no effect: %s scores actions by their means. Give it `scores`.",
                 self.head.choice_name,
             )
-        return ValueLearner(self, spec)
+        reads_quantiles = isinstance(self.head, Quantile | Implicit) and not self.loss
+        kappa = getattr(self.head, "kappa", 0) if reads_quantiles else 0
+        if not self.risk.is_neutral and kappa >= _BLUNT_KAPPA:
+            _log.warning(
+                "At --agent.head.kappa=%g, outcomes that lie closer together than that are "
+                "averaged, so the risk in them is not seen. Train with --agent.head.kappa=0.",
+                kappa,
+            )
+        kind = StaticRiskLearner if isinstance(self.risk, StaticCVaR) else ValueLearner
+        return kind(self, spec)

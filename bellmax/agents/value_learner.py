@@ -12,7 +12,7 @@ from bellmax.agents import microbatches
 from bellmax.agents.base import Metrics, ReplayLearner, Update
 from bellmax.agents.parts.auxiliary import AuxiliaryLoss, Objective
 from bellmax.agents.parts.heads import Evaluate, Head, Target
-from bellmax.agents.parts.risk import Neutral, Risk
+from bellmax.agents.parts.risk import Neutral, Risk, StaticCVaR
 from bellmax.errors import UserError
 from bellmax.losses.actions import hide_illegal, select
 from bellmax.networks import Forward, Network, ValueNetwork
@@ -53,6 +53,11 @@ class ValueLearner(ReplayLearner):
     """
 
     def __init__(self, agent: Any, spec: Spec) -> None:
+        if isinstance(agent.risk, StaticCVaR) and not self.reads_rewards:
+            raise UserError(
+                f"{agent.choice_name} has a learner of its own, which static_cvar would replace. "
+                "Use --agent.risk=cvar."
+            )
         self.agent, self.spec = agent, spec
         self.explore, self.sampling = agent.explore, agent.replay
         outputs = agent.head.outputs
@@ -73,7 +78,8 @@ class ValueLearner(ReplayLearner):
     def init(self, key: Array) -> ValueState:
         agent = self.agent
         embedding = self._embed(agent.head.levels("prediction", 1, None))
-        weights = self.network.init(key, embedding, normalize=agent.normalize)
+        condition = self._condition(None, None)
+        weights = self.network.init(key, embedding, condition, normalize=agent.normalize)
         weights = self._auxiliary.init(weights, key, self.window_options(), self.initial_extras(1))
         target_params = target_collections = None
         if agent.target:
@@ -216,7 +222,8 @@ class ValueLearner(ReplayLearner):
     ) -> tuple[Array, tuple[Metrics, Any, Array]]:
         """The scalar to descend; with the metrics, the network's collections, and the errors."""
         levels = self.agent.head.levels("prediction", len(batch.action), key)
-        forward = self._forward(weights, batch.obs, levels, key, augment=True, train=True)
+        options: dict[str, Any] = {"augment": True, "condition": self._condition(weights, batch)}
+        forward = self._forward(weights, batch.obs, levels, key, train=True, **options)
         losses, errors, metrics = self.loss(weights, batch, target, forward.outputs, levels)
         _expect(self.agent, "a loss for each step", losses, batch.action.shape)
         total = (losses if batch.weight is None else batch.weight * losses).mean()
@@ -224,6 +231,10 @@ class ValueLearner(ReplayLearner):
         objective = Objective(total, metrics, weights, forward.features)
         total, metrics, weights, _ = self._auxiliary.add(objective, slow, batch, key)
         return total, (metrics | {"loss": total}, weights.collections, errors)
+
+    def _condition(self, weights: Weights | None, batch: Batch | None) -> Array | None:
+        """What else the network is told of each step, [B, C]; without a batch, an example."""
+        return None
 
     def _count_microbatches(self, weights: Weights, batch: Batch) -> int:
         """A user's network or loss may look across the batch, and then needs all of it at once."""
@@ -244,10 +255,17 @@ class ValueLearner(ReplayLearner):
         return head.scores(evaluate, head.levels("score", size, key), risk)
 
     def _evaluate(
-        self, weights: Weights, obs: Array, key: Array | None = None, *, augment: bool = False
+        self,
+        weights: Weights,
+        obs: Array,
+        key: Array | None = None,
+        *,
+        augment: bool = False,
+        condition: Array | None = None,
     ) -> Evaluate:
         """The network on `obs`. Its calls share their noise, and XLA their common layers."""
-        return lambda levels: self._forward(weights, obs, levels, key, augment=augment).outputs
+        options: dict[str, Any] = {"augment": augment, "condition": condition}
+        return lambda levels: self._forward(weights, obs, levels, key, **options).outputs
 
     def _features(self, weights: Weights, obs: Array, key: Array, train: bool) -> Array:
         return self._forward(weights, obs, None, key, augment=True, train=train).features
@@ -261,11 +279,12 @@ class ValueLearner(ReplayLearner):
         *,
         augment: bool,
         train: bool = False,
+        condition: Array | None = None,
     ) -> Forward:
         """One call of the network. Without a key there is no noise and no augmentation."""
         agent, embedding = self.agent, self._embed(levels)
         if key is None:
-            return self.network.apply(weights, obs, embedding)
+            return self.network.apply(weights, obs, embedding, condition)
 
         def change_images(images: list[Array]) -> list[Array]:
             keys = jax.random.split(jax.random.fold_in(key, _AUGMENT), len(images))
@@ -273,7 +292,7 @@ class ValueLearner(ReplayLearner):
 
         noise_stream = "shared_noise" if agent.shared_noise else "noise"
         return self.network.apply(
-            *(weights, obs, embedding),
+            *(weights, obs, embedding, condition),
             train_key=jax.random.fold_in(key, _TRAIN) if train else None,
             rngs={noise_stream: jax.random.fold_in(key, _NOISE)} if agent.noise else None,
             augment=change_images if augment and agent.augment else None,

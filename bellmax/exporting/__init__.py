@@ -36,6 +36,7 @@ def export(run: str | os.PathLike[str], *, out: str | os.PathLike[str]) -> Path:
     record = {name: trained.header[name] for name in ("steps", "updates", "config")}
     record["jax"] = jax.__version__
     record["memory_shapes"] = programs.memory_shapes(policy.learner)
+    record["reads_rewards"] = policy.learner.reads_rewards
     with drafting(out, exports.MANIFEST) as folder:
         try:
             contents = programs.serialize(policy.learner, trained.weights)

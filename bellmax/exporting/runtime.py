@@ -67,7 +67,12 @@ class Policy(BasePolicy):
 
         shapes = record["memory_shapes"]
         first_memory = np.zeros((1, *shapes[0]), np.float32) if shapes else None
-        super().__init__(Spec.from_json(record["config"]["spec"]), first_memory, seed)
+        super().__init__(
+            Spec.from_json(record["config"]["spec"]),
+            first_memory,
+            seed,
+            reads_rewards=record.get("reads_rewards", False),
+        )
 
     def _run(
         self, obs: np.ndarray, memory: np.ndarray | None, values: bool, levels: np.ndarray | None

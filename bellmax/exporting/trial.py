@@ -49,6 +49,7 @@ def compare(folder: Path, policy: Policy) -> None:
                 _require_close(name, getattr(found, name), values, size)
         if (memory := expected.get("memory")) is None:
             break
+        memory = policy.remember(rng.standard_normal(len(memory)), memory)
 
 
 def _load(folder: Path) -> Any:

@@ -133,6 +133,8 @@ def _record(
         bounds = chances.cumsum()
         action = bounds.searchsorted(rng.random(1) * bounds[-1], "right")
         stream.add(step := envs.step(action), chances[action])
+        if policy:
+            memory = policy.remember(step.reward, memory)
         if statistics.add(step):
             memory = None
         counts = {"steps": counts["steps"] + 1, "episodes": statistics.episodes}

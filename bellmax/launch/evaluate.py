@@ -29,8 +29,16 @@ def main(arguments: Sequence[str]) -> None:
     as_json = line.take("json")
     result = api.evaluate(line.positional[0], settings=line.given, **options)
     print(json.dumps(result) if as_json else describe_returns(result))
+    if not as_json and result["episodes"] > 1:
+        print(_describe_risk(result))
     if "video" in result and not as_json:
         print(f"{result['video']} shows an episode with a return of {result['video_return']:g}")
+
+
+def _describe_risk(result: dict) -> str:
+    quantiles = ", ".join(f"{float(k):.0%}: {v:.2f}" for k, v in result["quantiles"].items())
+    share = f"{100 * result['cvar_level']:g}%"
+    return f"Quantiles {quantiles}; mean of the worst {share} (CVaR) {result['cvar']:.2f}"
 
 
 def define_changes(line: CommandLine, config_of: Callable[[str | None], Config]) -> None:

@@ -43,13 +43,19 @@ class ValueNetwork(nn.Module):
 
     @nn.compact
     def forward(
-        self, inputs: Inputs, embedding: Array | None = None, *, train: bool
+        self,
+        inputs: Inputs,
+        embedding: Array | None = None,
+        condition: Array | None = None,
+        *,
+        train: bool,
     ) -> tuple[Array, Array]:
         """Runs the torso, and then each stream's last hidden layer and outputs.
 
         Args:
           inputs: a batch of observations, as a `Network` prepares them.
           embedding: for IQN, the embedded quantile levels, [B, N, C].
+          condition: what else the outputs depend on, such as a threshold of risk, [B, C].
           train: whether this is a training call.
 
         Returns:
@@ -62,6 +68,9 @@ class ValueNetwork(nn.Module):
         # put them straight onto the raw features.
         split = len(sizes) - 1 if inputs.images or len(sizes) > 1 else len(sizes)
         x = features = torso.dense(x, sizes[:split])
+        if condition is not None:
+            chex.assert_shape(condition, (len(x), None))
+            x = x * (1 + dense(x.shape[-1], dtype=torso.dtype, name="condition")(condition))
         if embedding is not None:
             chex.assert_shape(embedding, (len(x), None, None))
             gate = dense(x.shape[-1], dtype=torso.dtype, name="levels")(embedding)

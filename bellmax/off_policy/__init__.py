@@ -69,7 +69,10 @@ def ope(
     trained = Trained.open(run)
     policy = trained.policy(config := trained.config())
     if policy.learner.initial_memory(1) is not None:
-        raise UserError("A recurrent policy cannot be judged from logs. Use `bellmax eval`.")
+        raise UserError(
+            "A recurrent policy, or one with static_cvar, cannot be judged from logs. "
+            "Use `bellmax eval`."
+        )
     if not (data := data or config.data):
         raise UserError(f"{run} did not learn from a data set. Name the logs with --data.")
     dataset = Dataset(data)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bellmax.acting import choose_actions
+from bellmax.acting import choose_actions, with_rewards
 from bellmax.errors import UserError
 from bellmax.policies.batches import as_array, read_masks, read_observations
 from bellmax.spec import Notices, Spec
@@ -49,10 +49,13 @@ class BasePolicy(abc.ABC):
       spec: the task's observations and actions.
       first_memory: the memory at an episode's start, [1, M], or None.
       seed: the seed of ties and of random actions.
+      reads_rewards: whether the memory must be told each reward.
     """
 
-    def __init__(self, spec: Spec, first_memory: np.ndarray | None, seed: int) -> None:
-        self._spec, self._first_memory = spec, first_memory
+    def __init__(
+        self, spec: Spec, first_memory: np.ndarray | None, seed: int, *, reads_rewards: bool = False
+    ) -> None:
+        self._spec, self._first_memory, self._reads_rewards = spec, first_memory, reads_rewards
         self._rng, self._notices = np.random.default_rng(seed), Notices()
         self.reset()
 
@@ -90,6 +93,7 @@ class BasePolicy(abc.ABC):
         """
         packed = self._pack(obs)
         legal = self._legal(packed, mask)
+        self._require_rewards(self._memory)
         outputs = self._run(packed, self._memory, False, None)
         self._memory = outputs["memory"]
         indices = choose_actions(outputs["scores"], legal, 0, self._rng.random((2, 1)))
@@ -224,9 +228,45 @@ class BasePolicy(abc.ABC):
             draws = np.zeros((2, len(obs)))
         if memory is None and self._first_memory is not None:
             memory = self._first_memory.repeat(len(obs), axis=0)
+        self._require_rewards(memory)
         outputs = self._run(obs, memory, values, levels)
         indices = choose_actions(outputs["scores"], self._narrow(obs, mask), epsilon, draws)
         return Prediction(actions=self._spec.action_array(indices), indices=indices, **outputs)
+
+    def remember(self, reward: ArrayLike, memory: np.ndarray | None = None) -> np.ndarray | None:
+        """Tells the policy what its last action earned. Call it after each step, before `forget`.
+
+        A policy that was trained with `static_cvar` needs this. Any other ignores it.
+
+        Args:
+          reward: the raw reward of the last `act` or, with `memory`, of each row, [B].
+          memory: a prediction's, [B, M]. None stands for the memory that `act` keeps.
+
+        Returns:
+          The memory for the next prediction, or None if none was given.
+        """
+        if not self._reads_rewards:
+            return memory
+        before = self._memory if memory is None else np.asarray(memory)
+        assert before is not None
+        rewards = _read_matrix(np.reshape(reward, (-1, 1)), (len(before), 1))
+        if rewards is None or not np.isfinite(rewards).all():
+            raise UserError(
+                f"Give {len(before)} finite reward(s). For those of a prediction, give its memory."
+            )
+        after = with_rewards(before, rewards[:, 0])
+        if memory is not None:
+            return after
+        self._memory = after
+        return None
+
+    def _require_rewards(self, memory: np.ndarray | None) -> None:
+        if self._reads_rewards and memory is not None and memory[:, -2].any():
+            raise UserError(
+                "This policy chooses by what its episode has earned. After each step, call "
+                "policy.remember(reward), or memory = policy.remember(rewards, memory) after "
+                "predict. When an episode starts, call policy.reset()."
+            )
 
     def forget(self, memory: np.ndarray | None, done: ArrayLike) -> np.ndarray | None:
         """A prediction's memory, started afresh where an episode has ended.

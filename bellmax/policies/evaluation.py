@@ -1,7 +1,7 @@
 """Scoring a policy on environments of its own."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,20 @@ from bellmax.policies.policy import Policy
 from bellmax.policies.video import VideoRecorder
 
 _AT_ONCE = 32
+_LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)
+
+
+def describe_risk(returns: Sequence[float], level: float) -> dict[str, Any]:
+    """The returns' `quantiles` by level, and their `cvar`: the mean of the worst `level` share."""
+    ordered = np.sort(returns)
+    # An episode that lies across the level counts in part.
+    counted = np.clip(level * len(ordered) - np.arange(len(ordered)), 0, 1)
+    quantiles = np.quantile(ordered, _LEVELS, method="inverted_cdf").tolist()
+    return {
+        "quantiles": dict(zip(map(str, _LEVELS), quantiles, strict=True)),
+        "cvar": float(np.average(ordered, weights=counted)),
+        "cvar_level": level,
+    }
 
 
 def evaluate(
@@ -69,7 +83,7 @@ def evaluate(
                 step = envs.step(bridge.actions[chosen.indices])
                 if recorder:
                     recorder.note(step)
-                memory = policy.forget(chosen.memory, step.done)
+                memory = policy.forget(policy.remember(step.reward, chosen.memory), step.done)
                 for env, score, length in statistics.add(step):
                     if quotas[env]:
                         quotas[env] -= 1

@@ -42,7 +42,8 @@ class Policy(BasePolicy):
 
         self._forward = device.jit(functools.partial(forward, learner), static_argnums=3)
         self._logits = device.jit(logits)
-        super().__init__(learner.spec, join_memory(self._own_memory), seed)
+        first_memory = join_memory(self._own_memory)
+        super().__init__(learner.spec, first_memory, seed, reads_rewards=learner.reads_rewards)
 
     def probabilities(self, obs: Any, mask: ArrayLike | None = None) -> np.ndarray:
         """The chance of each action in training, for one observation. The memory stays as it is.

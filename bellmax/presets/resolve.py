@@ -17,6 +17,7 @@ from bellmax.presets import offline
 from bellmax.presets.table import FAMILIES, KINDS, PRESETS, Preset
 from bellmax.settings import Ref, override
 from bellmax.settings.base import fields
+from bellmax.settings.tree import walk
 
 _WORDS = {"true": "true", "false": "false", "none": "null"}
 _PLAIN = (str, int, float, type, type(None))  # Anything else may be a part, with all its values.
@@ -36,6 +37,8 @@ def configure(given: Mapping[str, Any]) -> Config:
         changes |= _constant_epsilon(changes.pop("epsilon"), changes, base)
     if _field("episodes", given) and "steps" not in changes:
         changes = {"steps": None, "schedule_steps": base.steps} | changes
+    if isinstance(given.get("agent", ""), str | type):
+        changes = _for_risk(base, changes, str(given.get("preset"))) | changes
     config = override(base, changes)
     if config.data and "/offline" in (given.get("preset") or "/offline"):  # Not a published one.
         fitted = {
@@ -204,6 +207,25 @@ def _without_agent(settings: dict[str, Any], config: Config, *, whole: bool) -> 
         name: value
         for name, value in settings.items()
         if not name.startswith("agent.") or name.split(".")[1] in inherited
+    }
+
+
+def _for_risk(base: Config, changes: Mapping[str, Any], preset: str) -> dict[str, Any]:
+    """What a risk needs of the other settings, so that choosing one is enough."""
+    chosen = {entry.name: entry.value for entry in walk(base, changes)}
+    risk, needs = chosen.get("agent.risk", "neutral"), dict[str, Any]()
+    if risk == "neutral" or chosen.get("agent.head") not in ("quantile", "implicit"):
+        return needs
+    if "/atari" not in preset:  # A published preset that was asked for stays as it is.
+        needs["agent.head.kappa"] = 0
+    if risk == "static_cvar":
+        needs |= {"agent.n_step": 1, "agent.head.score_samples": 32}
+    # A head that was given as an object keeps its own values.
+    has_own_head = not isinstance(changes.get("agent.head", ""), str | type)
+    return {
+        name: value
+        for name, value in needs.items()
+        if name in chosen and not (has_own_head and name.startswith("agent.head."))
     }
 
 

@@ -15,6 +15,7 @@ from bellmax.hardware import device
 from bellmax.policies.policy import Policy
 from bellmax.runs import curve, resume
 from bellmax.settings import override
+from bellmax.settings.tree import walk
 from bellmax.spec import Spec
 from bellmax.storage import exports
 from bellmax.storage.checkpoints import Checkpoint
@@ -127,7 +128,14 @@ class Trained(NamedTuple):
             # It learned from data alone.
             flat = flat | {"env": env, "protocol": usual_protocol(env)}
             flat |= self.data_origin.get("protocol", {})
-        return override(Config.from_flat(flat), changes)
+        trained = Config.from_flat(flat)
+        risk = next((e.value for e in walk(trained, changes) if e.name == "agent.risk"), None)
+        if (risk == "static_cvar") != (flat.get("agent.risk") == "static_cvar"):
+            raise UserError(
+                "static_cvar has a network of its own, so it cannot be chosen or dropped after "
+                "training. Only its --agent.risk.level can change. Train another run."
+            )
+        return override(trained, changes)
 
     @property
     def data_origin(self) -> dict[str, Any]:

@@ -48,7 +48,8 @@ class CVaR(Risk, name="cvar"):
     """Conditional value at risk: the mean of the worst outcomes.
 
     The score is the mean of the quantiles between the levels `low` and `level`; see `losses.cvar`.
-    Choosing by CVaR at each step does not in general maximise the CVaR of the whole return.
+    Choosing by CVaR at each step does not in general maximise the CVaR of the whole return, which
+    `StaticCVaR` does.
     """
 
     level: float = setting(0.25, "Outcomes above this level are ignored.", above=0, at_most=1)
@@ -60,6 +61,21 @@ class CVaR(Risk, name="cvar"):
 
     def distort(self, tau: Array) -> Array:
         return losses.cvar(tau, self.level, low=self.low)
+
+
+class StaticCVaR(Risk, name="static_cvar"):
+    """The CVaR of the whole episode's return, which depends on what has been earned so far.
+
+    The agent keeps a threshold b, and takes the action with the least expected shortfall
+    `max(b - return, 0)`. After each reward r, b becomes `(b - r) / gamma` (Bäuerle and Ott, 2011,
+    https://doi.org/10.1007/s00186-011-0367-0). It needs a quantile head, and must be chosen for
+    training. Its policy is told each reward through `Policy.remember`.
+    """
+
+    level: float = setting(0.25, "The share of worst episodes that counts.", above=0, at_most=1)
+
+    def distort(self, tau: Array) -> Array:
+        return losses.cvar(tau, self.level)
 
 
 class Wang(Risk, name="wang"):

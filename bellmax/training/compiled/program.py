@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from bellmax import keys
-from bellmax.acting import epsilon_greedy
+from bellmax.acting import epsilon_greedy, with_rewards
 from bellmax.agents import Learner
 from bellmax.config import Config
 from bellmax.envs import Task
@@ -218,6 +218,8 @@ class Program:
             step_extras, next_extras = extras.advance(
                 learner, actors.extras, outcome, actors.memory, key
             )
+        if learner.reads_rewards:
+            memory = with_rewards(memory, step.reward, jnp)
         returns = actors.returns + step.reward
         entry = [returns, jnp.where(step.done, env_state.time + 1, 0), _fault(step)]
         actors = Actors(

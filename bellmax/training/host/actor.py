@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from bellmax.acting import epsilon_greedy, greedy_actions, uniform_actions
+from bellmax.acting import epsilon_greedy, greedy_actions, uniform_actions, with_rewards
 from bellmax.agents import Learner, states
 from bellmax.envs.base import BackgroundEnvs, Envs, derive_seed
 from bellmax.hardware.packing import Packed
@@ -114,6 +114,8 @@ class Actor:
         self.has_chosen = self._is_stepping = False
         if self.memory is not None:
             self.last_memory, self.memory = self.memory, self._next_memory
+            if self._learner.reads_rewards:
+                self.memory = with_rewards(np.asarray(self.memory), step.reward)
             if step.done.any():  # Otherwise it stays on the device.
                 self.memory = self._learner.forget(jax.device_get(self.memory), step.done)
         if self._frames:
