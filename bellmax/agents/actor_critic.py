@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from bellmax import losses
-from bellmax.agents.base import Update, Weights
+from bellmax.agents.base import NormalizingAgent, Update, Weights
 from bellmax.agents.parts.auxiliary import Auxiliary, AuxiliaryLoss, Objective
 from bellmax.agents.parts.entropy import ConstantEntropy, Entropy
 from bellmax.agents.parts.novelty import Novelty
@@ -22,7 +22,7 @@ from bellmax.spec import Spec
 from bellmax.structs import AnyArray, Rollout, Transition
 
 
-class RecurrentAC(RolloutAgent, name="recurrent_ac"):
+class RecurrentAC(RolloutAgent, NormalizingAgent, name="recurrent_ac"):
     """An actor and a critic with a GRU each, and one gradient step per rollout.
 
     With lambda-returns G and advantages `A = G - V`, it descends the mean of
@@ -165,6 +165,7 @@ class ActorCriticLearner(RolloutLearner):
             params["predictor"] = self._predictor.init(next(keys), x)
         weights = Weights(params, core.scaler, collections)
         weights = self._auxiliary.init(weights, key, self.window_options(), self.initial_extras(1))
+        weights = self._normalizer.init(weights)
         return ActorCriticState(
             weights,
             agent.optimizer.init(weights.params),
@@ -239,8 +240,10 @@ class ActorCriticLearner(RolloutLearner):
     def update(
         self, state: ActorCriticState, batch: Rollout, key: Array, steps: AnyArray
     ) -> Update:
-        agent, weights, seen = self.agent, state.weights, batch.steps
+        agent, seen = self.agent, batch.steps
         chex.assert_rank([seen.action, seen.reward], 2)
+        weights = self._observe(state.weights, seen)
+        state = state._replace(weights=weights)
         before, bonus, metrics = self.replay(weights, batch), None, {}
         if agent.novelty and state.novelty is not None:
             reached = agent.novelty.categorize(self.spec, join_time(seen.next_obs), weights.scaler)
@@ -248,7 +251,7 @@ class ActorCriticLearner(RolloutLearner):
             metrics["novelty/entropy"] = losses.categorical_entropy(state.novelty)
             metrics["novelty/bonus"] = bonus.mean()
             state = state._replace(novelty=agent.novelty.learn(state.novelty, reached))
-        reward = agent.shape_reward(seen.reward, bonus)
+        reward = self._reward(weights, seen.reward, bonus)
         returns = self._returns(seen, reward, self._next_values(weights, seen, before))
         advantage = returns - before.values
         if agent.normalize_advantages:
@@ -272,6 +275,13 @@ class ActorCriticLearner(RolloutLearner):
         if batch.carry is not None:
             carry = self.forget(before.critic_features[-1], episode_ends(seen)[-1])
         return Update(state, metrics | fitted | {"entropy/weight": entropy_weight}, carry=carry)
+
+    def _reward(self, weights: Weights, raw: Array, bonus: Array | None) -> Array:
+        """What the critic learns from. The bonus is in its unit."""
+        if not self.agent.normalize_returns:
+            return self.agent.shape_reward(raw, bonus)
+        reward = self.agent.shape_reward(raw) / self._normalizer.unit(weights)
+        return reward if bonus is None else reward + bonus
 
     def _loss(
         self,

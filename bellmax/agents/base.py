@@ -1,6 +1,7 @@
 """What loops know of an agent."""
 
 import abc
+import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bellmax.agents.normalization import Normalizer, with_first_range
 from bellmax.agents.parts.exploration import ActionRule
 from bellmax.agents.parts.optimizers import Adam, Optimizer
 from bellmax.errors import UserError
@@ -89,6 +91,20 @@ class Agent(Part):
         return reward
 
 
+class NormalizingAgent(Agent):
+    """The settings of the agents whose updates follow the scale of their data."""
+
+    normalize_returns: float | None = setting(
+        None,
+        "Rewards are divided by a running unit, so that returns lie within about this of 0. "
+        "Atoms, thresholds and temperatures are then in that unit. none leaves rewards as they are.",
+        above=0,
+    )
+    renormalize: bool = setting(
+        False, "With normalize, follow features that begin to vary or leave their first range."
+    )
+
+
 class Learner(abc.ABC):
     """An agent's pure functions, for one task. The caller owns keys, `jit` and donation.
 
@@ -129,7 +145,8 @@ class Learner(abc.ABC):
         """
         if state.weights.scaler is None:
             return state
-        return state._replace(weights=state.weights._replace(scaler=Scaler.fit(self.spec, obs)))
+        weights = state.weights._replace(scaler=Scaler.fit(self.spec, obs))
+        return state._replace(weights=with_first_range(weights, self.spec, obs))
 
     @abc.abstractmethod
     def update(self, state: Any, batch: Any, key: Array, steps: AnyArray) -> Update:
@@ -229,12 +246,20 @@ class Learner(abc.ABC):
         raise UserError(f"The {self.agent.choice_name} agent has no action probabilities.")
 
     def q_values(self, weights: Weights, obs: Array) -> Array:
-        """Expected returns, [B, A], at packed observations [B, ...], with `reward_scale` undone."""
+        """Expected returns, [B, A], at packed observations [B, ...], in the task's own units."""
         raise UserError(f"The {self.agent.choice_name} agent has no action values.")
 
     def quantiles(self, weights: Weights, obs: Array, levels: Array) -> Array:
         """Return quantiles, [B, L, A], at packed observations [B, ...] and `levels` [L]."""
         raise UserError(f"The {self.agent.choice_name} agent has no return distribution.")
+
+    @functools.cached_property
+    def _normalizer(self) -> Normalizer:
+        return Normalizer(self.agent, self.spec)
+
+    def _in_reward_units(self, weights: Weights, values: Array) -> Array:
+        """The network's returns as the environment pays them."""
+        return values * self._normalizer.unit(weights) / self.agent.reward_scale
 
     def _blank_obs(self) -> Array:
         return jnp.zeros((1, *self.spec.obs_shape), self.spec.obs_dtype)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bellmax import losses
-from bellmax.agents.base import Update, Weights
+from bellmax.agents.base import NormalizingAgent, Update, Weights
 from bellmax.agents.parts.auxiliary import Auxiliary, Objective
 from bellmax.agents.parts.exploration import ActionRule, EpsilonGreedy
 from bellmax.agents.parts.optimizers import Optimizer, RAdam
@@ -21,7 +21,7 @@ from bellmax.spec import Spec
 from bellmax.structs import AnyArray, Rollout
 
 
-class PQN(RolloutAgent, name="pqn"):
+class PQN(RolloutAgent, NormalizingAgent, name="pqn"):
     """Replay-free Q-learning with LayerNorm and lambda-returns (Gallici et al., 2025).
 
     Each rollout's targets are Peng's Q(lambda) returns under the current weights,
@@ -35,6 +35,9 @@ class PQN(RolloutAgent, name="pqn"):
     epochs: int = setting(2, "Passes over each rollout.", at_least=1)
     minibatches: int = setting(
         8, "Parts of a rollout per pass; lowered until they are of equal size.", at_least=1
+    )
+    cut_traces: bool = setting(
+        False, "End each trace before an action that is not greedy, so that exploring adds no bias."
     )
     explore: ActionRule = setting(EpsilonGreedy(), "How actions are chosen in training.")
     auxiliary: Auxiliary | None = setting(None, "A second loss on the torso's features.")
@@ -54,12 +57,18 @@ class PQNLearner(ScoringLearner, RolloutLearner):
         self.acts_greedily = agent.explore.is_greedy
 
     def update(self, state: ScoringState, batch: Rollout, key: Array, steps: AnyArray) -> Update:
-        agent, weights, seen = self.agent, state.weights, batch.steps
+        agent, seen = self.agent, batch.steps
         chex.assert_rank([seen.action, seen.reward], 2)
+        weights = self._observe(state.weights, seen)
+        state, unit = state._replace(weights=weights), self._normalizer.unit(weights)
         # Row by row, which keeps the temporaries in the cache.
         next_q = jax.lax.map(lambda obs: self.scores(weights, obs), seen.next_obs)
         next_value = losses.masked_max(next_q, mask=seen.next_mask)
-        returns = self._returns(seen, agent.shape_reward(seen.reward), next_value)
+        if agent.cut_traces:  # A trace ends, and bootstraps, as at a time limit.
+            next_action = jnp.roll(seen.action, -1, axis=0)
+            explores = select(next_q, next_action) < next_value
+            seen = seen._replace(truncated=seen.truncated | explores)
+        returns = self._returns(seen, agent.shape_reward(seen.reward) / unit, next_value)
 
         def loss(weights: Weights, data: tuple[Array, ...], key: Array) -> Objective:
             obs, action, target, slots = data
@@ -67,7 +76,7 @@ class PQNLearner(ScoringLearner, RolloutLearner):
             q = select(outputs[..., 0], action)
             value = losses.td_loss(q, target, kappa=None).mean()
             weights = weights._replace(collections=collections)
-            objective = Objective(value, {"q": q.mean()}, weights, features)
+            objective = Objective(value, {"q": q.mean() * unit}, weights, features)
             if not agent.auxiliary:
                 return objective
             return self._auxiliary.add(objective, weights, self._windows(batch, slots), key)
@@ -88,4 +97,4 @@ class PQNLearner(ScoringLearner, RolloutLearner):
         return self.agent.explore.choose(hide_illegal(self.scores(weights, obs), mask), key)
 
     def q_values(self, weights: Weights, obs: Array) -> Array:
-        return self.scores(weights, obs) / self.agent.reward_scale
+        return self._in_reward_units(weights, self.scores(weights, obs))

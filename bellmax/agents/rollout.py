@@ -38,6 +38,12 @@ class RolloutLearner(Learner):
         """The `carry` of the first rollout, [E, ...], or None. Each update gives the next one's."""
         return None
 
+    def _observe(self, weights: Weights, steps: Transition) -> Weights:
+        """The weights once their normalisation has seen a rollout."""
+        discount = jnp.where(steps.terminated, 0, self.agent.gamma)
+        seen = steps.obs, self.agent.shape_reward(steps.reward), discount
+        return self._normalizer.observe(weights, *map(join_time, seen))
+
     def _returns(self, steps: Transition, reward: Array, next_value: Array) -> Array:
         agent = self.agent
         return losses.lambda_returns(

@@ -29,6 +29,7 @@ class ScoringLearner(Learner):
     def init(self, key: Array) -> ScoringState:
         weights = self.network.init(key, normalize=self.agent.normalize)
         weights = self._auxiliary.init(weights, key, self.window_options(), self.initial_extras(1))
+        weights = self._normalizer.init(weights)
         return ScoringState(weights, self.agent.optimizer.init(weights.params))
 
     def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:

@@ -30,7 +30,7 @@ _MEAN_WEIGHT = 0.01  # Where no action falls short, the mean decides.
 
 
 class Thresholds(NamedTuple):
-    """Running means, in scaled rewards.
+    """Running means, in the network's unit.
 
     Attributes:
       low: of the lowest target return in a batch.
@@ -129,14 +129,15 @@ class StaticRiskLearner(ValueLearner):
 
     def q_values(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
         threshold = self._threshold(weights, len(obs), memory)
-        return self._returns(weights, obs, threshold, None).mean(axis=-1) / self.agent.reward_scale
+        scaled = self._returns(weights, obs, threshold, None).mean(axis=-1)
+        return self._in_reward_units(weights, scaled)
 
     def quantiles(
         self, weights: Weights, obs: Array, levels: Array, *, memory: Any = None
     ) -> Array:
         evaluate = self._told(weights, obs, self._threshold(weights, len(obs), memory), None)
         scaled = self.agent.head.quantiles(evaluate, jnp.tile(levels, (len(obs), 1)))
-        return jnp.swapaxes(scaled, 1, 2) / self.agent.reward_scale
+        return self._in_reward_units(weights, jnp.swapaxes(scaled, 1, 2))
 
     def _threshold(self, weights: Weights, size: int, memory: Array | None) -> Array:
         """What the rest of each episode must earn, [B]. Without a memory, they have just begun."""
@@ -144,7 +145,8 @@ class StaticRiskLearner(ValueLearner):
         if memory is None:
             return jnp.full(size, first)
         discount = self.agent.gamma ** jnp.maximum(memory[:, 1] - 1, 0)
-        return (first - memory[:, 0]) / jnp.maximum(discount, 1e-20)
+        earned = memory[:, 0] / self._normalizer.unit(weights)
+        return (first - earned) / jnp.maximum(discount, 1e-20)
 
     def _cvar_scores(
         self, weights: Weights, obs: Array, threshold: Array, key: Array | None
@@ -187,7 +189,8 @@ class StaticRiskLearner(ValueLearner):
             high=thresholds.high + rate * (metrics.pop("highest") - thresholds.high),
             batches=thresholds.batches + 1,
         )
-        metrics["threshold"] = thresholds.first(self.agent.risk.level) / self.agent.reward_scale
+        first = thresholds.first(self.agent.risk.level)
+        metrics["threshold"] = self._in_reward_units(weights, first)
         state = result.state._replace(weights=thresholds.put_in(weights))
         return result._replace(state=state, metrics=metrics)
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from bellmax.agents.base import Agent
+from bellmax.agents.base import NormalizingAgent
 from bellmax.agents.parts.augmentation import Augmentation
 from bellmax.agents.parts.auxiliary import Auxiliary
 from bellmax.agents.parts.backups import Backup, Greedy
@@ -18,7 +18,7 @@ from bellmax.agents.static_risk import StaticRiskLearner
 from bellmax.agents.value_learner import ValueLearner
 from bellmax.errors import UserError
 from bellmax.replay import Sampling, Uniform
-from bellmax.settings import setting
+from bellmax.settings import Span, setting
 from bellmax.settings.base import fields
 from bellmax.spec import Spec
 
@@ -27,7 +27,7 @@ _BLUNT_KAPPA = 0.1
 _log = logging.getLogger("bellmax")
 
 
-class ValueAgent(Agent):
+class ValueAgent(NormalizingAgent):
     """Q-learning from a replay, put together from parts.
 
     The `backup` turns the next state's scores into a policy and a bonus, which give the target
@@ -53,6 +53,11 @@ class ValueAgent(Agent):
     )
     augment: Augmentation | None = setting(None, "Random changes to the images in updates.")
     n_step: int = setting(1, "Rewards summed before the bootstrap.", at_least=1, at_most=10_000)
+    n_step_stop_steps: Span | None = setting(
+        None,
+        "After this span the returns are of one step, which exploring does not bias; none never.",
+        at_least=1,
+    )
     replay: Sampling = setting(Uniform(), "How experience is kept and drawn.")
     explore: ActionRule = setting(EpsilonGreedy(), "How actions are chosen in training.")
 

@@ -10,6 +10,7 @@ from jax import Array
 
 from bellmax.agents import microbatches
 from bellmax.agents.base import Metrics, ReplayLearner, Update
+from bellmax.agents.normalization import INPUTS, REWARDS
 from bellmax.agents.parts.auxiliary import AuxiliaryLoss, Objective
 from bellmax.agents.parts.heads import Evaluate, Head, Target
 from bellmax.agents.parts.risk import Neutral, Risk, StaticCVaR
@@ -64,6 +65,7 @@ class ValueLearner(ReplayLearner):
         module = ValueNetwork(agent.torso, spec.num_actions, outputs, agent.dueling, agent.noise)
         self.network = Network(module, spec)
         self._auxiliary = AuxiliaryLoss(agent.auxiliary, spec, self._features)
+        self._shortens = agent.n_step > 1 and agent.n_step_stop_steps is not None
         is_random = agent.noise or type(agent.head).levels is not Head.levels
         has_own_act = type(self).act is not ValueLearner.act
         has_own_scores = type(self).scores is not ValueLearner.scores
@@ -72,8 +74,8 @@ class ValueLearner(ReplayLearner):
         )
 
     def window_options(self) -> dict[str, Any]:
-        own = {"n_step": self.agent.n_step} | self._auxiliary.window_options
-        return super().window_options() | own
+        own = {"n_step": self.agent.n_step} | ({"sequence_steps": 1} if self._shortens else {})
+        return super().window_options() | own | self._auxiliary.window_options
 
     def init(self, key: Array) -> ValueState:
         agent = self.agent
@@ -81,6 +83,7 @@ class ValueLearner(ReplayLearner):
         condition = self._condition(None, None)
         weights = self.network.init(key, embedding, condition, normalize=agent.normalize)
         weights = self._auxiliary.init(weights, key, self.window_options(), self.initial_extras(1))
+        weights = self._normalizer.init(weights)
         target_params = target_collections = None
         if agent.target:
             target_params = jax.tree.map(jnp.copy, weights.params)
@@ -92,10 +95,17 @@ class ValueLearner(ReplayLearner):
         chex.assert_rank([batch.action, batch.reward, batch.discount], 1)
         chex.assert_equal_shape_prefix(jax.tree.leaves(batch), 1)
         steps = jnp.asarray(steps, jnp.int32)
-        online = slow = state.weights
+        single = batch
+        if self._shortens:
+            single = self._first_steps(batch)
+            is_late = steps >= self.agent.n_step_stop_steps
+            batch = jax.tree.map(lambda a, b: a if a is b else jnp.where(is_late, a, b), single, batch)
+        seen = batch.obs, single.reward, single.discount, batch.weight
+        online = slow = self._normalizer.observe(state.weights, *seen)
         if self.agent.target:
-            slow = self._follow(state, steps)
+            slow = self._follow(state, steps)._replace(scaler=online.scaler)
             state = state._replace(target_params=slow.params, target_collections=slow.collections)
+        batch = self._normalized(batch, online, slow)
 
         def gradients(batch: Batch, key: Array) -> tuple[Any, Array]:
             target_key, loss_key = jax.random.split(key)
@@ -111,6 +121,8 @@ class ValueLearner(ReplayLearner):
         parts = self._count_microbatches(online, batch)
         means, errors = microbatches.average(gradients, batch, key, parts=parts)
         grads, metrics, collections = means
+        if "q" in metrics:
+            metrics["q"] *= self._normalizer.unit(online)
         params, optimizer = self.agent.optimizer.step(online.params, grads, state.optimizer, steps)
         weights = online._replace(params=params, collections=collections)
         state = state._replace(weights=weights, optimizer=optimizer, steps=steps)
@@ -197,12 +209,32 @@ class ValueLearner(ReplayLearner):
 
     def q_values(self, weights: Weights, obs: Array) -> Array:
         scaled = self._scores(self._evaluate(weights, obs), len(obs), None, Neutral())
-        return scaled / self.agent.reward_scale
+        return self._in_reward_units(weights, scaled)
 
     def quantiles(self, weights: Weights, obs: Array, levels: Array) -> Array:
         levels = jnp.broadcast_to(levels, (len(obs), len(levels)))
         scaled = self.agent.head.quantiles(self._evaluate(weights, obs), levels)
-        return jnp.swapaxes(scaled, 1, 2) / self.agent.reward_scale
+        return self._in_reward_units(weights, jnp.swapaxes(scaled, 1, 2))
+
+    def _first_steps(self, batch: Batch) -> Batch:
+        """The batch with each window cut to one step."""
+        steps, first = batch.sequence, self.window_options().get("burn_in_steps", 0)
+        return batch._replace(
+            reward=steps.reward[:, first],
+            discount=jnp.where(steps.terminated[:, first], 0, jnp.float32(self.agent.gamma)),
+            next_obs=steps.obs[:, first + 1],
+            next_mask=None if steps.mask is None else steps.mask[:, first + 1],
+        )
+
+    def _normalized(self, batch: Batch, online: Weights, slow: Weights) -> Batch:
+        """The batch in the online network's unit. Its discounts convert from the target's."""
+        if not self.agent.normalize_returns:
+            return batch
+        unit = self._normalizer.unit(online)
+        conversion = self._normalizer.unit(slow, default=unit) / unit
+        steps = batch.sequence and batch.sequence._replace(reward=batch.sequence.reward / unit)
+        discount = batch.discount * conversion
+        return batch._replace(reward=batch.reward / unit, discount=discount, sequence=steps)
 
     def _follow(self, state: ValueState, steps: Array) -> Weights:
         """The target network for an update at `steps`. Its collections follow too."""
@@ -239,7 +271,7 @@ class ValueLearner(ReplayLearner):
     def _count_microbatches(self, weights: Weights, batch: Batch) -> int:
         """A user's network or loss may look across the batch, and then needs all of it at once."""
         has_own_loss = self.agent.auxiliary or type(self).loss is not ValueLearner.loss
-        own_collections = set(weights.collections or ()) - {POWER_ITERATION}
+        own_collections = set(weights.collections or ()) - {POWER_ITERATION, REWARDS, INPUTS}
         has_own_network = isinstance(self.agent.torso, ModuleTorso) or own_collections
         if not self.spec.has_images or has_own_loss or has_own_network:
             return 1

@@ -12,6 +12,8 @@ from jax import Array
 from bellmax.spec import Field, Spec
 
 _BACKGROUND_IMAGES = 64  # The most that a background is the median of.
+# How many spreads from its centre a feature may lie: when it is fitted, and later.
+_FIRST_REACH, _FURTHEST_REACH = 3, 6
 
 Augment: TypeAlias = Callable[[list[Array]], list[Array]]  # Changes images, each [B, H, W, C].
 
@@ -50,9 +52,8 @@ class Scaler(NamedTuple):
     @classmethod
     def fit(cls, spec: Spec, obs: Array) -> "Scaler":
         """Fits one to a sample of packed observations, [B, ...]. Missing values are left out."""
-        reals = [value for field, value in _split(spec, obs) if field.kind == "real"]
         few = obs[:: -(-len(obs) // _BACKGROUND_IMAGES)]
-        parts = [_fit_reals(jnp.concatenate([jnp.zeros((len(obs), 0)), *reals], axis=-1))]
+        parts = [_fit_reals(real_features(spec, obs))]
         parts += [_fit_image(x / f.scale) for f, x in _split(spec, few) if f.kind == "image"]
         return cls(*map(jnp.concatenate, zip(*parts, strict=True)))
 
@@ -62,13 +63,51 @@ class Scaler(NamedTuple):
         return (x - self.shift[own]) * self.scale[own]
 
 
+def real_features(spec: Spec, obs: Array) -> Array:
+    """Those of packed observations, [B, ...], end to end and unscaled: [B, F]."""
+    reals = [value for field, value in _split(spec, obs) if field.kind == "real"]
+    return jnp.concatenate([jnp.zeros((len(obs), 0)), *reals], axis=-1)
+
+
+def widen(scaler: Scaler, seen: Array, sample: Array) -> tuple[Scaler, Array]:
+    """Follows the real features that begin to vary, or that go far beyond their first range.
+
+    Args:
+      scaler: as it has been so far.
+      seen: each feature's lowest and highest value so far, [2, F].
+      sample: more values, [B, F].
+
+    Returns:
+      The new `scaler` and `seen`.
+    """
+    size = seen.shape[1]
+    shift, scale = scaler.shift[:size], scaler.scale[:size]
+    low = jnp.fmin(seen[0], jnp.nanmin(sample, axis=0))
+    high = jnp.fmax(seen[1], jnp.nanmax(sample, axis=0))
+    varies = _varies(low, high)
+    begins = varies & ~_varies(*seen)
+    shift = jnp.where(begins, seen[0], shift)
+    reach = jnp.maximum(high - shift, shift - low)
+    scale = jnp.where(begins, _FIRST_REACH / reach, scale)
+    scale = jnp.where(varies, jnp.minimum(scale, _FURTHEST_REACH / reach), scale)
+    scaler = Scaler(scaler.shift.at[:size].set(shift), scaler.scale.at[:size].set(scale))
+    return scaler, jnp.stack([low, high])
+
+
+def _varies(low: Array, high: Array) -> Array:
+    """Whether a range is wider than rounding."""
+    return high - low > 1e-6 * jnp.abs(high) + 1e-12
+
+
 def _fit_reals(sample: Array) -> tuple[Array, Array]:
     mean = jnp.nan_to_num(jnp.nanmean(sample, axis=0))
     # A feature that has hardly moved yet may do so later, and must not be blown up then.
     reach = jnp.nan_to_num(jnp.abs(sample - mean)).max(axis=0)
-    spread = jnp.maximum(jnp.nanstd(sample, axis=0), reach / 3)
-    constant = reach <= 1e-4 * jnp.abs(mean) + 1e-12
-    return mean, 1 / jnp.where(constant, jnp.maximum(jnp.abs(mean), 1), spread)
+    spread = jnp.maximum(jnp.nanstd(sample, axis=0), reach / _FIRST_REACH)
+    varies = _varies(jnp.nanmin(sample, axis=0), jnp.nanmax(sample, axis=0))
+    spread = jnp.where(varies, spread, jnp.maximum(jnp.abs(mean), 1))
+    # Inputs that are all 0 would leave every ReLU at 0, where it has no gradient.
+    return jnp.where(varies.any(), mean, mean - spread), 1 / spread
 
 
 def _fit_image(sample: Array) -> tuple[Array, Array]:
@@ -78,8 +117,10 @@ def _fit_image(sample: Array) -> tuple[Array, Array]:
     """
     background = jnp.median(sample, axis=0)
     moved = jnp.abs(sample - background)
-    spread = jnp.maximum(jnp.sqrt(jnp.square(moved).mean()), moved.max() / 3)
-    return background, jnp.full_like(background, 1 / jnp.maximum(spread, 0.1))
+    spread = jnp.maximum(jnp.sqrt(jnp.square(moved).mean()), moved.max() / _FIRST_REACH)
+    spread = jnp.maximum(spread, 0.1)
+    background = jnp.where(moved.any(), background, background - spread)  # As in `_fit_reals`.
+    return background, jnp.full_like(background, 1 / spread)
 
 
 def unpack(spec: Spec, obs: Array, scaler: Scaler | None = None) -> tuple[list[Array], Array]:

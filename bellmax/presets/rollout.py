@@ -37,10 +37,15 @@ _PQN: Flat = {
     EXPLORE: "20%",
 }
 _PQN_PIXELS: Flat = _PQN | {"steps": 1_000_000, SIZES: (256,), RATE: 5e-4, EXPLORE: "10%"}
+_PQN_ANY_TASK: Flat = {
+    "agent.normalize_returns": 100,
+    "agent.renormalize": True,
+    "agent.cut_traces": True,
+}
 _PQN_KINDS: dict[str, tuple[str, Flat]] = {
-    "default": ("", _PQN),
+    "default": ("", _PQN | _PQN_ANY_TASK),
     "cartpole": ("", _PQN | {"steps": 300_000, "agent.reward_scale": 0.1, LAMBDA: 0.95}),
-    "pixels": ("", _PQN_PIXELS),
+    "pixels": ("", _PQN_PIXELS | _PQN_ANY_TASK),
     "minatar": (
         "",
         _PQN_PIXELS
@@ -102,8 +107,13 @@ _ACTOR_CRITIC_AGENTS: dict[str, Flat] = {
     "recurrent_ppo": {SEGMENT: 32, "agent.minibatches": 2},
 }
 _SHARED_PIXELS: Flat = {"agent.shared": True, "agent.memory_size": 128, RATE: 5e-4}
+_ACTOR_CRITIC_ANY_TASK: Flat = {
+    "agent.normalize_returns": 20,
+    "agent.renormalize": True,
+    "agent.reward_clip": None,
+}
 _ACTOR_CRITIC_KINDS: dict[str, tuple[str, Flat]] = {
-    "default": ("", {}),
+    "default": ("", _ACTOR_CRITIC_ANY_TASK),
     "cartpole": ("", {"steps": 200_000, "agent.reward_scale": 0.1}),
     "popgym": ("", {"steps": 200_000}),
     "mountaincar": (
@@ -116,7 +126,7 @@ _ACTOR_CRITIC_KINDS: dict[str, tuple[str, Flat]] = {
             "agent.novelty.scale": 0.5,
         },
     ),
-    "pixels": ("", _SHARED_PIXELS | {"steps": 1_000_000, SIZES: (256,)}),
+    "pixels": ("", _SHARED_PIXELS | _ACTOR_CRITIC_ANY_TASK | {"steps": 1_000_000, SIZES: (256,)}),
     "minatar": ("", _SHARED_PIXELS | {"steps": 5_000_000, "num_envs": 32, SIZES: (128,)}),
     "atari": (
         "a starting point, not tuned",

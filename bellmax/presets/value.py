@@ -33,9 +33,15 @@ _VECTOR_AGENTS: dict[str, Flat] = {
     "miqn": {"agent.head.score_samples": 8, "agent.head.cosines": 32},
     "btr": {"agent.head.cosines": 32},
 }
+# For a task that no preset was tuned on.
+_ANY_TASK: Flat = {
+    "agent.normalize_returns": 100,
+    "agent.renormalize": True,
+    "agent.n_step_stop_steps": "50%",
+}
 _NARROW: Flat = {SIZES: (64, 64), RATE: 2e-3}
 _VECTOR_TASKS: dict[str, Flat] = {
-    "default": {},
+    "default": _ANY_TASK,
     "cartpole": _NARROW
     | {
         "steps": 50_000,
@@ -126,6 +132,6 @@ def presets() -> Iterator[tuple[str, str, str, Flat]]:
     """Each preset's agent, kind of environment, source and settings."""
     for agent, own in _VECTOR_AGENTS.items():
         kinds = {kind: _VECTOR | own | task for kind, task in _VECTOR_TASKS.items()}
-        kinds |= {"pixels": _PIXELS | own, "minatar": _MINATAR | own}
+        kinds |= {"pixels": _PIXELS | _ANY_TASK | own, "minatar": _MINATAR | own}
         for kind, settings in kinds.items():
             yield agent, kind, "", settings | _EXCEPTIONS.get(f"{agent}/{kind}", {})

@@ -1,0 +1,122 @@
+"""Learning that does not depend on the units of rewards and observations.
+
+The statistics lie among the weights' collections, so they are saved and exported with them, and a
+target network keeps those that it was copied with.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from bellmax.networks.inputs import real_features, widen
+from bellmax.networks.network import Weights, own_collections, with_own_collections
+from bellmax.spec import Spec
+
+REWARDS, INPUTS = "reward_statistics", "input_statistics"  # Their names among the collections.
+
+_WINDOW = 1 << 16  # The rewards that a running mean covers.
+_LEAST_DECAY = 1e-4  # Bounds the horizon where nothing is discounted.
+
+
+class RewardStatistics(NamedTuple):
+    """Running means over the rewards r and discounts d that updates have seen.
+
+    They are of rewards alone. Bootstrapped targets would feed the unit back into itself.
+
+    Attributes:
+      size: of |r|.
+      square: of r^2.
+      decay: of 1 - d.
+      square_decay: of 1 - d^2.
+      largest: the largest |r| so far.
+      count: the rewards that the means cover.
+    """
+
+    size: Array
+    square: Array
+    decay: Array
+    square_decay: Array
+    largest: Array
+    count: Array
+
+    def add(self, reward: Array, discount: Array, weight: Array | None) -> "RewardStatistics":
+        count = jnp.minimum(self.count + reward.size, max(_WINDOW, reward.size))
+        terms = jnp.stack([jnp.abs(reward), reward**2, 1 - discount, 1 - discount**2])
+        means = jnp.average(terms.reshape(4, -1), axis=1, weights=weight)
+        before = jnp.stack(self[:4])
+        after = before + reward.size / count * (means - before)
+        return RewardStatistics(*after, jnp.maximum(self.largest, terms[0].max()), count)
+
+    def return_bound(self) -> Array:
+        """A size that few returns exceed: twice their mean, and three of their deviations."""
+        mean = self.size / jnp.maximum(self.decay, _LEAST_DECAY)
+        deviation = jnp.sqrt(self.square / jnp.maximum(self.square_decay, _LEAST_DECAY))
+        return jnp.maximum(2 * mean + 3 * deviation, 1.5 * self.largest)
+
+
+class Normalizer:
+    """Keeps the statistics that an agent's `normalize_returns` and `renormalize` ask for.
+
+    Weights that lack them are left as they are, and their unit is 1.
+    """
+
+    def __init__(self, agent: Any, spec: Spec) -> None:
+        self._spec = spec
+        self._bound = getattr(agent, "normalize_returns", None)
+        self._follows_inputs = agent.normalize and getattr(agent, "renormalize", False)
+
+    def init(self, weights: Weights) -> Weights:
+        if self._bound:
+            weights = _put(weights, REWARDS, {"all": jnp.zeros(len(RewardStatistics._fields))})
+        size = sum(field.size for field in self._spec.fields if field.kind == "real")
+        if self._follows_inputs and size:
+            weights = _put(weights, INPUTS, {"range": jnp.zeros((2, size))})
+        return weights
+
+    def observe(
+        self, weights: Weights, obs: Array, reward: Array, discount: Array, weight: Any = None
+    ) -> Weights:
+        """The weights once they have seen a batch.
+
+        Args:
+          weights: the online ones.
+          obs: packed observations, [B, ...].
+          reward: rewards after any `reward_scale` and `reward_clip`, [B].
+          discount: what follows each reward is multiplied by, [B].
+          weight: importance weights, [B], or None.
+        """
+        if statistics := _rewards(weights):
+            statistics = statistics.add(jnp.asarray(reward), jnp.asarray(discount), weight)
+            weights = _put(weights, REWARDS, {"all": jnp.stack(statistics)})
+        if inputs := own_collections(weights.collections, INPUTS):
+            assert weights.scaler
+            sample = real_features(self._spec, obs)
+            scaler, seen = widen(weights.scaler, inputs["range"], sample)
+            weights = _put(weights._replace(scaler=scaler), INPUTS, {"range": seen})
+        return weights
+
+    def unit(self, weights: Weights, *, default: Array | float = 1.0) -> Array | float:
+        """The reward that an output of 1 stands for; `default` until there has been one."""
+        if not (statistics := _rewards(weights)):
+            return default
+        return jnp.where(statistics.largest > 0, statistics.return_bound() / self._bound, default)
+
+
+def with_first_range(weights: Weights, spec: Spec, obs: Array) -> Weights:
+    """Notes the range of the observations, [B, ...], that the scaler has been fitted to."""
+    if not own_collections(weights.collections, INPUTS):
+        return weights
+    sample = real_features(spec, obs)
+    seen = jnp.stack([jnp.nanmin(sample, axis=0), jnp.nanmax(sample, axis=0)])
+    return _put(weights, INPUTS, {"range": jnp.nan_to_num(seen)})
+
+
+def _rewards(weights: Weights) -> RewardStatistics | None:
+    own = own_collections(weights.collections, REWARDS)
+    return RewardStatistics(*own["all"]) if own else None
+
+
+def _put(weights: Weights, name: str, own: Mapping[str, Array]) -> Weights:
+    return weights._replace(collections=with_own_collections(weights.collections, name, own))
