@@ -5,13 +5,31 @@ from typing import Any
 import numpy as np
 
 
-def uniform_actions(draws: Any, num_actions: int, mask: Any) -> Any:
-    """Turns numbers from [0, 1), [E], into actions that are uniform over the legal ones.
+def uniform_actions(draws: Any, choices: tuple[int, ...], mask: Any) -> Any:
+    """Turns numbers from [0, 1) into actions that are uniform over the legal ones.
 
     The arrays may be NumPy's or JAX's.
+
+    Args:
+      draws: [E]. For D choices that takes float64; float32 needs one for each, [D, E].
+      choices: the `Spec`'s.
+      mask: legal actions, [E, A], or None if all are.
     """
+    if len(choices) == 1:
+        return _uniform_choice(draws, choices[0], mask)
+    index: Any = 0
+    unused, start = draws, 0
+    for number, size in enumerate(choices):
+        legal = None if mask is None else mask[:, start : start + size]
+        own = draws[number] if draws.ndim == 2 else unused
+        index, start = index * size + _uniform_choice(own, size, legal), start + size
+        unused = own * (size if legal is None else legal.sum(axis=-1)) % 1
+    return index
+
+
+def _uniform_choice(draws: Any, size: int, mask: Any) -> Any:
     if mask is None:
-        return (draws * num_actions).astype(np.int32)
+        return (draws * size).astype(np.int32)
     counts = mask.cumsum(axis=-1)
     thresholds = draws * counts[:, -1]
     return (counts > thresholds[:, None]).argmax(axis=-1)
@@ -25,15 +43,17 @@ def greedy_actions(scores: np.ndarray, mask: np.ndarray | None, draws: np.ndarra
     if all(row.count(max(row)) == 1 for row in rows):
         return scores.argmax(axis=1)
     best = scores == scores.max(axis=1, keepdims=True)
-    return uniform_actions(draws, scores.shape[1], best)
+    return _uniform_choice(draws, scores.shape[1], best)
 
 
-def epsilon_greedy(actions: Any, explores: Any, draws: Any, num_actions: int, mask: Any) -> Any:
+def epsilon_greedy(
+    actions: Any, explores: Any, draws: Any, choices: tuple[int, ...], mask: Any
+) -> Any:
     """`actions` [E], with a uniformly random legal one wherever an environment `explores` [E].
 
     The arrays may be NumPy's or JAX's.
     """
-    random_actions = uniform_actions(draws, num_actions, mask)
+    random_actions = uniform_actions(draws, choices, mask)
     return actions.__array_namespace__().where(explores, random_actions, actions)
 
 
@@ -54,7 +74,11 @@ def best_actions(scores: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
 
 
 def choose_actions(
-    scores: np.ndarray, mask: np.ndarray | None, epsilon: float, draws: np.ndarray
+    scores: np.ndarray,
+    mask: np.ndarray | None,
+    epsilon: float,
+    draws: np.ndarray,
+    choices: tuple[int, ...] = (),
 ) -> np.ndarray:
     """Epsilon-greedy actions, with ties broken at random.
 
@@ -64,15 +88,19 @@ def choose_actions(
       epsilon: the chance of a uniformly random legal action.
       draws: numbers from [0, 1), [2, B]. The first row decides who explores, and the second
         picks among the legal actions or the best ones.
+      choices: the `Spec`'s; by default one among all the scores.
 
     Returns:
       Action indices, [B].
     """
-    num_actions = scores.shape[1]
-    greedy = uniform_actions(draws[1], num_actions, best_actions(scores, mask))
+    choices, best, start = choices or (scores.shape[1],), [], 0
+    for size in choices:
+        own, start = slice(start, start + size), start + size
+        best.append(best_actions(scores[:, own], None if mask is None else mask[:, own]))
+    greedy = uniform_actions(draws[1], choices, np.hstack(best))
     if not epsilon:
         return greedy
-    return epsilon_greedy(greedy, draws[0] < epsilon, draws[1], num_actions, mask)
+    return epsilon_greedy(greedy, draws[0] < epsilon, draws[1], choices, mask)
 
 
 def action_probabilities(scores: np.ndarray, mask: np.ndarray | None, epsilon: float) -> np.ndarray:

@@ -13,6 +13,8 @@ from bellmax.action_masks import is_nested, join_masks, split_mask
 from bellmax.columns import Column, encode_row
 from bellmax.errors import UserError
 
+MOST_LISTED_ACTIONS = 100_000
+
 
 class Notices:
     """Warnings that are given once each.
@@ -161,6 +163,35 @@ class Spec:
         return math.prod(self.action_sizes)
 
     @cached_property
+    def lists_actions(self) -> bool:
+        """Whether scores and masks have an entry for each action, as they do up to 100,000.
+
+        Beyond that they have one for each value of each part of an action, end to end.
+        """
+        return self.num_actions <= MOST_LISTED_ACTIONS
+
+    @cached_property
+    def choices(self) -> tuple[int, ...]:
+        """The lengths of the stretches of a row of scores, in each of which one is chosen."""
+        return (self.num_actions,) if self.lists_actions else self.action_sizes
+
+    def require_listed(self, what: str) -> None:
+        """Raises a UserError that begins with `what`, unless the spec `lists_actions`."""
+        if not self.lists_actions:
+            raise UserError(
+                f"{what} at most {MOST_LISTED_ACTIONS:,} actions, and this task has "
+                f"{self.num_actions:,}."
+            )
+
+    def allows_any(self, mask: Any) -> Any:
+        """Whether masks, [..., A], leave an action. The arrays may be NumPy's or JAX's."""
+        if self.lists_actions:
+            return mask.any(axis=-1)
+        owner = np.repeat(np.arange(len(self.choices)), self.choices)
+        in_part = owner == np.arange(len(self.choices))[:, None]
+        return (mask[..., None, :] & in_part).any(axis=-1).all(axis=-1)
+
+    @cached_property
     def has_images(self) -> bool:
         """Whether any field is a picture."""
         return any(field.kind == "image" for field in self.fields)
@@ -286,7 +317,12 @@ class Spec:
         is_plain = type(mask) is np.ndarray and mask.shape == self.action_sizes == (mask.size,)
         if is_plain and mask.dtype.kind in "biu" and min(mask.tolist()) >= 0:  # Only for speed.
             return mask.astype(bool)
-        return join_masks(self.read_mask_parts(mask, xp))
+        parts = self.read_mask_parts(mask, xp)
+        if self.lists_actions:
+            return join_masks(parts)
+        if len(parts) != len(self.choices):
+            raise ValueError("with so many actions, it needs one mask for each part of an action")
+        return xp.concatenate(parts)
 
     def mask_checked(self, mask: Any) -> np.ndarray:
         """A user's mask, in a form that `read_mask` takes, as flags, [A].
@@ -296,11 +332,11 @@ class Spec:
         """
         try:
             legal = self.read_mask(mask)
-            if not legal.any():
+            if not self.allows_any(legal):
                 raise ValueError("it allows no action")
         except ValueError as error:
             raise UserError(
-                f"The mask must hold {self.num_actions} flags, in the order of the policy's "
+                f"The mask must hold {sum(self.choices)} flags, in the order of the policy's "
                 f"`actions`, and at least one must be true ({error})."
             ) from None
         return legal
@@ -320,7 +356,7 @@ class Spec:
             for field, values in zip(self.fields, self.split(obs), strict=True)
             if self.holds_mask(field)
         }
-        legal = np.ones((len(obs), self.num_actions), bool)
+        legal = np.ones((len(obs), sum(self.choices)), bool)
         for row in range(len(obs)):
             mask = _nest_tuples({path: np.ceil(x[row]).astype(int) for path, x in leaves.items()})
             legal[row] = self.read_mask(mask)

@@ -9,11 +9,13 @@ import optax
 from jax import Array
 
 from bellmax import losses
-from bellmax.agents.base import NormalizingAgent, Update, Weights
+from bellmax.agents.base import AdaptiveAgent, Update, Weights
+from bellmax.agents.branching import Branched, layouts
 from bellmax.agents.parts.auxiliary import Auxiliary, AuxiliaryLoss, Objective
 from bellmax.agents.parts.entropy import ConstantEntropy, Entropy
 from bellmax.agents.parts.novelty import Novelty
 from bellmax.agents.rollout import RolloutAgent, RolloutLearner, episode_ends, join_time
+from bellmax.losses.actions import hide_illegal
 from bellmax.networks import Auto, Forward, Network, Torso, flat_features
 from bellmax.networks.network import own_collections, with_own_collections
 from bellmax.networks.recurrent import Core, Readout
@@ -22,7 +24,7 @@ from bellmax.spec import Spec
 from bellmax.structs import AnyArray, Rollout, Transition
 
 
-class RecurrentAC(RolloutAgent, NormalizingAgent, name="recurrent_ac"):
+class RecurrentAC(RolloutAgent, AdaptiveAgent, name="recurrent_ac"):
     """An actor and a critic with a GRU each, and one gradient step per rollout.
 
     With lambda-returns G and advantages `A = G - V`, it descends the mean of
@@ -109,7 +111,7 @@ class Replayed(NamedTuple):
     """What the network makes of a rollout.
 
     Attributes:
-      logits: log pi, [T, E, A].
+      logits: log pi, [T, E, A]; with branching, a row for each part of each action.
       values: V, [T, E].
       actor_features: what the policy's layers read, [T, E, H].
       critic_features: what the value's layers read, [T, E, H].
@@ -139,7 +141,8 @@ class ActorCriticLearner(RolloutLearner):
         self._categories = agent.novelty.count(spec) if agent.novelty else None
         self._core = Network(Core(agent.torso, agent.memory_size), spec)
         self._auxiliary = AuxiliaryLoss(agent.auxiliary, spec, self._features)
-        self._policy = Readout(agent.dense_size, spec.num_actions, gain=0.01)
+        self._layout, self._shown = layouts(agent, spec)
+        self._policy = Readout(agent.dense_size, self._layout.width, gain=0.01)
         self._value = Readout(agent.dense_size, 1)
         features = jax.eval_shape(lambda: flat_features(spec, self._blank_obs()))
         self._predictor = Readout(agent.dense_size, features.shape[1])
@@ -207,9 +210,17 @@ class ActorCriticLearner(RolloutLearner):
         mask: Array | None = None,
         memory: Any = None,
     ) -> Array:
-        return losses.categorical_sample(self.logits(weights, obs, mask=mask, memory=memory), key)
+        if not isinstance(self._layout, Branched):
+            return losses.categorical_sample(
+                self.logits(weights, obs, mask=mask, memory=memory), key
+            )
+        logits = self._mixed(self._outputs(weights, obs, memory), mask)
+        return self._layout.index(losses.categorical_sample(logits, key))
 
     def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
+        return self._shown.read(self._outputs(weights, obs, memory))
+
+    def _outputs(self, weights: Weights, obs: Array, memory: Any) -> Array:
         if memory is None and self.agent.memory_size:
             raise ValueError("This agent needs memory=, as `observe` gives it for this `obs`.")
         x = self._step(weights, "actor", obs, None) if memory is None else memory
@@ -218,8 +229,21 @@ class ActorCriticLearner(RolloutLearner):
     def logits(
         self, weights: Weights, obs: Array, *, mask: Array | None = None, memory: Any = None
     ) -> Array:
+        self.spec.require_listed("Probabilities are given for")
+        if isinstance(layout := self._layout, Branched):
+            by_part = layout.columns(self._mixed(self._outputs(weights, obs, memory), None))
+            return jax.nn.log_softmax(hide_illegal(layout.sums(by_part), mask))
         scores = self.scores(weights, obs, memory=memory)
         return losses.mixed_logits(scores, self.agent.epsilon, mask=mask)
+
+    def _mixed(self, outputs: Array, mask: Array | None) -> Array:
+        """The log-probabilities of the layout's rows, from the policy's outputs, [..., B, W]."""
+        flat = self._layout.read(outputs.reshape(-1, outputs.shape[-1]))
+        scores, legal = self._layout.rows(flat.reshape(*outputs.shape[:-1], -1), mask)
+        return losses.mixed_logits(scores, self.agent.epsilon, mask=legal)
+
+    def _log_prob(self, logits: Array, action: Array) -> Array:
+        return self._layout.total(losses.categorical_log_prob(logits, self._layout.digits(action)))
 
     def replay(
         self, weights: Weights, rollout: Rollout, train_key: Array | None = None
@@ -233,7 +257,7 @@ class ActorCriticLearner(RolloutLearner):
             critic = self._unroll(weights, "critic", seen.obs, rollout.carry, done, own_key)
             collections = with_own_collections(collections, "critic", critic.collections)
         scores = jnp.asarray(self._policy.apply(weights.params["actor"]["policy"], actor.outputs))
-        logits = losses.mixed_logits(scores, self.agent.epsilon, mask=seen.mask)
+        logits = self._mixed(scores, seen.mask)
         values = self._values(weights, critic.outputs)
         return Replayed(logits, values, actor.outputs, critic.outputs, actor.features, collections)
 
@@ -258,7 +282,7 @@ class ActorCriticLearner(RolloutLearner):
             advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
         log_prob = batch.log_prob
         if log_prob is None:
-            log_prob = losses.categorical_log_prob(before.logits, seen.action)
+            log_prob = self._log_prob(before.logits, seen.action)
         entropy_weight = agent.entropy.current(state.entropy, steps)
 
         def loss(weights: Weights, data: Any, key: Array) -> Objective:
@@ -294,8 +318,8 @@ class ActorCriticLearner(RolloutLearner):
         old_log_prob: Array,
     ) -> Objective:
         agent, seen, now = self.agent, rollout.steps, self.replay(weights, rollout, key)
-        log_prob = losses.categorical_log_prob(now.logits, seen.action)
-        entropy = losses.categorical_entropy(now.logits)
+        log_prob = self._log_prob(now.logits, seen.action)
+        entropy = self._layout.total(losses.categorical_entropy(now.logits))
         value_loss = losses.td_loss(now.values, returns, kappa=None).mean()
         gain = agent.objective(log_prob, old_log_prob, advantage) + entropy_weight * entropy
         total = value_loss - gain.mean()
@@ -355,7 +379,7 @@ class ActorCriticLearner(RolloutLearner):
         return self._unroll(weights, "actor", obs[None], memory, done, train_key).features
 
     def _with_action(self, features: Array, action: Array) -> Array:
-        return jnp.concatenate([features, jax.nn.one_hot(action, self.spec.num_actions)], axis=-1)
+        return jnp.concatenate([features, self._layout.one_hot(action)], axis=-1)
 
 
 def _as_variables(params: Any) -> dict[str, Any]:

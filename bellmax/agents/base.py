@@ -69,6 +69,10 @@ class Agent(Part):
           spec: the task's observations and actions.
           run_steps: the length of the run, to which a share such as "20%" refers.
         """
+        if not getattr(self, "branching", False):
+            spec.require_listed(
+                "Without --agent.branching, which the built-in agents have, there can be"
+            )
         return fix_shares(self, run_steps).bind(spec)
 
     @abc.abstractmethod
@@ -91,17 +95,20 @@ class Agent(Part):
         return reward
 
 
-class NormalizingAgent(Agent):
-    """The settings of the agents whose updates follow the scale of their data."""
+class AdaptiveAgent(Agent):
+    """The settings with which the built-in agents suit a task's units and its actions."""
 
     normalize_returns: float | None = setting(
         None,
         "Rewards are divided by a running unit, so that returns lie within about this of 0. "
-        "Atoms, thresholds and temperatures are then in that unit. none leaves rewards as they are.",
+        "Atoms, thresholds and temperatures are then in that unit. none does no such thing.",
         above=0,
     )
     renormalize: bool = setting(
         False, "With normalize, follow features that begin to vary or leave their first range."
+    )
+    branching: bool = setting(
+        False, "Score each part of a composite action separately, not each combination."
     )
 
 

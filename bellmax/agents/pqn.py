@@ -8,20 +8,20 @@ import jax.numpy as jnp
 from jax import Array
 
 from bellmax import losses
-from bellmax.agents.base import NormalizingAgent, Update, Weights
+from bellmax.agents.base import AdaptiveAgent, Update, Weights
 from bellmax.agents.parts.auxiliary import Auxiliary, Objective
 from bellmax.agents.parts.exploration import ActionRule, EpsilonGreedy
 from bellmax.agents.parts.optimizers import Optimizer, RAdam
 from bellmax.agents.rollout import RolloutAgent, RolloutLearner, join_time
 from bellmax.agents.scoring import ScoringLearner, ScoringState
-from bellmax.losses.actions import hide_illegal, select
+from bellmax.losses.actions import hide_illegal
 from bellmax.networks import Auto, Torso
 from bellmax.settings import setting
 from bellmax.spec import Spec
 from bellmax.structs import AnyArray, Rollout
 
 
-class PQN(RolloutAgent, NormalizingAgent, name="pqn"):
+class PQN(RolloutAgent, AdaptiveAgent, name="pqn"):
     """Replay-free Q-learning with LayerNorm and lambda-returns (Gallici et al., 2025).
 
     Each rollout's targets are Peng's Q(lambda) returns under the current weights,
@@ -54,26 +54,27 @@ class PQNLearner(ScoringLearner, RolloutLearner):
     def __init__(self, agent: PQN, spec: Spec) -> None:
         super().__init__(agent, spec)
         self.explore = agent.explore
-        self.acts_greedily = agent.explore.is_greedy
+        self.acts_greedily = agent.explore.is_greedy and not self._layout.branches
 
     def update(self, state: ScoringState, batch: Rollout, key: Array, steps: AnyArray) -> Update:
-        agent, seen = self.agent, batch.steps
+        agent, layout, seen = self.agent, self._layout, batch.steps
         chex.assert_rank([seen.action, seen.reward], 2)
         weights = self._observe(state.weights, seen)
         state, unit = state._replace(weights=weights), self._normalizer.unit(weights)
         # Row by row, which keeps the temporaries in the cache.
-        next_q = jax.lax.map(lambda obs: self.scores(weights, obs), seen.next_obs)
-        next_value = losses.masked_max(next_q, mask=seen.next_mask)
+        next_q = jax.lax.map(lambda obs: self._q(weights, obs), seen.next_obs)
+        greedy = hide_illegal(*layout.rows(next_q, seen.next_mask)).argmax(axis=-1)
+        next_value = layout.select(next_q, layout.index(greedy))
         if agent.cut_traces:  # A trace ends, and bootstraps, as at a time limit.
             next_action = jnp.roll(seen.action, -1, axis=0)
-            explores = select(next_q, next_action) < next_value
+            explores = layout.select(next_q, next_action) < next_value
             seen = seen._replace(truncated=seen.truncated | explores)
         returns = self._returns(seen, agent.shape_reward(seen.reward) / unit, next_value)
 
         def loss(weights: Weights, data: tuple[Array, ...], key: Array) -> Objective:
             obs, action, target, slots = data
             outputs, features, collections = self.network.apply(weights, obs, train_key=key)
-            q = select(outputs[..., 0], action)
+            q = layout.select(layout.read(outputs[..., 0]), action)
             value = losses.td_loss(q, target, kappa=None).mean()
             weights = weights._replace(collections=collections)
             objective = Objective(value, {"q": q.mean() * unit}, weights, features)
@@ -94,7 +95,15 @@ class PQNLearner(ScoringLearner, RolloutLearner):
         mask: Array | None = None,
         memory: Any = None,
     ) -> Array:
-        return self.agent.explore.choose(hide_illegal(self.scores(weights, obs), mask), key)
+        rows = hide_illegal(*self._layout.rows(self._q(weights, obs), mask))
+        return self._layout.index(self.agent.explore.choose(rows, key))
+
+    def _q(self, weights: Weights, obs: Array) -> Array:
+        """The values in the layout of learning."""
+        if not self._layout.branches:
+            return self.scores(weights, obs)
+        return self._layout.read(self.network.apply(weights, obs).outputs[..., 0])
 
     def q_values(self, weights: Weights, obs: Array) -> Array:
+        self.spec.require_listed("Values are given for")
         return self._in_reward_units(weights, self.scores(weights, obs))

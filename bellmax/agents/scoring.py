@@ -6,6 +6,7 @@ import optax
 from jax import Array
 
 from bellmax.agents.base import Learner
+from bellmax.agents.branching import layouts
 from bellmax.agents.parts.auxiliary import AuxiliaryLoss
 from bellmax.networks import Network, ValueNetwork
 from bellmax.networks.network import Weights
@@ -20,7 +21,9 @@ class ScoringState(NamedTuple):
 class ScoringLearner(Learner):
     def __init__(self, agent: Any, spec: Spec) -> None:
         self.agent, self.spec = agent, spec
-        self.network = Network(ValueNetwork(agent.torso, spec.num_actions), spec)
+        self._layout, self._shown = layouts(agent, spec)
+        module = ValueNetwork(agent.torso, self._layout.width, branches=self._layout.branches)
+        self.network = Network(module, spec)
         self._auxiliary = AuxiliaryLoss(agent.auxiliary, spec, self._features)
 
     def window_options(self) -> dict[str, Any]:
@@ -33,7 +36,7 @@ class ScoringLearner(Learner):
         return ScoringState(weights, self.agent.optimizer.init(weights.params))
 
     def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        return self.network.apply(weights, obs).outputs[..., 0]
+        return self._shown.read(self.network.apply(weights, obs).outputs[..., 0])
 
     def _features(self, weights: Weights, obs: Array, key: Array, train: bool) -> Array:
         return self.network.apply(weights, obs, train_key=key if train else None).features

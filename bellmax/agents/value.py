@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from bellmax.agents.base import NormalizingAgent
+from bellmax.agents.base import AdaptiveAgent
 from bellmax.agents.parts.augmentation import Augmentation
 from bellmax.agents.parts.auxiliary import Auxiliary
 from bellmax.agents.parts.backups import Backup, Greedy
@@ -27,7 +27,7 @@ _BLUNT_KAPPA = 0.1
 _log = logging.getLogger("bellmax")
 
 
-class ValueAgent(NormalizingAgent):
+class ValueAgent(AdaptiveAgent):
     """Q-learning from a replay, put together from parts.
 
     The `backup` turns the next state's scores into a policy and a bonus, which give the target
@@ -55,7 +55,8 @@ class ValueAgent(NormalizingAgent):
     n_step: int = setting(1, "Rewards summed before the bootstrap.", at_least=1, at_most=10_000)
     n_step_stop_steps: Span | None = setting(
         None,
-        "After this span the returns are of one step, which exploring does not bias; none never.",
+        "After this span, a built-in replay's returns are of one step, which exploring does not "
+        "bias; none keeps n_step.",
         at_least=1,
     )
     replay: Sampling = setting(Uniform(), "How experience is kept and drawn.")

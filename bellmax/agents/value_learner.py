@@ -10,16 +10,18 @@ from jax import Array
 
 from bellmax.agents import microbatches
 from bellmax.agents.base import Metrics, ReplayLearner, Update
+from bellmax.agents.branching import Listed, layouts
 from bellmax.agents.normalization import INPUTS, REWARDS
 from bellmax.agents.parts.auxiliary import AuxiliaryLoss, Objective
-from bellmax.agents.parts.heads import Evaluate, Head, Target
+from bellmax.agents.parts.heads import Categorical, Evaluate, Head, Target
 from bellmax.agents.parts.risk import Neutral, Risk, StaticCVaR
 from bellmax.errors import UserError
-from bellmax.losses.actions import hide_illegal, select
+from bellmax.losses.actions import hide_illegal
 from bellmax.networks import Forward, Network, ValueNetwork
 from bellmax.networks.layers import POWER_ITERATION
 from bellmax.networks.network import Weights
 from bellmax.networks.torsos import ModuleTorso
+from bellmax.replay.sampling import is_built_in
 from bellmax.settings import Part
 from bellmax.spec import Spec
 from bellmax.structs import AnyArray, Batch
@@ -62,15 +64,18 @@ class ValueLearner(ReplayLearner):
         self.agent, self.spec = agent, spec
         self.explore, self.sampling = agent.explore, agent.replay
         outputs = agent.head.outputs
-        module = ValueNetwork(agent.torso, spec.num_actions, outputs, agent.dueling, agent.noise)
+        self._layout, self._shown = layouts(agent, spec, needs_list=self._needs_list())
+        width, branches = self._layout.width, self._layout.branches
+        module = ValueNetwork(agent.torso, width, outputs, agent.dueling, agent.noise, branches)
         self.network = Network(module, spec)
         self._auxiliary = AuxiliaryLoss(agent.auxiliary, spec, self._features)
-        self._shortens = agent.n_step > 1 and agent.n_step_stop_steps is not None
+        has_stop = agent.n_step > 1 and agent.n_step_stop_steps is not None
+        self._shortens = has_stop and is_built_in(agent.replay)
         is_random = agent.noise or type(agent.head).levels is not Head.levels
         has_own_act = type(self).act is not ValueLearner.act
         has_own_scores = type(self).scores is not ValueLearner.scores
         self.acts_greedily = agent.explore.is_greedy and not (
-            is_random or has_own_act or has_own_scores
+            is_random or has_own_act or has_own_scores or branches
         )
 
     def window_options(self) -> dict[str, Any]:
@@ -96,10 +101,12 @@ class ValueLearner(ReplayLearner):
         chex.assert_equal_shape_prefix(jax.tree.leaves(batch), 1)
         steps = jnp.asarray(steps, jnp.int32)
         single = batch
-        if self._shortens:
+        if self._shortens and batch.sequence:
             single = self._first_steps(batch)
             is_late = steps >= self.agent.n_step_stop_steps
-            batch = jax.tree.map(lambda a, b: a if a is b else jnp.where(is_late, a, b), single, batch)
+            batch = jax.tree.map(
+                lambda a, b: a if a is b else jnp.where(is_late, a, b), single, batch
+            )
         seen = batch.obs, single.reward, single.discount, batch.weight
         online = slow = self._normalizer.observe(state.weights, *seen)
         if self.agent.target:
@@ -137,24 +144,25 @@ class ValueLearner(ReplayLearner):
           batch: B windows.
           key: for quantile levels, noise and augmentation.
         """
-        agent, size = self.agent, len(batch.action)
+        agent, layout, size = self.agent, self._layout, len(batch.action)
         choice_key, level_key, reward_key = jax.random.split(key, 3)
         risk = agent.risk if agent.risk_in_target else Neutral()
         after = chooser = self._evaluate(slow, batch.next_obs, level_key, augment=True)
         if agent.double:
             chooser = self._evaluate(online, batch.next_obs, choice_key, augment=True)
-        scores = self._scores(chooser, size, choice_key, risk)
-        policy, bonus = agent.backup.policy(scores, batch.next_mask)
+        scores, legal = layout.rows(self._scores(chooser, size, choice_key, risk), batch.next_mask)
+        policy, bonus = agent.backup.policy(scores, legal)
         _expect(agent.backup, "a probability for each action", policy, scores.shape)
-        _expect(agent.backup, "a bonus for each step", bonus, (size,))
-        offset = batch.reward + batch.discount * bonus
+        _expect(agent.backup, "a bonus for each step", bonus, (len(scores),))
+        offset = batch.reward + batch.discount * layout.total(bonus)
         if agent.backup.has_reward_term:
             scorer = online if agent.backup.online_reward_term else slow
             before = self._evaluate(scorer, batch.obs, reward_key, augment=True)
-            scores = self._scores(before, size, reward_key, risk)
-            offset += agent.backup.reward_term(scores, batch.action, batch.mask)
+            scores, legal = layout.rows(self._scores(before, size, reward_key, risk), batch.mask)
+            terms = agent.backup.reward_term(scores, layout.digits(batch.action), legal)
+            offset += layout.total(terms)
         outputs = after(agent.head.levels("target", size, level_key))
-        return Target(outputs, policy, offset, batch.discount)
+        return Target(*layout.under(outputs, policy), offset, batch.discount)
 
     def loss(
         self, weights: Weights, batch: Batch, target: Target, outputs: Array, levels: Array | None
@@ -172,19 +180,20 @@ class ValueLearner(ReplayLearner):
           The losses, [B], which the update weights and averages; the errors that set the
           priorities, [B]; and scalar metrics to log.
         """
-        head, regularizer = self.agent.head, self.agent.regularizer
-        prediction = select(outputs, batch.action)
+        head, regularizer, layout = self.agent.head, self.agent.regularizer, self._layout
+        prediction = layout.select(outputs, batch.action)
         loss, errors = head.loss(prediction, target, levels)
         if self.agent.loss:
             loss = self.agent.loss(prediction, *head.fitted_to(target, levels))
             errors = loss if head.distributional else errors
         _expect(self.agent.loss or head, "a loss for each step", loss, batch.action.shape)
         _expect(head, "an error for each step", errors, batch.action.shape)
-        q = head.mean(outputs)
-        metrics = {"q": select(q, batch.action).mean()}
+        metrics = {"q": head.mean(prediction[:, None]).mean()}
         if regularizer:
-            penalty = regularizer.penalty(q, batch.action, batch.mask)
-            _expect(regularizer, "a penalty for each step", penalty, loss.shape)
+            q, legal = layout.rows(head.mean(outputs), batch.mask)
+            penalty = regularizer.penalty(q, layout.digits(batch.action), legal)
+            _expect(regularizer, "a penalty for each step", penalty, (len(q),))
+            penalty = layout.total(penalty)
             metrics |= {"td_loss": loss.mean(), "penalty": penalty.mean()}
             if regularizer.alpha:
                 loss += regularizer.alpha * penalty
@@ -202,19 +211,35 @@ class ValueLearner(ReplayLearner):
         own_key = jax.random.fold_in(key, 1)
         evaluate = self._evaluate(weights, obs, own_key)
         scores = self._scores(evaluate, len(obs), own_key, self.agent.risk)
-        return self.agent.explore.choose(hide_illegal(scores, mask), key)
+        rows = hide_illegal(*self._layout.rows(scores, mask))
+        return self._layout.index(self.agent.explore.choose(rows, key))
 
     def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        return self._scores(self._evaluate(weights, obs), len(obs), None, self.agent.risk)
+        evaluate = self._evaluate(weights, obs, layout=self._shown)
+        return self._scores(evaluate, len(obs), None, self.agent.risk)
 
     def q_values(self, weights: Weights, obs: Array) -> Array:
-        scaled = self._scores(self._evaluate(weights, obs), len(obs), None, Neutral())
+        self.spec.require_listed("Values are given for")
+        evaluate = self._evaluate(weights, obs, layout=self._shown)
+        scaled = self._scores(evaluate, len(obs), None, Neutral())
         return self._in_reward_units(weights, scaled)
 
     def quantiles(self, weights: Weights, obs: Array, levels: Array) -> Array:
+        self.spec.require_listed("Quantiles are given for")
         levels = jnp.broadcast_to(levels, (len(obs), len(levels)))
-        scaled = self.agent.head.quantiles(self._evaluate(weights, obs), levels)
+        scaled = self.agent.head.quantiles(self._evaluate(weights, obs, layout=self._shown), levels)
         return self._in_reward_units(weights, jnp.swapaxes(scaled, 1, 2))
+
+    def _needs_list(self) -> bool:
+        """Whether a branching network's outputs must be added up for every combination.
+
+        A subclass's methods are written for [B, A], and logits do not average under a soft policy.
+        """
+        mixes_logits = isinstance(self.agent.head, Categorical) and self.agent.backup.soft
+        needs_list = type(self) is not ValueLearner or mixes_logits
+        if needs_list:
+            self.spec.require_listed("With this risk, backup or learner, there can be")
+        return needs_list
 
     def _first_steps(self, batch: Batch) -> Batch:
         """The batch with each window cut to one step."""
@@ -256,7 +281,8 @@ class ValueLearner(ReplayLearner):
         levels = self.agent.head.levels("prediction", len(batch.action), key)
         options: dict[str, Any] = {"augment": True, "condition": self._condition(weights, batch)}
         forward = self._forward(weights, batch.obs, levels, key, train=True, **options)
-        losses, errors, metrics = self.loss(weights, batch, target, forward.outputs, levels)
+        outputs = self._layout.read(forward.outputs)
+        losses, errors, metrics = self.loss(weights, batch, target, outputs, levels)
         _expect(self.agent, "a loss for each step", losses, batch.action.shape)
         total = (losses if batch.weight is None else batch.weight * losses).mean()
         weights = weights._replace(collections=forward.collections)
@@ -294,10 +320,12 @@ class ValueLearner(ReplayLearner):
         *,
         augment: bool = False,
         condition: Array | None = None,
+        layout: Listed | None = None,
     ) -> Evaluate:
         """The network on `obs`. Its calls share their noise, and XLA their common layers."""
         options: dict[str, Any] = {"augment": augment, "condition": condition}
-        return lambda levels: self._forward(weights, obs, levels, key, **options).outputs
+        read = (layout or self._layout).read
+        return lambda levels: read(self._forward(weights, obs, levels, key, **options).outputs)
 
     def _features(self, weights: Weights, obs: Array, key: Array, train: bool) -> Array:
         return self._forward(weights, obs, None, key, augment=True, train=train).features

@@ -29,7 +29,7 @@ def trials(given: Mapping[str, Any]) -> Iterator[tuple[str, Callable[[], str]]]:
 def _spaces(task: Task) -> str:
     spec = task.spec
     kinds = ", ".join(f"{field.kind} {field.shape or ''}".strip() for field in spec.fields)
-    return f"{kinds}; {spec.num_actions} actions{', with masks' * spec.masked}"
+    return f"{kinds}; {spec.num_actions:,} actions{', with masks' * spec.masked}"
 
 
 def _play(task: Task) -> str:
@@ -40,7 +40,7 @@ def _play(task: Task) -> str:
     with task.open(num_envs=_COPIES) as envs, task.open(num_envs=_COPIES) as fresh:
         for time in range(1, _STEPS + 1):
             draws = rng.random(_COPIES)
-            statistics.add(envs.step(uniform_actions(draws, task.spec.num_actions, envs.mask)))
+            statistics.add(envs.step(uniform_actions(draws, task.spec.choices, envs.mask)))
             if time % (_STEPS // 3) == 0 and fresh.restore(envs.snapshot()).any():
                 raise UserError(
                     "The same seed and actions gave another episode, so a resume would not be "

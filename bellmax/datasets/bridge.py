@@ -20,7 +20,7 @@ class Bridge:
 
     Attributes:
       actions: the source's index of each of the policy's actions. It is -1 where a data set
-        never took that action.
+        never took that action, and empty if there are too many to list.
     """
 
     def __init__(self, source: Spec, target: Spec, name: str, *, logged: bool = False) -> None:
@@ -43,6 +43,11 @@ class Bridge:
                 f"{name} has observations of shape {_raw_form(source)}, and the policy takes "
                 f"{_raw_form(target)}. Give one that matches."
             )
+        self.actions = np.zeros(0, int)
+        if not (source.lists_actions and target.lists_actions):
+            if source.action_sizes != target.action_sizes:
+                raise UserError(f"{name} has other actions than the policy. Give one that matches.")
+            return
         offered = {label: index for index, label in enumerate(_labels(source))}
         self.actions = np.array([offered.get(label, -1) for label in _labels(target)])
         if (self.actions < 0).all() or ((self.actions < 0).any() and not logged):
@@ -80,10 +85,14 @@ class Bridge:
             parts.append(values.astype(field.dtype).view(target.obs_dtype))
         return np.concatenate(parts, axis=1).reshape(len(obs), *target.obs_shape)
 
+    def action(self, indices: np.ndarray) -> np.ndarray:
+        """The source's indices of the policy's, [B]."""
+        return self.actions[indices] if self._target.lists_actions else indices
+
     def mask(self, mask: np.ndarray | None) -> np.ndarray | None:
         """The source's masks, [B, A], over the policy's actions. If none is legal, all are."""
-        if mask is None:
-            return None
+        if mask is None or not self._target.lists_actions:
+            return mask
         legal = mask[:, self.actions] & (self.actions >= 0)
         return legal | ~legal.any(axis=1, keepdims=True)
 

@@ -15,6 +15,7 @@ EPISODE = np.dtype([("start", "<i8"), ("length", "<i8"), ("terminated", "?"), ("
 
 def columns(spec: Spec, *, propensities: bool) -> dict[str, tuple[tuple[int, ...], Any]]:
     """The shape of one row, and the type, of each array."""
+    spec.require_listed("A data set can have")
     return {
         "obs": (spec.obs_shape[1:] if spec.frame_stack > 1 else spec.obs_shape, spec.obs_dtype),
         "action": ((), np.int32),

@@ -9,9 +9,9 @@ from gymnasium import spaces
 
 from bellmax.envs.pictures import Pictures, check_choice, read_array
 from bellmax.errors import UserError
-from bellmax.spec import Field, Spec
+from bellmax.spec import MOST_LISTED_ACTIONS, Field, Spec
 
-_MOST_ACTIONS = 100_000
+_MOST_ACTIONS = 2**31 - 1  # An action is stored as one int32.
 
 
 def spec_of(
@@ -24,10 +24,15 @@ def spec_of(
     """The Spec of a Gymnasium environment with these spaces."""
     parts = tuple(_action_parts(actions, ()))
     sizes = tuple(size for part in parts for size in part.sizes)
+    if max(sizes) > MOST_LISTED_ACTIONS:
+        raise UserError(
+            f"This environment has a choice among {max(sizes):,} actions, and the limit is "
+            f"{MOST_LISTED_ACTIONS:,}. Wrap it to offer fewer, or to offer them as MultiDiscrete."
+        )
     if math.prod(sizes) > _MOST_ACTIONS:
         raise UserError(
             f"This environment has {math.prod(sizes):,} different actions, and the limit is "
-            f"{_MOST_ACTIONS:,}. Wrap it to offer fewer."
+            f"{_MOST_ACTIONS:,}. Wrap it to offer fewer, or to set its parts over several steps."
         )
     found = list(_fields(observations, (), pictures, optional=False))
     fields = tuple(field for field in found if isinstance(field, Field))

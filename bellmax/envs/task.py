@@ -141,9 +141,13 @@ class Task:
         """Whether its observations hold a picture. Unlike `spec`, this takes no step."""
         if self.has_protocol:
             return self._args.get("obs_type") != "ram"
+        return self.declared_spec.has_images
+
+    @functools.cached_property
+    def declared_spec(self) -> Spec:
+        """What its spaces alone say, before any protocol, stack of frames or mask."""
         with trial_copy(self._make) as (env, _):
-            spec = spec_of(env.observation_space, env.action_space, pictures=self._pictures)
-        return spec.has_images
+            return spec_of(env.observation_space, env.action_space, pictures=self._pictures)
 
     @functools.cached_property
     def allows_copies(self) -> bool:

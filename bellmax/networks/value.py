@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import chex
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from bellmax.networks import layers
@@ -27,6 +28,8 @@ class ValueNetwork(nn.Module):
       noise: makes the last hidden layer and the outputs noisy, with this first spread. They draw
         from the stream "noise" if `apply` is given one, or once for the whole batch from the stream
         "shared_noise".
+      branches: the sizes of an action's parts, to score each part's values separately. The outputs
+        are then the value plus each one's advantage, and `num_actions` is their number.
     """
 
     torso: Torso
@@ -34,6 +37,7 @@ class ValueNetwork(nn.Module):
     outputs: int = 1
     dueling: bool = False
     noise: float | None = None
+    branches: tuple[int, ...] = ()
 
     def __call__(
         self, images: Sequence[Array], vector: Array, embedding: Array | None = None
@@ -84,6 +88,10 @@ class ValueNetwork(nn.Module):
             return jnp.swapaxes(out, 1, 2)
 
         z = stream(self.num_actions, "actions")
-        if self.dueling:
+        if self.branches:
+            parts = jnp.split(z, np.cumsum(self.branches[:-1]), axis=1)
+            advantages = [part - part.mean(axis=1, keepdims=True) for part in parts]
+            z = stream(1, "value") + jnp.concatenate(advantages, axis=1)
+        elif self.dueling:
             z += stream(1, "value") - z.mean(axis=1, keepdims=True)
         return z, features.astype(jnp.float32)

@@ -73,6 +73,7 @@ class BasePolicy(abc.ABC):
     @property
     def actions(self) -> list[Any]:
         """What `act` returns for each action's number."""
+        self._spec.require_listed("`actions` lists")
         return [self._spec.action(index) for index in range(self._spec.num_actions)]
 
     def reset(self) -> None:
@@ -96,7 +97,8 @@ class BasePolicy(abc.ABC):
         self._require_rewards(self._memory)
         outputs = self._run(packed, self._memory, False, None)
         self._memory = outputs["memory"]
-        indices = choose_actions(outputs["scores"], legal, 0, self._rng.random((2, 1)))
+        draws = self._rng.random((2, 1))
+        indices = choose_actions(outputs["scores"], legal, 0, draws, self._spec.choices)
         return self._spec.action(int(indices[0]))
 
     def scores(self, obs: Any) -> np.ndarray:
@@ -230,7 +232,8 @@ class BasePolicy(abc.ABC):
             memory = self._first_memory.repeat(len(obs), axis=0)
         self._require_rewards(memory)
         outputs = self._run(obs, memory, values, levels)
-        indices = choose_actions(outputs["scores"], self._narrow(obs, mask), epsilon, draws)
+        legal = self._narrow(obs, mask)
+        indices = choose_actions(outputs["scores"], legal, epsilon, draws, self._spec.choices)
         return Prediction(actions=self._spec.action_array(indices), indices=indices, **outputs)
 
     def remember(self, reward: ArrayLike, memory: np.ndarray | None = None) -> np.ndarray | None:
@@ -282,7 +285,7 @@ class BasePolicy(abc.ABC):
     @cached_property
     def _chunk_sizes(self) -> list[int]:
         spec = self._spec
-        row = sum(field.size for field in spec.fields) + _OUTPUTS_PER_ACTION * spec.num_actions
+        row = sum(field.size for field in spec.fields) + _OUTPUTS_PER_ACTION * sum(spec.choices)
         return [size for size in _CHUNK_SIZES if size == 1 or size * row <= _CHUNK_NUMBERS]
 
     def _pack(self, obs: Any) -> np.ndarray:
@@ -304,7 +307,7 @@ class BasePolicy(abc.ABC):
             return mask
         given = True if mask is None else mask
         legal = self._spec.masks_in(obs) & given
-        return np.where(legal.any(axis=1, keepdims=True), legal, given)
+        return np.where(self._spec.allows_any(legal)[:, None], legal, given)
 
     def _note_missing_mask(self) -> None:
         if self._spec.masked and not self._spec.mask_path:

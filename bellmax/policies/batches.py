@@ -65,7 +65,7 @@ def read_masks(spec: Spec, masks: Any, size: int) -> np.ndarray:
       UserError: if they have another form, or one allows no action.
     """
     wanted = (
-        f"The mask must have the shape [{size}, {spec.num_actions}]: for each observation, a flag "
+        f"The mask must have the shape [{size}, {sum(spec.choices)}]: for each observation, a flag "
         "for each of the policy's `actions`"
     )
     is_composite = len(spec.action_sizes) > 1
@@ -75,7 +75,7 @@ def read_masks(spec: Spec, masks: Any, size: int) -> np.ndarray:
         rows = masks if isinstance(masks, list | tuple) else np.asarray(masks)
     else:
         raise UserError(f"{wanted}.")
-    legal = np.empty((size, spec.num_actions), bool)
+    legal = np.empty((size, sum(spec.choices)), bool)
     is_plain = isinstance(rows, np.ndarray) and rows.shape == legal.shape and not is_composite
     if is_plain and rows.dtype.kind in "biuf" and (rows >= 0).all():
         legal[:] = rows
@@ -85,7 +85,7 @@ def read_masks(spec: Spec, masks: Any, size: int) -> np.ndarray:
                 legal[number] = spec.read_mask(row)
             except ValueError as error:
                 raise UserError(f"{wanted} (row {number}: {error}).") from None
-    if not (allowed := legal.any(axis=1)).all():
+    if not (allowed := spec.allows_any(legal)).all():
         raise UserError(f"Row {allowed.argmin()} of the mask allows no action. Allow one.")
     return legal
 

@@ -80,7 +80,7 @@ def evaluate(
                 )
                 if recorder:
                     recorder.look(envs, obs, memory, chosen.indices, bridge.actions)
-                step = envs.step(bridge.actions[chosen.indices])
+                step = envs.step(bridge.action(chosen.indices))
                 if recorder:
                     recorder.note(step)
                 memory = policy.forget(policy.remember(step.reward, chosen.memory), step.done)

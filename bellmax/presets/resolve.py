@@ -13,11 +13,10 @@ from bellmax.envs import Task
 from bellmax.envs.lookup import arguments, is_atari, takes_protocol, usual_protocol
 from bellmax.errors import UserError, suggest
 from bellmax.networks.torsos import ModuleTorso, Torso
-from bellmax.presets import offline
+from bellmax.presets import implied, offline
 from bellmax.presets.table import FAMILIES, KINDS, PRESETS, Preset
 from bellmax.settings import Ref, override
 from bellmax.settings.base import fields
-from bellmax.settings.tree import walk
 
 _WORDS = {"true": "true", "false": "false", "none": "null"}
 _PLAIN = (str, int, float, type, type(None))  # Anything else may be a part, with all its values.
@@ -38,7 +37,7 @@ def configure(given: Mapping[str, Any]) -> Config:
     if _field("episodes", given) and "steps" not in changes:
         changes = {"steps": None, "schedule_steps": base.steps} | changes
     if isinstance(given.get("agent", ""), str | type):
-        changes = _for_risk(base, changes, str(given.get("preset"))) | changes
+        changes = implied.for_risk(base, changes, str(given.get("preset"))) | changes
     config = override(base, changes)
     if config.data and "/offline" in (given.get("preset") or "/offline"):  # Not a published one.
         fitted = {
@@ -122,8 +121,11 @@ def base_config(given: Mapping[str, Any]) -> Config:
             f"The preset {name} is for {preset.agent}, not {config.agent.choice_name}. "
             "Remove --agent or --preset."
         )
-    preset = preset or _usual_preset(config, given)
-    settings = dict(preset.settings)
+    task = _unknown_task(config, given)
+    preset = preset or _usual_preset(config, given, task)
+    settings = implied.fitting(preset.settings, given)
+    if task and "agent.renormalize" in settings:  # A preset for any task.
+        settings |= implied.for_actions(task.declared_spec)
     if not isinstance(agent, str | type) or config.agent.choice_name != preset.agent:
         settings = _without_agent(settings, config, whole=not isinstance(agent, str | type))
     if _takes_raw_observations(config, given):
@@ -166,23 +168,33 @@ def _find(name: str, agent: Any) -> Preset:
     raise UserError(f"There is no preset {name!r}. {hint or '`bellmax list` shows them all.'}")
 
 
-def _usual_preset(config: Config, given: Mapping[str, Any]) -> Preset:
+def _tuned_kind(env: str) -> str | None:
+    """The kind of the presets that were made for this environment, if any were."""
+    name = env.rpartition(":")[2]
+    family = next((kind for start, kind in FAMILIES.items() if name.startswith(start)), None)
+    return family or KINDS.get(name)
+
+
+def _unknown_task(config: Config, given: Mapping[str, Any]) -> Task | None:
+    """The environment, unless it is one that presets were made for, as they know it."""
+    if config.data or not config.env or has_protocol(config.env.name, given):
+        return None
+    args, wrappers, pictures = (_field(n, given) for n in ("env_args", "wrappers", "pictures"))
+    if _tuned_kind(config.env.name) and not wrappers and pictures == "auto":
+        return None
+    return Task(config.env, args=args, protocol=False, wrappers=wrappers, pictures=pictures)
+
+
+def _usual_preset(config: Config, given: Mapping[str, Any], unknown: Task | None) -> Preset:
     agent = _named_ancestor(config) or ("pqn" if isinstance(config.agent, RolloutAgent) else "dqn")
     if config.data:
         return PRESETS[f"{agent}/offline{'-pixels' * Dataset(config.data).spec.has_images}"]
     assert config.env
-    name = config.env.name.rpartition(":")[2]
-    family = next((kind for start, kind in FAMILIES.items() if name.startswith(start)), None)
-    kind = family or KINDS.get(name)
-    args, wrappers, pictures = (_field(n, given) for n in ("env_args", "wrappers", "pictures"))
-    if has_protocol(name, given):
-        kind = "default" if args.get("obs_type") == "ram" else "atari"
-    elif not kind or wrappers or pictures != "auto":
-        # A task keeps its own preset, unless wrappers or the user change what it shows.
-        task = Task(config.env, args=args, protocol=False, wrappers=wrappers, pictures=pictures)
-        has_pictures = task.has_pictures
-        if not kind or has_pictures != (kind == "minatar"):
-            kind = "pixels" if has_pictures else "default"
+    kind = _tuned_kind(config.env.name)
+    if has_protocol(config.env.name.rpartition(":")[2], given):
+        kind = "default" if _field("env_args", given).get("obs_type") == "ram" else "atari"
+    elif unknown and not (kind == "minatar" and unknown.has_pictures):
+        kind = "pixels" if unknown.has_pictures else "default"
     return PRESETS.get(f"{agent}/{kind}") or PRESETS[f"{agent}/default"]
 
 
@@ -207,25 +219,6 @@ def _without_agent(settings: dict[str, Any], config: Config, *, whole: bool) -> 
         name: value
         for name, value in settings.items()
         if not name.startswith("agent.") or name.split(".")[1] in inherited
-    }
-
-
-def _for_risk(base: Config, changes: Mapping[str, Any], preset: str) -> dict[str, Any]:
-    """What a risk needs of the other settings, so that choosing one is enough."""
-    chosen = {entry.name: entry.value for entry in walk(base, changes)}
-    risk, needs = chosen.get("agent.risk", "neutral"), dict[str, Any]()
-    if risk == "neutral" or chosen.get("agent.head") not in ("quantile", "implicit"):
-        return needs
-    if "/atari" not in preset:  # A published preset that was asked for stays as it is.
-        needs["agent.head.kappa"] = 0
-    if risk == "static_cvar":
-        needs |= {"agent.n_step": 1, "agent.head.score_samples": 32}
-    # A head that was given as an object keeps its own values.
-    has_own_head = not isinstance(changes.get("agent.head", ""), str | type)
-    return {
-        name: value
-        for name, value in needs.items()
-        if name in chosen and not (has_own_head and name.startswith("agent.head."))
     }
 
 

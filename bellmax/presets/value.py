@@ -41,7 +41,7 @@ _ANY_TASK: Flat = {
 }
 _NARROW: Flat = {SIZES: (64, 64), RATE: 2e-3}
 _VECTOR_TASKS: dict[str, Flat] = {
-    "default": _ANY_TASK,
+    "default": _ANY_TASK | {FLOOR: 0.05, EXPLORE: "25%"},
     "cartpole": _NARROW
     | {
         "steps": 50_000,
@@ -77,6 +77,8 @@ _VECTOR_TASKS: dict[str, Flat] = {
 _SCALED: Flat = {"agent.reward_scale": 0.1}
 _CARTPOLE_ATOMS: Flat = {"agent.head.num_atoms": 51, "agent.head.low": 0, "agent.head.high": 200}
 _EXCEPTIONS: dict[str, Flat] = {
+    "iqn/default": _NARROW | {"agent.dueling": False},
+    "c51/default": {"agent.head.num_atoms": 51},
     "qrdqn/cartpole": _SCALED,
     "iqn/cartpole": _SCALED | {"agent.n_step": 16},
     "cql/cartpole": _SCALED | {"agent.regularizer.alpha": 0.016},

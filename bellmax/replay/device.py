@@ -34,7 +34,7 @@ class Ring(NamedTuple):
             return jax.ShapeDtypeStruct((*shape, *rest), dtype)
 
         obs, flag = column(spec.obs_dtype, *spec.obs_shape), column(bool)
-        mask = column(bool, spec.num_actions) if spec.masked else None
+        mask = column(bool, sum(spec.choices)) if spec.masked else None
         action, reward = column(np.int32), column(np.float32)
         steps = Transition(obs, action, reward, obs, flag, flag, flag, mask, mask)
         return cls(steps, jax.tree.map(lambda x: column(x.dtype, *x.shape[1:]), extras))

@@ -289,5 +289,5 @@ def _columns(spec: Spec) -> dict[str, tuple[tuple[int, ...], Any]]:
     if stacked:
         columns["age"] = ((), np.uint8)  # Steps since the episode began, up to the stack's size.
     if spec.masked:
-        columns["mask"] = ((spec.num_actions,), np.bool_)
+        columns["mask"] = ((sum(spec.choices),), np.bool_)
     return columns

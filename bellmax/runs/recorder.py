@@ -259,6 +259,12 @@ class Recorder:
             self.progress.say(f"Reading {reading}. {where_to} changes that.")
         if used := self.record.get("data_steps"):
             self.progress.say("Learning from {training:,} of the {all:,} steps.".format(**used))
+        if getattr(config.agent, "branching", False) and len(spec.action_sizes) > 1:
+            self.progress.say(
+                f"The {len(spec.action_sizes)} parts of an action are scored separately."
+                + " If the best value of one depends on the others, try --agent.branching=false."
+                * spec.lists_actions
+            )
         for name in spec.left_out:
             _log.warning("The observation's field %r is not numeric, and is left out.", name)
         if not config.data and config.step_limit < (first := self.loop.schedule.next_cycle(0)):

@@ -30,6 +30,7 @@ UNRECORDED: dict[str, Any] = {
     "agent.explore.schedule.asymptotic": False,
     "agent.explore.stop_steps": None,
     "agent.head.priority_from": "loss",
+    "agent.branching": False,
     "agent.cut_traces": False,
     "agent.n_step_stop_steps": None,
     "agent.normalize_returns": None,

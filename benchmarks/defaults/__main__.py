@@ -1,7 +1,7 @@
 """How near the default settings come to the best return, with rewards in three units.
 
-The defaults were tuned on the first four tasks, with seeds from 100 up. Each scale has a seed of its
-own, so a difference between scales includes that between seeds. Runs in --out are not repeated.
+The defaults were tuned on the first four tasks, with seeds from 100 up. Each scale has its own
+seed, so a difference between scales includes that between seeds. Runs in --out are not repeated.
 """
 
 import argparse
@@ -65,7 +65,9 @@ def report(agents, returns):
     for agent in agents:
         groups = [shares(agent, TASKS, [scale]) for scale in SCALES]
         groups.append(shares(agent, [task.__name__ for task in HELD_OUT], SCALES))
-        stock = statistics.median(v for key, v in returns.items() if key[:2] == (agent, "Inventory"))
+        stock = statistics.median(
+            v for key, v in returns.items() if key[:2] == (agent, "Inventory")
+        )
         row(f"`{agent}`", *(f"{statistics.median(x):.1f}" for x in groups), f"{stock:,.0f}")
     print()
     row("Agent", *TASKS)
@@ -88,7 +90,9 @@ def main():
     for core in os.sched_getaffinity(0):
         cores.put(core)
     with concurrent.futures.ThreadPoolExecutor(cores.qsize()) as pool:
-        jobs = [pool.submit(train, agent, task, options, cores) for agent in agents for task in TASKS]
+        jobs = [
+            pool.submit(train, agent, task, options, cores) for agent in agents for task in TASKS
+        ]
         for job in jobs:
             job.result()
     report(agents, read(options.out))

@@ -135,7 +135,7 @@ class Player:
             raise self.failure("returned a non-finite observation")
         if self.spec.masked:
             self.mask = self._read_mask(terminated)
-            if not (terminated or truncated or self.mask.any()):
+            if not (terminated or truncated or self.spec.allows_any(self.mask)):
                 raise self.failure("allows no action although its episode has not ended")
         elif info and masks.in_info(info, self._mask_names) is not None:
             raise self.failure(

@@ -9,6 +9,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 
+from bellmax.acting import uniform_actions
 from bellmax.envs.pictures import Pictures
 from bellmax.envs.single import masks
 from bellmax.envs.single.building import Maker, close_quietly, layers
@@ -49,9 +50,8 @@ def muted(spec: Spec) -> Spec:
 
 def random_action(player: Player, rng: np.random.Generator) -> int:
     """The index of a legal action."""
-    if player.spec.masked:
-        return int(rng.choice(np.flatnonzero(player.mask)))
-    return int(rng.integers(player.spec.num_actions))
+    mask = player.mask[None] if player.spec.masked else None
+    return int(uniform_actions(rng.random(1), player.spec.choices, mask)[0])
 
 
 def probe(

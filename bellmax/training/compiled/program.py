@@ -16,6 +16,7 @@ from bellmax.envs.base import derive_seed
 from bellmax.envs.device.group import EnvState
 from bellmax.hardware import sharding
 from bellmax.replay.device import Ring
+from bellmax.spec import Spec
 from bellmax.structs import AnyArray, Transition
 from bellmax.training import extras, metrics
 from bellmax.training.compiled.sources import RolloutSource, Stored, source_for
@@ -207,9 +208,11 @@ class Program:
             steps = jnp.maximum(0, row * self.num_envs - self.schedule.first_step)
             epsilon = learner.explore.epsilon(streams.floors, steps, actors.episodes)
             coins, draws = jax.random.uniform(explore_key, (2, self.num_envs))
-            actions = epsilon_greedy(
-                actions, coins < epsilon, draws, learner.spec.num_actions, mask
-            )
+            if len(choices := learner.spec.choices) > 1:
+                draws = jax.random.uniform(
+                    jax.random.fold_in(explore_key, 2), (len(choices), len(obs))
+                )
+            actions = epsilon_greedy(actions, coins < epsilon, draws, choices, mask)
         after, step = self.envs.step(env_state, actions.astype(jnp.int32), env_key)
 
         step_extras = next_extras = None
@@ -221,7 +224,7 @@ class Program:
         if learner.reads_rewards:
             memory = with_rewards(memory, step.reward, jnp)
         returns = actors.returns + step.reward
-        entry = [returns, jnp.where(step.done, env_state.time + 1, 0), _fault(step)]
+        entry = [returns, jnp.where(step.done, env_state.time + 1, 0), _fault(learner.spec, step)]
         actors = Actors(
             after,
             jnp.where(step.done, 0, returns),
@@ -236,9 +239,9 @@ def _key(first_word: Array, counter: Array) -> Array:
     return keys.key(first_word + counter.astype(jnp.uint32))
 
 
-def _fault(step: Transition) -> Array:
+def _fault(spec: Spec, step: Transition) -> Array:
     finite = jnp.isfinite(step.obs) & jnp.isfinite(step.next_obs)
     fault = jnp.where(finite.reshape(len(finite), -1).all(axis=1), 0, 2)
     if step.mask is not None:
-        fault = jnp.where(step.mask.any(axis=1), fault, 3)
+        fault = jnp.where(spec.allows_any(step.mask), fault, 3)
     return jnp.where(jnp.isfinite(step.reward), fault, 1)

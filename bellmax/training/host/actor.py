@@ -46,7 +46,7 @@ class Actor:
     ) -> None:
         self._learner, self._updater, self._launcher = learner, updater, launcher
         self._envs, self._exploration, self._frames = envs, exploration, frames
-        self.part, self._num_actions = exploration.part, learner.spec.num_actions
+        self.part, self._choices = exploration.part, learner.spec.choices
         self._key_offset = derive_seed(seed, "act") + self.part.start
         self.memory = jax.tree.map(np.array, learner.initial_memory(envs.num_envs))
         self.last_memory = self._next_memory = None
@@ -76,7 +76,7 @@ class Actor:
         exploration, envs = self._exploration, self._envs
         explorers = exploration.move_to(steps, episodes)
         if explorers == envs.num_envs and self.memory is None:
-            self._actions = uniform_actions(exploration.draws, self._num_actions, envs.mask)
+            self._actions = uniform_actions(exploration.draws, self._choices, envs.mask)
             self.has_chosen, self._must_explore = True, False
             if self._frames:
                 self._frames.send()
@@ -127,7 +127,7 @@ class Actor:
         if not self._must_explore:
             return actions
         explores, draws = self._exploration.explores, self._exploration.draws
-        return epsilon_greedy(actions, explores, draws, self._num_actions, self._envs.mask)
+        return epsilon_greedy(actions, explores, draws, self._choices, self._envs.mask)
 
     @staticmethod
     def snapshot(actors: Sequence["Actor"]) -> dict[str, Any]:

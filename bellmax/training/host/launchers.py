@@ -92,7 +92,7 @@ class SharedLauncher(Launcher):
         spec, count = self._frames.id_spec, jax.tree.leaves(batches)[0].shape[0]
         request = Request(
             np.zeros((num_envs, *spec.obs_shape), spec.obs_dtype),
-            np.zeros((num_envs, spec.num_actions), bool) if spec.masked else None,
+            np.zeros((num_envs, sum(spec.choices)), bool) if spec.masked else None,
             self._learner.initial_memory(num_envs),
             np.zeros((), np.uint32),
         )

@@ -1,0 +1,50 @@
+"""Defaults that follow from what a user has given, or from their task."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from bellmax.config import Config
+from bellmax.presets.names import Flat
+from bellmax.settings.tree import walk
+from bellmax.spec import Spec
+
+_MOST_JOINT_ACTIONS = 100
+# Whoever gives one of these has worked it out in the task's own units.
+_IN_OWN_UNITS = ("agent.reward_scale", "agent.head.low", "agent.head.high")
+
+
+def fitting(preset: Flat, given: Mapping[str, Any]) -> Flat:
+    """A preset without the settings that would undo what is `given`."""
+    dropped = set()
+    has_own_head = not isinstance(given.get("agent.head", ""), str | type)
+    has_own_atoms = has_own_head and hasattr(given["agent.head"], "support")
+    if has_own_atoms or any(name in given for name in _IN_OWN_UNITS):
+        dropped.add("agent.normalize_returns")
+    if "agent.n_step" in given:
+        dropped.add("agent.n_step_stop_steps")
+    return {name: value for name, value in preset.items() if name not in dropped}
+
+
+def for_actions(spec: Spec) -> Flat:
+    """Many combinations are learned sooner part by part."""
+    is_large = len(spec.action_sizes) > 1 and spec.num_actions > _MOST_JOINT_ACTIONS
+    return {"agent.branching": True} if is_large else {}
+
+
+def for_risk(base: Config, changes: Mapping[str, Any], preset: str) -> dict[str, Any]:
+    """What a risk needs of the other settings, so that choosing one is enough."""
+    chosen = {entry.name: entry.value for entry in walk(base, changes)}
+    risk, needs = chosen.get("agent.risk", "neutral"), dict[str, Any]()
+    if risk == "neutral" or chosen.get("agent.head") not in ("quantile", "implicit"):
+        return needs
+    if "/atari" not in preset:  # A published preset that was asked for stays as it is.
+        needs["agent.head.kappa"] = 0
+    if risk == "static_cvar":
+        needs |= {"agent.n_step": 1, "agent.head.score_samples": 32}
+    # A head that was given as an object keeps its own values.
+    has_own_head = not isinstance(changes.get("agent.head", ""), str | type)
+    return {
+        name: value
+        for name, value in needs.items()
+        if name in chosen and not (has_own_head and name.startswith("agent.head."))
+    }
