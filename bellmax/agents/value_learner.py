@@ -189,6 +189,8 @@ class ValueLearner(ReplayLearner):
         _expect(self.agent.loss or head, "a loss for each step", loss, batch.action.shape)
         _expect(head, "an error for each step", errors, batch.action.shape)
         metrics = {"q": head.mean(prediction[:, None]).mean()}
+        if isinstance(head, Categorical):
+            metrics["beyond_atoms"] = head.share_beyond(target).mean()
         if regularizer:
             q, legal = layout.rows(head.mean(outputs), batch.mask)
             penalty = regularizer.penalty(q, layout.digits(batch.action), legal)

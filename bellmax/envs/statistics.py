@@ -1,6 +1,7 @@
 """Episode returns and lengths, and their means for the log."""
 
 import collections
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,10 +24,11 @@ class EpisodeStatistics:
     Attributes:
       episodes: how many have ended.
       recent: the return and length of the last few.
+      largest_reward: the largest size of a reward so far; huge if a checkpoint did not say.
     """
 
     def __init__(self, num_envs: int) -> None:
-        self.episodes = 0
+        self.episodes, self.largest_reward = 0, 0.0
         self.recent: collections.deque = collections.deque(maxlen=_RECENT_EPISODES)
         self._returns = [0.0] * num_envs
         self._lengths = [0] * num_envs
@@ -44,6 +46,8 @@ class EpisodeStatistics:
         ):
             returns[env] += reward
             lengths[env] += 1
+            if abs(reward) > self.largest_reward:
+                self.largest_reward = abs(reward)
             if done:
                 ended.append((env, returns[env], lengths[env]))
                 self.count_episode(*ended[-1])
@@ -76,6 +80,7 @@ class EpisodeStatistics:
     def snapshot(self) -> dict[str, Any]:
         return {
             "episodes": self.episodes,
+            "largest_reward": self.largest_reward,
             "recent": list(self.recent),
             "returns": self._returns,
             "lengths": self._lengths,
@@ -84,6 +89,7 @@ class EpisodeStatistics:
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self.episodes, self._sums = saved["episodes"], dict(saved["sums"])
+        self.largest_reward = saved.get("largest_reward", sys.float_info.max)
         self.recent.clear()
         self.recent.extend(saved["recent"])
         self._returns, self._lengths = saved["returns"], saved["lengths"]

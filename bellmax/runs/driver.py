@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import signal
 import time
 import typing
@@ -27,6 +28,8 @@ from bellmax.training.host.online import HostLoop
 from bellmax.training.loop import Loop
 
 _SLICE_SECONDS = 0.2
+
+_log = logging.getLogger("bellmax")
 
 
 class _Job(NamedTuple):
@@ -120,6 +123,9 @@ def _train_together(
         ]
         recorders[0].introduce(recorders)
         failed = _drive(recorders, progress, stop)
+    for recorder in recorders:
+        for problem in recorder.problems:
+            _log.warning("%s%s", f"Seed {recorder.config.seed}: " * named, problem)
     if unfinished := [r for r in recorders if r not in failed and r.status != "finished"]:
         out = unfinished[0].folder.path
         raise Interrupted(

@@ -18,6 +18,7 @@ from bellmax.hardware import device
 from bellmax.policies.evaluation import evaluate
 from bellmax.policies.policy import Policy
 from bellmax.runs import curve, resume
+from bellmax.runs.diagnosis import diagnose
 from bellmax.runs.progress import Progress
 from bellmax.runs.signals import StopRequest
 from bellmax.settings import flatten
@@ -72,6 +73,7 @@ class Recorder:
     Attributes:
       first_step: where the stretch begins.
       status: running, finished, interrupted or failed.
+      problems: what seems to have gone wrong, once the run has finished.
     """
 
     def __init__(
@@ -88,7 +90,7 @@ class Recorder:
         self.config, self.folder, self.checkpoint = config, folder, checkpoint
         self.loop, self.policy, self.progress, self.stop = loop, policy, progress, stop
         self.first_step = checkpoint.header["steps"] if checkpoint else 0
-        self.status = "running"
+        self.status, self.problems = "running", list[str]()
         self.parameters = sum(leaf.size for leaf in jax.tree.leaves(policy.weights.params))
         self.record: dict[str, Any] = {
             "format_version": files.FORMAT_VERSION,
@@ -133,6 +135,8 @@ class Recorder:
             )
             self._save()
             _report(self.folder, self._latest().header)
+            if self.status == "finished":
+                self.problems = diagnose(loop, self.policy, self.folder.history.records)
             return
         overdue = time.monotonic() - self.saved_time >= self.config.checkpoint_seconds
         if self._is_due("save") or overdue:

@@ -77,6 +77,15 @@ class Loop(abc.ABC):
     def check(self) -> None:
         """Raises RunError if something has stopped being finite."""
 
+    @abc.abstractmethod
+    def recent_observations(self) -> np.ndarray:
+        """Some packed ones that it has learned from, [B, ...]. There may be none."""
+
+    @property
+    def largest_reward(self) -> float:
+        """The largest size of a raw reward so far."""
+        return self.statistics.largest_reward
+
     @property
     def finished(self) -> bool:
         """Whether the budget of steps, updates or episodes is spent."""

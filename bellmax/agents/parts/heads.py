@@ -235,9 +235,19 @@ class Categorical(Head, name="categorical"):
         Returns:
           The probability of each atom, [B, N].
         """
+        return losses.project(*self._shifted(target), self.support)
+
+    def share_beyond(self, target: Target) -> Array:
+        """The probability of the target's returns that lie outside the atoms, [B]."""
+        outcomes, chances = self._shifted(target)
+        rounding = 1e-4 * (self.high - self.low)
+        is_outside = (outcomes < self.low - rounding) | (outcomes > self.high + rounding)
+        return (chances * is_outside).sum(axis=-1)
+
+    def _shifted(self, target: Target) -> tuple[Array, Array]:
+        """The target's returns and their probabilities, both [B, N]."""
         mixed = (target.policy[..., None] * jax.nn.softmax(target.outputs)).sum(axis=1)
-        outcomes = target.offset[:, None] + target.discount[:, None] * self.support
-        return losses.project(outcomes, mixed, self.support)
+        return target.offset[:, None] + target.discount[:, None] * self.support, mixed
 
     def fitted_to(self, target: Target, levels: Array | None) -> tuple[Array, Array]:
         return self.probabilities(target), jnp.tile(self.support, (len(target.offset), 1))

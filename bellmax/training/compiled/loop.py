@@ -19,6 +19,7 @@ from bellmax.training.compiled.program import FAULTS, Program, Streams
 from bellmax.training.compiled.shard import Functions, RingTable, Shard
 from bellmax.training.loop import Loop
 
+_RECENT_STEPS = 1024
 _CALL_SECONDS = 0.2
 _SMALL_BYTES = 100_000  # Of weights. A network up to this size is quicker on one core.
 
@@ -78,6 +79,10 @@ class CompiledLoop(Loop):
             raise RunError(self._fault)
         self._metrics.check(self._read("sums"))
 
+    def recent_observations(self) -> np.ndarray:
+        rows = self._ring.live_rows()[-_RECENT_STEPS // self.config.num_envs :]
+        return np.concatenate(self._ring.read_rows(rows)[0])
+
     def _read_episode_log(self, episode_log: np.ndarray, first_row: int) -> None:
         """Counts the episodes that ended, and notes the first fault."""
         if self._fault:
@@ -87,8 +92,10 @@ class CompiledLoop(Loop):
             fault = FAULTS[int(episode_log[row, env, 2])]
             self._fault = f"Step {steps:,}: Environment {env} {fault}."
             return
+        largest = float(episode_log[..., 3].max(initial=0))
+        self.statistics.largest_reward = max(self.statistics.largest_reward, largest)
         rows, envs = episode_log[..., 1].nonzero()
-        for env, (score, length, _) in zip(
+        for env, (score, length, *_) in zip(
             envs.tolist(), episode_log[rows, envs].tolist(), strict=True
         ):
             self.statistics.count_episode(env, score, int(length))

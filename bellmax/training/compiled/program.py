@@ -138,9 +138,10 @@ class Program:
     def run(
         self, training: TrainingState, streams: Streams, plan: Plan
     ) -> tuple[TrainingState, Array]:
-        """Gives the new state, and a log [most_rows, E, 3] with a row for each row collected.
+        """Gives the new state, and a log [most_rows, E, 4] with a row for each row collected.
 
-        An entry holds the episode's return, its length if it ended, and an index into `FAULTS`.
+        An entry holds the episode's return, its length if it ended, an index into `FAULTS`, and the
+        size of the reward.
         """
 
         def phase(index: Array, before: tuple[TrainingState, Array]) -> tuple[TrainingState, Array]:
@@ -175,7 +176,7 @@ class Program:
             state, sums, source = learned
             return TrainingState(state, sums, actors, source, ring), log
 
-        log = jnp.zeros((self.most_rows, self.num_envs, 3))
+        log = jnp.zeros((self.most_rows, self.num_envs, 4))
         return jax.lax.fori_loop(0, plan.phases, phase, (training, log))
 
     def _learn(
@@ -224,7 +225,8 @@ class Program:
         if learner.reads_rewards:
             memory = with_rewards(memory, step.reward, jnp)
         returns = actors.returns + step.reward
-        entry = [returns, jnp.where(step.done, env_state.time + 1, 0), _fault(learner.spec, step)]
+        length = jnp.where(step.done, env_state.time + 1, 0)
+        entry = [returns, length, _fault(learner.spec, step), jnp.abs(step.reward)]
         actors = Actors(
             after,
             jnp.where(step.done, 0, returns),

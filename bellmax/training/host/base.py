@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from bellmax.agents import states
 from bellmax.hardware import device, memory
 from bellmax.training.host.overlap import OverlappingUpdater
@@ -65,6 +67,9 @@ class HostBatchLoop(Loop):
             obs = self._source.observations()
             calibrate = device.jit(self.learner.calibrate, tuned=False)
             self._updater.set_state(calibrate(self.state, obs))
+
+    def recent_observations(self) -> np.ndarray:
+        return self._source.observations()
 
     def snapshot(self) -> dict[str, Any]:
         saved = {"rng": self._rng.bit_generator.state, "agent": self._updater.snapshot()}

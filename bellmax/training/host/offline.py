@@ -64,6 +64,11 @@ class OfflineLoop(HostBatchLoop):
     def steps(self) -> int:
         return self._updater.updates
 
+    @property
+    def largest_reward(self) -> float:
+        rewards = self.dataset.episodes.arrays["reward"]
+        return float(max(rewards.max(), -rewards.min()))
+
     def advance(self, until_steps: int, *, pause: Callable[[], bool] = lambda: False) -> None:
         limit, cycle = self.config.step_limit, self.schedule.cycle
         while self.updates < min(until_steps, limit):

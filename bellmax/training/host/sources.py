@@ -26,6 +26,7 @@ from bellmax.training.loop import CALIBRATION_STEPS
 from bellmax.training.schedule import UpdateSchedule
 
 _PRIORITY_BYTES = 40  # For each step of a data set: the tree, and a checkpoint's copies.
+_KEPT_ROWS = 8  # Of a rollout that has been learned from, as a sample of its observations.
 _CALIBRATION_BYTES = 1 << 29  # Of large pictures, the input scaling is fitted to fewer.
 
 
@@ -184,6 +185,7 @@ class RolloutSource(OnlineSource):
 
     def start(self) -> None:
         self._rows: list[Ring] = []
+        self._learned_rows: list[Ring] = []
         self._memory, self._carry = jax.tree.map(np.array, self._blank())
 
     def shapes(self, count: int) -> Rollout:
@@ -198,7 +200,9 @@ class RolloutSource(OnlineSource):
         self._rows.append(Ring(step._replace(metrics=()), extras))
 
     def observations(self) -> np.ndarray:
-        obs = np.concatenate([row.steps.obs for row in self._rows])
+        if not (rows := self._rows or self._learned_rows):
+            return np.zeros(0)
+        obs = np.concatenate([row.steps.obs for row in rows])
         obs = obs[:: len(obs) // CALIBRATION_STEPS + 1]
         return self.frames.read(obs) if self.frames else obs
 
@@ -206,6 +210,7 @@ class RolloutSource(OnlineSource):
         return _as_draw(self._stacked(), self._memory, self._carry), None
 
     def learned(self, feedback: Feedback) -> None:
+        self._learned_rows = self._rows[-_KEPT_ROWS:]
         self._rows, self._carry = [], jax.tree.map(np.array, feedback.carry)
 
     def snapshot(self) -> dict[str, Any]:
