@@ -11,6 +11,7 @@ from jax import Array
 from bellmax import losses
 from bellmax.agents.base import AdaptiveAgent, Update, Weights
 from bellmax.agents.branching import Branched, layouts
+from bellmax.agents.normalization import unit_of
 from bellmax.agents.parts.auxiliary import Auxiliary, AuxiliaryLoss, Objective
 from bellmax.agents.parts.entropy import ConstantEntropy, Entropy
 from bellmax.agents.parts.novelty import Novelty
@@ -304,7 +305,7 @@ class ActorCriticLearner(RolloutLearner):
         """What the critic learns from. The bonus is in its unit."""
         if not self.agent.normalize_returns:
             return self.agent.shape_reward(raw, bonus)
-        reward = self.agent.shape_reward(raw) / self._normalizer.unit(weights)
+        reward = self.agent.shape_reward(raw) / unit_of(weights)
         return reward if bonus is None else reward + bonus
 
     def _loss(

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bellmax.agents.normalization import Normalizer, with_first_range
+from bellmax.agents.normalization import Normalizer, denormalized, with_first_range
 from bellmax.agents.parts.exploration import ActionRule
 from bellmax.agents.parts.optimizers import Adam, Optimizer
 from bellmax.errors import UserError
@@ -266,7 +266,7 @@ class Learner(abc.ABC):
 
     def _in_reward_units(self, weights: Weights, values: Array) -> Array:
         """The network's returns as the environment pays them."""
-        return values * self._normalizer.unit(weights) / self.agent.reward_scale
+        return denormalized(weights, values) / self.agent.reward_scale
 
     def _blank_obs(self) -> Array:
         return jnp.zeros((1, *self.spec.obs_shape), self.spec.obs_dtype)

@@ -59,7 +59,7 @@ class RewardStatistics(NamedTuple):
 class Normalizer:
     """Keeps the statistics that an agent's `normalize_returns` and `renormalize` ask for.
 
-    Weights that lack them are left as they are, and their unit is 1.
+    Weights that lack them are left as they are.
     """
 
     def __init__(self, agent: Any, spec: Spec) -> None:
@@ -69,7 +69,8 @@ class Normalizer:
 
     def init(self, weights: Weights) -> Weights:
         if self._bound:
-            weights = _put(weights, REWARDS, {"all": jnp.zeros(len(RewardStatistics._fields))})
+            fresh = {"all": jnp.zeros(len(RewardStatistics._fields)), "unit": jnp.ones(())}
+            weights = _put(weights, REWARDS, fresh)
         size = sum(field.size for field in self._spec.fields if field.kind == "real")
         if self._follows_inputs and size:
             weights = _put(weights, INPUTS, {"range": jnp.zeros((2, size))})
@@ -87,9 +88,11 @@ class Normalizer:
           discount: what follows each reward is multiplied by, [B].
           weight: importance weights, [B], or None.
         """
-        if statistics := _rewards(weights):
+        if rewards := own_collections(weights.collections, REWARDS):
+            statistics = RewardStatistics(*rewards["all"])
             statistics = statistics.add(jnp.asarray(reward), jnp.asarray(discount), weight)
-            weights = _put(weights, REWARDS, {"all": jnp.stack(statistics)})
+            unit = jnp.where(statistics.largest > 0, statistics.return_bound() / self._bound, 1)
+            weights = _put(weights, REWARDS, {"all": jnp.stack(statistics), "unit": unit})
         if inputs := own_collections(weights.collections, INPUTS):
             assert weights.scaler
             sample = real_features(self._spec, obs)
@@ -97,11 +100,22 @@ class Normalizer:
             weights = _put(weights._replace(scaler=scaler), INPUTS, {"range": seen})
         return weights
 
-    def unit(self, weights: Weights, *, default: Array | float = 1.0) -> Array | float:
-        """The reward that an output of 1 stands for; `default` until there has been one."""
-        if not (statistics := _rewards(weights)):
-            return default
-        return jnp.where(statistics.largest > 0, statistics.return_bound() / self._bound, default)
+
+def unit_of(weights: Weights) -> Array | float:
+    """The reward that an output of 1 stands for."""
+    rewards = own_collections(weights.collections, REWARDS)
+    return rewards["unit"] if rewards else 1.0
+
+
+def denormalized(weights: Weights, values: Array) -> Array:
+    """The network's returns in the unit that its rewards had."""
+    return values * unit_of(weights) if own_collections(weights.collections, REWARDS) else values
+
+
+def conversion(slow: Weights, online: Weights) -> Array:
+    """What takes a target network's returns to the online unit, once it has one of its own."""
+    has_unit = RewardStatistics(*slow.collections[REWARDS]["all"]).largest > 0
+    return jnp.where(has_unit, unit_of(slow) / unit_of(online), 1)
 
 
 def with_first_range(weights: Weights, spec: Spec, obs: Array) -> Weights:
@@ -111,11 +125,6 @@ def with_first_range(weights: Weights, spec: Spec, obs: Array) -> Weights:
     sample = real_features(spec, obs)
     seen = jnp.stack([jnp.nanmin(sample, axis=0), jnp.nanmax(sample, axis=0)])
     return _put(weights, INPUTS, {"range": jnp.nan_to_num(seen)})
-
-
-def _rewards(weights: Weights) -> RewardStatistics | None:
-    own = own_collections(weights.collections, REWARDS)
-    return RewardStatistics(*own["all"]) if own else None
 
 
 def _put(weights: Weights, name: str, own: Mapping[str, Array]) -> Weights:

@@ -9,6 +9,7 @@ from jax import Array
 
 from bellmax import losses
 from bellmax.agents.base import AdaptiveAgent, Update, Weights
+from bellmax.agents.normalization import unit_of
 from bellmax.agents.parts.auxiliary import Auxiliary, Objective
 from bellmax.agents.parts.exploration import ActionRule, EpsilonGreedy
 from bellmax.agents.parts.optimizers import Optimizer, RAdam
@@ -60,7 +61,7 @@ class PQNLearner(ScoringLearner, RolloutLearner):
         agent, layout, seen = self.agent, self._layout, batch.steps
         chex.assert_rank([seen.action, seen.reward], 2)
         weights = self._observe(state.weights, seen)
-        state, unit = state._replace(weights=weights), self._normalizer.unit(weights)
+        state, unit = state._replace(weights=weights), unit_of(weights)
         # Row by row, which keeps the temporaries in the cache.
         next_q = jax.lax.map(lambda obs: self._q(weights, obs), seen.next_obs)
         greedy = hide_illegal(*layout.rows(next_q, seen.next_mask)).argmax(axis=-1)
@@ -99,11 +100,11 @@ class PQNLearner(ScoringLearner, RolloutLearner):
         return self._layout.index(self.agent.explore.choose(rows, key))
 
     def _q(self, weights: Weights, obs: Array) -> Array:
-        """The values in the layout of learning."""
+        """The values in the unit and the layout of learning."""
         if not self._layout.branches:
-            return self.scores(weights, obs)
+            return self.scores(weights, obs) / unit_of(weights)
         return self._layout.read(self.network.apply(weights, obs).outputs[..., 0])
 
     def q_values(self, weights: Weights, obs: Array) -> Array:
         self.spec.require_listed("Values are given for")
-        return self._in_reward_units(weights, self.scores(weights, obs))
+        return self.scores(weights, obs) / self.agent.reward_scale

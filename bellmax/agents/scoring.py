@@ -7,6 +7,7 @@ from jax import Array
 
 from bellmax.agents.base import Learner
 from bellmax.agents.branching import layouts
+from bellmax.agents.normalization import denormalized
 from bellmax.agents.parts.auxiliary import AuxiliaryLoss
 from bellmax.networks import Network, ValueNetwork
 from bellmax.networks.network import Weights
@@ -36,7 +37,8 @@ class ScoringLearner(Learner):
         return ScoringState(weights, self.agent.optimizer.init(weights.params))
 
     def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        return self._shown.read(self.network.apply(weights, obs).outputs[..., 0])
+        outputs = self.network.apply(weights, obs).outputs[..., 0]
+        return denormalized(weights, self._shown.read(outputs))
 
     def _features(self, weights: Weights, obs: Array, key: Array, train: bool) -> Array:
         return self.network.apply(weights, obs, train_key=key if train else None).features

@@ -14,6 +14,7 @@ from jax import Array
 
 from bellmax import losses
 from bellmax.agents.base import Metrics, Update
+from bellmax.agents.normalization import denormalized, unit_of
 from bellmax.agents.parts.heads import Evaluate, Target
 from bellmax.agents.value_learner import ValueLearner, ValueState
 from bellmax.losses.actions import hide_illegal
@@ -125,7 +126,8 @@ class StaticRiskLearner(ValueLearner):
         return self.agent.explore.choose(hide_illegal(scores, mask), key)
 
     def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        return self._cvar_scores(weights, obs, self._threshold(weights, len(obs), memory), None)
+        threshold = self._threshold(weights, len(obs), memory)
+        return denormalized(weights, self._cvar_scores(weights, obs, threshold, None))
 
     def q_values(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
         threshold = self._threshold(weights, len(obs), memory)
@@ -145,7 +147,7 @@ class StaticRiskLearner(ValueLearner):
         if memory is None:
             return jnp.full(size, first)
         discount = self.agent.gamma ** jnp.maximum(memory[:, 1] - 1, 0)
-        earned = memory[:, 0] / self._normalizer.unit(weights)
+        earned = memory[:, 0] / unit_of(weights)
         return (first - earned) / jnp.maximum(discount, 1e-20)
 
     def _cvar_scores(

@@ -11,7 +11,7 @@ from jax import Array
 from bellmax.agents import microbatches
 from bellmax.agents.base import Metrics, ReplayLearner, Update
 from bellmax.agents.branching import Listed, layouts
-from bellmax.agents.normalization import INPUTS, REWARDS
+from bellmax.agents.normalization import INPUTS, REWARDS, conversion, denormalized, unit_of
 from bellmax.agents.parts.auxiliary import AuxiliaryLoss, Objective
 from bellmax.agents.parts.heads import Categorical, Evaluate, Head, Target
 from bellmax.agents.parts.risk import Neutral, Risk, StaticCVaR
@@ -19,7 +19,7 @@ from bellmax.errors import UserError
 from bellmax.losses.actions import hide_illegal
 from bellmax.networks import Forward, Network, ValueNetwork
 from bellmax.networks.layers import POWER_ITERATION
-from bellmax.networks.network import Weights
+from bellmax.networks.network import Weights, own_collections
 from bellmax.networks.torsos import ModuleTorso
 from bellmax.replay.sampling import is_built_in
 from bellmax.settings import Part
@@ -129,7 +129,7 @@ class ValueLearner(ReplayLearner):
         means, errors = microbatches.average(gradients, batch, key, parts=parts)
         grads, metrics, collections = means
         if "q" in metrics:
-            metrics["q"] *= self._normalizer.unit(online)
+            metrics["q"] = denormalized(online, metrics["q"])
         params, optimizer = self.agent.optimizer.step(online.params, grads, state.optimizer, steps)
         weights = online._replace(params=params, collections=collections)
         state = state._replace(weights=weights, optimizer=optimizer, steps=steps)
@@ -218,7 +218,7 @@ class ValueLearner(ReplayLearner):
 
     def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
         evaluate = self._evaluate(weights, obs, layout=self._shown)
-        return self._scores(evaluate, len(obs), None, self.agent.risk)
+        return denormalized(weights, self._scores(evaluate, len(obs), None, self.agent.risk))
 
     def q_values(self, weights: Weights, obs: Array) -> Array:
         self.spec.require_listed("Values are given for")
@@ -255,12 +255,11 @@ class ValueLearner(ReplayLearner):
 
     def _normalized(self, batch: Batch, online: Weights, slow: Weights) -> Batch:
         """The batch in the online network's unit. Its discounts convert from the target's."""
-        if not self.agent.normalize_returns:
+        if not own_collections(online.collections, REWARDS):
             return batch
-        unit = self._normalizer.unit(online)
-        conversion = self._normalizer.unit(slow, default=unit) / unit
+        unit = unit_of(online)
         steps = batch.sequence and batch.sequence._replace(reward=batch.sequence.reward / unit)
-        discount = batch.discount * conversion
+        discount = batch.discount * conversion(slow, online)
         return batch._replace(reward=batch.reward / unit, discount=discount, sequence=steps)
 
     def _follow(self, state: ValueState, steps: Array) -> Weights:

@@ -44,7 +44,11 @@ _PQN_ANY_TASK: Flat = {
 }
 _PQN_KINDS: dict[str, tuple[str, Flat]] = {
     "default": ("", _PQN | _PQN_ANY_TASK),
-    "cartpole": ("", _PQN | {"steps": 300_000, "agent.reward_scale": 0.1, LAMBDA: 0.95}),
+    "cartpole": (
+        "",
+        _PQN
+        | {"steps": 300_000, "agent.reward_scale": 0.1, LAMBDA: 0.95, "agent.cut_traces": True},
+    ),
     "pixels": ("", _PQN_PIXELS | _PQN_ANY_TASK),
     "minatar": (
         "",

@@ -29,6 +29,7 @@ def read(path):
 
 def train(agent, task, options, cores):
     runs = [(scale, options.seed + index) for index, scale in enumerate(SCALES)]
+    runs = [run for run in runs if run[0] in options.scales]
     done = read(options.out)
     if not (wanted := [f"{a}:{b}" for a, b in runs if (agent, task, a, b) not in done]):
         return
@@ -64,11 +65,16 @@ def report(agents, returns):
     row(*["---"] * 6)
     for agent in agents:
         groups = [shares(agent, TASKS, [scale]) for scale in SCALES]
+        groups = [group if len(group) >= len(TASKS) else [] for group in groups]
         groups.append(shares(agent, [task.__name__ for task in HELD_OUT], SCALES))
         stock = statistics.median(
             v for key, v in returns.items() if key[:2] == (agent, "Inventory")
         )
-        row(f"`{agent}`", *(f"{statistics.median(x):.1f}" for x in groups), f"{stock:,.0f}")
+        row(
+            f"`{agent}`",
+            *(f"{statistics.median(x):.1f}" if x else "" for x in groups),
+            f"{stock:,.0f}",
+        )
     print()
     row("Agent", *TASKS)
     row(*["---"] * (1 + len(TASKS)))
@@ -83,6 +89,7 @@ def main():
     parser.add_argument("--peers", help="a Python with benchmarks/peers/speed.txt installed")
     parser.add_argument("--only", nargs="+", choices=AGENTS + PEERS)
     parser.add_argument("--seed", type=int, default=0, help="the first scale's")
+    parser.add_argument("--scales", nargs="+", type=float, choices=SCALES, default=SCALES)
     options = parser.parse_args()
     agents = options.only or AGENTS + PEERS * bool(options.peers)
     options.out.parent.mkdir(parents=True, exist_ok=True)

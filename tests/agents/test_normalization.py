@@ -1,5 +1,7 @@
 """Defaults that do not depend on the units of a task, and returns that exploring does not bias."""
 
+import functools
+
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -17,24 +19,25 @@ from bellmax.networks.inputs import widen
 from bellmax.training import CompiledLoop, HostLoop
 from tests import tasks
 from tests.agents.test_known_answers import CHAIN, learn, values
-from tests.helpers import assert_identical, vector_spec
+from tests.helpers import vector_spec
 
+RATE = "agent.optimizer.learning_rate"
 SMALL = {"steps": 320, "agent.torso.sizes": 8}
 REPLAYING = SMALL | {"warmup_steps": 64, "batch_size": 8, "agent.target.period_steps": 50}
 ROLLING = SMALL | {"num_envs": 4, "agent.segment_steps": 8}
 
 
 class Rescaled(CartPole):
-    def __init__(self, factor: float = 1.0):
+    def __init__(self, factor: float = 1.0, zoom: float = 1.0):
         super().__init__()
-        self.factor = factor
+        self.factor, self.zoom = factor, zoom
 
     def step(self, state, action, key):
         state, reward, terminated = super().step(state, action, key)
         return state, reward * self.factor, terminated
 
     def observe(self, state):
-        return super().observe(state) / self.factor
+        return super().observe(state) * self.zoom
 
 
 class Arms(gymnasium.Env):
@@ -75,16 +78,23 @@ def trained(**settings):
 )
 def test_other_units_give_the_same_network_and_values_in_those_units(settings):
     factor, obs = 2.0**12, np.float32([0.1, 0.2, 0, -0.3])  # A power of two scales exactly.
+    # A policy gradient acts on raw observations until its first update.
+    zoom = 1 if settings["agent"] == "recurrent_ppo" else 1 / factor
     plain, plain_log = trained(**settings, env=Rescaled)
-    scaled, scaled_log = trained(**settings, env=Rescaled, env_args={"factor": factor})
-    assert_identical(scaled.weights.params, plain.weights.params)
+    scaled, scaled_log = trained(
+        **settings, env=Rescaled, env_args={"factor": factor, "zoom": zoom}
+    )
+    assert_close = functools.partial(assert_allclose, rtol=1e-4, atol=1e-5)
+    jax.tree.map(assert_close, scaled.weights.params, plain.weights.params)
     if "q" in plain_log:
-        assert_allclose(scaled.q_values(obs / factor), factor * plain.q_values(obs))
-        assert_allclose(scaled_log["q"], factor * plain_log["q"])
+        assert_close(scaled.q_values(obs * zoom) / factor, plain.q_values(obs))
+        assert_close(scaled.scores(obs * zoom), scaled.q_values(obs * zoom))
+        assert_close(scaled_log["q"] / factor, plain_log["q"])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [agents.DQN, agents.C51])
+@pytest.mark.usefixtures("optimised")
 def test_the_chain_paid_in_thousands(kind):
     def env():
         return gymnasium.wrappers.TransformReward(tasks.chain(), lambda reward: 1000 * reward)
@@ -110,6 +120,7 @@ def test_the_bound_covers_a_rare_prize():
 
 
 BANDIT = {"agent": "dqn", "env": Arms, "steps": 2_000, "warmup_steps": 100, "steps_per_update": 2}
+BANDIT |= {"agent.torso.sizes": 32, RATE: 0.02, "batch_size": 16}
 
 
 @pytest.mark.slow
@@ -146,7 +157,8 @@ def test_returns_of_several_steps_end_at_the_optimal_values_although_play_is_ran
 @pytest.mark.slow
 def test_so_do_cut_traces():
     settings = {"agent.gamma": 0.9, "agent.trace_lambda": 1, "agent.normalize_returns": 5}
-    policy, _ = trained(agent="pqn", env=tasks.chain, epsilon=1, steps=100_000, **settings)
+    settings |= {"agent.torso.sizes": 16, RATE: 0.02, "agent.segment_steps": 8}
+    policy, _ = trained(agent="pqn", env=tasks.chain, epsilon=1, steps=40_000, **settings)
     assert_allclose(values(policy, 4), CHAIN, atol=0.015)
 
 

@@ -54,7 +54,9 @@ def test_one_threshold_serves_all_start_states():
 @pytest.mark.slow
 def test_static_cvar_from_training_to_evaluation_and_export(cli):
     settings = STATIC | {"env": "tests.tasks:two_rounds", "steps": 6000, "eval_episodes": 0}
-    run = bellmax.train(out="run", settings=settings | {"agent.torso.sizes": 32}, progress=False)
+    run = bellmax.train(
+        out="run", settings=settings | {"agent.torso.sizes": (64, 64)}, progress=False
+    )
     policy, exported = bellmax.load(run), Exported(bellmax.export(run, out="policy"))
     assert second_choices(policy) == second_choices(exported) == [GAMBLE, SAFE]
 
@@ -103,7 +105,7 @@ def test_choosing_a_risk_is_enough(caplog):
 
 @pytest.mark.slow
 def test_cvar_sees_a_risk_that_is_smaller_than_1():
-    settings = {"agent.risk": "cvar", "steps": 6000, "agent.torso.sizes": 32}
+    settings = {"agent.risk": "cvar", "steps": 6000}
     run = bellmax.train("iqn", tasks.small_stakes, settings=settings, progress=False)
     assert run.summary["evaluation"]["returns"] == [0.15] * 10
 

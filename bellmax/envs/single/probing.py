@@ -24,7 +24,7 @@ _STEPS = 100
 # The attributes in which the usual wrappers keep running statistics, and what to use instead.
 _RUNNING_STATISTICS = {
     "obs_rms": "--agent.normalize",
-    "return_rms": "--agent.reward_scale",
+    "return_rms": "--agent.normalize_returns",
 }
 
 
