@@ -69,6 +69,7 @@ nav:
       - Training:
           - configuration.md
           - environments.md
+          - defaults.md
           - atari.md
           - runs.md
       - Scaling up:

@@ -38,7 +38,15 @@ def rows(agents, *rest):
 
 
 SUITES = {
-    "cartpole": rows("dqn qrdqn iqn mellowmax", "CartPole-v1", 10),
+    "cartpole": rows("dqn qrdqn mellowmax", "CartPole-v1", 10),
+    "steadiness": rows("iqn pqn", "CartPole-v1", 10),
+    "dials": [
+        Row(
+            agent, "benchmarks.defaults.tasks:Dials", 1, (f"--env.count={count}",), f"{count} dials"
+        )
+        for agent in ("dqn", "pqn")
+        for count in (4, 10)
+    ],
     "family": rows("c51 rainbow mdqn miqn", "CartPole-v1", 3),
     "examples": [
         Row("dqn", "CartPole-v1", 5, ("--agent.torso=examples.linen_torso:Net",), "Linen torso"),
@@ -49,7 +57,7 @@ SUITES = {
     "mountaincar": rows("dqn iqn", "MountainCar-v0", 5),
     "lunarlander": rows("dqn iqn", "LunarLander-v3", 5),
     "taxi": rows("dqn", "Taxi-v4", 5),
-    "rollouts": rows("recurrent_ac recurrent_ppo pqn", "CartPole-v1", 3),
+    "rollouts": rows("recurrent_ac recurrent_ppo", "CartPole-v1", 3),
     "popgym": [
         row
         for task in ("RepeatPreviousEasy", "PositionOnlyCartPoleEasy")

@@ -80,7 +80,7 @@ _EXCEPTIONS: dict[str, Flat] = {
     "iqn/default": _NARROW | {"agent.dueling": False},
     "c51/default": {"agent.head.num_atoms": 51},
     "qrdqn/cartpole": _SCALED,
-    "iqn/cartpole": _SCALED | {"agent.n_step": 16},
+    "iqn/cartpole": _SCALED | {"steps": 70_000, "agent.n_step": 16},
     "cql/cartpole": _SCALED | {"agent.regularizer.alpha": 0.016},
     "c51/cartpole": _CARTPOLE_ATOMS,
     "rainbow/cartpole": _CARTPOLE_ATOMS,
