@@ -31,7 +31,7 @@ class RewardStatistics(NamedTuple):
       decay: of 1 - d.
       square_decay: of 1 - d^2.
       largest: the largest |r| so far.
-      count: the rewards that the means cover.
+      covered: the rewards that the means cover.
     """
 
     size: Array
@@ -39,15 +39,15 @@ class RewardStatistics(NamedTuple):
     decay: Array
     square_decay: Array
     largest: Array
-    count: Array
+    covered: Array
 
     def add(self, reward: Array, discount: Array, weight: Array | None) -> "RewardStatistics":
-        count = jnp.minimum(self.count + reward.size, max(_WINDOW, reward.size))
+        covered = jnp.minimum(self.covered + reward.size, max(_WINDOW, reward.size))
         terms = jnp.stack([jnp.abs(reward), reward**2, 1 - discount, 1 - discount**2])
         means = jnp.average(terms.reshape(4, -1), axis=1, weights=weight)
         before = jnp.stack(self[:4])
-        after = before + reward.size / count * (means - before)
-        return RewardStatistics(*after, jnp.maximum(self.largest, terms[0].max()), count)
+        after = before + reward.size / covered * (means - before)
+        return self._make([*after, jnp.maximum(self.largest, terms[0].max()), covered])
 
     def return_bound(self) -> Array:
         """A size that few returns exceed: twice their mean, and three of their deviations."""
@@ -64,7 +64,7 @@ class Normalizer:
 
     def __init__(self, agent: Any, spec: Spec) -> None:
         self._spec = spec
-        self._bound = getattr(agent, "normalize_returns", None)
+        self._bound: Any = getattr(agent, "normalize_returns", None)
         self._follows_inputs = agent.normalize and getattr(agent, "renormalize", False)
 
     def init(self, weights: Weights) -> Weights:

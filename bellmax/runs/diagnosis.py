@@ -19,7 +19,7 @@ def diagnose(loop: Loop, policy: Policy, records: Sequence[Mapping[str, Any]]) -
     """What seems to have gone wrong in a finished run, whose log holds these `records`."""
     if loop.steps < _FEWEST_STEPS or not loop.updates:
         return []
-    last = next((record for record in reversed(records) if "loss" in record), {})
+    last: Mapping[str, Any] = next((record for record in reversed(records) if "loss" in record), {})
     return [
         *_no_signal(loop, records),
         *_clipped_atoms(loop, last),
