@@ -16,6 +16,8 @@ import numpy as np
 from jax import Array
 
 from bellmax.losses.actions import select
+from bellmax.networks import Torso
+from bellmax.networks.value import BranchingNetwork, ValueNetwork
 from bellmax.spec import Spec
 
 
@@ -31,6 +33,12 @@ class Listed:
 
     def __init__(self, spec: Spec) -> None:
         self.width = spec.num_actions
+
+    def module(self, torso: Torso, **options: Any) -> ValueNetwork:
+        """A network with these outputs. The `options` are a `ValueNetwork`'s."""
+        if self.branches:
+            return BranchingNetwork(torso, self.width, branches=self.branches, **options)
+        return ValueNetwork(torso, self.width, **options)
 
     def read(self, outputs: Array) -> Array:
         """The network's outputs, [B, W, ...], as the other methods take them."""

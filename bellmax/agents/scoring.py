@@ -9,7 +9,7 @@ from bellmax.agents.base import Learner
 from bellmax.agents.branching import layouts
 from bellmax.agents.normalization import denormalized
 from bellmax.agents.parts.auxiliary import AuxiliaryLoss
-from bellmax.networks import Network, ValueNetwork
+from bellmax.networks import Network
 from bellmax.networks.network import Weights
 from bellmax.spec import Spec
 
@@ -23,8 +23,7 @@ class ScoringLearner(Learner):
     def __init__(self, agent: Any, spec: Spec) -> None:
         self.agent, self.spec = agent, spec
         self._layout, self._shown = layouts(agent, spec)
-        module = ValueNetwork(agent.torso, self._layout.width, branches=self._layout.branches)
-        self.network = Network(module, spec)
+        self.network = Network(self._layout.module(agent.torso), spec)
         self._auxiliary = AuxiliaryLoss(agent.auxiliary, spec, self._features)
 
     def window_options(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from bellmax.agents.parts.heads import Categorical, Evaluate, Head, Target
 from bellmax.agents.parts.risk import Neutral, Risk, StaticCVaR
 from bellmax.errors import UserError
 from bellmax.losses.actions import hide_illegal
-from bellmax.networks import Forward, Network, ValueNetwork
+from bellmax.networks import Forward, Network
 from bellmax.networks.layers import POWER_ITERATION
 from bellmax.networks.network import Weights, own_collections
 from bellmax.networks.torsos import ModuleTorso
@@ -63,10 +63,10 @@ class ValueLearner(ReplayLearner):
             )
         self.agent, self.spec = agent, spec
         self.explore, self.sampling = agent.explore, agent.replay
-        outputs = agent.head.outputs
         self._layout, self._shown = layouts(agent, spec, needs_list=self._needs_list())
-        width, branches = self._layout.width, self._layout.branches
-        module = ValueNetwork(agent.torso, width, outputs, agent.dueling, agent.noise, branches)
+        module = self._layout.module(
+            agent.torso, outputs=agent.head.outputs, dueling=agent.dueling, noise=agent.noise
+        )
         self.network = Network(module, spec)
         self._auxiliary = AuxiliaryLoss(agent.auxiliary, spec, self._features)
         has_stop = agent.n_step > 1 and agent.n_step_stop_steps is not None
@@ -75,7 +75,7 @@ class ValueLearner(ReplayLearner):
         has_own_act = type(self).act is not ValueLearner.act
         has_own_scores = type(self).scores is not ValueLearner.scores
         self.acts_greedily = agent.explore.is_greedy and not (
-            is_random or has_own_act or has_own_scores or branches
+            is_random or has_own_act or has_own_scores or self._layout.branches
         )
 
     def window_options(self) -> dict[str, Any]:

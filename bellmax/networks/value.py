@@ -1,7 +1,7 @@
 """The network of the value-based agents."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import chex
 import flax.linen as nn
@@ -28,8 +28,6 @@ class ValueNetwork(nn.Module):
       noise: makes the last hidden layer and the outputs noisy, with this first spread. They draw
         from the stream "noise" if `apply` is given one, or once for the whole batch from the stream
         "shared_noise".
-      branches: the sizes of an action's parts, to score each part's values separately. The outputs
-        are then the value plus each one's advantage, and `num_actions` is their number.
     """
 
     torso: Torso
@@ -37,7 +35,6 @@ class ValueNetwork(nn.Module):
     outputs: int = 1
     dueling: bool = False
     noise: float | None = None
-    branches: tuple[int, ...] = ()
 
     def __call__(
         self, images: Sequence[Array], vector: Array, embedding: Array | None = None
@@ -87,11 +84,29 @@ class ValueNetwork(nn.Module):
                 return out.reshape(len(x), width, self.outputs)
             return jnp.swapaxes(out, 1, 2)
 
+        return self._add_streams(stream), features.astype(jnp.float32)
+
+    @nn.nowrap
+    def _add_streams(self, stream: Callable[[int, str], Array]) -> Array:
         z = stream(self.num_actions, "actions")
-        if self.branches:
-            parts = jnp.split(z, np.cumsum(self.branches[:-1]), axis=1)
-            advantages = [part - part.mean(axis=1, keepdims=True) for part in parts]
-            z = stream(1, "value") + jnp.concatenate(advantages, axis=1)
-        elif self.dueling:
+        if self.dueling:
             z += stream(1, "value") - z.mean(axis=1, keepdims=True)
-        return z, features.astype(jnp.float32)
+        return z
+
+
+class BranchingNetwork(ValueNetwork):
+    """For each value of each part of an action, the state's value plus that one's advantage.
+
+    Attributes:
+      branches: the sizes of the parts, which add up to `num_actions`.
+    """
+
+    branches: tuple[int, ...] = ()
+
+    @nn.nowrap
+    def _add_streams(self, stream: Callable[[int, str], Array]) -> Array:
+        parts = jnp.split(
+            stream(self.num_actions, "actions"), np.cumsum(self.branches[:-1]), axis=1
+        )
+        advantages = [part - part.mean(axis=1, keepdims=True) for part in parts]
+        return stream(1, "value") + jnp.concatenate(advantages, axis=1)

@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from bellmax.config import Config
-from bellmax.datasets import Dataset
+from bellmax.datasets import Dataset, Episodes
 from bellmax.presets.names import BTR_TORSO, Flat
 from bellmax.settings import flatten
 
 _SCALE = "agent.reward_scale"
+_ALPHA = "agent.regularizer.alpha"
 _RETURN_SPREAD = 7.0
 _PASSES = 15
 _UPDATES_PER_STEP_AHEAD = 300  # Three copies of the target network.
 _FEWEST_UPDATES = 2_000
+_SAMPLED_STATES = 1_000
 _SAMPLED_STEPS = 1_000_000
 
 _COMMON: Flat = {
@@ -61,7 +65,7 @@ def presets() -> Iterator[tuple[str, str, str, Flat]]:
 
 
 def fitted(config: Config) -> Flat:
-    """The settings that follow from the training episodes: the budget and the reward scale."""
+    """The settings that follow from the training episodes: budget, reward scale and penalty."""
     assert config.data
     training, _ = Dataset(config.data).split(config.holdout, config.data_share)
     gamma = config.agent.gamma
@@ -74,4 +78,17 @@ def fitted(config: Config) -> Flat:
         # Returns that hardly differ must not be blown up beyond what a network can reach.
         if (spread := max(returns.std(), abs(returns.mean()) / 5)) > 1e-30:
             settings[_SCALE] = float(f"{_RETURN_SPREAD / spread:.4g}")
+    if flatten(config).get(_ALPHA) and (share := _rarest_share_in_one_state(training)):
+        settings[_ALPHA] = float(f"{share / 4:.4g}")
     return settings
+
+
+def _rarest_share_in_one_state(episodes: Episodes) -> float | None:
+    """For logs whose observation never changes, the share of the action that they take least.
+
+    A penalty above half of it would pull that action's lowest quantile down without end, however
+    well it pays. With one state, the only thing to guard against is an action that was never taken.
+    """
+    rows = episodes.locate(episodes.sample(_SAMPLED_STATES)).row
+    obs, counts = episodes.obs(rows), np.bincount(episodes.arrays["action"][rows])
+    return counts[counts > 0].min() / len(rows) if (obs == obs[0]).all() else None

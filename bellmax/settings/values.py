@@ -18,6 +18,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from bellmax.errors import UserError, describe, suggest
 from bellmax.settings import python_values
 
@@ -219,6 +221,10 @@ def _parse_as(value: Any, kind: Any) -> Any:
             value = value.strip("[]() ").replace(",", " ").split()
         items = value if isinstance(value, Iterable) else [value]
         return tuple(parse(item, arguments[0]) for item in items)
+    elif kind is dict:  # Plain JSON. A `dict[str, Any]` keeps Python's own values.
+        value = json.loads(value if isinstance(value, str) else json.dumps(value, default=_plain))
+        if isinstance(value, dict):
+            return value
     elif origin is dict:
         value = json.loads(value) if isinstance(value, str) else value
         if isinstance(value, Mapping):
@@ -232,6 +238,12 @@ def _parse_as(value: Any, kind: Any) -> Any:
     elif kind is Any or isinstance(value, origin):
         return value
     raise ValueError(value)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise TypeError(value)
 
 
 def _expected(kind: Any) -> str:

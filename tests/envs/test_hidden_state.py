@@ -134,7 +134,7 @@ class Unseeded(Scripted):
         (Unseeded, "does not follow its seed"),
         (lambda: Scripted(reward=np.random.rand()), "another task than training saw"),
         (lambda: gymnasium.wrappers.NormalizeObservation(Market()), "--agent.normalize"),
-        (lambda: gymnasium.wrappers.NormalizeReward(Market()), "--agent.reward_scale"),
+        (lambda: gymnasium.wrappers.NormalizeReward(Market()), "--agent.normalize_returns"),
     ],
 )
 def test_state_that_a_seed_does_not_fix_is_warned_of(factory, message, caplog):

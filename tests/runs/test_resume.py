@@ -147,6 +147,7 @@ def test_a_stuck_worker_does_not_outlive_its_parent():
 def test_a_fault_stops_the_run_and_keeps_the_last_checkpoint(fault, processes, message):
     settings = {"env": functools.partial(tasks.Faulty, fault), "processes": processes}
     settings |= {"checkpoint_steps": 200, "agent.head.kappa": None, "batch_size": 64}
+    settings |= {"agent.renormalize": False}  # It would bring a huge observation into range.
     children = psutil.Process().children()
     with pytest.raises(RunError, match=f"{message}.*checkpoint of step 200 is intact"):
         train("run", settings)

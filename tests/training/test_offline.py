@@ -99,7 +99,7 @@ def test_scaling_is_fitted_to_the_training_episodes_alone():
     data = bellmax.import_data(table, obs="x", action="a", reward="r", out="data")
     (seen,), _ = (part.returns() for part in data.split(0.5))
     run = learn("cql", data, 20, holdout=0.5)
-    assert_allclose(bellmax.load(run).weights.scaler.shift, [seen])
+    assert_allclose(bellmax.load(run).weights.scaler.scale, [1 / seen])
     assert run.settings["agent.reward_scale"] == pytest.approx(35 / seen)
 
 

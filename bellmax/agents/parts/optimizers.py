@@ -186,7 +186,7 @@ class Optax(_WithRate, name="optax"):
     """
 
     factory: Ref = setting(Ref("optax:sgd"), "The function, as module:name.")
-    args: dict[str, Any] = setting({}, "Its other keyword arguments, as JSON.")
+    args: dict = setting({}, "Its other keyword arguments, as JSON.")
 
     def transformation(self) -> optax.GradientTransformation:
         factory = self.factory.get()
