@@ -47,6 +47,8 @@ def split_mask(
     if lengths == (total,):
         return list(xp.split(flat > 0, np.cumsum(sizes)[:-1]))
     if set(sizes) == {2} and flat.size == len(sizes) > 1 and flat.dtype.kind in "iu":
+        if xp is np and (flat > 2).any():
+            raise ValueError("expected 0 or 1 to fix a flag, and 2 to leave it free")
         if xp is np and not (flat == 2).any():
             warn(
                 "An action mask with one number for each flag is ambiguous. It is read as "

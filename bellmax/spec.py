@@ -335,6 +335,11 @@ class Spec:
             if not self.allows_any(legal):
                 raise ValueError("it allows no action")
         except ValueError as error:
+            if not self.lists_actions:
+                raise UserError(
+                    f"Give a mask for each part of an action, of lengths {self.action_sizes}, and "
+                    "allow a value in each."
+                ) from None
             raise UserError(
                 f"The mask must hold {sum(self.choices)} flags, in the order of the policy's "
                 f"`actions`, and at least one must be true ({error})."

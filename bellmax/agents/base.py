@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bellmax.agents.branching import check_actions
 from bellmax.agents.normalization import Normalizer, denormalized, with_first_range
 from bellmax.agents.parts.exploration import ActionRule
 from bellmax.agents.parts.optimizers import Adam, Optimizer
@@ -69,10 +70,7 @@ class Agent(Part):
           spec: the task's observations and actions.
           run_steps: the length of the run, to which a share such as "20%" refers.
         """
-        if not getattr(self, "branching", False):
-            spec.require_listed(
-                "Without --agent.branching, which the built-in agents have, there can be"
-            )
+        check_actions(self, spec)
         return fix_shares(self, run_steps).bind(spec)
 
     @abc.abstractmethod

@@ -154,6 +154,14 @@ class Joined(Listed):
         return self._branched.one_hot(action)
 
 
+def check_actions(agent: Any, spec: Spec) -> None:
+    """Refuses an agent that would list more actions than the task does."""
+    if not getattr(agent, "branching", False):
+        spec.require_listed(
+            "Without --agent.branching, which the built-in agents have, there can be"
+        )
+
+
 def layouts(agent: Any, spec: Spec, *, needs_list: bool = False) -> tuple[Listed, Listed]:
     """How an agent learns, and how its `scores` are laid out.
 

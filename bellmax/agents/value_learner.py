@@ -240,7 +240,10 @@ class ValueLearner(ReplayLearner):
         mixes_logits = isinstance(self.agent.head, Categorical) and self.agent.backup.soft
         needs_list = type(self) is not ValueLearner or mixes_logits
         if needs_list:
-            self.spec.require_listed("With this risk, backup or learner, there can be")
+            self.spec.require_listed(
+                "With --agent.risk=static_cvar, a soft backup on atoms, or a learner of your own, "
+                "there can be"
+            )
         return needs_list
 
     def _first_steps(self, batch: Batch) -> Batch:

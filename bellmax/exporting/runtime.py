@@ -77,6 +77,8 @@ class Policy(BasePolicy):
     def _run(
         self, obs: np.ndarray, memory: np.ndarray | None, values: bool, levels: np.ndarray | None
     ) -> dict[str, Any]:
+        if values or levels is not None:
+            self._spec.require_listed("Values are given for")
         if values and not self._has("q_values"):
             raise UserError("This policy has no action values. Use `scores`.")
         if levels is not None and not self._has("quantiles"):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from bellmax import api
 from bellmax.config import Config
 from bellmax.launch.flags import CommandLine
-from bellmax.launch.train import DEVICE, JSON, describe_returns
+from bellmax.launch.train import DEVICE, JSON, describe_returns, show_return
 from bellmax.runs.reading import EVAL_SETTINGS, Trained, check_changes, is_eval_setting
 from bellmax.settings import flatten
 from bellmax.settings.base import fields
@@ -36,9 +36,11 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _describe_risk(result: dict) -> str:
-    quantiles = ", ".join(f"{float(k):.0%}: {v:.2f}" for k, v in result["quantiles"].items())
+    quantiles = ", ".join(
+        f"{float(k):.0%}: {show_return(v)}" for k, v in result["quantiles"].items()
+    )
     share = f"{100 * result['cvar_level']:g}%"
-    return f"Quantiles {quantiles}; mean of the worst {share} (CVaR) {result['cvar']:.2f}"
+    return f"Quantiles {quantiles}; mean of the worst {share} (CVaR) {show_return(result['cvar'])}"
 
 
 def define_changes(line: CommandLine, config_of: Callable[[str | None], Config]) -> None:

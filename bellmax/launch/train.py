@@ -94,7 +94,8 @@ def main(arguments: Sequence[str]) -> None:
 
 def describe_returns(result: dict) -> str:
     text = (
-        f"Mean return {result['mean_return']:.2f} (standard deviation {result['std_return']:.2f}) "
+        f"Mean return {show_return(result['mean_return'])} "
+        f"(standard deviation {show_return(result['std_return'])}) "
         f"over {len(result['returns'])} evaluation episode(s)"
     )
     if cut := result.get("cut_episodes"):
@@ -102,3 +103,8 @@ def describe_returns(result: dict) -> str:
     if "human_normalized" in result:
         text += f"; human-normalised {result['human_normalized']:.1%}"
     return text
+
+
+def show_return(value: float) -> str:
+    """Two decimals, or three digits of a return that is smaller than 1."""
+    return f"{value:.3g}" if 0 < abs(value) < 1 else f"{value:.2f}"

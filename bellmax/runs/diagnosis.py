@@ -61,6 +61,9 @@ def _diverged(loop: Loop, last: Mapping[str, Any]) -> Iterator[str]:
         cure = "Try a lower --agent.optimizer.learning_rate"
         if not getattr(agent.torso, "layer_norm", True):
             cure += ", or --agent.torso.layer_norm"
+        if most * agent.reward_scale < 1 and not getattr(agent, "normalize_returns", None):
+            cure = "Rewards this small are lost beside the network's own values. Raise "
+            cure += "--agent.reward_scale"
         yield (
             f"The values have diverged: their mean is {value:.3g}, and the rewards allow at most "
             f"{most:.3g} either way. {cure}."

@@ -10,6 +10,7 @@ import numpy as np
 
 from bellmax.agents import Learner
 from bellmax.agents.base import ReplayLearner
+from bellmax.agents.branching import check_actions
 from bellmax.config import Config
 from bellmax.envs import Task
 from bellmax.envs.base import derive_seed
@@ -40,6 +41,7 @@ class Loop(abc.ABC):
     """
 
     def __init__(self, config: Config, task: Task | None, learner: Learner) -> None:
+        check_actions(config.agent, learner.spec)
         memory.require({"--num_envs": config.num_envs * ENV_BYTES})
         flag = "batch_size" if isinstance(learner, ReplayLearner) else "num_envs"
         if getattr(config, flag) % sharding.count():

@@ -149,6 +149,10 @@ def test_it_is_the_default_for_many_combinations(count, branching):
 def test_what_needs_a_list_of_actions_says_so():
     with pytest.raises(bellmax.UserError, match=r"--agent\.branching.*390,625"):
         agents.DQN().build(spec_with((5,) * 8), run_steps=1)
+    with pytest.raises(bellmax.UserError, match=r"--agent\.branching.*390,625"):
+        bellmax.train("dqn", Dials, settings={"agent.branching": False}, progress=False)
+    with pytest.raises(bellmax.UserError, match="allow a value in each"):
+        spec_with((5,) * 8).mask_checked(np.arange(40) < 35)
     with pytest.raises(bellmax.UserError, match="A data set can have at most 100,000"):
         bellmax.collect(env=Dials, steps=5, out="data", progress=False)
     with pytest.raises(bellmax.UserError, match="the limit is 2,147,483,647"):

@@ -107,3 +107,23 @@ def test_a_crash_is_not_taken_for_the_old_api():
     group = envs.make(lambda: crashing(Scripted(), lambda reward: 1 / 0))
     with group, pytest.raises(bellmax.RunError, match=r"crashed in step \(ZeroDivisionError"):
         group.step(ZERO)
+
+
+@pytest.mark.parametrize(("start", "warns"), [(1.7e9, True), (1.0, False)])
+def test_a_feature_that_float32_cannot_resolve_is_warned_of(caplog, start, warns):
+    def clock():
+        env = Scripted()
+        space = spaces.Box(0, np.inf, (1,), np.float64)
+        return gymnasium.wrappers.TransformObservation(
+            env, lambda _: np.array([start + env.time]), space
+        )
+
+    first_seen(clock)
+    assert ("varies by 2 around 1.7e+09, which is lost in float32" in caplog.text) == warns
+
+
+def test_a_wrapper_that_hides_a_mask_is_warned_of(caplog):
+    space = spaces.Dict(place=TWO, action_mask=spaces.MultiBinary(2))
+    env = scripted(space, obs={"place": 0, "action_mask": np.int8([1, 0])})
+    assert first_seen(lambda: gymnasium.wrappers.FlattenObservation(env()))[1] is None
+    assert "A wrapper hides the action mask" in caplog.text

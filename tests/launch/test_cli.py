@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import bellmax
+from bellmax.launch.train import show_return
 from tests.helpers import TINY, assert_identical, flags, outcome, start
 
 TRAIN = ["train", *flags(TINY)]
@@ -120,3 +121,7 @@ def test_help_follows_the_chosen_agent(cli):
     assert "--episodes=10" in cli("eval", "--help")[1]
     assert "train" in cli()[1]
     assert all(name in cli("list")[1] for name in ("mellowmax", "iqn/cartpole", "cql/atari"))
+
+
+def test_a_small_return_keeps_its_digits():
+    assert list(map(show_return, (0, 0.003851, -500))) == ["0.00", "0.00385", "-500.00"]

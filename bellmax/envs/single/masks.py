@@ -55,7 +55,13 @@ def find_method(env: gymnasium.Env, names: tuple[str, ...]) -> Callable[[], Any]
 
 
 def note_lookalikes(env: gymnasium.Env, spec: Spec, info: Mapping[str, Any]) -> None:
-    """Warns of what seems to be a mask, but under a name that is not read."""
+    """Warns of what seems to be a mask, but is not read."""
+    inner = getattr(getattr(env.unwrapped, "observation_space", None), "spaces", ())
+    if isinstance(inner, Mapping) and any(name in inner for name in NAMES):
+        spec.notices.warn(
+            "A wrapper hides the action mask in the observation, so illegal actions will be taken. "
+            "Remove it, or put the mask in `info`; if that is meant, --masks=false says so."
+        )
     keys = {*info, *(key for field in spec.fields for key in field.path)}
     for name in _LOOKALIKES:
         if name in keys or any(hasattr(type(layer), name) for layer in layers(env)):

@@ -17,7 +17,7 @@ from bellmax.envs.single.generators import GlobalGenerators
 from bellmax.envs.single.player import InterfaceError, Player, Reading
 from bellmax.envs.spaces import spec_of
 from bellmax.errors import RunError, UserError
-from bellmax.spec import Spec
+from bellmax.spec import Field, Spec
 
 # How long to wait for a mask, or for a draw from the global generators.
 _STEPS = 100
@@ -86,9 +86,12 @@ def probe(
 def _play(env: gymnasium.Env, reading: Reading, steps: int) -> bool:
     """Whether the environment shows a mask within so many steps."""
     player, rng = None, np.random.default_rng(0)
+    reals = {field: list[np.ndarray]() for field in reading.frame.fields if field.kind == "real"}
     try:
         player = Player(env, reading, 0, 0)
         for _ in range(steps):
+            for field, seen in reals.items():
+                seen.append(np.array(field.find(player.raw)).ravel())
             if any(player.step(random_action(player, rng))[1:]):
                 player.reset(player.episode + 1)
     except InterfaceError as error:
@@ -97,9 +100,25 @@ def _play(env: gymnasium.Env, reading: Reading, steps: int) -> bool:
         if player is None:
             return reading.frame.masked
     assert player
+    for field, seen in reals.items():
+        _note_lost_digits(reading.frame, field, np.array(seen))
     if reading.frame.masked and not player.has_shown_mask:
         masks.note_lookalikes(env, reading.frame, player.info)
     return player.has_shown_mask
+
+
+def _note_lost_digits(spec: Spec, field: Field, seen: np.ndarray) -> None:
+    """Warns of a feature, among those `seen` [T, size], that varies too little for float32."""
+    if not seen.size or seen.dtype.itemsize < 8 or seen.dtype.kind not in "iuf":
+        return
+    span, size = np.ptp(seen, axis=0), np.abs(seen).max(axis=0)
+    # Less than the lower bound is the rounding of float64 itself.
+    for index in np.flatnonzero((1e-13 * size < span) & (span < 1e-5 * size))[:1]:
+        name = ".".join(map(str, field.path)) or "the observation"
+        spec.notices.warn(
+            f"Element {index} of {name} varies by {span[index]:g} around {size[index]:g}, which is "
+            "lost in float32. If it matters, subtract its usual value in the environment."
+        )
 
 
 def _hidden_rules(env: gymnasium.Env) -> Iterator[str]:
