@@ -46,8 +46,9 @@ class RewardStatistics(NamedTuple):
         terms = jnp.stack([jnp.abs(reward), reward**2, 1 - discount, 1 - discount**2])
         means = jnp.average(terms.reshape(4, -1), axis=1, weights=weight)
         before = jnp.stack(self[:4])
-        after = before + reward.size / covered * (means - before)
-        return self._make([*after, jnp.maximum(self.largest, terms[0].max()), covered])
+        size, square, decay, square_decay = before + reward.size / covered * (means - before)
+        largest = jnp.maximum(self.largest, terms[0].max())
+        return RewardStatistics(size, square, decay, square_decay, largest, covered)
 
     def return_bound(self) -> Array:
         """A size that few returns exceed: twice their mean, and three of their deviations."""
