@@ -131,13 +131,14 @@ def train(
     return runs[0] if seeds is None else runs
 
 
-def load(run: str | os.PathLike[str], *, risk: Any = None) -> Policy:
+def load(run: str | os.PathLike[str], *, risk: Any = None, checkpoint: str = "last") -> Policy:
     """Loads a trained policy.
 
     Args:
-      run: a run folder, whose newest checkpoint is used, or the folder of an exported policy.
+      run: a run folder, or the folder of an exported policy.
       risk: a risk distortion to act by in place of the trained one, as a name such as `"cvar"` or
         an object such as `CVaR(level=0.1)`. It needs a distributional agent.
+      checkpoint: `"last"`, or `"best"` for the weights with the best evaluation in training.
 
     Returns:
       The policy, ready to act on raw observations.
@@ -145,13 +146,15 @@ def load(run: str | os.PathLike[str], *, risk: Any = None) -> Policy:
     Raises:
       UserError: if the folder holds no policy, or the agent cannot use `risk`.
     """
-    trained = Trained.open(run)
+    trained = Trained.open(run, checkpoint)
     return trained.policy(trained.config({} if risk is None else {"agent.risk": risk}))
 
 
 def evaluate(
-    run: str | os.PathLike[str],
+    run: str | os.PathLike[str] | Policy,
     *,
+    env: Any = None,
+    checkpoint: str = "last",
     episodes: int = 10,
     epsilon: float | None = None,
     seed: int = 0,
@@ -166,12 +169,14 @@ def evaluate(
     The result holds `mean_return`, `std_return` and `mean_length`; the lists `returns` and
     `lengths`; the returns' `quantiles` by level, and their `cvar` at `cvar_level`; and
     `cut_episodes`, the number that reached `eval_episode_steps`. It records `episodes`, `epsilon`,
-    `env`, `protocol`, and the `steps` that the policy was trained for. The 57 Atari games add
-    `human_normalized`, unless a lowered limit cut a game short. A video adds its path as `video`,
-    and its episode's return as `video_return`.
+    `env`, `protocol`, `checkpoint`, and the `steps` that the policy was trained for. The 57 Atari
+    games add `human_normalized`, unless a lowered limit cut a game short. A video adds its path as
+    `video`, and its episode's return as `video_return`.
 
     Args:
-      run: a run folder, or the folder of an exported policy.
+      run: a run folder, the folder of an exported policy, or a `Policy`.
+      env: the environment; by default the one that it was trained on.
+      checkpoint: as in `load`.
       episodes: how many to play.
       epsilon: the chance of a random action; by default the run's `eval_epsilon`.
       seed: the seed of the episodes.
@@ -190,7 +195,8 @@ def evaluate(
         environment is missing or has other spaces than the policy was trained on.
       RunError: if the environment fails.
     """
-    trained, changes = Trained.open(run), dict(settings or {})
+    trained = Trained.open(run, checkpoint)
+    changes = {**(settings or {}), **({} if env is None else {"env": env})}
     check_changes(changes)
     given = {"episodes": episodes, "epsilon": epsilon, "seed": seed, "cvar_level": cvar_level}
     options = override(EvalOptions(), given | {"video": video, "distributions": distributions})
@@ -221,6 +227,7 @@ def evaluate(
         "epsilon": config.eval_epsilon,
         "env": task.name,
         "protocol": config.protocol.choice_name if config.protocol else None,
+        "checkpoint": checkpoint,
         "steps": trained.header["steps"],
     }
 

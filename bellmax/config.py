@@ -32,6 +32,7 @@ _HOST_ONLY = (
 _OFFLINE_ONLY = ("updates", "holdout", "data_share")
 # How a run uses its hardware. These may change when it resumes.
 HARDWARE_SETTINGS = ("frame_store", "env_groups", "deterministic", "matmul_precision")
+UNKNOWN_ENV = "unknown"  # That of a policy from a loop of the user's own.
 _REQUIRED = typing.cast(Any, dataclasses.MISSING)
 
 
@@ -240,6 +241,8 @@ class Config(Settings):
             raise UserError(
                 "This run learned from data and has no environment. Name one with --env."
             )
+        if self.env.name == UNKNOWN_ENV:
+            raise UserError("This policy does not know its environment. Name one with --env.")
         # Without a protocol, an older id such as Pong-v4 is played as Gymnasium builds it.
         no_protocol: Literal[False] | None = None if "ALE/" in self.env.name else False
         return Task(

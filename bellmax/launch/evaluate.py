@@ -5,29 +5,33 @@ from collections.abc import Callable, Sequence
 
 from bellmax import api
 from bellmax.config import Config
-from bellmax.launch.flags import CommandLine
+from bellmax.launch.flags import CommandLine, option
 from bellmax.launch.train import DEVICE, JSON, describe_returns, show_return
 from bellmax.runs.reading import EVAL_SETTINGS, Trained, check_changes, is_eval_setting
 from bellmax.settings import flatten
 from bellmax.settings.base import fields
 from bellmax.settings.tree import Entry, walk
 
+CHECKPOINT = option("checkpoint", "last", "Which weights: last, or best by evaluation in training.")
+
 _USAGE = """
     Usage: bellmax eval FOLDER [--episodes=N] [--video=FILE] [--json] [--flag=value ...]
 
-    Plays whole episodes with the policy in a run's newest checkpoint.
+    Plays whole episodes with a run's policy, or an exported one.
 """
 
 
 def main(arguments: Sequence[str]) -> None:
     line = CommandLine(arguments)
-    line.define([*walk(api.EvalOptions()), DEVICE, JSON])
+    line.define([*walk(api.EvalOptions()), CHECKPOINT, DEVICE, JSON])
     define_changes(line, _config)
     if not line.read(_USAGE, subject="the run to evaluate"):
         return
-    options = {name: line.take(name) for name in (*fields(api.EvalOptions), "device")}
+    options = {name: line.take(name) for name in (*fields(api.EvalOptions), "checkpoint", "device")}
     as_json = line.take("json")
     result = api.evaluate(line.positional[0], settings=line.given, **options)
+    if options["checkpoint"] == "best" and not as_json:
+        print(f"The best checkpoint is that of step {result['steps']:,}.")
     print(json.dumps(result) if as_json else describe_returns(result))
     if not as_json and result["episodes"] > 1:
         print(_describe_risk(result))

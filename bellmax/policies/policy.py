@@ -35,6 +35,7 @@ class Policy(BasePolicy):
         self.learner, self.weights = learner, weights
         self._own_memory = jax.device_get(learner.initial_memory(1))
         self._known_outputs: dict[str, bool] = {}
+        self._header: dict[str, Any] | None = None  # That of its checkpoint, if a run made it.
 
         def logits(weights: Weights, obs: Array, mask: Array | None, joined: Array | None) -> Array:
             memory = learner.observe(weights, obs, split_memory(self._own_memory, joined))

@@ -7,19 +7,19 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from bellmax.agents import states
-from bellmax.config import Config
+from bellmax.agents import Learner, states
+from bellmax.config import UNKNOWN_ENV, Config
 from bellmax.envs.lookup import takes_protocol, usual_protocol
 from bellmax.errors import UserError
 from bellmax.hardware import device
 from bellmax.policies.policy import Policy
 from bellmax.runs import curve, resume
-from bellmax.settings import override
+from bellmax.settings import flatten, override
 from bellmax.settings.tree import walk
 from bellmax.spec import Spec
-from bellmax.storage import exports
+from bellmax.storage import weights
 from bellmax.storage.checkpoints import Checkpoint
-from bellmax.storage.folder import RunFolder
+from bellmax.storage.folder import RunFolder, versions
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -58,14 +58,8 @@ class Run:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         folder = RunFolder(Path(path))
+        folder.require_run()
         self.path = folder.path
-        if not folder.read_config() and not folder.checkpoints.folder.is_dir():
-            what = "is not a Bellmax run" if self.path.exists() else "does not exist"
-            if inner := next(iter(sorted(self.path.glob("seed-*/config.json"))), None):
-                raise UserError(
-                    f"{self.path} holds several seeds. Name one, such as {inner.parent}."
-                )
-            raise UserError(f"{self.path} {what}. Give the folder that training wrote to (--out).")
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -99,18 +93,27 @@ class Run:
 
 
 class Trained(NamedTuple):
-    """A run's newest weights, as plain arrays, with the header of their checkpoint."""
+    """A policy's weights, as plain arrays, with the header of their checkpoint.
+
+    Attributes:
+      learner: the functions that they came with, if they are from a `Policy` object.
+    """
 
     header: dict[str, Any]
     weights: dict[str, Any]
+    learner: Learner | None = None
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> "Trained":
-        """From a run folder or an exported policy."""
-        if exports.holds(folder := Path(path).expanduser()):
-            return cls(*exports.read(folder))
-        checkpoint = _newest(Run(path))
-        return cls(checkpoint.header, checkpoint.load("weights"))
+    def open(cls, run: str | os.PathLike[str] | Policy, checkpoint: str = "last") -> "Trained":
+        """From a run folder's `last` or `best` checkpoint, an exported policy, or a `Policy`."""
+        if isinstance(run, str | os.PathLike):
+            return cls(*weights.read(run, checkpoint))
+        if not isinstance(run, Policy):
+            raise UserError(f"Give a run's folder or a bellmax.Policy, not a {type(run).__name__}.")
+        if checkpoint != "last":
+            raise UserError("A Policy has one set of weights. Give checkpoint= to bellmax.load.")
+        header = run._header or _header_of(run.learner)
+        return cls(header, states.to_plain(run.weights), run.learner)
 
     @property
     def spec(self) -> Spec:
@@ -128,6 +131,8 @@ class Trained(NamedTuple):
             # It learned from data alone.
             flat = flat | {"env": env, "protocol": usual_protocol(env)}
             flat |= self.data_origin.get("protocol", {})
+        if not flat["env"] and not flat.get("data"):
+            flat = flat | {"env": UNKNOWN_ENV}
         trained = Config.from_flat(flat)
         risk = next((e.value for e in walk(trained, changes) if e.name == "agent.risk"), None)
         if (risk == "static_cvar") != (flat.get("agent.risk") == "static_cvar"):
@@ -150,8 +155,23 @@ class Trained(NamedTuple):
             _log.warning(
                 "%s has been edited since training, so the policy may act otherwise.", name
             )
-        learner = config.agent.build(self.spec, run_steps=config.run_steps)
-        return Policy(learner, states.weights_from_plain(self.weights))
+        learner = self.learner
+        if not learner or flatten(learner.agent) != flatten(config.in_steps().agent):
+            learner = config.agent.build(self.spec, run_steps=config.run_steps)
+        policy = Policy(learner, states.weights_from_plain(self.weights))
+        record = self.header["config"]
+        settings = {k: v for k, v in record["settings"].items() if not k.startswith("agent.")}
+        settings |= {f"agent.{name}": value for name, value in flatten(config.agent).items()}
+        policy._header = self.header | {"config": record | {"settings": settings}}
+        return policy
+
+
+def _header_of(learner: Learner) -> dict[str, Any]:
+    """For a policy that no run has made. Its environment and its training are unknown."""
+    settings = {f"agent.{name}": value for name, value in flatten(learner.agent).items()}
+    settings |= {"agent": learner.agent.choice_name, "env": None}
+    record = {"versions": versions(), "settings": settings, "spec": learner.spec.to_json()}
+    return {"steps": None, "updates": None, "config": record}
 
 
 def is_eval_setting(name: str) -> bool:

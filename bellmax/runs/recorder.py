@@ -19,6 +19,7 @@ from bellmax.policies.evaluation import evaluate
 from bellmax.policies.policy import Policy
 from bellmax.runs import curve, resume
 from bellmax.runs.diagnosis import diagnose
+from bellmax.runs.evaluations import Evaluations
 from bellmax.runs.progress import Progress
 from bellmax.runs.signals import StopRequest
 from bellmax.settings import flatten
@@ -109,7 +110,7 @@ class Recorder:
             **({"eval": int(fixed.eval_steps)} if config.eval_episodes and loop.task else {}),
         }
         self.done_at = dict.fromkeys(self.periods, 0)  # The step count when each was last done.
-        self.evaluation: dict[str, Any] | None = None
+        self.evaluations = Evaluations()
         self.started = self.saved_time = self.drawn_time = time.monotonic()
         self.logged_seconds = 0.0
 
@@ -181,7 +182,8 @@ class Recorder:
         self.policy.weights = loop.state.weights
         seed = derive_seed(self.config.seed, loop.steps)
         if result := evaluate(self.policy, loop.task, self.config, seed=seed, stop=self.stop):
-            self.evaluation, self.done_at["eval"] = {"steps": loop.steps, **result}, loop.steps
+            self.evaluations.add(result, loop.counts(), self.policy.weights)
+            self.done_at["eval"] = loop.steps
             scores = {"eval/return": result["mean_return"], "eval/length": result["mean_length"]}
             if "human_normalized" in result:
                 scores["eval/human_normalized"] = result["human_normalized"]
@@ -197,7 +199,7 @@ class Recorder:
             **self.loop.counts(),
             "seconds": round(time.monotonic() - self.started, 3),
             "parameters": self.parameters,
-            "evaluation": self.evaluation,
+            **self.evaluations.header(),
             "config": self.record,
         }
 
@@ -208,6 +210,7 @@ class Recorder:
             "weights": snapshot["agent"]["state"].pop("weights"),
             "loop": snapshot,
             "driver": {"done_at": self.done_at, "logged_seconds": self.logged_seconds},
+            **self.evaluations.parts(),
         }
         tables = {"log": self.folder.history, **self.loop.tables}
         self.folder.checkpoints.save(self._header(), parts, tables)
@@ -230,7 +233,7 @@ class Recorder:
         restarted = loop.restore(load_snapshot(checkpoint), checkpoint.load_table)
         checkpoint.load_table("log", self.folder.history)
         self.done_at, self.logged_seconds = own["done_at"], own["logged_seconds"]
-        self.evaluation = header["evaluation"]
+        self.evaluations.restore(checkpoint)
         self.saved_time = time.monotonic()
         self.started = self.saved_time - header["seconds"]
         self.progress.say(

@@ -9,12 +9,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from bellmax._version import __version__
 from bellmax.errors import UserError
 from bellmax.settings.values import to_text
-from bellmax.storage import files
+from bellmax.storage import files, locks
 from bellmax.storage.checkpoints import Checkpoints
 from bellmax.storage.history import History
 
@@ -102,37 +100,39 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Creates the folder and keeps other processes out. An unused new folder is removed.
-
-        The lock is the operating system's, so it dies with its process.
-        """
-        lock, created = filelock.FileLock(self.path / ".lock", blocking=False), []
+        """Creates the folder and keeps other processes out. An unused new folder is removed."""
+        created: list[Path] = []
         try:
-            try:
-                for folder in (*reversed(self.path.parents), self.path):
-                    if not folder.is_dir():
-                        folder.mkdir(exist_ok=True)
-                        created.append(folder)
-                lock.acquire()
-            except filelock.Timeout:
-                raise UserError(
-                    f"Another process is training in {self.path}. Stop it, or use another --out."
-                ) from None
-            except OSError as error:
-                reason = "a file is in the way" if isinstance(error, FileExistsError) else None
-                raise UserError(
-                    f"Cannot write to {self.path}: {reason or error.strerror}. Use another --out."
-                ) from error
-            yield
+            with self._lock(created):
+                try:
+                    yield
+                finally:
+                    if not self.checkpoints.folder.exists():
+                        for name in (".lock", *(_OWN_NAMES if created else ())):
+                            with contextlib.suppress(OSError):
+                                (self.path / name).unlink()
         finally:
-            if lock.is_locked and not self.checkpoints.folder.exists():
-                for name in (".lock", *(_OWN_NAMES if created else ())):
-                    with contextlib.suppress(OSError):
-                        (self.path / name).unlink()
-            lock.release()
             for folder in reversed(created):
                 with contextlib.suppress(OSError):
                     folder.rmdir()
+
+    def _lock(self, created: list[Path]) -> contextlib.AbstractContextManager:
+        """Adds the folders that it has to make to `created`."""
+        try:
+            for folder in (*reversed(self.path.parents), self.path):
+                if not folder.is_dir():
+                    folder.mkdir(exist_ok=True)
+                    created.append(folder)
+            return locks.acquire(self._absolute / ".lock")
+        except locks.Held as held:
+            raise UserError(
+                f"Another process is training in {self.path}. Stop it, or use another --out.{held}"
+            ) from None
+        except OSError as error:
+            reason = "a file is in the way" if isinstance(error, FileExistsError) else None
+            raise UserError(
+                f"Cannot write to {self.path}: {reason or error.strerror}. Use another --out."
+            ) from error
 
     def read_config(self) -> dict[str, Any] | None:
         """The content of `config.json`, if Bellmax wrote it and it can be read."""
@@ -146,6 +146,15 @@ class RunFolder:
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             return None
         return record
+
+    def require_run(self) -> None:
+        """Raises UserError unless the folder holds one run."""
+        if self.read_config() or self.checkpoints.folder.is_dir():
+            return
+        if inner := next(iter(sorted(self.path.glob("seed-*/config.json"))), None):
+            raise UserError(f"{self.path} holds several seeds. Name one, such as {inner.parent}.")
+        what = "is not a Bellmax run" if self.path.exists() else "does not exist"
+        raise UserError(f"{self.path} {what}. Give the folder that training wrote to (--out).")
 
     def read_summary(self) -> dict[str, Any] | None:
         with contextlib.suppress(OSError, ValueError):
