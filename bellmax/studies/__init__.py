@@ -1,1 +1,1 @@
-"""Sweeps: many runs from one command."""
+"""Sweeps and searches: many runs from one command."""

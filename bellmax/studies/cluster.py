@@ -1,4 +1,4 @@
-"""A sweep's runs on a Ray cluster."""
+"""A study's runs on a Ray cluster."""
 
 import contextlib
 import logging
@@ -73,6 +73,11 @@ class RayPool(Pool):
                 reason = f"Ray gave it up ({describe(error)[-200:]})."
             found[self._running.pop(task)] = reason
         return found
+
+    def cancel(self, number: int) -> None:
+        task = next(task for task, own in self._running.items() if own == number)
+        del self._running[task]
+        self._ray.cancel(task, force=True)
 
     def interrupt(self) -> None:
         for task in self._running:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +32,13 @@ class Job(NamedTuple):
     given: Mapping[str, Any]  # Which of them are the user's own.
     state: str
     edited: Sequence[str] = ()  # The plug-ins that have changed since it began.
+
+
+def listed(items: Any) -> list[Any]:
+    """Text is split at semicolons if it has any, so that its items may hold commas."""
+    if isinstance(items, str):
+        return [item.strip() for item in items.split(";" if ";" in items else ",") if item.strip()]
+    return list(items) if isinstance(items, Iterable) else [items]
 
 
 def jobs(
@@ -73,7 +80,7 @@ def jobs(
     for name, reason in unused.items():
         raise UserError(f"--grid.{name} applies to no method. {reason}".strip())
     found = [
-        _job(study, Planned.of(*cell, seed), dataclasses.replace(config, seed=seed), given)
+        job_for(study, Planned.of(*cell, seed), dataclasses.replace(config, seed=seed), given)
         for seed in seeds
         for cell, (config, given) in cells.items()
     ]
@@ -99,7 +106,7 @@ def _configure(given: Mapping[str, Any], point: dict[str, Any], unused: dict[str
         return _configure(given, point, unused)
     for name in point:
         unused.pop(name, None)
-    _refuse_nameless(config)
+    refuse_nameless(config)
     if config.env:
         config.task()
     return config
@@ -127,7 +134,8 @@ def _methods(
     return methods
 
 
-def _refuse_nameless(config: Config) -> None:
+def refuse_nameless(config: Config) -> None:
+    """Raises for code of the user's that another process could not import."""
     for name, value in flatten(config).items():
         if name != "data" and isinstance(value, str) and ("__main__:" in value or "<" in value):
             raise UserError(
@@ -136,7 +144,8 @@ def _refuse_nameless(config: Config) -> None:
             )
 
 
-def _job(study: Path, run: Planned, config: Config, given: Mapping[str, Any]) -> Job:
+def job_for(study: Path, run: Planned, config: Config, given: Mapping[str, Any]) -> Job:
+    """One run, checked against its folder."""
     folder = RunFolder(study / run.folder)
     if not (saved := folder.read_config()):
         return Job(run, config, given, "new")

@@ -1,4 +1,4 @@
-"""Where a sweep's runs happen."""
+"""Where a study's runs happen."""
 
 import abc
 import json
@@ -8,11 +8,12 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
-from typing import Self
+from typing import IO, NamedTuple, Self
 
 from bellmax.hardware import device, memory
-from bellmax.studies.worker import Order
+from bellmax.studies.worker import ANSWER, Order
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[1:-1]; "
@@ -37,8 +38,12 @@ class Pool(abc.ABC):
     def ended(self) -> dict[int, str | None]:
         """Those that have ended since the last call.
 
-        Each has None if it finished, "" if its log says why not, and otherwise the reason.
+        Each has None if it finished, and otherwise the reason.
         """
+
+    @abc.abstractmethod
+    def cancel(self, number: int) -> None:
+        """Ends one order without saving it. `ended` does not list it."""
 
     @abc.abstractmethod
     def interrupt(self) -> None:
@@ -55,6 +60,25 @@ class Pool(abc.ABC):
         self.close()
 
 
+class _Worker(NamedTuple):
+    process: subprocess.Popen
+    gpu: str | None
+    answer: IO[bytes]  # Its standard output, where it says how its run has ended.
+
+    def reap(self) -> str | None:
+        """Waits for the process, and gives what `Pool.ended` does."""
+        self.process.communicate()
+        code = self.process.returncode
+        with self.answer:
+            self.answer.seek(0)
+            _, marker, answer = self.answer.read().rpartition(ANSWER)
+        if marker and answer.endswith(b"\n"):
+            return json.loads(answer)
+        if code < 0:
+            return f"Its process was killed by signal {-code}."
+        return f"Its process exited with status {code}."
+
+
 class LocalPool(Pool):
     """Processes on this machine: by default as many as its cores and its memory take."""
 
@@ -64,39 +88,39 @@ class LocalPool(Pool):
         )
         self.size = workers or max(1, fitting)
         self._gpus = _visible_gpus() if gpus else []
-        self._running: dict[int, tuple[subprocess.Popen, str | None]] = {}
+        self._running: dict[int, _Worker] = {}
 
     def count_sharers(self, orders: int) -> int:
         return math.ceil(min(self.size, orders) / max(1, len(self._gpus)))
 
     def start(self, number: int, order: Order) -> None:
-        in_use = [gpu for _, gpu in self._running.values()]
+        in_use = [worker.gpu for worker in self._running.values()]
         gpu = min(self._gpus, key=in_use.count, default=None)
+        answer = tempfile.TemporaryFile()  # noqa: SIM115 (`reap` closes it.)
         process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, *sys.path, json.dumps(order)],
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,  # It closes when this process dies, and the worker then stops.
+            stdout=answer,
             env=os.environ | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}),
         )
-        self._running[number] = process, gpu
+        self._running[number] = _Worker(process, gpu, answer)
 
     def ended(self) -> dict[int, str | None]:
-        codes = {number: process.poll() for number, (process, _) in self._running.items()}
-        found = {}
-        for number, code in codes.items():
-            if code is not None:
-                del self._running[number]
-                killed = f"Its process was killed by signal {-code}." * (code < 0)
-                found[number] = killed if code else None
-        return found
+        numbers = [n for n, worker in self._running.items() if worker.process.poll() is not None]
+        return {number: self._running.pop(number).reap() for number in numbers}
+
+    def cancel(self, number: int) -> None:
+        worker = self._running.pop(number)
+        worker.process.kill()
+        worker.reap()
 
     def interrupt(self) -> None:
-        for process, _ in self._running.values():
-            process.send_signal(signal.SIGTERM)
+        for worker in self._running.values():
+            worker.process.send_signal(signal.SIGTERM)
 
     def close(self) -> None:
-        for process, _ in self._running.values():
-            process.kill()
-            process.wait()
+        for number in list(self._running):
+            self.cancel(number)
 
 
 def _visible_gpus() -> Sequence[str]:

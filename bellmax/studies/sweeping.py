@@ -1,43 +1,26 @@
 """Running a sweep: many training runs in parallel, on this machine or on a Ray cluster."""
 
-import collections
 import contextlib
 import os
-import signal
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from bellmax.agents.value import ValueAgent
-from bellmax.config import Config
-from bellmax.errors import Interrupted, UserError
+from bellmax.errors import UserError
 from bellmax.hardware.device import without_preallocation
 from bellmax.runs.progress import Progress
-from bellmax.runs.signals import StopRequest
-from bellmax.settings import Settings, flatten, override, setting
+from bellmax.settings import override, setting
 from bellmax.settings.values import parse_seeds
 from bellmax.storage import studies
-from bellmax.storage.folder import RunFolder, last_line
+from bellmax.storage.folder import RunFolder
 from bellmax.studies import plan
-from bellmax.studies.cluster import RayPool
-from bellmax.studies.pool import LocalPool, Pool
-from bellmax.studies.worker import Order
-
-_POLL_SECONDS = 0.2
-_PROCESS_BYTES = 700e6  # The memory of one run, without its replay.
+from bellmax.studies.dispatch import Dispatcher, PoolOptions, dispatching, locked
+from bellmax.studies.plan import listed
 
 
-class SweepOptions(Settings):
+class SweepOptions(PoolOptions):
     """Where the runs happen. Each field is also a flag of `bellmax sweep`."""
 
-    workers: int | None = setting(
-        None, "Runs at a time; none takes as many as the cores and the memory allow.", at_least=1
-    )
-    cores: int = setting(1, "Cores for each run.", at_least=1)
-    ray: str | None = setting(None, "The address of a Ray cluster to run on, or auto.")
     dry_run: bool = setting(False, "Only list the runs.")
 
 
@@ -97,26 +80,28 @@ def sweep(
     """
     given = {"workers": workers, "cores": cores, "ray": ray, "dry_run": dry_run}
     options, study = override(SweepOptions(), given), Path(out).expanduser()
-    if not str(out).strip() or RunFolder(study).read_config():
+    if not str(out).strip() or RunFolder(study).read_config() or (study / studies.SEARCH).exists():
         raise UserError("A sweep needs a folder of its own. Use another --out.")
     jobs = plan.jobs(
         study,
-        agents=_listed(agents),
-        envs=_listed(envs),
+        agents=listed(agents),
+        envs=listed(envs),
         seeds=parse_seeds(seeds),
-        grid={name: _listed(values) for name, values in (grid or {}).items()},
+        grid={name: listed(values) for name, values in (grid or {}).items()},
         variants=variants or {},
         common={**named, **(settings or {})},
     )
     planned, errors = studies.merged(study, (job.run for job in jobs)), {}
     if not options.dry_run:
-        with _locked(study), contextlib.closing(Progress(shown=progress)) as bar:
+        with locked(study, "sweep"), contextlib.closing(Progress(shown=progress)) as bar:
             studies.write(study, planned)
             left = [job for job in jobs if job.state != "finished"]
             bar.say(f"{len(jobs)} run(s) in {study}, of which {len(left)} are left to train.")
             if left:
-                with _pool(options, left, study, device) as pool:
-                    errors = _drive(pool, left, study, bar, device=device, cores=options.cores)
+                marker = study / studies.MANIFEST
+                kinds = list({job.run[:2]: job.config for job in left}.values())
+                with dispatching(marker, options, kinds, runs=len(left), device=device) as queue:
+                    errors = _drive(queue, left, study, bar)
     return [
         {"method": run.method, "env": run.env, "seed": run.seed, "path": str(study / run.folder)}
         | {"status": state if options.dry_run else "failed" if run in errors else "finished"}
@@ -125,92 +110,24 @@ def sweep(
     ]
 
 
-def _listed(items: Any) -> list[Any]:
-    """Text is split at semicolons if it has any, so that its items may hold commas."""
-    if isinstance(items, str):
-        return [item.strip() for item in items.split(";" if ";" in items else ",") if item.strip()]
-    return list(items) if isinstance(items, Iterable) else [items]
-
-
-def _locked(study: Path) -> contextlib.AbstractContextManager:
-    try:
-        study.mkdir(parents=True, exist_ok=True)
-        return filelock.FileLock(study / ".sweep.lock", blocking=False).acquire()
-    except filelock.Timeout:
-        raise UserError(f"Another sweep is running in {study}. Wait for it, or stop it.") from None
-    except OSError as error:
-        raise UserError(f"Cannot write to {study}: {error.strerror}. Use another --out.") from error
-
-
-def _pool(options: SweepOptions, jobs: Sequence[plan.Job], study: Path, device: str | None) -> Pool:
-    common: dict[str, Any] = {"cores": options.cores, "gpus": device in (None, "auto", "gpu")}
-    if options.ray:
-        marker = study.resolve() / studies.MANIFEST
-        return RayPool(options.ray, options.workers, marker=marker, **common)
-    configs = {job.run[:2]: job.config for job in jobs}.values()
-    return LocalPool(options.workers, run_bytes=max(map(_bytes, configs)), **common)
-
-
-def _bytes(config: Config) -> float:
-    if config.data or not isinstance(config.agent, ValueAgent):
-        return _PROCESS_BYTES
-    replay = config.agent.replay
-    steps = min(replay.capacity_steps, config.step_limit)
-    return _PROCESS_BYTES + steps * replay.replay_class.step_bytes(config.task().spec)
-
-
 def _drive(
-    pool: Pool, jobs: Sequence[plan.Job], study: Path, bar: Progress, **options: Any
+    dispatcher: Dispatcher, jobs: Sequence[plan.Job], study: Path, bar: Progress
 ) -> dict[studies.Planned, str]:
-    """Runs the jobs in the pool until all have ended. Returns the error of each that failed."""
-    waiting, running, errors = collections.deque(range(len(jobs))), set[int](), {}
-    options["sharers"] = pool.count_sharers(len(jobs))
-    sizes = [job.config.run_steps for job in jobs]
-    ended = ended_steps = 0
-    with StopRequest() as stop:
-        interrupted = False
-        while running or (waiting and not stop()):
-            while waiting and len(running) < pool.size and not stop():
-                running.add(number := waiting.popleft())
-                pool.start(number, _order(jobs[number], study.resolve(), **options))
-            if stop() and not interrupted:
-                interrupted = True
-                pool.interrupt()
-            time.sleep(_POLL_SECONDS)
-            for number, reason in pool.ended().items():
-                running.remove(number)
-                run, ended, ended_steps = jobs[number].run, ended + 1, ended_steps + sizes[number]
-                if reason is not None:
-                    errors[run] = _note_failure(run.log(study), reason)
-                if not stop():
-                    outcome = f"FAILED. {errors[run]}" if run in errors else _score(study, run)
-                    bar.say(f"[{ended}/{len(jobs)}] {run.title}: {outcome}")
-            steps = sum(RunFolder(study / jobs[n].run.folder).logged_steps() for n in running)
-            bar.show({"steps": ended_steps + steps}, "steps", sum(sizes), ())
-    if stop() and (errors or waiting):
-        raise Interrupted(
-            f"Stopped by {signal.Signals(stop.signal_number).name}, with every run saved. To "
-            "continue, run the same again.",
-            stop.signal_number,
-        )
+    """Runs the jobs until all have ended. Returns the error of each that failed."""
+    sizes = {job.run: job.config.run_steps for job in jobs}
+    total_steps = sum(sizes.values())
+    errors, ended, ended_steps = {}, 0, 0
+    for job in jobs:
+        dispatcher.submit(job)
+    while ended < len(jobs):
+        for run, reason in dispatcher.poll().items():
+            ended, ended_steps = ended + 1, ended_steps + sizes[run]
+            if reason is not None:
+                errors[run] = reason
+            outcome = _score(study, run) if reason is None else f"FAILED. {reason}"
+            bar.say(f"[{ended}/{len(jobs)}] {run.title}: {outcome}")
+        bar.show({"steps": ended_steps + dispatcher.count_steps()}, "steps", total_steps, ())
     return errors
-
-
-def _order(job: plan.Job, study: Path, **options: Any) -> Order:
-    settings = flatten(job.config)
-    if job.config.data:
-        settings["data"] = str(Path(job.config.data).expanduser().resolve())
-    out, log = str(study / job.run.folder), str(job.run.log(study))
-    return Order(settings, dict(job.given), out, log, **options)
-
-
-def _note_failure(log: Path, reason: str) -> str:
-    if reason:
-        with contextlib.suppress(OSError):
-            log.parent.mkdir(parents=True, exist_ok=True)
-            with log.open("a") as file:
-                file.write(f"\n{reason}\n")
-    return reason or last_line(log)
 
 
 def _score(study: Path, run: studies.Planned) -> str:

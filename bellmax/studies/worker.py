@@ -1,21 +1,26 @@
-"""One run of a sweep, in a fresh process. Importing this module does not import JAX."""
+"""One run of a study, in a fresh process. Importing this module does not import JAX."""
 
 import contextlib
 import json
 import os
 import platform
+import signal
 import sys
 import tempfile
+import threading
+import time
 import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
-
 from bellmax.errors import RunError, UserError, describe
+from bellmax.storage import locks
 
-_LOCK_SECONDS = 60
+ANSWER = b"\0answer: "  # Precedes what `run` gave, as a line of JSON, on standard output.
+
+_SAVE_SECONDS = 60  # What a worker whose parent has died gets to save in.
+_LOCK_SECONDS = _SAVE_SECONDS + 10
 
 
 class Order(NamedTuple):
@@ -30,20 +35,34 @@ class Order(NamedTuple):
     sharers: int = 1  # The runs that use its accelerator at one time.
 
 
-def run(order: Order) -> bool:
-    """Trains, with all output in the order's log. Gives whether the run finished."""
+def run(order: Order) -> str | None:
+    """Trains, with all output in the order's log. Gives why the run did not finish, or None."""
     for name in ("PJRT_NPROC", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ[name] = str(order.cores)
     with _output_to(Path(order.log)):
         try:
+            _wait_for_predecessor(Path(order.out))
             _train(order)
         except (UserError, RunError, KeyboardInterrupt) as error:
-            print(f"\n{' '.join(str(error).split()) or 'Stopped.'}", file=sys.stderr)
-            return False
-        except Exception as error:
-            print(f"\n{traceback.format_exc()}\n{describe(error)}", file=sys.stderr)
-            return False
-    return True
+            return " ".join(str(error).split()) or "Stopped."
+        except (Exception, SystemExit) as error:
+            print(f"\n{traceback.format_exc()}", file=sys.stderr)
+            return describe(error)
+    return None
+
+
+def _wait_for_predecessor(out: Path) -> None:
+    """The run's last worker may still be saving, or its lock may take a moment to go."""
+    if not out.is_dir():
+        return
+    with contextlib.suppress(locks.Held, OSError):  # Training then says what is wrong.
+        try:
+            lock = locks.acquire(out / ".lock")
+        except locks.Held:
+            print(f"Waiting for another process to leave {out}.", file=sys.stderr)
+            lock = locks.acquire(out / ".lock", wait_seconds=_LOCK_SECONDS)
+        with lock:
+            pass
 
 
 def _train(order: Order) -> None:
@@ -66,16 +85,12 @@ def run_remotely(order: Order, modules: Mapping[str, bytes], marker: str) -> str
     """`run` on another machine, with the user's `modules` by path. Gives what `Pool.ended` does."""
     if not Path(marker).exists():
         return f"{platform.node()} cannot see {marker}. Put --out on a disk that all nodes share."
-    # After the loss of a worker, its lock on the run can take a moment to go.
-    if (lock := Path(order.out, ".lock")).exists():
-        with contextlib.suppress(filelock.Timeout), filelock.FileLock(lock, timeout=_LOCK_SECONDS):
-            pass
     with tempfile.TemporaryDirectory() as folder:
         for name, source in modules.items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(source)
         sys.path.insert(0, folder)
-        return None if run(order) else ""
+        return run(order)
 
 
 @contextlib.contextmanager
@@ -88,5 +103,19 @@ def _output_to(path: Path) -> Iterator[None]:
             yield
 
 
+def _follow_parent(pipe: int) -> None:
+    """Once the parent has died, asks the run to save and stop, and ends it if it is stuck."""
+    os.read(pipe, 1)  # Nothing is ever written, so this returns when the other end closes.
+    signal.raise_signal(signal.SIGTERM)
+    time.sleep(_SAVE_SECONDS)
+    os._exit(1)
+
+
 def main() -> None:
-    sys.exit(not run(Order(*json.loads(sys.argv.pop()))))
+    """A worker of a `LocalPool`."""
+    threading.Thread(target=_follow_parent, args=(os.dup(0),), daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    with os.fdopen(os.dup(1), "wb") as answer:
+        reason = run(Order(*json.loads(sys.argv.pop())))
+        answer.write(ANSWER + json.dumps(reason).encode() + b"\n")
+    sys.exit(reason is not None)

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import signal
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 import bellmax
+from bellmax.storage.folder import RunFolder
 from tests.helpers import (
     ROOT,
     TINY,
@@ -88,6 +90,55 @@ def test_a_stopped_sweep_resumes_exactly():
     assert bellmax.sweep(**given, progress=False)[0]["status"] == "finished"
     alone = bellmax.train("dqn", "CartPole-v1", settings=settings, progress=False)
     assert_identical(outcome(run), outcome(alone))
+
+
+@pytest.mark.slow
+def test_the_workers_of_a_killed_sweep_save_and_end():
+    settings = COMMON | {"steps": 10**8, "processes": 1, "checkpoint_steps": 10**8}
+    run = "study/dqn/CartPole-v1/seed-0"
+    process = start(*SWEEP, "--agents=dqn", *flags(settings))
+    while not logged_steps(run) and process.poll() is None:
+        time.sleep(0.01)
+    family = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    process.communicate()
+    deadline = time.monotonic() + 120
+    while (alive := list(filter(is_alive, family))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    for survivor in alive:
+        survivor.kill()
+    assert len(family) == 2 and not alive  # The worker, and that of its environment.
+    saved = RunFolder(run).checkpoints.scan(required=True).header
+    assert saved["status"] == "interrupted" and saved["steps"] >= logged_steps(run) > 0
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.mark.slow
+def test_a_sweep_waits_for_a_run_that_is_still_being_saved():
+    run = Path("study/dqn/CartPole-v1/seed-0")
+    with RunFolder(run).locked():
+        process = start(*SWEEP, "--agents=dqn")
+        log = run.with_suffix(".log")
+        while process.poll() is None and not (log.exists() and "Waiting" in log.read_text()):
+            time.sleep(0.01)
+    out, error = process.communicate()
+    assert out.split()[0] == "finished", out + error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_worker_that_ends_without_a_word_has_failed_with_its_status(status):
+    settings = COMMON | {"wrappers": f"tests.studies.troubles:Exits(status={status})"}
+    (run,) = bellmax.sweep("dqn", "CartPole-v1", out="study", settings=settings, progress=False)
+    reason = f"Its process exited with status {status}."
+    assert (run["status"], run["error"]) == ("failed", reason)
+    *_, bar, last = Path(f"{run['path']}.log").read_text().splitlines()
+    assert "0%|" in bar and last == reason
 
 
 @pytest.fixture
