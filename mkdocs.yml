@@ -76,6 +76,7 @@ nav:
           - compiled.md
           - devices.md
           - studies.md
+          - tuning.md
       - Offline:
           - offline.md
           - data.md

@@ -31,4 +31,5 @@ __all__ = [
     "report",
     "sweep",
     "train",
+    "tune",
 ]

@@ -29,3 +29,4 @@ from .importing.inspecting import plot_data as plot_data
 from .off_policy import ope as ope
 from .policies.base import Prediction as Prediction
 from .studies.sweeping import sweep as sweep
+from .studies.tuning import tune as tune

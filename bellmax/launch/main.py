@@ -16,6 +16,7 @@ _COMMANDS = {
     "train": ("train", "Train an agent, or continue the run in --out."),
     "eval": ("evaluate", "Play episodes with a trained policy."),
     "sweep": ("sweep", "Train many agents, environments, seeds and settings."),
+    "tune": ("tune", "Search for better settings, and confirm them on fresh seeds."),
     "report": ("report", "Compare runs: statistics, figures and tables."),
     "check": ("check", "Try a network, loss, part, agent, preset or environment of your own."),
     "collect": ("collect", "Record a data set from a trained or a random policy."),

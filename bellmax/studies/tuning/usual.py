@@ -1,0 +1,88 @@
+"""The usual search space, which follows from an agent's parts and lies around its preset."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from bellmax import presets
+from bellmax.config import Config
+from bellmax.errors import UserError
+from bellmax.presets.resolve import describe_given
+from bellmax.settings import flatten, override
+from bellmax.settings.tree import walk
+from bellmax.studies.tuning.space import Choice, Range, Space
+
+# Each is searched from the preset's value over this factor, to that value times it.
+_FACTORS = {
+    "agent.optimizer.learning_rate": 10,
+    "agent.target.period_steps": 5,
+    "agent.target.rate": 5,
+    "agent.explore.schedule.decay_steps": 4,
+    "agent.explore.schedule.half_life_steps": 4,
+    "agent.explore.floor": 4,
+    "agent.explore.temperature": 10,
+    "agent.noise": 3,
+    "agent.backup.omega": 10,
+    "agent.backup.temperature": 10,
+    "agent.regularizer.alpha": 10,
+    "agent.replay.alpha": 1.5,
+    "agent.entropy.weight": 10,
+    "agent.clip_ratio": 2,
+}
+# Each may also keep the preset's value.
+_CHOICES: dict[str, tuple[float, ...]] = {
+    "agent.gamma": (0.95, 0.98, 0.99, 0.995, 0.998),
+    "agent.n_step": (1, 2, 3, 5, 8, 16),
+    "agent.trace_lambda": (0.5, 0.65, 0.8, 0.9, 0.95),
+    "agent.epochs": (1, 2, 4, 8),
+}
+# Each is tried as it is, halved and doubled.
+_SIZES = ("batch_size", "agent.segment_steps")
+
+
+def usual_space(given: Mapping[str, Any]) -> Space:
+    """Of the settings that this run has, those that usually matter and are not `given`."""
+    config = presets.configure(given)
+    learns_from_rewards = "agent.reward_scale" in flatten(config)
+    space: Space = {}
+    for name, field, value in walk(config):
+        if _is_fixed(name, given) or (name == "agent.gamma" and not learns_from_rewards):
+            continue
+        if name in _FACTORS:
+            found = _around(value, _FACTORS[name], field.metadata.get("at_most"))
+            if found and all(_takes(config, name, end) for end in found.extremes):
+                space[name] = found
+        elif name in (*_CHOICES, *_SIZES) and type(value) in (int, float):
+            wanted = _CHOICES.get(name, (value // 2, value * 2))
+            values = sorted(one for one in {value, *wanted} if _takes(config, name, one))
+            if len(values) > 1:
+                space[name] = Choice(values)
+    return space
+
+
+def _is_fixed(name: str, given: Mapping[str, Any]) -> bool:
+    """A preset of the user's own, or an agent given as an object, is only where a search starts."""
+    flags = [key for key in given if key not in ("agent", "preset") and not key.startswith("env")]
+    names = describe_given({key: given[key] for key in flags})["names"]
+    return name in names or name.startswith(tuple(n for n in names if n.endswith(".")))
+
+
+def _around(value: Any, factor: float, most: float | None) -> Range | None:
+    """None for a setting that is turned off, or is no plain number."""
+    share, whole = isinstance(value, str) and value.endswith("%"), type(value) is int
+    if share:
+        value, most = float(value[:-1]), 100
+    if type(value) not in (int, float) or value <= 0:
+        return None
+    low, high = (float(f"{end:.3g}") for end in (value / factor, value * factor))
+    if whole:
+        low, high = max(1, round(low)), round(high)
+    high = min(high, most or high)
+    return Range(low, high, log=True, whole=whole, share=share) if low < high else None
+
+
+def _takes(config: Config, name: str, value: Any) -> bool:
+    try:
+        override(config, {name: value})
+    except UserError:
+        return False
+    return True
