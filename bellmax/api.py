@@ -1,9 +1,9 @@
 """Training, loading and evaluating from Python."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 from bellmax import presets
 from bellmax.agents import CVaR
@@ -50,6 +50,10 @@ def configure(*, settings: Mapping[str, Any] | None = None, **named: Any) -> Con
 
 
 @overload
+def train(
+    agent: Any = None, env: Any = None, *, dry_run: Literal[True], **options: Any
+) -> None: ...
+@overload
 def train(agent: Any = None, env: Any = None, *, seeds: None = None, **options: Any) -> Run: ...
 @overload
 def train(
@@ -68,8 +72,10 @@ def train(
     host_index: int = 0,
     coordinator: str | None = None,
     progress: bool = True,
+    callback: Callable[..., Any] | None = None,
+    dry_run: bool = False,
     **named: Any,
-) -> Run | list[Run]:
+) -> Run | list[Run] | None:
     """Trains an agent, or resumes the run that `out` holds.
 
     Settings start from the preset for the agent and the environment, and those given here override
@@ -92,10 +98,15 @@ def train(
       host_index: this process's number among them. Host 0 writes the run.
       coordinator: `ADDRESS:PORT`, where host 0 listens for the others.
       progress: whether to report on standard error.
-      **named: more flags, such as `steps=50_000`, `preset="dqn/atari"` or `data="data/logs"`.
+      callback: is called with each logged record, a dict, evaluations included. If it returns
+        True, the run is saved and stops, and can be resumed. If it has a further parameter named
+        `policy` or `seed`, it also gets a `Policy` with the weights so far, or the run's seed.
+      dry_run: whether to only check the run: everything is built and the loss is traced, but
+        nothing is trained or written.
+      **named: more flags, such as `steps=50_000`, `start_from="runs/old"` or `data="data/logs"`.
 
     Returns:
-      The finished run or, with `seeds`, a list of runs in rising order of seed.
+      The run or, with `seeds`, a list of runs in rising order of seed. A dry run gives None.
 
     Raises:
       UserError: for bad input, before anything is written.
@@ -109,7 +120,10 @@ def train(
         raise UserError("Several --num_hosts need an --out on a disk that they share.")
     chosen = {name: value for name, value in (("agent", agent), ("env", env)) if value is not None}
     topology.join()  # Before anything starts JAX, as looking at an environment may.
-    config = configure(settings=settings, **chosen, **named)
+    if callback is not None and not callable(callback):
+        raise UserError("callback= takes one function, which is called with each logged record.")
+    given = {**chosen, **named, **(settings or {})}
+    config = presets.configure(given, out)
     if out is None:
         which = f"seed{config.seed}" if seeds is None else "seeds"
         source = Path(config.data).name if config.data else config.task().name
@@ -118,15 +132,17 @@ def train(
         raise UserError("--out is empty. Name a folder, or leave the flag out.")
     folders = {config.seed: RunFolder(Path(out))}
     if seeds is not None:
-        if "seed" in {**named, **(settings or {})}:
+        if "seed" in given:
             raise UserError("--seeds takes the place of --seed. Remove one of them.")
         if folders[config.seed].read_config():
             raise UserError(f"{out} holds a single run. Use another --out for --seeds.")
         folders = {seed: RunFolder(Path(out, f"seed-{seed}")) for seed in parse_seeds(seeds)}
     with topology.at_work(device):
         config.check_copies()
-        given = describe_given({**chosen, **named, **(settings or {})})
-        driver.train(config, folders, Progress(shown=progress), given)
+        bar, decided = Progress(shown=progress), describe_given(given, out)
+        driver.train(config, folders, bar, decided, callback=callback, dry_run=dry_run)
+    if dry_run:
+        return None
     runs = [Run(folder.path) for folder in folders.values()]
     return runs[0] if seeds is None else runs
 

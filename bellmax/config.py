@@ -15,12 +15,11 @@ from bellmax.envs.single.masks import Masks
 from bellmax.errors import UserError
 from bellmax.hardware.device import Numerics
 from bellmax.settings import Ref, Settings, Span, override, setting
-from bellmax.settings.base import fields
+from bellmax.settings.base import MOST_COPIES, MOST_ROWS, MOST_STEPS, fields
 from bellmax.settings.tree import fix_shares
 from bellmax.settings.values import Call
 
-_MOST_STEPS = 2_000_000_000  # Agents count steps in 32 bits.
-_REPLAY_ONLY = ("batch_size", "steps_per_update", "updates_per_cycle", "warmup_steps")
+_REPLAY_ONLY = ("batch_size", "steps_per_update", "updates_per_cycle", "warmup_steps", "demos")
 _ONLINE_ONLY = (
     *("episodes", "metrics", "loop", "num_envs", "processes", "steps_per_update", "warmup_steps"),
     *("frame_store", "env_groups", "agent.explore", "agent.replay.capacity_steps", "pictures"),
@@ -32,6 +31,8 @@ _HOST_ONLY = (
 _OFFLINE_ONLY = ("updates", "holdout", "data_share")
 # How a run uses its hardware. These may change when it resumes.
 HARDWARE_SETTINGS = ("frame_store", "env_groups", "deterministic", "matmul_precision")
+# When it stops, and who is told. These change nothing that is learned, so they may too.
+WATCHING_SETTINGS = ("stop_at_return", "patience", "max_seconds", "track")
 UNKNOWN_ENV = "unknown"  # That of a policy from a loop of the user's own.
 _REQUIRED = typing.cast(Any, dataclasses.MISSING)
 
@@ -49,9 +50,15 @@ class Config(Settings):
         None, "A Gymnasium id, module:Id, or module:function that builds one."
     )
     data: str | None = setting(None, "A data set to learn from. --env is then for evaluation only.")
+    start_from: str | None = setting(
+        None, "A run or an export whose weights, network and, unless given, task this begins with."
+    )
+    start_checkpoint: Literal["last", "best"] = setting("last", "Which weights of that run.")
+    demos: str | None = setting(None, "A data set that fills a share of each batch.")
+    demo_share: float = setting(0.25, "That share.", above=0, below=1)
     env_args: dict[str, Any] = setting({}, "Keyword arguments for the environment, as JSON.")
     max_episode_steps: int | None = setting(
-        None, "A time limit, in place of the environment's own.", at_least=1
+        None, "A time limit, in place of the environment's own.", at_least=1, at_most=2**31 - 1
     )
     wrappers: tuple[Call, ...] = setting(
         (), "Put around the environment, innermost first: module:Name, or Gymnasium's Name(size=3)."
@@ -70,19 +77,30 @@ class Config(Settings):
     loop: Literal["host", "compiled"] = setting(
         "host", "Where the loop runs: in Python, or compiled together with a JAX environment."
     )
-    num_envs: int = setting(1, "Environments that collect for the one agent.", at_least=1)
-    processes: int = setting(0, "Worker processes to run them in; 0 uses this one.", at_least=0)
+    num_envs: int = setting(
+        1, "Environments that collect for the one agent.", at_least=1, at_most=MOST_STEPS
+    )
+    processes: int = setting(
+        0, "Worker processes to run them in; 0 uses this one.", at_least=0, at_most=MOST_COPIES
+    )
     seed: int = setting(0, "The seed of every random stream.", at_least=0)
 
     steps: int | None = setting(
-        100_000, "The budget, in steps over all environments.", at_least=1, at_most=_MOST_STEPS
+        100_000, "The budget, in steps over all environments.", at_least=1, at_most=MOST_STEPS
     )
     episodes: int | None = setting(None, "A budget in episodes.", at_least=1)
+    max_seconds: float | None = setting(None, "A budget in time, over all launches.", above=0)
+    stop_at_return: float | None = setting(
+        None, "Ends the run once an evaluation's mean return reaches this."
+    )
+    patience: int | None = setting(
+        None, "Ends it after this many evaluations in a row without a new best.", at_least=1
+    )
     updates: int = setting(
         20_000,
         "The budget with --data, where a step is an update.",
         at_least=1,
-        at_most=_MOST_STEPS,
+        at_most=MOST_STEPS,
     )
     holdout: float = setting(
         0.2, "The share of the episodes of --data that is kept for `ope`.", at_least=0, below=1
@@ -91,15 +109,25 @@ class Config(Settings):
         1.0, "The share of the other episodes that is learned from.", above=0, at_most=1
     )
     schedule_steps: int | None = setting(
-        None, "What shares such as 20% refer to; none takes the first --steps.", at_least=1
+        None,
+        "What shares such as 20% refer to; none takes the first --steps.",
+        at_least=1,
+        at_most=MOST_STEPS,
     )
 
-    batch_size: int = setting(64, "Steps in a batch.", at_least=1)
-    steps_per_update: float = setting(4.0, "Steps per update; may be below 1.", at_least=1e-3)
-    updates_per_cycle: int | None = setting(
-        None, "Updates run together; none runs them as soon as they are due.", at_least=1
+    batch_size: int = setting(64, "Steps in a batch.", at_least=1, at_most=MOST_STEPS)
+    steps_per_update: float = setting(
+        4.0, "Steps per update; may be below 1.", at_least=1e-3, at_most=MOST_STEPS
     )
-    warmup_steps: int = setting(1_000, "Steps collected before learning starts.", at_least=0)
+    updates_per_cycle: int | None = setting(
+        None,
+        "Updates run together; none runs them as soon as they are due.",
+        at_least=1,
+        at_most=MOST_ROWS,
+    )
+    warmup_steps: int = setting(
+        1_000, "Steps collected before learning starts.", at_least=0, at_most=MOST_STEPS
+    )
     overlap: bool = setting(
         False, "Collect and sample while the updates run. Acting then lags by one cycle."
     )
@@ -121,11 +149,16 @@ class Config(Settings):
 
     log_steps: Span = setting("1%", "Steps between logged records.", at_least=1)
     eval_steps: Span = setting("20%", "Steps between evaluations.", at_least=1)
-    eval_episodes: int = setting(10, "Episodes per evaluation; 0 turns it off.", at_least=0)
+    eval_episodes: int = setting(
+        10, "Episodes per evaluation; 0 turns it off.", at_least=0, at_most=MOST_STEPS
+    )
     eval_epsilon: float = setting(0.0, "Epsilon in evaluation.", at_least=0, at_most=1)
     eval_episode_steps: int = setting(27_000, "Evaluation cuts longer episodes.", at_least=1)
     checkpoint_steps: Span = setting(100_000, "Steps between checkpoints.", at_least=1)
     checkpoint_seconds: float = setting(300.0, "The longest time between checkpoints.", above=0)
+    track: Literal["wandb", "mlflow"] | None = setting(
+        None, "Also sends each record to this service: wandb or mlflow."
+    )
 
     def check(self) -> None:
         agent = self.agent.choice_name
@@ -144,7 +177,8 @@ class Config(Settings):
             raise UserError("--wrappers, --frame_stack and --masks need an --env.")
         if self.steps is None and not (self.episodes and self.schedule_steps):
             raise UserError("A run needs a budget. Give --steps, or --episodes.")
-        for name, reason in self.unused({"agent": type(self.agent), "data": self.data}).items():
+        chosen = {name: getattr(self, name) for name in ("data", "demos", "start_from")}
+        for name, reason in self.unused(chosen | {"agent": type(self.agent)}).items():
             if getattr(self, name, None) != getattr(Config, name, None):
                 raise UserError(f"--{name} {reason}")
         for name in _HOST_ONLY:
@@ -152,6 +186,13 @@ class Config(Settings):
                 raise UserError(
                     f"--{name} needs Python between steps. Remove it, or use --loop=host."
                 )
+        for name in ("stop_at_return", "patience"):
+            if getattr(self, name) is not None and not (self.env and self.eval_episodes):
+                raise UserError(f"--{name} reads evaluations. Give --env and --eval_episodes.")
+        if getattr(self.agent, "demo_margin", None) is not None and not self.demos:
+            raise UserError("--agent.demo_margin applies to demonstrations. Give --demos.")
+        if self.demos and self.batch_size < 2:
+            raise UserError("--demos share each batch. Raise --batch_size to 2 or more.")
         if (self.env_groups or 1) > self.num_envs:
             raise UserError(
                 f"--env_groups={self.env_groups} is more than the {self.num_envs} environment(s) "
@@ -160,17 +201,29 @@ class Config(Settings):
 
     @classmethod
     def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
-        if fields(cls)["data"].convert("data", chosen["data"]):
+        def is_given(name: str) -> bool:
+            return bool(fields(cls)[name].convert(name, chosen.get(name)))
+
+        reasons = {
+            name: f"is used only with --{needed}. Remove it."
+            for name, needed in (("demo_share", "demos"), ("start_checkpoint", "start_from"))
+            if not is_given(needed)
+        }
+        if is_given("data"):
             reason = "is not used with --data, where nothing is collected. Remove it."
             budget = "is not the budget with --data. Give --updates."
-            return dict.fromkeys(_ONLINE_ONLY, reason) | {"steps": budget}
-        reasons = dict.fromkeys(_OFFLINE_ONLY, "is used only with --data. Remove it.")
+            return reasons | dict.fromkeys(_ONLINE_ONLY, reason) | {"steps": budget}
+        reasons |= dict.fromkeys(_OFFLINE_ONLY, "is used only with --data. Remove it.")
         if issubclass(agent := chosen["agent"], RolloutAgent):
             reason = (
                 f"is not used by {agent.choice_name}, which has no replay. Remove it: an update "
                 "takes --agent.segment_steps steps from each of --num_envs environments."
             )
             reasons |= dict.fromkeys(_REPLAY_ONLY, reason)
+            reasons["demos"] = (
+                f"need a replay, and {agent.choice_name} has none. Use an agent such as dqn, or "
+                "clone them with --agent=bc and give that run as --start_from."
+            )
         if agent.on_policy:
             reasons["overlap"] = (
                 f"would make {agent.choice_name} learn from an older policy's actions. Remove it."
@@ -203,7 +256,7 @@ class Config(Settings):
 
         With a budget in episodes alone, it is the largest count allowed, two billion.
         """
-        return self.updates if self.data else self.steps or _MOST_STEPS
+        return self.updates if self.data else self.steps or MOST_STEPS
 
     @property
     def numerics(self) -> Numerics:

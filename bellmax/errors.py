@@ -1,6 +1,7 @@
 """Errors whose messages are written for users, and helpers for wording them."""
 
 import difflib
+import linecache
 import signal
 import traceback
 from collections.abc import Iterable, Sequence
@@ -49,6 +50,13 @@ class Interrupted(KeyboardInterrupt):
         return [str(self)]
 
 
+def ending_signals() -> list[int]:
+    """Those that would end a process without a word: SIGTERM and, except under nohup, SIGHUP."""
+    hang_up = getattr(signal, "SIGHUP", None)  # Windows has none.
+    is_heard = hang_up and signal.getsignal(hang_up) is not signal.SIG_IGN
+    return [signal.SIGTERM, hang_up] if hang_up and is_heard else [signal.SIGTERM]
+
+
 def suggest(name: str, options: Iterable[str], *, prefix: str = "") -> str:
     """A sentence that offers the nearest option, or all of them if they are few, or nothing."""
     by_lower = {option.lower(): option for option in options}
@@ -70,14 +78,22 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}".rstrip(":. ")
 
 
-def describe_in_place(error: BaseException) -> str:
-    """An exception in one short line, with the line of the user's own code that it came from."""
+def describe_in_place(error: BaseException, *, module: str = "") -> str:
+    """An exception in one short line, with the line of the user's own code that it came from.
+
+    Their code is what lies in the working folder, and any `module` that is named.
+    """
     text = (
         str(error) if isinstance(error, UserError) else describe(error).split(" See http")[0][:300]
     )
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        path = Path(frame.filename)
+    if isinstance(error, SyntaxError) and error.filename and error.text:
+        place = f"{Path(error.filename).name}, line {error.lineno}: {error.text.strip()}"
+        return f"{type(error).__name__}: {error.msg} ({place})"
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        path = Path(frame.f_code.co_filename)
         is_ours = path.is_relative_to(Path(__file__).parent)
-        if path.is_relative_to(Path.cwd()) and not is_ours and "site-packages" not in path.parts:
-            return f"{text} ({path.name}, line {frame.lineno}: {frame.line})"
+        is_near = path.is_relative_to(Path.cwd()) and "site-packages" not in path.parts
+        if (is_near and not is_ours) or frame.f_globals.get("__name__") == module:
+            line = linecache.getline(str(path), number).strip()
+            return f"{text} ({path.name}, line {number}: {line})"
     return text

@@ -86,6 +86,7 @@ class Batch(NamedTuple):
       weight: importance weights, [B], or None for equal ones.
       sequence: the steps from each window's start on, one by one, if the agent asks for them.
       extras: what the agent stored beside the first step, by name, each [B, ...]; or None.
+      is_demo: whether each is from the run's demonstrations, [B]; None if it has none.
     """
 
     obs: AnyArray
@@ -98,6 +99,7 @@ class Batch(NamedTuple):
     weight: AnyArray = None
     sequence: Any = None
     extras: Any = None
+    is_demo: AnyArray = None
 
 
 class Rollout(NamedTuple):

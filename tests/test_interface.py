@@ -72,7 +72,9 @@ def interface(help_of):
 
 def test_nothing_that_was_released_is_gone(cli):
     released = json.loads((ROOT / "tests/data/interface-1.json").read_text())
-    assert set(released) - interface(lambda command: cli(*command.split(), "--help")[1]) == set()
+    assert (
+        set(released) - interface(lambda command: cli(*command.split(), "--helpfull")[1]) == set()
+    )
 
 
 def test_the_overviews_list_only_public_names():

@@ -21,6 +21,7 @@ from bellmax.networks import Auto, Forward, Network, Torso, flat_features
 from bellmax.networks.network import own_collections, with_own_collections
 from bellmax.networks.recurrent import Core, Readout
 from bellmax.settings import setting
+from bellmax.settings.base import MOST_ROWS
 from bellmax.spec import Spec
 from bellmax.structs import AnyArray, Rollout, Transition
 
@@ -37,8 +38,12 @@ class RecurrentAC(RolloutAgent, AdaptiveAgent, name="recurrent_ac"):
 
     torso: Torso = Auto(sizes=())
     reward_clip: float | None = 2.0
-    memory_size: int | None = setting(512, "The GRU's size; none has no memory.", at_least=1)
-    dense_size: int = setting(128, "The size of the dense layer after the GRU.", at_least=1)
+    memory_size: int | None = setting(
+        512, "The GRU's size; none has no memory.", at_least=1, at_most=MOST_ROWS
+    )
+    dense_size: int = setting(
+        128, "The size of the dense layer after the GRU.", at_least=1, at_most=MOST_ROWS
+    )
     shared: bool = setting(False, "The critic reads the actor's torso and GRU.")
     epsilon: float = setting(
         0.0, "The share of a uniform choice in the policy.", at_least=0, at_most=1
@@ -86,7 +91,7 @@ class RecurrentPPO(RecurrentAC, name="recurrent_ppo"):
     """
 
     clip_ratio: float = setting(0.2, "How far from 1 the likelihood ratio may pay.", above=0)
-    epochs: int = setting(4, "Passes over each rollout.", at_least=1)
+    epochs: int = setting(4, "Passes over each rollout.", at_least=1, at_most=MOST_ROWS)
     minibatches: int = setting(
         4, "Groups of environments per pass; lowered until they are of equal size.", at_least=1
     )

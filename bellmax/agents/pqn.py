@@ -18,6 +18,7 @@ from bellmax.agents.scoring import ScoringLearner, ScoringState
 from bellmax.losses.actions import hide_illegal
 from bellmax.networks import Auto, Torso
 from bellmax.settings import setting
+from bellmax.settings.base import MOST_ROWS
 from bellmax.spec import Spec
 from bellmax.structs import AnyArray, Rollout
 
@@ -33,7 +34,7 @@ class PQN(RolloutAgent, AdaptiveAgent, name="pqn"):
     torso: Torso = Auto(layer_norm=True)
     optimizer: Optimizer = RAdam()
     trace_lambda: float = 0.65
-    epochs: int = setting(2, "Passes over each rollout.", at_least=1)
+    epochs: int = setting(2, "Passes over each rollout.", at_least=1, at_most=MOST_ROWS)
     minibatches: int = setting(
         8, "Parts of a rollout per pass; lowered until they are of equal size.", at_least=1
     )

@@ -16,6 +16,7 @@ from bellmax.networks.network import Weights
 from bellmax.replay.device import DeviceSteps, Ring
 from bellmax.replay.windows import Window
 from bellmax.settings import setting
+from bellmax.settings.base import MOST_ROWS
 from bellmax.structs import AnyArray, Batch, Rollout, Transition
 
 
@@ -25,7 +26,9 @@ class RolloutAgent(Agent):
     A subclass's `bind` gives a `RolloutLearner`.
     """
 
-    segment_steps: int = setting(32, "Steps of each environment in one update.", at_least=1)
+    segment_steps: int = setting(
+        32, "Steps of each environment in one update.", at_least=1, at_most=MOST_ROWS
+    )
     trace_lambda: float = setting(
         0.9, "Lambda: from 0, one-step targets, to 1, sums of rewards.", at_least=0, at_most=1
     )

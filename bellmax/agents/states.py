@@ -13,6 +13,14 @@ from bellmax.agents import Learner, Weights
 from bellmax.errors import UserError
 from bellmax.hardware.packing import is_key
 from bellmax.networks import Scaler
+from bellmax.settings import flatten
+
+_SIZES = (
+    *("sizes", "channels", "pooled_size", "memory_size", "dense_size", "n_step", "epochs"),
+    *("num_atoms", "num_quantiles", "cosines"),
+    *("prediction_samples", "target_samples", "score_samples"),
+)
+_USUAL_SIZE = 1024
 
 
 def to_plain(state: Any) -> Any:
@@ -112,4 +120,14 @@ def memory_needs(learner: Learner, template: Any) -> dict[str, float]:
     flags = "--agent.torso.sizes"
     if jax.eval_shape(lambda: learner.initial_memory(1)) is not None:
         flags += " or --agent.memory_size"
-    return {flags: 4 * count_bytes(template)}
+    return {scratch_flags(learner, flags): 4 * count_bytes(template)}
+
+
+def scratch_flags(learner: Learner, flags: str) -> str:
+    """`flags`, after any other size of the agent's that is far beyond the usual."""
+    large = [
+        f"--agent.{name}"
+        for name, value in flatten(learner.agent).items()
+        if name.rpartition(".")[2] in _SIZES and np.max(value or 0) > _USUAL_SIZE
+    ]
+    return " or ".join([*(flag for flag in large if flag not in flags), flags])

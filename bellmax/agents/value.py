@@ -19,7 +19,7 @@ from bellmax.agents.value_learner import ValueLearner
 from bellmax.errors import UserError
 from bellmax.replay import Sampling, Uniform
 from bellmax.settings import Span, setting
-from bellmax.settings.base import fields
+from bellmax.settings.base import MOST_STEPS, fields
 from bellmax.spec import Spec
 
 _BLUNT_KAPPA = 0.1
@@ -58,9 +58,14 @@ class ValueAgent(AdaptiveAgent):
         "After this span, a built-in replay's returns are of one step, which exploring does not "
         "bias; none keeps n_step.",
         at_least=1,
+        at_most=MOST_STEPS,
     )
     replay: Sampling = setting(Uniform(), "How experience is kept and drawn.")
     explore: ActionRule = setting(EpsilonGreedy(), "How actions are chosen in training.")
+    demo_margin: float | None = setting(
+        None, "The lead that the actions of --demos are pushed to have; none adds no loss.", above=0
+    )
+    demo_weight: float = setting(1.0, "The weight of that margin loss.", above=0)
 
     @classmethod
     def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
@@ -72,6 +77,8 @@ class ValueAgent(AdaptiveAgent):
             reasons |= dict.fromkeys(("head.kappa", "head.priority_from"), reason)
         if fields(cls)["noise"].convert("agent.noise", chosen["noise"]) is None:
             reasons["shared_noise"] = "needs noisy layers, as with --agent.noise=0.5. Remove it."
+        if fields(cls)["demo_margin"].convert("agent.demo_margin", chosen["demo_margin"]) is None:
+            reasons["demo_weight"] = "needs a margin, as with --agent.demo_margin=0.8. Remove it."
         if issubclass(chosen["risk"], StaticCVaR):
             reasons["risk_in_target"] = "is always true with static_cvar. Remove it."
         return reasons

@@ -17,6 +17,7 @@ from bellmax.agents.parts.heads import Categorical, Evaluate, Head, Target
 from bellmax.agents.parts.risk import Neutral, Risk, StaticCVaR
 from bellmax.errors import UserError
 from bellmax.losses.actions import hide_illegal
+from bellmax.losses.conservative import large_margin
 from bellmax.networks import Forward, Network
 from bellmax.networks.layers import POWER_ITERATION
 from bellmax.networks.network import Weights, own_collections
@@ -167,7 +168,7 @@ class ValueLearner(ReplayLearner):
     def loss(
         self, weights: Weights, batch: Batch, target: Target, outputs: Array, levels: Array | None
     ) -> tuple[Array, Array, Metrics]:
-        """The loss of each step: the head's, plus the regularizer's penalty.
+        """The loss of each step: the head's, plus the regularizer's penalty and any margin loss.
 
         Args:
           weights: the online weights, whose parameters get the gradient.
@@ -199,6 +200,12 @@ class ValueLearner(ReplayLearner):
             metrics |= {"td_loss": loss.mean(), "penalty": penalty.mean()}
             if regularizer.alpha:
                 loss += regularizer.alpha * penalty
+        if self.agent.demo_margin and batch.is_demo is not None:
+            q, legal = layout.rows(head.mean(outputs), batch.mask)
+            lag = large_margin(q, layout.digits(batch.action), self.agent.demo_margin, mask=legal)
+            lag = jnp.where(batch.is_demo, layout.total(lag), 0)
+            metrics["margin_loss"] = lag.mean()
+            loss += self.agent.demo_weight * lag
         return loss, errors, metrics
 
     def act(

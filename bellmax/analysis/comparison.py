@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
@@ -69,6 +69,9 @@ class Comparison:
         self._records = {e.path: Run(e.path).metrics for e in entries if not e.problem}
         self._cells: dict[tuple[str, str], list[Entry]] = {}
         for entry in entries:
+            records = self._records.get(entry.path)
+            if not entry.problem and not _is_whole(records or [], entry.summary):
+                entry = entry._replace(problem="has lost some of its log, and its checkpoints")
             if not entry.problem and (score := self._score(entry)) is not None:
                 self.scores[entry.path] = score
                 self._cells.setdefault(entry[:2], []).append(entry)
@@ -102,6 +105,8 @@ class Comparison:
                 "Tasks are scaled by the range of these runs, so where all do alike, small "
                 "differences count for much. Fix the scales with --ranges."
             )
+        if any(entry.summary.get("best") for entry in self.entries) and options.score == "final":
+            self.notes.append("Scores are those of each run's last checkpoint, not of its best.")
         self.notes += gathering.caveats([e for e in self.entries if not e.problem])
 
     def _check_names(self) -> None:
@@ -218,3 +223,10 @@ def _resample(grid: np.ndarray, steps: np.ndarray, values: np.ndarray) -> np.nda
     counts = np.bincount(nearest, minlength=len(grid))
     sums = np.bincount(nearest, values[: len(nearest)], len(grid))
     return np.where(counts, sums / np.maximum(counts, 1), np.interp(grid, steps, values))
+
+
+def _is_whole(records: Sequence[Mapping[str, Any]], summary: Mapping[str, Any]) -> bool:
+    """Whether a finished run's records reach its end, and its last evaluation."""
+    last = records[-1] if records else {"steps": 0}
+    has_evaluation = any("eval/return" in r and r["steps"] == summary["steps"] for r in records)
+    return last["steps"] == summary["steps"] and (has_evaluation or not summary["evaluation"])

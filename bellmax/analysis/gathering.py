@@ -16,7 +16,7 @@ _NOT_RULES = ("protocol.frame_size", "protocol.frame_stack")
 # These change nothing that is learned.
 _INCIDENTAL = (
     *("seed", "log_steps", "eval_steps", "checkpoint_", "processes", "metrics", "data"),
-    *("frame_store", "deterministic"),
+    *("frame_store", "deterministic", "track"),
 )
 
 
@@ -152,6 +152,9 @@ def caveats(entries: Sequence[Entry]) -> Iterator[str]:
         for name in set(_differences(group)) & {"steps", "updates", "episodes", "eval_epsilon"}:
             values = dict.fromkeys(to_text(settings.get(name)) for settings in group)
             yield f"On {task}, --{name} is not the same for all: {', '.join(values)}."
+    if early := [entry for entry in entries if entry.summary.get("stopped_by")]:
+        flags = ", --".join(sorted({entry.summary["stopped_by"] for entry in early}))
+        yield f"{len(early)} run(s) ended early, by --{flags}, so their budgets differ."
     if (fewest := min(map(len, cells.values()))) < 5:
         yield (
             f"Some results rest on {fewest} seed(s). With fewer than 5, bootstrap intervals are "

@@ -12,6 +12,7 @@ from bellmax.envs.emulators import RAM_BYTES, Emulators
 from bellmax.errors import UserError
 from bellmax.hardware import memory
 from bellmax.settings import Part, setting
+from bellmax.settings.base import MOST_COPIES
 from bellmax.spec import Field, Spec
 from bellmax.structs import Transition
 
@@ -40,15 +41,21 @@ class Protocol(Part):
     sticky_chance: float = setting(
         0.25, "Chance that a frame repeats the last action.", at_least=0, below=1
     )
-    noop_max: int = setting(0, "A game starts with fewer random no-ops than this.", at_least=0)
+    noop_max: int = setting(
+        0, "A game starts with fewer random no-ops than this.", at_least=0, at_most=MOST_COPIES
+    )
     life_loss_terminal: bool = setting(
         False, "A lost life cuts the bootstrap. The game and its score go on."
     )
     full_action_space: bool = setting(False, "Offer all 18 actions, not only the game's own.")
-    frame_skip: int = setting(4, "Frames per step.", at_least=1)
-    frame_size: int = setting(84, "Height and width of a frame, in pixels.", at_least=16)
+    frame_skip: int = setting(4, "Frames per step.", at_least=1, at_most=MOST_COPIES)
+    frame_size: int = setting(
+        84, "Height and width of a frame, in pixels.", at_least=16, at_most=4_096
+    )
     frame_stack: int = setting(4, "Frames in an observation.", at_least=1, at_most=128)
-    episode_frames: int = setting(108_000, "A game is cut after this many frames.", at_least=1)
+    episode_frames: int = setting(
+        108_000, "A game is cut after this many frames.", at_least=1, at_most=2**31 - 1
+    )
 
 
 class Sticky(Protocol, name="sticky"):

@@ -22,7 +22,7 @@ import numpy as np
 from bellmax.envs.base import BackgroundEnvs, MetricsFn, join_steps, share_of
 from bellmax.envs.serial import SerialEnvs
 from bellmax.envs.single.player import Reading
-from bellmax.errors import RunError, UserError, describe
+from bellmax.errors import RunError, UserError, describe, ending_signals
 from bellmax.hardware import memory
 from bellmax.structs import Transition
 
@@ -167,8 +167,8 @@ def serve() -> None:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What an environment prints must not mix with the replies.
     # A scheduler signals every process of a job, and the parent needs its workers to save.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    signal.signal(signal.SIGINT, lambda *_: None)
+    for number in (signal.SIGINT, *ending_signals()):
+        signal.signal(number, lambda *_: None)
     threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
     if hasattr(os, "register_at_fork"):  # A fork that held the pipe would hide this exit.
         os.register_at_fork(after_in_child=lambda: os.dup2(2, replies.fileno()))

@@ -35,7 +35,7 @@ class SerialEnvs(Envs):
         metrics: MetricsFn | None = None,
     ) -> None:
         self.spec, self.num_envs, self._metrics = reading.spec, len(indices), metrics
-        self._players: list[Player] = []
+        self.players: list[Player] = []
         self._opened = contextlib.ExitStack()
         self._opened.callback(_return_to, Path.cwd())
         try:
@@ -51,10 +51,10 @@ class SerialEnvs(Envs):
         base = 0
         for count, index in enumerate(indices):
             env = reading.build(make, derive_seed(seed, index, "build"))
-            if any(env.unwrapped is player.env.unwrapped for player in self._players[:1]):
+            if any(env.unwrapped is player.env.unwrapped for player in self.players[:1]):
                 raise RunError("The environment factory must build a new one on each call.")
             self._opened.callback(close_quietly, env)
-            self._players.append(Player(env, reading, seed, index))
+            self.players.append(Player(env, reading, seed, index))
             if count == 0:  # The first copy's memory includes imports, so measure from here.
                 base = memory.resident_bytes()
             elif count.bit_count() == 1:
@@ -62,7 +62,7 @@ class SerialEnvs(Envs):
                 memory.require({"--num_envs": each * (len(indices) - count - 1)})
 
     def step(self, actions: np.ndarray) -> Transition:
-        players, obs, mask = self._players, self.obs, self.mask
+        players, obs, mask = self.players, self.obs, self.mask
         outcomes = [p.step(action) for p, action in zip(players, actions.tolist(), strict=True)]
         reward, terminated, truncated = map(np.array, zip(*outcomes, strict=True))
         metrics = [measure(self._metrics, p.raw, p.info) for p in players] if self._metrics else ()
@@ -78,17 +78,17 @@ class SerialEnvs(Envs):
         )
 
     def _gather(self) -> tuple[np.ndarray, np.ndarray | None]:
-        self.obs = np.array([player.obs for player in self._players])
+        self.obs = np.array([player.obs for player in self.players])
         if self.spec.masked:
-            self.mask = np.array([player.mask for player in self._players])
+            self.mask = np.array([player.mask for player in self.players])
         return self.obs, self.mask
 
     def retire(self, which: np.ndarray) -> None:
         for index in np.flatnonzero(which).tolist():
-            self._players[index].is_retired = True
+            self.players[index].is_retired = True
 
     def picture(self) -> np.ndarray:
-        player = self._players[0]
+        player = self.players[0]
         if player.env.render_mode == "rgb_array":
             self.steps_per_second = player.env.metadata.get("render_fps", self.steps_per_second)
             try:
@@ -107,15 +107,15 @@ class SerialEnvs(Envs):
         )
 
     def snapshot(self) -> list[dict[str, Any]]:
-        return [player.snapshot() for player in self._players]
+        return [player.snapshot() for player in self.players]
 
     def restore(self, snapshots: Sequence[Mapping[str, Any]]) -> np.ndarray:
-        exact = [p.restore(saved) for p, saved in zip(self._players, snapshots, strict=True)]
+        exact = [p.restore(saved) for p, saved in zip(self.players, snapshots, strict=True)]
         self._gather()
         return ~np.array(exact)
 
     def close(self) -> None:
-        self._players = []
+        self.players = []
         self._opened.close()
 
 

@@ -13,6 +13,7 @@ from jax.experimental import multihost_utils
 from bellmax.errors import RunError, UserError, describe
 from bellmax.hardware import device, sharding
 from bellmax.settings import Settings, setting
+from bellmax.settings.base import MOST_COPIES
 
 _HEADER = 8  # The bytes that say how long a message is.
 _WAIT_SECONDS = 300
@@ -21,8 +22,12 @@ _WAIT_SECONDS = 300
 class Topology(Settings):
     """Where one agent's work is done. Each field is also a flag of `bellmax train`."""
 
-    num_devices: int = setting(1, "Devices of this host that share each update.", at_least=1)
-    num_hosts: int = setting(1, "Processes that share the updates and environments.", at_least=1)
+    num_devices: int = setting(
+        1, "Devices of this host that share each update.", at_least=1, at_most=MOST_COPIES
+    )
+    num_hosts: int = setting(
+        1, "Processes that share the updates and environments.", at_least=1, at_most=MOST_COPIES
+    )
     host_index: int = setting(0, "This one's number among them. Host 0 writes the run.", at_least=0)
     coordinator: str | None = setting(None, "ADDRESS:PORT, where host 0 listens for the others.")
 

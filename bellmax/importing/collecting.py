@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
+import typing
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,11 +19,12 @@ from bellmax.envs.base import derive_seed
 from bellmax.envs.lookup import usual_protocol
 from bellmax.envs.statistics import EpisodeStatistics
 from bellmax.errors import UserError
+from bellmax.importing.scripts import Script
 from bellmax.policies.policy import Policy
 from bellmax.presets.resolve import has_protocol
 from bellmax.runs.progress import Progress
 from bellmax.runs.reading import Trained, check_changes
-from bellmax.settings import Settings, flatten, override, setting
+from bellmax.settings import Ref, Settings, flatten, override, setting
 from bellmax.storage.drafts import drafting
 
 
@@ -31,7 +34,10 @@ class CollectOptions(Settings):
     steps: int | None = setting(None, "Steps to record; the last episode is cut.", at_least=1)
     episodes: int | None = setting(None, "Whole episodes to record.", at_least=1)
     epsilon: float | None = setting(
-        None, "The chance of a random action; none is 0.1.", at_least=0, at_most=1
+        None,
+        "The chance of a random action; none is 0.1, or 0 for a script.",
+        at_least=0,
+        at_most=1,
     )
     seed: int = setting(0, "The seed of the episodes and the actions.", at_least=0)
 
@@ -41,7 +47,7 @@ class CollectOptions(Settings):
 
 
 def collect(
-    run: str | os.PathLike[str] | None = None,
+    run: str | os.PathLike[str] | Policy | Callable[..., Any] | None = None,
     *,
     out: str | os.PathLike[str],
     env: Any = None,
@@ -51,19 +57,25 @@ def collect(
     seed: int = 0,
     settings: Mapping[str, Any] | None = None,
     progress: bool = True,
+    checkpoint: str = "last",
 ) -> Dataset:
-    """Records a run's policy or, with no run, a random one, together with each action's chance.
+    """Records a trained policy, a script or, with neither, random play.
+
+    Each action's chance is recorded too, except with a script, whose chances are unknown.
 
     Args:
-      run: the run folder.
+      run: a run folder, a `Policy`, or a script: a function, or its `module:name`, from a raw
+        observation to an action. It also gets any of `info`, `mask` and `env` that it names.
       out: a new folder for the data set.
       env: the environment; by default the run's.
       steps: how many steps to record. The last episode is cut.
       episodes: how many whole episodes to record, in place of `steps`.
-      epsilon: the chance of a random action in place of the best; by default 0.1.
+      epsilon: the chance of a random action in place of the best; by default 0.1, and 0 for a
+        script.
       seed: the seed of the episodes and the actions.
       settings: changes to the risk or the environment, as in `evaluate`.
       progress: whether to report on standard error.
+      checkpoint: as in `load`.
 
     Returns:
       The new data set.
@@ -80,18 +92,22 @@ def collect(
     if not (options.steps or options.episodes):
         raise UserError("Say how much to record, with --steps or --episodes.")
     policy, epsilon = None, 0.1 if options.epsilon is None else options.epsilon
-    if run is not None:
-        trained = Trained.open(run)
+    script = as_script(run)
+    if run is not None and not script:
+        trained = Trained.open(typing.cast(Policy, run), checkpoint)
         policy = trained.policy(config := trained.config(changes))
+    elif checkpoint != "last":
+        raise UserError("--checkpoint chooses among a run's weights. Name a run, or remove it.")
     elif "env" not in changes:
-        raise UserError("Name a run to record, or give --env to record a random policy.")
-    elif options.epsilon not in (None, 1):
+        raise UserError("Name a run to record, or give --env to record a script or random play.")
+    elif not script and options.epsilon not in (None, 1):
         raise UserError("--epsilon needs a run: without one, every action is random. Remove it.")
     else:
         name = str(changes["env"])
         if "ALE/" not in name and has_protocol(name, changes):  # An `ALE/` id needs no telling.
             changes = {"protocol": usual_protocol(name)} | changes
-        config, epsilon = Config.from_flat({"agent": "dqn", **changes}), 1.0
+        config = Config.from_flat({"agent": "dqn", **changes})
+        epsilon = (options.epsilon or 0.0) if script else 1.0
     task, seed = config.task(), derive_seed(options.seed, "collect")
     bridge = Bridge(task.spec, policy.learner.spec if policy else task.spec, task.name)
     with (
@@ -99,19 +115,27 @@ def collect(
         task.open(seed=seed, cap_steps=config.eval_episode_steps) as envs,
         contextlib.closing(Progress(shown=progress)) as bar,
     ):
-        writer = Writer(folder, task.spec, propensities=True)
+        writer = Writer(folder, task.spec, propensities=not script)
         options = dataclasses.replace(options, epsilon=epsilon)
-        _record(envs, policy, bridge, options, Stream(writer, 1), bar)
-        played = config.agent.choice_name if policy else "random"
+        _record(envs, policy, script, bridge, options, Stream(writer, 1), bar)
+        played = config.agent.choice_name if policy else script.name if script else "random"
         rules = {k: v for k, v in flatten(config).items() if v is not None and "protocol" in k}
         origin = {"source": "collect", "env": task.name, "policy": played, "epsilon": epsilon}
         writer.finish(origin | ({"protocol": rules} if rules else {}))
     return Dataset(out)
 
 
+def as_script(run: Any) -> Script | None:
+    """The script that `run` is or names, unless it is a trained policy."""
+    if isinstance(run, str) and ":" in run and not Path(run).expanduser().exists():
+        run = Ref(run).get()
+    return Script(run) if callable(run) else None
+
+
 def _record(
     envs: Envs,
     policy: Policy | None,
+    script: Script | None,
     bridge: Bridge,
     options: CollectOptions,
     stream: Stream,
@@ -128,11 +152,13 @@ def _record(
         if policy:
             prediction = policy.predict_packed(bridge.obs(envs.obs), memory=memory)
             scores[:, bridge.actions], memory = prediction.scores, prediction.memory
+        elif script:
+            scores[0, script.choose(envs)] = 0
         # The action is drawn from the very chances that are recorded.
         (chances,) = action_probabilities(scores, envs.mask, options.epsilon)
         bounds = chances.cumsum()
         action = bounds.searchsorted(rng.random(1) * bounds[-1], "right")
-        stream.add(step := envs.step(action), chances[action])
+        stream.add(step := envs.step(action), None if script else chances[action])
         if policy:
             memory = policy.remember(step.reward, memory)
         if statistics.add(step):

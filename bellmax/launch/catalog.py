@@ -2,32 +2,48 @@
 
 import inspect
 import json
+import textwrap
 from collections.abc import Sequence
 
 from bellmax.agents import Agent
-from bellmax.launch.flags import CommandLine
+from bellmax.errors import UserError, suggest
+from bellmax.launch.flags import CommandLine, option
 from bellmax.launch.train import JSON
 from bellmax.presets import PRESETS
+
+_USAGE = """
+    Usage: bellmax list [AGENT] [--all] [--json]
+
+    Shows the agents and the kinds of preset, or one agent's presets.
+"""
 
 
 def main(arguments: Sequence[str]) -> None:
     line = CommandLine(arguments)
-    line.define([JSON])
-    line.refuse_the_rest()
-    if line.wants_help:
-        line.print_help("Usage: bellmax list [--json]\n\nShows the agents and presets.")
+    line.define([option("all", False, "Show every preset."), JSON])
+    if not line.read(_USAGE, subject=None):
         return
     agents = {
         name: (inspect.getdoc(cls) or "").partition("\n")[0] for name, cls in Agent.choices.items()
     }
+    for name in line.positional:
+        if name not in agents:
+            raise UserError(f"There is no agent {name!r}. {suggest(name, agents)}")
+        agents = {name: agents[name]}
+    presets = {name: preset for name, preset in PRESETS.items() if preset.agent in agents}
     if line.take("json"):
-        presets = {name: preset._asdict() for name, preset in PRESETS.items()}
-        print(json.dumps({"agents": agents, "presets": presets}))
+        plain = {name: preset._asdict() for name, preset in presets.items()}
+        print(json.dumps({"agents": agents, "presets": plain}))
         return
     print("Agents (--agent)")
     for name, summary in agents.items():
-        print(f"  {name:<26}{summary}")
-    print("\nPresets (--preset; the agent and the environment choose one if you do not)")
-    for name, preset in PRESETS.items():
-        unit = "updates" if "updates" in preset.settings else "steps"
-        print(f"  {name:<26}{preset.settings[unit]:>11,} {unit:<9}{preset.source}")
+        print(f"  {name:<15}{summary}")
+    print("\nPresets (--preset=AGENT/KIND; the agent and the environment choose one if you do not)")
+    if line.take("all") or line.positional:
+        for name, preset in presets.items():
+            unit = "updates" if "updates" in preset.settings else "steps"
+            print(f"  {name:<26}{preset.settings[unit]:>11,} {unit:<9}{preset.source}")
+        return
+    kinds = sorted({name.partition("/")[2] for name in presets})
+    print(textwrap.fill(", ".join(kinds), 100, initial_indent="  ", subsequent_indent="  "))
+    print(f"\n`bellmax list AGENT` shows an agent's, and `bellmax list --all` all {len(presets)}.")

@@ -16,6 +16,7 @@ from absl import flags
 
 from bellmax.errors import UserError
 from bellmax.launch import flagfile
+from bellmax.settings import synonyms
 from bellmax.settings.base import FieldInfo
 from bellmax.settings.tree import Entry, unknown_setting
 from bellmax.settings.values import to_text
@@ -47,12 +48,14 @@ class CommandLine:
 
     Attributes:
       given: the flags that were found, by name, with their text.
-      wants_help: whether `--help` is among them.
+      wants_help: whether `--help` or `--helpfull` is among them.
+      wants_full_help: whether the second is.
     """
 
     def __init__(self, arguments: Sequence[str]) -> None:
         self._arguments = list(flagfile.expand(arguments))
         self.wants_help = bool(_HELP & set(self._arguments))
+        self.wants_full_help = "--helpfull" in self._arguments
         self.given: dict[str, Any] = {}
         self._entries: dict[str, Entry] = {}
         self._rest: list[str] = []
@@ -103,6 +106,8 @@ class CommandLine:
         for argument in self._rest:
             name = argument.lstrip("-").partition("=")[0]
             near = difflib.get_close_matches(name.lower(), list(names), cutoff=0.42)
+            if meant := synonyms.ours(name):
+                near = [own for own in meant if own in names]
             if near and argument.startswith("-") and "." not in name and name != "help":
                 raise UserError(f"There is no setting --{name}. Did you mean --{near[0]}?")
 
@@ -143,6 +148,12 @@ class CommandLine:
         """Leaves flags out of the help."""
         for name in names:
             del self._entries[name]
+
+    def keep_only(self, names: Iterable[str]) -> int:
+        """Leaves all other flags out of the help, and gives their number."""
+        kept = {name: self._entries[name] for name in names if name in self._entries}
+        others, self._entries = len(self._entries) - len(kept), kept
+        return others
 
     def print_help(self, usage: str, shown: Mapping[str, Any] | None = None) -> None:
         """Lists the flags with their values: the `shown` ones, or else their defaults."""

@@ -1,5 +1,6 @@
 """The `bellmax` command."""
 
+import errno
 import importlib
 import io
 import logging
@@ -7,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any, TextIO
 
 from bellmax._version import __version__
 from bellmax.errors import RunError, UserError, suggest
@@ -18,7 +20,7 @@ _COMMANDS = {
     "sweep": ("sweep", "Train many agents, environments, seeds and settings."),
     "report": ("report", "Compare runs: statistics, figures and tables."),
     "check": ("check", "Try a network, loss, part, agent, preset or environment of your own."),
-    "collect": ("collect", "Record a data set from a trained or a random policy."),
+    "collect": ("collect", "Record a data set from a trained, scripted or random policy."),
     "data": ("data", "Import logs as a data set, or inspect one."),
     "ope": ("ope", "Judge a policy from logs alone."),
     "export": ("export", "Write a policy that runs without Bellmax."),
@@ -27,8 +29,8 @@ _COMMANDS = {
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A user's labels may not fit its encoding.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    sys.stdout = _forgiving(sys.stdout, (errno.EPIPE, errno.EIO))
+    sys.stderr = _forgiving(sys.stderr, (errno.EPIPE, errno.EIO, errno.ENOSPC))
     sys.exit(run(sys.argv[1:]))
 
 
@@ -48,8 +50,6 @@ def run(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt as interrupt:
         print(str(interrupt) or "Stopped. Any earlier checkpoint is intact.", file=sys.stderr)
         return 128 + getattr(interrupt, "signal_number", signal.SIGINT)
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     finally:
         log.removeHandler(notices)
         log.propagate = True
@@ -76,6 +76,25 @@ def _dispatch(arguments: Sequence[str]) -> None:
         raise UserError(f"There is no command {name!r}. {suggest(name, _COMMANDS)}")
     else:
         importlib.import_module(f"bellmax.launch.{_COMMANDS[name][0]}").main(rest)
+
+
+def _forgiving(stream: TextIO, numbers: Sequence[int]) -> TextIO:
+    """A stream whose reader, such as `head` or a terminal, may go without stopping the work."""
+
+    class Pipe(io.FileIO):
+        def write(self, data: Any) -> int:
+            try:
+                return super().write(data)
+            except OSError as error:
+                if error.errno not in numbers:
+                    raise
+                return len(data)
+
+    if not isinstance(stream, io.TextIOWrapper):
+        return stream
+    pipe = io.BufferedWriter(Pipe(stream.fileno(), "w", closefd=False))
+    # A user's labels may not fit the encoding.
+    return io.TextIOWrapper(pipe, stream.encoding, "backslashreplace", line_buffering=True)
 
 
 class _Notices(logging.Handler):

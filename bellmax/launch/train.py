@@ -1,7 +1,8 @@
 """`bellmax train`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from bellmax import api, presets
 from bellmax.config import Config
@@ -21,8 +22,7 @@ _USAGE = """
            bellmax train --agent=NAME --data=FOLDER [--updates=N] [--env=ID] [--flag=value ...]
 
     Trains an agent. The same command with the same --out continues the run.
-    The flags below are those of {title}, with the values that it would use.
-    Add --agent, --env or a part such as --agent.risk=cvar to see theirs.
+    The values below are those of {title}. Add --agent, --env or a part to see theirs.
 """
 _OPTIONS = (
     option("out", None, "The run folder; none makes a new one under runs/."),
@@ -30,12 +30,20 @@ _OPTIONS = (
     option("preset", None, "From `bellmax list`, or a dict as module:NAME; none is the usual one."),
     option("epsilon", None, "A constant epsilon, in place of the schedule."),
     option("flagfile", None, "A file of more flags, one per line. Later flags win."),
+    option("dry_run", False, "Build everything and trace the loss, but train and write nothing."),
     DEVICE,
     *walk(Topology()),
     PROGRESS,
     JSON,
 )
-_LAUNCH = ("out", "seeds", "device", "progress", *fields(Topology))
+_LAUNCH = ("out", "seeds", "device", "progress", "dry_run", *fields(Topology))
+_COMMON = (
+    *("agent", "env", "data", "out", "steps", "updates", "seed", "num_envs", "start_from"),
+    *("stop_at_return", "track", "batch_size", "agent.optimizer.learning_rate", "agent.gamma"),
+    *("agent.torso.sizes", "agent.replay.capacity_steps", "agent.segment_steps"),
+)
+# The settings of these parts are common too.
+_OWN_PARTS = ("agent.backup.", "agent.regularizer.", "agent.risk.")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -45,7 +53,8 @@ def main(arguments: Sequence[str]) -> None:
     topology = Topology(**{name: line.take(name) for name in fields(Topology)})
     if not line.wants_help:
         topology.join()  # Before anything starts JAX, as looking at an environment may.
-    known = presets.expand(line.given)
+    first, out = dict(line.given), line.given.get("out")
+    known = presets.expand(first, out)
     example = {"agent": "dqn", "env": "CartPole-v1"}
     if "preset" in known:
         del example["agent"]
@@ -60,11 +69,20 @@ def main(arguments: Sequence[str]) -> None:
         option(f"env.{name}", repr(default), "An argument of the environment.")
         for name, default in presets.env_arguments(assumed | known).items()
     )
-    line.define_tree(lambda chosen: walk(base, {**known, **chosen}))
+
+    def with_parts(chosen: Mapping[str, Any]) -> dict[str, Any]:
+        """What is taken from --start_from depends on the parts that are chosen."""
+        return (
+            presets.expand({**first, **chosen}, out)
+            if known.get("start_from")
+            else {**known, **chosen}
+        )
+
+    line.define_tree(lambda chosen: walk(base, with_parts(chosen)))
     reasons = unused(base, known | line.given)
     if base.protocol:
         reasons["env"] = (
-            "is not taken by Atari games. Use the --protocol flags, which --help lists."
+            "is not taken by Atari games. Use the --protocol flags, which --helpfull lists."
         )
     line.refuse_the_rest(reasons=reasons)
     options = {name: line.take(name) for name in _LAUNCH}
@@ -72,24 +90,43 @@ def main(arguments: Sequence[str]) -> None:
     if options["seeds"] is not None and not any(a.split("=")[0] == "--seed" for a in arguments):
         line.given.pop("seed", None)  # Every run's flagfile has one.
     if line.wants_help:
-        shown = flatten(presets.configure(assumed | line.given))
-        line.hide(fields(Config).keys() - shown.keys())
-        line.print_help(_USAGE.format(title=curve.title(shown)), shown)
+        _print_help(line, flatten(presets.configure(assumed | line.given)))
         return
 
     result = api.train(settings=line.given, **options)
+    if result is None:
+        print(json.dumps({"dry_run": True}) if as_json else "The dry run found nothing wrong.")
+        return
     runs = result if isinstance(result, list) else [result]
     summaries = [{"out": str(run.path), **run.summary} for run in runs]
     if as_json:
         print(json.dumps(summaries if isinstance(result, list) else summaries[0]))
         return
     for summary in summaries:
-        steps = "" if "data" in summary else f"{summary['steps']:,} steps and "
+        _print_summary(summary)
+
+
+def _print_help(line: CommandLine, shown: Mapping[str, Any]) -> None:
+    line.hide(fields(Config).keys() - shown.keys())
+    own = [name for name in shown if name.startswith(_OWN_PARTS)]
+    others = 0 if line.wants_full_help else line.keep_only([*_COMMON, *own, *line.given])
+    line.print_help(_USAGE.format(title=curve.title(shown)), shown)
+    if others:
+        print(f"\n--helpfull lists {others} more.")
+
+
+def _print_summary(summary: Mapping[str, Any]) -> None:
+    steps = "" if "data" in summary else f"{summary['steps']:,} steps and "
+    early = f", ended by --{summary['stopped_by']}" if summary.get("stopped_by") else ""
+    done = f"{steps}{summary['updates']:,} updates in {summary['seconds']:.0f} s{early}"
+    print(f"{summary['out']}: {done}")
+    if last := summary["evaluation"]:
+        print(describe_returns(last))
+    if (best := summary.get("best")) and best["steps"] != last["steps"]:
         print(
-            f"{summary['out']}: {steps}{summary['updates']:,} updates in {summary['seconds']:.0f} s"
+            f"That is the last checkpoint. The best, of step {best['steps']:,}, scored "
+            f"{show_return(best['mean_return'])}, and --checkpoint=best selects it."
         )
-        if summary["evaluation"]:
-            print(describe_returns(summary["evaluation"]))
 
 
 def describe_returns(result: dict) -> str:

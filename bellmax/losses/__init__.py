@@ -6,7 +6,7 @@ steps in time.
 """
 
 from bellmax.losses.categorical import cross_entropy, project
-from bellmax.losses.conservative import cql_penalty
+from bellmax.losses.conservative import cql_penalty, large_margin
 from bellmax.losses.policy import (
     categorical_entropy,
     categorical_kl,
@@ -35,6 +35,7 @@ __all__ = [
     "cvar",
     "huber",
     "lambda_returns",
+    "large_margin",
     "likelihood_ratio",
     "masked_max",
     "mellowmax",

@@ -1,4 +1,4 @@
-"""Conservative Q-learning."""
+"""Losses that keep action values close to logged actions."""
 
 import jax
 from jax import Array
@@ -24,3 +24,25 @@ def cql_penalty(q: ArrayLike, action: ArrayLike, *, mask: ArrayLike | None = Non
     """
     q = as_float(q)
     return jax.nn.logsumexp(hide_illegal(q, mask), axis=-1) - select(q, action)
+
+
+def large_margin(
+    q: ArrayLike, action: ArrayLike, margin: float, *, mask: ArrayLike | None = None
+) -> Array:
+    """The imitation loss of DQfD: `max_a (q[a] + margin * (a != action)) - q[action]`.
+
+    It is 0 once the demonstrated action leads every other by `margin` (Hester et al., 2018,
+    https://arxiv.org/abs/1704.03732).
+
+    Args:
+      q: action values, [..., A].
+      action: the demonstrated actions, as integers, [...].
+      margin: the lead that is asked for, in the units of `q`.
+      mask: legal actions, [..., A]. The maximum is over these alone.
+
+    Returns:
+      The loss, [...].
+    """
+    q = as_float(q)
+    rivals = q + margin * (1 - jax.nn.one_hot(action, q.shape[-1]))
+    return hide_illegal(rivals, mask).max(axis=-1) - select(q, action)

@@ -13,7 +13,7 @@ from bellmax.networks import flax_modules, layers, pooling
 from bellmax.networks.inputs import Inputs
 from bellmax.settings import Part, setting
 from bellmax.settings.arguments import as_setting
-from bellmax.settings.base import fields
+from bellmax.settings.base import MOST_COPIES, MOST_ROWS, fields
 
 # Each layer's channels, kernel size and stride.
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
@@ -35,7 +35,9 @@ class Torso(Part):
     needs_images: ClassVar[bool] = False
     _also_takes: ClassVar[str] = ", or the class of a Flax module"
 
-    sizes: tuple[int, ...] = setting((128, 128), "Widths of the dense layers.", at_least=1)
+    sizes: tuple[int, ...] = setting(
+        (128, 128), "Widths of the dense layers.", at_least=1, at_most=MOST_ROWS
+    )
     activation: Literal["relu", "elu", "gelu", "silu", "tanh"] = setting(
         "relu", "The non-linearity."
     )
@@ -176,7 +178,9 @@ class Impala(_Convolutional, name="impala"):
     """
 
     sizes: tuple[int, ...] = (512,)
-    channels: tuple[int, ...] = setting((16, 32, 32), "The width of each stage.", at_least=1)
+    channels: tuple[int, ...] = setting(
+        (16, 32, 32), "The width of each stage.", at_least=1, at_most=MOST_COPIES
+    )
     spectral_norm: bool = setting(
         False, "Divide each kernel in the residual blocks by its largest singular value."
     )
@@ -184,7 +188,10 @@ class Impala(_Convolutional, name="impala"):
         False, "Pad each stage's pooling on all sides, as PyTorch does, not as TensorFlow does."
     )
     pooled_size: int | None = setting(
-        None, "Max-pool the last feature maps down to this side; none keeps them.", at_least=1
+        None,
+        "Max-pool the last feature maps down to this side; none keeps them.",
+        at_least=1,
+        at_most=MOST_COPIES,
     )
 
     def convolve(self, image: Array) -> Array:

@@ -5,10 +5,12 @@ from typing import Any
 
 from bellmax.config import Config
 from bellmax.presets.names import Flat
+from bellmax.settings.base import fields
 from bellmax.settings.tree import walk
 from bellmax.spec import Spec
 
 _MOST_JOINT_ACTIONS = 100
+_EXPLORE, _SCHEDULE = "agent.explore", "agent.explore.schedule"
 # Whoever gives one of these has worked it out in the task's own units.
 _IN_OWN_UNITS = ("agent.reward_scale", "agent.head.low", "agent.head.high")
 
@@ -48,3 +50,20 @@ def for_risk(base: Config, changes: Mapping[str, Any], preset: str) -> dict[str,
         for name, value in needs.items()
         if name in chosen and not (has_own_head and name.startswith("agent.head."))
     }
+
+
+def for_run(base: Config, changes: Mapping[str, Any], agent: Any) -> dict[str, Any]:
+    """What stopping early and starting from another run need. `agent` is as it was given."""
+    chosen = {entry.name: entry.value for entry in walk(base, changes)}
+    needs: dict[str, Any] = {}
+    if base.eval_steps == Config.eval_steps and _any_given(changes, "stop_at_return", "patience"):
+        needs["eval_steps"] = "5%"
+    has_own_schedule = any(name.startswith(_SCHEDULE) for name in changes)
+    has_objects = not all(isinstance(x, str | type | None) for x in (agent, changes.get(_EXPLORE)))
+    if _any_given(changes, "start_from") and not has_own_schedule and not has_objects:
+        needs[_SCHEDULE] = "constant"
+    return {name: value for name, value in needs.items() if name in chosen}
+
+
+def _any_given(changes: Mapping[str, Any], *names: str) -> bool:
+    return any(fields(Config)[name].convert(name, changes.get(name)) is not None for name in names)

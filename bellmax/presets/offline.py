@@ -73,7 +73,7 @@ def fitted(config: Config) -> Flat:
     ahead = min(training.index["length"].max(), 1 / max(1 - gamma, 1e-9))
     wanted = max(_UPDATES_PER_STEP_AHEAD * ahead, _PASSES * training.steps / config.batch_size)
     settings: Flat = {"updates": min(config.updates, max(_FEWEST_UPDATES, round(wanted, -3)))}
-    if flatten(config).get(_SCALE) == 1:
+    if flatten(config).get(_SCALE) == 1 and not config.start_from:
         returns = training.at_most(_SAMPLED_STEPS).returns_to_go(gamma)
         # Returns that hardly differ must not be blown up beyond what a network can reach.
         if (spread := max(returns.std(), abs(returns.mean()) / 5)) > 1e-30:

@@ -1,7 +1,6 @@
 """From what a user gave to a whole Config: class defaults, then the preset, then their settings."""
 
 import contextlib
-import json
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -13,23 +12,28 @@ from bellmax.envs import Task
 from bellmax.envs.lookup import arguments, is_atari, takes_protocol, usual_protocol
 from bellmax.errors import UserError, suggest
 from bellmax.networks.torsos import ModuleTorso, Torso
-from bellmax.presets import implied, offline
+from bellmax.presets import implied, inherited, offline
 from bellmax.presets.table import FAMILIES, KINDS, PRESETS, Preset
 from bellmax.settings import Ref, override
 from bellmax.settings.base import fields
+from bellmax.settings.values import read_json
 
 _WORDS = {"true": "true", "false": "false", "none": "null"}
 _PLAIN = (str, int, float, type, type(None))  # Anything else may be a part, with all its values.
 _SCHEDULE = "agent.explore.schedule"
 
 
-def configure(given: Mapping[str, Any]) -> Config:
-    """The Config for settings by dotted name. `preset` and `epsilon` may be among them."""
-    if not isinstance(data := given.get("data"), str | os.PathLike | None):
-        raise UserError(
-            f"data= takes a data set, not a {type(data).__name__}. Make one with import_data."
-        )
-    given = expand(given)
+def configure(given: Mapping[str, Any], out: str | os.PathLike[str] | None = None) -> Config:
+    """The Config for settings by dotted name, for a run in `out`.
+
+    `preset` and `epsilon` may be among them.
+    """
+    for name in ("data", "demos"):
+        if not isinstance(data := given.get(name), str | os.PathLike | None):
+            raise UserError(
+                f"{name}= takes a data set, not a {type(data).__name__}. Make one with import_data."
+            )
+    given = expand(given, out)
     base = base_config(given)
     changes = {name: value for name, value in given.items() if name not in ("preset", "agent")}
     if "epsilon" in changes:
@@ -38,7 +42,7 @@ def configure(given: Mapping[str, Any]) -> Config:
         changes = {"steps": None, "schedule_steps": base.steps} | changes
     if isinstance(given.get("agent", ""), str | type):
         changes = implied.for_risk(base, changes, str(given.get("preset"))) | changes
-    config = override(base, changes)
+    config = override(base, implied.for_run(base, changes, given.get("agent")) | changes)
     if config.data and "/offline" in (given.get("preset") or "/offline"):  # Not a published one.
         fitted = {
             name: value for name, value in offline.fitted(config).items() if name not in changes
@@ -48,12 +52,14 @@ def configure(given: Mapping[str, Any]) -> Config:
     return config
 
 
-def describe_given(given: Mapping[str, Any]) -> dict[str, Any]:
+def describe_given(
+    given: Mapping[str, Any], out: str | os.PathLike[str] | None = None
+) -> dict[str, Any]:
     """For a run's record: the `preset` that was named, and the `names` of what the user decided.
 
     A name that ends in a dot stands for every setting below it.
     """
-    given = expand(given)
+    given = _spelled_out(given, out)[0]
     preset, names = given.pop("preset", None), set(given) - {"preset"}
     names |= {f"{name}." for name, value in given.items() if not isinstance(value, _PLAIN)}
     if "epsilon" in names:
@@ -63,8 +69,18 @@ def describe_given(given: Mapping[str, Any]) -> dict[str, Any]:
     return {"preset": preset, "names": sorted(names)}
 
 
-def expand(given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given` over any preset of the user's own, and with each `env.NAME` in `env_args`."""
+def expand(given: Mapping[str, Any], out: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+    """`given` over any preset of the user's own, and over what it takes from `start_from`."""
+    given, source = _spelled_out(given, out)
+    if not source or not (given.get("env") or given.get("data")):
+        return given
+    return implied.fitting(inherited.network(base_config(given), given, source), given) | given
+
+
+def _spelled_out(
+    given: Mapping[str, Any], out: str | os.PathLike[str] | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """`given` with its own preset, its task, and each `env.NAME` in `env_args`; and its source."""
     given, name = dict(given), given.get("preset")
     if isinstance(name, Mapping) or ":" in str(name):
         own = name if isinstance(name, Mapping) else Ref(str(name)).get()
@@ -74,6 +90,8 @@ def expand(given: Mapping[str, Any]) -> dict[str, Any]:
                 "may name a built-in one."
             )
         given = {**own, **{key: value for key, value in given.items() if key != "preset"}}
+    source = inherited.source_settings(given, out)
+    given = inherited.task(given, source) | given
     for key in [key for key in given if key.startswith("env.")]:
         known, argument = env_arguments(given), key.removeprefix("env.")
         if argument not in known:
@@ -84,9 +102,9 @@ def expand(given: Mapping[str, Any]) -> dict[str, Any]:
         value = given.pop(key)
         if isinstance(value, str) and not isinstance(known[argument], str):
             with contextlib.suppress(ValueError):
-                value = json.loads(_WORDS.get(value.lower(), value))
+                value = read_json(_WORDS.get(value.lower(), value))
         given["env_args"] = _field("env_args", given) | {argument: value}
-    return given
+    return given, source
 
 
 def env_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -165,7 +183,7 @@ def _find(name: str, agent: Any) -> Preset:
     owner, _, kind = str(name).rpartition("/")
     own = [known for known, preset in PRESETS.items() if preset.agent == (owner or agent)]
     hint = suggest(f"{owner or agent}/{kind}", own) if own else suggest(str(name), PRESETS)
-    raise UserError(f"There is no preset {name!r}. {hint or '`bellmax list` shows them all.'}")
+    raise UserError(f"There is no preset {name!r}. {hint or '`bellmax list --all` shows them.'}")
 
 
 def _tuned_kind(env: str) -> str | None:
@@ -211,14 +229,14 @@ def _without_agent(settings: dict[str, Any], config: Config, *, whole: bool) -> 
     that it declares, and takes the preset's values for those that it inherits from a named agent.
     """
     ancestor = config.agent.choices.get(_named_ancestor(config) or "")
-    inherited = set()
+    kept = set()
     if ancestor and not whole:
         own = type(config.agent).__mro__[: type(config.agent).__mro__.index(ancestor)]
-        inherited = fields(ancestor).keys() - {n for cls in own for n in cls.__annotations__}
+        kept = fields(ancestor).keys() - {n for cls in own for n in cls.__annotations__}
     return {
         name: value
         for name, value in settings.items()
-        if not name.startswith("agent.") or name.split(".")[1] in inherited
+        if not name.startswith("agent.") or name.split(".")[1] in kept
     }
 
 

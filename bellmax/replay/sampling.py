@@ -19,7 +19,9 @@ class Sampling(Part):
 
     replay_class: ClassVar[type[Replay]] = Replay
 
-    capacity_steps: int = setting(100_000, "Steps kept, over all environments.", at_least=1)
+    capacity_steps: int = setting(
+        100_000, "Steps kept, over all environments.", at_least=1, at_most=2**40
+    )
 
     def build(self, spec: Spec, **options: Any) -> Replay:
         """Makes an empty replay.
@@ -63,7 +65,7 @@ class Prioritized(Sampling, name="prioritized"):
         return super().build(spec, alpha=self.alpha, eps=self.eps, **options)
 
     def sample_options(self, steps: AnyArray) -> dict[str, Any]:
-        share = 0 if self.beta_steps is None else steps / int(self.beta_steps)
+        share = 0 if self.beta_steps is None else steps / float(self.beta_steps)
         return {"beta": 1 - (1 - self.beta) * (1 - share) * (share < 1)}
 
 

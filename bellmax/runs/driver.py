@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import signal
 import time
@@ -15,9 +16,10 @@ from bellmax.config import Config
 from bellmax.errors import Interrupted, RunError, UserError
 from bellmax.hardware import hosts
 from bellmax.policies.policy import Policy
-from bellmax.runs import multi_host, resume
+from bellmax.runs import curve, multi_host, resume, stopping, tracking
+from bellmax.runs.introduction import introduce
 from bellmax.runs.progress import Progress
-from bellmax.runs.recorder import Recorder, rebuild
+from bellmax.runs.recorder import Callback, Recorder, rebuild
 from bellmax.runs.signals import StopRequest
 from bellmax.settings import flatten
 from bellmax.storage.checkpoints import Checkpoint
@@ -26,6 +28,7 @@ from bellmax.training.compiled.loop import CompiledLoop
 from bellmax.training.host.offline import OfflineLoop
 from bellmax.training.host.online import HostLoop
 from bellmax.training.loop import Loop
+from bellmax.training.tracing import trace
 
 _SLICE_SECONDS = 0.2
 
@@ -40,17 +43,28 @@ class _Job(NamedTuple):
 
     @property
     def is_finished(self) -> bool:
-        return resume.is_finished(self.config, self.checkpoint.header if self.checkpoint else {})
+        return stopping.is_finished(self.config, self.checkpoint.header if self.checkpoint else {})
 
 
 def train(
-    config: Config, folders: Mapping[int, RunFolder], progress: Progress, given: Mapping[str, Any]
+    config: Config,
+    folders: Mapping[int, RunFolder],
+    progress: Progress,
+    given: Mapping[str, Any],
+    *,
+    callback: Callback | None = None,
+    dry_run: bool = False,
 ) -> None:
     """Starts, continues or extends the run of each seed in its folder.
 
     The host loop takes them in turn, and the compiled loop together. One's failure does not stop
     the others. `given` says which settings are the user's own; see `resume.continue_with`.
+    A dry run stops before the first step, and writes nothing.
     """
+    if config.track:
+        tracking.require(config.track)
+    if dry_run:
+        trace(config)
     if hosts.size() > 1 and config.loop == "compiled":
         raise UserError(
             "--loop=compiled runs on one host's --num_devices. Use --loop=host for --num_hosts."
@@ -72,14 +86,17 @@ def train(
         for jobs in groups.values():
             for job in jobs:
                 if job.checkpoint and job.is_finished:
-                    progress.say(
-                        f"{job.folder.path} is finished. Raise its budget to train further."
-                    )
-                    rebuild(job.folder, job.checkpoint)
+                    setting = stopping.early_stop(job.config, job.checkpoint.header)
+                    limit = f"--{setting}" if setting else "its budget"
+                    progress.say(f"{job.folder.path} is finished. Raise {limit} to train further.")
+                    if not dry_run:
+                        rebuild(job.folder, job.checkpoint, config.track)
                 elif job.checkpoint and (note := resume.spent_rate(job.config)):
                     progress.say(f"{job.folder.path}: {note}")
             if not all(job.is_finished for job in jobs):
-                failures += _train_together(jobs, progress, leader, named=len(folders) > 1)
+                failures += _train_together(
+                    jobs, progress, leader, callback, named=len(folders) > 1, dry_run=dry_run
+                )
         if failures:
             raise RunError("\n".join(map(str, failures))) from failures[0].__cause__
 
@@ -102,9 +119,17 @@ def _hosted(config: Config) -> Loop:
 
 
 def _train_together(
-    jobs: Sequence[_Job], progress: Progress, leader: multi_host.Leader | None, *, named: bool
+    jobs: Sequence[_Job],
+    progress: Progress,
+    leader: multi_host.Leader | None,
+    callback: Callback | None,
+    *,
+    named: bool,
+    dry_run: bool,
 ) -> list[RunError]:
     config, stop = jobs[0].config, StopRequest()
+    if all(job.checkpoint for job in jobs):  # The run that they started from may be gone.
+        config = dataclasses.replace(config, start_from=None, start_checkpoint="last")
     loops: Sequence[Loop]
     if config.loop == "compiled":
         # Finished seeds keep their places, since rounding can depend on the width of a vmap.
@@ -117,16 +142,26 @@ def _train_together(
     with contextlib.closing(loops[0]), stop, contextlib.closing(progress):
         policy = Policy(loops[0].learner, loops[0].state.weights)
         recorders = [
-            Recorder(*job, loop, policy, progress, stop)
+            Recorder(*job, loop, policy, progress, stop, callback)
             for job, loop in zip(jobs, loops, strict=True)
             if not job.is_finished
         ]
-        recorders[0].introduce(recorders)
-        failed = _drive(recorders, progress, stop)
+        first = recorders[0]
+        introduce(first.loop, first.record, first.folder.path, progress, together=len(recorders))
+        if dry_run:
+            return []
+        try:
+            failed = _drive(recorders, progress, stop)
+        finally:
+            for recorder in recorders:
+                recorder.close()
     for recorder in recorders:
+        if error := recorder.callback_error:
+            error.add_note(f"The run is saved at step {recorder.loop.steps:,}, and can resume.")
+            raise error
         for problem in recorder.problems:
             _log.warning("%s%s", f"Seed {recorder.config.seed}: " * named, problem)
-    if unfinished := [r for r in recorders if r not in failed and r.status != "finished"]:
+    if unfinished := [r for r in recorders if r.status in ("running", "interrupted")]:
         out = unfinished[0].folder.path
         raise Interrupted(
             f"Stopped by {signal.Signals(stop.signal_number).name} and saved at step "
@@ -153,15 +188,20 @@ def _drive(
             active[-1].begin()
         loop = active[0].loop
         progress.show(loop.counts(), *budget, [e for r in active for e in r.loop.statistics.recent])
-        stopping = stop()  # Read once, so that all save the same step.
+        is_stopping = stop()  # Read once, so that all save the same step.
         for recorder in list(active):
             try:
-                recorder.attend(stopping=stopping)
+                recorder.attend(stopping=is_stopping)
             except RunError as error:
                 failed[recorder] = error
                 recorder.note_failure(error)
             if recorder.status != "running":
                 active.remove(recorder)
+        shown = recorders[0]
+        progress.plot(
+            functools.partial(curve.draw, shown.folder.history.records, shown.record["settings"]),
+            is_last=not active,
+        )
         if active:
             until = min([r.next_due() for r in active] + [r.first_step for r in waiting])
             try:

@@ -13,7 +13,7 @@ class Evaluations:
     Attributes:
       last: the latest result, with its `steps`; or None.
       best: the `steps`, `updates` and `mean_return` of the best, or of the latest among equals.
-      stale: how many have followed since the best return last rose.
+      stale: how many have followed since the best return last rose, once learning has begun.
     """
 
     def __init__(self) -> None:
@@ -27,7 +27,7 @@ class Evaluations:
         score = result["mean_return"]
         record = self.best["mean_return"] if self.best else -float("inf")
         self.last = {"steps": counts["steps"], **result}
-        self.stale = 0 if score > record else self.stale + 1
+        self.stale = self.stale + 1 if score <= record and counts["updates"] else 0
         if score >= record:
             self.best = {name: counts[name] for name in ("steps", "updates")}
             self.best["mean_return"] = score

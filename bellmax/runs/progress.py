@@ -1,51 +1,94 @@
 """What a run tells the person who is waiting for it. All of it goes to standard error."""
 
+import contextlib
 import sys
+import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from bellmax import plotting
 
 with warnings.catch_warnings(action="ignore"):  # A notebook without widgets gets a text bar.
     from tqdm.auto import tqdm
 
+_LINE_SECONDS = 30
+_PLOT_SECONDS = 5
+
 
 class Progress:
-    """A bar with the speed, the time left and the recent episodes. Silent unless `shown`."""
+    """The speed, the time left and the recent episodes. Silent unless `shown`.
+
+    A terminal gets a bar, a notebook a bar and a curve, and a log a plain line now and then.
+    """
 
     def __init__(self, *, shown: bool) -> None:
-        self._shown = shown
+        self._shown, self._in_notebook = shown, "ipykernel" in sys.modules
         self._bar: Any = None
+        self._picture: Any = None
+        self._last_line: tuple[float, int] | None = None  # Its time and count.
+        self._plotted_time = time.monotonic()
 
     def say(self, message: str) -> None:
         if self._shown:
-            tqdm.write(message, file=sys.stderr)
-
-    def _start(self, counts: dict[str, int], unit: str, total: int) -> None:
-        live = sys.stderr.isatty() or "ipykernel" in sys.modules
-        self._bar = tqdm(
-            initial=counts[unit],
-            total=total,
-            unit=f" {unit}",
-            unit_scale=True,
-            dynamic_ncols=True,
-            smoothing=0.05 if live else 0.5,
-            miniters=0,
-            mininterval=0.2 if live else 10,  # Spares log files.
-        )
+            with contextlib.suppress(OSError):  # A run goes on when its reader has gone.
+                tqdm.write(message, file=sys.stderr)
 
     def show(
         self, counts: dict[str, int], unit: str, total: int, recent: Sequence[tuple[float, int]]
     ) -> None:
         if not self._shown:
             return
-        if self._bar is None:
-            self._start(counts, unit, total)
+        count, episodes = min(counts[unit], total), ""
         if recent:
             score, length = (sum(column) / len(recent) for column in zip(*recent, strict=True))
-            self._bar.set_postfix_str(f"return {score:.4g}, length {length:.0f}", refresh=False)
-        self._bar.update(min(counts[unit], total) - self._bar.n)
+            episodes = f"return {score:.4g}, length {length:.0f}"
+        if self._in_notebook or sys.stderr.isatty():
+            self._move_bar(count, unit, total, episodes)
+        else:
+            self._write_line(count, unit, total, episodes)
+
+    def plot(self, draw: Callable[[], Any], *, is_last: bool) -> None:
+        """In a notebook, keeps the figure that `draw` makes up to date."""
+        is_due = time.monotonic() - self._plotted_time >= _PLOT_SECONDS
+        if not (self._shown and self._in_notebook) or not (is_due or is_last):
+            return
+        from IPython import display
+
+        image = display.Image(plotting.to_png(draw()), width=600)
+        if self._picture:
+            self._picture.update(image)
+        else:
+            self._picture = display.display(image, display_id=True)
+        self._plotted_time = time.monotonic()
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
-            self._bar = None
+        self._bar = self._picture = self._last_line = None
+
+    def _move_bar(self, count: int, unit: str, total: int, episodes: str) -> None:
+        if self._bar is None:
+            self._bar = tqdm(
+                initial=count,
+                total=total,
+                unit=f" {unit}",
+                unit_scale=True,
+                dynamic_ncols=True,
+                smoothing=0.05,
+                miniters=0,
+                mininterval=0.2,
+            )
+        self._bar.set_postfix_str(episodes, refresh=False)
+        self._bar.update(count - self._bar.n)
+
+    def _write_line(self, count: int, unit: str, total: int, episodes: str) -> None:
+        now = time.monotonic()
+        then, before = self._last_line = self._last_line or (now, count)
+        if now - then < _LINE_SECONDS:
+            return
+        rate = (count - before) / (now - then)
+        words = [f"{count:,} of {total:,} {unit}", f"{rate:,.0f} {unit}/s"]
+        words += [f"{tqdm.format_interval((total - count) / rate)} left"] if rate > 0 else []
+        self.say(", ".join(filter(None, [*words, episodes])))
+        self._last_line = now, count

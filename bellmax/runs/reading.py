@@ -1,6 +1,5 @@
 """Reading what training has left on disk."""
 
-import json
 import logging
 import os
 from collections.abc import Iterable, Mapping
@@ -19,7 +18,7 @@ from bellmax.settings.tree import walk
 from bellmax.spec import Spec
 from bellmax.storage import weights
 from bellmax.storage.checkpoints import Checkpoint
-from bellmax.storage.folder import RunFolder, versions
+from bellmax.storage.folder import RunFolder, summary_of, versions
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -74,14 +73,13 @@ class Run:
 
     @property
     def summary(self) -> dict[str, Any]:
-        """The status, the steps and updates done, and the last evaluation."""
-        return json.loads((self.path / "summary.json").read_bytes())
+        """The status, the steps and updates done, and the last and the best evaluation."""
+        return RunFolder(self.path).read_summary() or summary_of(_newest(self).header)
 
     @property
     def metrics(self) -> list[dict[str, float]]:
         """The logged records, oldest first. Each has `steps`, and the means since the last."""
-        *lines, _unfinished = (self.path / "metrics.jsonl").read_bytes().split(b"\n")
-        return [json.loads(line) for line in lines]
+        return RunFolder(self.path).read_records()
 
     def plot(self) -> "Figure":
         """Draws the learning curve.

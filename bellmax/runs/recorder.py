@@ -1,46 +1,55 @@
 """Logging, evaluating and saving one run while its loop advances."""
 
 import contextlib
+import copy
+import inspect
 import logging
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from bellmax import plotting
-from bellmax.agents.base import ReplayLearner
 from bellmax.config import Config
 from bellmax.envs.base import derive_seed
-from bellmax.envs.pictures import describe_reading
 from bellmax.errors import RunError, UserError
 from bellmax.hardware import device
 from bellmax.policies.evaluation import evaluate
 from bellmax.policies.policy import Policy
-from bellmax.runs import curve, resume
+from bellmax.runs import curve, resume, tracking
 from bellmax.runs.diagnosis import diagnose
 from bellmax.runs.evaluations import Evaluations
+from bellmax.runs.introduction import count_parameters
 from bellmax.runs.progress import Progress
 from bellmax.runs.signals import StopRequest
+from bellmax.runs.stopping import early_stop
 from bellmax.settings import flatten
-from bellmax.settings.values import to_text
 from bellmax.spec import Spec
 from bellmax.storage import files
 from bellmax.storage.checkpoints import Checkpoint
-from bellmax.storage.folder import RunFolder, versions
+from bellmax.storage.folder import RunFolder, summary_of, versions
 from bellmax.training.loop import Loop
+
+Callback: TypeAlias = Callable[..., Any]
 
 _CURVE_SECONDS = 60
 
 _log = logging.getLogger("bellmax")
 
 
-def rebuild(folder: RunFolder, checkpoint: Checkpoint) -> None:
-    """Writes every plain file of a finished run afresh."""
+def rebuild(folder: RunFolder, checkpoint: Checkpoint, track: str | None) -> None:
+    """Writes every plain file of a finished run afresh, and completes any tracked copy."""
     checkpoint.load_table("log", folder.history)
     folder.write_config(checkpoint.header["config"])
     folder.history.rewrite()
     _report(folder, checkpoint.header)
+    if track:
+        tracker = tracking.open_tracker(folder, checkpoint.header["config"]["settings"], track)
+        tracker.send(folder.history.records)
+        tracker.close("finished")
 
 
 def load_snapshot(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -50,6 +59,13 @@ def load_snapshot(checkpoint: Checkpoint) -> dict[str, Any]:
     return snapshot
 
 
+def _parameters(callback: Callback) -> list[str]:
+    try:
+        return list(inspect.signature(callback).parameters)
+    except ValueError:  # Some built-in functions, such as `print`, have no signature.
+        return []
+
+
 def _circumstances(record: dict[str, Any]) -> dict[str, Any]:
     """What must stay the same, beyond the settings, for a run to go on bit for bit."""
     return {**record["versions"], "device": record["device"], **record.get("execution", {})}
@@ -57,14 +73,8 @@ def _circumstances(record: dict[str, Any]) -> dict[str, Any]:
 
 def _report(folder: RunFolder, header: dict[str, Any]) -> None:
     """Writes the summary and the curve."""
-    settings = header["config"]["settings"]
-    summary = {name: settings[name] for name in ("agent", "env", "seed")}
-    summary |= {"data": settings["data"]} if settings.get("data") else {}
-    summary |= {name: value for name, value in header.items() if name != "config"}
-    files.replace_json(
-        folder.path / "summary.json", {"format_version": files.FORMAT_VERSION, **summary}
-    )
-    figure = curve.draw(folder.history.records, settings)
+    files.replace_json(folder.path / "summary.json", summary_of(header))
+    figure = curve.draw(folder.history.records, header["config"]["settings"])
     files.replace(folder.path / "curve.png", plotting.to_png(figure))
 
 
@@ -73,7 +83,8 @@ class Recorder:
 
     Attributes:
       first_step: where the stretch begins.
-      status: running, finished, interrupted or failed.
+      status: running, finished, stopped (by the callback), interrupted or failed.
+      callback_error: what the callback raised, if that is why it stopped.
       problems: what seems to have gone wrong, once the run has finished.
     """
 
@@ -87,12 +98,17 @@ class Recorder:
         policy: Policy,
         progress: Progress,
         stop: StopRequest,
+        callback: Callback | None = None,
     ) -> None:
         self.config, self.folder, self.checkpoint = config, folder, checkpoint
         self.loop, self.policy, self.progress, self.stop = loop, policy, progress, stop
         self.first_step = checkpoint.header["steps"] if checkpoint else 0
         self.status, self.problems = "running", list[str]()
-        self.parameters = sum(leaf.size for leaf in jax.tree.leaves(policy.weights.params))
+        self.callback_error: Exception | None = None
+        self._callback, self._is_called_off = callback, False
+        self._stopped_by: str | None = None
+        self._tracker: tracking.Tracker | None = None
+        self.parameters = count_parameters(loop)
         self.record: dict[str, Any] = {
             "format_version": files.FORMAT_VERSION,
             "versions": versions(),
@@ -117,27 +133,40 @@ class Recorder:
     def begin(self) -> None:
         if self.checkpoint:
             self._restore(self.checkpoint)
+            # First of all, so that an extended run that is killed does not pass for finished.
+            files.replace_json(self.folder.path / "summary.json", summary_of(self._header()))
         self.folder.write_config(self.record)
         if not self.checkpoint:
             self._save()
         self.folder.history.rewrite()
+        if self.config.track:
+            settings = self.record["settings"]
+            self._tracker = tracking.open_tracker(self.folder, settings, self.config.track)
+            self._tracker.send(self.folder.history.records)
+
+    def close(self) -> None:
+        if self._tracker:
+            self._tracker.close(self.status)
 
     def attend(self, *, stopping: bool) -> None:
-        """Does what is due, and ends the stretch if the budget is spent or it is `stopping`."""
-        loop = self.loop
-        loop.check()
-        if self._is_due("log"):
-            self._log()
-        if self._is_due("eval"):
-            self._evaluate()
-        if loop.finished or stopping or self._is_due("eval"):  # A signal cuts an evaluation short.
-            self.status = (
-                "finished" if loop.finished and not self._is_due("eval") else "interrupted"
-            )
+        """Does what is due, and ends the stretch if the run is over or it is `stopping`."""
+        self.loop.check()
+        self._log_and_evaluate()
+        if not self.loop.finished and (setting := early_stop(self.config, self._header())):
+            self._stopped_by = setting
+            self._log_and_evaluate()
+        is_cut_short = self._is_due("eval")  # By a signal.
+        if self._is_over and not is_cut_short:
+            self.status = "finished"
+        elif stopping or is_cut_short:
+            self.status = "interrupted"
+        elif self._is_called_off:
+            self.status = "stopped"
+        if self.status != "running":
             self._save()
             _report(self.folder, self._latest().header)
             if self.status == "finished":
-                self.problems = diagnose(loop, self.policy, self.folder.history.records)
+                self.problems = diagnose(self.loop, self.policy, self.folder.history.records)
             return
         overdue = time.monotonic() - self.saved_time >= self.config.checkpoint_seconds
         if self._is_due("save") or overdue:
@@ -163,12 +192,22 @@ class Recorder:
         explained.__cause__ = error.__cause__
         return explained
 
+    @property
+    def _is_over(self) -> bool:
+        return self.loop.finished or self._stopped_by is not None
+
+    def _log_and_evaluate(self) -> None:
+        if self._is_due("log"):
+            self._log()
+        if self._is_due("eval"):
+            self._evaluate()
+
     def _is_due(self, job: str) -> bool:
         """Whether the step count has crossed a multiple of the chore's period, or the run ends."""
         if job not in self.periods:
             return False
         period, last, steps = self.periods[job], self.done_at[job], self.loop.steps
-        return steps // period > last // period or (self.loop.finished and steps > last)
+        return steps // period > last // period or (self._is_over and steps > last)
 
     def _log(self) -> None:
         seconds, steps = time.monotonic() - self.started, self.loop.steps
@@ -191,11 +230,36 @@ class Recorder:
 
     def _append(self, record: dict[str, Any]) -> None:
         timings = {"seconds": round(time.monotonic() - self.started, 4), "time": time.time()}
-        self.folder.history.append(record | timings)
+        self.folder.history.append(record := record | timings)
+        if self._tracker:
+            self._tracker.send(self.folder.history.records)
+        if self._callback and not self.callback_error:
+            self._call_back(self._callback, record)
+
+    def _call_back(self, callback: Callback, record: dict[str, Any]) -> None:
+        """Whatever the user's code does, the run is saved before it ends."""
+        try:
+            offered = {"policy": self._current_policy, "seed": lambda: self.config.seed}
+            wanted = {
+                name: offered[name]() for name in _parameters(callback)[1:] if name in offered
+            }
+            answer = callback(dict(record), **wanted)
+        except Exception as error:
+            self.callback_error, answer = error, True
+        if isinstance(answer, bool | np.bool_) and answer:
+            self._is_called_off = True
+
+    def _current_policy(self) -> Policy:
+        """One that the callback may keep. It shares the compiled programs, and nothing else."""
+        policy = copy.copy(self.policy)
+        policy.weights = jax.tree.map(jnp.array, self.loop.state.weights)
+        policy._header = self._header()
+        return policy
 
     def _header(self) -> dict[str, Any]:
         return {
             "status": self.status,
+            "stopped_by": self._stopped_by if self.status == "finished" else None,
             **self.loop.counts(),
             "seconds": round(time.monotonic() - self.started, 3),
             "parameters": self.parameters,
@@ -232,6 +296,7 @@ class Recorder:
         own = checkpoint.load("driver")
         restarted = loop.restore(load_snapshot(checkpoint), checkpoint.load_table)
         checkpoint.load_table("log", self.folder.history)
+        self.record |= loop.task_record()  # Where it started from is known only now.
         self.done_at, self.logged_seconds = own["done_at"], own["logged_seconds"]
         self.evaluations.restore(checkpoint)
         self.saved_time = time.monotonic()
@@ -240,47 +305,13 @@ class Recorder:
             f"Resumed at step {loop.steps:,} in {self.folder.path}: restored parameters, "
             f"optimizer, schedules, random streams, logs, {loop.describe_restored(restarted)}."
         )
+        if self.evaluations.last and not self.evaluations.best:
+            _log.warning("This run has kept no best checkpoint so far. It does so from now on.")
         if restarted:
             _log.warning(
                 "%d environment(s) did not follow from their seed and actions, and begin a new "
                 "episode. The replay stays valid, but the run is no longer exact.",
                 restarted,
-            )
-
-    def introduce(self, together: Sequence["Recorder"]) -> None:
-        """Says what is about to be trained, for all the runs that advance `together`."""
-        config, spec = self.config, self.loop.learner.spec
-        rules = f" ({config.protocol.choice_name} protocol)" if config.protocol else ""
-        seeds, where = f"seed {config.seed}", self.folder.path
-        if len(together) > 1:
-            seeds, where = f"{len(together)} seeds at once", where.parent
-        self.progress.say(
-            f"{curve.title(self.record['settings'])}{rules}, {seeds}: "
-            f"{self.parameters:,} parameters on {self.record['device']}, in {where}"
-        )
-        if (execution := self.record["execution"]) and device.platform() != "cpu":
-            flags = (f"--{name}={to_text(value)}" for name, value in execution.items())
-            self.progress.say(f"The accelerator runs with {' '.join(flags)}.")
-        if not config.protocol and (reading := describe_reading(spec)):
-            where_to = "Importing with --pictures" if config.data else "--pictures"
-            self.progress.say(f"Reading {reading}. {where_to} changes that.")
-        if used := self.record.get("data_steps"):
-            self.progress.say("Learning from {training:,} of the {all:,} steps.".format(**used))
-        if getattr(config.agent, "branching", False) and len(spec.action_sizes) > 1:
-            self.progress.say(
-                f"The {len(spec.action_sizes)} parts of an action are scored separately."
-                + " If the best value of one depends on the others, try --agent.branching=false."
-                * spec.lists_actions
-            )
-        for name in spec.left_out:
-            _log.warning("The observation's field %r is not numeric, and is left out.", name)
-        if not config.data and config.step_limit < (first := self.loop.schedule.next_cycle(0)):
-            replays = isinstance(self.loop.learner, ReplayLearner)
-            _log.warning(
-                "The budget ends before the first update, at step %s, so nothing will be learned. "
-                "Raise --steps or lower %s.",
-                f"{first:,}",
-                "--warmup_steps" if replays else "--agent.segment_steps",
             )
 
     def _latest(self) -> Checkpoint:

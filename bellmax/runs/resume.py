@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bellmax.config import HARDWARE_SETTINGS, Config
+from bellmax.config import HARDWARE_SETTINGS, WATCHING_SETTINGS, Config
 from bellmax.datasets import Dataset
 from bellmax.errors import UserError, some
 from bellmax.runs.saved_reading import READING_SETTINGS, keep_reading
@@ -20,16 +20,19 @@ from bellmax.storage.folder import UNRECORDED
 
 _BUDGETS = ("steps", "episodes", "updates")
 _SHOWN_DIFFERENCES = 6
-_NEVER_PRESET = ("agent", "env", "data", "seed", "schedule_steps", *HARDWARE_SETTINGS)
+_MAY_CHANGE = (*HARDWARE_SETTINGS, *WATCHING_SETTINGS)
+_NEVER_PRESET = (
+    "agent",
+    "env",
+    "data",
+    "demos",
+    "start_from",
+    "seed",
+    "schedule_steps",
+    *_MAY_CHANGE,
+)
 
 _log = logging.getLogger("bellmax")
-
-
-def is_finished(config: Config, header: Mapping[str, Any]) -> bool:
-    """Whether a checkpoint's header, or a summary, is of a run that has spent `config`'s budget."""
-    if header.get("status") != "finished":
-        return False
-    return header["steps"] >= config.step_limit or header["episodes"] >= (config.episodes or 1e30)
 
 
 def own_code(config: Config, *, with_env: bool = True) -> dict[str, str]:
@@ -65,13 +68,16 @@ def continue_with(
     config = keep_reading(config, record)
     reading = {name: value for name, value in flatten(config).items() if name in READING_SETTINGS}
     saved = {**UNRECORDED, **reading, **record["settings"]}
-    if config.data and saved["data"]:  # A data set may move, but not change.
-        if Dataset(config.data).fingerprint != record["fingerprint"]:
-            raise UserError(
-                f"{config.data} does not hold the data that {folder} was trained on. Give that "
-                "data set, or use another --out."
-            )
-        saved["data"] = config.data
+    fingerprints = {"data": record.get("fingerprint")}
+    fingerprints["demos"] = record.get("demos", {}).get("fingerprint")
+    for name, fingerprint in fingerprints.items():
+        if (path := getattr(config, name)) and saved[name]:  # It may move, but not change.
+            if Dataset(path).fingerprint != fingerprint:
+                raise UserError(
+                    f"{path} does not hold the data that {folder} was trained on. Give that data "
+                    "set, or use another --out."
+                )
+            saved[name] = path
     if config.schedule_steps is None:
         config = dataclasses.replace(config, schedule_steps=saved["schedule_steps"])
     # A record from before `given` was kept cannot tell a new default budget from an extension.
@@ -93,7 +99,8 @@ def continue_with(
                     f"{folder} holds a run with other settings, and only its budget may grow:",
                     *lines,
                     cure
-                    or f"Use another --out, or continue it with --flagfile={folder / 'flags.txt'}.",
+                    or f"Use another --out, or continue it with --flagfile={folder / 'flags.txt'}. "
+                    f"To change them and keep its weights, add --start_from={folder} to a new run.",
                 ]
             )
         )
@@ -104,7 +111,7 @@ def _changed(config: Config, saved: Mapping[str, Any]) -> list[str]:
     """The settings that differ and must not, less those that follow from a part that does."""
     changed: list[str] = []
     for name, value in flatten(config).items():
-        old = value if name in HARDWARE_SETTINGS else saved.get(name, value)
+        old = value if name in _MAY_CHANGE else saved.get(name, value)
         grown = name in _BUDGETS and old is not None and (value is None or value > old)
         if old != value and not grown and not name.startswith(tuple(f"{n}." for n in changed)):
             changed.append(name)

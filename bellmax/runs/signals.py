@@ -1,9 +1,11 @@
-"""Turning Ctrl-C and SIGTERM into a request to stop."""
+"""Turning Ctrl-C, SIGTERM and a closed terminal into a request to stop."""
 
 import signal
 import threading
 import time
 from typing import Any, Self
+
+from bellmax.errors import ending_signals
 
 
 class StopRequest:
@@ -27,7 +29,7 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, *ending_signals()):
                 self._previous[number] = signal.signal(number, self._note)
         return self
 
@@ -39,5 +41,5 @@ class StopRequest:
         # `timeout` and other wrappers deliver one signal twice, a moment apart.
         if self._first_time is None:
             self.signal_number, self._first_time = number, time.monotonic()
-        elif time.monotonic() - self._first_time > 1:
+        elif time.monotonic() - self._first_time > 1 and signal.Signals(number).name != "SIGHUP":
             raise KeyboardInterrupt

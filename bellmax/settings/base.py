@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import operator
+import reprlib
 import typing
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
@@ -12,6 +13,14 @@ from bellmax.errors import UserError, suggest
 from bellmax.settings import values
 
 T = TypeVar("T")
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 200
+
+# The limits of whole numbers. Within them, what does not fit in memory is refused by its size.
+MOST_STEPS = 2_000_000_000  # Agents count steps in 32 bits.
+MOST_ROWS = 1_000_000  # Of a layer's units, or of the batches or steps that one call takes.
+MOST_COPIES = 65_536  # Of processes, or of a head's atoms, quantiles, levels and cosines.
 
 _BOUNDS = {
     "at_least": operator.ge,
@@ -96,14 +105,15 @@ class FieldInfo(NamedTuple):
         try:
             parsed = values.parse(value, self.kind)
         except ValueError as expected:
-            raise SettingError(name, f"must be {expected}, not {value!r}.") from None
+            raise SettingError(name, f"must be {expected}, not {_SHORT.repr(value)}.") from None
         bounds = {key: limit for key, limit in self.metadata.items() if key in _BOUNDS}
         for item in parsed if isinstance(parsed, tuple) else (parsed,):
             if isinstance(item, int | float) and not all(
                 _BOUNDS[key](item, limit) for key, limit in bounds.items()
             ):
-                allowed = " and ".join(f"{k.replace('_', ' ')} {v}" for k, v in bounds.items())
-                raise SettingError(name, f"must be {allowed}, not {item}.")
+                allowed = " and ".join(f"{k.replace('_', ' ')} {v:,}" for k, v in bounds.items())
+                shown = f"{item:g}" if abs(item) > 1e15 else item
+                raise SettingError(name, f"must be {allowed}, not {shown}.")
         return parsed
 
     def select(self, name: str, family: "type[Part]", value: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from bellmax.errors import UserError, suggest
-from bellmax.settings import values
+from bellmax.settings import synonyms, values
 from bellmax.settings.base import FieldInfo, Part, SettingError, Settings, fields
 
 S = TypeVar("S", bound=Settings)
@@ -99,6 +99,11 @@ def _explain(name: str, entries: Mapping[str, Entry], reasons: Mapping[str, str]
     for root, reason in reasons.items():
         if f"{name}.".startswith(f"{root}."):
             return f"--{name} {reason}"
+    if meant := synonyms.ours(name):
+        if own := next((own for own in meant if own in entries), None):
+            return f"There is no setting --{name}. Did you mean --{own}?"
+        if meant[0].startswith("agent.") and "agent" in entries:
+            return f"--{name} is --{meant[0]} here. {_explain(meant[0], entries, reasons)}"
     for selector, entry in reversed(list(entries.items())):
         if entry.field.family and name.startswith(f"{selector}."):
             rest = name.removeprefix(f"{selector}.")
@@ -122,7 +127,7 @@ def _explain(name: str, entries: Mapping[str, Entry], reasons: Mapping[str, str]
         hint = f"--{part}={chosen} has none{'; a field needs a type annotation' * (':' in chosen)}."
         hint = suggest(last, beside, prefix=f"--{part}.") if beside else hint
     hint = hint or suggest(name, names, prefix="--")
-    return f"There is no setting --{name}. {hint or 'Add --help to list them.'}"
+    return f"There is no setting --{name}. {hint or 'Add --helpfull to list them.'}"
 
 
 def _values(settings: Settings) -> dict[str, Any]:

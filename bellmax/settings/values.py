@@ -6,6 +6,7 @@ import dataclasses
 import decimal
 import functools
 import importlib
+import itertools
 import json
 import math
 import numbers
@@ -20,9 +21,10 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from bellmax.errors import UserError, describe, suggest
+from bellmax.errors import UserError, describe, describe_in_place, suggest
 from bellmax.settings import python_values
 
+_MOST_NESTING = 64
 _MOST_SEEDS = 512  # Each holds a lock, and systems commonly allow 1,024 open files.
 
 
@@ -126,7 +128,7 @@ class Call(Ref):
             call: Any = ast.parse(f"f{bracket}{rest}" if bracket else "f()", mode="eval").body
             values = [ast.literal_eval(node) for node in call.args]
             named = {node.arg: ast.literal_eval(node.value) for node in call.keywords}
-        except (SyntaxError, ValueError, AttributeError):
+        except (SyntaxError, ValueError, AttributeError, RecursionError, MemoryError):
             raise UserError(
                 f"The arguments in {self.name} must be plain values, as in name(size=3, mode='a')."
             ) from None
@@ -167,9 +169,13 @@ def import_module(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
+        is_missing = isinstance(error, ModuleNotFoundError)
+        if is_missing and f"{name}.".startswith(f"{getattr(error, 'name', None)}."):
+            cure = "It must be installed, or lie in the working folder."
+            raise UserError(f"Cannot import {name} ({describe(error)}). {cure}") from error
         raise UserError(
-            f"Cannot import {name} ({describe(error)}). It must be installed or lie in the "
-            "working folder, and import without errors."
+            f"Cannot import {name}: {describe_in_place(error, module=name)}. Correct that, or "
+            "install what it needs."
         ) from error
 
 
@@ -188,7 +194,7 @@ def parse(value: Any, kind: Any) -> Any:
         options = (int, Share)
     options = tuple(option for option in options if option is not type(None))
     for option in options:
-        with contextlib.suppress(ValueError, TypeError, ArithmeticError):
+        with contextlib.suppress(ValueError, TypeError, ArithmeticError, RecursionError):
             return _parse_as(value, option)
     raise ValueError(" or ".join(_expected(option) for option in options))
 
@@ -222,11 +228,11 @@ def _parse_as(value: Any, kind: Any) -> Any:
         items = value if isinstance(value, Iterable) else [value]
         return tuple(parse(item, arguments[0]) for item in items)
     elif kind is dict:  # Plain JSON. A `dict[str, Any]` keeps Python's own values.
-        value = json.loads(value if isinstance(value, str) else json.dumps(value, default=_plain))
+        value = read_json(value if isinstance(value, str) else json.dumps(value, default=_plain))
         if isinstance(value, dict):
             return value
     elif origin is dict:
-        value = json.loads(value) if isinstance(value, str) else value
+        value = read_json(value) if isinstance(value, str) else value
         if isinstance(value, Mapping):
             return python_values.decode(dict(value))
     elif kind in (Ref, Call):
@@ -238,6 +244,15 @@ def _parse_as(value: Any, kind: Any) -> Any:
     elif kind is Any or isinstance(value, origin):
         return value
     raise ValueError(value)
+
+
+def read_json(text: str) -> Any:
+    """JSON from a flag. Raises ValueError if it is malformed, or nested beyond reason."""
+    brackets = re.findall(r"[][{}]", re.sub(r'"(?:[^"\\]|\\.)*"', "", text))
+    depths = itertools.accumulate(1 if bracket in "[{" else -1 for bracket in brackets)
+    if max(depths, default=0) > _MOST_NESTING:
+        raise ValueError(text)
+    return json.loads(text)
 
 
 def _plain(value: Any) -> Any:
@@ -258,7 +273,7 @@ def _expected(kind: Any) -> str:
         float: "a number",
         str: "text",
         Share: "a share of the run such as 20%",
-        dict: 'a JSON object such as {"key": 1}',
+        dict: f'a JSON object such as {{"key": 1}}, at most {_MOST_NESTING} levels deep',
     }.get(origin, f"a {origin.__name__}")
 
 

@@ -83,6 +83,10 @@ class Checkpoint:
         for entry in self._of(part):
             yield range(*entry["rows"]), self._decode(entry)
 
+    def count_rows(self, part: str) -> int:
+        """How many rows had been added to a table."""
+        return max((entry["rows"][1] for entry in self._of(part)), default=0)
+
     def load_table(self, part: str, table: Table) -> None:
         for rows, piece in self.pieces(part):
             table.write_rows(rows, piece)
@@ -122,6 +126,14 @@ class Checkpoints:
     def latest(self) -> Checkpoint | None:
         """The newest one that is known to be whole."""
         return self._whole[0] if self._whole else None
+
+    def newest(self) -> Checkpoint | None:
+        """The newest whose manifest is whole. Its files are not checked, and nothing is said."""
+        found = []
+        for slot in self._slots:
+            with contextlib.suppress(_DamagedError):
+                found.append(Checkpoint.open(slot))
+        return max(found, key=lambda checkpoint: checkpoint.serial, default=None)
 
     def scan(self, *, required: bool, parts: Collection[str] | None = None) -> Checkpoint | None:
         """Checks every generation, or only their `parts`, and returns the newest whole one.

@@ -2,13 +2,19 @@
 
 import contextlib
 import filecmp
+import glob
 import os
+import platform
 import secrets
 import shutil
+import signal
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from bellmax.errors import UserError
+import psutil
+
+from bellmax.errors import Interrupted, UserError, ending_signals
 from bellmax.storage import files
 
 
@@ -23,19 +29,21 @@ def drafting(out: str | os.PathLike[str], manifest: str) -> Iterator[Path]:
         raise UserError("--out is empty. Name a new folder.")
     path = Path(out).expanduser().resolve()
     taken = UserError(f"{out} already holds something else. Use another --out, or remove it.")
-    draft = path.with_name(f".{path.name[:100]}.draft-{secrets.token_hex(4)}")
+    prefix = f".{path.name[:100]}.draft-{files.checksum(platform.node().encode())[:8]}"
+    draft = path.with_name(f"{prefix}-{os.getpid()}-{secrets.token_hex(4)}")
     created = [folder for folder in path.parents if not folder.exists()]
     try:
         try:
             occupied = path.exists() and (not path.is_dir() or any(path.iterdir()))
             if occupied and not (path / manifest).is_file():
                 raise taken
+            _remove_orphans(path.parent, prefix)
             draft.mkdir(parents=True)
         except OSError as error:
             raise UserError(
                 f"Cannot write to {out}: {error.strerror}. Use another --out."
             ) from error
-        with files.writing(Path(out)):
+        with _raising_on_signals(out), files.writing(Path(out)):
             yield draft
             if not occupied:
                 draft.replace(path)
@@ -46,3 +54,31 @@ def drafting(out: str | os.PathLike[str], manifest: str) -> Iterator[Path]:
         for folder in created:
             with contextlib.suppress(OSError):
                 folder.rmdir()
+
+
+def _remove_orphans(folder: Path, prefix: str) -> None:
+    """The drafts of this machine's processes that were killed outright."""
+    for draft in folder.glob(f"{glob.escape(prefix)}-*-*"):
+        owner = draft.name.split("-")[-2]
+        if owner.isdigit() and not psutil.pid_exists(int(owner)):
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _raising_on_signals(out: str | os.PathLike[str]) -> Iterator[None]:
+    """Makes a signal that would end the process at once unwind it, as Ctrl-C does."""
+
+    def interrupt(number: int, _: object) -> None:
+        raise Interrupted(
+            f"Stopped by {signal.Signals(number).name}. {out} was not written.", number
+        )
+
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [n for n in ending_signals() if is_main and signal.getsignal(n) is signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, interrupt)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)

@@ -14,11 +14,14 @@ from bellmax.errors import UserError
 from bellmax.settings.values import to_text
 from bellmax.storage import files, locks
 from bellmax.storage.checkpoints import Checkpoints
-from bellmax.storage.history import History
+from bellmax.storage.history import History, Record
 
 # What these settings were in a run whose record does not name them.
 UNRECORDED: dict[str, Any] = {
     "data": None,
+    "start_from": None,
+    "demos": None,
+    **dict.fromkeys(("stop_at_return", "patience", "max_seconds", "track")),
     "wrappers": [],
     "frame_stack": 1,
     "pictures": "auto",
@@ -30,6 +33,7 @@ UNRECORDED: dict[str, Any] = {
     "agent.head.priority_from": "loss",
     "agent.branching": False,
     "agent.cut_traces": False,
+    "agent.demo_margin": None,
     "agent.n_step_stop_steps": None,
     "agent.normalize_returns": None,
     "agent.renormalize": False,
@@ -50,6 +54,15 @@ def versions() -> dict[str, str]:
     """Of everything that can change a run's numbers."""
     found = {name: importlib.metadata.version(name) for name in _PACKAGES}
     return {"bellmax": __version__, "python": platform.python_version(), **found}
+
+
+def summary_of(header: Mapping[str, Any]) -> dict[str, Any]:
+    """The content of `summary.json`, from a checkpoint's header."""
+    settings = header["config"]["settings"]
+    summary = {name: settings[name] for name in ("agent", "env", "seed")}
+    summary |= {"data": settings["data"]} if settings.get("data") else {}
+    summary |= {name: value for name, value in header.items() if name != "config"}
+    return {"format_version": files.FORMAT_VERSION, **summary}
 
 
 def fresh_path(*words: str) -> Path:
@@ -157,9 +170,34 @@ class RunFolder:
         raise UserError(f"{self.path} {what}. Give the folder that training wrote to (--out).")
 
     def read_summary(self) -> dict[str, Any] | None:
+        """`summary.json`, or the same from the checkpoint if that is further on or is all there is.
+
+        A run counts as finished only if nothing was logged after the step that it names.
+        """
+        summary: dict[str, Any] | None = None
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            written = json.loads((self.path / "summary.json").read_bytes())
+            summary = written | {"steps": int(written["steps"]), "status": written["status"]}
+        saved = self.checkpoints.newest()
+        if saved and (not summary or saved.header["steps"] > summary["steps"]):
+            summary = summary_of(saved.header)
+        if summary and summary["status"] == "finished" and self.logged_steps() > summary["steps"]:
+            summary["status"] = "running"
+        return summary
+
+    def read_records(self) -> list[Record]:
+        """Those of `metrics.jsonl`, or of the checkpoint if that file is lost, short or damaged."""
+        records: list[Record] = []
+        saved = self.checkpoints.newest()  # First, since a live run's file is ahead of it.
         with contextlib.suppress(OSError, ValueError):
-            return json.loads((self.path / "summary.json").read_bytes())
-        return None
+            *lines, _unfinished = self.history.path.read_bytes().split(b"\n")
+            records = [json.loads(line) for line in lines]
+        if saved and len(records) < saved.count_rows("log"):
+            whole = self.checkpoints.scan(required=True, parts=["log"])
+            assert whole
+            whole.load_table("log", history := History(self.path))
+            return history.records
+        return records
 
     def logged_steps(self) -> int:
         """The step count of the newest record, or 0 if none can be read just now."""

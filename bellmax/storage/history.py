@@ -2,7 +2,6 @@
 
 import io
 import json
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -10,6 +9,8 @@ from typing import Any, TypeAlias
 from bellmax.storage import files
 
 Record: TypeAlias = dict[str, Any]
+
+_EVENTS = "events.out.tfevents.bellmax"
 
 
 class History:
@@ -20,7 +21,7 @@ class History:
     def __init__(self, folder: Path) -> None:
         self.records: list[Record] = []
         self.path = folder / "metrics.jsonl"
-        self._events = folder / "events.out.tfevents.bellmax"
+        self._events = folder / _EVENTS
 
     def append(self, record: Record) -> None:
         self.records.append(record)
@@ -31,7 +32,16 @@ class History:
     def rewrite(self) -> None:
         """Makes the files hold exactly `records`."""
         files.replace(self.path, _lines(self.records))
-        files.replace(self._events, _events(self.records, header=True))
+        # A running TensorBoard reads each file once, so one that is out of date gets a successor.
+        written, data = sorted(self.path.parent.glob(f"{_EVENTS}*")), _events(self.records, True)
+        if written and written[-1].read_bytes() == data:
+            self._events = written[-1]
+            return
+        if written:
+            suffix = written[-1].suffix[1:]
+            number = int(suffix) + 1 if suffix.isdigit() else 1
+            self._events = self.path.with_name(f"{_EVENTS}.{number:06d}")
+        files.replace(self._events, data)
 
     def live_rows(self) -> range:
         return range(len(self.records))
@@ -47,11 +57,14 @@ def _lines(records: Iterable[Record]) -> bytes:
     return "".join(json.dumps(record) + "\n" for record in records).encode()
 
 
-def _events(records: Iterable[Record], *, header: bool = False) -> bytes:
-    from tensorboard.compat.proto.event_pb2 import Event
+def _events(records: Iterable[Record], header: bool = False) -> bytes:
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from tensorboard.summary.writer.record_writer import RecordWriter
 
-    events = [Event(wall_time=time.time(), file_version="brain.Event:2")] if header else []
+    events = []
+    if header:  # A start at step 0 makes TensorBoard drop what earlier files have told it.
+        start = SessionLog(status=SessionLog.START)
+        events = [Event(file_version="brain.Event:2"), Event(step=0, session_log=start)]
     for record in records:
         events.append(Event(wall_time=record["time"], step=record["steps"]))
         for name, value in record.items():

@@ -12,7 +12,7 @@ from bellmax import presets
 from bellmax.config import Config
 from bellmax.errors import UserError
 from bellmax.presets.resolve import describe_given
-from bellmax.runs import resume
+from bellmax.runs import resume, stopping
 from bellmax.settings import flatten
 from bellmax.settings.tree import UnknownSettingError
 from bellmax.settings.values import to_text
@@ -142,6 +142,6 @@ def _job(study: Path, run: Planned, config: Config, given: Mapping[str, Any]) ->
         return Job(run, config, given, "new")
     cure = "Rename the variant, or use another --out."
     config = resume.continue_with(config, saved, folder.path, given=given, cure=cure)
-    done = resume.is_finished(config, folder.read_summary() or {})
+    done = stopping.is_finished(config, folder.read_summary() or {})
     edited = resume.edited(saved.get("code", {}), resume.own_code(config))
     return Job(run, config, given, "finished" if done else "unfinished", edited)

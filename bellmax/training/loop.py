@@ -18,6 +18,8 @@ from bellmax.envs.statistics import EpisodeStatistics, logged_envs
 from bellmax.errors import UserError
 from bellmax.hardware import device, memory, sharding
 from bellmax.structs import AnyArray
+from bellmax.training import starting
+from bellmax.training.demonstrations import Demonstrations
 from bellmax.training.schedule import UpdateSchedule
 
 CALIBRATION_STEPS = 4096  # The most observations that the input scaling is fitted to.
@@ -55,6 +57,19 @@ class Loop(abc.ABC):
         self.floors = np.zeros(config.num_envs)
         if learner.explore:
             self.floors = learner.explore.floors(config.num_envs, self._rng)
+        self._demos = None
+        if config.demos and isinstance(learner, ReplayLearner):
+            self._demos = Demonstrations(learner, config)
+        self._start_record: dict[str, Any] | None = None
+
+    def _started(self, fresh: Any) -> Any:
+        """A fresh state, with the weights of `start_from`."""
+        state, self._start_record = starting.start(self.config, self.learner.spec, fresh)
+        return state
+
+    @property
+    def _keeps_scaling(self) -> bool:
+        return bool(self._start_record and self._start_record["keeps_scaling"])
 
     @property
     @abc.abstractmethod
@@ -129,7 +144,14 @@ class Loop(abc.ABC):
 
     def task_record(self) -> dict[str, Any]:
         """What the run's record says of the task."""
-        return {"spec": dataclasses.asdict(self.learner.spec)}
+        record: dict[str, Any] = {"spec": dataclasses.asdict(self.learner.spec)}
+        if self._demos:
+            record["demos"] = {
+                "fingerprint": self._demos.dataset.fingerprint,
+                "steps": len(self._demos.dataset),
+                "steps_per_batch": self._demos.batch_size,
+            }
+        return record | ({"start": self._start_record} if self._start_record else {})
 
     def execution(self) -> dict[str, Any]:
         """The settings of the hardware that can change the run's numbers, as they were resolved."""

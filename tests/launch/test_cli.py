@@ -120,7 +120,9 @@ def test_help_follows_the_chosen_agent(cli):
     assert "--agent.backup.omega" not in cli("train", "--help")[1]
     assert "--episodes=10" in cli("eval", "--help")[1]
     assert "train" in cli()[1]
-    assert all(name in cli("list")[1] for name in ("mellowmax", "iqn/cartpole", "cql/atari"))
+    assert all(
+        name in cli("list", "--all")[1] for name in ("mellowmax", "iqn/cartpole", "cql/atari")
+    )
 
 
 def test_a_small_return_keeps_its_digits():

@@ -162,9 +162,7 @@ def test_a_finished_run_is_not_trained_again(monkeypatch):
     before = contents(train().path)
     monkeypatch.setattr(HostLoop, "__init__", None)
     after = contents(train().path)
-    assert {name for name in before if before[name] != after[name]} <= {
-        Path("events.out.tfevents.bellmax")
-    }
+    assert before == after
 
 
 @pytest.mark.slow

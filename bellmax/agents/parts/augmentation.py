@@ -38,7 +38,9 @@ class RandomShift(Augmentation, name="shift"):
     together (Kostrikov et al., 2021, https://arxiv.org/abs/2004.13649).
     """
 
-    pixels: int = setting(4, "The largest move. The edge is repeated into the gap.", at_least=0)
+    pixels: int = setting(
+        4, "The largest move. The edge is repeated into the gap.", at_least=0, at_most=1_024
+    )
     intensity: float = setting(
         0.05, "The spread of a factor on all pixels, cut at twice this.", at_least=0, below=0.5
     )

@@ -59,7 +59,7 @@ class LinearInEpisodes(_Falling, name="linear_episodes"):
     decay_episodes: int = setting(200, "Episodes until the floor is reached.", at_least=1)
 
     def epsilon(self, floor: AnyArray, steps: AnyArray, episodes: AnyArray) -> AnyArray:
-        return _line(self.start, floor, episodes / self.decay_episodes)
+        return _line(self.start, floor, episodes / float(self.decay_episodes))
 
 
 class Exponential(_Falling, name="exponential"):

@@ -13,6 +13,7 @@ from bellmax import losses
 from bellmax.agents.parts.risk import Risk
 from bellmax.errors import UserError
 from bellmax.settings import Part, setting
+from bellmax.settings.base import MOST_COPIES
 
 # A network that has been given its weights and observations: levels [B, N] or None -> [B, A, N].
 Evaluate: TypeAlias = Callable[[Array | None], Array]
@@ -197,7 +198,7 @@ class Categorical(Head, name="categorical"):
     https://arxiv.org/abs/1707.06887). A risk distortion reweights the atoms.
     """
 
-    num_atoms: int = setting(51, "Returns that get a probability.", at_least=2)
+    num_atoms: int = setting(51, "Returns that get a probability.", at_least=2, at_most=MOST_COPIES)
     low: float = setting(-10.0, "The lowest of them, after scaling. Lower returns count as it.")
     high: float = setting(10.0, "The highest of them, after scaling. Higher returns count as it.")
 
@@ -288,7 +289,7 @@ class Quantile(_QuantileRegression, name="quantile"):
     at other levels are interpolated linearly.
     """
 
-    num_quantiles: int = setting(32, "Quantiles per action.", at_least=1)
+    num_quantiles: int = setting(32, "Quantiles per action.", at_least=1, at_most=MOST_COPIES)
 
     @property
     def outputs(self) -> int:
@@ -316,11 +317,21 @@ class Implicit(_QuantileRegression, name="implicit"):
     evenly spaced midpoints take the place of the draws.
     """
 
-    prediction_samples: int = setting(8, "Levels drawn for the prediction (N).", at_least=1)
-    target_samples: int = setting(8, "Levels drawn for the target (N').", at_least=1)
-    score_samples: int = setting(32, "Levels drawn for choosing an action (K).", at_least=1)
-    cosines: int = setting(64, "The size of a level's cosine embedding.", at_least=1)
-    first_cosine: int = setting(1, "The index of the embedding's first cosine.", at_least=0)
+    prediction_samples: int = setting(
+        8, "Levels drawn for the prediction (N).", at_least=1, at_most=MOST_COPIES
+    )
+    target_samples: int = setting(
+        8, "Levels drawn for the target (N').", at_least=1, at_most=MOST_COPIES
+    )
+    score_samples: int = setting(
+        32, "Levels drawn for choosing an action (K).", at_least=1, at_most=MOST_COPIES
+    )
+    cosines: int = setting(
+        64, "The size of a level's cosine embedding.", at_least=1, at_most=MOST_COPIES
+    )
+    first_cosine: int = setting(
+        1, "The index of the embedding's first cosine.", at_least=0, at_most=MOST_COPIES
+    )
 
     def levels(self, role: Role, batch_size: int, key: Array | None) -> Array:
         count = getattr(self, f"{role}_samples")

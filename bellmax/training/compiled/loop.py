@@ -56,6 +56,8 @@ class CompiledLoop(Loop):
         self._metrics = metrics.UpdateMetrics(self.schedule, group.program.names)
         self._ring = RingTable(shard, lane, lambda: group.rows)
         self._fault: str | None = None
+        if self.config.start_from:
+            shard.write(lane, "state", self._started(self.state))
 
     @property
     def steps(self) -> int:
@@ -116,6 +118,7 @@ class CompiledLoop(Loop):
             "tally": self.statistics.snapshot(),
             "actors": states.to_leaves(self._read("actors")),
             "notes": states.to_leaves(self._read("source")),
+            "start": self._start_record,
         }
 
     @property
@@ -136,7 +139,7 @@ class CompiledLoop(Loop):
             self._shard.write(self._lane, name, value)
         load_table("replay", self._ring)
         self.statistics.restore(saved["tally"])
-        self._fault = None
+        self._fault, self._start_record = None, saved.get("start")
         return 0
 
     def close(self) -> None:
@@ -185,9 +188,16 @@ class _SeedGroup:
         }
         more = " or --seeds" if len(self._loops) > 1 else ""
         needs = {flag + more: count * size for flag, size in needs.items()}
+        windows, demos = None, self._loops[0]._demos
+        if demos:
+            size = len(demos.dataset) * states.count_bytes(demos.windows(np.arange(1)))
+            needs["--demos' size, or use --loop=host"] = (count + 1) * size
         device.require_memory(needs, {})
-        scratch = max(shard.compile(program.plan(0, 0, 1)) for shard in self._shards)
-        needs = memory.add(needs, {program.source.batch_flag + more: count * scratch})
+        if demos:
+            windows = demos.windows(np.arange(len(demos.dataset)))
+        scratch = max(shard.compile(program.plan(0, 0, 1), windows) for shard in self._shards)
+        flags = states.scratch_flags(program.learner, program.source.batch_flag)
+        needs = memory.add(needs, {flags + more: count * scratch})
         device.require_memory(needs, {})
         for shard in self._shards:
             shard.start()
@@ -195,12 +205,14 @@ class _SeedGroup:
     def advance(self, until_rows: int, pause: Callable[[], bool]) -> None:
         program = self.program
         scales = self._shards[0].template.state.weights.scaler is not None
+        scales = scales and not any(loop._keeps_scaling for loop in self._loops)
+        demos = self._loops[0]._demos
         while self._updates_due() or self.rows < until_rows:
             goal, learn = min(max(until_rows, self.rows), self.rows + self._rows_per_call), True
             if scales and not self.updates:
                 if learn := self.rows == program.first_learning_row():
                     for shard in self._shards:
-                        shard.calibrate()
+                        shard.calibrate(demos.observations() if demos else None)
                 else:
                     goal = min(goal, program.first_learning_row())
             self._run(program.plan(self.rows, self.updates, goal, learn=learn))

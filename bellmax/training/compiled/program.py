@@ -17,10 +17,11 @@ from bellmax.envs.device.group import EnvState
 from bellmax.hardware import sharding
 from bellmax.replay.device import Ring
 from bellmax.spec import Spec
-from bellmax.structs import AnyArray, Transition
+from bellmax.structs import AnyArray, Batch, Transition
 from bellmax.training import extras, metrics
 from bellmax.training.compiled.sources import RolloutSource, Stored, source_for
-from bellmax.training.learning import Feedback, apply_update, learning_step
+from bellmax.training.demonstrations import MixedSource, draw_on_device, own_batch_size
+from bellmax.training.learning import Feedback, Source, apply_update, learning_step
 from bellmax.training.loop import CALIBRATION_STEPS
 from bellmax.training.schedule import UpdateSchedule
 
@@ -94,6 +95,7 @@ class Program:
         self.schedule = UpdateSchedule.of(config)
         self.envs = task.on_device(num_envs=config.num_envs)
         self.source = source_for(learner, config)
+        self._demos_per_batch = config.batch_size - own_batch_size(config)
         self.most_rows = -(-_CALL_STEPS // config.num_envs)
         self._most_cycles = -(-4096 // self.schedule.cycle)
         self.names: list[str] = []
@@ -115,10 +117,13 @@ class Program:
     def first_learning_row(self) -> int:
         return max(1, -(-self.schedule.next_cycle(0) // self.num_envs))
 
-    def calibrate(self, state: Any, ring: Ring) -> Any:
+    def calibrate(self, state: Any, ring: Ring, demo_obs: Array | None) -> Any:
         """Fits the input scaling, once the ring has reached `first_learning_row`."""
         obs = ring.steps.obs[: self.first_learning_row()].reshape(-1, *self.learner.spec.obs_shape)
-        return self.learner.calibrate(state, obs[:: len(obs) // CALIBRATION_STEPS + 1])
+        obs = obs[:: len(obs) // CALIBRATION_STEPS + 1]
+        if demo_obs is not None:
+            obs = jnp.concatenate([obs, demo_obs])
+        return self.learner.calibrate(state, obs)
 
     def plan(self, rows: int, updates: int, until_rows: int, *, learn: bool = True) -> Plan:
         """The work from these counts towards `until_rows`, as far as one call can go."""
@@ -136,12 +141,12 @@ class Program:
         return Plan(*(np.asarray(part, np.int32) for part in plan))
 
     def run(
-        self, training: TrainingState, streams: Streams, plan: Plan
+        self, training: TrainingState, streams: Streams, plan: Plan, demos: Batch | None
     ) -> tuple[TrainingState, Array]:
         """Gives the new state, and a log [most_rows, E, 4] with a row for each row collected.
 
         An entry holds the episode's return, its length if it ended, an index into `FAULTS`, and the
-        size of the reward.
+        size of the reward. `demos` are all the windows of any demonstrations.
         """
 
         def phase(index: Array, before: tuple[TrainingState, Array]) -> tuple[TrainingState, Array]:
@@ -164,7 +169,7 @@ class Program:
 
             def learn(update: Array, before: tuple[Any, ...]) -> tuple[Any, ...]:
                 steps = plan.clock[update - plan.updates[0]]
-                return self._learn(before, stored, streams, update, steps)
+                return self._learn(before, stored, demos, streams, update, steps)
 
             first, last = plan.updates[index], plan.updates[index + 1]
             learned = state, sums, source
@@ -180,7 +185,13 @@ class Program:
         return jax.lax.fori_loop(0, plan.phases, phase, (training, log))
 
     def _learn(
-        self, before: tuple[Any, ...], stored: Stored, streams: Streams, number: Array, steps: Array
+        self,
+        before: tuple[Any, ...],
+        stored: Stored,
+        demos: Batch | None,
+        streams: Streams,
+        number: Array,
+        steps: Array,
     ) -> tuple[Any, ...]:
         """The agent's state, the metrics' sums and the source's state, after update `number`."""
         state, sums, source_state = before
@@ -193,7 +204,11 @@ class Program:
             )
             return feedback._replace(slots=slots)
 
-        learning_step(source, update, _key(streams.sample, number), steps)
+        batches: Source = source
+        if demos is not None:
+            size = self._demos_per_batch
+            batches = MixedSource(source, lambda key, _: draw_on_device(demos, size, key))
+        learning_step(batches, update, _key(streams.sample, number), steps)
         return state, sums, source.state
 
     def _collect(

@@ -11,6 +11,7 @@ from jax import Array
 from bellmax.agents import states
 from bellmax.hardware import device, sharding
 from bellmax.hardware.packing import is_key
+from bellmax.structs import Batch
 from bellmax.training.compiled.program import Plan, Program, Streams, TrainingState
 
 _BLOCK_BYTES = 1 << 20  # Rows travel in blocks of one size, so that moving them compiles once.
@@ -58,22 +59,25 @@ class Shard:
         self._functions, self._place = functions, place
         self._streams = jax.device_put(jax.tree.map(lambda *x: np.stack(x), *streams), place)
         self.template = functions.init.eval_shape(self._streams)
+        self._demos: Batch | None = None
 
-    def compile(self, plan: Plan) -> int:
-        """Gives a call's bytes of scratch."""
-        self._run = self._functions.compile(self._place, self.template, self._streams, plan)
+    def compile(self, plan: Plan, demos: Batch | None) -> int:
+        """Keeps the windows of any demonstrations. Gives a call's bytes of scratch."""
+        self._demos = jax.device_put(demos, self._place)
+        arguments = self.template, self._streams, plan, self._demos
+        self._run = self._functions.compile(self._place, *arguments)
         return device.scratch_bytes(self._run)
 
     def start(self) -> None:
         self.training = self._functions.init(self._streams)
 
-    def calibrate(self) -> None:
-        state = self._functions.calibrate(self.training.state, self.training.ring)
+    def calibrate(self, demo_obs: np.ndarray | None) -> None:
+        state = self._functions.calibrate(self.training.state, self.training.ring, demo_obs)
         self.training = self.training._replace(state=state)
 
     def run(self, plan: Plan) -> np.ndarray:
         """Gives each lane's log of episodes."""
-        self.training, episode_logs = self._run(self.training, self._streams, plan)
+        self.training, episode_logs = self._run(self.training, self._streams, plan, self._demos)
         return np.asarray(episode_logs)[:, : plan.rows[plan.phases] - plan.rows[0]]
 
     def read(self, lane: int, name: str) -> Any:

@@ -19,6 +19,7 @@ from bellmax.replay.priorities import (
 from bellmax.replay.sampling import priorities_of
 from bellmax.replay.windows import Window
 from bellmax.structs import Batch, Rollout
+from bellmax.training.demonstrations import own_batch_size
 from bellmax.training.learning import Feedback, Source, require_built_in_replay
 
 
@@ -63,7 +64,7 @@ class UniformSource(DeviceSource):
 
     def __init__(self, learner: ReplayLearner, config: Config) -> None:
         self._sampling, self._window = learner.sampling, Window(**learner.window_options())
-        self._num_envs, self._batch_size = config.num_envs, config.batch_size
+        self._num_envs, self._batch_size = config.num_envs, own_batch_size(config)
         self.rows = -(-learner.sampling.capacity_steps // config.num_envs)
 
     def draw(self, random: Array, steps: Array, count: int | None) -> tuple[Batch, Array]:

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from bellmax.agents import states
 from bellmax.hardware import device, memory
+from bellmax.training.demonstrations import MixedSource, mix
 from bellmax.training.host.overlap import OverlappingUpdater
 from bellmax.training.host.sources import HostSource
 from bellmax.training.host.updater import Updater
+from bellmax.training.learning import Source
 from bellmax.training.loop import Loop
 
 
@@ -23,6 +26,7 @@ class HostBatchLoop(Loop):
         config, source = self.config, self._source
         memory.require(needs := {**source.needs, **other_needs})
         source.start()
+        self._batches: Source = MixedSource(source, self._demos.draw) if self._demos else source
         self._updater = (OverlappingUpdater if config.overlap else Updater)(
             self.learner,
             self.schedule,
@@ -48,8 +52,16 @@ class HostBatchLoop(Loop):
           compile: from the shapes of a draw to the bytes of scratch; by default the updater's.
           optional: as for `device.require_memory`.
         """
-        updater, flag = self._updater, self._source.batch_flag
-        batches = self._source.shapes(self.schedule.cycle)  # If None, the first call compiles.
+        updater, flag, cycle = self._updater, self._source.batch_flag, self.schedule.cycle
+        if cycle > self.config.batch_size:
+            flag = f"--updates_per_cycle or {flag}"
+        batches = self._source.shapes(cycle)  # If None, the first call compiles.
+        if self._demos:
+            one = self._demos.windows(np.zeros((1, self._demos.batch_size), int))
+            demos = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct((cycle, *x.shape[1:]), x.dtype), one
+            )
+            batches = jax.eval_shape(mix, batches, demos)
         needs = memory.add(
             device_needs or {},
             states.memory_needs(self.learner, updater.template),
@@ -57,14 +69,21 @@ class HostBatchLoop(Loop):
         )
         device.require_memory(needs, host_needs, optional=optional)
         if batches is not None:
-            needs[flag] += (compile or updater.compile)(batches)
+            scratch = {
+                states.scratch_flags(self.learner, flag): (compile or updater.compile)(batches)
+            }
+            needs = memory.add(needs, scratch)
             device.require_memory(needs, host_needs, optional=optional)
         updater.start()
+        if self.config.start_from:
+            updater.set_state(self._started(self.state))
 
     def _calibrate(self) -> None:
-        """Fits the input scaling, if the agent has one."""
-        if self._updater.template.weights.scaler is not None:
+        """Fits the input scaling, if the agent has one and has not inherited it."""
+        if self._updater.template.weights.scaler is not None and not self._keeps_scaling:
             obs = self._source.observations()
+            if self._demos:
+                obs = np.concatenate([obs, self._demos.observations()])
             calibrate = device.jit(self.learner.calibrate, tuned=False)
             self._updater.set_state(calibrate(self.state, obs))
 
@@ -73,7 +92,7 @@ class HostBatchLoop(Loop):
 
     def snapshot(self) -> dict[str, Any]:
         saved = {"rng": self._rng.bit_generator.state, "agent": self._updater.snapshot()}
-        return saved | self._source.snapshot()
+        return saved | self._source.snapshot() | {"start": self._start_record}
 
     @property
     def tables(self) -> dict[str, Any]:
@@ -81,6 +100,7 @@ class HostBatchLoop(Loop):
 
     def restore(self, saved: Mapping[str, Any], load_table: Callable[[str, Any], None]) -> int:
         self._rng.bit_generator.state = saved["rng"]
+        self._start_record = saved.get("start")
         self._updater.restore(saved["agent"])
         self._source.restore(saved, load_table)
         return 0

@@ -73,7 +73,7 @@ class OfflineLoop(HostBatchLoop):
         limit, cycle = self.config.step_limit, self.schedule.cycle
         while self.updates < min(until_steps, limit):
             count = min(cycle - self.updates % cycle, limit - self.updates)
-            learning_step(self._source, self._updater.run, self._rng, self.steps, count)
+            learning_step(self._batches, self._updater.run, self._rng, self.steps, count)
             if pause():
                 break
         self.check()

@@ -215,7 +215,7 @@ class HostLoop(HostBatchLoop):
                 actor.accept(answer)
                 return feedback
 
-        learning_step(self._source, update, self._rng, self._steps, self.schedule.cycle)
+        learning_step(self._batches, update, self._rng, self._steps, self.schedule.cycle)
 
     def execution(self) -> dict[str, Any]:
         store = "device" if self._source.frames else "host"

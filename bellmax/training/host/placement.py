@@ -16,12 +16,14 @@ def wants_frames_on_device(config: Config, learner: Learner) -> bool:
     if config.frame_store == "device":
         if sharding.count() > 1:
             raise UserError("--frame_store=device is for one device. Use --frame_store=host.")
+        if config.demos:
+            raise UserError("--demos join each batch on the host. Use --frame_store=host.")
         if isinstance(learner, ReplayLearner):
             require_built_in_replay(learner, "--frame_store=device", "Use --frame_store=host.")
         return True
     if config.frame_store == "host" or device.platform() == "cpu" or sharding.count() > 1:
         return False
-    if isinstance(learner, ReplayLearner) and owner_of_replay(learner):
+    if config.demos or (isinstance(learner, ReplayLearner) and owner_of_replay(learner)):
         return False
     return math.prod(learner.spec.obs_shape) * learner.spec.obs_dtype.itemsize >= _LEAST_BYTES
 

@@ -21,6 +21,7 @@ from bellmax.replay.resident import resident_replay
 from bellmax.replay.sampling import priorities_of
 from bellmax.replay.windows import Window
 from bellmax.structs import Batch, Rollout, Transition
+from bellmax.training.demonstrations import own_batch_size
 from bellmax.training.learning import Feedback, Source, owner_of_replay, require_built_in_replay
 from bellmax.training.loop import CALIBRATION_STEPS
 from bellmax.training.schedule import UpdateSchedule
@@ -93,7 +94,7 @@ class ReplaySource(OnlineSource):
     size_flag = "--agent.replay.capacity_steps"
 
     def __init__(self, learner: ReplayLearner, config: Config, *, on_device: bool = False) -> None:
-        self._learner, self._config = learner, config
+        self._learner, self._config, self._batch_size = learner, config, own_batch_size(config)
         sampling, spec, num_envs = learner.sampling, learner.spec, config.num_envs
         # Pages that are never written take no memory, so a short run needs only its own steps.
         kept_steps = min(sampling.capacity_steps, config.step_limit) + 2 * num_envs
@@ -127,7 +128,7 @@ class ReplaySource(OnlineSource):
     def shapes(self, count: int) -> Batch | None:
         if owner_of_replay(self._learner):
             return None
-        shape = count, self._config.batch_size
+        shape = count, self._batch_size
         return _batch_shapes(self._learner, shape, weighted=self.wants_errors)
 
     def add(self, step: Transition, memory: Any, extras: Any) -> None:
@@ -144,7 +145,7 @@ class ReplaySource(OnlineSource):
 
     def draw(self, random: Any, steps: int, count: int | None) -> tuple[Batch, np.ndarray]:
         options = self._learner.sampling.sample_options(steps)
-        slots, batch = self._sample(self._config.batch_size, random, batches=count, **options)
+        slots, batch = self._sample(self._batch_size, random, batches=count, **options)
         return batch, slots
 
     def learned(self, feedback: Feedback) -> None:
@@ -254,7 +255,7 @@ class DatasetSource(HostSource):
 
     def __init__(self, learner: ReplayLearner, config: Config, episodes: Episodes) -> None:
         require_built_in_replay(learner, "--data", "Use --agent.replay=uniform or prioritized.")
-        self._learner, self._batch_size, self._episodes = learner, config.batch_size, episodes
+        self._learner, self._batch_size, self._episodes = learner, own_batch_size(config), episodes
         self._priorities = priorities_of(learner.sampling)
         self._sampler: PrioritySampler | None = None
         self.wants_errors = self._priorities is not None

@@ -1,0 +1,93 @@
+"""The settings that a run takes from the one that it starts from."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bellmax.config import UNKNOWN_ENV, Config
+from bellmax.errors import UserError
+from bellmax.settings.base import fields
+from bellmax.settings.tree import walk
+from bellmax.storage import exports, weights
+from bellmax.storage.folder import UNRECORDED, RunFolder
+from bellmax.training.starting import shapes_network
+
+_TASK = ("env", "env_args", "max_episode_steps", "wrappers", "frame_stack", "pictures", "masks")
+# What the same agent goes on with, beyond its network.
+_OBJECTIVE = ("agent.risk", "agent.regularizer", "agent.backup", "agent.auxiliary")
+
+
+def source_settings(given: Mapping[str, Any], out: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """Those of `start_from`, or none.
+
+    A run that has begun in `out` holds what it took, and resumes whatever became of its source.
+    """
+    path = given.get("start_from")
+    if not isinstance(path, str | os.PathLike | None):
+        raise UserError(f"start_from= takes a run's folder, not a {type(path).__name__}.")
+    if not (path := fields(Config)["start_from"].convert("start_from", path)):
+        return {}
+    begun = _read(out) if out else {}
+    if settings := begun if begun.get("start_from") == path else _read(path):
+        return {**UNRECORDED, **settings}
+    if given.get("agent"):  # A new run says what is wrong when it reads the weights.
+        return {}
+    return {**UNRECORDED, **weights.read(path)[0]["config"]["settings"]}
+
+
+def task(given: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:
+    """The agent, the environment and the data, as far as they are not `given`."""
+    if not source:
+        return {}
+    found = {} if given.get("preset") else {"agent": source["agent"]}
+    if given.get("env"):
+        return found
+    if source["env"] not in (None, UNKNOWN_ENV):
+        names = [name for name in _TASK if name != "pictures" or not given.get("data")]
+        if "protocol" not in given:
+            names += [name for name in source if name.startswith("protocol")]
+        found |= {name: source[name] for name in names if source[name] != getattr(Config, name, {})}
+    return found | ({"data": source["data"]} if source["data"] else {})
+
+
+def network(base: Config, given: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:
+    """The source's values of the agent's settings that its weights depend on.
+
+    `base` has the agent and the preset. A part's settings are taken only if the part is the same.
+    """
+    if not isinstance(given.get("agent", ""), str | type):
+        return {}
+    names = [name for name in source if shapes_network(name)]
+    if base.agent.choice_name == source.get("agent"):
+        names += [
+            name for name in source if f"{name}.".startswith(tuple(f"{n}." for n in _OBJECTIVE))
+        ]
+    elif "agent.head" in names:
+        names.remove("agent.head")  # It is what makes this another agent.
+    offered = {name: source[name] for name in names if name not in given}
+    if "agent.risk" in given:
+        offered.pop("agent.head.kappa", None)  # The risk decides.
+    taken: dict[str, Any] = {}
+    other_parts: tuple[str, ...] = ()
+    for name, field, value in walk(base, offered | dict(given)):
+        if name.startswith(other_parts):
+            continue
+        if name in offered:
+            taken[name] = offered[name]
+        elif field.family and name != "agent":
+            is_object = not isinstance(given.get(name, ""), str | type | None)
+            if is_object or value != source.get(name):
+                other_parts += (f"{name}.",)
+    return taken
+
+
+def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The settings of an export, of a run, or of one of several seeds; or none."""
+    folder = Path(path).expanduser()
+    if exports.holds(folder):
+        return exports.read(folder)[0]["config"]["settings"]
+    for run in (folder, *sorted(folder.glob("seed-*"))):
+        if record := RunFolder(run).read_config():
+            return record["settings"]
+    return {}

@@ -1,0 +1,69 @@
+"""What a run says before its first step."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from bellmax.agents.base import ReplayLearner
+from bellmax.envs.pictures import describe_reading
+from bellmax.hardware import device
+from bellmax.runs import curve
+from bellmax.runs.progress import Progress
+from bellmax.settings.values import to_text
+from bellmax.training import starting
+from bellmax.training.loop import Loop
+
+_log = logging.getLogger("bellmax")
+
+
+def count_parameters(loop: Loop) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(loop.state.weights.params))
+
+
+def introduce(
+    loop: Loop, record: Mapping[str, Any], folder: Path, progress: Progress, *, together: int
+) -> None:
+    """Says what is about to be trained, for all the runs that advance `together`."""
+    config, spec = loop.config, loop.learner.spec
+    rules = f" ({config.protocol.choice_name} protocol)" if config.protocol else ""
+    seeds, where = f"seed {config.seed}", folder
+    if together > 1:
+        seeds, where = f"{together} seeds at once", where.parent
+    progress.say(
+        f"{curve.title(record['settings'])}{rules}, {seeds}: "
+        f"{count_parameters(loop):,} parameters on {record['device']}, in {where}"
+    )
+    if (execution := record["execution"]) and device.platform() != "cpu":
+        flags = (f"--{name}={to_text(value)}" for name, value in execution.items())
+        progress.say(f"The accelerator runs with {' '.join(flags)}.")
+    if not config.protocol and (reading := describe_reading(spec)):
+        where_to = "Importing with --pictures" if config.data else "--pictures"
+        progress.say(f"Reading {reading}. {where_to} changes that.")
+    if used := record.get("data_steps"):
+        progress.say("Learning from {training:,} of the {all:,} steps.".format(**used))
+    if "start" in record:
+        progress.say(starting.describe(record["start"]))
+    if demos := record.get("demos"):
+        progress.say(
+            f"{demos['steps_per_batch']} of each batch's {config.batch_size} steps come from the "
+            f"{demos['steps']:,} in {config.demos}."
+        )
+    if getattr(config.agent, "branching", False) and len(spec.action_sizes) > 1:
+        progress.say(
+            f"The {len(spec.action_sizes)} parts of an action are scored separately."
+            + " If the best value of one depends on the others, try --agent.branching=false."
+            * spec.lists_actions
+        )
+    for name in spec.left_out:
+        _log.warning("The observation's field %r is not numeric, and is left out.", name)
+    if not config.data and config.step_limit < (first := loop.schedule.next_cycle(0)):
+        replays = isinstance(loop.learner, ReplayLearner)
+        _log.warning(
+            "The budget ends before the first update, at step %s, so nothing will be learned. "
+            "Raise --steps or lower %s.",
+            f"{first:,}",
+            "--warmup_steps" if replays else "--agent.segment_steps",
+        )

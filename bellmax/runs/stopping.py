@@ -1,0 +1,28 @@
+"""When a run has ended: its budget is spent, or a rule stops it early."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from bellmax.config import Config
+
+
+def early_stop(config: Config, header: Mapping[str, Any]) -> str | None:
+    """The setting that ends a run in the state of `header`: a checkpoint's, or a summary."""
+    last = header.get("evaluation")
+    if last and last["steps"] == header["steps"]:
+        if config.stop_at_return is not None and last["mean_return"] >= config.stop_at_return:
+            return "stop_at_return"
+        if config.patience and header.get("stale_evaluations", 0) >= config.patience:
+            return "patience"
+    if config.max_seconds and header["seconds"] >= config.max_seconds:
+        return "max_seconds"
+    return None
+
+
+def is_finished(config: Config, header: Mapping[str, Any]) -> bool:
+    """Whether the run of `header` has finished, and `config` asks for no more."""
+    if header.get("status") != "finished":
+        return False
+    is_spent = header["steps"] >= config.step_limit
+    is_spent = is_spent or header["episodes"] >= (config.episodes or float("inf"))
+    return is_spent or early_stop(config, header) is not None

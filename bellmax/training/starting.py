@@ -1,0 +1,102 @@
+"""`--start_from`: a new run's first state, from the weights of another."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bellmax.agents.transfer import transfer
+from bellmax.config import Config
+from bellmax.errors import UserError, some
+from bellmax.settings import flatten
+from bellmax.settings.values import to_text
+from bellmax.spec import Spec
+from bellmax.storage import weights
+from bellmax.storage.folder import UNRECORDED
+
+# The settings, with those below them, that decide what a network's weights mean.
+_NETWORK = (
+    *("torso", "head", "dueling", "noise", "branching", "memory_size", "dense_size"),
+    *("normalize", "renormalize", "normalize_returns", "reward_scale", "reward_clip", "gamma"),
+)
+
+_log = logging.getLogger("bellmax")
+
+
+def shapes_network(name: str) -> bool:
+    """Whether weights that were trained with one value of this setting need that value."""
+    owner, _, rest = name.partition(".")
+    return owner == "agent" and rest.split(".")[0] in _NETWORK
+
+
+def source_of(start_from: str, seed: int) -> str:
+    """In a folder of several seeds, each seed starts from its namesake."""
+    own = Path(start_from, f"seed-{seed}")
+    return str(own) if own.expanduser().is_dir() else start_from
+
+
+def start(config: Config, spec: Spec, state: Any) -> tuple[Any, dict[str, Any]]:
+    """A fresh `state` with the weights of `config.start_from`, and a record of what was taken."""
+    assert config.start_from
+    source = source_of(config.start_from, config.seed)
+    header, trained = weights.read(source, config.start_checkpoint)
+    result = transfer(state, trained)
+    if not result.taken:
+        raise UserError(
+            f"No layer of {source} fits this network, so nothing would be taken. Leave out the "
+            "flags that change the network, or leave out --start_from."
+        )
+    _note_other_settings(source, {**UNRECORDED, **header["config"]["settings"]}, flatten(config))
+    _note_other_order(source, Spec.from_json(header["config"]["spec"]), spec)
+    return result.state, {
+        "from": source,
+        "steps": header["steps"],
+        "taken": result.taken,
+        "fresh": result.fresh,
+        "keeps_scaling": result.keeps_scaling,
+    }
+
+
+def describe(record: Mapping[str, Any]) -> str:
+    """What `start` took, in a sentence or two."""
+    taken, fresh = record["taken"], record["fresh"]
+    layers = f"{len(taken)} of {len(taken) + len(fresh)}" if fresh else f"all {len(taken)}"
+    step = "" if record["steps"] is None else f" at step {record['steps']:,}"
+    text = f"Starting from {record['from']}{step}: took {layers} layers"
+    text += " and the input scaling." if record["keeps_scaling"] else "."
+    if fresh:
+        text += f" Of other shapes, and so fresh: {some(fresh)}."
+    return text
+
+
+def _note_other_settings(source: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    differing = [n for n in now if shapes_network(n) and then.get(n, now[n]) != now[n]]
+    if differing:
+        _log.warning(
+            "%s was trained with %s, so what it has learned may not carry over whole.",
+            source,
+            some([f"--{name}={to_text(then[name])}" for name in differing]),
+        )
+
+
+def _note_other_order(source: str, then: Spec, now: Spec) -> None:
+    """Layers of the same shape are taken, though their rows may now stand for something else."""
+    if then.lists_actions and then.num_actions == now.num_actions:
+        before, after = ([str(s.action(i)) for i in range(s.num_actions)] for s in (then, now))
+        if before != after:
+            _log.warning(
+                "%s has the actions %s, which are taken to be %s, in that order.",
+                *(source, some(before), some(after)),
+            )
+    is_comparable = bool(then.columns) == bool(now.columns) and then.obs_shape == now.obs_shape
+    if is_comparable and _input_names(then) != _input_names(now):
+        _log.warning(
+            "The observations of %s have other names or categories, and are matched by position.",
+            source,
+        )
+
+
+def _input_names(spec: Spec) -> list[Any]:
+    if spec.columns:
+        return [(column.name, column.labels) for column in spec.columns]
+    return [(field.path, field.size) for field in spec.fields]

@@ -1,0 +1,123 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import bellmax
+from bellmax import UserError
+from bellmax.presets import PRESETS
+from bellmax.settings import flatten, synonyms
+from tests.helpers import TINY, flags
+
+TRAIN = ["train", "--agent=dqn", "--env=CartPole-v1"]
+
+
+def test_help_and_the_list_fit_a_screen_and_give_the_rest_on_request(cli):
+    short, full = (cli(*TRAIN, flag)[1] for flag in ("--help", "--helpfull"))
+    count = [len(re.findall(r"^  --", text, re.M)) for text in (short, full)]
+    assert len(short.splitlines()) < 50 and "--agent.optimizer.learning_rate=" in short
+    assert f"--helpfull lists {count[1] - count[0]} more" in short
+    assert len(cli("list")[1].splitlines()) < 25
+    assert all(name in cli("list", "--all")[1] for name in PRESETS)
+    assert "iqn/cartpole" in cli("list", "iqn")[1] and "dqn/" not in cli("list", "iqn")[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hint"),
+    [
+        ([*TRAIN, "--lr=0.1"], "Did you mean --agent.optimizer.learning_rate?"),
+        ([*TRAIN, "--total-timesteps", "5"], "Did you mean --steps?"),
+        ([*TRAIN, "--buffer_size=5"], "Did you mean --agent.replay.capacity_steps?"),
+        ([*TRAIN, "--n_steps=5"], "Did you mean --agent.n_step?"),
+        ([*TRAIN, "--agent=pqn", "--n_steps=5"], "Did you mean --agent.segment_steps?"),
+        ([*TRAIN, "--ent_coef=5"], "is --agent.entropy.weight here"),
+        (["train", "--algo=dqn", "--env=CartPole-v1"], "Did you mean --agent?"),
+    ],
+)
+def test_other_libraries_names_get_the_right_hint(cli, arguments, hint):
+    status, _, said = cli(*arguments)
+    assert status == 2 and hint in said
+
+
+def test_every_hint_names_a_setting():
+    agents = ("c51", "qrdqn", "recurrent_ppo")
+    names = {n for a in agents for n in flatten(bellmax.configure(agent=a, env="CartPole-v1"))}
+    assert set(synonyms._OURS) - names == {"out"}
+
+
+@pytest.mark.parametrize(
+    ("source", "place"),
+    [
+        ("x = 1\ny = x + z\n", "NameError: name 'z' is not defined (mine.py, line 2: y = x + z)"),
+        ("\nimport absent_package\n", "(mine.py, line 2: import absent_package)"),
+        ("x = 1\ndef f(:\n", "(mine.py, line 2: def f(:)"),
+    ],
+)
+def test_a_plug_ins_import_error_gives_its_file_and_line(cli, monkeypatch, source, place):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("mine.py").write_text(source)
+    status, _, said = cli(*TRAIN, "--agent.loss=mine:f")
+    assert status == 2 and place in said
+
+
+@pytest.mark.slow
+def test_a_dry_run_traces_the_loss_and_writes_nothing(cli, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("faulty.py").write_text(
+        "def f(prediction, target, levels):\n    return prediction @ target\n"
+    )
+    assert cli("train", *flags(TINY), "--dry_run")[:2] == (0, "The dry run found nothing wrong.\n")
+    status, _, said = cli("train", *flags(TINY), "--dry_run", "--agent.loss=faulty:f")
+    assert status == 2 and "faulty.py, line 2" in said
+    sweep = ["sweep", "--agents=dqn", "--envs=CartPole-v1", "--out=study", "--dry_run"]
+    status, _, said = cli(*sweep, "--agent.loss=faulty:f")
+    assert status == 2 and "faulty.py, line 2" in said
+    assert not Path("runs").exists() and not Path("study").exists()
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--warmup_steps=1e30",
+        "--updates_per_cycle=1e12",
+        "--agent.head.cosines=1e10",
+        "--steps_per_update=1e300",
+        "--agent.torso.sizes=64,1e20",
+        "--agent.n_step_stop_steps=1e12",
+        "--env_args=" + '{"a":' + "[" * 5000 + "]" * 5000 + "}",
+        "--env_args=" + '{"a":' + "[" * 400 + "]" * 400 + "}",
+    ],
+    ids=lambda flag: flag[:30],
+)
+def test_a_value_past_any_limit_is_refused_by_its_own_name(cli, flag):
+    status, _, said = cli(*TRAIN, "--agent=iqn", flag)
+    assert (
+        status == 2 and said.startswith(f"Error: {flag.split('=')[0]} must be") and len(said) < 400
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "change", [{"updates_per_cycle": 10**6}, {"agent.head.num_quantiles": 60_000}]
+)
+def test_a_lack_of_memory_names_the_size_that_is_unusual(change, monkeypatch):
+    monkeypatch.setattr("bellmax.hardware.memory.available_bytes", lambda: 3e7)
+    with pytest.raises(UserError, match=f"Lower --{next(iter(change))}"):
+        bellmax.train(settings=TINY | {"agent": "qrdqn"} | change, dry_run=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", ["host", "compiled"])
+def test_a_whole_number_without_a_limit_may_be_any_size(loop):
+    config = bellmax.configure(settings=TINY | {"agent.replay": "prioritized", "loop": loop})
+    unlimited = {
+        entry.name: 10**30
+        for entry in bellmax.settings.tree.walk(config)
+        if "int" in re.findall(r"\w+", str(entry.field.kind))
+        and "at_most" not in entry.field.metadata
+    }
+    del unlimited["env_groups"]  # At most the number of environments.
+    if loop == "compiled":
+        del unlimited["episodes"]
+    settings = flatten(config) | unlimited | {"eval_episodes": 1}
+    assert bellmax.train(settings=settings, progress=False).summary["steps"] == 400

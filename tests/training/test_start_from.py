@@ -1,0 +1,125 @@
+import shutil
+
+import gymnasium
+import jax
+import numpy as np
+import pytest
+
+import bellmax
+from bellmax import UserError
+from bellmax.agents import states
+from bellmax.settings import flatten
+from bellmax.training import CompiledLoop, HostLoop, OfflineLoop
+from tests.helpers import TINY, TINY_PPO, assert_identical, flags, outcome, train
+
+pytestmark = pytest.mark.slow
+
+SMALL = {k: v for k, v in TINY.items() if not k.startswith(("agent", "env"))}
+
+
+def wider():
+    """CartPole with a fifth feature."""
+    space = gymnasium.spaces.Box(-np.inf, np.inf, (5,), np.float32)
+    return gymnasium.wrappers.TransformObservation(
+        gymnasium.make("CartPole-v1"), lambda obs: np.append(obs, obs[0]), space
+    )
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("source") / "run", seed=7, eval_episodes=1)
+
+
+@pytest.mark.parametrize("kind", [HostLoop, CompiledLoop, OfflineLoop])
+def test_each_loop_begins_with_the_weights_and_keeps_their_scaling(source, kind):
+    settings = SMALL | {"loop": "compiled"} if kind is CompiledLoop else SMALL
+    if kind is OfflineLoop:
+        data = bellmax.collect(env="CartPole-v1", steps=200, out="data", progress=False)
+        settings = {"data": data, "updates": 20, "batch_size": 8}
+    trained = outcome(source)["weights"]
+    with kind(bellmax.configure(start_from=source, settings=settings)) as loop:
+        first = states.to_plain(loop.state)
+        assert_identical(first["weights"], trained)
+        assert_identical(first["target_params"], trained["params"])
+        loop.advance(100)
+        later = states.to_plain(loop.state.weights)
+    assert_identical(later["scaler"], trained["scaler"])
+    assert (later["params"]["actions"]["kernel"] != trained["params"]["actions"]["kernel"]).any()
+
+
+def test_its_first_steps_are_the_policys_own(source):
+    config = bellmax.configure(start_from=source, settings=SMALL | {"agent.explore.floor": 0})
+    with HostLoop(config) as loop:
+        loop.advance(40)
+        batch = loop.replay.get(loop.replay.slots())
+    assert batch.action.tolist() == bellmax.load(source).predict(batch.obs).actions.tolist()
+
+
+def test_only_layers_of_other_shapes_are_fresh_and_it_says_which(source, cli):
+    settings = SMALL | {"steps": 10, "env": f"{__name__}:wider", "start_from": source.path}
+    status, _, said = cli("train", "--out=run", *flags(settings))
+    assert status == 0
+    assert "took 2 of 3 layers. Of other shapes, and so fresh: Dense_0." in said
+    old, new = (outcome(run)["weights"]["params"] for run in (source, "run"))
+    assert_identical([new["actions"], new["value"]], [old["actions"], old["value"]])
+    assert new["Dense_0"]["kernel"].shape == (5, 16)
+    assert not np.array_equal(new["Dense_0"]["bias"], old["Dense_0"]["bias"])
+
+
+def test_the_network_and_the_task_are_the_sources_unless_given(source):
+    def settings(**given):
+        return flatten(bellmax.configure(start_from=source, settings=given))
+
+    same = settings()
+    assert (same["agent"], same["env"], same["agent.torso.sizes"]) == ("dqn", "CartPole-v1", [16])
+    assert (same["steps"], same["seed"], same["agent.explore.schedule"]) == (50_000, 0, "constant")
+    other = settings(agent="qrdqn", env="Acrobot-v1")
+    assert (other["agent.head"], other["agent.torso.sizes"]) == ("quantile", [16])
+    assert (other["agent.normalize"], other["agent.gamma"]) == (True, 0.995)
+    assert settings(**{"agent.gamma": 0.5})["agent.gamma"] == 0.5
+    assert settings(**{"env.sutton_barto_reward": "true"})["env_args"]["sutton_barto_reward"]
+    assert settings(**{"agent.explore.schedule.start": 0.3})["agent.explore.schedule"] == "linear"
+
+
+@pytest.mark.parametrize("loop", ["host", "compiled"])
+def test_a_run_resumes_once_its_source_is_gone(source, loop, cli):
+    shutil.copytree(source.path, "source")
+    command = ["train", "--start_from=source", f"--loop={loop}", *flags(SMALL)]
+    command += ["--schedule_steps=400", "--log_steps=20"]
+    assert cli(*command, "--out=whole")[0] == 0
+    assert cli(*command, "--out=run", "--steps=20")[0] == 0  # Before the scaling would be fitted.
+    shutil.rmtree("source")
+    assert cli(*command, "--out=run")[0] == 0
+    assert_identical(outcome("run"), outcome("whole"))
+
+
+def test_the_best_checkpoint_an_export_and_a_recurrent_agent_serve(source):
+    def first_weights(**settings):
+        with HostLoop(bellmax.configure(settings=settings)) as loop:
+            return jax.device_get(loop.state.weights.params)
+
+    best = bellmax.load(source, checkpoint="best")
+    expected = jax.device_get(best.weights.params)
+    assert_identical(first_weights(start_from=source, start_checkpoint="best", **SMALL), expected)
+    assert_identical(first_weights(start_from=bellmax.export(best, out="x"), **SMALL), expected)
+    recurrent = bellmax.train(out="ppo", settings=TINY_PPO, progress=False)
+    expected = jax.device_get(bellmax.load(recurrent).weights.params)
+    assert_identical(first_weights(start_from=recurrent), expected)
+
+
+def test_a_source_that_gives_nothing_is_refused(source):
+    for settings, message in (
+        ({"start_from": "nowhere"}, "nowhere does not exist"),
+        ({"start_from": "nowhere", **TINY}, "nowhere does not exist"),
+        ({"start_from": source, "agent.torso.sizes": 5}, "No layer of .* fits"),
+        ({"start_from": bellmax.load(source)}, "takes a run's folder"),
+        ({"start_checkpoint": "best", **TINY}, "only with --start_from"),
+    ):
+        with pytest.raises(UserError, match=message):
+            bellmax.train(out="run", settings=settings, progress=False)
+
+
+def test_other_units_are_pointed_out(source, caplog):
+    settings = SMALL | {"agent.reward_scale": 3}
+    bellmax.train(start_from=source, settings=settings, dry_run=True, progress=False)
+    assert "was trained with --agent.reward_scale=1.0" in caplog.text
