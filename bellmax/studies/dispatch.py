@@ -96,8 +96,9 @@ class Dispatcher:
 
     def _order(self, job: Job) -> Order:
         settings = flatten(job.config)
-        if job.config.data:
-            settings["data"] = str(Path(job.config.data).expanduser().resolve())
+        for name in ("data", "demos"):  # A worker on Ray has another working folder.
+            if settings.get(name):
+                settings[name] = str(Path(settings[name]).expanduser().resolve())
         out, log = str(self._study / job.run.folder), str(job.run.log(self._study))
         return Order(settings, dict(job.given), out, log, **self._options)
 

@@ -146,6 +146,9 @@ def refuse_nameless(config: Config) -> None:
 
 def job_for(study: Path, run: Planned, config: Config, given: Mapping[str, Any]) -> Job:
     """One run, checked against its folder."""
+    if config.start_from:  # In full, as any worker can find it, and as the run will record it.
+        source = Path(config.start_from).expanduser().resolve()
+        config = dataclasses.replace(config, start_from=str(source))
     folder = RunFolder(study / run.folder)
     if not (saved := folder.read_config()):
         return Job(run, config, given, "new")

@@ -11,6 +11,8 @@ import pytest
 
 import bellmax
 from bellmax.storage.folder import RunFolder
+from bellmax.studies.cluster import RayPool
+from bellmax.studies.worker import Order
 from tests.helpers import (
     ROOT,
     TINY,
@@ -189,6 +191,35 @@ def test_ray_gives_the_local_results_after_a_worker_is_killed(cluster):
     assert "Resumed at step" in Path(f"{run}.log").read_text()
     local = bellmax.train("qrdqn", "CartPole-v1", seeds="0-1", settings=settings, progress=False)
     assert_identical([outcome(one["path"]) for one in runs], [outcome(one) for one in local])
+
+
+@pytest.mark.slow
+def test_a_run_that_is_cancelled_on_ray_ends_and_is_not_started_again(cluster):
+    def order(name, steps):
+        out = Path(name).resolve()
+        given = {"preset": None, "names": []}
+        return Order(TINY | {"steps": steps}, given, str(out), f"{out}.log", None, 1)
+
+    with RayPool(cluster.address, None, cores=1, gpus=False, marker=Path.cwd()) as pool:
+        pool.start(0, order("pruned", 10**8))
+        while not logged_steps("pruned"):
+            assert not pool.ended()
+            time.sleep(0.1)
+        pool.cancel(0)
+        pool.start(1, order("next", 400))
+        while not (ended := pool.ended()):
+            time.sleep(0.1)
+        with RunFolder("pruned").locked():
+            assert ended == {1: None} and "Resumed" not in Path("pruned.log").read_text()
+
+
+@pytest.mark.slow
+def test_a_sweep_that_starts_from_a_run_can_be_continued():
+    source = bellmax.train(out="source", settings=TINY, progress=False)
+    given = {"agents": "dqn", "envs": "CartPole-v1", "out": "study", "start_from": "source"}
+    (run,) = bellmax.sweep(**given, settings=COMMON, progress=False)
+    assert bellmax.Run(run["path"]).settings["start_from"] == str(source.path.resolve())
+    assert bellmax.sweep(**given, settings=COMMON, dry_run=True)[0]["status"] == "finished"
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,8 @@ def _settings(space: Space, groups: Mapping[str, Sequence[Trial]]) -> Figure:
         for role, group in groups.items():
             points = [(_place(dimension, trial, name), _latest(trial)) for trial in group]
             if points := [point for point in points if point[0] is not None]:
-                axes.scatter(*zip(*points, strict=True), s=20, **_LOOKS[role])
+                places, scores = zip(*points, strict=True)
+                axes.scatter(places, scores, s=20, **_LOOKS[role])
         if isinstance(dimension, Choice):
             labels = [to_text(value) for value in dimension.values]
             axes.set_xticks(range(len(labels)), labels, parse_math=False)

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+from bellmax.storage import files
 from bellmax.storage.folder import RunFolder
 from bellmax.storage.studies import Curve
 
@@ -34,4 +35,9 @@ def own_failure(run: Path) -> str | None:
 
 def drop_checkpoints(run: Path) -> None:
     """Frees the disk of a run's replay and weights. Its settings, metrics and curve stay."""
-    shutil.rmtree(RunFolder(run).checkpoints.folder, ignore_errors=True)
+    folder = RunFolder(run)
+    if not folder.checkpoints.folder.exists():
+        return
+    if summary := folder.read_summary():  # After a kill, only the checkpoint may hold it.
+        files.replace_json(run / "summary.json", summary)
+    shutil.rmtree(folder.checkpoints.folder, ignore_errors=True)

@@ -102,9 +102,11 @@ class Problem:
 
     def describe(self) -> dict[str, Any]:
         """All that makes trials comparable, in the types of JSON."""
-        settings = {n: v for n, v in flatten(self.start).items() if n not in HARDWARE_SETTINGS}
-        if self.start.data:  # A data set may move, but not change.
-            settings["data"] = f"a data set with fingerprint {Dataset(self.start.data).fingerprint}"
+        free = (*HARDWARE_SETTINGS, "track")
+        settings = {name: value for name, value in flatten(self.start).items() if name not in free}
+        for name in ("data", "demos"):  # A data set may move, but not change.
+            if settings.get(name):
+                settings[name] = f"the data set {Dataset(settings[name]).fingerprint[:16]}"
         return {
             "seeds": self.seeds,
             "space": {name: str(dimension) for name, dimension in self.space.items()},

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from bellmax import presets
+from bellmax.config import WATCHING_SETTINGS
 from bellmax.errors import UserError
 from bellmax.settings.base import FieldInfo, Part
 from bellmax.settings.tree import walk
@@ -86,12 +87,13 @@ Space: TypeAlias = dict[str, Range | Choice]
 
 def parse(wishes: Mapping[str, Any], given: Mapping[str, Any]) -> Space:
     """A user's own space, checked against the settings of a run that is `given` these flags."""
-    base, known = presets.base_config(presets.expand(given)), presets.expand(given)
+    known = presets.expand(given)
+    base = presets.base_config(known)
     known.pop("agent", None)
     fields = {entry.name: entry.field for entry in walk(base, known)}
     space: Space = {}
     for name in sorted(wishes):  # A part comes before its own settings.
-        if name in _YARDSTICK or name.startswith("eval_"):
+        if name in (*_YARDSTICK, *WATCHING_SETTINGS) or name.startswith("eval_"):
             raise UserError(
                 f"--{name} cannot be searched, since the trials' scores would not be comparable. "
                 "Use `bellmax sweep` for it."

@@ -43,9 +43,12 @@ def usual_space(given: Mapping[str, Any]) -> Space:
     """Of the settings that this run has, those that usually matter and are not `given`."""
     config = presets.configure(given)
     learns_from_rewards = "agent.reward_scale" in flatten(config)
+    fixed = _fixed(given)
+    whole_parts = tuple(name for name in fixed if name.endswith("."))
     space: Space = {}
     for name, field, value in walk(config):
-        if _is_fixed(name, given) or (name == "agent.gamma" and not learns_from_rewards):
+        is_idle = name == "agent.gamma" and not learns_from_rewards
+        if name in fixed or name.startswith(whole_parts) or is_idle:
             continue
         if name in _FACTORS:
             found = _around(value, _FACTORS[name], field.metadata.get("at_most"))
@@ -59,11 +62,10 @@ def usual_space(given: Mapping[str, Any]) -> Space:
     return space
 
 
-def _is_fixed(name: str, given: Mapping[str, Any]) -> bool:
+def _fixed(given: Mapping[str, Any]) -> list[str]:
     """A preset of the user's own, or an agent given as an object, is only where a search starts."""
-    flags = [key for key in given if key not in ("agent", "preset") and not key.startswith("env")]
-    names = describe_given({key: given[key] for key in flags})["names"]
-    return name in names or name.startswith(tuple(n for n in names if n.endswith(".")))
+    flags = [key for key in given if key.startswith("agent.") or key in ("epsilon", *_SIZES)]
+    return describe_given({key: given[key] for key in flags})["names"]
 
 
 def _around(value: Any, factor: float, most: float | None) -> Range | None:
