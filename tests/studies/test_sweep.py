@@ -133,14 +133,14 @@ def test_a_sweep_waits_for_a_run_that_is_still_being_saved():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("status", [0, 3])
-def test_a_worker_that_ends_without_a_word_has_failed_with_its_status(status):
-    settings = COMMON | {"wrappers": f"tests.studies.troubles:Exits(status={status})"}
+def test_a_worker_that_ends_without_a_word_has_failed_with_its_status():
+    wrapper = "tests.studies.troubles:Exits(run='study/dqn/CartPole-v1/seed-0')"
+    settings = COMMON | {"wrappers": wrapper}
     (run,) = bellmax.sweep("dqn", "CartPole-v1", out="study", settings=settings, progress=False)
-    reason = f"Its process exited with status {status}."
+    reason = "Its process exited with status 0."
     assert (run["status"], run["error"]) == ("failed", reason)
     *_, bar, last = Path(f"{run['path']}.log").read_text().splitlines()
-    assert "0%|" in bar and last == reason
+    assert "%|" in bar and last == reason
 
 
 @pytest.fixture

@@ -4,13 +4,18 @@ import os
 
 import gymnasium
 
+from bellmax.storage.folder import RunFolder
+
 
 class Exits(gymnasium.Wrapper):
-    """Leaves the process without a word, as a simulator's own code may."""
+    """Once a `run` is under way, leaves the process with a progress bar as its last words."""
 
-    def __init__(self, env, status):
+    def __init__(self, env, run):
         super().__init__(env)
-        self.exit_status = status
+        self.folder = RunFolder(run)
 
     def step(self, action):
-        os._exit(self.exit_status)
+        if self.folder.logged_steps():
+            os.write(2, b"\r 12%|#         | 50/400")
+            os._exit(0)
+        return super().step(action)
