@@ -72,6 +72,10 @@ nav:
           - defaults.md
           - atari.md
           - runs.md
+          - watching.md
+          - fine-tuning.md
+          - export.md
+          - from-stable-baselines3.md
       - Scaling up:
           - compiled.md
           - devices.md

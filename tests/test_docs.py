@@ -38,6 +38,19 @@ def test_the_examples_of_a_network_of_ones_own_run():
 
 
 @pytest.mark.slow
+def test_the_guide_for_users_of_stable_baselines3_runs():
+    names = run_examples("from-stable-baselines3.md")
+    assert names["run"].summary["steps"] == 2_000
+    assert names["records"] == names["tuned"].metrics
+
+
+@pytest.mark.slow
+def test_the_examples_of_demonstrations_and_of_a_callback_run():
+    assert run_examples("fine-tuning.md")["run"].metrics[-2]["margin_loss"] > 0
+    assert run_examples("watching.md")["run"].summary["status"] == "stopped"
+
+
+@pytest.mark.slow
 def test_the_separate_collector_runs():
     assert run_examples("agents/rollouts.md")["carry"].shape == (4, 16)
 

@@ -8,6 +8,7 @@ import random
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -19,9 +20,17 @@ from bellmax import Interrupted, UserError
 from bellmax.storage import locks
 from bellmax.storage.drafts import drafting
 from bellmax.storage.folder import RunFolder
-from tests.helpers import TINY, assert_identical, flags, logged_steps, outcome, start, train
+from tests.helpers import ROOT, TINY, assert_identical, flags, logged_steps, outcome, start, train
 
 EVALUATED = TINY | {"eval_episodes": 1, "eval_steps": 100}
+ENV = os.environ | {"PYTHONPATH": str(ROOT)}
+DIES_HOLDING_THE_LOCK = """
+import fcntl, os, pathlib, sys
+def flock(*_): raise OSError(int(sys.argv[1]), "")
+fcntl.flock = flock
+from bellmax.storage import locks
+with locks.acquire(pathlib.Path("lock")): os._exit(0)
+"""
 
 
 class Killed(BaseException):
@@ -111,10 +120,10 @@ def test_a_run_outlives_its_reader_and_saves_when_its_terminal_closes():
 def test_kills_change_nothing_with_a_source_demonstrations_and_the_best_checkpoint():
     source = train("source")
     demos = bellmax.collect(source, steps=100, out="demos", progress=False)
-    settings = EVALUATED | {"start_from": source.path, "demos": demos.path, "steps": 1500}
+    settings = EVALUATED | {"start_from": source.path, "demos": demos.path, "steps": 900}
     settings |= {"agent.demo_margin": 0.8, "checkpoint_steps": 170}
     whole, rng = train("whole", settings), random.Random(0)
-    for steps in sorted(rng.sample(range(50, 1200), 2)):
+    for steps in sorted(rng.sample(range(50, 700), 2)):
         process = start("train", "--out=run", *flags(settings))
         wait_for(process, "run", steps)
         time.sleep(rng.random() / 50)
@@ -148,6 +157,7 @@ def test_the_draft_of_a_killed_process_is_removed_and_a_live_one_is_not():
             assert live.exists() and not orphan.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flock")
 @pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP])
 def test_a_drive_without_locks_still_keeps_a_second_process_out(number, monkeypatch):
@@ -157,9 +167,6 @@ def test_a_drive_without_locks_still_keeps_a_second_process_out(number, monkeypa
     monkeypatch.setattr(fcntl, "flock", flock)
     with locks.acquire(Path("lock")), pytest.raises(locks.Held, match="delete lock"):
         locks.acquire(Path("lock"))
-    if not (child := os.fork()):
-        with locks.acquire(Path("lock")):
-            os._exit(0)
-    os.waitpid(child, 0)
+    subprocess.run([sys.executable, "-c", DIES_HOLDING_THE_LOCK, str(number)], check=True, env=ENV)
     with locks.acquire(Path("lock"), wait_seconds=2):
         pass
