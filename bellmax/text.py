@@ -5,12 +5,23 @@ from typing import IO, NamedTuple
 
 import charset_normalizer
 
-# Of those that fit, the lowest rank wins: a few accents fit many code pages equally well.
-_RANKS = {"cp1252": 0, "cp1251": 1, "utf_16": 2, "utf_16_le": 2, "utf_16_be": 2, "utf_32": 2}
+_UNICODE = ("utf_16", "utf_16_le", "utf_16_be", "utf_32")
+# Western, Cyrillic, Central European, Turkish, Greek, Hebrew, Arabic, Chinese (simplified),
+# Japanese, Korean, Chinese (traditional) and Thai. Of those that fit equally well, the first wins.
+_CODE_PAGES = (
+    *("cp1252", "cp1251", "cp1250", "cp1254", "cp1253", "cp1255", "cp1256"),
+    *("gb18030", "cp932", "cp949", "cp950", "cp874"),
+)
 _NOT_UTF8 = re.compile("[\0\udc80-\udcff]")  # In text that was decoded with surrogate escapes.
 _BEYOND_ASCII = re.compile("[\x80-\ud7ff\ue000-\U0010ffff]")
+_BETWEEN_WORDS = r'[\s,;"]+'
 _BLOCK_BYTES = 1 << 22
-_SAMPLE_BYTES = 2048  # On either side of the first byte that is not UTF-8.
+_SAMPLE_BYTES = 1 << 16  # On either side of the first byte that is not UTF-8.
+_SAMPLE_WORDS = 200
+_SHOWN_CHARACTERS = 40
+_SHOWN_OTHERS = 3
+# One short word is too little to judge, so the words are repeated, with plain letters between.
+_PLAIN_TEXT, _REPEATS = b" to ", 8
 
 
 class Encoding(NamedTuple):
@@ -20,11 +31,13 @@ class Encoding(NamedTuple):
       name: the codec.
       example: if the codec is a guess, a few words as it reads them, for the user to check.
       stray_line: if the file mixes UTF-8 with other bytes, the first line that has those.
+      others: for the next likeliest code pages, the same words as each reads them.
     """
 
     name: str
     example: str | None = None
     stray_line: int | None = None
+    others: tuple[tuple[str, str], ...] = ()
 
 
 def find_encoding(file: IO[bytes]) -> Encoding | None:
@@ -32,16 +45,47 @@ def find_encoding(file: IO[bytes]) -> Encoding | None:
     sample, first_line, has_utf8 = _first_other_bytes(file)
     if not sample:
         return Encoding("utf-8-sig")
+    is_wide = b"\0" in sample
+    words = _foreign_words(sample)
     matches = charset_normalizer.from_bytes(
-        sample, cp_isolation=list(_RANKS), threshold=0.9, preemptive_behaviour=False
+        sample if is_wide else (words + _PLAIN_TEXT) * _REPEATS,
+        cp_isolation=list(_UNICODE if is_wide else _CODE_PAGES),
+        threshold=0.9,
+        preemptive_behaviour=False,
     )
-    names = [name for match in matches for name in match.could_be_from_charset]
-    name = min(names, key=_RANKS.__getitem__, default=None)
-    if name is None or name.startswith("utf"):
-        return Encoding(name) if name else None
-    words = re.split(r'[\s,;"]+', sample.decode(name))
-    example = " ".join(dict.fromkeys(word for word in words if not word.isascii()))[:40]
-    return Encoding(name, example, first_line if has_utf8 else None)
+    fits = {name: match for match in matches for name in match.could_be_from_charset}
+    if not fits:
+        return None
+    if is_wide:
+        return Encoding(next(iter(fits)))
+
+    def doubt(name: str) -> tuple[bool, float, float, int]:
+        """A few accents fit many code pages, so Western wins wherever it fits at all."""
+        return name != "cp1252", fits[name].chaos, -fits[name].coherence, _CODE_PAGES.index(name)
+
+    ranked = sorted(fits, key=doubt)
+    best = ranked[0]
+    readings: dict[str, str] = {}
+    for name in ranked:
+        readings.setdefault(words.decode(name)[:_SHOWN_CHARACTERS], name)
+    (_, example), *others = ((name, text) for text, name in readings.items())
+    return Encoding(best, example, first_line if has_utf8 else None, tuple(others[:_SHOWN_OTHERS]))
+
+
+def _foreign_words(sample: bytes) -> bytes:
+    """The distinct words that are not ASCII. Among a table's numbers they would not count."""
+    words = dict.fromkeys(
+        word for word in re.split(_BETWEEN_WORDS.encode(), sample) if not word.isascii()
+    )
+    return b" ".join(list(words)[:_SAMPLE_WORDS])
+
+
+def _has_utf8_word(text: str) -> bool:
+    """A whole word, since a few of the bytes of Chinese or Thai text are UTF-8 by chance."""
+    if text.isascii() or not _BEYOND_ASCII.search(text):
+        return False
+    words = set(re.split(_BETWEEN_WORDS, text, flags=re.ASCII))
+    return any(not word.isascii() and not _NOT_UTF8.search(word) for word in words)
 
 
 def _first_other_bytes(file: IO[bytes]) -> tuple[bytes, int, bool]:
@@ -49,7 +93,7 @@ def _first_other_bytes(file: IO[bytes]) -> tuple[bytes, int, bool]:
     sample, line, has_utf8 = b"", 1, False
     while block := file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES):
         text = block.decode(errors="surrogateescape")
-        has_utf8 = has_utf8 or (not text.isascii() and bool(_BEYOND_ASCII.search(text)))
+        has_utf8 = has_utf8 or _has_utf8_word(text)
         if sample:
             continue
         other = None if text.isascii() and "\0" not in text else _NOT_UTF8.search(text)
@@ -58,4 +102,6 @@ def _first_other_bytes(file: IO[bytes]) -> tuple[bytes, int, bool]:
         if other:
             offset = len(text[:start].encode())
             sample = block[max(0, offset - _SAMPLE_BYTES) :][: 2 * _SAMPLE_BYTES]
+            if b"\0" not in sample and len(sample) == 2 * _SAMPLE_BYTES:
+                sample = sample.rsplit(b"\n", 1)[0]  # The cut may lie inside a character.
     return sample, line, has_utf8

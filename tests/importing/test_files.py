@@ -31,6 +31,15 @@ def labels_in(content, name="logs.csv", **options):
         *(("cp1252", [word, "b"]) for word in ("São Paulo", "niño", "£5", "°C", "à", "€€€€")),
         ("cp1252", ["crème brûlée", "déjà été", "coração", "Þórður"]),
         ("cp1251", ["отправить письмо", "позвонить завтра", "подождать"]),
+        ("cp1251", ["да", "нет"]),
+        ("cp1253", ["κλήση πελάτη", "αποστολή μηνύματος"]),
+        ("cp1255", ["להתקשר ללקוח", "לשלוח מכתב"]),
+        ("cp1256", ["اتصل بالعميل", "أرسل رسالة"]),
+        ("cp874", ["โทรหาลูกค้า", "ส่งอีเมล"]),
+        ("cp932", ["電話する", "メールを送る", "何もしない"]),
+        ("gb18030", ["打电话给客户", "发送邮件", "不采取行动"]),
+        ("cp949", ["고객에게 전화", "이메일 보내기"]),
+        ("cp950", ["打電話給客戶", "發送郵件", "不採取行動"]),
     ],
 )
 def test_a_code_page_is_found_and_named(encoding, labels, caplog):
@@ -57,16 +66,12 @@ def test_encodings_that_are_mixed_far_apart_are_refused(monkeypatch):
         labels_in(table(["é"] + ["go"] * 499).encode() + b"1,\xe9,1\n")
 
 
-@pytest.mark.parametrize(("encoding", "label"), [("cp1253", "Αθήνα"), ("cp932", "電話する")])
-def test_another_code_page_is_never_misread_in_silence(encoding, label, caplog):
+@pytest.mark.parametrize(("encoding", "label"), [("cp1250", "Łódź"), ("cp1254", "müşteri")])
+def test_a_code_page_that_fits_as_well_is_offered(encoding, label, caplog):
     content = table([label, "b"]).encode(encoding)
-    try:
-        labels_in(content)
-    except UserError as error:
-        assert "--encoding" in str(error)
-    else:
-        assert "--encoding" in caplog.text
-        shutil.rmtree("data")
+    labels_in(content)
+    assert f"{encoding} gives '{label}'" in caplog.text
+    shutil.rmtree("data")
     assert labels_in(content, encoding=encoding) == {label, "b"}
 
 
