@@ -57,7 +57,8 @@ class Dataset:
             self._steps: int = record["transitions"]
             self._checksums: dict[str, int] = record["crc32"]
             names = layout.columns(self.spec, propensities="propensity" in self._checksums)
-            self._arrays = {name: _map(self.path / f"{name}.npy") for name in names}
+            extras = [name for name in layout.EXTRAS if name in self._checksums]
+            self._arrays = {name: _map(self.path / f"{name}.npy") for name in (*names, *extras)}
             self._index = np.load(self.path / "episodes.npy", mmap_mode="r")
         except UserError:
             raise

@@ -27,7 +27,9 @@ class Episodes:
 
     Attributes:
       spec: the observations and actions.
-      arrays: the whole data set's rows, by name, and any `extras` of an agent's.
+      arrays: the whole data set's rows, by name, and any `extras` of an agent's. An import may
+        add `proposed`, each state's proposed action or -1, and `assumed`, which marks the final
+        states that only repeat the state before, since the source lacked the true one.
       index: each episode's `start`, `length`, `terminated` and `opens`.
       steps: the number of their transitions.
     """

@@ -12,6 +12,10 @@ MANIFEST = "dataset.json"
 # `start` is the row of an episode's first step. It `opens` unless it goes on after a gap.
 EPISODE = np.dtype([("start", "<i8"), ("length", "<i8"), ("terminated", "?"), ("opens", "?")])
 
+# Arrays that a data set may have beside those of `columns`. They are no part of the fingerprint,
+# and a version that does not know one ignores it.
+EXTRAS = {"proposed": np.int32, "assumed": np.bool_}
+
 
 def columns(spec: Spec, *, propensities: bool) -> dict[str, tuple[tuple[int, ...], Any]]:
     """The shape of one row, and the type, of each array."""

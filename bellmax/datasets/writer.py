@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import math
 import os
+import shutil
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,20 @@ from bellmax.datasets import layout
 from bellmax.errors import UserError
 from bellmax.spec import Spec
 from bellmax.storage import files
+
+
+def require_disk(folder: Path, size: float, cure: str) -> None:
+    """Raises unless `size` more bytes fit on the disk of `folder`."""
+    if size > (free := shutil.disk_usage(folder).free):
+        raise UserError(
+            f"This needs {size / 1e9:,.3g} GB of disk, and {free / 1e9:,.3g} GB is free. {cure}, "
+            "or put --out on another disk."
+        )
+
+
+def is_drawn(numbers: np.ndarray, share: float) -> np.ndarray:
+    """Which of the episodes with these numbers are among a fixed, random `share` of all."""
+    return layout.mix(~layout.mix(numbers)) / 2.0**64 <= share
 
 
 class _Array:
@@ -41,16 +57,44 @@ class _Array:
 
 
 class Writer:
-    """Fills an empty folder with a data set."""
+    """Fills an empty folder with a data set.
 
-    def __init__(self, folder: Path, spec: Spec, *, propensities: bool) -> None:
-        self.spec, self._folder = spec, folder
+    Args:
+      extras: the names of those of `layout.EXTRAS` that the rows have.
+      share: of the episodes that `add_episode` gets, how many are kept. A caller of `add`
+        draws its own, with `is_drawn`.
+
+    Attributes:
+      left_out: the steps of the episodes that were not kept.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        spec: Spec,
+        *,
+        propensities: bool,
+        extras: Sequence[str] = (),
+        share: float = 1.0,
+    ) -> None:
+        self.spec, self._folder, self._share = spec, folder, share
+        self.left_out = self._offered = 0
+        columns = layout.columns(spec, propensities=propensities)
+        columns |= {name: ((), layout.EXTRAS[name]) for name in extras}
         self._arrays = {
-            name: _Array(folder / f"{name}.npy", *column)
-            for name, column in layout.columns(spec, propensities=propensities).items()
+            name: _Array(folder / f"{name}.npy", *column) for name, column in columns.items()
         }
         self._episodes: list[np.ndarray] = []
         self._hashes: list[np.ndarray] = []
+
+    def require_room(self, rows: float) -> None:
+        """Raises unless the kept share of this many rows fits on the disk."""
+        arrays = self._arrays.values()
+        row_bytes = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+        size = self._share * rows * row_bytes
+        fitting = 0.9 * shutil.disk_usage(self._folder).free / max(size, 1)
+        cure = f"Keep fewer episodes, as with --share={self._share * fitting:.2g}"
+        require_disk(self._folder, size, cure)
 
     def add(
         self, rows: Mapping[str, np.ndarray], length: Any, terminated: Any, opens: Any = True
@@ -69,16 +113,22 @@ class Writer:
         is_step = (time >= lead) & (time < np.repeat(lead + episodes["length"], sizes))
         block = {}
         for name, array in self._arrays.items():
-            values = rows[name] if name in ("obs", "mask") else np.where(is_step, rows[name], 0)
+            is_of_state = name in ("obs", "mask", *layout.EXTRAS)
+            values = rows[name] if is_of_state else np.where(is_step, rows[name], 0)
             block[name] = np.asarray(values, array.dtype).reshape(len(time), *array.shape)
             array.append(block[name])
-        sums = np.add.reduceat(layout.hash_rows(time, *block.values()), firsts)
+        hashed = [values for name, values in block.items() if name not in layout.EXTRAS]
+        sums = np.add.reduceat(layout.hash_rows(time, *hashed), firsts)
         self._hashes.append(layout.hash_rows(sums, episodes["terminated"], episodes["opens"]))
         self._episodes.append(episodes)
 
     def add_episode(self, steps: Mapping[str, Any], *, terminated: bool, opens: bool) -> None:
         """Adds T steps. `obs` starts with the earlier frames; it and `mask` have T + 1 states."""
         lead, length = self.spec.frame_stack - 1, len(steps["action"])
+        self._offered += 1
+        if self._share < 1 and not is_drawn(np.array([self._offered]), self._share)[0]:
+            self.left_out += length
+            return
         size, rows = lead + length + (not terminated), {}
         for name, array in self._arrays.items():
             first = 0 if name == "obs" else lead
