@@ -15,8 +15,9 @@ from bellmax.envs.pictures import Pictures, is_picture
 from bellmax.envs.spaces import spec_of
 from bellmax.errors import UserError, describe
 from bellmax.hardware import memory
-from bellmax.importing.tables import rows, table
+from bellmax.importing.tables import actions, rows, table
 from bellmax.importing.tables.cells import Cells
+from bellmax.importing.tables.report import Report
 from bellmax.spec import Spec
 
 # Each array's usual name first.
@@ -33,7 +34,8 @@ _NAMES = (
 )
 
 
-def write_npz(path: Path, folder: Path, *, pictures: Pictures = "auto") -> None:
+def write_npz(path: Path, folder: Path, **options: Any) -> None:
+    """`options` are those of `write`."""
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(item.file_size for item in archive.infolist())
@@ -50,10 +52,18 @@ def write_npz(path: Path, folder: Path, *, pictures: Pictures = "auto") -> None:
         raise UserError(
             f"{path} cannot be read ({cause}). Save plain arrays with numpy.savez."
         ) from error
-    write(found, folder, pictures=pictures)
+    write(found, folder, **options)
 
 
-def write(source: Mapping[str, Any], folder: Path, *, pictures: Pictures = "auto") -> None:
+def write(
+    source: Mapping[str, Any],
+    folder: Path,
+    *,
+    pictures: Pictures = "auto",
+    last_row: str = "state",
+    share: float = 1.0,
+) -> None:
+    """By default the last row before a timeout is only a state, as it is in D4RL's own reader."""
     arrays = _pick(source)
     count = len(arrays["actions"])
 
@@ -70,9 +80,10 @@ def write(source: Mapping[str, Any], folder: Path, *, pictures: Pictures = "auto
             np.arange(count),
         )
 
-    report = rows.Report("arrays", count)
-    action, actions = table.read_actions(cells("actions"))
-    spec = dataclasses.replace(_observation_spec(arrays, pictures), **actions)
+    report = Report("arrays", count)
+    action, labels = actions.read_labels([cells("actions")])
+    described = actions.describe_labels(labels)
+    spec = dataclasses.replace(_observation_spec(arrays, pictures), **described)
     values = {"action": action, "reward": cells("rewards").numbers()}
     if "infos/action_log_probs" in arrays:
         arrays.setdefault("propensities", np.exp(cells("infos/action_log_probs").numbers()))
@@ -96,8 +107,11 @@ def write(source: Mapping[str, Any], folder: Path, *, pictures: Pictures = "auto
     values["obs"] = arrays["observations"].reshape(count, *spec.obs_shape)
     if (next_obs := arrays.get("next_observations")) is not None:
         next_obs = next_obs.reshape(values["obs"].shape)
-    flags = {"first": np.arange(count) == 0, "terminated": terminated, "truncated": truncated}
-    rows.write(rows.Rows(values=values, next_obs=next_obs, **flags), spec, report, folder)
+    first = np.append(True, (terminated | truncated)[:-1])
+    found = rows.Rows(
+        values=values, first=first, terminated=terminated, truncated=truncated, next_obs=next_obs
+    )
+    rows.write(found, spec, report, folder, last_row=last_row, share=share)
 
 
 def _pick(source: Mapping[str, Any]) -> dict[str, Any]:

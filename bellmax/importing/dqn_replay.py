@@ -10,7 +10,7 @@ import numpy as np
 
 from bellmax.datasets import Writer
 from bellmax.errors import UserError, describe
-from bellmax.importing.tables.rows import Report
+from bellmax.importing.tables.report import LEFT_OUT, Report
 from bellmax.spec import Field, Spec
 
 _STACK = 4
@@ -21,7 +21,7 @@ def holds(folder: Path) -> bool:
     return bool(_observation_files(folder))
 
 
-def write(source: Path, folder: Path) -> None:
+def write(source: Path, folder: Path, *, share: float = 1.0) -> None:
     """Reads one episode's frames at a time. The pickle file beside the arrays is never opened."""
     paths, report = _observation_files(source), Report("DQN Replay")
     try:
@@ -30,7 +30,8 @@ def write(source: Path, folder: Path) -> None:
         screen = Field(kind="image", shape=shape, dtype="uint8", scale=255.0, channels_first=True)
         actions = max(_load(path, "$store$_action")[: _bounds(path)[-1]].max() for path in paths)
         spec = Spec(fields=(screen,), action_sizes=(int(actions) + 1,), frame_stack=_STACK)
-        writer = Writer(folder, spec, propensities=False)
+        writer = Writer(folder, spec, propensities=False, share=share)
+        writer.require_room(sum(_bounds(path)[-1] for path in paths))
         for path in paths:
             _add_shard(writer, path, report)
     except (FileNotFoundError, gzip.BadGzipFile, ValueError, EOFError, zlib.error) as error:
@@ -40,6 +41,7 @@ def write(source: Path, folder: Path) -> None:
     report.notes.append(
         "Rewards are clipped, and time limits look like ends, as the shards have them."
     )
+    report.drop(LEFT_OUT, writer.left_out)
     writer.finish(report.origin())
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _FEW_EPISODES = 100
 _FEW_STEPS = 30
+_MANY_ASSUMED = 0.2
 _SAMPLED_STEPS = 20_000
 _SHOWN_ACTIONS = 20
 
@@ -149,6 +150,14 @@ def _warnings(found: dict[str, Any], episodes: Episodes, rewarded: int) -> Itera
         yield f"With {count} episode(s), few can be held out, and `ope` cannot tell much."
     if cut := count - found["terminated_episodes"]:
         yield f"{cut:,} of {count:,} episodes are cut off, so their returns are partial."
+    if (
+        "assumed" in episodes.arrays
+        and (share := episodes.arrays["assumed"].sum() / found["transitions"]) > _MANY_ASSUMED
+    ):
+        yield (
+            f"The next state of {share:.0%} of the steps is unknown, and is taken to be unchanged. "
+            "That hides what their actions do to later states: import with --next_obs if you can."
+        )
     if found["std_return"] == 0:
         yield "Every episode has the same return, so nothing shows what would do better."
     elif rewarded < min(10 * len(counts) + 100, found["transitions"] / 20):

@@ -12,7 +12,7 @@ from bellmax.envs.pictures import Pictures
 from bellmax.envs.single import masks
 from bellmax.envs.spaces import spec_of
 from bellmax.errors import UserError, describe
-from bellmax.importing.tables.rows import Report
+from bellmax.importing.tables.report import LEFT_OUT, Report
 from bellmax.spec import Spec
 
 
@@ -28,7 +28,7 @@ def holds(folder: Path) -> bool:
     return any((place / "metadata.json").is_file() for place in (folder, folder / "data"))
 
 
-def write(source: Path, folder: Path, *, pictures: Pictures = "auto") -> None:
+def write(source: Path, folder: Path, *, pictures: Pictures = "auto", share: float = 1.0) -> None:
     data = source if (source / "metadata.json").is_file() else source / "data"
     try:
         from minari.dataset.minari_storage import MinariStorage
@@ -42,7 +42,8 @@ def write(source: Path, folder: Path, *, pictures: Pictures = "auto") -> None:
         infos = next(iter(storage.get_episodes([0]))).get("infos") or {}
         if (masked := masks.with_masks(spec)).mask_path or masks.in_info(infos) is not None:
             spec = masked
-        writer, report = Writer(folder, spec, propensities=False), Report("Minari")
+        writer, report = Writer(folder, spec, propensities=False, share=share), Report("Minari")
+        writer.require_room(storage.total_steps + storage.total_episodes)
         for episode in storage.get_episodes(range(storage.total_episodes)):
             _add(writer, episode)
             report.rows_read += len(episode["rewards"])
@@ -55,6 +56,7 @@ def write(source: Path, folder: Path, *, pictures: Pictures = "auto") -> None:
         raise
     except (OSError, ValueError, LookupError, AssertionError, StopIteration) as error:
         raise UserError(f"{source} is not a whole Minari data set ({describe(error)}).") from error
+    report.drop(LEFT_OUT, writer.left_out)
     writer.finish(report.origin())
 
 

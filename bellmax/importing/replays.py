@@ -9,7 +9,7 @@ import jax
 from bellmax.datasets import Writer
 from bellmax.datasets.stream import Stream
 from bellmax.errors import UserError
-from bellmax.importing.tables.rows import Report
+from bellmax.importing.tables.report import LEFT_OUT, Report
 from bellmax.replay import Replay
 from bellmax.replay.device import Ring
 from bellmax.spec import Spec
@@ -24,20 +24,22 @@ def holds(folder: Path) -> bool:
     return (folder / "checkpoints").is_dir()
 
 
-def write(source: Path, folder: Path) -> None:
+def write(source: Path, folder: Path, *, share: float = 1.0) -> None:
     checkpoint = RunFolder(source).checkpoints.scan(required=True)
     assert checkpoint
     record, steps = checkpoint.header["config"], checkpoint.header["steps"]
     settings, spec = record["settings"], Spec.from_json(record["spec"])
     if not (capacity := settings.get("agent.replay.capacity_steps")):
         raise UserError(f"{source} has no replay. Record its policy with: bellmax collect {source}")
-    num_envs, writer = settings["num_envs"], Writer(folder, spec, propensities=False)
+    num_envs, writer = settings["num_envs"], Writer(folder, spec, propensities=False, share=share)
+    writer.require_room(min(steps, capacity))
     stream, report = Stream(writer, num_envs, opens=steps <= capacity), Report("replay")
     read = _host_steps if settings.get("loop", "host") == "host" else _compiled_steps
     for step in read(checkpoint, spec, capacity, num_envs):
         stream.add(step)
         report.rows_read += num_envs
     stream.close()
+    report.drop(LEFT_OUT, writer.left_out)
     writer.finish(report.origin())
 
 

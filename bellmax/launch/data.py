@@ -8,10 +8,10 @@ from pathlib import Path
 from bellmax import plotting
 from bellmax.datasets import Dataset
 from bellmax.errors import RunError, UserError, some, suggest
-from bellmax.importing import ArrayOptions, import_data
+from bellmax.importing import ImportOptions, import_data
 from bellmax.importing.inspecting import inspect_data, plot_data
 from bellmax.importing.tables.options import TableOptions
-from bellmax.importing.tables.rows import reasons
+from bellmax.importing.tables.report import reasons
 from bellmax.launch.flags import CommandLine, option
 from bellmax.launch.train import JSON
 from bellmax.settings.tree import walk
@@ -21,8 +21,9 @@ _SHOWN_COLUMNS = 20
 _IMPORT = """
     Usage: bellmax data import SOURCE --out=FOLDER [--obs=COLUMNS --action=COLUMN --reward=COLUMN]
 
-    Makes a data set from a CSV, TSV or Parquet table, an NPZ file with D4RL's names, a local Minari
-    data set, a folder of DQN Replay shards, or a run's replay. The column flags are for tables.
+    Makes a data set from a table (CSV, TSV, XLSX, JSON Lines, Parquet, or a folder of such parts),
+    an NPZ file with D4RL's names, a local Minari data set, a folder of DQN Replay shards, or a
+    run's replay. The column flags are for tables.
 """
 _INSPECT = """
     Usage: bellmax data inspect FOLDER [--json] [--plot=FILE]
@@ -44,7 +45,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _import(line: CommandLine) -> None:
-    options = [*walk(TableOptions()), *walk(ArrayOptions())]
+    options = [*walk(TableOptions()), *walk(ImportOptions())]
     line.define([option("out", None, "A new folder for the data set."), *options, JSON])
     if line.read(_IMPORT, subject="what to import"):
         out, as_json = line.take_out(), line.take("json")
@@ -68,6 +69,8 @@ def report(dataset: Dataset, *, as_json: bool) -> None:
             f"{origin['rows_read']:,} rows read = {origin['rows_used']:,} used + "
             f"{origin['rows_dropped']:,} dropped{f' ({why})' * bool(why)}"
         )
+    if returns := origin.get("mean_return"):
+        print("Mean return: {imported:.6g} imported, {source:.6g} in the source".format(**returns))
     print(
         f"{dataset.path}: {len(dataset):,} transitions in {episodes:,} episodes, "
         f"with {dataset.spec.num_actions:,} actions"

@@ -4,6 +4,7 @@ import gzip
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -77,10 +78,8 @@ def test_a_data_set_written_by_minari(monkeypatch):
     assert episodes_of(bellmax.import_data("cards/test-v0", out="data")) == sorted(expected)
 
 
-@pytest.mark.parametrize("padding", [3, 0])
-def test_dqn_replay_shards(padding):
-    """An episode of two steps, and one that the shard cuts. Unwritten rows hold rubbish."""
-    values = [0] * padding + [1, 2] + [0] * padding + [3, 4, 5]
+def write_shard(values):
+    """A frame of 2 ends its episode. Unwritten rows hold rubbish."""
     column = np.array([*values, 99, 99])
     arrays = {
         "$store$_observation": np.uint8(column)[:, None, None] * np.ones((1, 2), np.uint8),
@@ -94,6 +93,29 @@ def test_dqn_replay_shards(padding):
     for name, array in arrays.items():
         with gzip.open(f"shards/{name}_ckpt.0.gz", "wb") as file:
             np.save(file, array)
+
+
+def test_shards_beyond_the_disk_are_refused_with_a_share_that_fits(monkeypatch):
+    write_shard([0, 0, 0, 1, 2] * 200)  # A row takes 10 bytes.
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=5_000))
+    with pytest.raises(UserError, match=r"1e-05 GB of disk, and 5e-06 GB is free.*--share=0.45"):
+        bellmax.import_data("shards", out="data")
+    assert [path.name for path in Path().iterdir()] == ["shards"]
+    data = bellmax.import_data("shards", out="data", share=0.45)
+    assert len(data.episodes) == pytest.approx(90, abs=20)
+    assert len(data) == 2 * len(data.episodes) == data.origin["rows_used"]
+
+
+def test_arrays_beyond_the_disk_are_refused(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=50))
+    with pytest.raises(UserError, match=r"GB of disk.*--share"):
+        bellmax.import_data(D4RL, out="data")
+
+
+@pytest.mark.parametrize("padding", [3, 0])
+def test_dqn_replay_shards(padding):
+    """An episode of two steps, and one that the shard cuts."""
+    write_shard([0] * padding + [1, 2] + [0] * padding + [3, 4, 5])
 
     def stack(*frames):
         return tuple(np.repeat(frames, 2))

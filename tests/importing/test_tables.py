@@ -114,8 +114,9 @@ def test_any_spelling_gives_the_data_set_of_the_clean_table(episodes, style):
         max_size=4,
     ),
     st.randoms(),
+    st.sampled_from(["step", "state"]),
 )
-def test_episodes_equal_those_of_a_list_model(episodes, random):
+def test_episodes_equal_those_of_a_list_model(episodes, random, last_row):
     """An action of None stands for a row without a reward."""
     episodes, rows, expected = [*episodes, [(0, True)]], [], []
     for number, episode in enumerate(episodes):
@@ -123,7 +124,10 @@ def test_episodes_equal_those_of_a_list_model(episodes, random):
         for time, (action, done) in enumerate(episode):
             x = 10.0 * number + time
             rows.append([number, time, x, action or 0, None if action is None else -x, done])
-            if action is None or (time == len(episode) - 1 and not done):
+            is_open = time == len(episode) - 1 and not done
+            if is_open and action is not None and last_row == "step":
+                running.append(((x,), action, -x))
+            if action is None or is_open:
                 expected.append((running, (x,)))
                 running = []
             else:
@@ -134,7 +138,9 @@ def test_episodes_equal_those_of_a_list_model(episodes, random):
     random.shuffle(rows)
     table = pd.DataFrame(rows, columns=["id", "t", "x", "a", "r", "done"])
     with tempfile.TemporaryDirectory() as folder:
-        data = bellmax.import_data(table, out=f"{folder}/data", terminated="done", **ROLES)
+        data = bellmax.import_data(
+            table, out=f"{folder}/data", terminated="done", last_row=last_row, **ROLES
+        )
         assert episodes_of(data) == sorted(item for item in expected if item[0])
     assert data.origin["rows_used"] + sum(data.origin["dropped"].values()) == len(rows)
 
@@ -195,7 +201,8 @@ def test_a_placeholder_among_numbers_is_pointed_out():
 
 def test_every_dropped_row_has_its_reason():
     text = "id,t,x,a,r,d\n1,0,1,0,1,1\n1,0,1,0,1,1\n\nid,t,x,a,r,d\n,0,1,0,1,1\n2,,1,0,1,1\n"
-    origin = load(text + "3,0,1,,1,1\n4,0,1,0,NA,1\n5,0,1,0,1,0\nEnd\n", terminated="d").origin
+    text += "3,0,1,,1,1\n4,0,1,0,NA,1\n5,0,1,0,1,0\nEnd\n"
+    origin = load(text, terminated="d", last_row="state").origin
     assert (origin["rows_read"], origin["rows_used"]) == (10, 1)
     assert list(origin["dropped"].values()) == [1] * 9
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,10 +13,14 @@ import pyarrow.compute as pc
 
 from bellmax.columns import FALSE_WORDS, MISSING_WORDS, TRUE_WORDS, plain_text
 from bellmax.errors import UserError
+from bellmax.importing.readers.base import row_name
 
 _SPACES = " '\u2019\u00a0\u202f"
 _MINUS = "\u2212"
 _WITH_UNIT = r"^[-+]?[$€£¥]?\s*[-+]?\d[\d.,]*\s*[%$€£¥]?$"
+_ROUNDED_ID = r"^\d([.,]\d{1,5})?E\+\d\d$"
+_YES = (*TRUE_WORDS, "1", "1.0", "1,0", "1.00", "1,00")
+_NO = (*FALSE_WORDS, "0", "0.0", "0,0", "0.00", "0,00")
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -32,6 +36,15 @@ _NUMBERS = {mark: _number(mark) for mark in ("point", "comma")}
 def flags_of(cells: Any) -> np.ndarray:
     """Arrow's booleans as NumPy's, with false for null."""
     return np.array(pc.fill_null(cells, False), bool)
+
+
+def combinations(codes: Sequence[np.ndarray]) -> np.ndarray:
+    """An index for each row that is equal where all of `codes` are, and that sorts as they do."""
+    joint, *others = codes
+    for other in others:
+        distinct, ranks = np.unique(other, return_inverse=True)
+        joint = np.unique(joint.astype(np.int64) * len(distinct) + ranks, return_inverse=True)[1]
+    return joint
 
 
 def find_decimal_mark(columns: Iterable["Cells"]) -> str | None:
@@ -54,16 +67,18 @@ class Cells:
       raw: its cells, as text or in their own type.
       rows: each cell's row number.
       decimal: the file's decimal mark, if that is known.
+      parts: the files that the rows are in, if there are several.
     """
 
     name: str
     raw: pa.ChunkedArray
     rows: np.ndarray
     decimal: str | None = None
+    parts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         kind = self.raw.type
-        if pa.types.is_nested(kind) or pa.types.is_binary(kind):
+        if pa.types.is_nested(kind):
             raise UserError(
                 f"Column {self.name!r} holds {kind} values. Give each number a column of its own."
             )
@@ -78,16 +93,17 @@ class Cells:
         return dataclasses.replace(self, raw=self.raw[:count], rows=self.rows[:count])
 
     def where(self, kept: np.ndarray) -> "Cells":
-        if kept.all():
-            return self
         return dataclasses.replace(self, raw=self.raw.filter(kept), rows=self.rows[kept])
+
+    def row(self, place: int | np.integer) -> str:
+        return row_name(self.rows[place], self.parts)
 
     def refuse(self, which: np.ndarray, problem: str) -> None:
         """Raises for the first of the cells marked in `which`, if there is one."""
         if which.any():
             place = int(which.argmax())
             cell = self.text[place].as_py()[:60]
-            raise UserError(f"Row {self.rows[place]}, column {self.name!r}: {cell!r} {problem}")
+            raise UserError(f"Row {self.row(place)}, column {self.name!r}: {cell!r} {problem}")
 
     @cached_property
     def text(self) -> pa.ChunkedArray:
@@ -170,15 +186,32 @@ class Cells:
 
     def flags(self) -> np.ndarray:
         """An empty cell is false."""
-        yes = self.is_one_of((*TRUE_WORDS, "1", "1.0", "1,0", "1.00", "1,00"))
-        no = self.is_one_of((*FALSE_WORDS, "0", "0.0", "0,0", "0.00", "0,00")) | self.missing
+        yes, no = self.is_one_of(_YES), self.is_one_of(_NO) | self.missing
         self.refuse(~yes & ~no, "is neither true nor false. Use 1 and 0.")
         return yes
+
+    def holds_flags(self) -> bool:
+        return bool((self.is_one_of(_YES + _NO) | self.missing).all())
 
     def codes(self) -> tuple[np.ndarray, pa.Array]:
         """Each cell's index among the distinct texts, and those."""
         encoded = self.text.cast(pa.large_string()).combine_chunks().dictionary_encode()
         return np.asarray(encoded.indices), encoded.dictionary
+
+    def ids(self) -> np.ndarray:
+        """An index for each distinct id, or -1 for a cell that stands for none, as NULL does."""
+        codes, texts = self.codes()
+        distinct = Cells(self.name, pa.chunked_array([texts]), self.rows)
+        self.refuse(
+            distinct.matches(_ROUNDED_ID)[codes],
+            "is an id that a spreadsheet has rounded. Export the column as text.",
+        )
+        void = distinct.is_one_of((*MISSING_WORDS, "nat", "undefined", "(null)"))
+        if distinct.matches(r"^[A-Za-z]{1,4}$")[~void].all():  # Among such codes, NA is one too.
+            void &= ~distinct.is_one_of(["na"])
+        # A column with gaps is often saved as floats, so one file may have 7 and another 7.0.
+        whole = pc.replace_substring_regex(texts, r"^(\d+)\.0$", r"\1").dictionary_encode()
+        return np.where(void, -1, np.asarray(whole.indices))[codes]
 
     def labels(self, limit: int, cure: str) -> tuple[np.ndarray, list[Any]]:
         """Each cell's index among the sorted labels, and those. None, for no value, comes last.

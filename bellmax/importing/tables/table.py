@@ -1,45 +1,55 @@
 """From a table's columns to a data set."""
 
+import contextlib
 import dataclasses
 import itertools
-import unicodedata
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from bellmax.columns import Column, plain_name
 from bellmax.datasets import layout
 from bellmax.errors import UserError, some
-from bellmax.importing.tables import rows, times
-from bellmax.importing.tables.base import Table
-from bellmax.importing.tables.cells import Cells, find_decimal_mark, flags_of
-from bellmax.importing.tables.options import TableOptions
-from bellmax.importing.tables.rows import reasons
+from bellmax.hardware import memory
+from bellmax.importing.readers.base import Request
+from bellmax.importing.readers.sources import open_source
+from bellmax.importing.tables import actions, doubts, rows, times
+from bellmax.importing.tables.cells import Cells, combinations
+from bellmax.importing.tables.options import Roles, TableOptions, find_roles
+from bellmax.importing.tables.sheet import Sheet
 from bellmax.spec import Field, Spec
 
 _VOID_WORDS = ("null", "nan", "n/a", "#n/a", "\\n")
-MOST_ACTIONS = 10_000
+_ROW_BYTES = 250  # The importer's own arrays, and one column as text.
 MOST_CATEGORIES = 20_000  # Over all columns.
 
 
-def write(table: Table, options: TableOptions, folder: Path) -> None:
-    _Importer(table, options).write(folder)
+def write(
+    source: Any, folder: Path, *, options: TableOptions, last_row: str = "step", share: float = 1.0
+) -> None:
+    """Fills `folder` from a file or a folder, given as a Path, or from a data frame."""
 
+    def check(header: Sequence[str], count: float) -> None:
+        _require_memory(count, find_roles(header, options))
 
-def read_actions(cells: Cells) -> tuple[np.ndarray, dict[str, Any]]:
-    """Each cell's action index, or -1 for none, and what a Spec says of the actions."""
-    cure = "Actions must be discrete: group them, or check the column."
-    codes, labels = cells.labels(MOST_ACTIONS, cure)
-    if labels[-1:] == [None]:
-        codes[codes == len(labels) - 1] = -1
-        labels.pop()
-    if sum(isinstance(label, float) for label in labels) > max(20, len(codes) // 10):
-        raise UserError(f"Column {cells.name!r} holds continuous numbers. {cure}")
-    named = () if labels == list(range(len(labels))) else tuple(labels)
-    return codes, {"action_sizes": (len(labels),), "action_labels": named}
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        request = Request(
+            names=options.key_names(),
+            scratch=Path(scratch),
+            encoding=options.encoding,
+            sheet=options.sheet,
+            check=check,
+        )
+        header, load = open_source(source, request)
+        roles = find_roles(header, options)
+        sheet = Sheet(header, load(roles.used))
+        _require_memory(len(sheet), roles)
+        found, spec = _Importer(sheet, roles, options).read()
+    rows.write(found, spec, sheet.report, folder, last_row=last_row, share=share)
 
 
 def read_propensities(cells: Cells) -> np.ndarray:
@@ -48,118 +58,187 @@ def read_propensities(cells: Cells) -> np.ndarray:
     return values
 
 
+def _require_memory(count: float, roles: Roles) -> None:
+    need = count * (_ROW_BYTES + 4 * (len(roles.obs) + len(roles.next_obs)))
+    if need > (available := memory.available_bytes()):
+        raise UserError(
+            f"Importing about {count:,.0f} rows of {len(roles.obs)} features needs "
+            f"{need / 1e9:,.1f} GB of memory and {available / 1e9:,.1f} GB is available. Use fewer "
+            "rows or --obs columns, or a larger machine."
+        )
+
+
 class _Importer:
     """Reads each column in the file's order, and then puts its values in the episodes' order."""
 
-    def __init__(self, table: Table, options: TableOptions) -> None:
-        self._table, self._single = table, table.roles.single
-        read = len(table.row_numbers) + sum(table.skipped.values())
-        self._report = rows.Report("table", read, dict(table.skipped))
-        self._kept = np.ones(len(table.row_numbers), bool)
-        self._decimal, self._missing_reward = None, options.missing_reward
-        numeric = [self._single[flag] for flag in ("reward", "propensity") if flag in self._single]
-        self._decimal = options.decimal or find_decimal_mark(
-            self._cells(place) for place in (*numeric, *table.roles.obs)
-        )
+    def __init__(self, sheet: Sheet, roles: Roles, options: TableOptions) -> None:
+        self._sheet, self._roles, self._options = sheet, roles, options
+        self._given, self._report = roles.given, sheet.report
 
-    def write(self, folder: Path) -> None:
-        self._drop_non_rows()
+    def read(self) -> tuple[rows.Rows, Spec]:
+        given, roles = self._given, self._roles
+        telling = [*given["action"], *given["reward"]]
+        self._sheet.drop_non_rows([*telling, *roles.used], telling)
+        numeric = [*given["reward"], *given.get("propensity", ()), *roles.obs]
+        self._sheet.settle_decimal(self._options.decimal, numeric)
         order, first, repeats = self._order()
         obs, next_obs, columns = self._observations(order)
-        action, actions = read_actions(self._role("action"))
-        reward = self._rewards(action >= 0)
-        values = {"obs": obs, "action": action[order], "reward": reward[order]}
-        if "propensity" in self._single:
-            values["propensity"] = read_propensities(self._role("propensity"))[order].astype("f4")
+        values, labels = self._decisions()
+        values = {"obs": obs} | {name: x[order] for name, x in values.items()}
         flags = {
-            flag: self._role(flag).flags()[order] if flag in self._single else np.zeros_like(first)
+            flag: self._role(flag).flags()[order] if flag in given else np.zeros_like(first)
             for flag in ("terminated", "truncated")
         }
         found = rows.Rows(values=values, first=first, next_obs=next_obs, **flags)
         if repeats.any():
             found = self._without_repeats(found, repeats, order)
-        self._settle_ends(found, order)
-        spec = Spec(fields=_fields(columns), columns=tuple(columns), **actions)
-        self._doubt_labels(self._table.header[self._single["action"]].strip(), spec.action_labels)
-        rows.write(found, spec, self._report, folder)
-
-    def _cells(self, place: int) -> Cells:
-        table = self._table
-        cells = Cells(
-            table.header[place].strip(), table.read(place), table.row_numbers, self._decimal
-        )
-        return cells.where(self._kept)
+        self._settle_ends(found)
+        suspects = {*roles.swept, *given.get("propensity", ())}
+        swept = [index for index, place in enumerate(roles.obs) if place in suspects]
+        self._report.warnings += doubts.leaks(found.values, found.first, columns, swept, labels)
+        facts = self._report.facts
+        facts["keys"] = {flag: self._names(flag) for flag in ("episode", "step", "action")}
+        facts |= {flag: self._names(flag) for flag in ("mask", "proposed") if flag in given}
+        described = actions.describe_labels(labels)
+        fields, masked = _fields(columns), "mask" in values
+        return found, Spec(fields=fields, columns=tuple(columns), masked=masked, **described)
 
     def _role(self, flag: str) -> Cells:
-        return self._cells(self._single[flag])
+        return self._sheet.cells(self._given[flag][0])
 
-    def _drop(self, reason: str, which: np.ndarray) -> None:
-        self._report.drop(reason, which.sum())
-        self._kept[self._kept] = ~which
-        if not self._kept.any():
-            why = reasons(self._report.dropped)
-            raise UserError(f"The table has no row that can be used ({why}).")
+    def _columns(self, flag: str) -> list[Cells]:
+        return [self._sheet.cells(place, lists=flag == "mask") for place in self._given[flag]]
 
-    def _drop_non_rows(self) -> None:
-        blank = self._role("action").empty.copy()
-        for place in self._table.roles.used:
-            if blank.any():
-                blank &= self._cells(place).empty
-        self._drop("blank", blank)
-        action, reward = (
-            flags_of(pc.equal(pc.utf8_lower(cells.text), cells.name.lower().lstrip("\ufeff")))
-            for cells in map(self._role, ("action", "reward"))
-        )
-        self._drop("a repeated header", action & reward)
-        if "episode" in self._single:
-            self._drop("no episode", self._role("episode").empty)
-            if "step" in self._single:
-                self._drop("no step", self._role("step").missing)
+    def _names(self, flag: str) -> list[str]:
+        return [self._sheet.header[place] for place in self._given.get(flag, ())]
 
     def _order(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The order, and in it the rows that begin an episode and that repeat a step."""
-        count = int(self._kept.sum())
-        if "episode" not in self._single:
+        if "episode" not in self._given:
+            count = len(self._sheet)
             self._report.notes.append("There is no --episode, so each row is a one-step episode.")
             return np.arange(count), np.ones(count, bool), np.zeros(count, bool)
-        episode, _ = self._role("episode").codes()
-        if "step" in self._single:
-            order, repeats = times.order_rows(episode, self._role("step"))
+        ids = [cells.ids() for cells in self._columns("episode")]
+        void = np.any([codes < 0 for codes in ids], axis=0)
+        self._drop_unplaced("episode", void, "or leave out --episode if each row stands alone")
+        episode = combinations(ids)[~void]
+        if "step" in self._given:
+            void = np.any([cells.missing for cells in self._columns("step")], axis=0)
+            self._drop_unplaced("step", void, "or leave out --step to keep the file's order")
+            episode, steps = episode[~void], self._columns("step")
+            order, repeats = times.order_rows(episode, *steps)
+            if times.goes_round(steps[0]) and (order != episode.argsort(kind="stable")).any():
+                self._report.warnings.append(
+                    f"Column {steps[0].name!r} starts again each day or year, and it reorders the "
+                    "file. If an episode passes midnight or New Year, write full dates."
+                )
         else:
-            order, repeats = episode.argsort(kind="stable"), np.zeros(count, bool)
+            order, repeats = episode.argsort(kind="stable"), np.zeros(len(episode), bool)
             self._report.notes.append("There is no --step, so rows keep their order in the file.")
         return order, np.append(True, np.diff(episode[order]) != 0), repeats
 
+    def _drop_unplaced(self, flag: str, which: np.ndarray, cure: str) -> None:
+        """Drops the rows that lack an episode or a step, and says what rewards go with them."""
+        if which.any():
+            with contextlib.suppress(UserError):  # Such a row may be a remark, and hold any text.
+                if (reward := np.nan_to_num(self._role("reward").where(which).numbers())).any():
+                    self._report.warnings.append(
+                        f"{which.sum():,} row(s) have no {flag}, so their rewards of "
+                        f"{reward.sum():,.6g} are in no return. Fill in those cells, {cure}."
+                    )
+        self._sheet.drop(f"no {flag}", which)
+
+    def _decisions(self) -> tuple[dict[str, np.ndarray], list[Any]]:
+        """Each row's action and all that goes with it, and the actions' labels."""
+        keep_empty = self._options.missing_action == "keep"
+        # A row that has no reward either is no step: it only shows a state.
+        kept = keep_empty and ~self._role("reward").missing | (
+            self._options.missing_reward == "zero"
+        )
+        action, labels = actions.read_labels(self._columns("action"), keep_empty=kept)
+        if not labels:
+            raise UserError(f"Column {self._names('action')[0]!r} is empty. Check --action.")
+        self._doubt_labels(",".join(self._names("action")), tuple(labels))
+        values = {"action": action, "reward": self._rewards(action >= 0)}
+        if "propensity" in self._given:
+            values["propensity"] = read_propensities(self._role("propensity")).astype(np.float32)
+        if "mask" in self._given:
+            values["mask"] = self._masks(action, labels)
+        if "proposed" in self._given:
+            values["proposed"] = self._proposals(values, labels, keep_empty=keep_empty)
+        return values, labels
+
+    def _masks(self, action: np.ndarray, labels: list[Any]) -> np.ndarray:
+        columns = self._columns("mask")
+        mask = actions.read_allowed(columns, labels)
+        if (barred := (action >= 0) & ~mask[np.arange(len(action)), action]).any():
+            row = int(barred.argmax())
+            allowed = [repr(labels[index]) for index in np.flatnonzero(mask[row])]
+            raise UserError(
+                f"Row {columns[0].row(row)} took {labels[action[row]]!r}, but --mask allows "
+                f"{some(allowed, 5) or 'nothing'} there. {barred.sum():,} row(s) are like this. "
+                "A mask must give every allowed action, and so also the one that was taken."
+            )
+        mask[~mask.any(axis=1)] = True  # A row without an action need not have a mask.
+        return mask
+
+    def _proposals(
+        self, values: dict[str, np.ndarray], labels: list[Any], *, keep_empty: bool
+    ) -> np.ndarray:
+        columns, acted = self._columns("proposed"), values["action"] >= 0
+        proposed, unknown = actions.read_proposed(columns, labels, keep_empty=keep_empty)
+        if count := (acted & (proposed < 0)).sum():
+            examples = f" ({some([repr(label) for label in unknown], 5)})" * bool(unknown)
+            self._report.warnings.append(
+                f"In {count:,} row(s), --proposed is empty or an action that the logs never "
+                f"took{examples}. The logs cannot tell what it is worth there."
+            )
+        if "mask" in values:
+            barred = (proposed >= 0) & ~values["mask"][np.arange(len(acted)), proposed]
+            if barred.any():
+                self._report.warnings.append(
+                    f"In {barred.sum():,} row(s), such as row {columns[0].row(barred.argmax())}, "
+                    "--proposed is an action that --mask does not allow."
+                )
+        return proposed
+
     def _observations(self, order: np.ndarray) -> tuple[np.ndarray, Any, list[Column]]:
-        roles, count = self._table.roles, len(order)
+        roles, count = self._roles, len(order)
         arrays = np.empty((1 + bool(roles.next_obs), count, len(roles.obs)), np.float32)
         columns: list[Column] = []
         for index, (place, later) in enumerate(itertools.zip_longest(roles.obs, roles.next_obs)):
-            cells = self._cells(place)
+            cells = self._sheet.cells(place)
             if later is not None:
-                cells = _joined(cells, self._cells(later))
+                cells = _joined(cells, self._sheet.cells(later))
             room = MOST_CATEGORIES - sum(len(column.labels) for column in columns)
             values, column = _feature(cells, room, categorical=place in roles.categorical)
             arrays[..., index] = values.reshape(-1, count)[:, order]
             columns.append(column)
             self._doubt_labels(cells.name, column.labels)
-            if not column.labels and (far := _outliers(values)).any():
+            if column.filler is None and not column.labels and np.isnan(values).all():
+                self._report.warnings.append(
+                    f"Column {cells.name!r} is empty in every row. If it holds formulas, have a "
+                    "spreadsheet program calculate and save them."
+                )
+            if not column.labels and (far := doubts.outliers(values)).any():
                 self._report.warnings.append(
                     f"Column {cells.name!r} has {far.sum():,} value(s) far from the rest, such as "
-                    f"{values[far.argmax()]:g} in row {cells.rows[far.argmax()]}. They can drown "
+                    f"{values[far.argmax()]:g} in row {cells.row(far.argmax())}. They can drown "
                     "the column: if they stand for 'unknown', empty those cells."
                 )
         if named := [f"{c.name} ({len(c.labels):,})" for c in columns if c.labels]:
             self._report.notes.append(f"Read as categories: {some(named)}.")
+        if gappy := [c.name for c in columns if not c.labels and c.filler is None]:
+            self._report.notes.append(f"Some numbers are missing in: {some(gappy)}.")
         return arrays[0], arrays[1] if roles.next_obs else None, columns
 
     def _rewards(self, acted: np.ndarray) -> np.ndarray:
         cells = self._role("reward")
         reward = cells.numbers().astype(np.float32)
         absent = np.isnan(reward) & acted
-        if self._missing_reward == "zero":
+        if self._options.missing_reward == "zero":
             reward[absent] = 0
-        elif not self._missing_reward and absent.sum() > max(50, acted.sum() / 5):
+        elif not self._options.missing_reward and absent.sum() > max(50, acted.sum() / 5):
             cells.refuse(
                 absent,
                 f"is one of {absent.sum():,} empty rewards, which may mean zero or unknown. "
@@ -168,7 +247,7 @@ class _Importer:
         return reward
 
     def _doubt_labels(self, name: str, labels: tuple[Any, ...]) -> None:
-        if twins := _twins(labels):
+        if twins := doubts.twins(labels):
             self._report.warnings.append(
                 f"In column {name!r}, these count as different labels: {some(twins, 3)}. "
                 "If they mean the same, spell them alike."
@@ -191,31 +270,28 @@ class _Importer:
             marked[order[clashes[0]]] = True
             step.refuse(
                 marked,
-                f"is also the step of row {step.rows[order[clashes[0] - 1]]}, in the same "
+                f"is also the step of row {step.row(order[clashes[0] - 1])}, in the same "
                 "episode. Give --step a column that orders them.",
             )
         self._report.drop("a copy of another row", len(later))
-        kept = ~repeats
-        flags = {name: getattr(found, name)[kept] for name in ("first", "terminated", "truncated")}
-        return rows.Rows(
-            values={name: x[kept] for name, x in found.values.items()},
-            next_obs=None if found.next_obs is None else found.next_obs[kept],
-            **flags,
-        )
+        return found.where(~repeats)
 
-    def _settle_ends(self, found: rows.Rows, order: np.ndarray) -> None:
+    def _settle_ends(self, found: rows.Rows) -> None:
         report, last = self._report, np.append(found.first[1:], True)
-        if not self._single.keys() & {"terminated", "truncated"}:
+        if not self._given.keys() & {"terminated", "truncated"}:
             found.terminated = last
-            if "episode" in self._single:
+            if "episode" in self._given:
                 report.notes.append("There is no end column, so each episode's last row ends it.")
-        elif "episode" in self._single:
-            early = (found.terminated | found.truncated) & ~last
+        elif "episode" in self._given:
+            flagged, acts_next = found.terminated | found.truncated, found.values["action"][1:] >= 0
+            per_id = np.nansum(found.values["reward"], dtype=np.float64) / found.first.sum()
             report.note(
-                early.sum(), "{} end flag(s) are followed by more rows: each starts an episode."
+                ((flagged & ~last)[:-1] & acts_next).sum(),
+                "{} end flag(s) are followed by more rows: each starts an episode. The mean "
+                f"return of a whole id is {per_id:.6g}.",
             )
         elif found.next_obs is None and not found.terminated.all():
-            cells = self._role("terminated" if "terminated" in self._single else "truncated")
+            cells = self._role("terminated" if "terminated" in self._given else "truncated")
             cells.refuse(
                 ~found.terminated,
                 "leaves the episode open, with no next state. Give --episode or --next_obs.",
@@ -238,24 +314,6 @@ def _feature(cells: Cells, room: int, *, categorical: bool) -> tuple[np.ndarray,
         return codes, Column(name=name, labels=tuple(labels))
     filler = None if np.isnan(values).any() else float(f"{values.mean():.6g}")
     return values, Column(name=name, filler=filler)
-
-
-def _outliers(values: np.ndarray) -> np.ndarray:
-    """The values that lie a hundred times further out than the middle 96% spans."""
-    sample = values[:: len(values) // 100_000 + 1]
-    known = sample[~np.isnan(sample)]
-    low, high = np.percentile(known, [2, 98]) if len(known) else (0, 0)
-    return (high > low) & (np.abs(values - (low + high) / 2) > 100 * (high - low))
-
-
-def _twins(labels: tuple[Any, ...]) -> list[str]:
-    """Labels that differ only in case, width, spaces or a full stop."""
-    groups: dict[str, list[str]] = {}
-    for label in labels:
-        if isinstance(label, str):
-            key = plain_name(unicodedata.normalize("NFKC", label)).rstrip(".")
-            groups.setdefault(key, []).append(repr(label))
-    return [" and ".join(group) for group in groups.values() if len(group) > 1]
 
 
 def _fields(columns: list[Column]) -> tuple[Field, ...]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from dateutil import parser
 
-from bellmax.errors import UserError
+from bellmax.importing.tables import months
 from bellmax.importing.tables.cells import Cells, flags_of
 
 _CURE = "Use numbers, or times such as 2024-03-01 13:45:00."
@@ -55,33 +55,59 @@ def readings(cells: Cells) -> list[np.ndarray]:
     for kind in (pa.timestamp("ns"), pa.timestamp("ns", "UTC")) if cells.is_text else ():
         with contextlib.suppress(pa.ArrowInvalid):
             return [np.array(source.cast(kind).cast(pa.int64()))]
+    if cells.is_text and (periods := months.read(cells)) is not None:
+        return [periods]
     if not cells.is_text or not cells.first(1).matches(_LOOKS_LIKE_A_TIME)[0]:
         return [cells.numbers(_CURE)]
     return _written_times(cells)
 
 
-def order_rows(episode: np.ndarray, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
-    """The rows by episode and step, and which of them then share both with the row before."""
-    step, *others = readings(cells)
-    order = np.lexsort((step, episode))
-    for other in others:
-        if len(differing := np.flatnonzero(np.lexsort((other, episode)) != order)):
-            place = order[differing[0]]
-            raise UserError(
-                f"Row {cells.rows[place]}, column {cells.name!r}: {cells.text[place].as_py()!r} "
-                "may have the year, the day or the month first, and the order depends on it. "
-                "Write dates as 2024-03-01."
-            )
-    goes_on, gaps = np.diff(episode[order]) == 0, np.diff(step[order])
-    if _has_no_dates(cells) and step.max() < _DAY:
-        # Sorting has swapped two rows, which would be closer if midnight lay between them.
-        swapped = goes_on & (gaps > _DAY // 2) & (np.diff(order) < 0)
-        cells.refuse(
-            np.isin(np.arange(len(order)), order[:-1][swapped]),
-            "may be past midnight, and the order depends on it. Add the date, or leave out "
-            "--step to keep the file's order.",
-        )
-    return order, np.append(False, goes_on & (gaps == 0))
+def order_rows(episode: np.ndarray, *columns: Cells) -> tuple[np.ndarray, np.ndarray]:
+    """The rows by episode and step, and which of them then share both with the row before.
+
+    Of several columns, such as a year and a month, the first counts most.
+    """
+    found = [readings(cells) for cells in columns]
+    steps = [step for step, *_ in found]
+    order = np.lexsort((*steps[::-1], episode))
+    for index, cells in enumerate(columns):
+        for other in found[index][1:]:
+            keys = [*steps[:index], other, *steps[index + 1 :]]
+            if len(differing := np.flatnonzero(np.lexsort((*keys[::-1], episode)) != order)):
+                cells.refuse(
+                    np.arange(len(order)) == order[differing[0]],
+                    "may have the year, the day or the month first, and the order depends on it. "
+                    "Write dates as 2024-03-01.",
+                )
+    goes_on = np.diff(episode[order]) == 0
+    if goes_round(columns[0]):
+        _refuse_wrapping(columns[0], steps[0], order, goes_on)
+    for step in steps:
+        goes_on &= np.diff(step[order]) == 0
+    return order, np.append(False, goes_on)
+
+
+def goes_round(cells: Cells) -> bool:
+    """Whether the cells are times of day or names of months, which start again."""
+    return _has_no_dates(cells) or months.has_no_years(cells)
+
+
+def _refuse_wrapping(
+    cells: Cells, step: np.ndarray, order: np.ndarray, goes_on: np.ndarray
+) -> None:
+    """Refuses to reorder an episode that would be as short if it began at another of its rows."""
+    cycle, edge = (_DAY, "midnight") if _has_no_dates(cells) else (12, "New Year")
+    if step.max() >= cycle:  # Hours that have gone by.
+        return
+    starts = np.flatnonzero(np.append(True, ~goes_on))
+    gaps = np.append(np.diff(step[order]) * goes_on, 0)
+    is_open = np.maximum.reduceat(gaps, starts) >= cycle - np.add.reduceat(gaps, starts)
+    is_moved = np.logical_or.reduceat(np.append(goes_on & (np.diff(order) < 0), False), starts)
+    cells.refuse(
+        np.isin(np.arange(len(order)), order[starts[is_open & is_moved]]),
+        f"may be past {edge}, and the order depends on it: without dates, the steps reorder the "
+        "file. Add the date, or leave out --step to keep the file's order.",
+    )
 
 
 def _has_no_dates(cells: Cells) -> bool:
