@@ -29,6 +29,7 @@ class Logs:
       reward: [N].
       propensity: the logged action's chance, or NaN, [N].
       successor: the state that follows, or -1 after a termination, [N].
+      is_assumed: the episode went on, but its successor is only a copy of its state, [N].
       starts: the states that whole episodes begin in.
       choice: the policy's action in each state, or -1 if the data has no such action, [S].
       time: the steps before each state in its episode, [S].
@@ -42,6 +43,7 @@ class Logs:
     reward: np.ndarray
     propensity: np.ndarray
     successor: np.ndarray
+    is_assumed: np.ndarray
     starts: np.ndarray
     choice: np.ndarray
     time: np.ndarray
@@ -60,6 +62,9 @@ class Logs:
         choice, hashes, point = _read_states(
             episodes, np.append(steps.row, steps.row[cut] + 1), policy, bridge
         )
+        is_assumed = np.zeros(count, bool)
+        if "assumed" in episodes.arrays:
+            is_assumed[cut] = episodes.arrays["assumed"][steps.row[cut] + 1]
         given = episodes.arrays.get("propensity")
         return cls(
             episode=steps.episode,
@@ -68,6 +73,7 @@ class Logs:
             choice=bridge.actions[choice],
             propensity=np.full(count, np.nan) if given is None else given[steps.row].astype(float),
             successor=successor,
+            is_assumed=is_assumed,
             starts=np.flatnonzero((steps.time == 0) & index["opens"][steps.episode]),
             time=np.append(steps.time, steps.time[cut] + 1),
             identity=np.unique(hashes, return_inverse=True)[1],

@@ -56,7 +56,11 @@ class _Chain:
         self._reward = np.bincount(cells, shares(w) * logs.reward[rows], size)
         if question.limit:
             w = w * (logs.time[rows] + 1 < question.limit)
-        chances = question.gamma * shares(w) * (after >= 0)
+        # A step whose successor is unknown went on as the cell's others did, if there are any.
+        is_seen = (after >= 0) & ~logs.is_assumed[rows]
+        leads = np.where(np.bincount(cells, w * is_seen)[cells] > 0, is_seen, after >= 0)
+        goes_on = np.bincount(cells, shares(w) * (after >= 0))[cells]
+        chances = question.gamma * goes_on * shares(w * leads)
         moves = sparse.csr_array((chances, (cells, logs.identity[after])), (size, size))
         self._moves = moves.toarray() if size <= _SMALL else moves
         starts = weight[logs.episode[logs.starts]]

@@ -65,11 +65,23 @@ def test_without_the_policys_pair_it_cannot_tell(judge):
 def test_the_logging_policy_itself_is_no_better_when_its_episodes_are_cut(judge):
     """Each step pays 1. Bootstrapping only the policy's value would call it better."""
     rows = [(e, t, 0, 0, 1, t == n) for e in range(100) for n in [3 + e % 3] for t in range(n + 1)]
-    data = load(rows)
+    data = load(rows, last_row="state")
     for options, worth in (({"gamma": 1}, 5), ({"gamma": 0.9, "horizon_steps": 500}, 10)):
         found = judge(data, [[1]], **options)
         assert (found["policy_value"], found["logged_value"]) == pytest.approx((worth, worth))
         assert found["verdict"] == "cannot tell"
+
+
+def test_a_survivors_unknown_successor_is_not_taken_for_a_stay(judge):
+    """State 0 pays 1 and leads to state 1, which leads back. Half of the logs end in state 0."""
+    rows = [
+        (e, t, t % 2, 0, 1 - t % 2, t == n)
+        for e in range(100)
+        for n in [2 + e % 2]
+        for t in range(n + 1)
+    ]
+    found = judge(load(rows), [[1], [1]], 0.5, horizon_steps=40)
+    assert found["policy_value"] == pytest.approx(1 / (1 - 0.25))
 
 
 @pytest.mark.parametrize("seed", range(2000, 2006))
