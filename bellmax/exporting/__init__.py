@@ -2,56 +2,55 @@
 
 import os
 from pathlib import Path
+from typing import Any, Literal
 
-import jax
-
-from bellmax.errors import UserError, describe
-from bellmax.exporting import programs, source, trial
+from bellmax.errors import UserError
+from bellmax.exporting import jax_format, onnx_format
+from bellmax.exporting.refusal import Refusal
+from bellmax.policies.policy import Policy
 from bellmax.runs.reading import Trained
-from bellmax.storage import exports
-from bellmax.storage.drafts import drafting
 
-_SHOWN_CHARACTERS = 300
+_WRITERS = {"jax": jax_format.write, "onnx": onnx_format.write}
 
 
-def export(run: str | os.PathLike[str], *, out: str | os.PathLike[str]) -> Path:
-    """Writes a run's policy, with its preprocessing and labels, as a folder that needs no Bellmax.
+def export(
+    run: str | os.PathLike[str] | Policy,
+    *,
+    out: str | os.PathLike[str],
+    format: Literal["jax", "onnx"] = "jax",
+    risk: Any = None,
+    checkpoint: str = "last",
+) -> Path:
+    """Writes a policy, with its preprocessing and labels, as a folder that needs no Bellmax.
 
-    The `policy.py` there offers `act` and `predict` as `Policy` does, and `load` opens the folder
-    too. Before the folder appears, that file is run on made-up observations, and must agree with
-    the run's own policy.
+    Before the folder appears, what was written is run on made-up observations, and must agree with
+    the policy itself.
 
     Args:
-      run: a run folder, or an earlier export.
+      run: a run folder, an earlier export in the format `"jax"`, or a `Policy`.
       out: a new folder.
+      format: `"jax"` gives a `policy.py` that offers `act` and `predict` as `Policy` does, in a
+        folder that `load` opens too. `"onnx"` gives a `model.onnx` from a batch of raw observations
+        to actions and values, and a `model.json` that describes it. It needs the extra `onnx`.
+      risk: a risk distortion to act by in place of the trained one, as in `load`.
+      checkpoint: as in `load`.
 
     Returns:
       `out`.
 
     Raises:
-      UserError: if `out` is taken, or the policy cannot be exported. No folder is left behind.
+      UserError: if `out` is taken, the agent cannot use `risk`, or the policy cannot be exported.
+        No folder is left behind.
     """
-    trained = Trained.open(run)
-    policy = trained.policy(trained.config())
-    record = {name: trained.header[name] for name in ("steps", "updates", "config")}
-    record["jax"] = jax.__version__
-    record["memory_shapes"] = programs.memory_shapes(policy.learner)
-    record["reads_rewards"] = policy.learner.reads_rewards
-    with drafting(out, exports.MANIFEST) as folder:
-        try:
-            contents = programs.serialize(policy.learner, trained.weights)
-        except Exception as error:  # A network of the user's own may raise anything.
-            raise _refusal(run, "its network cannot be written as a program", error) from error
-        exports.write(folder, record, trained.weights, contents | {source.NAME: source.assemble()})
-        try:
-            trial.compare(folder, policy)
-        except Exception as error:
-            raise _refusal(run, "what was written failed its trial", error) from error
+    if format not in _WRITERS:
+        raise UserError(f"--format must be jax or onnx, not {format!r}.")
+    trained = Trained.open(run, checkpoint)
+    policy = trained.policy(trained.config({} if risk is None else {"agent.risk": risk}))
+    if risk is not None:
+        trained = Trained.open(policy)  # Its header names the new risk.
+    try:
+        _WRITERS[format](policy, trained, out)
+    except Refusal as refusal:
+        name = "The policy" if isinstance(run, Policy) else os.fspath(run)
+        raise UserError(f"{name} was not exported: {refusal}") from refusal.__cause__
     return Path(out)
-
-
-def _refusal(run: str | os.PathLike[str], problem: str, error: Exception) -> UserError:
-    return UserError(
-        f"{os.fspath(run)} was not exported: {problem} ({describe(error)[:_SHOWN_CHARACTERS]}). "
-        "A network must be pure JAX, without callbacks. Use `bellmax.load` to run it as it is."
-    )

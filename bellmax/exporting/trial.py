@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from bellmax.columns import Column
 from bellmax.exporting import source
 from bellmax.networks.inputs import nest
 from bellmax.policies.policy import Policy
 from bellmax.spec import Field, Spec
 
-_BATCH_SIZES = (1, 2, 9)  # Each is padded to another size.
+BATCH_SIZES = (1, 2, 9)  # Each is padded to another size.
 _LEVELS = (0.13, 0.52, 0.91)
 # Of an output's largest value. Two programs round bfloat16 differently.
 _TOLERANCE = 0.03
@@ -27,8 +28,8 @@ def compare(folder: Path, policy: Policy) -> None:
       ValueError: if they disagree. The files themselves may raise anything.
     """
     exported, rng = _load(folder), np.random.default_rng(0)
-    batch = _make_up(policy.learner.spec, max(_BATCH_SIZES), rng)
-    unmasked: Any = [None] * max(_BATCH_SIZES)  # Says so, which spares a warning.
+    batch = make_up(policy.learner.spec, max(BATCH_SIZES), rng)
+    unmasked: Any = [None] * max(BATCH_SIZES)  # Says so, which spares a warning.
 
     def predict(which: Any, rows: slice, memory: np.ndarray | None) -> Any:
         obs = jax.tree.map(lambda leaf: leaf[rows], batch)
@@ -37,16 +38,16 @@ def compare(folder: Path, policy: Policy) -> None:
 
     memory = None
     for _ in range(2):  # A recurrent policy's second step starts from the first one's memory.
-        alone = [predict(policy, slice(row, row + 1), memory) for row in range(max(_BATCH_SIZES))]
+        alone = [predict(policy, slice(row, row + 1), memory) for row in range(max(BATCH_SIZES))]
         expected = {
             name: np.concatenate([getattr(one, name) for one in alone])
             for name in ("scores", "q_values", "quantiles", "memory")
             if getattr(alone[0], name) is not None
         }
-        for size in _BATCH_SIZES:
+        for size in BATCH_SIZES:
             found = predict(exported, slice(size), memory)
             for name, values in expected.items():
-                _require_close(name, getattr(found, name), values, size)
+                require_close(name, getattr(found, name), values, size, _TOLERANCE)
         if (memory := expected.get("memory")) is None:
             break
         memory = policy.remember(rng.standard_normal(len(memory)), memory)
@@ -60,26 +61,35 @@ def _load(folder: Path) -> Any:
     return module.Policy()
 
 
-def _require_close(name: str, found: np.ndarray | None, expected: np.ndarray, size: int) -> None:
+def require_close(
+    name: str, found: np.ndarray | None, expected: np.ndarray, size: int, tolerance: float
+) -> None:
+    """Raises ValueError unless `found` is the first `size` rows of `expected`.
+
+    They may differ by `tolerance` times the largest expected value.
+    """
     if found is None or found.shape != expected[:size].shape:
         raise ValueError(f"its {name} are missing, or have another shape")
-    margin = _TOLERANCE * np.abs(expected[np.isfinite(expected)]).max(initial=0) + 1e-6
+    margin = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=0) + 1e-6
     strays = ~np.isclose(found, expected[:size], rtol=0, atol=margin, equal_nan=True)
     allowed = np.ceil(_STRAY_QUANTILES * strays.size) if name == "quantiles" else 0
     if strays.sum() > allowed:
         raise ValueError(f"its {name} differ from the run's, in a batch of {size}")
 
 
-def _make_up(spec: Spec, size: int, rng: np.random.Generator) -> Any:
+def make_up(spec: Spec, size: int, rng: np.random.Generator) -> Any:
     """Raw observations, as a table's columns or as a vector environment gives them."""
     if spec.columns:
-        return {
-            column.name: rng.choice(np.array(column.labels, object), size)
-            if column.labels
-            else (column.filler or 0) + rng.standard_normal(size)
-            for column in spec.columns
-        }
+        return {column.name: _make_up_column(column, size, rng) for column in spec.columns}
     return nest({field.path: _make_up_field(field, size, rng) for field in spec.fields})
+
+
+def _make_up_column(column: Column, size: int, rng: np.random.Generator) -> np.ndarray:
+    if column.labels:
+        return rng.choice(np.array(column.labels, object), size)
+    if column.filler is not None:
+        return column.filler + rng.standard_normal(size)
+    return np.where(rng.random(size) < 0.3, np.nan, rng.standard_normal(size))
 
 
 def _make_up_field(field: Field, size: int, rng: np.random.Generator) -> np.ndarray:

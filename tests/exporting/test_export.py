@@ -190,6 +190,44 @@ def test_a_program_that_this_jax_cannot_read_names_the_version_that_can(monkeypa
         Policy(FORMAT_1)
 
 
+@pytest.mark.slow
+def test_an_export_by_another_risk_acts_by_it_and_is_loaded_with_it(cli):
+    run, obs = train(agent="iqn", steps=4), [0.1, -0.2, 0.05, 1]
+    assert cli("export", "run", "--out=averse", "--agent.risk=cvar")[0] == 0
+    assert cli("export", "averse", "--out=policy", "--agent.risk.level=0.1")[0] == 0
+    expected = bellmax.load(run, risk=agents.CVaR(level=0.1)).scores(obs)
+    assert np.abs(expected - bellmax.load("averse").scores(obs)).max() > 1e-4
+    for policy in (Policy("policy"), bellmax.load("policy")):
+        assert_allclose(policy.scores(obs), expected, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_the_best_checkpoint_and_a_policy_object_are_exported(cli):
+    run, obs = train(eval_episodes=1, eval_steps=40), [0.1, -0.2, 0.05, 1]
+    best, last = bellmax.load(run, checkpoint="best"), bellmax.load(run)
+    assert np.abs(best.scores(obs) - last.scores(obs)).max() > 1e-3
+    assert cli("export", "run", "--out=best", "--checkpoint=best")[0] == 0
+    assert_allclose(Policy("best").scores(obs), best.scores(obs), atol=1e-5)
+
+    folder = bellmax.export(bellmax.Policy(last.learner, best.weights), out="own")
+    for policy in (Policy(folder), bellmax.load(folder)):
+        assert_allclose(policy.scores(obs), best.scores(obs), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--format=tflite", "must be jax or onnx"),
+        ("--agent.risk=static_cvar", "cannot be chosen or dropped"),
+        ("--agent.gamma=0.5", "no setting --agent.gamma"),
+        ("--checkpoint=best", "is an export, with one policy"),
+    ],
+)
+def test_a_bad_flag_is_explained(cli, flag, message):
+    status, _, err = cli("export", str(FORMAT_1), "--out=policy", flag)
+    assert (status, message in err, Path("policy").exists()) == (2, True, False)
+
+
 def test_the_joined_modules_share_no_name():
     names = []
     for node in ast.parse(source.assemble()).body:
