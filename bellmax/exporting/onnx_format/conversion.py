@@ -107,7 +107,7 @@ def _connect_outputs(
             graph.extend([table, ir.node("Gather", [table.outputs[0], inner], outputs=[outer])])
         else:
             dtype = _type(action_dtype if name == "action" else "float32")
-            outer = ir.val(name, dtype, ["batch", *inner.shape[1:]])
+            outer = ir.val(name, dtype, ir.Shape(["batch", *inner.shape.dims[1:]]))
             graph.append(ir.node("Cast", [inner], {"to": dtype}, outputs=[outer]))
         graph.outputs[place] = outer
 

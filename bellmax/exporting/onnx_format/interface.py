@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from bellmax.columns import Column
+from bellmax.envs.pictures import name_of
 from bellmax.spec import Field, Spec
 
 LEVELS = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95)
@@ -78,10 +79,8 @@ def describe_action(spec: Spec) -> dict[str, Any]:
 
 
 def _field_input(field: Field) -> Input:
-    name, notes = ".".join(map(str, ("obs", *field.path))), {"path": field.path}
-    if field.kind == "category":
-        return Input(name, "int64", field.shape, notes)
-    return Input(name, field.dtype, field.shape, notes)
+    dtype = "int64" if field.kind == "category" else field.dtype
+    return Input(name_of(field), dtype, field.shape, {"path": field.path})
 
 
 def _column_input(column: Column) -> Input:

@@ -24,7 +24,7 @@ class FloatSpec(Spec):
         """The one for the same task."""
         fields = tuple(dataclasses.replace(field, dtype="float32") for field in spec.fields)
         kept = {entry.name: getattr(spec, entry.name) for entry in dataclasses.fields(spec)}
-        return cls(**kept | {"fields": fields})
+        return dataclasses.replace(cls(**kept), fields=fields)
 
     @cached_property
     def obs_shape(self) -> tuple[int, ...]:
