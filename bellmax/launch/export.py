@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from bellmax import api
 from bellmax.config import Config
+from bellmax.errors import UserError
 from bellmax.exporting import export, onnx_format
 from bellmax.launch.evaluate import CHECKPOINT
 from bellmax.launch.flags import CommandLine, option
@@ -25,6 +26,11 @@ def main(arguments: Sequence[str]) -> None:
     line.define([_OUT, _FORMAT, CHECKPOINT])
     config = _config(next(iter(line.positional), None), {})
     line.define_tree(lambda chosen: (e for e in walk(config, chosen) if _is_risk(e.name)))
+    if not hasattr(config.agent, "risk") and any(map(_is_risk, line.undefined())):
+        raise UserError(
+            f"The {config.agent.choice_name} agent has no return distribution, so it takes no "
+            "risk. Remove --agent.risk."
+        )
     if not line.read(_USAGE, subject="the run to export"):
         return
     run, out = line.positional[0], line.take_out()

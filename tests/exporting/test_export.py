@@ -218,7 +218,7 @@ def test_the_best_checkpoint_and_a_policy_object_are_exported(cli):
     ("flag", "message"),
     [
         ("--format=tflite", "must be jax or onnx"),
-        ("--agent.risk=static_cvar", "cannot be chosen or dropped"),
+        ("--agent.risk=cvar", "bc agent has no return distribution"),
         ("--agent.gamma=0.5", "no setting --agent.gamma"),
         ("--checkpoint=best", "is an export, with one policy"),
     ],
