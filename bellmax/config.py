@@ -33,7 +33,7 @@ _OFFLINE_ONLY = ("updates", "holdout", "data_share")
 HARDWARE_SETTINGS = ("frame_store", "env_groups", "deterministic", "matmul_precision")
 # When it stops, and who is told. These change nothing that is learned, so they may too.
 WATCHING_SETTINGS = ("stop_at_return", "patience", "max_seconds", "track")
-UNKNOWN_ENV = "unknown"  # That of a policy from a loop of the user's own.
+UNKNOWN_SOURCE = "unknown"  # The `env` or `data` of a policy from a user's own loop.
 _REQUIRED = typing.cast(Any, dataclasses.MISSING)
 
 
@@ -294,7 +294,7 @@ class Config(Settings):
             raise UserError(
                 "This run learned from data and has no environment. Name one with --env."
             )
-        if self.env.name == UNKNOWN_ENV:
+        if self.env.name == UNKNOWN_SOURCE:
             raise UserError("This policy does not know its environment. Name one with --env.")
         # Without a protocol, an older id such as Pong-v4 is played as Gymnasium builds it.
         no_protocol: Literal[False] | None = None if "ALE/" in self.env.name else False

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bellmax.config import UNKNOWN_ENV, Config
+from bellmax.config import UNKNOWN_SOURCE, Config
 from bellmax.errors import UserError
 from bellmax.settings.base import fields
 from bellmax.settings.tree import walk
@@ -43,12 +43,15 @@ def task(given: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:
     found = {} if given.get("preset") else {"agent": source["agent"]}
     if given.get("env"):
         return found
-    if source["env"] not in (None, UNKNOWN_ENV):
+    if source["env"] not in (None, UNKNOWN_SOURCE):
         names = [name for name in _TASK if name != "pictures" or not given.get("data")]
         if "protocol" not in given:
             names += [name for name in source if name.startswith("protocol")]
         found |= {name: source[name] for name in names if source[name] != getattr(Config, name, {})}
-    return found | ({"data": source["data"]} if source["data"] else {})
+    is_online = "steps" in given or "episodes" in given
+    if source["data"] not in (None, UNKNOWN_SOURCE) and not is_online:
+        found["data"] = source["data"]
+    return found
 
 
 def network(base: Config, given: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:

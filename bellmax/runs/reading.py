@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bellmax.agents import Learner, states
-from bellmax.config import UNKNOWN_ENV, Config
+from bellmax.config import UNKNOWN_SOURCE, Config
 from bellmax.envs.lookup import takes_protocol, usual_protocol
 from bellmax.errors import UserError
 from bellmax.hardware import device
@@ -130,7 +130,7 @@ class Trained(NamedTuple):
             flat = flat | {"env": env, "protocol": usual_protocol(env)}
             flat |= self.data_origin.get("protocol", {})
         if not flat["env"] and not flat.get("data"):
-            flat = flat | {"env": UNKNOWN_ENV}
+            flat = flat | {"env": UNKNOWN_SOURCE}
         trained = Config.from_flat(flat)
         risk = next((e.value for e in walk(trained, changes) if e.name == "agent.risk"), None)
         if (risk == "static_cvar") != (flat.get("agent.risk") == "static_cvar"):
@@ -168,6 +168,7 @@ def _header_of(learner: Learner) -> dict[str, Any]:
     """For a policy that no run has made. Its environment and its training are unknown."""
     settings = {f"agent.{name}": value for name, value in flatten(learner.agent).items()}
     settings |= {"agent": learner.agent.choice_name, "env": None}
+    settings["data"] = UNKNOWN_SOURCE if learner.agent.needs_data else None
     record = {"versions": versions(), "settings": settings, "spec": learner.spec.to_json()}
     return {"steps": None, "updates": None, "config": record}
 

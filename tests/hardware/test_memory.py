@@ -4,6 +4,7 @@ import pytest
 from bellmax import UserError, envs
 from bellmax.hardware import memory
 from tests import tasks
+from tests.helpers import assert_identical, outcome, train
 
 
 def write(root, files):
@@ -49,3 +50,14 @@ def test_too_many_workers_are_refused_after_trying_a_few(monkeypatch, processes,
     monkeypatch.setattr(memory, "container_room", lambda: [500_000_000])
     with pytest.raises(UserError, match=f"Lower {flag}"):
         envs.make(heavy, num_envs=100, processes=processes)
+
+
+@pytest.mark.slow
+def test_a_short_trial_needs_no_room_for_a_replay_that_it_will_not_fill(monkeypatch):
+    monkeypatch.setattr(memory, "available_bytes", lambda: 10**9)
+    huge = {"agent.replay.capacity_steps": 10**12, "schedule_steps": 400}
+    train("run", huge, steps=200)
+    extended, plain = train("run", huge), train("plain")
+    assert_identical(outcome(extended)["weights"], outcome(plain)["weights"])
+    with pytest.raises(UserError, match=r"Lower --agent\.replay\.capacity_steps"):
+        train("long", huge, steps=2 * 10**9)

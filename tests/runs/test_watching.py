@@ -168,3 +168,13 @@ def test_a_log_gets_plain_lines_and_no_bar(monkeypatch, capsys):
         capsys.readouterr().err
         == "400 of 1,000 steps, 10 steps/s, 01:00 left, return 3, length 5\n"
     )
+
+
+def test_a_clone_from_a_loop_of_ones_own_can_be_evaluated():
+    data = bellmax.collect(env="CartPole-v1", steps=50, out="data", progress=False)
+    run = bellmax.train("bc", data=data, updates=1, progress=False)
+    loaded, options = bellmax.load(run), {"env": "CartPole-v1", "episodes": 2}
+    own = bellmax.Policy(loaded.learner, loaded.weights)
+    assert (
+        bellmax.evaluate(own, **options)["returns"] == bellmax.evaluate(run, **options)["returns"]
+    )
