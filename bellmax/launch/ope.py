@@ -10,20 +10,21 @@ from bellmax.settings.tree import walk
 
 _USAGE = """
     Usage: bellmax ope RUN [--data=FOLDER] [--json] [--flag=value ...]
+           bellmax ope --data=FOLDER
 
-    Estimates from logs alone whether a run's policy is better than the one that made them.
+    Estimates from logs alone whether a run's policy is better than the one that made them. Without
+    a run, it judges the column that was imported as --proposed.
 """
-_FEW_EPISODES = 30
 _DATA = option("data", None, "The logs; none takes the episodes that the run held out.")
 
 
 def main(arguments: Sequence[str]) -> None:
     line = CommandLine(arguments)
     line.define([_DATA, *walk(OpeOptions()), JSON])
-    if not line.read(_USAGE, subject="the run to judge"):
+    if not line.read(_USAGE, subject=None if "data" in line.given else "the run to judge"):
         return
     as_json, data = line.take("json"), line.take("data")
-    found = ope(line.positional[0], data=data, **line.given)
+    found = ope(next(iter(line.positional), None), data=data, **line.given)
     if as_json:
         print(json.dumps(found))
         return
@@ -35,11 +36,11 @@ def main(arguments: Sequence[str]) -> None:
         ("  doubly robust", "doubly_robust", None),
     ):
         shown = (
-            "none: no episode follows the policy" if found[value] is None else f"{found[value]:.4g}"
+            "none: too few episodes follow the policy"
+            if found[value] is None
+            else f"{found[value]:.4g}"
         )
         span = "95% interval {:.4g} to {:.4g}".format(*found[interval]) if interval else ""
-        if not interval and 0 < found["effective_sample_size"] < _FEW_EPISODES:
-            span = "unreliable: few episodes follow the policy"
         print(f"  {title:<26}{shown:<12}{span}".rstrip())
     print(
         f"\nReturns cover {found['horizon_steps']:,} step(s), with gamma {found['gamma']:g}. Of "

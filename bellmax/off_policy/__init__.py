@@ -4,8 +4,9 @@ import math
 import os
 from typing import Any
 
-from bellmax.datasets import Bridge, Dataset, Episodes
+from bellmax.datasets import Dataset, Episodes
 from bellmax.errors import UserError
+from bellmax.off_policy import candidates
 from bellmax.off_policy.fits import Question
 from bellmax.off_policy.logs import Logs
 from bellmax.off_policy.verdict import judge
@@ -24,7 +25,7 @@ class OpeOptions(Settings):
     """What is estimated. Each field is also a flag of `bellmax ope`."""
 
     gamma: float | None = setting(
-        None, "The discount; none takes the run's.", at_least=0, at_most=1
+        None, "The discount; none takes the run's, or 0.99.", at_least=0, at_most=1
     )
     horizon_steps: int | None = setting(
         None,
@@ -36,7 +37,7 @@ class OpeOptions(Settings):
 
 
 def ope(
-    run: str | os.PathLike[str],
+    run: str | os.PathLike[str] | None = None,
     *,
     data: str | os.PathLike[str] | None = None,
     gamma: float | None = None,
@@ -50,10 +51,10 @@ def ope(
     the observations lack.
 
     Args:
-      run: the run folder.
+      run: the run folder. Without one, the actions that `data` proposes are judged.
       data: the logs; by default those that the run learned from. Of these, only the held-out
         episodes are used. Any other data set is used whole.
-      gamma: the discount of both values; by default the run's.
+      gamma: the discount of both values; by default the run's, or 0.99.
       horizon_steps: the steps that both cover; by default the logs' time limit, if they have one.
       seed: the seed of the bootstrap.
 
@@ -66,21 +67,13 @@ def ope(
       UserError: if the policy is recurrent, the data does not fit it, or no episode is held out.
     """
     options = override(OpeOptions(), {"gamma": gamma, "horizon_steps": horizon_steps, "seed": seed})
-    trained = Trained.open(run)
-    policy = trained.policy(config := trained.config())
-    if policy.learner.initial_memory(1) is not None:
-        raise UserError(
-            "A recurrent policy, or one with static_cvar, cannot be judged from logs. "
-            "Use `bellmax eval`."
-        )
-    if not (data := data or config.data):
-        raise UserError(f"{run} did not learn from a data set. Name the logs with --data.")
+    trained = None if run is None else Trained.open(run)
+    if not (data := data or (trained and trained.config().data)):
+        cause = f"{run} did not learn from a data set." if trained else "No run is named."
+        raise UserError(f"{cause} Name the logs with --data.")
     dataset = Dataset(data)
-    bridge = Bridge(dataset.spec, trained.spec, str(data), logged=True)
-    everything = held_out = dataset.episodes
-    if dataset.fingerprint == trained.header["config"].get("fingerprint"):
-        _, held_out = dataset.split(config.holdout)
-    held_out = held_out.at_most(_MOST_STEPS)
+    candidate = candidates.of_run(trained, dataset) if trained else candidates.of_proposals(dataset)
+    everything, held_out = dataset.episodes, candidate.unseen.at_most(_MOST_STEPS)
     if not held_out.index["opens"].any():
         raise UserError(
             f"No whole episode of {data} was held out from training. Train with a larger "
@@ -88,10 +81,10 @@ def ope(
         )
     whole = everything.where(everything.index["opens"])
     question = _question(
-        whole, config.agent.gamma if options.gamma is None else options.gamma, options.horizon_steps
+        whole, candidate.gamma if options.gamma is None else options.gamma, options.horizon_steps
     )
     returns = whole.returns(question.gamma, question.horizon)
-    return judge(Logs.of(held_out, policy, bridge), question, returns, options.seed) | {
+    return judge(Logs.of(held_out, candidate.choose), question, returns, options.seed) | {
         "gamma": question.gamma,
         "horizon_steps": question.horizon,
         "episodes": len(held_out),

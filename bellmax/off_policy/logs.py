@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bellmax.datasets import Bridge, Episodes, layout
+from bellmax.datasets import Episodes, layout
 from bellmax.hardware import device
 from bellmax.networks import Scaler
 from bellmax.networks.inputs import flat_features
-from bellmax.policies.policy import Policy
+from bellmax.off_policy.candidates import Choose
 
 _DIMENSIONS = 128
 _CHUNK = 512
@@ -52,15 +52,15 @@ class Logs:
     num_actions: int
 
     @classmethod
-    def of(cls, episodes: Episodes, policy: Policy, bridge: Bridge) -> "Logs":
-        """Asks `policy` for its greedy action in each state of `episodes`."""
+    def of(cls, episodes: Episodes, choose: Choose) -> "Logs":
+        """Asks for the policy's action in each state of `episodes`."""
         steps, index = episodes.locate(np.arange(episodes.steps)), episodes.index
         count, last = episodes.steps, steps.left == 1
         cut = np.flatnonzero(last & ~index["terminated"][steps.episode])
         successor = np.where(last, -1, np.arange(1, count + 1))
         successor[cut] = count + np.arange(len(cut))
         choice, hashes, point = _read_states(
-            episodes, np.append(steps.row, steps.row[cut] + 1), policy, bridge
+            episodes, np.append(steps.row, steps.row[cut] + 1), choose
         )
         is_assumed = np.zeros(count, bool)
         if "assumed" in episodes.arrays:
@@ -70,7 +70,7 @@ class Logs:
             episode=steps.episode,
             reward=episodes.arrays["reward"][steps.row].astype(np.float64),
             action=episodes.arrays["action"][steps.row],
-            choice=bridge.actions[choice],
+            choice=choice,
             propensity=np.full(count, np.nan) if given is None else given[steps.row].astype(float),
             successor=successor,
             is_assumed=is_assumed,
@@ -95,7 +95,7 @@ class Logs:
 
 
 def _read_states(
-    episodes: Episodes, rows: np.ndarray, policy: Policy, bridge: Bridge
+    episodes: Episodes, rows: np.ndarray, choose: Choose
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The policy's choice in each state, the state's hash, and its point."""
     spec = episodes.spec
@@ -112,10 +112,9 @@ def _read_states(
     for first in range(0, len(rows), _CHUNK):
         chunk = rows.take(np.arange(first, first + _CHUNK), mode="clip")
         obs, mask = episodes.obs(chunk), episodes.mask(chunk)
-        greedy = policy.predict_packed(bridge.obs(obs), mask=bridge.mask(mask))
-        best_score = np.take_along_axis(greedy.scores, greedy.indices[:, None], axis=1)
+        choice, score = choose(chunk)
         hashes = layout.hash_rows(obs) if mask is None else layout.hash_rows(obs, mask)
-        found.append((greedy.indices, hashes, np.asarray(project(mixer, obs)), best_score))
+        found.append((choice, hashes, np.asarray(project(mixer, obs)), np.float32(score)[:, None]))
     choice, hashes, features, best = (
         np.concatenate(x)[: len(rows)] for x in zip(*found, strict=True)
     )

@@ -14,6 +14,7 @@ from bellmax.off_policy.logs import Logs
 _FEWEST_EPISODES = 20
 _FEWEST_EFFECTIVE = 10
 _MOST_UNSUPPORTED = 0.1
+_FEWEST_WEIGHTED = 30  # Below this effective sample size, importance sampling is only noise.
 _TRUSTED_EPISODES = 100  # From this effective sample size on, importance sampling has a say.
 _RESAMPLES = 60
 _Z = 1.96
@@ -40,7 +41,7 @@ def judge(logs: Logs, question: Question, returns: np.ndarray, seed: int) -> dic
         logs, np.where(given, logs.propensity, fits.match_chance.clip(1e-6)), question
     )
     robust = plain = None
-    if (size := weighted.effective_episodes()) > 0:
+    if (size := weighted.effective_episodes()) >= _FEWEST_WEIGHTED:
         ones, cut = np.ones(logs.num_episodes), np.arange(len(logs.time)) >= len(logs)
         robust, plain = (weighted.estimate(fits.state_values * x, ones) for x in (1, cut))
         if size >= _TRUSTED_EPISODES:

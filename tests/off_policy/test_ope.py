@@ -135,3 +135,21 @@ def test_a_run_without_held_out_episodes_is_refused():
     run = bellmax.train("bc", data=load(two_states([0])), updates=1, holdout=0, progress=False)
     with pytest.raises(UserError, match="larger --holdout"):
         bellmax.ope(run)
+
+
+def test_a_column_of_proposed_actions_is_judged_as_the_same_policy_is(judge):
+    names = ("episode", "step", "state", "action", "reward")
+    table = dict(zip(names, zip(*two_states([0, 1]), strict=True), strict=True))
+    roles = {name: name for name in names if name != "state"}
+    table["rule"] = table["state"]
+    options = {"obs": "state", "categorical": "state", "proposed": "rule", "out": "data"}
+    data = bellmax.import_data(table, **roles, **options)
+    found = bellmax.ope(data=data, gamma=0.9)
+    assert found == judge(data, [[1, 0], [0, 1]], 0.9)
+    assert found["policy_value"] == pytest.approx(0.9)
+
+
+def test_importance_sampling_on_a_few_episodes_gives_no_number(judge):
+    found = judge(load([(i, 0, 0, i % 80, 1) for i in range(400)]), np.eye(80)[:1], 1)
+    assert found["effective_sample_size"] == pytest.approx(5)
+    assert (found["importance_sampling"], found["doubly_robust"]) == (None, None)
