@@ -65,11 +65,23 @@ def test_without_the_policys_pair_it_cannot_tell(judge):
 def test_the_logging_policy_itself_is_no_better_when_its_episodes_are_cut(judge):
     """Each step pays 1. Bootstrapping only the policy's value would call it better."""
     rows = [(e, t, 0, 0, 1, t == n) for e in range(100) for n in [3 + e % 3] for t in range(n + 1)]
-    data = load(rows)
+    data = load(rows, last_row="state")
     for options, worth in (({"gamma": 1}, 5), ({"gamma": 0.9, "horizon_steps": 500}, 10)):
         found = judge(data, [[1]], **options)
         assert (found["policy_value"], found["logged_value"]) == pytest.approx((worth, worth))
         assert found["verdict"] == "cannot tell"
+
+
+def test_a_survivors_unknown_successor_is_not_taken_for_a_stay(judge):
+    """State 0 pays 1 and leads to state 1, which leads back. Half of the logs end in state 0."""
+    rows = [
+        (e, t, t % 2, 0, 1 - t % 2, t == n)
+        for e in range(100)
+        for n in [2 + e % 2]
+        for t in range(n + 1)
+    ]
+    found = judge(load(rows), [[1], [1]], 0.5, horizon_steps=40)
+    assert found["policy_value"] == pytest.approx(1 / (1 - 0.25))
 
 
 @pytest.mark.parametrize("seed", range(2000, 2006))
@@ -123,3 +135,21 @@ def test_a_run_without_held_out_episodes_is_refused():
     run = bellmax.train("bc", data=load(two_states([0])), updates=1, holdout=0, progress=False)
     with pytest.raises(UserError, match="larger --holdout"):
         bellmax.ope(run)
+
+
+def test_a_column_of_proposed_actions_is_judged_as_the_same_policy_is(judge):
+    names = ("episode", "step", "state", "action", "reward")
+    table = dict(zip(names, zip(*two_states([0, 1]), strict=True), strict=True))
+    roles = {name: name for name in names if name != "state"}
+    table["rule"] = table["state"]
+    options = {"obs": "state", "categorical": "state", "proposed": "rule", "out": "data"}
+    data = bellmax.import_data(table, **roles, **options)
+    found = bellmax.ope(data=data, gamma=0.9)
+    assert found == judge(data, [[1, 0], [0, 1]], 0.9)
+    assert found["policy_value"] == pytest.approx(0.9)
+
+
+def test_importance_sampling_on_a_few_episodes_gives_no_number(judge):
+    found = judge(load([(i, 0, 0, i % 80, 1) for i in range(400)]), np.eye(80)[:1], 1)
+    assert found["effective_sample_size"] == pytest.approx(5)
+    assert (found["importance_sampling"], found["doubly_robust"]) == (None, None)
