@@ -16,7 +16,7 @@ from bellmax.settings.base import fields
 from tests.helpers import ROOT
 
 PACKAGES = ["", ".agents", ".envs", ".losses", ".networks", ".replay", ".settings", ".training"]
-COMMANDS = ["train", "eval", "sweep", "report", "check", "collect", "ope", "export", "list"]
+COMMANDS = ["train", "eval", "sweep", "report", "check", "collect", "ope", "export", "list", "tune"]
 COMMANDS += ["data import", "data inspect"]
 
 

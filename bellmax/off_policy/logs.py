@@ -114,7 +114,9 @@ def _read_states(
         obs, mask = episodes.obs(chunk), episodes.mask(chunk)
         choice, score = choose(chunk)
         hashes = layout.hash_rows(obs) if mask is None else layout.hash_rows(obs, mask)
-        found.append((choice, hashes, np.asarray(project(mixer, obs)), np.float32(score)[:, None]))
+        found.append(
+            (choice, hashes, np.asarray(project(mixer, obs)), score.astype(np.float32)[:, None])
+        )
     choice, hashes, features, best = (
         np.concatenate(x)[: len(rows)] for x in zip(*found, strict=True)
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 from bellmax.config import UNKNOWN_SOURCE, Config
 from bellmax.errors import UserError
+from bellmax.presets.names import RATE
 from bellmax.settings.base import fields
 from bellmax.settings.tree import walk
 from bellmax.storage import exports, weights
@@ -14,6 +15,7 @@ from bellmax.storage.folder import UNRECORDED, RunFolder
 from bellmax.training.starting import shapes_network
 
 _TASK = ("env", "env_args", "max_episode_steps", "wrappers", "frame_stack", "pictures", "masks")
+_HAS_BEGUN = "has begun"  # Marks the settings of the run itself, in place of its source's.
 # What the same agent goes on with, beyond its network.
 _OBJECTIVE = ("agent.risk", "agent.regularizer", "agent.backup", "agent.auxiliary")
 
@@ -28,8 +30,9 @@ def source_settings(given: Mapping[str, Any], out: str | os.PathLike[str] | None
         raise UserError(f"start_from= takes a run's folder, not a {type(path).__name__}.")
     if not (path := fields(Config)["start_from"].convert("start_from", path)):
         return {}
-    begun = _read(out) if out else {}
-    if settings := begun if begun.get("start_from") == path else _read(path):
+    if out and (begun := _read(out)).get("start_from") == path:
+        return {**UNRECORDED, **begun, _HAS_BEGUN: True}
+    if settings := _read(path):
         return {**UNRECORDED, **settings}
     if given.get("agent"):  # A new run says what is wrong when it reads the weights.
         return {}
@@ -83,6 +86,29 @@ def network(base: Config, given: Mapping[str, Any], source: Mapping[str, Any]) -
             if is_object or value != source.get(name):
                 other_parts += (f"{name}.",)
     return taken
+
+
+def from_logs(base: Config, given: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:
+    """What keeps a policy from forgetting its logs once it goes online.
+
+    They fill half of each batch, as in Ball et al. (2023), and the learning rate is a fifth.
+    """
+    present = {entry.name: entry.value for entry in walk(base, given)}
+    found = {}
+    if source.get(_HAS_BEGUN):
+        found = {name: source.get(name) for name in ("demos", "demo_share", RATE)}
+    elif source["data"] not in (None, UNKNOWN_SOURCE) and not base.data:
+        if RATE in present and isinstance(given.get("agent", ""), str | type):
+            found[RATE] = float(f"{present[RATE] / 5:.3g}")
+        if "demos" in present and "demos" not in given:
+            if not Path(source["data"]).expanduser().is_dir():
+                raise UserError(
+                    f"{given['start_from']} learned from {source['data']}, which is not there. Name "
+                    "those logs with --demos, or give --demos=none and risk forgetting them."
+                )
+            found |= {"demos": source["data"], "demo_share": 0.5}
+    present = {entry.name: entry.value for entry in walk(base, found | dict(given))}
+    return {name: value for name, value in found.items() if name in present and value is not None}
 
 
 def _read(path: str | os.PathLike[str]) -> dict[str, Any]:

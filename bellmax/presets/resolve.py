@@ -74,7 +74,9 @@ def expand(given: Mapping[str, Any], out: str | os.PathLike[str] | None = None) 
     given, source = _spelled_out(given, out)
     if not source or not (given.get("env") or given.get("data")):
         return given
-    return implied.fitting(inherited.network(base_config(given), given, source), given) | given
+    base = base_config(given)
+    given = implied.fitting(inherited.network(base, given, source), given) | given
+    return inherited.from_logs(base, given, source) | given
 
 
 def _spelled_out(

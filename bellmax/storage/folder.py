@@ -85,7 +85,7 @@ def last_line(path: Path) -> str:
         return ""
 
 
-def _flag_line(name: str, text: str) -> str:
+def flag_line(name: str, text: str) -> str:
     """A flagfile's line that reads back as exactly `text`."""
     if not text.isprintable():
         return f"--{name}:={json.dumps(text)}"
@@ -218,5 +218,5 @@ class RunFolder:
     def write_config(self, record: Mapping[str, Any]) -> None:
         files.replace_json(self.path / "config.json", record)
         lines = ["# To repeat this run: bellmax train --flagfile=flags.txt"]
-        lines += [_flag_line(name, to_text(value)) for name, value in record["settings"].items()]
+        lines += [flag_line(name, to_text(value)) for name, value in record["settings"].items()]
         files.replace(self.path / "flags.txt", "".join(f"{line}\n" for line in lines).encode())

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from bellmax.errors import UserError, describe
 from bellmax.settings.values import to_text
 from bellmax.storage import files
-from bellmax.storage.folder import _flag_line
+from bellmax.storage.folder import flag_line
 
 FORMAT_VERSION = 1
 MANIFEST = "sweep.json"
@@ -152,5 +152,5 @@ def write_search(study: Path, search: SearchRecord) -> None:
 
 def write_flagfile(path: Path, settings: Mapping[str, Any], comment: str) -> None:
     lines = [f"# {' '.join(comment.split())}"]
-    lines += [_flag_line(name, to_text(value)) for name, value in settings.items()]
+    lines += [flag_line(name, to_text(value)) for name, value in settings.items()]
     files.replace(path, "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))

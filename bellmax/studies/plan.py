@@ -18,6 +18,7 @@ from bellmax.settings.tree import UnknownSettingError
 from bellmax.settings.values import to_text
 from bellmax.storage.folder import RunFolder
 from bellmax.storage.studies import Planned
+from bellmax.training.tracing import trace
 
 _MOST_RUNS = 100_000
 
@@ -91,6 +92,15 @@ def jobs(
             name,
         )
     return found
+
+
+def trace_methods(jobs: Iterable[Job]) -> None:
+    """Raises UserError if a method's first update would fail. Each is tried on one task."""
+    for job in {job.run.method: job for job in jobs}.values():
+        try:
+            trace(job.config)
+        except UserError as error:
+            raise UserError(f"{job.run.method} on {job.run.env}: {error}") from error
 
 
 def _configure(given: Mapping[str, Any], point: dict[str, Any], unused: dict[str, str]) -> Config:

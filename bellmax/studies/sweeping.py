@@ -21,7 +21,7 @@ from bellmax.studies.plan import listed
 class SweepOptions(PoolOptions):
     """Where the runs happen. Each field is also a flag of `bellmax sweep`."""
 
-    dry_run: bool = setting(False, "Only list the runs.")
+    dry_run: bool = setting(False, "Only list the runs, and trace each method's loss.")
 
 
 @without_preallocation()
@@ -65,7 +65,7 @@ def sweep(
       workers: runs at a time; by default as many as the cores and the memory allow.
       cores: cores for each run.
       ray: the address of a Ray cluster to run on, or `auto`.
-      dry_run: whether to only list the runs, without training.
+      dry_run: whether to only list the runs and trace each method's loss, without training.
       device: as for `train`.
       progress: whether to report on standard error.
       **named: more flags for all runs, such as `steps=50_000`.
@@ -92,7 +92,9 @@ def sweep(
         common={**named, **(settings or {})},
     )
     planned, errors = studies.merged(study, (job.run for job in jobs)), {}
-    if not options.dry_run:
+    if options.dry_run:
+        plan.trace_methods(jobs)
+    else:
         with locked(study, "sweep"), contextlib.closing(Progress(shown=progress)) as bar:
             studies.write(study, planned)
             left = [job for job in jobs if job.state != "finished"]

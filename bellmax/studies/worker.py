@@ -77,7 +77,7 @@ def _train(order: Order) -> None:
         device.shared_by(order.sharers),
         device.using(order.device),
     ):
-        config = presets.configure(order.settings)
+        config = presets.configure(order.settings, order.out)
         driver.train(config, {config.seed: RunFolder(order.out)}, Progress(shown=True), order.given)
 
 

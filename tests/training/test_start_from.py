@@ -123,3 +123,20 @@ def test_other_units_are_pointed_out(source, caplog):
     settings = SMALL | {"agent.reward_scale": 3}
     bellmax.train(start_from=source, settings=settings, dry_run=True, progress=False)
     assert "was trained with --agent.reward_scale=1.0" in caplog.text
+
+
+def test_going_online_keeps_the_logs_in_each_batch_and_resumes_without_the_source(cli):
+    bellmax.collect(env="CartPole-v1", steps=100, out="logs", progress=False)
+    settings = {"updates": 2, "batch_size": 8, "agent.torso.sizes": 16}
+    bellmax.train("dqn", data="logs", out="offline", settings=settings, progress=False)
+    command = ["train", "--start_from=offline", "--env=CartPole-v1", "--out=run", *flags(SMALL)]
+    assert "4 of each batch's 8 steps come from the 100 in logs" in cli(*command, "--steps=60")[2]
+    assert bellmax.Run("run").settings["agent.optimizer.learning_rate"] == 2e-3 / 5
+    assert bellmax.configure(start_from="offline").data == "logs"
+    assert not bellmax.configure(start_from="offline", env="CartPole-v1", demos="none").demos
+    shutil.move("logs", "moved")
+    with pytest.raises(UserError, match="Name those logs with --demos"):
+        bellmax.configure(start_from="offline", env="CartPole-v1")
+    shutil.rmtree("offline")
+    status, _, said = cli(*command, "--steps=80", "--demos=moved")
+    assert status == 0 and "Note" not in said
