@@ -103,8 +103,8 @@ def from_logs(base: Config, given: Mapping[str, Any], source: Mapping[str, Any])
         if "demos" in present and "demos" not in given:
             if not Path(source["data"]).expanduser().is_dir():
                 raise UserError(
-                    f"{given['start_from']} learned from {source['data']}, which is not there. Name "
-                    "those logs with --demos, or give --demos=none and risk forgetting them."
+                    f"{given['start_from']} learned from {source['data']}, which is not there. "
+                    "Name those logs with --demos, or give --demos=none and risk forgetting them."
                 )
             found |= {"demos": source["data"], "demo_share": 0.5}
     present = {entry.name: entry.value for entry in walk(base, found | dict(given))}
