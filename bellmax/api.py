@@ -19,6 +19,7 @@ from bellmax.presets.resolve import describe_given
 from bellmax.runs import driver
 from bellmax.runs.progress import Progress
 from bellmax.runs.reading import Run, Trained, check_changes
+from bellmax.runs.watching.callbacks import Callback
 from bellmax.settings import Settings, flatten, override, setting
 from bellmax.settings.values import parse_seeds
 from bellmax.storage.folder import RunFolder, fresh_path
@@ -120,8 +121,7 @@ def train(
         raise UserError("Several --num_hosts need an --out on a disk that they share.")
     chosen = {name: value for name, value in (("agent", agent), ("env", env)) if value is not None}
     topology.join()  # Before anything starts JAX, as looking at an environment may.
-    if callback is not None and not callable(callback):
-        raise UserError("callback= takes one function, which is called with each logged record.")
+    watcher = None if callback is None else Callback(callback)
     given = {**chosen, **named, **(settings or {})}
     config = presets.configure(given, out)
     if out is None:
@@ -140,7 +140,7 @@ def train(
     with topology.at_work(device):
         config.check_copies()
         bar, decided = Progress(shown=progress), describe_given(given, out)
-        driver.train(config, folders, bar, decided, callback=callback, dry_run=dry_run)
+        driver.train(config, folders, bar, decided, callback=watcher, dry_run=dry_run)
     if dry_run:
         return None
     runs = [Run(folder.path) for folder in folders.values()]

@@ -123,8 +123,9 @@ def _print_summary(summary: Mapping[str, Any]) -> None:
     if last := summary["evaluation"]:
         print(describe_returns(last))
     if (best := summary.get("best")) and best["steps"] != last["steps"]:
+        when = f"step {best['steps']:,}" + " (before any update)" * (not best["updates"])
         print(
-            f"That is the last checkpoint. The best, of step {best['steps']:,}, scored "
+            f"That is the last checkpoint. The best, of {when}, scored "
             f"{show_return(best['mean_return'])}, and --checkpoint=best selects it."
         )
 

@@ -72,7 +72,7 @@ def network(base: Config, given: Mapping[str, Any], source: Mapping[str, Any]) -
     elif "agent.head" in names:
         names.remove("agent.head")  # It is what makes this another agent.
     offered = {name: source[name] for name in names if name not in given}
-    if "agent.risk" in given:
+    if given.get("agent.risk", "neutral") != "neutral":
         offered.pop("agent.head.kappa", None)  # The risk decides.
     taken: dict[str, Any] = {}
     other_parts: tuple[str, ...] = ()

@@ -16,14 +16,17 @@ from bellmax.config import Config
 from bellmax.errors import Interrupted, RunError, UserError
 from bellmax.hardware import hosts
 from bellmax.policies.policy import Policy
-from bellmax.runs import curve, multi_host, resume, stopping, tracking
+from bellmax.runs import curve, multi_host, resume
 from bellmax.runs.introduction import introduce
 from bellmax.runs.progress import Progress
-from bellmax.runs.recorder import Callback, Recorder, rebuild
+from bellmax.runs.recorder import Recorder, rebuild
 from bellmax.runs.signals import StopRequest
+from bellmax.runs.watching import stopping, tracking
+from bellmax.runs.watching.callbacks import Callback
 from bellmax.settings import flatten
 from bellmax.storage.checkpoints import Checkpoint
 from bellmax.storage.folder import RunFolder
+from bellmax.training import starting
 from bellmax.training.compiled.loop import CompiledLoop
 from bellmax.training.host.offline import OfflineLoop
 from bellmax.training.host.online import HostLoop
@@ -110,6 +113,8 @@ def _prepare(config: Config, folder: RunFolder, given: Mapping[str, Any]) -> _Jo
         config = resume.continue_with(config, saved, folder.path, given=given)
         return _Job(config, folder, checkpoint, saved.get("given"))
     folder.refuse_foreign_files()
+    if config.start_from:  # Refuses a seed that has no source before any other is trained.
+        starting.source_of(config.start_from, config.seed)
     config = dataclasses.replace(config, schedule_steps=config.run_steps)
     return _Job(config, folder, checkpoint, given)
 

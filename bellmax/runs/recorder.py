@@ -2,15 +2,13 @@
 
 import contextlib
 import copy
-import inspect
 import logging
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from bellmax import plotting
 from bellmax.config import Config
@@ -19,21 +17,21 @@ from bellmax.errors import RunError, UserError
 from bellmax.hardware import device
 from bellmax.policies.evaluation import evaluate
 from bellmax.policies.policy import Policy
-from bellmax.runs import curve, resume, tracking
+from bellmax.runs import curve, resume
 from bellmax.runs.diagnosis import diagnose
-from bellmax.runs.evaluations import Evaluations
 from bellmax.runs.introduction import count_parameters
 from bellmax.runs.progress import Progress
 from bellmax.runs.signals import StopRequest
-from bellmax.runs.stopping import early_stop
+from bellmax.runs.watching import tracking
+from bellmax.runs.watching.callbacks import Callback
+from bellmax.runs.watching.evaluations import Evaluations
+from bellmax.runs.watching.stopping import early_stop
 from bellmax.settings import flatten
 from bellmax.spec import Spec
 from bellmax.storage import files
 from bellmax.storage.checkpoints import Checkpoint
 from bellmax.storage.folder import RunFolder, summary_of, versions
 from bellmax.training.loop import Loop
-
-Callback: TypeAlias = Callable[..., Any]
 
 _CURVE_SECONDS = 60
 
@@ -57,13 +55,6 @@ def load_snapshot(checkpoint: Checkpoint) -> dict[str, Any]:
     snapshot = checkpoint.load("loop")
     snapshot["agent"]["state"]["weights"] = checkpoint.load("weights")
     return snapshot
-
-
-def _parameters(callback: Callback) -> list[str]:
-    try:
-        return list(inspect.signature(callback).parameters)
-    except ValueError:  # Some built-in functions, such as `print`, have no signature.
-        return []
 
 
 def _circumstances(record: dict[str, Any]) -> dict[str, Any]:
@@ -239,15 +230,10 @@ class Recorder:
     def _call_back(self, callback: Callback, record: dict[str, Any]) -> None:
         """Whatever the user's code does, the run is saved before it ends."""
         try:
-            offered = {"policy": self._current_policy, "seed": lambda: self.config.seed}
-            wanted = {
-                name: offered[name]() for name in _parameters(callback)[1:] if name in offered
-            }
-            answer = callback(dict(record), **wanted)
+            offers = {"policy": self._current_policy, "seed": lambda: self.config.seed}
+            self._is_called_off |= callback.stops(record, **offers)
         except Exception as error:
-            self.callback_error, answer = error, True
-        if isinstance(answer, bool | np.bool_) and answer:
-            self._is_called_off = True
+            self.callback_error, self._is_called_off = error, True
 
     def _current_policy(self) -> Policy:
         """One that the callback may keep. It shares the compiled programs, and nothing else."""

@@ -99,6 +99,10 @@ def _explain(name: str, entries: Mapping[str, Entry], reasons: Mapping[str, str]
     for root, reason in reasons.items():
         if f"{name}.".startswith(f"{root}."):
             return f"--{name} {reason}"
+    if name in ("resume", "continue", "restore"):
+        return (
+            f"There is no setting --{name}. The same command with the same --out continues a run."
+        )
     if meant := synonyms.ours(name):
         if own := next((own for own in meant if own in entries), None):
             return f"There is no setting --{name}. Did you mean --{own}?"

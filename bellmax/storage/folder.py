@@ -166,6 +166,8 @@ class RunFolder:
             return
         if inner := next(iter(sorted(self.path.glob("seed-*/config.json"))), None):
             raise UserError(f"{self.path} holds several seeds. Name one, such as {inner.parent}.")
+        if (self.path / "model.onnx").exists():
+            raise UserError(f"{self.path} is for ONNX Runtime. Name its run, or a jax export.")
         what = "is not a Bellmax run" if self.path.exists() else "does not exist"
         raise UserError(f"{self.path} {what}. Give the folder that training wrote to (--out).")
 
@@ -218,5 +220,7 @@ class RunFolder:
     def write_config(self, record: Mapping[str, Any]) -> None:
         files.replace_json(self.path / "config.json", record)
         lines = ["# To repeat this run: bellmax train --flagfile=flags.txt"]
+        if (step := record.get("start", {}).get("steps")) is not None:
+            lines.append(f"# That needs the run of --start_from as it was at step {step:,}.")
         lines += [flag_line(name, to_text(value)) for name, value in record["settings"].items()]
         files.replace(self.path / "flags.txt", "".join(f"{line}\n" for line in lines).encode())

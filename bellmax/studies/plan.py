@@ -12,7 +12,8 @@ from bellmax import presets
 from bellmax.config import Config
 from bellmax.errors import UserError
 from bellmax.presets.resolve import describe_given
-from bellmax.runs import resume, stopping
+from bellmax.runs import resume
+from bellmax.runs.watching import stopping
 from bellmax.settings import flatten
 from bellmax.settings.tree import UnknownSettingError
 from bellmax.settings.values import to_text

@@ -40,7 +40,10 @@ class Demonstrations:
         self.dataset, self._learner = Dataset(config.demos), learner
         self.batch_size = config.batch_size - own_batch_size(config)
         self._episodes, logged = self.dataset.episodes, self.dataset.spec
-        self._bridge = Bridge(logged, learner.spec, config.demos, logged=True)
+        try:
+            self._bridge = Bridge(logged, learner.spec, config.demos, logged=True)
+        except UserError as error:
+            raise UserError(f"In --demos: {error} --demos=none does without.") from None
         self._own_actions = self._match_actions(config.demos)
         if any(f.gaps for f in logged.fields) and not any(f.gaps for f in learner.spec.fields):
             raise UserError(

@@ -31,8 +31,15 @@ def shapes_network(name: str) -> bool:
 
 def source_of(start_from: str, seed: int) -> str:
     """In a folder of several seeds, each seed starts from its namesake."""
-    own = Path(start_from, f"seed-{seed}")
-    return str(own) if own.expanduser().is_dir() else start_from
+    folder = Path(start_from).expanduser()
+    if not any(folder.glob("seed-*/config.json")):
+        return start_from
+    if not (folder / f"seed-{seed}").is_dir():
+        raise UserError(
+            f"{start_from} holds several seeds, but no seed-{seed}. Train the same seeds, or start "
+            "them all from one of its runs."
+        )
+    return str(Path(start_from, f"seed-{seed}"))
 
 
 def start(config: Config, spec: Spec, state: Any) -> tuple[Any, dict[str, Any]]:
@@ -43,8 +50,8 @@ def start(config: Config, spec: Spec, state: Any) -> tuple[Any, dict[str, Any]]:
     result = transfer(state, trained)
     if not result.taken:
         raise UserError(
-            f"No layer of {source} fits this network, so nothing would be taken. Leave out the "
-            "flags that change the network, or leave out --start_from."
+            f"No layer of {source} fits this network, so nothing would be taken. Keep its agent "
+            "and its torso, or leave out --start_from."
         )
     _note_other_settings(source, {**UNRECORDED, **header["config"]["settings"]}, flatten(config))
     _note_other_order(source, Spec.from_json(header["config"]["spec"]), spec)

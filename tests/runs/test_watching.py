@@ -178,3 +178,9 @@ def test_a_clone_from_a_loop_of_ones_own_can_be_evaluated():
     assert (
         bellmax.evaluate(own, **options)["returns"] == bellmax.evaluate(run, **options)["returns"]
     )
+
+
+@pytest.mark.parametrize("callback", [[print], lambda local_names, global_names: True])
+def test_another_librarys_kind_of_callback_is_refused_at_once(callback):
+    with pytest.raises(UserError, match="one function of a logged record"):
+        watch(callback=callback)

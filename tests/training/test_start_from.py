@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import gymnasium
 import jax
@@ -140,3 +141,12 @@ def test_going_online_keeps_the_logs_in_each_batch_and_resumes_without_the_sourc
     shutil.rmtree("offline")
     status, _, said = cli(*command, "--steps=80", "--demos=moved")
     assert status == 0 and "Note" not in said
+
+
+def test_each_seed_starts_from_its_namesake():
+    train("many", seeds=[0, 1], steps=10)
+    runs = bellmax.train(start_from="many", out="run", seeds=[1], settings=SMALL | {"steps": 10})
+    assert_identical(outcome(runs[0])["weights"], outcome("many/seed-1")["weights"])
+    with pytest.raises(UserError, match="no seed-2"):
+        bellmax.train(start_from="many", out="other", seeds=[1, 2], settings=SMALL)
+    assert not Path("other").exists()

@@ -14,7 +14,7 @@ def early_stop(config: Config, header: Mapping[str, Any]) -> str | None:
             return "stop_at_return"
         if config.patience and header.get("stale_evaluations", 0) >= config.patience:
             return "patience"
-    if config.max_seconds and header["seconds"] >= config.max_seconds:
+    if config.max_seconds and header["steps"] and header["seconds"] >= config.max_seconds:
         return "max_seconds"
     return None
 
