@@ -100,16 +100,18 @@ def test_a_running_tensorboard_follows_a_resume():
 @pytest.mark.slow
 def test_a_run_outlives_its_reader_and_saves_when_its_terminal_closes():
     settings = TINY | {"steps": 10**8, "processes": 1}
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be under nohup.
     process = start(
         "train", "--out=run", *flags(settings), stderr=subprocess.STDOUT, start_new_session=True
     )
+    signal.signal(signal.SIGHUP, before)
     try:
         process.stdout.close()  # As `| head` does.
         while logged_steps("run") < 200:
             assert process.poll() is None
             time.sleep(0.01)
         os.killpg(process.pid, signal.SIGHUP)
-        assert process.wait() == 128 + signal.SIGHUP
+        assert process.wait(timeout=300) == 128 + signal.SIGHUP
     finally:
         process.kill()
     summary = bellmax.Run("run").summary
