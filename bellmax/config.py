@@ -28,7 +28,7 @@ _HOST_ONLY = (
     *("episodes", "metrics", "processes", "overlap", "frame_store", "env_groups"),
     *("wrappers", "frame_stack"),
 )
-_OFFLINE_ONLY = ("updates", "holdout", "data_share")
+_OFFLINE_ONLY = ("updates", "holdout", "fold", "data_share")
 # How a run uses its hardware. These may change when it resumes.
 HARDWARE_SETTINGS = ("frame_store", "env_groups", "deterministic", "matmul_precision")
 # When it stops, and who is told. These change nothing that is learned, so they may too.
@@ -105,6 +105,7 @@ class Config(Settings):
     holdout: float = setting(
         0.2, "The share of the episodes of --data that is kept for `ope`.", at_least=0, below=1
     )
+    fold: int = setting(0, "Which such share is held out, from 0.", at_least=0, at_most=MOST_COPIES)
     data_share: float = setting(
         1.0, "The share of the other episodes that is learned from.", above=0, at_most=1
     )
@@ -175,6 +176,8 @@ class Config(Settings):
             raise UserError("--env_args, --max_episode_steps and --protocol need an --env.")
         if not self.env and (self.wrappers or self.frame_stack > 1 or self.masks != "auto"):
             raise UserError("--wrappers, --frame_stack and --masks need an --env.")
+        if self.fold and not 0 < (self.fold + 1) * self.holdout <= 1 + 1e-9:
+            raise UserError(f"--holdout={self.holdout:g} gives no --fold={self.fold}. Lower one.")
         if self.steps is None and not (self.episodes and self.schedule_steps):
             raise UserError("A run needs a budget. Give --steps, or --episodes.")
         chosen = {name: getattr(self, name) for name in ("data", "demos", "start_from")}

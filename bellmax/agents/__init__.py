@@ -2,7 +2,7 @@
 
 from bellmax.agents.actor_critic import RecurrentAC, RecurrentPPO
 from bellmax.agents.base import Agent, Learner, ReplayLearner, Update, Weights
-from bellmax.agents.catalog import BTR, C51, CQL, DQN, IQN, MDQN, MIQN, QRDQN, DeepMellow, Rainbow
+from bellmax.agents.catalog import BCQ, BTR, C51, CQL, DQN, IQL, IQN, MDQN, MIQN, QRDQN, DeepMellow, Rainbow
 from bellmax.agents.cloning import BC
 from bellmax.agents.parts.augmentation import Augmentation, RandomShift
 from bellmax.agents.parts.auxiliary import Auxiliary, Encoder
@@ -21,6 +21,7 @@ from bellmax.agents.parts.exploration import (
     Schedule,
 )
 from bellmax.agents.parts.heads import Categorical, Head, Implicit, Quantile, Scalar, Target
+from bellmax.agents.parts.imitation import BatchConstrained, Imitation, InSample
 from bellmax.agents.parts.loss import Loss
 from bellmax.agents.parts.novelty import DiscreteNovelty, HashNovelty, Novelty, OneHotNovelty
 from bellmax.agents.parts.optimizers import Adam, Optax, Optimizer, RAdam, RMSProp
@@ -36,6 +37,11 @@ from bellmax.structs import Rollout
 __all__ = [
     "BC",
     "BTR",
+    "BCQ",
+    "IQL",
+    "BatchConstrained",
+    "Imitation",
+    "InSample",
     "C51",
     "CPW",
     "CQL",

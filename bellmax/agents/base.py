@@ -126,6 +126,7 @@ class Learner(abc.ABC):
       reads_rewards: whether its memory is one array, [E, M], into which a loop writes each reward
         before it forgets. `observe` sets column -2 to 1; the loop sets it back to 0, and column -1
         to the raw reward.
+      value_caveat: why `q_values` are not expected returns, if they are not. A policy says it once.
     """
 
     agent: Any
@@ -133,6 +134,7 @@ class Learner(abc.ABC):
     explore: ActionRule | None = None
     acts_greedily = False
     reads_rewards = False
+    value_caveat: str | None = None
 
     @abc.abstractmethod
     def init(self, key: Array) -> Any:

@@ -2,7 +2,8 @@
 
 from bellmax.agents.parts.backups import Backup, Mellowmax, Munchausen
 from bellmax.agents.parts.exploration import ActionRule, AlwaysGreedy, EpsilonGreedy, Exponential
-from bellmax.agents.parts.heads import Categorical, Head, Implicit, Quantile
+from bellmax.agents.parts.heads import Categorical, Head, Implicit, Quantile, Scalar
+from bellmax.agents.parts.imitation import BatchConstrained, Imitation, InSample
 from bellmax.agents.parts.regularizers import Conservative, Regularizer
 from bellmax.agents.parts.targets import TargetNetwork
 from bellmax.agents.value import ValueAgent
@@ -69,6 +70,36 @@ class CQL(ValueAgent, name="cql"):
 
     head: Head = Quantile()
     regularizer: Regularizer | None = Conservative()
+
+
+class BCQ(ValueAgent, name="bcq"):
+    """Double DQN over the actions that the logs often take (Fujimoto et al., 2019).
+
+    Batch-constrained Q-learning, in its discrete form. `BatchConstrained` has the rule. It needs a
+    data set.
+
+    Paper: https://arxiv.org/abs/1910.01708
+    """
+
+    needs_data = True
+
+    double: bool = True
+    imitation: Imitation | None = BatchConstrained()
+
+
+class IQL(ValueAgent, name="iql"):
+    """Implicit Q-learning, which values only the logged actions (Kostrikov et al., 2022).
+
+    `InSample` has the losses. It acts by its policy's logits, never by its values, and needs a data
+    set.
+
+    Paper: https://arxiv.org/abs/2110.06169
+    """
+
+    needs_data = True
+
+    head: Head = Scalar(kappa=None)
+    imitation: Imitation | None = InSample()
 
 
 class C51(ValueAgent, name="c51"):

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from bellmax.agents.base import AdaptiveAgent
+from bellmax.agents.imitating import ImitatingLearner
 from bellmax.agents.parts.augmentation import Augmentation
 from bellmax.agents.parts.auxiliary import Auxiliary
 from bellmax.agents.parts.backups import Backup, Greedy
 from bellmax.agents.parts.exploration import ActionRule, EpsilonGreedy
 from bellmax.agents.parts.heads import Head, Implicit, Quantile, Scalar
+from bellmax.agents.parts.imitation import Imitation
 from bellmax.agents.parts.loss import Loss
 from bellmax.agents.parts.regularizers import Conservative, Regularizer
 from bellmax.agents.parts.risk import Neutral, Risk, StaticCVaR
@@ -66,6 +68,7 @@ class ValueAgent(AdaptiveAgent):
         None, "The lead that the actions of --demos are pushed to have; none adds no loss.", above=0
     )
     demo_weight: float = setting(1.0, "The weight of that margin loss.", above=0)
+    imitation: Imitation | None = setting(None, "Keeps the policy near the data's actions.")
 
     @classmethod
     def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
@@ -75,6 +78,8 @@ class ValueAgent(AdaptiveAgent):
         if chosen["loss"]:
             reason = "belongs to the head's own loss, which --agent.loss replaces. Remove it."
             reasons |= dict.fromkeys(("head.kappa", "head.priority_from"), reason)
+        if chosen["imitation"] and chosen["imitation"].has_own_target:
+            reasons["double"] = "belongs to the backup, which iql does without. Remove it."
         if fields(cls)["noise"].convert("agent.noise", chosen["noise"]) is None:
             reasons["shared_noise"] = "needs noisy layers, as with --agent.noise=0.5. Remove it."
         if fields(cls)["demo_margin"].convert("agent.demo_margin", chosen["demo_margin"]) is None:
@@ -87,6 +92,12 @@ class ValueAgent(AdaptiveAgent):
         risky, backup = not self.risk.is_neutral, self.backup.choice_name
         if isinstance(self.risk, StaticCVaR):
             self._check_static_risk()
+        if getattr(self.head, "with_mean", False) and (self.loss or isinstance(self.risk, StaticCVaR)):
+            raise UserError(
+                "--agent.loss and static_cvar know only quantiles. Add --agent.head.with_mean=false."
+            )
+        if self.imitation:
+            self._check_imitation(self.imitation)
         if risky and not self.head.distributional:
             raise UserError(
                 "Risk needs a return distribution, and a scalar head has none. "
@@ -110,6 +121,16 @@ class ValueAgent(AdaptiveAgent):
         if self.target is None and self.backup.has_reward_term:
             raise UserError(f"The {backup} backup needs a target network. Use --agent.target=hard.")
 
+    def _check_imitation(self, part: Imitation) -> None:
+        if isinstance(self.risk, StaticCVaR):
+            raise UserError("static_cvar cannot go with --agent.imitation. Use --agent.risk=cvar.")
+        is_plain = self.head.outputs == 1 and not self.head.distributional
+        if part.has_own_target and not (is_plain and type(self.backup) is Greedy):
+            raise UserError(
+                f"{part.choice_name} fits action values to a state value of its own. Use "
+                "--agent.head=scalar and --agent.backup=greedy."
+            )
+
     def _check_static_risk(self) -> None:
         if not isinstance(self.head, Quantile | Implicit):
             raise UserError("static_cvar needs a quantile head. Use --agent=qrdqn or iqn.")
@@ -130,7 +151,8 @@ class ValueAgent(AdaptiveAgent):
                 "Augmentation changes images, and these observations hold none. "
                 "Use --agent.augment=none."
             )
-        if isinstance(self.regularizer, Conservative) and not self.risk.is_neutral:
+        is_on_quantiles = not getattr(self.head, "with_mean", False)
+        if isinstance(self.regularizer, Conservative) and is_on_quantiles and not self.risk.is_neutral:
             _log.warning(
                 "A strong CQL penalty lands mostly on the lowest quantiles, which distorts what "
                 "--agent.risk reads."
@@ -148,5 +170,7 @@ class ValueAgent(AdaptiveAgent):
                 "averaged, so the risk in them is not seen. Train with --agent.head.kappa=0.",
                 kappa,
             )
+        if self.imitation:
+            return ImitatingLearner(self, spec)
         kind = StaticRiskLearner if isinstance(self.risk, StaticCVaR) else ValueLearner
         return kind(self, spec)

@@ -56,11 +56,18 @@ class ValueLearner(ReplayLearner):
       network: the torso and the output layers.
     """
 
+    _imitates = False
+
     def __init__(self, agent: Any, spec: Spec) -> None:
         if isinstance(agent.risk, StaticCVaR) and not self.reads_rewards:
             raise UserError(
                 f"{agent.choice_name} has a learner of its own, which static_cvar would replace. "
                 "Use --agent.risk=cvar."
+            )
+        if agent.imitation and not self._imitates:
+            raise UserError(
+                f"{agent.choice_name} has a learner of its own, which --agent.imitation would "
+                "replace. Remove it."
             )
         self.agent, self.spec = agent, spec
         self.explore, self.sampling = agent.explore, agent.replay
@@ -70,6 +77,11 @@ class ValueLearner(ReplayLearner):
         )
         self.network = Network(module, spec)
         self._auxiliary = AuxiliaryLoss(agent.auxiliary, spec, self._features)
+        if agent.regularizer and agent.regularizer.alpha:
+            self.value_caveat = (
+                "These values are not plain expected returns: the penalty lowers those of actions "
+                "that the data seldom takes. For a policy's worth, use `ope` or `evaluate`."
+            )
         has_stop = agent.n_step > 1 and agent.n_step_stop_steps is not None
         self._shortens = has_stop and is_built_in(agent.replay)
         is_random = agent.noise or type(agent.head).levels is not Head.levels
@@ -84,12 +96,7 @@ class ValueLearner(ReplayLearner):
         return super().window_options() | own | self._auxiliary.window_options
 
     def init(self, key: Array) -> ValueState:
-        agent = self.agent
-        embedding = self._embed(agent.head.levels("prediction", 1, None))
-        condition = self._condition(None, None)
-        weights = self.network.init(key, embedding, condition, normalize=agent.normalize)
-        weights = self._auxiliary.init(weights, key, self.window_options(), self.initial_extras(1))
-        weights = self._normalizer.init(weights)
+        agent, weights = self.agent, self._fresh_weights(key)
         target_params = target_collections = None
         if agent.target:
             target_params = jax.tree.map(jnp.copy, weights.params)
@@ -217,9 +224,7 @@ class ValueLearner(ReplayLearner):
         mask: Array | None = None,
         memory: Any = None,
     ) -> Array:
-        own_key = jax.random.fold_in(key, 1)
-        evaluate = self._evaluate(weights, obs, own_key)
-        scores = self._scores(evaluate, len(obs), own_key, self.agent.risk)
+        scores = self._acting_scores(weights, obs, jax.random.fold_in(key, 1))
         rows = hide_illegal(*self._layout.rows(scores, mask))
         return self._layout.index(self.agent.explore.choose(rows, key))
 
@@ -238,6 +243,16 @@ class ValueLearner(ReplayLearner):
         levels = jnp.broadcast_to(levels, (len(obs), len(levels)))
         scaled = self.agent.head.quantiles(self._evaluate(weights, obs, layout=self._shown), levels)
         return self._in_reward_units(weights, jnp.swapaxes(scaled, 1, 2))
+
+    def _fresh_weights(self, key: Array) -> Weights:
+        embedding = self._embed(self.agent.head.levels("prediction", 1, None))
+        condition = self._condition(None, None)
+        weights = self.network.init(key, embedding, condition, normalize=self.agent.normalize)
+        weights = self._auxiliary.init(weights, key, self.window_options(), self.initial_extras(1))
+        return self._normalizer.init(weights)
+
+    def _acting_scores(self, weights: Weights, obs: Array, key: Array) -> Array:
+        return self._scores(self._evaluate(weights, obs, key), len(obs), key, self.agent.risk)
 
     def _needs_list(self) -> bool:
         """Whether a branching network's outputs must be added up for every combination.

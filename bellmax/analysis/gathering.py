@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from bellmax.errors import UserError
 from bellmax.settings.values import to_text
 from bellmax.storage import studies
-from bellmax.storage.folder import UNRECORDED, RunFolder, last_line
+from bellmax.storage.folder import FOLDS, UNRECORDED, RunFolder, last_line
 
 # These settings make a task what it is. The size and the stacking of frames belong to the agent.
 _RULES = ("protocol.", "env_args", "wrappers", "max_episode_steps", "eval_episode_steps")
@@ -61,7 +61,9 @@ def _planned(folder: Path) -> Iterator[Entry]:
 
 def _unplanned(folder: Path) -> Iterator[Entry]:
     for path in sorted(folder.rglob("config.json")):
-        if (entry := _read(path.parent, "")).settings:
+        owner = path.parent.parent
+        is_copy = owner.name == FOLDS and (owner.parent / path.name).exists()
+        if not is_copy and (entry := _read(path.parent, "")).settings:
             yield entry
 
 

@@ -84,7 +84,7 @@ class Dataset:
         """
         return Episodes(self.spec, self._arrays, self._index)
 
-    def split(self, holdout: float, share: float = 1.0) -> tuple[Episodes, Episodes]:
+    def split(self, holdout: float, share: float = 1.0, *, fold: int = 0) -> tuple[Episodes, Episodes]:
         """Splits whole episodes into a training set and a held-out set.
 
         The split is pseudo-random but takes no seed, so all runs with the same data and `holdout`
@@ -94,17 +94,25 @@ class Dataset:
           holdout: the share of the episodes to hold out, from 0 to 1.
           share: the approximate share of the training steps to keep, as whole episodes. It does not
             affect the held-out set.
+          fold: which share is held out. With a `holdout` of 1 / K, the folds from 0 to K - 1 hold
+            out each episode once.
 
         Returns:
           training: the episodes to learn from.
           held_out: the episodes to evaluate on.
         """
-        count = len(self._index)
-        held = np.zeros(count, bool)
-        if size := min(round(holdout * count), count - 1):
-            held[np.argpartition(layout.mix(np.arange(count)), size)[:size]] = True
+        held = self.held_out(holdout, fold)
         training = self.episodes.where(~held)
         return training.at_most(round(share * training.steps)), self.episodes.where(held)
+
+    def held_out(self, holdout: float, fold: int = 0) -> np.ndarray:
+        """A flag for each episode that `split` holds out."""
+        count = len(self._index)
+        first = round(fold * holdout * count)
+        stop = min(round((fold + 1) * holdout * count), first + count - 1)
+        held = np.zeros(count, bool)
+        held[layout.mix(np.arange(count)).argsort()[first:stop]] = True
+        return held
 
     def verify(self) -> None:
         """Reads every array in full, and compares it with the checksum that was saved with it.

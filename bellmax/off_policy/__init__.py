@@ -1,24 +1,29 @@
 """Off-policy evaluation: is a policy better than the one that made the logs?"""
 
-import math
+import dataclasses
 import os
+from collections.abc import Mapping
 from typing import Any
 
-from bellmax.datasets import Dataset, Episodes
+import numpy as np
+
+from bellmax.agents import Agent
+from bellmax.datasets import Dataset
 from bellmax.errors import UserError
-from bellmax.off_policy import candidates
-from bellmax.off_policy.fits import Question
-from bellmax.off_policy.logs import Logs
-from bellmax.off_policy.verdict import judge
-from bellmax.runs.reading import Trained
+from bellmax.off_policy import candidates, page
+from bellmax.off_policy.candidates import Candidate, Saved
+from bellmax.off_policy.estimation.judge import Estimate, Judge
+from bellmax.off_policy.estimation.logs import LONGEST_HORIZON, Logs, Question
+from bellmax.off_policy.estimation.verdict import rank
+from bellmax.off_policy.folds import cross_fitted
+from bellmax.runs.progress import Progress
 from bellmax.settings import Settings, override, setting
 
 CAVEAT = (
     "Hidden confounding cannot be detected: if the logged actions depended on anything that the "
     "observations lack, every estimate here may be wrong."
 )
-_MOST_STEPS = 200_000
-_LONGEST_HORIZON = 100_000
+_MOST_STEPS = 500_000
 
 
 class OpeOptions(Settings):
@@ -31,78 +36,142 @@ class OpeOptions(Settings):
         None,
         "The steps that a return covers; none takes the logs' time limit, if they have one.",
         at_least=1,
-        at_most=_LONGEST_HORIZON,
+        at_most=LONGEST_HORIZON,
     )
-    seed: int = setting(0, "The seed of the bootstrap.", at_least=0)
+    seed: int = setting(0, "The seed of the fitted models.", at_least=0)
+    folds: int | None = setting(
+        None, "Trains this many copies of each run, so that all episodes judge.", at_least=2, at_most=20
+    )
 
 
 def ope(
-    run: str | os.PathLike[str] | None = None,
+    run: Any = None,
     *,
     data: str | os.PathLike[str] | None = None,
     gamma: float | None = None,
     horizon_steps: int | None = None,
     seed: int = 0,
+    folds: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
 ) -> dict[str, Any]:
-    """Estimates from logs alone whether a run's greedy policy beats the one that made them.
+    """Estimates from logs alone whether policies beat the one that made them, and ranks them.
 
-    The estimate is by fitted Q evaluation (Le et al., 2019, https://arxiv.org/abs/1903.08738),
-    with a bootstrap over episodes. It assumes that the logged actions depended on nothing that
-    the observations lack.
+    The estimate is by fitted Q evaluation (Le et al., 2019, https://arxiv.org/abs/1903.08738). It
+    assumes that the logged actions depended on nothing that the observations lack.
+
+    ```python
+    bellmax.ope({"learned": "runs/cql", "rule": lambda row: "call" if row["age"] > 50 else "mail"})
+    ```
 
     Args:
-      run: the run folder. Without one, the actions that `data` proposes are judged.
-      data: the logs; by default those that the run learned from. Of these, only the held-out
-        episodes are used. Any other data set is used whole.
-      gamma: the discount of both values; by default the run's, or 0.99.
-      horizon_steps: the steps that both cover; by default the logs' time limit, if they have one.
-      seed: the seed of the bootstrap.
+      run: a candidate, a list of them, or a dict by name. A candidate is a run, an export, a
+        `Policy`, a function of a row, a model with `predict`, or `"proposed"` for the actions that
+        `data` proposes, which is the default.
+      data: the logs; by default those that the runs learned from. Episodes that any of them has
+        learned from are left out.
+      gamma: the discount of all values; by default the runs', or 0.99.
+      horizon_steps: the steps that they cover; by default the logs' time limit, if they have one.
+      seed: the seed of the fitted models.
+      folds: trains this many copies of each run, each without one share of the episodes, so that
+        all of them judge. The copies are kept in the run's folder.
+      out: an `.html` file, for a page with the results and their plots.
+      progress: whether to name each copy on standard error.
 
     Returns:
-      Plain values by name. `verdict` is "better", "worse" or "cannot tell", and `reason` says why.
-      `policy_value` and `logged_value` are mean discounted returns, with the 95% intervals
-      `interval` and `logged_interval`. docs/offline.md explains the others.
+      Plain values by name, for the best candidate. `verdict` is "better", "worse" or "cannot tell",
+      and `reason` says why. `policy_value` and `logged_value` are mean discounted returns, with the
+      95% intervals `interval` and `logged_interval`. `candidates` lists every one's results, best
+      first. docs/ope.md explains the others.
 
     Raises:
-      UserError: if the policy is recurrent, the data does not fit it, or no episode is held out.
+      UserError: if a policy is recurrent, the data does not fit it, or no episode is left to judge.
     """
-    options = override(OpeOptions(), {"gamma": gamma, "horizon_steps": horizon_steps, "seed": seed})
-    trained = None if run is None else Trained.open(run)
-    if not (data := data or (trained and trained.config().data)):
-        cause = f"{run} did not learn from a data set." if trained else "No run is named."
-        raise UserError(f"{cause} Name the logs with --data.")
-    dataset = Dataset(data)
-    candidate = candidates.of_run(trained, dataset) if trained else candidates.of_proposals(dataset)
-    everything, held_out = dataset.episodes, candidate.unseen.at_most(_MOST_STEPS)
-    if not held_out.index["opens"].any():
+    given = {"gamma": gamma, "horizon_steps": horizon_steps, "seed": seed, "folds": folds}
+    options = override(OpeOptions(), given)
+    path = None if out is None else page.checked_path(out)
+    opened = candidates.by_name(run)
+    runs = {name: one for name, one in opened.items() if isinstance(one, Saved)}
+    if options.folds and not runs:
+        raise UserError("--folds trains copies of a run, and no run is named. Leave it out.")
+    dataset = Dataset(data or _own_data(runs))
+    gamma = _own_gamma(runs) if options.gamma is None else options.gamma
+    judged = {
+        name: _candidate(name, one, dataset, options, Progress(shown=progress))
+        for name, one in opened.items()
+    }
+    unseen = np.all([one.unseen for one in judged.values()], axis=0)
+    episodes = dataset.episodes.where(unseen).at_most(_MOST_STEPS)
+    if not episodes.index["opens"].any():
         raise UserError(
-            f"No whole episode of {data} was held out from training. Train with a larger "
-            "--holdout, or give other --data."
+            f"No whole episode of {dataset.path} was held out from training. Add --folds=5, train "
+            "with a larger --holdout, or give other --data."
         )
-    whole = everything.where(everything.index["opens"])
-    question = _question(
-        whole, candidate.gamma if options.gamma is None else options.gamma, options.horizon_steps
-    )
-    returns = whole.returns(question.gamma, question.horizon)
-    return judge(Logs.of(held_out, candidate.choose), question, returns, options.seed) | {
-        "gamma": question.gamma,
+    # Held-out episodes are a random part of all. Those that came later than others are not.
+    fingerprints = {one.trained.header["config"].get("fingerprint") for one in runs.values()}
+    is_random = fingerprints <= {dataset.fingerprint}
+    whole = dataset.episodes.where(dataset.episodes.index["opens"] & (unseen | is_random))
+    question, logs = Question.of(whole, gamma, options.horizon_steps), Logs.of(episodes)
+    judge = Judge(logs, question, whole.returns(gamma, question.horizon), options.seed)
+    warnings = list(dataset.origin.get("warnings", []))
+    estimates = {name: _estimate(name, one, logs, judge, warnings) for name, one in judged.items()}
+    result = rank(estimates, judge.logged, judge.estimate(judge.likeliest()), episodes=len(episodes))
+    if result["episodes_needed"] and runs and is_random and not options.folds:
+        result["reason"] += f" With --folds=5, all {len(dataset.episodes):,} would."
+    known = np.isfinite(logs.propensity)
+    result |= {
+        "propensities": "given" if known.all() else "partly " * bool(known.any()) + "estimated",
+        "model": "table" if logs.is_table else "smooth",
+        "gamma": gamma,
         "horizon_steps": question.horizon,
-        "episodes": len(held_out),
-        "warnings": dataset.origin.get("warnings", []),
+        "episodes": len(episodes),
+        "folds": options.folds,
+        "warnings": warnings,
         "caveat": CAVEAT,
     }
+    if path:
+        page.write(path, result, str(dataset.path))
+    return result
 
 
-def _question(episodes: Episodes, gamma: float, horizon: int | None) -> Question:
-    """Logs have a time limit if several episodes stop at their greatest length."""
-    lengths = episodes.index["length"]
-    longest = int(lengths.max())
-    ends = episodes.index["terminated"][lengths == longest]
-    limited = len(ends) >= max(2, len(lengths) / 50) or (len(ends) > 1 and not ends.any())
-    if horizon is None:
-        horizon = longest if limited else min(10 * longest, _LONGEST_HORIZON)
-        if gamma < 1:  # What lies further off is less than a ten-thousandth.
-            horizon = min(horizon, math.ceil(math.log(1e-4) / math.log(max(gamma, 1e-9))))
-    return Question(
-        gamma, horizon, longest if limited and ends.all() and horizon <= longest else None
-    )
+def _own_data(runs: Mapping[str, Saved]) -> str:
+    records = [one.trained.header["config"] for one in runs.values()]
+    paths = {r.get("fingerprint"): r["settings"]["data"] for r in records if r["settings"].get("data")}
+    if len(paths) == 1:
+        return paths.popitem()[1]
+    cause = f"{next(iter(runs))} did not learn from a data set." if runs else "No run is named."
+    cause = "The runs learned from different data." if paths else cause
+    raise UserError(f"{cause} Name the logs with --data.")
+
+
+def _own_gamma(runs: Mapping[str, Saved]) -> float:
+    gammas = {one.trained.config().agent.gamma for one in runs.values()} or {Agent.gamma}
+    if len(gammas) > 1:
+        raise UserError("The runs have different discounts. Say which counts, with --gamma.")
+    return gammas.pop()
+
+
+def _candidate(
+    name: str, opened: Any, dataset: Dataset, options: OpeOptions, progress: Progress
+) -> Candidate:
+    if isinstance(opened, str):
+        return candidates.of_proposals(dataset)
+    if not isinstance(opened, Saved):
+        return candidates.of_rule(opened, name, dataset, options.seed)
+    if options.folds:
+        return cross_fitted(opened, dataset, options.folds, progress)
+    return candidates.of_run(opened, dataset)
+
+
+def _estimate(
+    name: str, candidate: Candidate, logs: Logs, judge: Judge, warnings: list[str]
+) -> Estimate:
+    """Adds the candidate's own to the `warnings`."""
+    choices, own = candidate.choose(logs), list(candidate.warnings)
+    if logs.mask is not None:
+        is_allowed = logs.mask[np.arange(len(logs.rows)), choices.action]
+        if (barred := ~is_allowed & (choices.action >= 0)).any():
+            own.append(f"In {barred.sum():,} row(s), it takes an action that the mask forbids.")
+    warnings += [f"{name}: {warning}" for warning in own]
+    estimate = judge.estimate(choices)
+    return dataclasses.replace(estimate, error_factor=candidate.error_factor)

@@ -1,58 +1,134 @@
-"""What is judged: a run's policy, or the actions that a data set proposes."""
+"""What is judged: runs, the user's own functions and models, and a column of proposed actions."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bellmax.agents import Agent
-from bellmax.datasets import Bridge, Dataset, Episodes
+from bellmax.datasets import Bridge, Dataset
 from bellmax.errors import UserError
+from bellmax.off_policy import rules
+from bellmax.off_policy.estimation.logs import Choices, Logs, in_chunks
+from bellmax.off_policy.unseen import unseen_by
+from bellmax.policies.policy import Policy
 from bellmax.runs.reading import Trained
+from bellmax.settings import Ref
 
-# From rows of a data set to its index of the action in each, or -1, and that action's score.
-Choose: TypeAlias = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+PROPOSED = "proposed"
+_CHUNK = 512
 
 
 class Candidate(NamedTuple):
     """A policy on one data set.
 
     Attributes:
-      choose: its greedy actions.
-      unseen: the episodes that it did not learn from.
-      gamma: its own discount.
+      choose: gives its actions in the states of some episodes.
+      unseen: a flag for each of the data set's episodes that it did not learn from.
+      warnings: what may make its estimate wrong.
+      error_factor: how much larger its sampling error is than the episodes alone show.
     """
 
-    choose: Choose
-    unseen: Episodes
-    gamma: float
+    choose: Callable[[Logs], Choices]
+    unseen: np.ndarray
+    warnings: Sequence[str] = ()
+    error_factor: float = 1.0
 
 
-def of_run(trained: Trained, dataset: Dataset) -> Candidate:
-    policy = trained.policy(config := trained.config())
+class Saved(NamedTuple):
+    """A trained policy, and its folder if it has one."""
+
+    trained: Trained
+    path: Path | None
+
+
+def by_name(given: Any) -> dict[str, Any]:
+    """One candidate, a list or a dict of them, as `Saved`, `PROPOSED`, functions and models."""
+    if isinstance(given, Mapping):
+        pairs = [(str(name), one) for name, one in given.items()]
+    else:
+        listed = given if isinstance(given, list | tuple) else [PROPOSED if given is None else given]
+        pairs = [(_name(one), one) for one in listed]
+    if not pairs:
+        raise UserError("There is no candidate to judge. Name a run, a function or a model.")
+    found: dict[str, Any] = {}
+    for name, one in pairs:
+        unique = name if name not in found else f"{name} ({len(found) + 1})"
+        found[unique] = _opened(one)
+    return found
+
+
+def _name(given: Any) -> str:
+    if isinstance(given, str | os.PathLike):
+        return os.fspath(given)
+    return getattr(given, "__name__", type(given).__name__)
+
+
+def _opened(given: Any) -> Any:
+    if isinstance(given, str) and not Path(given).expanduser().exists():
+        if given == PROPOSED:
+            return PROPOSED
+        if ":" in given and "/" not in given:
+            given = Ref(given).get()
+    if isinstance(given, str | os.PathLike):
+        if Path(given).suffix in (".pkl", ".pickle", ".joblib"):
+            raise UserError(
+                f"Bellmax never unpickles {given}. Load it in a module of your own, and name the "
+                "model as module:name."
+            )
+        return Saved(Trained.open(given), Path(given).expanduser())
+    if isinstance(given, Policy):
+        return Saved(Trained.open(given), None)
+    if not callable(given) and not hasattr(given, "predict"):
+        raise UserError(
+            f"A {type(given).__name__} cannot be judged. Give a run, a function of a row, or a "
+            "model with `predict`."
+        )
+    return given
+
+
+def of_run(saved: Saved, dataset: Dataset) -> Candidate:
+    trained, episodes = saved.trained, dataset.episodes
+    policy = trained.policy(trained.config())
     if policy.learner.initial_memory(1) is not None:
         raise UserError(
             "A recurrent policy, or one with static_cvar, cannot be judged from logs. "
             "Use `bellmax eval`."
         )
     bridge = Bridge(dataset.spec, trained.spec, str(dataset.path), logged=True)
-    episodes = unseen = dataset.episodes
-    if dataset.fingerprint == trained.header["config"].get("fingerprint"):
-        _, unseen = dataset.split(config.holdout)
 
-    def choose(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        obs, mask = bridge.obs(episodes.obs(rows)), bridge.mask(episodes.mask(rows))
-        greedy = policy.predict_packed(obs, mask=mask)
-        return bridge.actions[greedy.indices], greedy.scores[np.arange(len(rows)), greedy.indices]
+    def choose(logs: Logs) -> Choices:
+        actions, scores = [], []
+        for rows in logs.rows[in_chunks(len(logs.rows), _CHUNK)]:
+            obs, mask = bridge.obs(episodes.obs(rows)), bridge.mask(episodes.mask(rows))
+            greedy = policy.predict_packed(obs, mask=mask)
+            actions.append(bridge.actions[greedy.indices])
+            scores.append(greedy.scores[np.arange(len(rows)), greedy.indices])
+        return Choices(*(np.concatenate(x)[: len(logs.rows)] for x in (actions, scores)))
 
-    return Candidate(choose, unseen, config.agent.gamma)
+    return Candidate(choose, *unseen_by(trained, saved.path, dataset))
 
 
 def of_proposals(dataset: Dataset) -> Candidate:
     """A row without a proposal counts as an action that the logs never took."""
-    episodes = dataset.episodes
-    if "proposed" not in episodes.arrays:
+    proposed = dataset.episodes.arrays.get("proposed")
+    if proposed is None:
         raise UserError(f"Name a run to judge, or import {dataset.path} with --proposed=COLUMN.")
-    return Candidate(
-        lambda rows: (episodes.arrays["proposed"][rows], np.zeros(len(rows))), episodes, Agent.gamma
-    )
+    return _fixed(lambda logs: proposed[logs.rows], dataset)
+
+
+def of_rule(rule: Any, name: str, dataset: Dataset, seed: int) -> Candidate:
+    """A function or a model of the user's own."""
+    candidate = _fixed(lambda logs: rules.actions(rule, name, dataset, logs.rows, seed), dataset)
+    if not hasattr(rule, "predict"):
+        return candidate
+    warning = "If it was fitted to these episodes, its estimate flatters it. Judge it on others."
+    return candidate._replace(warnings=[warning])
+
+
+def _fixed(actions: Callable[[Logs], np.ndarray], dataset: Dataset) -> Candidate:
+    def choose(logs: Logs) -> Choices:
+        return Choices(actions(logs), np.zeros(len(logs.rows)))
+
+    return Candidate(choose, np.ones(len(dataset.episodes), bool))

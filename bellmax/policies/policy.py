@@ -1,6 +1,7 @@
 """A trained policy that takes raw observations."""
 
 import functools
+import logging
 from typing import Any
 
 import jax
@@ -34,6 +35,7 @@ class Policy(BasePolicy):
     def __init__(self, learner: Learner, weights: Weights, *, seed: int = 0) -> None:
         self.learner, self.weights = learner, weights
         self._own_memory = jax.device_get(learner.initial_memory(1))
+        self._caveat = learner.value_caveat
         self._known_outputs: dict[str, bool] = {}
         self._header: dict[str, Any] | None = None  # That of its checkpoint, if a run made it.
 
@@ -78,6 +80,9 @@ class Policy(BasePolicy):
     def _run(
         self, obs: np.ndarray, memory: np.ndarray | None, values: bool, levels: np.ndarray | None
     ) -> dict[str, Any]:
+        if values and self._caveat:
+            logging.getLogger("bellmax").warning(self._caveat)
+            self._caveat = None
         return jax.tree.map(np.array, self._forward(self.weights, obs, memory, values, levels))
 
     def _has(self, output: str) -> bool:

@@ -22,6 +22,8 @@ def fitting(preset: Flat, given: Mapping[str, Any]) -> Flat:
     has_own_atoms = has_own_head and hasattr(given["agent.head"], "support")
     if has_own_atoms or any(name in given for name in _IN_OWN_UNITS):
         dropped.add("agent.normalize_returns")
+    if given.get("agent.loss") or "static" in str(given.get("agent.risk")).lower():
+        dropped.add("agent.head.with_mean")
     if "agent.n_step" in given:
         dropped.add("agent.n_step_stop_steps")
     return {name: value for name, value in preset.items() if name not in dropped}

@@ -1,11 +1,10 @@
 """The presets for learning from a data set, where a step is an update."""
 
+import math
 from collections.abc import Iterator
 
-import numpy as np
-
 from bellmax.config import Config
-from bellmax.datasets import Dataset, Episodes
+from bellmax.datasets import Dataset
 from bellmax.presets.names import BTR_TORSO, Flat
 from bellmax.settings import flatten
 
@@ -15,7 +14,7 @@ _RETURN_SPREAD = 7.0
 _PASSES = 15
 _UPDATES_PER_STEP_AHEAD = 300  # Three copies of the target network.
 _FEWEST_UPDATES = 2_000
-_SAMPLED_STATES = 1_000
+_FEW_EPISODES = 2_000
 _SAMPLED_STEPS = 1_000_000
 
 _COMMON: Flat = {
@@ -33,19 +32,25 @@ _KINDS: dict[str, Flat] = {
         "agent.optimizer.learning_rate": 1e-4,
     },
 }
-_VALUE: Flat = {"agent.double": True, "agent.target.period_steps": 100}
-_QUANTILES: Flat = _VALUE | {"agent.head.num_quantiles": 16}
+# Clipped gradients, like a Huber loss, would hardly count a rare, large reward.
+_MEANS: Flat = {"agent.optimizer.clip_norm": None}
+_SQUARED: Flat = _MEANS | {"agent.head.kappa": None}
+_TARGET: Flat = {"agent.target.period_steps": 100}
+_VALUE: Flat = _TARGET | {"agent.double": True}
+_QUANTILES: Flat = _VALUE | _MEANS | {"agent.head.num_quantiles": 16, "agent.head.with_mean": True}
 _ATOMS: Flat = {"agent.head.num_atoms": 121, "agent.head.low": -60, "agent.head.high": 60}
 _AGENTS: dict[str, Flat] = {
     "bc": {},
-    "dqn": _VALUE | {"agent.head.kappa": None},
+    "dqn": _VALUE | _SQUARED,
     "qrdqn": _QUANTILES,
     "iqn": _VALUE | {"agent.head.score_samples": 8, "agent.head.cosines": 32},
-    "mellowmax": {"agent.head.kappa": None, "agent.backup.omega": 100},
+    "mellowmax": _SQUARED | {"agent.backup.omega": 100},
     "cql": _QUANTILES | {"agent.regularizer.alpha": 0.5},
+    "bcq": _VALUE | _SQUARED,
+    "iql": _TARGET | _SQUARED,
     "c51": _VALUE | _ATOMS,
     "rainbow": _VALUE | _ATOMS,
-    "mdqn": _VALUE | {"agent.head.kappa": None},
+    "mdqn": _VALUE | _SQUARED,
     "miqn": _VALUE | {"agent.head.score_samples": 8, "agent.head.cosines": 32},
     "btr": _VALUE | {"agent.head.cosines": 32},
 }
@@ -67,7 +72,7 @@ def presets() -> Iterator[tuple[str, str, str, Flat]]:
 def fitted(config: Config) -> Flat:
     """The settings that follow from the training episodes: budget, reward scale and penalty."""
     assert config.data
-    training, _ = Dataset(config.data).split(config.holdout, config.data_share)
+    training, _ = Dataset(config.data).split(config.holdout, config.data_share, fold=config.fold)
     gamma = config.agent.gamma
     # Values must travel back from as far as the agent looks, but more passes only fit the noise.
     ahead = min(training.index["length"].max(), 1 / max(1 - gamma, 1e-9))
@@ -78,17 +83,6 @@ def fitted(config: Config) -> Flat:
         # Returns that hardly differ must not be blown up beyond what a network can reach.
         if (spread := max(returns.std(), abs(returns.mean()) / 5)) > 1e-30:
             settings[_SCALE] = float(f"{_RETURN_SPREAD / spread:.4g}")
-    if flatten(config).get(_ALPHA) and (share := _rarest_share_in_one_state(training)):
-        settings[_ALPHA] = float(f"{share / 4:.4g}")
+    if alpha := flatten(config).get(_ALPHA):  # More episodes leave less to be wary of.
+        settings[_ALPHA] = float(f"{alpha * min(1, math.sqrt(_FEW_EPISODES / len(training))):.3g}")
     return settings
-
-
-def _rarest_share_in_one_state(episodes: Episodes) -> float | None:
-    """For logs whose observation never changes, the share of the action that they take least.
-
-    A penalty above half of it would pull that action's lowest quantile down without end, however
-    well it pays. With one state, the only thing to guard against is an action that was never taken.
-    """
-    rows = episodes.locate(episodes.sample(_SAMPLED_STATES)).row
-    obs, counts = episodes.obs(rows), np.bincount(episodes.arrays["action"][rows])
-    return counts[counts > 0].min() / len(rows) if (obs == obs[0]).all() else None

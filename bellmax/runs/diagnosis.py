@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from bellmax.datasets import Dataset
 from bellmax.policies.policy import Policy
 from bellmax.training.loop import Loop
 
@@ -12,6 +13,8 @@ _FEWEST_STEPS = 2_000  # A shorter run is a trial, from which nobody expects a p
 _FEWEST_RECORDS = 10
 _OBSERVATIONS = 64
 _MOST_BEYOND_ATOMS = 0.05
+_RARE = 0.05
+_SAMPLED_STEPS = 1_000_000
 _MARGIN = 3  # Values may pass what rewards allow by this factor, as some backups make them.
 
 
@@ -23,6 +26,7 @@ def diagnose(loop: Loop, policy: Policy, records: Sequence[Mapping[str, Any]]) -
     return [
         *_no_signal(loop, records),
         *_clipped_atoms(loop, last),
+        *_rare_returns(loop),
         *_diverged(loop, last),
         *_dead(loop, policy),
     ]
@@ -30,7 +34,7 @@ def diagnose(loop: Loop, policy: Policy, records: Sequence[Mapping[str, Any]]) -
 
 def _no_signal(loop: Loop, records: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     agent = loop.learner.agent
-    if agent.needs_data:
+    if agent.needs_data and not hasattr(agent, "head"):  # A clone ignores rewards.
         return
     cure = "Check the reward column." if loop.config.data else "Try a larger --steps."
     if hasattr(agent, "novelty"):
@@ -50,6 +54,20 @@ def _clipped_atoms(loop: Loop, last: Mapping[str, Any]) -> Iterator[str]:
         if not loop.learner.agent.normalize_returns:
             cure = "Widen --agent.head.low and --agent.head.high until they cover the returns."
         yield f"{share:.0%} of the returns lie beyond the atoms, so the values are cut off. {cure}"
+
+
+def _rare_returns(loop: Loop) -> Iterator[str]:
+    head = getattr(loop.learner.agent, "head", None)
+    if not (loop.config.data and head and head.misses_rare_returns):
+        return
+    returns = Dataset(loop.config.data).episodes.at_most(_SAMPLED_STEPS).returns()
+    sizes = np.sort(np.abs(returns - np.median(returns)))[::-1]
+    if sizes[: int(_RARE * len(sizes))].sum() > sizes.sum() / 2:
+        yield (
+            f"Under {_RARE:.0%} of the episodes hold most of the gains or losses, and this head "
+            "hardly counts such rare outcomes. Its values are not the means, so it may rank "
+            "actions wrongly. Use --agent=cql, dqn or qrdqn with their presets for --data."
+        )
 
 
 def _diverged(loop: Loop, last: Mapping[str, Any]) -> Iterator[str]:

@@ -21,6 +21,7 @@ UNRECORDED: dict[str, Any] = {
     "data": None,
     "start_from": None,
     "demos": None,
+    "fold": 0,
     **dict.fromkeys(("stop_at_return", "patience", "max_seconds", "track")),
     "wrappers": [],
     "frame_stack": 1,
@@ -31,6 +32,8 @@ UNRECORDED: dict[str, Any] = {
     "agent.explore.schedule.asymptotic": False,
     "agent.explore.stop_steps": None,
     "agent.head.priority_from": "loss",
+    "agent.head.with_mean": False,
+    "agent.imitation": None,
     "agent.branching": False,
     "agent.cut_traces": False,
     "agent.demo_margin": None,
@@ -43,6 +46,7 @@ UNRECORDED: dict[str, Any] = {
     "agent.torso.spectral_norm": False,
 }
 
+FOLDS = "folds"  # Holds the copies that `ope` trains.
 _OWN_NAMES = ("config.json", "flags.txt", "metrics.jsonl", "summary.json", "curve.png")
 _LONGEST_LINE = 1 << 15
 # What a flagfile takes for padding, quotes, a comment, another flag or a line's continuation.

@@ -70,6 +70,11 @@ class Head(Part):
         """The network's outputs per action: N, or 1 for a head that takes its levels as inputs."""
         return 1
 
+    @property
+    def misses_rare_returns(self) -> bool:
+        """Whether its loss caps the pull of a far outcome, so that `mean` hardly counts one."""
+        return False
+
     def levels(self, role: Role, batch_size: int, key: Array | None) -> Array | None:
         """The quantile levels to feed to the network, for a head that takes them as inputs.
 
@@ -185,6 +190,10 @@ class Scalar(Head, name="scalar"):
         1.0, "The Huber threshold; none gives half the squared error.", above=0
     )
 
+    @property
+    def misses_rare_returns(self) -> bool:
+        return self.kappa is not None
+
     def loss(self, prediction: Array, target: Target, levels: Array | None) -> tuple[Array, Array]:
         q, y = prediction[:, 0], target.outcomes()[:, 0]
         return losses.td_loss(q, y, kappa=self.kappa), y - q
@@ -272,6 +281,10 @@ class _QuantileRegression(Head):
         "quantiles and averaged over the target's.",
     )
 
+    @property
+    def misses_rare_returns(self) -> bool:
+        return True
+
     def loss(self, prediction: Array, target: Target, levels: Array | None) -> tuple[Array, Array]:
         outcomes = target.outcomes()
         loss = losses.quantile_huber(prediction, outcomes, levels, kappa=self.kappa)
@@ -287,25 +300,54 @@ class Quantile(_QuantileRegression, name="quantile"):
     The levels are `(i + 0.5) / N`, and the loss is `losses.quantile_huber` (Dabney et al., 2018,
     https://arxiv.org/abs/1710.10044). A risk distortion reweights the sorted quantiles. Quantiles
     at other levels are interpolated linearly.
+
+    N quantiles cannot see an outcome that is rarer than 1 in 2N, however large it is. `with_mean`
+    adds a last output for the expected return. Its loss is `N / 4` times the squared TD error,
+    which for small errors pulls as hard as all the quantiles together.
     """
 
     num_quantiles: int = setting(32, "Quantiles per action.", at_least=1, at_most=MOST_COPIES)
+    with_mean: bool = setting(
+        False, "Learn the expected return beside the quantiles, so that rare outcomes count."
+    )
 
     @property
     def outputs(self) -> int:
-        return self.num_quantiles
+        return self.num_quantiles + self.with_mean
+
+    @property
+    def misses_rare_returns(self) -> bool:
+        return not self.with_mean
+
+    def mean(self, outputs: Array) -> Array:
+        return outputs[..., -1] if self.with_mean else outputs.mean(axis=-1)
+
+    def loss(self, prediction: Array, target: Target, levels: Array | None) -> tuple[Array, Array]:
+        if not self.with_mean:
+            return super().loss(prediction, target, levels)
+        of_quantiles = target._replace(outputs=target.outputs[..., :-1])
+        loss, errors = super().loss(prediction[:, :-1], of_quantiles, levels)
+        squared = losses.td_loss(prediction[:, -1], target.outcomes()[:, -1], kappa=None)
+        loss += self.num_quantiles / 2 * squared
+        return loss, loss if self.priority_from == "loss" else errors
 
     def scores(self, evaluate: Evaluate, levels: Array | None, risk: Risk) -> Array:
+        outputs, count = evaluate(None), self.num_quantiles
         if risk.is_neutral:
-            return self.mean(evaluate(None))
+            return self.mean(outputs)
         with jax.ensure_compile_time_eval():
-            weights = losses.risk_weights(jnp.full(self.outputs, 1 / self.outputs), risk.distort)
-        return jnp.sort(evaluate(None), axis=-1) @ weights
+            weights = losses.risk_weights(jnp.full(count, 1 / count), risk.distort)
+        quantiles = outputs[..., :count]
+        scores = jnp.sort(quantiles, axis=-1) @ weights
+        if self.with_mean:  # A rare loss, or a penalty, shows only in the mean.
+            scores += jnp.minimum(self.mean(outputs) - quantiles.mean(axis=-1), 0)
+        return scores
 
     def quantiles(self, evaluate: Evaluate, levels: Array) -> Array:
         known = losses.quantile_levels(self.num_quantiles)
+        ordered = jnp.sort(evaluate(None)[..., : self.num_quantiles], axis=-1)
         interpolate = jnp.vectorize(jnp.interp, signature="(l),(n),(n)->(l)")
-        return interpolate(levels[:, None], known, jnp.sort(evaluate(None), axis=-1))
+        return interpolate(levels[:, None], known, ordered)
 
 
 class Implicit(_QuantileRegression, name="implicit"):

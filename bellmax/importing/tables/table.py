@@ -98,6 +98,7 @@ class _Importer:
         self._report.warnings += doubts.leaks(found.values, found.first, columns, swept, labels)
         facts = self._report.facts
         facts["keys"] = {flag: self._names(flag) for flag in ("episode", "step", "action")}
+        facts["keys"]["obs"] = [self._sheet.header[place] for place in roles.obs]
         facts |= {flag: self._names(flag) for flag in ("mask", "proposed") if flag in given}
         described = actions.describe_labels(labels)
         fields, masked = _fields(columns), "mask" in values

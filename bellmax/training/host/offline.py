@@ -50,7 +50,7 @@ class OfflineLoop(HostBatchLoop):
             Bridge(task.spec, spec, task.name)
             note_other_env(self.dataset.origin, task.name)
         super().__init__(config, task, config.agent.bind(spec))
-        self._training, self._held_out = self.dataset.split(config.holdout, config.data_share)
+        self._training, self._held_out = self.dataset.split(config.holdout, config.data_share, fold=config.fold)
         self._source = DatasetSource(self.learner, config, self._training)
         if self.learner.initial_extras(1) is not None:
             columns = extras.of_episodes(self.learner, self.dataset.episodes, config.seed)

@@ -2,18 +2,17 @@
 
 import numpy as np
 
-from bellmax.off_policy.fits import Question
-from bellmax.off_policy.logs import Logs
+from bellmax.off_policy.estimation.logs import Logs, Question
 
 
 class Weighted:
     """Weights each step by how much likelier its episode so far is under the policy.
 
     Args:
-      propensity: the logged action's chance in each step where it matches the policy's, [N].
+      ratio: how much likelier each step's action is under the policy, [N].
     """
 
-    def __init__(self, logs: Logs, propensity: np.ndarray, question: Question) -> None:
+    def __init__(self, logs: Logs, ratio: np.ndarray, question: Question) -> None:
         self._logs, self._gamma = logs, question.gamma
         time = logs.time[: len(logs)]
         whole = np.isin(logs.episode, logs.episode[logs.starts])
@@ -25,8 +24,8 @@ class Weighted:
             sums = terms.cumsum()
             return sums - (sums - terms)[np.arange(len(rows)) - self._time]
 
-        matches = logs.matches[rows]
-        logs_of_ratios = so_far(-np.log(np.where(matches, propensity[rows], 1)))
+        matches = ratio[rows] > 0
+        logs_of_ratios = so_far(np.log(np.where(matches, ratio[rows], 1)))
         self._ratio = np.exp(logs_of_ratios.clip(max=300)) * (so_far(~matches) == 0)
 
     def effective_episodes(self) -> float:

@@ -1,0 +1,62 @@
+"""Hashes by which steps and episodes are known again in another data set."""
+
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import zstandard
+
+from bellmax.datasets import layout
+from bellmax.datasets.bridge import Bridge
+from bellmax.datasets.episodes import Episodes
+from bellmax.spec import Spec
+from bellmax.storage import files
+
+FILE = "learned_from.npz.zst"
+FORMAT_VERSION = 1
+_MOST_STEPS = 5_000_000
+_MOST_NUMBERS = 1_000_000_000
+_CHUNK_NUMBERS = 1 << 22
+
+
+class Marks(NamedTuple):
+    """Of some episodes, as a policy reads them.
+
+    Attributes:
+      steps: a hash of each step's observation and action, [N].
+      episodes: a hash of each episode's steps and rewards, [E].
+    """
+
+    steps: np.ndarray
+    episodes: np.ndarray
+
+    @classmethod
+    def of(cls, episodes: Episodes, spec: Spec) -> "Marks | None":
+        """For a policy that was made for `spec`. None if there is too much to read."""
+        width = int(np.prod(episodes.spec.obs_shape))
+        if episodes.steps > min(_MOST_STEPS, _MOST_NUMBERS / width):
+            return None
+        bridge = Bridge(episodes.spec, spec, "The data", logged=True)
+        own_actions = np.full(episodes.spec.num_actions + 1, spec.num_actions)
+        own_actions[bridge.actions] = np.arange(len(bridge.actions))
+        place = episodes.locate(np.arange(episodes.steps))
+        chunks = np.array_split(place.row, episodes.steps * width // _CHUNK_NUMBERS + 1)
+        seen = np.concatenate([layout.hash_rows(bridge.obs(episodes.obs(r))) for r in chunks])
+        steps = layout.hash_rows(seen, own_actions[episodes.arrays["action"][place.row]])
+        terms = layout.hash_rows(steps, place.time, episodes.arrays["reward"][place.row])
+        return cls(steps, np.add.reduceat(terms, np.flatnonzero(place.time == 0)))
+
+    def write(self, folder: Path) -> None:
+        record = {"format_version": FORMAT_VERSION} | self._asdict()
+        files.replace(folder / FILE, files.encode(record))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Marks | None":
+        """Those that a run has kept, unless they are absent or damaged."""
+        try:
+            record = files.decode((folder / FILE).read_bytes())
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile, zstandard.ZstdError):
+            return None
+        files.check_version(record, folder / FILE, FORMAT_VERSION)
+        return cls(record["steps"], record["episodes"])

@@ -1,0 +1,1 @@
+"""The statistics of off-policy evaluation, which know nothing of runs."""

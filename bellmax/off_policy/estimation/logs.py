@@ -1,0 +1,182 @@
+"""The episodes that judge, as plain arrays, and what is asked of them."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bellmax.datasets import Episodes, layout
+from bellmax.hardware import device
+from bellmax.networks import Scaler
+from bellmax.networks.inputs import flat_features
+
+LONGEST_HORIZON = 100_000
+_DIMENSIONS = 128
+_CHUNK = 512
+_SCALER_STATES = 4096
+_STEPS_PER_CELL = 10
+
+
+class Question(NamedTuple):
+    """The return that is estimated: that of the first `horizon` steps, discounted by `gamma`.
+
+    Attributes:
+      limit: a length at which every episode is terminated, which says nothing of its state.
+    """
+
+    gamma: float
+    horizon: int
+    limit: int | None
+
+    @classmethod
+    def of(cls, episodes: Episodes, gamma: float, horizon: int | None) -> "Question":
+        """Logs have a time limit if several episodes stop at their greatest length."""
+        lengths = episodes.index["length"]
+        longest = int(lengths.max())
+        ends = episodes.index["terminated"][lengths == longest]
+        limited = len(ends) >= max(2, len(lengths) / 50) or (len(ends) > 1 and not ends.any())
+        if horizon is None:
+            horizon = longest if limited else min(10 * longest, LONGEST_HORIZON)
+            if gamma < 1:  # What lies further off is less than a ten-thousandth.
+                horizon = min(horizon, math.ceil(math.log(1e-4) / math.log(max(gamma, 1e-9))))
+        has_limit = limited and ends.all() and horizon <= longest
+        return cls(gamma, horizon, longest if has_limit else None)
+
+
+class Choices(NamedTuple):
+    """What a policy does in each of S states.
+
+    Attributes:
+      action: its index in the data set, or -1 if the data has no such action, [S].
+      score: the policy's own opinion of the state, or zeros, [S].
+    """
+
+    action: np.ndarray
+    score: np.ndarray
+
+
+@dataclasses.dataclass(kw_only=True)
+class Logs:
+    """N steps and S states. Step i starts in state i; the later states are where episodes were cut.
+
+    Attributes:
+      episode: each step's episode, [N].
+      action: [N].
+      reward: [N].
+      propensity: the logged action's chance, or NaN, [N].
+      successor: the state that follows, or -1 after a termination, [N].
+      is_assumed: the episode went on, but its successor is only a copy of its state, [N].
+      starts: the states that whole episodes begin in.
+      rows: each state's row in the data set, [S].
+      time: the steps before each state in its episode, [S].
+      mask: the allowed actions, [S, A], or None.
+      identity: equal for equal states, counted from 0, [S].
+      point: a state's standardised features, [S, D].
+      project: gives the points of any packed observations.
+      num_actions: A.
+    """
+
+    episode: np.ndarray
+    action: np.ndarray
+    reward: np.ndarray
+    propensity: np.ndarray
+    successor: np.ndarray
+    is_assumed: np.ndarray
+    starts: np.ndarray
+    rows: np.ndarray
+    time: np.ndarray
+    mask: np.ndarray | None
+    identity: np.ndarray
+    point: np.ndarray
+    project: Callable[[np.ndarray], np.ndarray]
+    num_actions: int
+
+    @classmethod
+    def of(cls, episodes: Episodes) -> "Logs":
+        steps, index = episodes.locate(np.arange(episodes.steps)), episodes.index
+        count, last = episodes.steps, steps.left == 1
+        cut = np.flatnonzero(last & ~index["terminated"][steps.episode])
+        successor = np.where(last, -1, np.arange(1, count + 1))
+        successor[cut] = count + np.arange(len(cut))
+        rows = np.append(steps.row, steps.row[cut] + 1)
+        mask, project = episodes.mask(rows), _projection(episodes, rows)
+        hashes, points = [], []
+        for first in range(0, len(rows), _CHUNK):
+            obs = episodes.obs(rows[first : first + _CHUNK])
+            hashes.append(layout.hash_rows(obs))
+            points.append(project(obs))
+        identity = np.concatenate(hashes)
+        if mask is not None:
+            identity = layout.hash_rows(identity, mask)
+        is_assumed = np.zeros(count, bool)
+        if "assumed" in episodes.arrays:
+            is_assumed[cut] = episodes.arrays["assumed"][steps.row[cut] + 1]
+        given = episodes.arrays.get("propensity")
+        return cls(
+            episode=steps.episode,
+            reward=episodes.arrays["reward"][steps.row].astype(np.float64),
+            action=episodes.arrays["action"][steps.row],
+            propensity=np.full(count, np.nan) if given is None else given[steps.row].astype(float),
+            successor=successor,
+            is_assumed=is_assumed,
+            starts=np.flatnonzero((steps.time == 0) & index["opens"][steps.episode]),
+            rows=rows,
+            time=np.append(steps.time, steps.time[cut] + 1),
+            mask=mask,
+            identity=np.unique(identity, return_inverse=True)[1],
+            point=np.concatenate(points),
+            project=project,
+            num_actions=episodes.spec.num_actions,
+        )
+
+    def __len__(self) -> int:
+        return len(self.reward)
+
+    @property
+    def num_episodes(self) -> int:
+        return int(self.episode[-1]) + 1
+
+    @functools.cached_property
+    def owner(self) -> np.ndarray:
+        """Each state's episode, [S]."""
+        return np.append(self.episode, self.episode[self.successor >= len(self)])
+
+    @functools.cached_property
+    def is_table(self) -> bool:
+        """Whether states recur so often that each can have a value of its own."""
+        return bool(self.identity.max() < max(len(self) / _STEPS_PER_CELL, 10))
+
+
+def _projection(episodes: Episodes, rows: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """From packed observations to a few standardised numbers, which roughly keep distances."""
+    spec = episodes.spec
+    sample = episodes.obs(rows[:: len(rows) // _SCALER_STATES + 1])
+    scaler = jax.jit(Scaler.fit, static_argnums=0)(spec, sample)
+    width = jax.eval_shape(lambda obs: flat_features(spec, obs), sample[:1]).shape[1]
+    mixer = np.eye(min(width, _DIMENSIONS), dtype=np.float32)
+    if width > _DIMENSIONS:
+        mixer = np.random.default_rng(0).standard_normal((width, _DIMENSIONS), np.float32)
+
+    @device.jit
+    def mix(mixer: Array, obs: Array) -> Array:
+        return jnp.clip(flat_features(spec, obs, scaler), -5, 5) @ mixer
+
+    def mixed(obs: np.ndarray) -> np.ndarray:
+        chunks = in_chunks(len(obs), _CHUNK)
+        return np.concatenate([mix(mixer, obs[chunk]) for chunk in chunks])[: len(obs)]
+
+    seen = mixed(sample)
+    # A rare flag would dwarf all else if it were scaled to a spread of 1.
+    centre, spread = seen.mean(axis=0), np.maximum(seen.std(axis=0), 0.3)
+    return lambda obs: ((mixed(obs) - centre) / spread).clip(-6, 6)
+
+
+def in_chunks(count: int, size: int) -> np.ndarray:
+    """The numbers below `count` in rows of `size`. The last is repeated, to keep one shape."""
+    return np.arange(-(-count // size) * size).clip(max=count - 1).reshape(-1, size)
