@@ -46,7 +46,8 @@ def test_the_guide_for_users_of_stable_baselines3_runs():
 
 @pytest.mark.slow
 def test_the_examples_of_demonstrations_and_of_a_callback_run():
-    assert run_examples("fine-tuning.md")["run"].metrics[-2]["margin_loss"] > 0
+    records = run_examples("fine-tuning.md")["run"].metrics
+    assert min(record["margin_loss"] for record in records if "loss" in record) > 0
     assert run_examples("watching.md")["run"].summary["status"] == "stopped"
 
 

@@ -154,7 +154,7 @@ def test_a_preset_of_ones_own_lies_between_the_built_in_one_and_the_flags(cli):
     config = bellmax.configure(preset="examples.parts:QUICK", steps=7)
     assert (config.steps, config.agent.n_step, config.agent.gamma) == (7, 4, 0.995)
     Path("own_preset.py").write_text("SAFE = {'agent': 'iqn', 'agent.risk': 'cvar'}")
-    out = cli("train", "--preset=own_preset:SAFE", "--agent.risk.level=0.5", "--help")[1]
+    out = cli("train", "--preset=own_preset:SAFE", "--agent.risk.level=0.5", "--helpfull")[1]
     assert "--agent.risk.level=0.5" in out and "--env.sutton_barto_reward=" in out
 
 

@@ -93,7 +93,7 @@ def test_a_camera_is_announced_and_its_export_acts(cli):
 @pytest.mark.slow
 def test_a_short_run_reserves_only_its_own_steps_and_can_be_extended(monkeypatch):
     expected = outcome(train("roomy", schedule_steps=400, log_steps=200).path)
-    config = bellmax.configure(settings=TINY | {"agent.replay.capacity_steps": 10**13})
+    config = bellmax.configure(settings=TINY | {"agent.replay.capacity_steps": 10**12})
     with bellmax.training.HostLoop(config) as loop:
         loop.advance(100)
         assert len(loop.replay) == 100

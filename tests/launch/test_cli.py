@@ -19,7 +19,7 @@ def test_the_real_command_beside_modules_with_our_packages_names():
     out, err = process.communicate()
     assert process.returncode == 0, err
     assert "400 steps" in out and "Mean return" in out
-    assert all(text in err for text in ("parameters on cpu", "steps/s", "return", "length"))
+    assert "parameters on cpu" in err and "\r" not in err
     assert [path.name for path in Path("runs").iterdir()] == ["dqn-CartPole-v1-seed0"]
 
 
@@ -76,8 +76,8 @@ def test_a_users_part_brings_its_own_flags(cli):
         ([*TRAIN, "--flagfile=absent"], "Cannot read the flagfile"),
         ([*TRAIN, "--out=/dev/null/run"], "Cannot write to"),
         ([*TRAIN, "--agent.torso.sizes=1e6,1e6"], "Lower --agent.torso.sizes"),
-        ([*TRAIN, "--batch_size=1e12"], "Lower --batch_size"),
-        ([*TRAIN, "--num_envs=1e11", "--updates_per_cycle=1"], "Lower --num_envs"),
+        ([*TRAIN, "--batch_size=2e9"], "Lower --batch_size"),
+        ([*TRAIN, "--num_envs=2e9", "--updates_per_cycle=1"], "Lower --num_envs"),
         (
             [
                 "train",
@@ -94,7 +94,7 @@ def test_a_users_part_brings_its_own_flags(cli):
         ([*PQN, "--seeds=0-1", "--seed=5"], "takes the place of --seed"),
         ([*PQN, "--loop=compiled", "--episodes=5"], "use --loop=host"),
         ([*PQN, "--loop=compiled", "--env=Taxi-v4"], "These have one: CartPole-v1"),
-        ([*PQN, "--agent.segment_steps=1e11"], "Lower --agent.segment_steps"),
+        ([*PQN, "--agent.segment_steps=1e6", "--num_envs=1e5"], "Lower --agent.segment_steps"),
         ([*PQN, "--env=Breakout-MinAtar"], "There is no environment"),
         ([*TRAIN, "--loop=compiled", "--agent.replay.capacity_steps=1e11"], "Lower --agent.replay"),
         ([*TRAIN, "--agent=c51", "--agent.head.v_min=0"], "--agent.head.low"),

@@ -197,6 +197,6 @@ def test_the_whole_program_lowers_for_cuda_and_tpu(name):
     config = bellmax.configure(agent=name, env="MinAtar/Breakout-v1").in_steps()
     program = Program(config, task := config.task(), config.agent.bind(task.spec))
     streams = Streams.of(0, np.zeros(config.num_envs))
-    arguments = jax.eval_shape(program.init, streams), streams, program.plan(0, 0, 1)
+    arguments = jax.eval_shape(program.init, streams), streams, program.plan(0, 0, 1), None
     exported = jax.export.export(jax.jit(program.run), platforms=["cuda", "tpu"])(*arguments)
     assert "convolution" in exported.mlir_module()
