@@ -44,11 +44,13 @@ class Column:
       name: its header, as `plain_name` gives it.
       labels: of a categorical column, the numbers or texts seen. None stands for an empty cell.
       filler: of numbers that were never missing in the data, what replaces a missing one.
+      span: the lowest and the highest number that a policy learned from, if that is known.
     """
 
     name: str
     labels: tuple[Any, ...] = ()
     filler: float | None = None
+    span: tuple[float, float] | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @cached_property
     def _places(self) -> dict[Any, int]:
@@ -66,10 +68,24 @@ class Column:
             spellings.append(None if math.isnan(number) else number)
         return next((self._places[s] for s in spellings if s in self._places), -1)
 
+    def is_far(self, numbers: Any) -> Any:
+        """Which numbers lie beyond `span` by more than half its width."""
+        low, high = self.span or (-math.inf, math.inf)
+        margin = (high - low) / 2 + 1e-6 * max(abs(low), abs(high))
+        return (numbers < low - margin) | (numbers > high + margin)
+
+    def _report_far(self, where: str) -> None:
+        assert self.span
+        _report(
+            f"{self.name} lies far outside the training data's {self.span[0]:.6g} to "
+            f"{self.span[1]:.6g}{where}, so the action is a guess. Check its unit."
+        )
+
     def encode(self, value: Any) -> float:
         """One raw value as the network takes it: a number, NaN, or a category's index.
 
-        Warns of a category that was never seen, and of a gap in a column that had none.
+        Warns of a category that was never seen, of a gap in a column that had none, and of a
+        number far outside the training data.
 
         Raises:
           ValueError: if a number is needed, and this is none.
@@ -82,10 +98,12 @@ class Column:
         if math.isnan(number) and self.filler is not None:
             _report(f"{self.name} was never missing in the data, so its mean stands in.")
             return self.filler
+        if self.is_far(number):
+            self._report_far("")
         return number
 
     def encode_many(self, values: np.ndarray | list[Any]) -> np.ndarray:
-        """`encode` for a whole column, with one warning at most.
+        """`encode` for a whole column, with one warning of each kind at most.
 
         Args:
           values: an array of numbers, [B], or a list of any raw values.
@@ -102,6 +120,8 @@ class Column:
             numbers = self._numbers(values).astype(np.float32)
         if (infinite := np.isinf(numbers)).any():
             raise ValueError(f"Row {infinite.argmax()}: {self.name} is infinite or too large")
+        if (far := self.is_far(numbers)).any():
+            self._report_far(f" in {far.sum():,} row(s)")
         if self.filler is not None and (gaps := np.isnan(numbers)).any():
             _report(
                 f"{self.name} was never missing in the data, so its mean stands in, in "

@@ -416,6 +416,9 @@ class Spec:
         for name in ("action_dtype", "action_parts", "mask_path"):
             if record[name] == getattr(Spec, name):
                 del record[name]
+        for column in record["columns"]:
+            if column["span"] is None:
+                del column["span"]
         return record
 
     @classmethod

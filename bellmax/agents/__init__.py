@@ -2,7 +2,20 @@
 
 from bellmax.agents.actor_critic import RecurrentAC, RecurrentPPO
 from bellmax.agents.base import Agent, Learner, ReplayLearner, Update, Weights
-from bellmax.agents.catalog import BCQ, BTR, C51, CQL, DQN, IQL, IQN, MDQN, MIQN, QRDQN, DeepMellow, Rainbow
+from bellmax.agents.catalog import (
+    BCQ,
+    BTR,
+    C51,
+    CQL,
+    DQN,
+    IQL,
+    IQN,
+    MDQN,
+    MIQN,
+    QRDQN,
+    DeepMellow,
+    Rainbow,
+)
 from bellmax.agents.cloning import BC
 from bellmax.agents.parts.augmentation import Augmentation, RandomShift
 from bellmax.agents.parts.auxiliary import Auxiliary, Encoder
@@ -36,16 +49,13 @@ from bellmax.structs import Rollout
 
 __all__ = [
     "BC",
-    "BTR",
     "BCQ",
-    "IQL",
-    "BatchConstrained",
-    "Imitation",
-    "InSample",
+    "BTR",
     "C51",
     "CPW",
     "CQL",
     "DQN",
+    "IQL",
     "IQN",
     "MDQN",
     "MIQN",
@@ -58,6 +68,7 @@ __all__ = [
     "Augmentation",
     "Auxiliary",
     "Backup",
+    "BatchConstrained",
     "Boltzmann",
     "CVaR",
     "Categorical",
@@ -74,7 +85,9 @@ __all__ = [
     "Hard",
     "HashNovelty",
     "Head",
+    "Imitation",
     "Implicit",
+    "InSample",
     "Learner",
     "Linear",
     "LinearInEpisodes",

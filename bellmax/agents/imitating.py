@@ -12,8 +12,8 @@ from bellmax.agents.parts.heads import Target
 from bellmax.agents.value_learner import ValueLearner
 from bellmax.losses.actions import select
 from bellmax.networks import MLP, Torso, layers
-from bellmax.networks.torsos import ModuleTorso
 from bellmax.networks.network import Weights
+from bellmax.networks.torsos import ModuleTorso
 from bellmax.spec import Spec
 from bellmax.structs import Batch
 

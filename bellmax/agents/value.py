@@ -92,7 +92,9 @@ class ValueAgent(AdaptiveAgent):
         risky, backup = not self.risk.is_neutral, self.backup.choice_name
         if isinstance(self.risk, StaticCVaR):
             self._check_static_risk()
-        if getattr(self.head, "with_mean", False) and (self.loss or isinstance(self.risk, StaticCVaR)):
+        if getattr(self.head, "with_mean", False) and (
+            self.loss or isinstance(self.risk, StaticCVaR)
+        ):
             raise UserError(
                 "--agent.loss and static_cvar know only quantiles. Add --agent.head.with_mean=false."
             )
@@ -152,7 +154,11 @@ class ValueAgent(AdaptiveAgent):
                 "Use --agent.augment=none."
             )
         is_on_quantiles = not getattr(self.head, "with_mean", False)
-        if isinstance(self.regularizer, Conservative) and is_on_quantiles and not self.risk.is_neutral:
+        if (
+            isinstance(self.regularizer, Conservative)
+            and is_on_quantiles
+            and not self.risk.is_neutral
+        ):
             _log.warning(
                 "A strong CQL penalty lands mostly on the lowest quantiles, which distorts what "
                 "--agent.risk reads."

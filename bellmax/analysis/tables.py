@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -94,7 +95,7 @@ def to_csv(rows: Iterable[Sequence[Any]]) -> str:
 
     def quiet(cell: Any) -> Any:
         risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{cell}" if risky else cell
+        return f"'{cell}" if risky and not re.fullmatch(r"-\d+([.,]\d+)?", cell) else cell
 
     buffer = io.StringIO()
     csv.writer(buffer).writerows([quiet(cell) for cell in row] for row in rows)

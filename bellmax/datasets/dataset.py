@@ -84,7 +84,9 @@ class Dataset:
         """
         return Episodes(self.spec, self._arrays, self._index)
 
-    def split(self, holdout: float, share: float = 1.0, *, fold: int = 0) -> tuple[Episodes, Episodes]:
+    def split(
+        self, holdout: float, share: float = 1.0, *, fold: int = 0
+    ) -> tuple[Episodes, Episodes]:
         """Splits whole episodes into a training set and a held-out set.
 
         The split is pseudo-random but takes no seed, so all runs with the same data and `holdout`

@@ -1,5 +1,6 @@
 """Reading steps, windows and returns from some of a data set's episodes."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from bellmax.spec import Spec
 from bellmax.structs import Batch
 
 _CHUNK_STEPS = 1 << 20
+_SPAN_ROWS = 1 << 15
+_SPAN_STEPS = 2_000_000
 
 
 class Place(NamedTuple):
@@ -74,6 +77,23 @@ class Episodes:
 
     def mask(self, rows: np.ndarray) -> np.ndarray | None:
         return self.arrays["mask"].take(rows, axis=0) if self.spec.masked else None
+
+    def spec_with_spans(self) -> Spec:
+        """The spec, with the range that each of a table's numeric columns has in these episodes."""
+        if not self.spec.columns:
+            return self.spec
+        lows, highs = [], []
+        for place in self.at_most(_SPAN_STEPS).places():
+            for rows in np.array_split(place.row, len(place.row) // _SPAN_ROWS + 1):
+                obs = self.obs(rows)
+                lows.append(np.fmin.reduce(obs))
+                highs.append(np.fmax.reduce(obs))
+        spans = zip(np.fmin.reduce(lows).tolist(), np.fmax.reduce(highs).tolist(), strict=True)
+        columns = tuple(
+            column if column.labels or np.isnan(span[0]) else dataclasses.replace(column, span=span)
+            for column, span in zip(self.spec.columns, spans, strict=True)
+        )
+        return dataclasses.replace(self.spec, columns=columns)
 
     def windows(self, ranks: np.ndarray, **options: Any) -> Batch:
         """The windows that start at `ranks`, as a replay gives them. `options` are a `Window`'s."""

@@ -1,14 +1,16 @@
 """Hashes by which steps and episodes are known again in another data set."""
 
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import zstandard
 
 from bellmax.datasets import layout
 from bellmax.datasets.bridge import Bridge
+from bellmax.datasets.dataset import Dataset
 from bellmax.datasets.episodes import Episodes
 from bellmax.spec import Spec
 from bellmax.storage import files
@@ -46,6 +48,19 @@ class Marks(NamedTuple):
         steps = layout.hash_rows(seen, own_actions[episodes.arrays["action"][place.row]])
         terms = layout.hash_rows(steps, place.time, episodes.arrays["reward"][place.row])
         return cls(steps, np.add.reduceat(terms, np.flatnonzero(place.time == 0)))
+
+    @classmethod
+    def of_run(cls, settings: Mapping[str, Any], spec: Spec) -> "Marks | None":
+        """Of all that a run with these settings learns from: its data and its demonstrations."""
+        sources = [Dataset(demos).episodes] if (demos := settings.get("demos")) else []
+        if data := settings.get("data"):
+            sources.append(
+                Dataset(data).split(settings["holdout"], fold=settings.get("fold", 0))[0]
+            )
+        parts = [marks for episodes in sources if (marks := cls.of(episodes, spec))]
+        if not parts or len(parts) < len(sources):
+            return None
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def write(self, folder: Path) -> None:
         record = {"format_version": FORMAT_VERSION} | self._asdict()

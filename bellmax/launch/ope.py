@@ -1,52 +1,80 @@
 """`bellmax ope`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from bellmax.analysis.tables import to_text
 from bellmax.launch.flags import CommandLine, option
-from bellmax.launch.train import JSON
+from bellmax.launch.train import JSON, PROGRESS
 from bellmax.off_policy import OpeOptions, ope
 from bellmax.settings.tree import walk
 
 _USAGE = """
-    Usage: bellmax ope RUN [--data=FOLDER] [--json] [--flag=value ...]
-           bellmax ope --data=FOLDER
+    Usage: bellmax ope CANDIDATE... [--data=FOLDER] [--folds=5] [--out=page.html] [--flag=value ...]
 
-    Estimates from logs alone whether a run's policy is better than the one that made them. Without
-    a run, it judges the column that was imported as --proposed.
+    Estimates from logs alone whether policies are better than the one that made them, and ranks
+    them. A candidate is a run, a function or a model as module:name, or `proposed` for the column
+    that was imported as --proposed. With --data and no candidate, it is that column.
 """
-_DATA = option("data", None, "The logs; none takes the episodes that the run held out.")
+_DATA = option("data", None, "The logs; none takes those that the runs learned from.")
+_OUT = option("out", None, "An .html file for a page with plots.")
 
 
 def main(arguments: Sequence[str]) -> None:
     line = CommandLine(arguments)
-    line.define([_DATA, *walk(OpeOptions()), JSON])
-    if not line.read(_USAGE, subject=None if "data" in line.given else "the run to judge"):
+    line.define([_DATA, _OUT, *walk(OpeOptions()), PROGRESS, JSON])
+    subject = None if "data" in line.given else "the run to judge"
+    if not line.read(_USAGE, subject=subject, several=True):
         return
-    as_json, data = line.take("json"), line.take("data")
-    found = ope(next(iter(line.positional), None), data=data, **line.given)
+    as_json = line.take("json")
+    options = {name: line.take(name) for name in ("data", "out", "progress")}
+    found = ope(line.positional or None, **options, **line.given)
     if as_json:
         print(json.dumps(found))
         return
-    print(f"Verdict: {found['verdict']}. {found['reason']}\n")
-    for title, value, interval in (
-        ("Logged policy", "logged_value", "logged_interval"),
-        ("This policy, by fitted Q", "policy_value", "interval"),
-        ("  by importance sampling", "importance_sampling", None),
-        ("  doubly robust", "doubly_robust", None),
-    ):
-        shown = (
-            "none: too few episodes follow the policy"
-            if found[value] is None
-            else f"{found[value]:.4g}"
+    print_results(found)
+    if options["out"]:
+        print(f"The page: {options['out']}")
+
+
+def print_results(found: Mapping[str, Any]) -> None:
+    several = len(found["candidates"]) > 1
+    whose = f" for the best, {found['name']}" * several
+    print(f"Verdict{whose}: {found['verdict']}. {found['reason']}\n")
+    rows = [["", "Value (95% interval)", "Over the logs", "Over their likeliest action", "Verdict"]]
+    for one in found["candidates"]:
+        cells = ["the logs do not cover it", "", ""]
+        if not one["refused"]:
+            cells = [_cell(one["policy_value"], one["interval"])]
+            cells += [_cell(one[n], one[f"{n}_interval"]) for n in ("gain", "gain_over_likeliest")]
+        rows.append([one["name"], *cells, one["verdict"]])
+    for title, name in (("The logs", "logged"), ("Their likeliest action", "likeliest")):
+        rows.append([title, _cell(found[f"{name}_value"], found[f"{name}_interval"]), "", "", ""])
+    print(to_text(rows), end="\n\n")
+    if several:
+        for one in found["candidates"][1:]:
+            if one["refused"]:
+                print(f"{one['name']}: {one['reason']}")
+    if found["optimism"]:
+        print(
+            "The intervals hold all at once. Without the luck of being picked, expect "
+            f"{found['policy_value']:.4g} of the best."
         )
-        span = "95% interval {:.4g} to {:.4g}".format(*found[interval]) if interval else ""
-        print(f"  {title:<26}{shown:<12}{span}".rstrip())
     print(
-        f"\nReturns cover {found['horizon_steps']:,} step(s), with gamma {found['gamma']:g}. Of "
-        f"{found['episodes']:,} episodes, importance sampling has an effective sample size of "
-        f"{found['effective_sample_size']:,.1f}, with {found['propensities']} propensities."
+        f"{found['episodes']:,} episodes judged, with {found['propensities']} propensities. Returns "
+        f"cover {found['horizon_steps']:,} step(s), with gamma {found['gamma']:g}."
     )
+    if found["doubly_robust"] is not None and not found["refused"]:
+        print(
+            f"Importance sampling gives {found['importance_sampling']:.4g}, and doubly robust "
+            f"{found['doubly_robust']:.4g}, at an effective sample size of "
+            f"{found['effective_sample_size']:,.0f}."
+        )
     print(found["caveat"])
     for warning in found["warnings"]:
         print(f"Warning: {warning}")
+
+
+def _cell(value: float | None, interval: Sequence[float] | None) -> str:
+    return "" if interval is None else "{:.4g} ({:.4g} to {:.4g})".format(value, *interval)

@@ -18,6 +18,7 @@ from bellmax.off_policy.estimation.verdict import rank
 from bellmax.off_policy.folds import cross_fitted
 from bellmax.runs.progress import Progress
 from bellmax.settings import Settings, override, setting
+from bellmax.spec import Spec
 
 CAVEAT = (
     "Hidden confounding cannot be detected: if the logged actions depended on anything that the "
@@ -40,7 +41,10 @@ class OpeOptions(Settings):
     )
     seed: int = setting(0, "The seed of the fitted models.", at_least=0)
     folds: int | None = setting(
-        None, "Trains this many copies of each run, so that all episodes judge.", at_least=2, at_most=20
+        None,
+        "Trains this many copies of each run, so that all episodes judge.",
+        at_least=2,
+        at_most=20,
     )
 
 
@@ -114,13 +118,19 @@ def ope(
     question, logs = Question.of(whole, gamma, options.horizon_steps), Logs.of(episodes)
     judge = Judge(logs, question, whole.returns(gamma, question.horizon), options.seed)
     warnings = list(dataset.origin.get("warnings", []))
-    estimates = {name: _estimate(name, one, logs, judge, warnings) for name, one in judged.items()}
-    result = rank(estimates, judge.logged, judge.estimate(judge.likeliest()), episodes=len(episodes))
+    estimates = {
+        name: _estimate(name, one, logs, judge, dataset.spec, warnings)
+        for name, one in judged.items()
+    }
+    result = rank(
+        estimates, judge.logged, judge.estimate(judge.likeliest()), episodes=len(episodes)
+    )
     if result["episodes_needed"] and runs and is_random and not options.folds:
         result["reason"] += f" With --folds=5, all {len(dataset.episodes):,} would."
     known = np.isfinite(logs.propensity)
     result |= {
         "propensities": "given" if known.all() else "partly " * bool(known.any()) + "estimated",
+        "logged_action_shares": _shares(logs.action, dataset.spec),
         "model": "table" if logs.is_table else "smooth",
         "gamma": gamma,
         "horizon_steps": question.horizon,
@@ -136,7 +146,9 @@ def ope(
 
 def _own_data(runs: Mapping[str, Saved]) -> str:
     records = [one.trained.header["config"] for one in runs.values()]
-    paths = {r.get("fingerprint"): r["settings"]["data"] for r in records if r["settings"].get("data")}
+    paths = {
+        r.get("fingerprint"): r["settings"]["data"] for r in records if r["settings"].get("data")
+    }
     if len(paths) == 1:
         return paths.popitem()[1]
     cause = f"{next(iter(runs))} did not learn from a data set." if runs else "No run is named."
@@ -164,7 +176,7 @@ def _candidate(
 
 
 def _estimate(
-    name: str, candidate: Candidate, logs: Logs, judge: Judge, warnings: list[str]
+    name: str, candidate: Candidate, logs: Logs, judge: Judge, spec: Spec, warnings: list[str]
 ) -> Estimate:
     """Adds the candidate's own to the `warnings`."""
     choices, own = candidate.choose(logs), list(candidate.warnings)
@@ -174,4 +186,12 @@ def _estimate(
             own.append(f"In {barred.sum():,} row(s), it takes an action that the mask forbids.")
     warnings += [f"{name}: {warning}" for warning in own]
     estimate = judge.estimate(choices)
-    return dataclasses.replace(estimate, error_factor=candidate.error_factor)
+    facts = estimate.facts | {"action_shares": _shares(choices.action[: len(logs)], spec)}
+    return dataclasses.replace(estimate, error_factor=candidate.error_factor, facts=facts)
+
+
+def _shares(actions: np.ndarray, spec: Spec) -> dict[str, float]:
+    """Of the steps that take each action, by its label."""
+    indices, counts = np.unique(actions, return_counts=True)
+    labels = [str(spec.action(i)) if i >= 0 else "(not in the logs)" for i in indices.tolist()]
+    return dict(zip(labels, (counts / len(actions)).tolist(), strict=True))

@@ -48,7 +48,9 @@ def by_name(given: Any) -> dict[str, Any]:
     if isinstance(given, Mapping):
         pairs = [(str(name), one) for name, one in given.items()]
     else:
-        listed = given if isinstance(given, list | tuple) else [PROPOSED if given is None else given]
+        listed = (
+            given if isinstance(given, list | tuple) else [PROPOSED if given is None else given]
+        )
         pairs = [(_name(one), one) for one in listed]
     if not pairs:
         raise UserError("There is no candidate to judge. Name a run, a function or a model.")

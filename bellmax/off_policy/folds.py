@@ -23,7 +23,9 @@ def cross_fitted(saved: Saved, dataset: Dataset, count: int, progress: Progress)
     """Trains the copies inside the run's folder, where a later call finds them."""
     record, name = saved.trained.header["config"], saved.path or "The policy"
     if not saved.path or not RunFolder(saved.path).checkpoints.folder.is_dir():
-        raise UserError(f"--folds trains copies of a run. {name} is none, so name its run's folder.")
+        raise UserError(
+            f"--folds trains copies of a run. {name} is none, so name its run's folder."
+        )
     if dataset.fingerprint != record.get("fingerprint"):
         raise UserError(f"{name} did not learn from {dataset.path}. Leave out --folds or --data.")
     candidates.of_run(saved, dataset)  # Refuses what cannot be judged before any training.

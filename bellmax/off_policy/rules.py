@@ -162,7 +162,9 @@ class _Reader:
     def _draw(self, chances: list[Any]) -> int:
         numbers = np.array(chances, float)
         if not ((numbers >= 0).all() and abs(numbers.sum() - 1) < 0.01):
-            raise UserError(f"{self._name} returned chances that do not add up to 1: {chances!r:.60}")
+            raise UserError(
+                f"{self._name} returned chances that do not add up to 1: {chances!r:.60}"
+            )
         return int((numbers.cumsum()[:-1] <= self._rng.random() * numbers.sum()).sum())
 
 

@@ -16,7 +16,9 @@ _RARELY = 0.02  # Steps that recur less often than this tell their episodes apar
 _MOST_ANCESTORS = 20
 
 
-def unseen_by(trained: Trained, path: Path | None, dataset: Dataset) -> tuple[np.ndarray, list[str]]:
+def unseen_by(
+    trained: Trained, path: Path | None, dataset: Dataset
+) -> tuple[np.ndarray, list[str]]:
     """A flag for each episode that neither it nor a run that it started from saw; and warnings."""
     unseen, warnings = np.ones(len(dataset.episodes), bool), []
     for _ in range(_MOST_ANCESTORS):
@@ -30,7 +32,9 @@ def unseen_by(trained: Trained, path: Path | None, dataset: Dataset) -> tuple[np
             path = Path(source_of(source, settings["seed"])).expanduser()
             trained = Trained.open(path)
         except UserError:
-            warnings.append(f"It started from {source}, which is gone, and may have seen these logs.")
+            warnings.append(
+                f"It started from {source}, which is gone, and may have seen these logs."
+            )
             break
     return unseen, warnings
 
@@ -38,7 +42,7 @@ def unseen_by(trained: Trained, path: Path | None, dataset: Dataset) -> tuple[np
 def _unseen_by_one(trained: Trained, path: Path | None, dataset: Dataset) -> tuple[np.ndarray, str]:
     record, count = trained.header["config"], len(dataset.episodes)
     settings = record["settings"]
-    if dataset.fingerprint == record.get("fingerprint"):
+    if dataset.fingerprint == record.get("fingerprint") and not settings.get("demos"):
         return dataset.held_out(settings["holdout"], settings.get("fold", 0)), ""
     if not settings.get("data") and not settings.get("demos"):
         return np.ones(count, bool), ""
@@ -61,12 +65,10 @@ def _from_the_data(trained: Trained) -> Marks | None:
     record = trained.header["config"]
     settings = record["settings"]
     with contextlib.suppress(UserError):
-        dataset = Dataset(settings.get("data") or settings["demos"])
-        if dataset.fingerprint == record.get("demos", {}).get("fingerprint"):
-            return Marks.of(dataset.episodes, trained.spec)
-        if dataset.fingerprint == record.get("fingerprint"):
-            held = dataset.held_out(settings["holdout"], settings.get("fold", 0))
-            return Marks.of(dataset.episodes.where(~held), trained.spec)
+        prints = {"data": record.get("fingerprint")}
+        prints["demos"] = record.get("demos", {}).get("fingerprint")
+        if all(Dataset(settings[name]).fingerprint == x for name, x in prints.items() if x):
+            return Marks.of_run(settings, trained.spec)
     return None
 
 

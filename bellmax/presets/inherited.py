@@ -17,7 +17,13 @@ from bellmax.training.starting import shapes_network
 _TASK = ("env", "env_args", "max_episode_steps", "wrappers", "frame_stack", "pictures", "masks")
 _HAS_BEGUN = "has begun"  # Marks the settings of the run itself, in place of its source's.
 # What the same agent goes on with, beyond its network.
-_OBJECTIVE = ("agent.risk", "agent.regularizer", "agent.backup", "agent.auxiliary", "agent.imitation")
+_OBJECTIVE = (
+    "agent.risk",
+    "agent.regularizer",
+    "agent.backup",
+    "agent.auxiliary",
+    "agent.imitation",
+)
 
 
 def source_settings(given: Mapping[str, Any], out: str | os.PathLike[str] | None) -> dict[str, Any]:

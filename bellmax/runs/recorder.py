@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from bellmax import plotting
 from bellmax.config import Config
+from bellmax.datasets.marks import Marks
 from bellmax.envs.base import derive_seed
 from bellmax.errors import RunError, UserError
 from bellmax.hardware import device
@@ -129,11 +130,19 @@ class Recorder:
         self.folder.write_config(self.record)
         if not self.checkpoint:
             self._save()
+        self._keep_marks()
         self.folder.history.rewrite()
         if self.config.track:
             settings = self.record["settings"]
             self._tracker = tracking.open_tracker(self.folder, settings, self.config.track)
             self._tracker.send(self.folder.history.records)
+
+    def _keep_marks(self) -> None:
+        """So that `ope` knows the episodes that were learned from, whatever becomes of the data."""
+        if Marks.read(self.folder.path) is None:
+            marks = Marks.of_run(self.record["settings"], self.loop.learner.spec)
+            if marks:
+                marks.write(self.folder.path)
 
     def close(self) -> None:
         if self._tracker:

@@ -27,6 +27,7 @@ class Drift:
 
     def __init__(self, seed, *, effect=1.0):
         rng = self.rng = np.random.default_rng(seed)
+        self.seed = seed
         self.horizon, self.effect = HORIZONS[seed % len(HORIZONS)], effect
         self.size, self.actions = int(rng.choice([2, 4, 8])), int(rng.choice([2, 3, 5]))
         self.payment = PAYMENTS[rng.integers(len(PAYMENTS))]
@@ -104,8 +105,8 @@ class Drift:
         steps = self.play(policy, episodes, seed=12_345)
         return float(steps["reward"] @ self.gamma ** steps["step"] / episodes)
 
-    def data(self, out, seed=0):
-        logs = self.play(None, self.episodes, seed)
+    def data(self, out):
+        logs = self.play(None, self.episodes, seed=[self.seed, 1])
         roles = ["episode", "step", "action", "reward"] + ["propensity"] * self.gives_propensities
         named = {role: role for role in roles}
         return bellmax.import_data(logs, obs=",".join(self.features), out=out, **named)

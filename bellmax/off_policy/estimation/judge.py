@@ -68,7 +68,9 @@ class Judge:
         self._behaviour = behaviour.Counted(logs) if logs.is_table else behaviour.Learned(logs, rng)
         on_policy = fitted_q.fit(logs, question, self._features(None, 0), np.ones(len(logs)))
         own, rest = self._own_returns(on_policy.state_values)
-        self._range = np.array([min(returns.min(), (own + rest).min()), max(returns.max(), (own + rest).max())])
+        self._range = np.array(
+            [min(returns.min(), (own + rest).min()), max(returns.max(), (own + rest).max())]
+        )
         self.logged = self._logged(returns, own, rest, on_policy)
         # A model that cannot reproduce the logged policy's value is that much off.
         noise = _Z * (own + rest).std() / math.sqrt(len(own))
@@ -104,7 +106,9 @@ class Judge:
         unseen = 3 / (fit.effective + 3) * np.maximum([value - low, high - value], 0)
         spread = np.ptp([one.value for one in fits])
         room = np.maximum([self.logged.value - low, high - self.logged.value], 0)
-        bias = unsupported * room + self._misfit + 1e-4 * abs(value)  # The last is past the horizon.
+        bias = (
+            unsupported * room + self._misfit + 1e-4 * abs(value)
+        )  # The last is past the horizon.
         sampled, contradiction = self._importance_sampling(ratio, fit)
         return Estimate(
             value=value,
@@ -113,7 +117,18 @@ class Judge:
             bias=bias + contradiction,
             effective=float(fit.effective),
             refusal=refusal,
-            facts=sampled | {"agreement": float(matches.mean()), "unsupported": unsupported, "x": float(fit.extrapolation), "eff": float(fit.effective), "spread": float(spread), "se": float(np.sqrt((fit.influence**2).sum())), "misfit": float(self._misfit), "raw": float(fit.value), "sd": float((high-low))},
+            facts=sampled
+            | {
+                "agreement": float(matches.mean()),
+                "unsupported": unsupported,
+                "x": float(fit.extrapolation),
+                "eff": float(fit.effective),
+                "spread": float(spread),
+                "se": float(np.sqrt((fit.influence**2).sum())),
+                "misfit": float(self._misfit),
+                "raw": float(fit.value),
+                "sd": float(high - low),
+            },
         )
 
     def _features(self, choices: Choices | None, number: int) -> Any:

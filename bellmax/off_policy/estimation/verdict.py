@@ -50,7 +50,9 @@ def _results(
         margin = gain - low if gain > 0 else high - gain
         if _POWER * margin**2 < _MOST_MORE * gain**2:
             needed = int(float(f"{episodes * _POWER * (margin / gain) ** 2:.2g}"))
-            reason += f" If it is real, about {needed:,} episodes would show it; {episodes:,} judged."
+            reason += (
+                f" If it is real, about {needed:,} episodes would show it; {episodes:,} judged."
+            )
         else:
             reason += f" It is so small that {_MOST_MORE:,} times the episodes might not show it."
     is_comparable = not own.refusal and not likeliest.refusal
@@ -89,7 +91,9 @@ def _choosing_among(rivals: Sequence[Estimate], logged: Estimate) -> tuple[float
     influences = np.array([one.influence - logged.influence for one in rivals])
     covariance = influences @ influences.T + logged.other_variance
     rng = np.random.default_rng(0)
-    errors = rng.multivariate_normal(np.zeros(len(rivals)), covariance, _DRAWS, check_valid="ignore")
+    errors = rng.multivariate_normal(
+        np.zeros(len(rivals)), covariance, _DRAWS, check_valid="ignore"
+    )
     scores = np.abs(errors) / np.sqrt(covariance.diagonal()).clip(1e-300)
     level = 2 * special.ndtr(np.quantile(scores.max(axis=1), _LEVEL)) - 1
     # Noise has spread the estimates further apart than the true values are.

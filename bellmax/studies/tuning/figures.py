@@ -1,6 +1,5 @@
 """The figures of a search. The winner and the starting point have one colour each in all."""
 
-import io
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
-from bellmax.plotting import BLUE, RED, new_figure, tidy
+from bellmax.plotting import BLUE, RED, new_figure, tidy, to_svg
 from bellmax.settings.values import to_text
 from bellmax.storage.studies import Trial
 from bellmax.studies.tuning.confirmation import Outcome
@@ -42,7 +41,7 @@ def draw(
             "settings": _settings(space, groups),
             "curves": _curves(groups),
         }
-        return {name: _to_svg(figure) for name, figure in figures.items()}
+        return {name: to_svg(figure) for name, figure in figures.items()}
 
 
 def _confirmation(fresh: Mapping[str, Sequence[Outcome]]) -> Figure:
@@ -122,9 +121,3 @@ def _latest(trial: Trial) -> float:
         return trial.score
     returns = [curve[-1][1] for curve in trial.curves if curve]
     return sum(returns) / len(returns)
-
-
-def _to_svg(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg", metadata={"Date": None})
-    return buffer.getvalue()

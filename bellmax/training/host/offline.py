@@ -45,12 +45,14 @@ class OfflineLoop(HostBatchLoop):
         if not config.data:
             raise UserError("The offline loop needs a data set. Give one with --data.")
         self.dataset, config = Dataset(config.data), config.in_steps()
-        spec, task = self.dataset.spec, config.task() if config.env else None
+        self._training, self._held_out = self.dataset.split(
+            config.holdout, config.data_share, fold=config.fold
+        )
+        spec, task = self._training.spec_with_spans(), config.task() if config.env else None
         if task:  # Refuses an environment that does not fit before any training.
             Bridge(task.spec, spec, task.name)
             note_other_env(self.dataset.origin, task.name)
         super().__init__(config, task, config.agent.bind(spec))
-        self._training, self._held_out = self.dataset.split(config.holdout, config.data_share, fold=config.fold)
         self._source = DatasetSource(self.learner, config, self._training)
         if self.learner.initial_extras(1) is not None:
             columns = extras.of_episodes(self.learner, self.dataset.episodes, config.seed)
@@ -97,7 +99,7 @@ class OfflineLoop(HostBatchLoop):
         return loss, (scores.argmax(axis=-1) == batch.action).mean()
 
     def task_record(self) -> dict[str, Any]:
-        origin = {k: v for k, v in self.dataset.origin.items() if k in ("env", "protocol")}
+        origin = {k: v for k, v in self.dataset.origin.items() if k in ("env", "protocol", "mask")}
         return super().task_record() | {
             "fingerprint": self.dataset.fingerprint,
             "data_origin": origin,

@@ -1,0 +1,33 @@
+"""`bellmax predict`."""
+
+import collections
+from collections.abc import Sequence
+
+from bellmax.errors import UserError
+from bellmax.launch.flags import CommandLine, option
+from bellmax.predicting import PredictOptions, predict
+from bellmax.settings.tree import walk
+
+_USAGE = """
+    Usage: bellmax predict RUN TABLE --out=FILE.csv [--flag=value ...]
+
+    Writes an action for each row of a table, with its value, its lead over the next best, and
+    whether the logs support it.
+"""
+_SHOWN_ACTIONS = 10
+
+
+def main(arguments: Sequence[str]) -> None:
+    line = CommandLine(arguments)
+    line.define([option("out", None, "The CSV file to write."), *walk(PredictOptions())])
+    if not line.read(_USAGE, subject="a run and a table", several=True):
+        return
+    if len(line.positional) != 2 or (out := line.take("out")) is None:
+        raise UserError("Name a run, a table and a file: bellmax predict RUN new.csv --out=out.csv")
+    run, table = line.positional
+    found = predict(run, table, out=out, **line.given)
+    print(f"{out}: {len(found['action']):,} rows")
+    for action, count in collections.Counter(found["action"]).most_common(_SHOWN_ACTIONS):
+        print(f"  {count:>9,}  {'(no action)' if action is None else action}")
+    for reason, count in collections.Counter(filter(None, found["why_not"])).most_common():
+        print(f"Not supported in {count:,} row(s): {reason}.")
