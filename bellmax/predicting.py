@@ -94,7 +94,7 @@ def predict(
     for warning in caught:
         _log.warning("%s", warning.message)
     allowed = _allowed(table, options.mask, trained)
-    is_stuck = ~allowed.any(axis=1)
+    is_stuck = allowed.sum(axis=1) == 0
     allowed[is_stuck] = True
     with warnings.catch_warnings(action="ignore"):
         found = policy.predict(table, mask=allowed, seed=0)
@@ -180,7 +180,10 @@ def _decisions(spec: Spec, found: Prediction, allowed: np.ndarray) -> dict[str, 
         "action": found.actions.tolist(),
         "value": _rounded(value),
         "lead": _rounded(lead),
-        "next_best": np.where(has_second, spec.action_array(second), None).tolist(),
+        "next_best": [
+            spec.action(index) if exists else None
+            for index, exists in zip(second.tolist(), has_second, strict=True)
+        ],
     }
 
 

@@ -96,7 +96,8 @@ class ValueAgent(AdaptiveAgent):
             self.loss or isinstance(self.risk, StaticCVaR)
         ):
             raise UserError(
-                "--agent.loss and static_cvar know only quantiles. Add --agent.head.with_mean=false."
+                "--agent.loss and static_cvar know only quantiles. "
+                "Add --agent.head.with_mean=false."
             )
         if self.imitation:
             self._check_imitation(self.imitation)

@@ -62,8 +62,8 @@ def print_results(found: Mapping[str, Any]) -> None:
             f"{found['policy_value']:.4g} of the best."
         )
     print(
-        f"{found['episodes']:,} episodes judged, with {found['propensities']} propensities. Returns "
-        f"cover {found['horizon_steps']:,} step(s), with gamma {found['gamma']:g}."
+        f"{found['episodes']:,} episodes judged, with {found['propensities']} propensities. "
+        f"Returns cover {found['horizon_steps']:,} step(s), with gamma {found['gamma']:g}."
     )
     if found["doubly_robust"] is not None and not found["refused"]:
         print(
@@ -76,5 +76,5 @@ def print_results(found: Mapping[str, Any]) -> None:
         print(f"Warning: {warning}")
 
 
-def _cell(value: float | None, interval: Sequence[float] | None) -> str:
+def _cell(value: Any, interval: Sequence[float] | None) -> str:
     return "" if interval is None else "{:.4g} ({:.4g} to {:.4g})".format(value, *interval)

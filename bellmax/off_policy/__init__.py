@@ -125,8 +125,8 @@ def ope(
     result = rank(
         estimates, judge.logged, judge.estimate(judge.likeliest()), episodes=len(episodes)
     )
-    if result["episodes_needed"] and runs and is_random and not options.folds:
-        result["reason"] += f" With --folds=5, all {len(dataset.episodes):,} would."
+    if result["verdict"] == "cannot tell" and runs and is_random and not options.folds:
+        result["reason"] += f" With --folds=5, all {len(dataset.episodes):,} episodes would judge."
     known = np.isfinite(logs.propensity)
     result |= {
         "propensities": "given" if known.all() else "partly " * bool(known.any()) + "estimated",

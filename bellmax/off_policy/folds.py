@@ -1,6 +1,7 @@
 """Cross-fitting: each episode is judged by a copy of the run that has not learned from it."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,8 @@ def cross_fitted(saved: Saved, dataset: Dataset, count: int, progress: Progress)
         raise UserError(f"{name} did not learn from {dataset.path}. Leave out --folds or --data.")
     candidates.of_run(saved, dataset)  # Refuses what cannot be judged before any training.
     own, updates = Config.from_flat(record["settings"]), saved.trained.header["steps"]
-    changes = dict.fromkeys(WATCHING_SETTINGS) | {"eval_episodes": 0, "data": str(dataset.path)}
+    changes: dict[str, Any] = dict.fromkeys(WATCHING_SETTINGS)
+    changes |= {"eval_episodes": 0, "data": str(dataset.path)}
     copies, fold_of = [], np.zeros(len(dataset.episodes), int)
     for fold in range(count):
         copy = saved

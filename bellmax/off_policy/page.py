@@ -71,18 +71,18 @@ def _gains(candidates: Sequence[Mapping[str, Any]], name: str, title: str) -> "F
 def _actions(result: Mapping[str, Any]) -> "Figure":
     logged, own = result["logged_action_shares"], result["action_shares"]
     labels = sorted(logged | own, key=lambda label: -logged.get(label, 0) - own.get(label, 0))
-    labels, figure = (
-        labels[:_SHOWN_ACTIONS],
-        new_figure(8, 1.2 + 0.45 * len(labels[:_SHOWN_ACTIONS])),
-    )
+    labels = labels[:_SHOWN_ACTIONS]
+    figure, places = new_figure(8, 1.2 + 0.45 * len(labels)), np.arange(len(labels))
     tidy(axes := figure.subplots())
-    places, bars = np.arange(len(labels)), []
-    for offset, shares, colour in ((-0.2, logged, "#bbbbbb"), (0.2, own, BLUE)):
+    for offset, shares, colour, name in (
+        (-0.2, logged, "#bbbbbb", "The logs"),
+        (0.2, own, BLUE, "The best candidate"),
+    ):
         widths = [100 * shares.get(label, 0) for label in labels]
-        bars.append(axes.barh(places + offset, widths, 0.4, color=colour))
+        axes.barh(places + offset, widths, 0.4, color=colour, label=name)
     axes.set_yticks(places, list(map(_short, labels)))
     axes.set(xlabel="Share of the logged decisions, in percent", ylim=(len(labels) - 0.5, -0.5))
-    figure.legend(bars, ["The logs", "The best candidate"], loc="outside upper right", ncols=2)
+    figure.legend(loc="outside upper right", ncols=2)
     return figure
 
 

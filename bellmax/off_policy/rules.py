@@ -41,7 +41,8 @@ def actions(rule: Any, name: str, dataset: Dataset, rows: np.ndarray, seed: int)
     size = max(1, _CHUNK_NUMBERS // int(np.prod(spec.obs_shape)))
     found = []
     for first in range(0, len(rows), size):
-        obs, mask = (read(rows[first : first + size]) for read in (episodes.obs, episodes.mask))
+        part = rows[first : first + size]
+        obs, mask = episodes.obs(part), episodes.mask(part)
         try:
             answers = _ask(rule, dataset, obs, mask)
         except UserError:
@@ -66,7 +67,7 @@ def actions(rule: Any, name: str, dataset: Dataset, rows: np.ndarray, seed: int)
     return chosen
 
 
-def _ask(rule: Any, dataset: Dataset, obs: np.ndarray, mask: np.ndarray | None) -> list[Any]:
+def _ask(rule: Any, dataset: Dataset, obs: Any, mask: np.ndarray | None) -> list[Any]:
     spec = dataset.spec
     raw = _columns(spec, obs) if spec.columns else jax.device_get(structure(spec, obs))
     if hasattr(rule, "predict"):
@@ -104,7 +105,8 @@ def _each(spec: Spec, raw: Any) -> Iterator[Any]:
             yield _Row(zip(raw, values, strict=True))
     else:
         leaves, shape = jax.tree.flatten(raw)
-        yield from map(shape.unflatten, zip(*leaves, strict=True))
+        for row in zip(*leaves, strict=True):
+            yield jax.tree.unflatten(shape, row)
 
 
 def _for_model(model: Any, columns: dict[str, np.ndarray]) -> Any:
@@ -150,7 +152,7 @@ class _Reader:
         answer = _plain(answer)
         if isinstance(answer, tuple) and not self._is_composite:
             raise UserError(
-                f"{self._name} returned several numbers for a row, which do not say whose they are. "
+                f"{self._name} returned several numbers for a row, without their actions. "
                 f"Return an action such as {self._spec.action(0)!r}, or chances by action: a dict "
                 "for a row, or a data frame for all."
             )

@@ -14,7 +14,8 @@ _RETURN_SPREAD = 7.0
 _PASSES = 15
 _UPDATES_PER_STEP_AHEAD = 300  # Three copies of the target network.
 _FEWEST_UPDATES = 2_000
-_FEW_EPISODES = 2_000
+_FEW_EPISODES_PER_ACTION = 500
+_FAR_AHEAD = 16
 _SAMPLED_STEPS = 1_000_000
 
 _COMMON: Flat = {
@@ -45,7 +46,7 @@ _AGENTS: dict[str, Flat] = {
     "qrdqn": _QUANTILES,
     "iqn": _VALUE | {"agent.head.score_samples": 8, "agent.head.cosines": 32},
     "mellowmax": _SQUARED | {"agent.backup.omega": 100},
-    "cql": _QUANTILES | {"agent.regularizer.alpha": 0.5},
+    "cql": _QUANTILES | {"agent.regularizer.alpha": 2},
     "bcq": _VALUE | _SQUARED,
     "iql": _TARGET | _SQUARED,
     "c51": _VALUE | _ATOMS,
@@ -83,6 +84,9 @@ def fitted(config: Config) -> Flat:
         # Returns that hardly differ must not be blown up beyond what a network can reach.
         if (spread := max(returns.std(), abs(returns.mean()) / 5)) > 1e-30:
             settings[_SCALE] = float(f"{_RETURN_SPREAD / spread:.4g}")
-    if alpha := flatten(config).get(_ALPHA):  # More episodes leave less to be wary of.
-        settings[_ALPHA] = float(f"{alpha * min(1, math.sqrt(_FEW_EPISODES / len(training))):.3g}")
+    if alpha := flatten(config).get(_ALPHA):
+        # More episodes leave less to be wary of, and so do fewer steps for errors to add up over.
+        few = _FEW_EPISODES_PER_ACTION * training.spec.num_actions
+        wariness = min(1, few / len(training)) * min(1, ahead / _FAR_AHEAD)
+        settings[_ALPHA] = float(f"{alpha * math.sqrt(wariness):.3g}")
     return settings

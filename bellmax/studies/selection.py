@@ -90,7 +90,9 @@ def _plan(
         given |= {k: v for k, v in settings.items() if k in own or not k.startswith("agent.")}
         plan[name := agent.replace(":", "-")] = given
         alpha = flatten(presets.configure(given)).get(_ALPHA)
-        for strength, factor in _STRENGTHS.items() if alpha and _ALPHA not in given else ():
+        if not alpha or _ALPHA in given:
+            continue
+        for strength, factor in _STRENGTHS.items():
             begun = RunFolder(folder / f"{name}-{strength}").read_config()
             value = begun["settings"][_ALPHA] if begun else float(f"{factor * alpha:.3g}")
             plan[f"{name}-{strength}"] = given | {_ALPHA: value}

@@ -6,10 +6,9 @@ A policy is a function from states, [B, D], to actions, [B].
 import numpy as np
 from scipy import special
 
-import bellmax
-
 HORIZONS = (1, 2, 5, 20, 50, 200)
 PAYMENTS = ("each step", "clicks", "at the end")
+KINDS = ("good", "poor", "random", "near")
 TRUTH_STEPS = 600_000
 
 
@@ -65,6 +64,17 @@ class Drift:
         }[kind]
         return lambda states: scores(states).argmax(axis=1)
 
+    def eight_policies(self):
+        """From the best greedy rule to the logger's habit, each with its own flaws."""
+
+        def blend(share):
+            flaws = random_network(self.rng, self.size, self.actions)
+            return lambda states: (
+                share * self.worth(states) + (1 - share) * self.habit(states) + 0.3 * flaws(states)
+            ).argmax(axis=1)
+
+        return [blend(share) for share in np.linspace(0.3, 1, 8)]
+
     def play(self, policy, episodes, seed):
         """A table of steps. Without a policy, the logger plays."""
         rng = np.random.default_rng(seed)
@@ -105,11 +115,15 @@ class Drift:
         steps = self.play(policy, episodes, seed=12_345)
         return float(steps["reward"] @ self.gamma ** steps["step"] / episodes)
 
+    def logs(self):
+        return self.play(None, self.episodes, seed=[self.seed, 1])
+
     def data(self, out):
-        logs = self.play(None, self.episodes, seed=[self.seed, 1])
+        import bellmax  # The peer's environment has none.
+
         roles = ["episode", "step", "action", "reward"] + ["propensity"] * self.gives_propensities
         named = {role: role for role in roles}
-        return bellmax.import_data(logs, obs=",".join(self.features), out=out, **named)
+        return bellmax.import_data(self.logs(), obs=",".join(self.features), out=out, **named)
 
 
 def as_candidate(policy):

@@ -83,9 +83,10 @@ class BatchConstrained(Imitation, name="bcq"):
 class InSample(Imitation, name="iql"):
     """Learns from the logged actions alone, and never values another (Kostrikov et al., 2022).
 
-    With `u = Q(s, a) - V(s)`, V is an upper expectile of Q, by the loss `|expectile - [u < 0]| u^2`.
-    Q's target is `r + gamma V(s')`. The policy is a softmax that is fitted to the logged actions
-    with the weights `min(exp(beta u), 100)` (https://arxiv.org/abs/2110.06169).
+    With `u = Q(s, a) - V(s)`, V is an upper expectile of Q: its loss is
+    `|expectile - [u < 0]| u^2`. Q's target is `r + gamma V(s')`. The policy is a softmax that is
+    fitted to the logged actions with the weights `min(exp(beta u), 100)`
+    (https://arxiv.org/abs/2110.06169).
     """
 
     has_own_target = True

@@ -14,8 +14,6 @@ _MOST_BENT = 24  # Columns that get knots.
 _MOST_FLAGGED = 40  # Actions that get a flag.
 _MOST_CROSSED = 120  # Products of a flag and a column.
 _CHUNK = 8192
-LENGTH = 1.0
-WSCALE = 1.0
 
 
 def of_cells(logs: Logs) -> Any:
@@ -44,11 +42,11 @@ def smooth(logs: Logs, choices: Choices | None, rng: np.random.Generator, length
     graded = [i for i, column in enumerate(sample.T) if len(np.unique(column)) > 2][:_MOST_BENT]
     for knots in np.quantile(sample[:, graded], _KNOTS, axis=0).astype(np.float32):
         blocks.append(0.3 * np.abs(x[:, graded] - knots))
-    reach = length * LENGTH * np.sqrt(max(sample.var(axis=0).sum(), 1))
+    reach = length * np.sqrt(max(sample.var(axis=0).sum(), 1))
     directions = rng.standard_normal((x.shape[1], _WAVES), np.float32) / np.float32(reach)
     directions *= np.geomspace(0.7, 2.8, _WAVES, dtype=np.float32)
     phases = 2 * np.pi * rng.random(_WAVES, np.float32)
-    blocks.append(np.cos(x @ directions + phases) * np.float32(WSCALE * np.sqrt(2 / _WAVES)))
+    blocks.append(np.cos(x @ directions + phases) * np.float32(np.sqrt(2 / _WAVES)))
     if choices:
         actions, counts = np.unique(choices.action, return_counts=True)
         common = actions[np.argsort(-counts)][1:_MOST_FLAGGED]

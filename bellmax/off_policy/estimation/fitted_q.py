@@ -1,9 +1,9 @@
 """Fitted Q evaluation by least squares, with each episode's influence on the result.
 
-Only `V(s) = Q(s, pi(s))` is needed, so it is fitted to the steps that took the policy's action, each
-weighted by one over that action's logged chance. The value is then a weighted sum of logged rewards.
-Its weights estimate how much more often the policy is in a state than the logs are, so the errors
-of the values and of the weights enter only as a product (Duan et al., 2020,
+Only `V(s) = Q(s, pi(s))` is needed, so it is fitted to the steps that took the policy's action,
+each weighted by one over that action's logged chance. The value is then a weighted sum of logged
+rewards. Its weights estimate how much more often the policy is in a state than the logs are, so the
+errors of the values and of the weights enter only as a product (Duan et al., 2020,
 https://arxiv.org/abs/2002.09516; Kallus and Uehara, 2020, https://arxiv.org/abs/1908.08526).
 """
 

@@ -33,6 +33,10 @@ class Weighted:
         final = self._ratio[self._last]
         return float(final.sum() ** 2 / (final**2).sum()) if final.any() else 0.0
 
+    def mean_weight(self) -> float:
+        """Of whole episodes. It is near 1, unless the long ones never act as the policy does."""
+        return float(self._ratio[self._last].mean())
+
     def estimate(self, values: np.ndarray, weight: np.ndarray) -> float:
         """The doubly robust estimate for states' `values` [S], and episodes' weights.
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from bellmax.off_policy.estimation import behaviour, features, fitted_q
 from bellmax.off_policy.estimation.fitted_q import Fit
 from bellmax.off_policy.estimation.importance_sampling import Weighted
 from bellmax.off_policy.estimation.logs import Choices, Logs, Question
+from bellmax.off_policy.estimation.thin_cells import ThinCells
 
 _FEWEST_EPISODES = 20
 _FEWEST_EFFECTIVE = 10
@@ -17,6 +18,7 @@ _MOST_UNSUPPORTED = 0.1
 _MOST_EXTRAPOLATION = 0.5
 _FEWEST_WEIGHTED = 30  # Below this effective sample size, importance sampling is only noise.
 _TRUSTED_EPISODES = 100  # From this effective sample size on, importance sampling has a say.
+_MOST_LOST_WEIGHT = 0.25
 _RESAMPLES = 60
 _LENGTHS = (1.0, 0.5)  # Of the waves of the two smooth fits.
 _Z = 1.96
@@ -47,6 +49,12 @@ class Estimate:
     effective: float = math.inf
     refusal: str | None = None
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class _Fitted(NamedTuple):
+    fit: Fit
+    unsupported: float
+    model_error: float  # A 95% margin.
 
 
 class Judge:
@@ -88,47 +96,29 @@ class Judge:
         floor = 1e-6 if logs.is_table else behaviour.rare_chance(logs.num_actions) / 2
         given = np.isfinite(logs.propensity)
         ratio = matches / np.where(given, logs.propensity, chance.clip(floor))
-        lacking = self._lacking(matches, chance)
-        # Where the logs lack the policy's action, their own stand in for it.
-        weight = np.where(matches, ratio, lacking)
-        fits, visits = [], []
-        for number in range(1 if logs.is_table else len(_LENGTHS)):
-            states = self._features(choices, number)
-            fits.append(fit := fitted_q.fit(logs, self._question, states, weight))
-            visits.append(fit.blind + self._visits_to(lacking, states, fit))
-        unsupported = float(np.clip(np.mean(visits), 0, 1))
-        fit = Fit(*(np.mean(x, axis=0) for x in zip(*fits, strict=True)))
+        if logs.is_table:
+            found = self._on_cells(ThinCells(logs, ratio, choices.action[: len(logs)], chance))
+        else:
+            found = self._on_smooth_features(choices, ratio, chance)
+        fit, unsupported, model_error = found
         refusal = self._refusal(fit, unsupported)
         value, (low, high) = float(fit.value), self._range
         if refusal:  # The fit may have run away.
             value = float(np.clip(value, 2 * low - high, 2 * high - low))
         # An outcome that n draws have missed may still have a chance of 3 / n.
         unseen = 3 / (fit.effective + 3) * np.maximum([value - low, high - value], 0)
-        spread = np.ptp([one.value for one in fits])
         room = np.maximum([self.logged.value - low, high - self.logged.value], 0)
-        bias = (
-            unsupported * room + self._misfit + 1e-4 * abs(value)
-        )  # The last is past the horizon.
+        past_the_horizon = 1e-4 * abs(value)
+        bias = unsupported * room + self._misfit + past_the_horizon
         sampled, contradiction = self._importance_sampling(ratio, fit)
         return Estimate(
             value=value,
             influence=fit.influence,
-            doubt=np.hypot(unseen, spread),
+            doubt=np.hypot(unseen, model_error),
             bias=bias + contradiction,
             effective=float(fit.effective),
             refusal=refusal,
-            facts=sampled
-            | {
-                "agreement": float(matches.mean()),
-                "unsupported": unsupported,
-                "x": float(fit.extrapolation),
-                "eff": float(fit.effective),
-                "spread": float(spread),
-                "se": float(np.sqrt((fit.influence**2).sum())),
-                "misfit": float(self._misfit),
-                "raw": float(fit.value),
-                "sd": float(high - low),
-            },
+            facts=sampled | {"agreement": float(matches.mean()), "unsupported": unsupported},
         )
 
     def _features(self, choices: Choices | None, number: int) -> Any:
@@ -137,22 +127,43 @@ class Judge:
         rng = np.random.default_rng([self._seed, number])
         return features.smooth(self._logs, choices, rng, _LENGTHS[number])
 
+    def _on_cells(self, thin: ThinCells) -> _Fitted:
+        states = features.of_cells(self._logs)
+        fit = fitted_q.fit(self._logs, self._question, states, thin.weight)
+        more = thin.correction(fit, self._question.gamma)
+        fit = fit._replace(value=fit.value + more.value, influence=fit.influence + more.influence)
+        unsupported = self._unsupported(thin.lacking, states, fit)
+        return _Fitted(fit, unsupported, _Z * math.sqrt(more.variance))
+
+    def _on_smooth_features(
+        self, choices: Choices, ratio: np.ndarray, chance: np.ndarray
+    ) -> _Fitted:
+        """The mean of two fits, whose difference shows how much the features matter."""
+        lacking = self._lacking(ratio > 0, chance)
+        # Where the logs lack the policy's action, their own stand in for it.
+        weight = np.where(ratio > 0, ratio, lacking)
+        fits, unsupported = [], []
+        for number in range(len(_LENGTHS)):
+            states = self._features(choices, number)
+            fits.append(fitted_q.fit(self._logs, self._question, states, weight))
+            unsupported.append(self._unsupported(lacking, states, fits[-1]))
+        means = [np.mean(parts, axis=0) for parts in zip(*fits, strict=True)]
+        return _Fitted(Fit(*means), float(np.mean(unsupported)), abs(fits[0].value - fits[1].value))
+
     def _lacking(self, matches: np.ndarray, chance: np.ndarray) -> np.ndarray:
         """For each step, how surely the logs never take the policy's action there, from 0 to 1."""
-        if self._logs.is_table:
-            cells = self._logs.identity[: len(matches)]
-            return 1.0 * (np.bincount(cells, matches)[cells] == 0)
         rare = behaviour.rare_chance(self._logs.num_actions)
         is_rare = (chance < rare) & (chance > 0)
         # If those steps do take it now and then, it is only rare there.
         taken = matches[is_rare].mean() if is_rare.any() else 0
         return np.where(chance > 0, is_rare * max(0, 1 - 2 * taken / rare), 1)
 
-    def _visits_to(self, lacking: np.ndarray, states: Any, fit: Fit) -> float:
-        if not lacking.any():
-            return 0.0
-        every = features.Regression(states, np.arange(len(lacking)), np.ones(len(lacking)))
-        return float(fit.visits @ every.fit(lacking))
+    def _unsupported(self, lacking: np.ndarray, states: Any, fit: Fit) -> float:
+        visits = fit.blind
+        if lacking.any():
+            every = features.Regression(states, np.arange(len(lacking)), np.ones(len(lacking)))
+            visits += fit.visits @ every.fit(lacking)
+        return float(np.clip(visits, 0, 1))
 
     def _own_returns(self, values: np.ndarray) -> np.ndarray:
         """Each whole episode's logged return, and the rest that it lost by being cut, [2, E]."""
@@ -173,7 +184,7 @@ class Judge:
         return Estimate(value=value, influence=influence, other_variance=others, effective=count)
 
     def _importance_sampling(self, ratio: np.ndarray, fit: Fit) -> tuple[dict[str, Any], Any]:
-        """Its results; and, if it contradicts the fit, how far below and above its interval ends."""
+        """Its results; and, if it contradicts the fit, how far below or above that it lies."""
         logs, weighted = self._logs, Weighted(self._logs, ratio, self._question)
         robust = plain = None
         reach = np.zeros(2)
@@ -186,11 +197,13 @@ class Judge:
             error = _Z * np.std([weighted.estimate(fit.state_values, w) for w in weights])
             if abs(gap := robust - fit.value) > error:
                 reach = np.maximum([-gap, gap], 0)
+        if abs(weighted.mean_weight() - 1) > _MOST_LOST_WEIGHT:
+            robust = plain = None
         names = ("importance_sampling", "doubly_robust", "effective_sample_size")
         return dict(zip(names, (plain, robust, size), strict=True)), reach
 
     def _refusal(self, fit: Fit, unsupported: float) -> str | None:
-        more = "Log more or, for a run, judge on all its episodes with --folds=5."
+        more = "Log more."
         explore = "Log with more exploration, or train a more conservative policy."
         if fit.extrapolation > _MOST_EXTRAPOLATION:
             return f"The policy would drift into states that the logs do not reach. {explore}"

@@ -22,7 +22,7 @@ def rank(
     names = sorted(candidates, key=lambda n: (bool(candidates[n].refusal), -candidates[n].value))
     rivals = [candidates[name] for name in names if not candidates[name].refusal]
     level, optimism = _choosing_among(rivals, logged)
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"name": name} | _results(candidates[name], logged, likeliest, level, episodes)
         for name in names
     ]
