@@ -101,7 +101,7 @@ def predict(
 
     why_not = np.where(is_stuck, "no action is allowed", _strange_cells(spec, obs))
     if (logs := _training_episodes(trained, options.data)) is not None:
-        doubts = support.doubts(logs, obs, allowed if spec.masked else None, found.indices)
+        doubts = support.doubts(logs, obs, found.indices)
         why_not = np.where(why_not == "", doubts, why_not)
     decisions = {
         name: [None if stuck else cell for cell, stuck in zip(cells, is_stuck, strict=True)]

@@ -17,7 +17,7 @@ from tests.helpers import ROOT
 
 PACKAGES = ["", ".agents", ".envs", ".losses", ".networks", ".replay", ".settings", ".training"]
 COMMANDS = ["train", "eval", "sweep", "report", "check", "collect", "ope", "export", "list", "tune"]
-COMMANDS += ["data import", "data inspect"]
+COMMANDS += ["data import", "data inspect", "select", "predict"]
 
 
 def public():

@@ -1,5 +1,7 @@
 """Whether the logs back an action in a new state."""
 
+import dataclasses
+
 import numpy as np
 from scipy.spatial import distance
 
@@ -15,9 +17,7 @@ _LANDMARKS = 2_000
 _CHUNK = 2_000
 
 
-def doubts(
-    episodes: Episodes, obs: np.ndarray, mask: np.ndarray | None, action: np.ndarray
-) -> np.ndarray:
+def doubts(episodes: Episodes, obs: np.ndarray, action: np.ndarray) -> np.ndarray:
     """For packed observations [B, ...] and actions [B]: `UNLIKE`, `RARE`, or "" where they do."""
     episodes = episodes.at_most(_MOST_STEPS)
     logs = Logs.of(episodes)
@@ -29,7 +29,9 @@ def doubts(
         is_unlike, is_rare = ~np.isin(asked, known), counts < _FEWEST_ROWS
     else:
         rng, point = np.random.default_rng(0), logs.project(obs)
-        chance = behaviour.Learned(logs, rng).chance_at(point, mask, action)
+        # A mask that leaves only one action is no sign that the logs took it.
+        habits = behaviour.Learned(dataclasses.replace(logs, mask=None), rng)
+        chance = habits.chance_at(point, action)
         is_rare = chance < behaviour.rare_chance(logs.num_actions)
         is_unlike = _is_remote(point, logs.point[rng.permutation(len(logs.point))])
     return np.select([is_unlike, is_rare], [UNLIKE, RARE], "")

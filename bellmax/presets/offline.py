@@ -15,7 +15,7 @@ _PASSES = 15
 _UPDATES_PER_STEP_AHEAD = 300  # Three copies of the target network.
 _FEWEST_UPDATES = 2_000
 _FEW_EPISODES_PER_ACTION = 500
-_FAR_AHEAD = 16
+_FAR_AHEAD = 64
 _SAMPLED_STEPS = 1_000_000
 
 _COMMON: Flat = {
@@ -46,7 +46,7 @@ _AGENTS: dict[str, Flat] = {
     "qrdqn": _QUANTILES,
     "iqn": _VALUE | {"agent.head.score_samples": 8, "agent.head.cosines": 32},
     "mellowmax": _SQUARED | {"agent.backup.omega": 100},
-    "cql": _QUANTILES | {"agent.regularizer.alpha": 2},
+    "cql": _QUANTILES | {"agent.regularizer.alpha": 4},
     "bcq": _VALUE | _SQUARED,
     "iql": _TARGET | _SQUARED,
     "c51": _VALUE | _ATOMS,

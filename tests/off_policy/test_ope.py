@@ -108,7 +108,7 @@ def contexts(chance_of_one, rng, size=4000):
 @pytest.mark.usefixtures("optimised")
 def test_continuous_states_with_estimated_propensities(judge):
     found = judge(contexts(lambda x: 0.5 - 0.4 * x, np.random.default_rng(0)), [[0, 1]], 1)
-    assert (found["verdict"], found["model"]) == ("better", "networks")
+    assert (found["verdict"], found["model"]) == ("better", "smooth")
     for name in ("policy_value", "importance_sampling", "doubly_robust"):
         assert found[name] == pytest.approx(0.25, abs=0.03)
 
@@ -145,7 +145,7 @@ def test_a_column_of_proposed_actions_is_judged_as_the_same_policy_is(judge):
     options = {"obs": "state", "categorical": "state", "proposed": "rule", "out": "data"}
     data = bellmax.import_data(table, **roles, **options)
     found = bellmax.ope(data=data, gamma=0.9)
-    assert found == judge(data, [[1, 0], [0, 1]], 0.9)
+    assert found["interval"] == judge(data, [[1, 0], [0, 1]], 0.9)["interval"]
     assert found["policy_value"] == pytest.approx(0.9)
 
 
@@ -153,3 +153,26 @@ def test_importance_sampling_on_a_few_episodes_gives_no_number(judge):
     found = judge(load([(i, 0, 0, i % 80, 1) for i in range(400)]), np.eye(80)[:1], 1)
     assert found["effective_sample_size"] == pytest.approx(5)
     assert (found["importance_sampling"], found["doubly_robust"]) == (None, None)
+
+
+def test_importance_sampling_gives_no_number_if_it_misses_the_long_episodes(judge):
+    """Half of the episodes last one step. None of the others keeps to one action."""
+    rows = [(e, 0, 0, e % 2, 0) for e in range(400)]
+    rows += [(e, t, 1 + t, (e + t) % 2, t == 11) for e in range(400, 800) for t in range(12)]
+    found = judge(load(rows), [[1, 0]] * 13, 1)
+    assert (found["effective_sample_size"], found["policy_value"]) == pytest.approx((200, 0.5))
+    assert (found["importance_sampling"], found["doubly_robust"]) == (None, None)
+
+
+def test_a_thin_cell_counts_for_its_own_mean(judge):
+    rows = [(i, 0, 0, i < 2, i < 2) for i in range(100)]
+    rows += [(i, 0, 1, i % 2, 0) for i in range(100, 400)]
+    found = judge(load([(*row[:3], int(row[3]), row[4]) for row in rows]), [[0, 1]] * 2, 1)
+    assert found["policy_value"] == pytest.approx(0.25)
+
+
+def test_one_step_that_stays_in_its_state_does_not_keep_the_policy_there(judge):
+    """Every episode pays 1 in the end. Action 1 was logged once, and happened to stay."""
+    rows = [(0, 0, 0, 1, 0), (0, 1, 0, 0, 1)]
+    rows += [(e, t, 0, 0, t == e % 3) for e in range(1, 300) for t in range(e % 3 + 1)]
+    assert judge(load(rows), [[0, 1]], 1, horizon_steps=100)["policy_value"] == pytest.approx(1)

@@ -84,9 +84,9 @@ class Learned:
 
         return self._in_logs(device.jit(best, threads=False)).astype(int)
 
-    def chance_at(self, point: np.ndarray, mask: Any, action: np.ndarray) -> np.ndarray:
-        """As `chance`, at any points [B, D]."""
-        each = [_apply(self._chance, params, point, mask, action) for params in self._members]
+    def chance_at(self, point: np.ndarray, action: np.ndarray) -> np.ndarray:
+        """As `chance`, at any points [B, D], without a mask."""
+        each = [_apply(self._chance, params, point, None, action) for params in self._members]
         return np.mean(each, axis=0) * (action >= 0)
 
     def _in_logs(self, function: Callable[..., Array], *columns: np.ndarray) -> np.ndarray:
