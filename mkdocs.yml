@@ -83,6 +83,7 @@ nav:
           - tuning.md
       - Offline:
           - offline.md
+          - ope.md
           - data.md
       - Extending:
           - library.md
@@ -107,6 +108,8 @@ nav:
           - agents/recurrent_ppo.md
       - For logs:
           - agents/cql.md
+          - agents/bcq.md
+          - agents/iql.md
           - agents/bc.md
   - Reference:
       - Overview: reference/index.md

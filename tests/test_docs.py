@@ -33,6 +33,12 @@ def test_the_offline_example_finds_the_better_policy(capsys):
 
 
 @pytest.mark.slow
+def test_the_example_of_judging_rules_ranks_them():
+    ranked = run_examples("ope.md")["result"]["candidates"]
+    assert [one["verdict"] for one in ranked] == ["better", "cannot tell"]
+
+
+@pytest.mark.slow
 def test_the_examples_of_a_network_of_ones_own_run():
     assert run_examples("networks.md")["run"].settings["agent.ceiling"] == 200
 
