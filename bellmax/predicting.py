@@ -147,8 +147,10 @@ def _strange_cells(spec: Spec, obs: np.ndarray) -> np.ndarray:
     """For each row, its first cell that the training data has nothing like, or ""."""
     found = np.full(len(obs), "", object)
     for column, values in reversed(list(zip(spec.columns, obs.T, strict=True))):
-        is_strange = values < 0 if column.labels else column.is_far(values)
-        found[is_strange] = f"its {column.name} is far outside the logs"
+        if column.labels:
+            found[values < 0] = f"its {column.name} is not among the logs' categories"
+        else:
+            found[column.is_far(values)] = f"its {column.name} is far outside the logs"
     return found
 
 

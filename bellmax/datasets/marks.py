@@ -27,11 +27,22 @@ class Marks(NamedTuple):
 
     Attributes:
       steps: a hash of each step's observation and action, [N].
-      episodes: a hash of each episode's steps and rewards, [E].
+      histories: a hash of its episode up to and including it, with the rewards, [N].
+      lengths: the episodes', [E].
     """
 
     steps: np.ndarray
-    episodes: np.ndarray
+    histories: np.ndarray
+    lengths: np.ndarray
+
+    @property
+    def starts(self) -> np.ndarray:
+        return self.lengths.cumsum() - self.lengths
+
+    @property
+    def episodes(self) -> np.ndarray:
+        """A hash of each whole episode, [E]."""
+        return self.histories[self.lengths.cumsum() - 1]
 
     @classmethod
     def of(cls, episodes: Episodes, spec: Spec) -> "Marks | None":
@@ -47,7 +58,9 @@ class Marks(NamedTuple):
         seen = np.concatenate([layout.hash_rows(bridge.obs(episodes.obs(r))) for r in chunks])
         steps = layout.hash_rows(seen, own_actions[episodes.arrays["action"][place.row]])
         terms = layout.hash_rows(steps, place.time, episodes.arrays["reward"][place.row])
-        return cls(steps, np.add.reduceat(terms, np.flatnonzero(place.time == 0)))
+        sums = terms.cumsum()
+        histories = sums - (sums - terms)[np.arange(len(sums)) - place.time]
+        return cls(steps, histories, episodes.index["length"].astype(np.int64))
 
     @classmethod
     def of_run(cls, settings: Mapping[str, Any], spec: Spec) -> "Marks | None":
@@ -74,4 +87,4 @@ class Marks(NamedTuple):
         except (OSError, ValueError, EOFError, zipfile.BadZipFile, zstandard.ZstdError):
             return None
         files.check_version(record, folder / FILE, FORMAT_VERSION)
-        return cls(record["steps"], record["episodes"])
+        return cls(*(record[name] for name in cls._fields))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bellmax.analysis.tables import to_text
+from bellmax.errors import some
 from bellmax.launch.flags import CommandLine, option
 from bellmax.launch.train import JSON, PROGRESS
 from bellmax.off_policy import OpeOptions, ope
@@ -17,6 +18,7 @@ _USAGE = """
     them. A candidate is a run, a function or a model as module:name, or `proposed` for the column
     that was imported as --proposed. With --data and no candidate, it is that column.
 """
+_SHOWN_ACTIONS = 5
 _DATA = option("data", None, "The logs; none takes those that the runs learned from.")
 _OUT = option("out", None, "An .html file for a page with plots.")
 
@@ -52,10 +54,11 @@ def print_results(found: Mapping[str, Any]) -> None:
     for title, name in (("The logs", "logged"), ("Their likeliest action", "likeliest")):
         rows.append([title, _cell(found[f"{name}_value"], found[f"{name}_interval"]), "", "", ""])
     print(to_text(rows), end="\n\n")
-    if several:
-        for one in found["candidates"][1:]:
-            if one["refused"]:
-                print(f"{one['name']}: {one['reason']}")
+    for place, one in enumerate(found["candidates"]):
+        shares = sorted(one["action_shares"].items(), key=lambda pair: -pair[1])
+        takes = some([f"{label} in {share:.0%}" for label, share in shares], _SHOWN_ACTIONS)
+        why = f" {one['reason']}" if place and one["refused"] else ""
+        print(f"{one['name']} takes {takes}.{why}")
     if found["optimism"]:
         print(
             "The intervals hold all at once. Without the luck of being picked, expect "

@@ -56,6 +56,13 @@ def actions(rule: Any, name: str, dataset: Dataset, rows: np.ndarray, seed: int)
             raise UserError(f"{name} gave {len(answers):,} actions for {len(obs):,} rows.")
         found += [reader.index(answer) for answer in answers]
     chosen = np.array(found)
+    if spec.columns and hasattr(rule, "predict") and not np.ptp(chosen):
+        example = next(_each(spec, _columns(spec, episodes.obs(rows[:1]))))
+        _log.warning(
+            "%s takes one action in every row. Was it fitted on such types as %.200s?",
+            name,
+            example,
+        )
     if reader.unknown:
         examples = some(sorted(map(repr, reader.unknown)), 3)
         if (chosen < 0).all():
@@ -126,6 +133,8 @@ def _frame(columns: dict[str, np.ndarray]) -> Any:
 
 def _listed(answers: Any) -> list[Any]:
     """A data frame of chances becomes a dict for each row."""
+    if hasattr(answers, "sort_index") and set(answers.index) == set(range(len(answers))):
+        answers = answers.sort_index()  # Sorting or grouping has moved the rows, with their index.
     if hasattr(answers, "columns"):
         return answers.to_dict("records")
     return np.atleast_1d(np.asarray(answers, object)).tolist()

@@ -47,6 +47,7 @@ UNRECORDED: dict[str, Any] = {
 }
 
 FOLDS = "folds"  # Holds the copies that `ope` trains.
+SELECTION = "selection.json"  # Beside the runs that `select` trains.
 _OWN_NAMES = ("config.json", "flags.txt", "metrics.jsonl", "summary.json", "curve.png")
 _LONGEST_LINE = 1 << 15
 # What a flagfile takes for padding, quotes, a comment, another flag or a line's continuation.
@@ -172,6 +173,9 @@ class RunFolder:
             raise UserError(f"{self.path} holds several seeds. Name one, such as {inner.parent}.")
         if (self.path / "model.onnx").exists():
             raise UserError(f"{self.path} is for ONNX Runtime. Name its run, or a jax export.")
+        if (self.path / SELECTION).is_file():
+            picked = json.loads((self.path / SELECTION).read_bytes()).get("picked", "cql")
+            raise UserError(f"{self.path} holds several runs. Name one: {self.path / picked}.")
         what = "is not a Bellmax run" if self.path.exists() else "does not exist"
         raise UserError(f"{self.path} {what}. Give the folder that training wrote to (--out).")
 

@@ -13,11 +13,10 @@ from bellmax.runs.progress import Progress
 from bellmax.settings import flatten, override
 from bellmax.settings.tree import walk
 from bellmax.storage import files
-from bellmax.storage.folder import RunFolder
+from bellmax.storage.folder import SELECTION, RunFolder
 
 AGENTS = "cql,bcq,iql"
 FOLDS = 5
-MANIFEST = "selection.json"
 _FORMAT_VERSION = 1
 _CLONE = "bc"
 _ALPHA = "agent.regularizer.alpha"
@@ -73,7 +72,7 @@ def select(
     result |= {"picked": picked, "run": str(runs[picked]), "advice": advice}
     result["page"] = str(folder / "index.html")
     page.write(folder / "index.html", result, str(data), advice=advice)
-    files.replace_json(folder / MANIFEST, {"format_version": _FORMAT_VERSION} | result)
+    files.replace_json(folder / SELECTION, {"format_version": _FORMAT_VERSION} | result)
     return result
 
 
@@ -104,10 +103,10 @@ def _plan(
 def _claim(folder: Path, out: str | os.PathLike[str]) -> None:
     if not str(out).strip():
         raise UserError("--out is empty. Name a folder.")
-    if (folder / MANIFEST).is_file():
+    if (folder / SELECTION).is_file():
         return
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{out} already holds something else. Use another --out.")
     with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    files.replace_json(folder / MANIFEST, {"format_version": _FORMAT_VERSION})
+    files.replace_json(folder / SELECTION, {"format_version": _FORMAT_VERSION})

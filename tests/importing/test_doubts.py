@@ -85,3 +85,14 @@ def test_a_pattern_that_takes_in_what_follows_the_action():
     warned, taken = suspects("*,-amount,-s*,p", "fewer")
     assert taken == {*fair, *leaks} - {"amount", "sold", "status"}
     assert warned == taken - {*fair, "p"}
+
+
+def test_a_flag_for_leaving_is_pointed_out_though_those_who_stay_end_too():
+    rng = np.random.default_rng(0)
+    lengths = rng.geometric(0.1, 300)
+    rows = [(e, t, t + 1 == n) for e, n in enumerate(lengths) for t in range(min(n, 6))]
+    table = dict(zip(("id", "t", "gone"), np.array(rows).T, strict=True))
+    table |= {name: rng.integers(3, size=len(rows)) for name in ("x", "a", "r")}
+    roles = {"episode": "id", "step": "t", "action": "a", "reward": "r"}
+    (warning,) = bellmax.import_data(table, obs="*", out="data", **roles).origin["warnings"]
+    assert "'gone', which differs only in rows that end" in warning

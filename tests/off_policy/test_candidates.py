@@ -34,21 +34,26 @@ def test_every_form_of_a_rule_gets_the_plain_mean(decades):
     def chances(df):
         return pd.DataFrame({"mail": 1.0 * (df["Age"] <= 50), "call": 1.0 * (df["Age"] > 50)})
 
+    def moved(rows):
+        return pd.Series(for_all(rows)).sort_values()
+
     data = shop.load(decades.assign(rule=for_all(decades)), proposed="rule")
-    forms = [shop.by_age, for_all, chances, lambda row: {shop.by_age(row): 1}, "proposed"]
+    forms = [shop.by_age, for_all, chances, moved, lambda row: {shop.by_age(row): 1}, "proposed"]
     found = bellmax.ope([*forms, "tests.off_policy.shop:by_age"], data=data)
     values = [one["policy_value"] for one in found["candidates"]]
-    assert values == pytest.approx([plain_mean(decades, for_all(decades))] * 6)
+    assert values == pytest.approx([plain_mean(decades, for_all(decades))] * 7)
     assert (found["verdict"], found["optimism"]) == ("better", pytest.approx(0, abs=1e-6))
 
 
-def test_a_scikit_learn_model_gets_the_columns_that_it_was_fitted_on(decades):
+def test_a_scikit_learn_model_gets_the_columns_that_it_was_fitted_on(decades, caplog):
     tree = pytest.importorskip("sklearn.tree")
     model = tree.DecisionTreeClassifier().fit(pd.DataFrame({"Age": [45, 55]}), ["mail", "call"])
     data = shop.load(decades.assign(club=decades.index % 2), obs="club,Age")
     found = bellmax.ope({"model": model, "rule": shop.by_age}, data=data)
     assert len({one["policy_value"] for one in found["candidates"]}) == 1
-    assert "flatters" in found["warnings"][0]
+    assert "flatters" in found["warnings"][0] and "one action" not in caplog.text
+    bellmax.ope(model.fit(pd.DataFrame({"Age": [4, 5]}), ["mail", "call"]), data=data)
+    assert "one action in every row" in caplog.text
 
 
 def test_candidates_are_ranked_against_the_logs_and_their_likeliest_action(decades):

@@ -61,6 +61,7 @@ def test_select_picks_an_agent_that_beats_the_logs(cli):
     assert bellmax.load(found["run"]).act({"age": 70}) == "call"
     assert "Use bcq" in Path("all/index.html").read_text(encoding="utf-8")
     assert cli(*command)[1] == out
+    assert f"Name one: {found['run']}" in cli("ope", "all")[2]
 
 
 def test_select_falls_back_to_the_clone_if_actions_do_nothing():
@@ -75,3 +76,19 @@ def test_select_falls_back_to_the_clone_if_actions_do_nothing():
     assert np.divide(alphas, alphas[1]) == pytest.approx([0.2, 1, 5], rel=0.01)
     with pytest.raises(UserError, match="something else"):
         bellmax.select(data, out="data", **options)
+
+
+@pytest.mark.parametrize("decimals", [6, 0])
+def test_episodes_that_begin_alike_and_have_grown_are_known_again(decimals):
+    rng = np.random.default_rng(0)
+    rows = [
+        (case, month, month * rng.normal(), rng.choice(["call", "mail"]), rng.integers(2))
+        for case in range(700)
+        for month in range(rng.integers(1, 9))
+    ]
+    table = pd.DataFrame(rows, columns=["id", "t", "Age", "offer", "bought"]).round(decimals)
+    keys = {"episode": "id", "step": "t"}
+    run = shop.learn(shop.load(table[(table["t"] < 5) & (table["id"] < 500)], **keys))
+    assert bellmax.ope(run, data=shop.load(table, "grown", **keys))["episodes"] == 300
+    fresh = shop.load(table[table["id"] >= 500], "fresh", **keys)
+    assert bellmax.ope(run, data=fresh)["episodes"] == 200

@@ -142,6 +142,8 @@ def leaks(
             why = "holds propensities" if _is_propensity(feature, action, labels, logged) else None
         if outcomes and not why:
             why = _given_away(feature, column, action, outcomes)
+        if outcomes and not why and _marks_ends(feature, np.append(first[1:], True)[rows]):
+            why = "differs only in rows that end an episode"
         if why:
             yield (
                 f"--obs takes in {column.name!r}, which {why}. A policy cannot know that before it "
@@ -211,6 +213,14 @@ def _given_away(
         if share > _EXPLAINED:
             return f"gives away {name}"
     return None
+
+
+def _marks_ends(feature: np.ndarray, is_last: np.ndarray) -> bool:
+    """As a flag for leaving does, in logs where those who stay end too."""
+    earlier, filled = np.nan_to_num(feature[~is_last]), np.nan_to_num(feature)
+    if len(earlier) < _FEW_ROWS or np.ptp(earlier):
+        return False
+    return bool((filled != earlier[0]).sum() * (1 - is_last.mean()) >= 10)
 
 
 def _residual(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
