@@ -1,8 +1,8 @@
 """Off-policy evaluation: is a policy better than the one that made the logs?"""
 
-import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from bellmax.errors import UserError
 from bellmax.off_policy import candidates, page
 from bellmax.off_policy.candidates import Candidate, Saved
 from bellmax.off_policy.estimation.judge import Estimate, Judge
-from bellmax.off_policy.estimation.logs import LONGEST_HORIZON, Logs, Question
+from bellmax.off_policy.estimation.logs import LONGEST_HORIZON, Choices, Logs, Question
 from bellmax.off_policy.estimation.verdict import rank
 from bellmax.off_policy.folds import cross_fitted
 from bellmax.runs.progress import Progress
@@ -118,10 +118,7 @@ def ope(
     question, logs = Question.of(whole, gamma, options.horizon_steps), Logs.of(episodes)
     judge = Judge(logs, question, whole.returns(gamma, question.horizon), options.seed)
     warnings = list(dataset.origin.get("warnings", []))
-    estimates = {
-        name: _estimate(name, one, logs, judge, dataset.spec, warnings)
-        for name, one in judged.items()
-    }
+    estimates = _estimates(judged, logs, judge, dataset.spec, warnings)
     result = rank(
         estimates, judge.logged, judge.estimate(judge.likeliest()), episodes=len(episodes)
     )
@@ -175,19 +172,30 @@ def _candidate(
     return candidates.of_run(opened, dataset)
 
 
-def _estimate(
-    name: str, candidate: Candidate, logs: Logs, judge: Judge, spec: Spec, warnings: list[str]
-) -> Estimate:
-    """Adds the candidate's own to the `warnings`."""
-    choices, own = candidate.choose(logs), list(candidate.warnings)
+def _estimates(
+    judged: Mapping[str, Candidate], logs: Logs, judge: Judge, spec: Spec, warnings: list[str]
+) -> dict[str, Estimate]:
+    """Adds the candidates' own to the `warnings`."""
+    estimates, chosen = {}, {}
+    for name, candidate in judged.items():
+        chosen[name] = choices = candidate.choose(logs)
+        warnings += [f"{name}: {text}" for text in (*candidate.warnings, *_barred(choices, logs))]
+        estimate = judge.estimate(choices)
+        facts = estimate.facts | {"action_shares": _shares(choices.action[: len(logs)], spec)}
+        estimates[name] = replace(estimate, error_factor=candidate.error_factor, facts=facts)
+    if len(estimates) == 1 or not any(one.refusal for one in estimates.values()):
+        return estimates
+    return {
+        name: replace(one, halfway_gain=judge.halfway_gain(chosen[name]))
+        for name, one in estimates.items()
+    }
+
+
+def _barred(choices: Choices, logs: Logs) -> Iterator[str]:
     if logs.mask is not None:
         is_allowed = logs.mask[np.arange(len(logs.rows)), choices.action]
-        if (barred := ~is_allowed & (choices.action >= 0)).any():
-            own.append(f"In {barred.sum():,} row(s), it takes an action that the mask forbids.")
-    warnings += [f"{name}: {warning}" for warning in own]
-    estimate = judge.estimate(choices)
-    facts = estimate.facts | {"action_shares": _shares(choices.action[: len(logs)], spec)}
-    return dataclasses.replace(estimate, error_factor=candidate.error_factor, facts=facts)
+        if count := (~is_allowed & (choices.action >= 0)).sum():
+            yield f"In {count:,} row(s), it takes an action that the mask forbids."
 
 
 def _shares(actions: np.ndarray, spec: Spec) -> dict[str, float]:

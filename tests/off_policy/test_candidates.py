@@ -76,6 +76,21 @@ def test_candidates_are_ranked_against_the_logs_and_their_likeliest_action(decad
     assert high - low < np.ptp(usual["interval"]) / 5  # Their sampling errors cancel.
 
 
+def test_a_refused_candidate_can_lead_and_then_names_the_best_that_is_shown(decades):
+    table = decades[(decades["Age"] > 30) | (decades["offer"] == "mail")]
+
+    def bold(row):
+        return "call" if row["age"] < 30 else shop.by_age(row)
+
+    def timid(row):
+        return "call" if row["age"] > 60 else "mail"
+
+    table = table[(table["Age"] < 30) | (table.index % 3 > 0)]
+    found = bellmax.ope([timid, bold], data=shop.load(table))
+    assert (found["name"], found["verdict"]) == ("bold", "cannot tell")
+    assert found["reason"].endswith("beat the logs is timid.")
+
+
 def test_the_best_of_eight_equals_is_seldom_called_better_and_is_not_flattered():
     rng, results = np.random.default_rng(0), []
     logged = Estimate(value=0, influence=np.zeros(100))
@@ -124,7 +139,10 @@ def test_a_rule_gets_the_mask_and_is_refused_if_it_breaks_it(decades):
     data = shop.load(table[~is_barred | (table["offer"] == "mail")], mask="may")
     candidates = {"obeys": lambda row, mask: "call" if mask[0] else "mail", "not": shop.by_age}
     found = bellmax.ope(candidates, data=data)
-    assert [one["refused"] for one in found["candidates"]] == [False, True]
+    assert [(one["name"], one["refused"]) for one in found["candidates"]] == [
+        ("not", True),
+        ("obeys", False),
+    ]
     assert found["warnings"][-1].startswith("not: In ") and "forbids" in found["warnings"][-1]
 
 

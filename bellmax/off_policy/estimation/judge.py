@@ -37,6 +37,7 @@ class Estimate:
       bias: how far below and above the logs or the model may mislead.
       effective: the number of episodes that it rests on, in effect.
       refusal: why the logs cannot tell its value, if they cannot.
+      halfway_gain: what it is ranked by in place of its value, if any rival is refused.
       facts: further results, by name.
     """
 
@@ -48,7 +49,12 @@ class Estimate:
     bias: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(2))
     effective: float = math.inf
     refusal: str | None = None
+    halfway_gain: float | None = None
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def standing(self) -> float:
+        return self.value if self.halfway_gain is None else self.halfway_gain
 
 
 class _Fitted(NamedTuple):
@@ -91,11 +97,7 @@ class Judge:
 
     def estimate(self, choices: Choices) -> Estimate:
         logs = self._logs
-        matches = choices.action[: len(logs)] == logs.action
-        chance = self._behaviour.chance(choices.action)[: len(logs)]
-        floor = 1e-6 if logs.is_table else behaviour.rare_chance(logs.num_actions) / 2
-        given = np.isfinite(logs.propensity)
-        ratio = matches / np.where(given, logs.propensity, chance.clip(floor))
+        ratio, chance = self._ratio(choices)
         if logs.is_table:
             found = self._on_cells(ThinCells(logs, ratio, choices.action[: len(logs)], chance))
         else:
@@ -118,8 +120,31 @@ class Judge:
             bias=bias + contradiction,
             effective=float(fit.effective),
             refusal=refusal,
-            facts=sampled | {"agreement": float(matches.mean()), "unsupported": unsupported},
+            facts=sampled | {"agreement": float((ratio > 0).mean()), "unsupported": unsupported},
         )
+
+    def halfway_gain(self, choices: Choices) -> float:
+        """Of taking the policy's action in half of the steps, and the logs' in the others.
+
+        That stays near the logged states, so it can rank policies whose own values they lack.
+        """
+        ratio, chance = self._ratio(choices)
+        weight = np.where(ratio > 0, ratio, self._lacking(ratio > 0, chance))
+        states = self._features(choices, 0)
+        logged, halfway = (
+            fitted_q.fit(self._logs, self._question, states, 1 - share + share * weight).value
+            for share in (0, 0.5)
+        )
+        return halfway - logged
+
+    def _ratio(self, choices: Choices) -> tuple[np.ndarray, np.ndarray]:
+        """How much likelier each step is under the policy; and the chance of its action, [N]."""
+        logs = self._logs
+        matches = choices.action[: len(logs)] == logs.action
+        chance = self._behaviour.chance(choices.action)[: len(logs)]
+        floor = 1e-6 if logs.is_table else behaviour.rare_chance(logs.num_actions) / 2
+        given = np.isfinite(logs.propensity)
+        return matches / np.where(given, logs.propensity, chance.clip(floor)), chance
 
     def _features(self, choices: Choices | None, number: int) -> Any:
         if self._logs.is_table:

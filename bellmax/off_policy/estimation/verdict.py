@@ -19,14 +19,19 @@ def rank(
     candidates: Mapping[str, Estimate], logged: Estimate, likeliest: Estimate, *, episodes: int
 ) -> dict[str, Any]:
     """The best candidate's results, with every one's under `candidates`, best first."""
-    names = sorted(candidates, key=lambda n: (bool(candidates[n].refusal), -candidates[n].value))
+    names = sorted(candidates, key=lambda name: -candidates[name].standing)
     rivals = [candidates[name] for name in names if not candidates[name].refusal]
     level, optimism = _choosing_among(rivals, logged)
     rows: list[dict[str, Any]] = [
         {"name": name} | _results(candidates[name], logged, likeliest, level, episodes)
         for name in names
     ]
+    if rows[0]["refused"]:
+        optimism = 0.0
     best = rows[0] | {name: rows[0][name] - optimism for name in ("policy_value", "gain")}
+    better = [row["name"] for row in rows if row["verdict"] == "better"]
+    if better and best["verdict"] != "better":
+        best["reason"] += f" The best that is shown to beat the logs is {better[0]}."
     return best | {
         "optimism": optimism,
         "logged_value": logged.value,
