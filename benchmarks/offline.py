@@ -64,16 +64,17 @@ def theirs(python, env, data, seed):
 
 
 def scores(options):
-    print(f"| Data | Logging policy | {' | '.join(f'`{a}`' for a in AGENTS)} | d3rlpy |")
-    print("|---|---|---|---|---|---|")
+    names = [f"`{agent}`" for agent in AGENTS] + ["d3rlpy"] * bool(options.peers)
+    print(f"| Data | Logging policy | {' | '.join(names)} |")
+    print("|---" * (2 + len(names)) + "|")
     for env in options.tasks:
         rows = {}
         for seed in options.seeds:
             for kind, data, logged in data_sets(env, seed, f"{options.out}/{env}-{seed}"):
                 found = [ours(agent, env, data, seed) for agent in AGENTS]
-                rows.setdefault(kind, []).append(
-                    [logged, *found, theirs(options.peers, env, data, seed)]
-                )
+                if options.peers:
+                    found.append(theirs(options.peers, env, data, seed))
+                rows.setdefault(kind, []).append([logged, *found])
         for kind, seeds in rows.items():
             cells = [
                 f"**{statistics.mean(column):.0f}** ({', '.join(f'{x:.0f}' for x in column)})"
@@ -98,13 +99,11 @@ def speed(options):
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (scores, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--peers", required=True, help="a Python that has benchmarks/peers/d3rlpy.txt"
-    )
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--peers", help="a Python that has benchmarks/peers/d3rlpy.txt")
+    parser.add_argument("--only", nargs="+", choices=parts)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--out", default="runs/offline")
     options = parser.parse_args()
-    for name in options.only:
+    for name in options.only or (parts if options.peers else ["scores"]):
         parts[name](options)

@@ -81,7 +81,7 @@ def test_a_mean_beside_the_quantiles_chooses_the_action_and_has_a_squared_loss()
 
 
 def test_parts_that_cannot_go_together_are_refused():
-    with pytest.raises(UserError, match="agent.head=scalar"):
+    with pytest.raises(UserError, match="head=scalar"):
         agents.IQL(head=agents.Quantile())
     with pytest.raises(UserError, match="with_mean=false"):
         agents.QRDQN(head=agents.Quantile(with_mean=True), risk=agents.StaticCVaR(), n_step=1)

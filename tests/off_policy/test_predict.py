@@ -45,7 +45,7 @@ def test_an_action_that_the_logs_never_took_in_such_rows_is_not_supported():
     assert found["action"] == ["mail", "call", "call", None]
     assert found["supported"] == ["no", "yes", "yes", "no"]
     assert found["lead"][0] is None and found["lead"][1] > 0
-    with pytest.raises(UserError, match="lacks may.*--mask=all"):
+    with pytest.raises(UserError, match=r"lacks may.*--mask=all"):
         bellmax.predict(run, today[["Age"]])
     assert bellmax.predict(run, today[["Age"]], mask="all")["action"] == ["call"] * 2 + ["mail"] * 2
 
