@@ -52,9 +52,9 @@ def _results(
         reason = "The gap to the logs exceeds its uncertainty."
     elif not reason:
         reason = "The gap to the logs is within its uncertainty."
-        margin = gain - low if gain > 0 else high - gain
-        if _POWER * margin**2 < _MOST_MORE * gain**2:
-            needed = int(float(f"{episodes * _POWER * (margin / gain) ** 2:.2g}"))
+        side = 0 if gain > 0 else 1
+        if (more := _times_more(gain, abs((low, high)[side] - gain), own.doubt[side])) < _MOST_MORE:
+            needed = int(float(f"{episodes * more:.2g}"))
             reason += (
                 f" If it is real, about {needed:,} episodes would show it; {episodes:,} judged."
             )
@@ -73,6 +73,13 @@ def _results(
         "gain_over_likeliest_interval": _interval(own, likeliest, level) if is_comparable else None,
         "episodes_needed": needed,
     } | own.facts
+
+
+def _times_more(gain: float, margin: float, doubt: float) -> float:
+    """The doubt of unseen outcomes falls with the episodes, and the rest with their root."""
+    if not gain:
+        return math.inf
+    return _POWER * (max(margin**2 - doubt**2, 0) / gain**2 + doubt / abs(gain))
 
 
 def _interval(own: Estimate, other: Estimate | None, level: float) -> list[float]:
