@@ -53,7 +53,8 @@ ACTIONS = {
 }
 REPLAY_AGENTS = ("dqn", "qrdqn", "iqn", "mellowmax", "cql", "c51", "rainbow", "mdqn", "miqn", "btr")
 ROLLOUT_AGENTS = ("pqn", "recurrent_ac", "recurrent_ppo")
-AGENTS = (*REPLAY_AGENTS, *ROLLOUT_AGENTS, "bc")
+DATA_AGENTS = ("bc", "bcq", "iql")
+AGENTS = (*REPLAY_AGENTS, *ROLLOUT_AGENTS, *DATA_AGENTS)
 LOOPS = ("host", "compiled", "offline")
 EPISODE_STEPS, ROWS, LEVELS = 5, 6, [0.23, 0.81]
 
@@ -119,11 +120,13 @@ COVERING = [
     Case("recurrent_ac", "dict", "multi_discrete", "host", "linen"),
     Case("recurrent_ppo", "vector", "discrete", "host"),
     Case("bc", "picture", "multi_binary", "offline"),
+    Case("bcq", "vector", "masked", "offline", "linen"),
+    Case("iql", "picture", "multi_discrete", "offline"),
 ]
 
 
 def is_possible(case):
-    if case.agent == "bc":
+    if case.agent in DATA_AGENTS:
         return case.loop == "offline"
     return case.agent not in ROLLOUT_AGENTS or case.loop != "offline"
 

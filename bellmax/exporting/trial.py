@@ -87,9 +87,11 @@ def make_up(spec: Spec, size: int, rng: np.random.Generator) -> Any:
 def _make_up_column(column: Column, size: int, rng: np.random.Generator) -> np.ndarray:
     if column.labels:
         return rng.choice(np.array(column.labels, object), size)
-    if column.filler is not None:
-        return column.filler + rng.standard_normal(size)
-    return np.where(rng.random(size) < 0.3, np.nan, rng.standard_normal(size))
+    numbers = (column.filler or 0) + rng.standard_normal(size)
+    if column.span:
+        numbers = rng.uniform(*column.span, size)
+    has_gaps = column.filler is None
+    return np.where(has_gaps & (rng.random(size) < 0.3), np.nan, numbers)
 
 
 def _make_up_field(field: Field, size: int, rng: np.random.Generator) -> np.ndarray:

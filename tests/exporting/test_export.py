@@ -48,6 +48,7 @@ def without_bellmax(folder, code):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
+@pytest.mark.filterwarnings("error:.*far outside")
 def test_from_a_csv_file_to_a_verdict_and_an_exported_policy(cli):
     """Calls work in Namibia, mail works if the age is unknown, and otherwise holding does."""
     rng, size = np.random.default_rng(0), 3000

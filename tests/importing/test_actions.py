@@ -121,6 +121,6 @@ def test_ids_steps_and_actions_of_several_columns():
         ([((3,), "call+", 4)], ()),
     ]
     keys = {"episode": ["Shop", "user"], "step": ["year", "month"], "action": ["a", "off"]}
-    assert data.origin["keys"] == keys
+    assert data.origin["keys"] == keys | {"obs": ["x"]}
     with pytest.raises(UserError, match="read alike"):
         load({"a": ["a+b", "a", "a"], "b": ["c", "b+c", "d"]}, "alike", action="a,b")

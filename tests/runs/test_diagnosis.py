@@ -34,10 +34,8 @@ def warnings_of(caplog, changes):
         ({"env": unpaid}, "No reward was ever seen"),
         ({"env": always_late}, "The return was always -10"),
         ({"agent": "c51", "agent.head.high": 5}, "Widen --agent.head.low and --agent.head.high"),
-        (
-            {"agent.optimizer.learning_rate": 30, "agent.target.period_steps": 4},
-            "The values have diverged",
-        ),
+        # Without hidden layers, nothing can die of such a rate first.
+        ({"agent.optimizer.learning_rate": 1e6, "agent.torso.sizes": []}, "values have diverged"),
     ],
 )
 def test_a_fault_is_named(caplog, changes, words):

@@ -194,7 +194,7 @@ def test_every_kind_of_range_and_choice_reaches_the_runs(pool):
 
 @pytest.mark.parametrize("agent", [*Agent.choices, "examples.agent:Residual"])
 def test_every_agent_takes_the_ends_of_its_usual_space(agent, data):
-    given = {"data": data} if agent in ("bc", "cql") else {}
+    given = {"data": data} if agent in ("bc", "cql", "bcq", "iql") else {}
     found = space(agent, **given)
     assert RATE in found and ("agent.gamma" in found) == (agent != "bc")
     for end in (0, -1):
