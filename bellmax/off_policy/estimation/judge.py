@@ -129,7 +129,7 @@ class Judge:
         That stays near the logged states, so it can rank policies whose own values they lack.
         """
         ratio, chance = self._ratio(choices)
-        weight = np.where(ratio > 0, ratio, self._lacking(ratio > 0, chance))
+        weight, _ = self._weights(ratio, chance)
         states = self._features(choices, 0)
         logged, halfway = (
             fitted_q.fit(self._logs, self._question, states, 1 - share + share * weight).value
@@ -164,9 +164,7 @@ class Judge:
         self, choices: Choices, ratio: np.ndarray, chance: np.ndarray
     ) -> _Fitted:
         """The mean of two fits, whose difference shows how much the features matter."""
-        lacking = self._lacking(ratio > 0, chance)
-        # Where the logs lack the policy's action, their own stand in for it.
-        weight = np.where(ratio > 0, ratio, lacking)
+        weight, lacking = self._weights(ratio, chance)
         fits, unsupported = [], []
         for number in range(len(_LENGTHS)):
             states = self._features(choices, number)
@@ -175,13 +173,18 @@ class Judge:
         means = [np.mean(parts, axis=0) for parts in zip(*fits, strict=True)]
         return _Fitted(Fit(*means), float(np.mean(unsupported)), abs(fits[0].value - fits[1].value))
 
-    def _lacking(self, matches: np.ndarray, chance: np.ndarray) -> np.ndarray:
-        """For each step, how surely the logs never take the policy's action there, from 0 to 1."""
+    def _weights(self, ratio: np.ndarray, chance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each step's weight; and how surely the logs never take the policy's action there, 0 to 1.
+
+        Where they lack it, their own actions stand in for it.
+        """
+        matches = ratio > 0
         rare = behaviour.rare_chance(self._logs.num_actions)
         is_rare = (chance < rare) & (chance > 0)
         # If those steps do take it now and then, it is only rare there.
         taken = matches[is_rare].mean() if is_rare.any() else 0
-        return np.where(chance > 0, is_rare * max(0, 1 - 2 * taken / rare), 1)
+        lacking = np.where(chance > 0, is_rare * max(0, 1 - 2 * taken / rare), 1)
+        return np.where(matches, ratio, lacking), lacking
 
     def _unsupported(self, lacking: np.ndarray, states: Any, fit: Fit) -> float:
         visits = fit.blind
@@ -228,7 +231,6 @@ class Judge:
         return dict(zip(names, (plain, robust, size), strict=True)), reach
 
     def _refusal(self, fit: Fit, unsupported: float) -> str | None:
-        more = "Log more."
         explore = "Log with more exploration, or train a more conservative policy."
         if fit.extrapolation > _MOST_EXTRAPOLATION:
             return f"The policy would drift into states that the logs do not reach. {explore}"
@@ -238,10 +240,10 @@ class Judge:
                 f"hardly ever took its action. {explore}"
             )
         if (count := len(self._logs.starts)) < _FEWEST_EPISODES:
-            return f"Only {count} episode(s) can judge, and it takes {_FEWEST_EPISODES}. {more}"
+            return f"Only {count} episode(s) can judge, and it takes {_FEWEST_EPISODES}. Log more."
         if fit.effective < _FEWEST_EFFECTIVE:
             return (
                 f"The estimate rests on the equivalent of {fit.effective:.0f} episode(s) that act "
-                f"as the policy does. {more}"
+                f"as the policy does. Log more."
             )
         return None
