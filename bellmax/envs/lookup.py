@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
+from bellmax.envs import bsuite
 from bellmax.envs.atari import GAME_ARGUMENTS
 from bellmax.envs.device import FORMS, DeviceEnv
 from bellmax.envs.single.building import factory_of
@@ -71,6 +72,8 @@ def look_up(ref: Ref) -> Any:
     """The Gymnasium registration or the factory that `ref` names."""
     module, _, name = ref.name.rpartition(":")
     if ref.target is None:
+        if ref.name.startswith(bsuite.PREFIX) and name not in gymnasium.registry:
+            return bsuite.factory(name)
         if module and "<" not in name:
             import_module(module)
         if name not in gymnasium.registry and (not module or name.startswith("ALE/")):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bellmax.config import Config
+from bellmax.envs import bsuite
 from bellmax.presets.names import Flat
 from bellmax.settings.base import fields
 from bellmax.settings.tree import walk
@@ -33,6 +34,13 @@ def for_actions(spec: Spec) -> Flat:
     """Many combinations are learned sooner part by part."""
     is_large = len(spec.action_sizes) > 1 and spec.num_actions > _MOST_JOINT_ACTIONS
     return {"agent.branching": True} if is_large else {}
+
+
+def own_budget(base: Config) -> Flat:
+    """The budget of an environment that comes with one."""
+    if base.env and base.env.name.startswith(bsuite.PREFIX):
+        return {"episodes": bsuite.episode_budget(base.env.name)}
+    return {}
 
 
 def for_risk(base: Config, changes: Mapping[str, Any], preset: str) -> dict[str, Any]:

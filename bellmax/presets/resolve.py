@@ -38,7 +38,9 @@ def configure(given: Mapping[str, Any], out: str | os.PathLike[str] | None = Non
     changes = {name: value for name, value in given.items() if name not in ("preset", "agent")}
     if "epsilon" in changes:
         changes |= _constant_epsilon(changes.pop("epsilon"), changes, base)
-    if _field("episodes", given) and "steps" not in changes:
+    if not base.data and not {"steps", "episodes"} & changes.keys():
+        changes |= implied.own_budget(base)
+    if _field("episodes", changes) and "steps" not in changes:
         changes = {"steps": None, "schedule_steps": base.steps} | changes
     if isinstance(given.get("agent", ""), str | type):
         changes = implied.for_risk(base, changes, str(given.get("preset"))) | changes

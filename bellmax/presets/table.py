@@ -25,7 +25,7 @@ KINDS = {
     "Taxi-v4": "taxi",
 }
 # The families that do, by the start of their ids.
-FAMILIES = {"ALE/": "atari", "MinAtar/": "minatar", "popgym-": "popgym"}
+FAMILIES = {"ALE/": "atari", "MinAtar/": "minatar", "popgym-": "popgym", "bsuite/": "bsuite"}
 # The settings, among those that most agents share, that an agent has no use for.
 _LACKS = {
     "mellowmax": (TARGET, "agent.double"),

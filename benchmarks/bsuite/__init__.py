@@ -1,0 +1,1 @@
+"""bsuite's 20 experiments without MNIST."""
