@@ -19,10 +19,14 @@ from bellmax.settings.base import MOST_COPIES, MOST_ROWS, MOST_STEPS, fields
 from bellmax.settings.tree import fix_shares
 from bellmax.settings.values import Call
 
-_REPLAY_ONLY = ("batch_size", "steps_per_update", "updates_per_cycle", "warmup_steps", "demos")
+_REPLAY_ONLY = (
+    *("batch_size", "steps_per_update", "slowdown_steps", "updates_per_cycle", "warmup_steps"),
+    "demos",
+)
 _ONLINE_ONLY = (
     *("episodes", "metrics", "loop", "num_envs", "processes", "steps_per_update", "warmup_steps"),
     *("frame_store", "env_groups", "agent.explore", "agent.replay.capacity_steps", "pictures"),
+    "slowdown_steps",
 )
 _HOST_ONLY = (
     *("episodes", "metrics", "processes", "overlap", "frame_store", "env_groups"),
@@ -116,9 +120,17 @@ class Config(Settings):
         at_most=MOST_STEPS,
     )
 
-    batch_size: int = setting(64, "Steps in a batch.", at_least=1, at_most=MOST_STEPS)
+    batch_size: int = setting(
+        64, "Steps in a batch; with a memory, sequences.", at_least=1, at_most=MOST_STEPS
+    )
     steps_per_update: float = setting(
         4.0, "Steps per update; may be below 1.", at_least=1e-3, at_most=MOST_STEPS
+    )
+    slowdown_steps: int | None = setting(
+        None,
+        "Updates thin out: steps_per_update is multiplied by sqrt(1 + steps / this).",
+        at_least=1,
+        at_most=MOST_STEPS,
     )
     updates_per_cycle: int | None = setting(
         None,

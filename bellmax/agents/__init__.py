@@ -2,24 +2,11 @@
 
 from bellmax.agents.actor_critic import RecurrentAC, RecurrentPPO
 from bellmax.agents.base import Agent, Learner, ReplayLearner, Update, Weights
-from bellmax.agents.catalog import (
-    BCQ,
-    BTR,
-    C51,
-    CQL,
-    DQN,
-    IQL,
-    IQN,
-    MDQN,
-    MIQN,
-    QRDQN,
-    DeepMellow,
-    Rainbow,
-)
 from bellmax.agents.cloning import BC
 from bellmax.agents.parts.augmentation import Augmentation, RandomShift
 from bellmax.agents.parts.auxiliary import Auxiliary, Encoder
 from bellmax.agents.parts.backups import Backup, Greedy, Mellowmax, Munchausen
+from bellmax.agents.parts.ensemble import Bootstrap, Ensemble
 from bellmax.agents.parts.entropy import ConstantEntropy, Entropy, ScheduledEntropy, TunedEntropy
 from bellmax.agents.parts.exploration import (
     ActionRule,
@@ -36,6 +23,7 @@ from bellmax.agents.parts.exploration import (
 from bellmax.agents.parts.heads import Categorical, Head, Implicit, Quantile, Scalar, Target
 from bellmax.agents.parts.imitation import BatchConstrained, Imitation, InSample
 from bellmax.agents.parts.loss import Loss
+from bellmax.agents.parts.memory import GRUMemory, Memory
 from bellmax.agents.parts.novelty import DiscreteNovelty, HashNovelty, Novelty, OneHotNovelty
 from bellmax.agents.parts.optimizers import Adam, Optax, Optimizer, RAdam, RMSProp
 from bellmax.agents.parts.regularizers import Conservative, Regularizer
@@ -43,8 +31,24 @@ from bellmax.agents.parts.risk import CPW, CVaR, Neutral, Pow, Risk, StaticCVaR,
 from bellmax.agents.parts.targets import Hard, Polyak, TargetNetwork
 from bellmax.agents.pqn import PQN
 from bellmax.agents.rollout import RolloutAgent, RolloutLearner
-from bellmax.agents.value import ValueAgent
-from bellmax.agents.value_learner import ValueLearner
+from bellmax.agents.value.agent import ValueAgent
+from bellmax.agents.value.catalog import (
+    BCQ,
+    BTR,
+    C51,
+    CQL,
+    DQN,
+    IQL,
+    IQN,
+    MDQN,
+    MIQN,
+    QRDQN,
+    R2D2,
+    BootDQN,
+    DeepMellow,
+    Rainbow,
+)
+from bellmax.agents.value.learner import ValueLearner
 from bellmax.structs import Rollout
 
 __all__ = [
@@ -61,6 +65,7 @@ __all__ = [
     "MIQN",
     "PQN",
     "QRDQN",
+    "R2D2",
     "ActionRule",
     "Adam",
     "Agent",
@@ -70,6 +75,8 @@ __all__ = [
     "Backup",
     "BatchConstrained",
     "Boltzmann",
+    "BootDQN",
+    "Bootstrap",
     "CVaR",
     "Categorical",
     "Conservative",
@@ -78,9 +85,11 @@ __all__ = [
     "DeepMellow",
     "DiscreteNovelty",
     "Encoder",
+    "Ensemble",
     "Entropy",
     "EpsilonGreedy",
     "Exponential",
+    "GRUMemory",
     "Greedy",
     "Hard",
     "HashNovelty",
@@ -93,6 +102,7 @@ __all__ = [
     "LinearInEpisodes",
     "Loss",
     "Mellowmax",
+    "Memory",
     "Munchausen",
     "Neutral",
     "Novelty",

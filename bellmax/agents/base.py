@@ -126,6 +126,8 @@ class Learner(abc.ABC):
       reads_rewards: whether its memory is one array, [E, M], into which a loop writes each reward
         before it forgets. `observe` sets column -2 to 1; the loop sets it back to 0, and column -1
         to the raw reward.
+      num_members: the size of its ensemble, or 0. A loop then draws a member for each episode, and
+        gives `act` the indices, [E], as `member`.
       value_caveat: why `q_values` are not expected returns, if they are not. A policy says it once.
     """
 
@@ -134,6 +136,7 @@ class Learner(abc.ABC):
     explore: ActionRule | None = None
     acts_greedily = False
     reads_rewards = False
+    num_members = 0
     value_caveat: str | None = None
 
     @abc.abstractmethod
@@ -255,6 +258,12 @@ class Learner(abc.ABC):
     def q_values(self, weights: Weights, obs: Array) -> Array:
         """Expected returns, [B, A], at packed observations [B, ...], in the task's own units."""
         raise UserError(f"The {self.agent.choice_name} agent has no action values.")
+
+    def disagreement(self, weights: Weights, obs: Array) -> Array:
+        """The standard deviation of `q_values` over the members of an ensemble, [B, A]."""
+        raise UserError(
+            f"The {self.agent.choice_name} agent has no ensemble. Train one, such as bootdqn."
+        )
 
     def quantiles(self, weights: Weights, obs: Array, levels: Array) -> Array:
         """Return quantiles, [B, L, A], at packed observations [B, ...] and `levels` [L]."""

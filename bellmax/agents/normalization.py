@@ -66,11 +66,13 @@ class Normalizer:
     def __init__(self, agent: Any, spec: Spec) -> None:
         self._spec = spec
         self._bound: Any = getattr(agent, "normalize_returns", None)
+        self._keeps_mean = bool(getattr(agent, "ensemble", None))
         self._follows_inputs = agent.normalize and getattr(agent, "renormalize", False)
 
     def init(self, weights: Weights) -> Weights:
         if self._bound:
             fresh = {"all": jnp.zeros(len(RewardStatistics._fields)), "unit": jnp.ones(())}
+            fresh |= {"mean": jnp.zeros(())} if self._keeps_mean else {}
             weights = _put(weights, REWARDS, fresh)
         size = sum(field.size for field in self._spec.fields if field.kind == "real")
         if self._follows_inputs and size:
@@ -93,7 +95,11 @@ class Normalizer:
             statistics = RewardStatistics(*rewards["all"])
             statistics = statistics.add(jnp.asarray(reward), jnp.asarray(discount), weight)
             unit = jnp.where(statistics.largest > 0, statistics.return_bound() / self._bound, 1)
-            weights = _put(weights, REWARDS, {"all": jnp.stack(statistics), "unit": unit})
+            changed = {"all": jnp.stack(statistics), "unit": unit}
+            if "mean" in rewards:
+                gap = jnp.average(reward, weights=weight) - rewards["mean"]
+                changed["mean"] = rewards["mean"] + reward.size / statistics.covered * gap
+            weights = _put(weights, REWARDS, changed)
         if inputs := own_collections(weights.collections, INPUTS):
             assert weights.scaler
             sample = real_features(self._spec, obs)
@@ -106,6 +112,20 @@ def unit_of(weights: Weights) -> Array | float:
     """The reward that an output of 1 stands for."""
     rewards = own_collections(weights.collections, REWARDS)
     return rewards["unit"] if rewards else 1.0
+
+
+def typical_reward(weights: Weights) -> Array | float:
+    """In the network's unit: the size of the rewards that are not 0, or more where they are costs.
+
+    A prior that is smaller than what an episode costs would never make exploring look worth it.
+    Without statistics, it is 1.
+    """
+    if not (rewards := own_collections(weights.collections, REWARDS)):
+        return 1.0
+    statistics = RewardStatistics(*rewards["all"])
+    size = statistics.square / jnp.maximum(statistics.size, jnp.finfo(jnp.float32).tiny)
+    cost = -rewards["mean"] / jnp.maximum(statistics.decay, _LEAST_DECAY)
+    return jnp.where(statistics.largest > 0, jnp.maximum(size, cost) / rewards["unit"], 1)
 
 
 def denormalized(weights: Weights, values: Array) -> Array:

@@ -1,9 +1,12 @@
-"""The layers of the recurrent actor-critic."""
+"""Recurrent layers, and the others of the recurrent actor-critic."""
+
+from typing import Any
 
 import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from bellmax.networks.inputs import Inputs
@@ -15,19 +18,25 @@ class GRU(nn.Module):
 
     The same function as Flax's `GRUCell`, but the inputs of all steps are projected at once, and
     the three gates share one matrix product per step.
+
+    Attributes:
+      span_steps: the units begin with time constants from 2 up to this (Tallec and Ollivier, 2018).
     """
 
     size: int
+    span_steps: int = 2
 
     @nn.compact
-    def __call__(self, inputs: Array, memory: Array, done: Array) -> Array:
+    def __call__(
+        self, inputs: Array, memory: Array, done: Array, restart: Array | float = 0
+    ) -> Array:
         """The state after each of `inputs` [T, E, F]: [T, E, H].
 
-        `memory` [E, H] precedes the first. The step after one that is `done` [T, E] starts at zero.
+        `memory` [E, H] precedes the first, and `restart` any step after one that is `done` [T, E].
         """
         chex.assert_shape(memory, (inputs.shape[1], self.size))
         chex.assert_shape(done, inputs.shape[:2])
-        projected = nn.Dense(3 * self.size, name="inputs")(inputs)
+        projected = nn.Dense(3 * self.size, bias_init=self._gate_biases, name="inputs")(inputs)
         init = nn.initializers.variance_scaling(1, "fan_in", "uniform")
         kernel = self.param("kernel", init, (self.size, 3 * self.size))
         bias = self.param("bias", nn.initializers.zeros, (self.size,))
@@ -36,11 +45,16 @@ class GRU(nn.Module):
             x, h = jnp.split(given[0], 3, axis=-1), jnp.split(state @ kernel, 3, axis=-1)
             reset, keep = nn.sigmoid(x[0] + h[0]), nn.sigmoid(x[1] + h[1])
             state = keep * state + (1 - keep) * nn.tanh(x[2] + reset * (h[2] + bias))
-            return jnp.where(given[1][:, None], 0, state), state
+            return jnp.where(given[1][:, None], restart, state), state
 
         if len(inputs) == 1:
             return step(memory, (projected[0], done[0]))[1][None]
         return jax.lax.scan(step, memory, (projected, done))[1]
+
+    @nn.nowrap
+    def _gate_biases(self, key: Array, shape: Any, dtype: Any = jnp.float32) -> Array:
+        keep = np.log(np.geomspace(1, self.span_steps - 1, self.size))
+        return jnp.zeros(shape, dtype).at[self.size : 2 * self.size].set(keep)
 
 
 class Core(nn.Module):

@@ -28,6 +28,7 @@ class ValueNetwork(nn.Module):
       noise: makes the last hidden layer and the outputs noisy, with this first spread. They draw
         from the stream "noise" if `apply` is given one, or once for the whole batch from the stream
         "shared_noise".
+      reads_features: the inputs are another network's features, not the raw ones.
     """
 
     torso: Torso
@@ -35,6 +36,7 @@ class ValueNetwork(nn.Module):
     outputs: int = 1
     dueling: bool = False
     noise: float | None = None
+    reads_features: bool = False
 
     def __call__(
         self, images: Sequence[Array], vector: Array, embedding: Array | None = None
@@ -67,7 +69,8 @@ class ValueNetwork(nn.Module):
         dense = functools.partial(layers.dense, init_scale=torso.init_scale)
         # IQN's levels and the two streams enter before the last hidden layer, unless that would
         # put them straight onto the raw features.
-        split = len(sizes) - 1 if inputs.images or len(sizes) > 1 else len(sizes)
+        is_encoded = inputs.images or len(sizes) > 1 or self.reads_features
+        split = len(sizes) - 1 if is_encoded else len(sizes)
         x = features = torso.dense(x, sizes[:split])
         if condition is not None:
             chex.assert_shape(condition, (len(x), None))

@@ -33,6 +33,7 @@ _LACKS = {
     "miqn": ("agent.double",),
     "btr": ("agent.double", FLOOR, EXPLORE),
     "rainbow": (FLOOR, EXPLORE),
+    "bootdqn": (FLOOR, EXPLORE),
 }
 
 

@@ -42,6 +42,9 @@ class ResidentReplay(Replay):
         batch = super().get(slots)
         return with_observations(batch, [self._frames.read(ids) for ids in observations(batch)])
 
+    def _observations(self, slots: np.ndarray) -> np.ndarray:
+        return self._frames.read(super()._observations(slots))
+
     @property
     def row_bytes(self) -> int:
         frames = self._frames.template

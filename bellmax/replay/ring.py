@@ -31,6 +31,7 @@ class Replay:
       shape_reward: applied to raw rewards when sampling, before they are summed.
       sequence_steps: the steps in each batch's `sequence`, from the drawn one on; 0 gives none.
       burn_in_steps: the earlier steps that precede them there.
+      centered: whether a sequence lies around the drawn step, as far as its episode allows.
       extras: an example of the arrays that `add` keeps beside a step, each [E, ...], by name.
     """
 
@@ -45,6 +46,7 @@ class Replay:
         shape_reward: Callable[[np.ndarray], np.ndarray] | None = None,
         sequence_steps: int = 0,
         burn_in_steps: int = 0,
+        centered: bool = False,
         extras: Mapping[str, Any] | None = None,
     ) -> None:
         if min(capacity_steps, num_envs, n_step) < 1:
@@ -56,6 +58,7 @@ class Replay:
             shape_reward=shape_reward,
             sequence_steps=sequence_steps,
             burn_in_steps=burn_in_steps,
+            centered=centered,
         )
         self._stack = spec.frame_stack
         self._capacity_rows = -(-capacity_steps // num_envs)
@@ -169,6 +172,10 @@ class Replay:
     def get(self, slots: np.ndarray) -> Batch:
         """The windows that start at `slots`, with the same leading axes."""
         return self._window.gather(_HostSteps(self), slots)
+
+    def _observations(self, slots: np.ndarray) -> np.ndarray:
+        """Those of these steps alone, however large a window is."""
+        return _HostSteps(self).take("obs", slots)
 
     def ended(self, slots: np.ndarray) -> np.ndarray:
         """Whether each step was the last of its episode."""

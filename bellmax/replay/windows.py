@@ -127,6 +127,8 @@ class Window:
       shape_reward: applied to raw rewards before they are summed.
       sequence_steps: the steps in `Batch.sequence` from the drawn one on; 0 gives no sequence.
       burn_in_steps: the earlier steps that precede them there.
+      centered: the sequence lies around the drawn step, and is moved to fit inside its episode.
+        It then holds an episode's first and last steps about as often as the others.
     """
 
     n_step: int = 1
@@ -134,6 +136,7 @@ class Window:
     shape_reward: Callable[[AnyArray], AnyArray] | None = None
     sequence_steps: int = 0
     burn_in_steps: int = 0
+    centered: bool = False
 
     def __post_init__(self) -> None:
         if self.n_step < 1 or min(self.sequence_steps, self.burn_in_steps) < 0:
@@ -152,7 +155,10 @@ class Window:
         return (self.gamma ** np.arange(self.n_step + 1.0)).astype(np.float32)
 
     def gather(self, steps: Steps, slots: AnyArray) -> Batch:
-        """The batch of the windows that start at `slots`."""
+        """The batch of the windows that start at `slots`, or are `centered` on them."""
+        if self.centered and (others := self.sequence_steps - 1) > 0:
+            wanted = steps.xp.maximum(others // 2, others - steps.count_after(slots, others))
+            slots = steps.shift(slots, -steps.xp.minimum(wanted, steps.count_before(slots, others)))
         if self.n_step == 1:
             last, reward, discount = slots, self._rewards(steps, slots), self._discounts[1]
         else:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from bellmax.agents.value import ValueAgent
+from bellmax.agents.value.agent import ValueAgent
 from bellmax.config import Config
 from bellmax.errors import Interrupted, UserError
 from bellmax.runs.signals import StopRequest

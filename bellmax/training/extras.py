@@ -1,5 +1,7 @@
 """Computing what an agent stores beside each step, online and for a data set."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -35,29 +37,64 @@ def advance(
     return found, zero_where(done, found)
 
 
+def _scan(learner: Learner, previous: Any, steps: Any, memories: Any, words: Array) -> Any:
+    """`advance` through T steps. Without `memories`, each is blank."""
+
+    def one(previous: Any, inputs: Any) -> tuple[Any, Any]:
+        step, memory, word = inputs
+        memory = learner.initial_memory(len(step[0])) if memory is None else memory
+        found, previous = advance(learner, previous, step, memory, keys.key(word))
+        return previous, found
+
+    return jax.lax.scan(one, previous, (steps, memories, words))
+
+
 class RunningExtras:
     """The extras of environments that step on the host.
+
+    Steps wait until their extras are needed, so that one call of the device serves many.
+
+    Args:
+      learner: the agent's functions.
+      config: the run's settings.
+      rows: the most steps of each environment that wait.
 
     Attributes:
       latest: those of each episode's latest step, or None if the agent stores none.
     """
 
-    def __init__(self, learner: Learner, config: Config) -> None:
-        def advance_by(previous: Any, outcome: Any, memory: Any, word: Array) -> Any:
-            return advance(learner, previous, outcome, memory, keys.key(word))
-
+    def __init__(self, learner: Learner, config: Config, *, rows: int) -> None:
         self.latest = jax.tree.map(np.array, learner.initial_extras(config.num_envs))
-        self._advance = device.jit(advance_by, numerics=config.numerics)
-        self._key_offset = derive_seed(config.seed, "extras")
+        self._scan = device.jit(functools.partial(_scan, learner), numerics=config.numerics)
+        self._key_offset, self._rows = derive_seed(config.seed, "extras"), rows
+        self._waiting: list[tuple[Transition, Any, int]] = []
 
-    def advance(self, step: Transition, memory: Any, steps: int) -> Any:
-        """What the agent stores beside `step`, which it took from `memory`."""
-        if self.latest is None:
-            return None
-        outcome = np.asarray(step.action, np.int32), step.reward, step.done
-        word = np.array(self._key_offset + steps, np.uint32)
-        found, self.latest = jax.device_get(self._advance(self.latest, outcome, memory, word))
-        return found
+    def add(self, step: Transition, memory: Any, steps: int) -> bool:
+        """Takes a step from `memory`, after which the run has `steps`. Gives whether it is full."""
+        self._waiting.append((step, memory, steps))
+        return len(self._waiting) == self._rows
+
+    def drain(self) -> Iterator[tuple[Transition, Any, Any]]:
+        """Each waiting step, with its memory and its extras."""
+        waiting, self._waiting = self._waiting, []
+        if not waiting:
+            return
+        steps, memories, counts = zip(
+            *waiting, *waiting[-1:] * (self._rows - len(waiting)), strict=True
+        )
+        outcomes = (
+            np.array([step.action for step in steps], np.int32),
+            np.array([step.reward for step in steps], np.float32),
+            np.array([step.done for step in steps]),
+        )
+        words = (self._key_offset + np.array(counts)).astype(np.uint32)
+        stacked = jax.tree.map(lambda *rows: np.array(rows), *memories)
+        _, found = self._scan(self.latest, outcomes, stacked, words)
+        found = {name: np.asarray(column) for name, column in found.items()}
+        for row, (step, memory, _) in enumerate(waiting):
+            extras = {name: column[row] for name, column in found.items()}
+            yield step, memory, extras
+        self.latest = zero_where(step.done, extras)
 
     def snapshot(self) -> list[np.ndarray]:
         return states.to_leaves(self.latest)
@@ -69,15 +106,7 @@ class RunningExtras:
 
 def of_episodes(learner: Learner, episodes: Episodes, seed: int) -> dict[str, np.ndarray]:
     """The extras of every row of a data set. No actor has run there, so the memory is blank."""
-
-    def one(previous: Any, inputs: tuple[Any, Array]) -> tuple[Any, Any]:
-        step, word = inputs
-        found, previous = advance(
-            learner, previous, step, learner.initial_memory(1), keys.key(word)
-        )
-        return previous, found
-
-    scan = jax.jit(lambda previous, inputs: jax.lax.scan(one, previous, inputs))
+    scan = jax.jit(functools.partial(_scan, learner))
     arrays, previous = episodes.arrays, learner.initial_extras(1)
     rows, first_word = len(arrays["action"]), derive_seed(seed, "extras")
     require({"--data's size, or the agent's extras": rows * states.count_bytes(previous)})
@@ -85,7 +114,7 @@ def of_episodes(learner: Learner, episodes: Episodes, seed: int) -> dict[str, np
     for place in episodes.places():
         step = arrays["action"][place.row], arrays["reward"][place.row], place.left == 1
         words = (first_word + np.arange(len(place.row))).astype(np.uint32)
-        previous, found = scan(previous, (tuple(x[:, None] for x in step), words))
+        previous, found = scan(previous, tuple(x[:, None] for x in step), None, words)
         first_word += len(words)
         for name, column in columns.items():
             column[place.row] = found[name][:, 0]

@@ -13,6 +13,7 @@ class UpdateSchedule(NamedTuple):
     first_step: int
     steps_per_update: float
     cycle: int
+    slowdown_steps: int | None = None
 
     @classmethod
     def of(cls, config: Config) -> "UpdateSchedule":
@@ -21,11 +22,14 @@ class UpdateSchedule(NamedTuple):
         if isinstance(config.agent, RolloutAgent):
             return cls(0, config.agent.segment_steps * config.num_envs, 1)
         cycle = config.updates_per_cycle or max(1, int(config.num_envs / config.steps_per_update))
-        return cls(config.warmup_steps, config.steps_per_update, cycle)
+        return cls(config.warmup_steps, config.steps_per_update, cycle, config.slowdown_steps)
 
     def due_step(self, update: AnyArray) -> AnyArray:
         """The step count at which an update, or each of many, is due and reads its schedules."""
-        steps = self.first_step + (update + 1) * self.steps_per_update + 1e-6
+        span = (update + 1) * self.steps_per_update
+        if self.slowdown_steps:
+            span = span + span**2 / (4 * self.slowdown_steps)
+        steps = self.first_step + span + 1e-6
         return int(steps) if isinstance(steps, float) else steps.astype(int)
 
     def next_cycle(self, updates: int) -> int:

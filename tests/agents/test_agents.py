@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 import bellmax
 from bellmax import agents, losses
-from bellmax.agents import microbatches
+from bellmax.agents.value import microbatches
 from bellmax.networks import MLP, unpack
 from bellmax.replay import Batch
 from bellmax.spec import Field, Spec

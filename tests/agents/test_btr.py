@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import bellmax
 from bellmax import agents
-from bellmax.agents import microbatches
+from bellmax.agents.value import microbatches
 from bellmax.config import Config
 from bellmax.networks import MLP, Impala
 from bellmax.networks.layers import Conv

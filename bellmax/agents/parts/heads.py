@@ -111,6 +111,15 @@ class Head(Part):
         """
         return outputs.mean(axis=-1)
 
+    def shifted(self, outputs: Array, amount: Array) -> Array:
+        """The outputs for returns that are larger by `amount`, as an ensemble's priors need.
+
+        Args:
+          outputs: the network's outputs, [B, A, N].
+          amount: [B, A, 1].
+        """
+        return outputs + amount
+
     def scores(self, evaluate: Evaluate, levels: Array | None, risk: Risk) -> Array:
         """The scores by which actions are ranked: their values under a risk distortion.
 
@@ -226,6 +235,10 @@ class Categorical(Head, name="categorical"):
 
     def mean(self, outputs: Array) -> Array:
         return (jax.nn.softmax(outputs) * self.support).sum(axis=-1)
+
+    def shifted(self, outputs: Array, amount: Array) -> Array:
+        # The tilt that moves the mean of even chances by about this much.
+        return outputs + amount * (self.support - self.support.mean()) / self.support.var()
 
     def scores(self, evaluate: Evaluate, levels: Array | None, risk: Risk) -> Array:
         if risk.is_neutral:

@@ -219,7 +219,10 @@ class Program:
         obs, mask = env_state.obs, env_state.mask
         act_key, explore_key, env_key = jax.random.split(_key(streams.act, row), 3)
         memory = learner.observe(weights, obs, actors.memory)
-        actions = learner.act(weights, obs, act_key, mask=mask, memory=memory)
+        options = {"mask": mask, "memory": memory}
+        if learner.num_members:
+            options["member"] = _members(streams, row - env_state.time, learner.num_members)
+        actions = learner.act(weights, obs, act_key, **options)
         if learner.explore:
             steps = jnp.maximum(0, row * self.num_envs - self.schedule.first_step)
             epsilon = learner.explore.epsilon(streams.floors, steps, actors.episodes)
@@ -254,6 +257,17 @@ class Program:
 
 def _key(first_word: Array, counter: Array) -> Array:
     return keys.key(first_word + counter.astype(jnp.uint32))
+
+
+def _members(streams: Streams, first_rows: Array, count: int) -> Array:
+    """The member that acts in each environment's episode, from the row where that began, [E]."""
+
+    def draw(row: Array, env: Array) -> Array:
+        return jax.random.randint(
+            jax.random.fold_in(_key(streams.reset + 1, row), env), (), 0, count
+        )
+
+    return jax.vmap(draw)(first_rows, jnp.arange(len(first_rows)))
 
 
 def _fault(spec: Spec, step: Transition) -> Array:

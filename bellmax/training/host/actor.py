@@ -54,6 +54,10 @@ class Actor:
         self._actions: Any = None
         self._must_explore = False  # Whether the random actions are still to be mixed in.
         self._ids: Any = None
+        self._seed, self._members = seed, None
+        if learner.num_members:
+            self._members = np.zeros(envs.num_envs, np.int32)
+            self._draw_members(np.ones(envs.num_envs, bool), row=0)
 
         def scores(state: Packed, obs: Array) -> Array:
             return learner.scores(updater.weights_of(state), obs)
@@ -94,7 +98,7 @@ class Actor:
         self._must_explore = self._exploration.move_to(steps, episodes) > 0
         obs = self._ids if self._frames else self._envs.obs
         word = np.array(self._key_offset + steps, np.uint32)
-        return Request(obs, self._envs.mask, self.memory, word)
+        return Request(obs, self._envs.mask, self.memory, word, self._members)
 
     def accept(self, answer: Answer) -> None:
         """The second half."""
@@ -118,9 +122,19 @@ class Actor:
                 self.memory = with_rewards(np.asarray(self.memory), step.reward)
             if step.done.any():  # Otherwise it stays on the device.
                 self.memory = self._learner.forget(jax.device_get(self.memory), step.done)
+        if self._members is not None and step.done.any():
+            self._draw_members(step.done, row)
         if self._frames:
             step, self._ids = self._frames.follow(self._ids, step, envs.obs, self.part, row)
         return step
+
+    def _draw_members(self, begins: np.ndarray, row: int) -> None:
+        """Draws the member that acts in each episode that `begins` [E] after `row` steps."""
+        members = np.array(self._members)  # The device may still be reading the old ones.
+        for env in np.flatnonzero(begins).tolist():
+            draw = derive_seed(self._seed, "member", self.part.start + env, row)
+            members[env] = draw % self._learner.num_members
+        self._members = members
 
     def _chosen_actions(self) -> np.ndarray:
         actions = np.asarray(self._actions)
@@ -133,6 +147,8 @@ class Actor:
     def snapshot(actors: Sequence["Actor"]) -> dict[str, Any]:
         """Of all groups as one, so that a run can resume with another number of them."""
         saved: dict[str, Any] = {"memory": states.to_leaves(join([a.memory for a in actors]))}
+        if actors[0]._members is not None:
+            saved["members"] = join([actor._members for actor in actors])
         if all(actor.has_chosen for actor in actors):
             actions = join([actor._chosen_actions().astype(np.int32) for actor in actors])
             next_memory = states.to_leaves(join([actor._next_memory for actor in actors]))
@@ -147,6 +163,8 @@ class Actor:
             return jax.tree.map(np.array, memory)
 
         self.memory = self._learner.forget(own_memory(saved["memory"]), restarted[self.part])
+        if self._members is not None:
+            self._members = np.array(saved["members"][self.part])
         self.has_chosen = "chosen" in saved and not restarted[self.part].any()
         if self.has_chosen:
             self._actions, self._must_explore = saved["chosen"]["actions"][self.part], False

@@ -21,12 +21,16 @@ from bellmax.training.metrics import zero_sums
 
 
 class Request(NamedTuple):
-    """What a group's actions follow from. `word` gives their random key."""
+    """What a group's actions follow from. `word` gives their random key.
+
+    `member` says which of an ensemble's members acts in each environment, [E].
+    """
 
     obs: AnyArray
     mask: AnyArray
     memory: Any
     word: AnyArray
+    member: AnyArray = None
 
 
 class Answer(NamedTuple):
@@ -54,9 +58,10 @@ class Launcher:
         return self._updater.run(batches, slots)
 
     def _answer(self, weights: Weights, request: Request) -> Answer:
-        obs, mask, memory, word = request
+        obs, mask, memory, word, member = request
         memory = self._learner.observe(weights, obs, memory)
-        actions = self._learner.act(weights, obs, keys.key(word), mask=mask, memory=memory)
+        options = {"mask": mask, "memory": memory} | ({} if member is None else {"member": member})
+        actions = self._learner.act(weights, obs, keys.key(word), **options)
         return Answer(actions, memory)
 
 
@@ -95,6 +100,7 @@ class SharedLauncher(Launcher):
             np.zeros((num_envs, sum(spec.choices)), bool) if spec.masked else None,
             self._learner.initial_memory(num_envs),
             np.zeros((), np.uint32),
+            np.zeros(num_envs, np.int32) if self._learner.num_members else None,
         )
         work = self._frames.id_shapes(batches), np.zeros((count, 2), np.uint32)
         joined, alone = self._updater.packing.template

@@ -28,6 +28,8 @@ from bellmax.training.host.shared_envs import SharedEnvs
 from bellmax.training.host.sources import OnlineSource, ReplaySource, RolloutSource
 from bellmax.training.learning import Feedback, learning_step
 
+_WAITING_STEPS = 64  # The most whose extras are computed in one call.
+
 _log = logging.getLogger("bellmax")
 
 
@@ -68,7 +70,9 @@ class HostLoop(HostBatchLoop):
                 "slower. Lower %s to move them there.",
                 self._source.size_flag,
             )
-        self._extras = RunningExtras(learner, config)
+        # Frames on the device are kept track of step by step.
+        rows = 1 if self._source.frames else max(1, _WAITING_STEPS // config.num_envs)
+        self._extras = RunningExtras(learner, config, rows=rows)
         self.envs = self._open_envs()
         groups = [(self.envs, slice(0, config.num_envs))]
         if isinstance(self.envs, EnvGroups):
@@ -158,6 +162,7 @@ class HostLoop(HostBatchLoop):
             self._choose(goes_on=goes_on)
             if not goes_on and pause():
                 break
+        self._store_waiting()
         self.check()
 
     def _collect(self, *, is_due: bool, goes_on: bool) -> None:
@@ -170,12 +175,19 @@ class HostLoop(HostBatchLoop):
                 step = self._take_turns(is_due=is_due, goes_on=goes_on)
         except RunError as error:
             raise RunError(f"Step {self._steps:,}: {error}") from error.__cause__
-        before = extras = None
-        if source.wants_memory or self._extras.latest is not None:
-            before = join([actor.last_memory for actor in actors])
-            extras = self._extras.advance(step, before, self._steps)
-        source.add(step, before, extras)
         self.statistics.add(step)
+        if self._extras.latest is None:
+            source.add(step, self._last_memory() if source.wants_memory else None, None)
+        elif self._extras.add(step, self._last_memory(), self._steps) or is_due:
+            self._store_waiting()
+
+    def _last_memory(self) -> Any:
+        first, *others = (actor.last_memory for actor in self._actors)
+        return join([first, *others]) if others else first
+
+    def _store_waiting(self) -> None:
+        for step, before, extras in self._extras.drain():
+            self._source.add(step, before, extras)
 
     def _take_turns(self, *, is_due: bool, goes_on: bool) -> Transition:
         """Each group but the last chooses its next actions while the others still step.

@@ -141,7 +141,10 @@ class ReplaySource(OnlineSource):
         spec = self._learner.spec
         fitting = _CALIBRATION_BYTES // (math.prod(spec.obs_shape) * spec.obs_dtype.itemsize)
         stride = len(self.replay) // min(CALIBRATION_STEPS, fitting + 1) + 1
-        return self.replay.get(self.replay.slots()[::stride]).obs
+        slots = self.replay.slots()[::stride]
+        if owner_of_replay(self._learner):
+            return self.replay.get(slots).obs
+        return self.replay._observations(slots)
 
     def draw(self, random: Any, steps: int, count: int | None) -> tuple[Batch, np.ndarray]:
         options = self._learner.sampling.sample_options(steps)
@@ -197,7 +200,7 @@ class RolloutSource(OnlineSource):
 
     def add(self, step: Transition, memory: Any, extras: Any) -> None:
         if not self._rows:
-            self._memory = memory
+            self._memory = jax.device_get(memory)
         self._rows.append(Ring(step._replace(metrics=()), extras))
 
     def observations(self) -> np.ndarray:

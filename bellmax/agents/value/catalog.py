@@ -1,12 +1,14 @@
 """The named value-based agents. Each is a `ValueAgent` with different default parts."""
 
 from bellmax.agents.parts.backups import Backup, Mellowmax, Munchausen
+from bellmax.agents.parts.ensemble import Bootstrap, Ensemble
 from bellmax.agents.parts.exploration import ActionRule, AlwaysGreedy, EpsilonGreedy, Exponential
 from bellmax.agents.parts.heads import Categorical, Head, Implicit, Quantile, Scalar
 from bellmax.agents.parts.imitation import BatchConstrained, Imitation, InSample
+from bellmax.agents.parts.memory import GRUMemory, Memory
 from bellmax.agents.parts.regularizers import Conservative, Regularizer
 from bellmax.agents.parts.targets import TargetNetwork
-from bellmax.agents.value import ValueAgent
+from bellmax.agents.value.agent import ValueAgent
 from bellmax.replay import Prioritized, Sampling
 
 
@@ -177,3 +179,36 @@ class BTR(ValueAgent, name="btr"):
     explore: ActionRule = EpsilonGreedy(
         schedule=Exponential(half_life_steps="3%", asymptotic=True), floor=0.01, stop_steps="50%"
     )
+
+
+class R2D2(ValueAgent, name="r2d2"):
+    """Recurrent Q-learning from prioritized sequences (Kapturowski et al., 2019).
+
+    Double, dueling DQN with a `GRUMemory`, 5-step returns and rescaled values. A sequence starts
+    from the memory that the actor had there, which a burn-in refreshes.
+
+    Paper: https://openreview.net/forum?id=r1lyTjAqYX
+    """
+
+    gamma: float = 0.997
+    head: Head = Scalar(kappa=None)
+    double: bool = True
+    dueling: bool = True
+    n_step: int = 5
+    replay: Sampling = Prioritized(alpha=0.9, beta=0.6, beta_steps=None)
+    memory: Memory | None = GRUMemory()
+    rescale_values: bool = True
+
+
+class BootDQN(ValueAgent, name="bootdqn"):
+    """Bootstrapped DQN with randomized priors (Osband et al., 2018).
+
+    One member of a `Bootstrap` ensemble acts greedily for a whole episode. Where the members
+    disagree, some of them plan a way there, so it finds rewards that random actions never reach.
+
+    Paper: https://arxiv.org/abs/1806.03335
+    """
+
+    head: Head = Scalar(kappa=None)
+    explore: ActionRule = AlwaysGreedy()
+    ensemble: Ensemble | None = Bootstrap()

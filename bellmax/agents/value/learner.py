@@ -1,6 +1,7 @@
 """The one update behind every value-based agent."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import chex
 import jax
@@ -8,19 +9,23 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from bellmax.agents import microbatches
 from bellmax.agents.base import Metrics, ReplayLearner, Update
 from bellmax.agents.branching import Listed, layouts
 from bellmax.agents.normalization import INPUTS, REWARDS, conversion, denormalized, unit_of
 from bellmax.agents.parts.auxiliary import AuxiliaryLoss, Objective
 from bellmax.agents.parts.heads import Categorical, Evaluate, Head, Target
 from bellmax.agents.parts.risk import Neutral, Risk, StaticCVaR
+from bellmax.agents.value import members, microbatches, network
+from bellmax.agents.value.priors import PRIORS, Priors, with_priors_of, without_priors
+from bellmax.agents.value.sequences import STORED, Sequences
 from bellmax.errors import UserError
 from bellmax.losses.actions import hide_illegal
 from bellmax.losses.conservative import large_margin
-from bellmax.networks import Forward, Network
+from bellmax.losses.rescaling import squash
+from bellmax.networks import Forward
 from bellmax.networks.layers import POWER_ITERATION
 from bellmax.networks.network import Weights, own_collections
+from bellmax.networks.recurrent_value import RecurrentNetwork, TargetWeights, plain_obs
 from bellmax.networks.torsos import ModuleTorso
 from bellmax.replay.sampling import is_built_in
 from bellmax.settings import Part
@@ -28,7 +33,11 @@ from bellmax.spec import Spec
 from bellmax.structs import AnyArray, Batch
 
 # What is folded into a call's key to give each of its random streams.
-_NOISE, _AUGMENT, _TRAIN = 2, 3, 4
+_NOISE, _AUGMENT, _TRAIN, _PRIORS = 2, 3, 4, 8
+_MEMBER_WEIGHTS = "member_weights"  # Among a step's extras.
+
+# The scalar to descend; with the metrics, the network's collections, and the errors.
+_Result: TypeAlias = tuple[Array, tuple[Metrics, Any, Array]]
 
 
 class ValueState(NamedTuple):
@@ -72,10 +81,17 @@ class ValueLearner(ReplayLearner):
         self.agent, self.spec = agent, spec
         self.explore, self.sampling = agent.explore, agent.replay
         self._layout, self._shown = layouts(agent, spec, needs_list=self._needs_list())
-        module = self._layout.module(
-            agent.torso, outputs=agent.head.outputs, dueling=agent.dueling, noise=agent.noise
-        )
-        self.network = Network(module, spec)
+        shape = {"outputs": agent.head.outputs, "dueling": agent.dueling, "noise": agent.noise}
+        self.network = trained = network.build(agent, spec, self._layout, **shape)
+        self._recurrent = self._sequences = self._priors = None
+        if isinstance(trained, RecurrentNetwork):
+            self._recurrent = trained
+            self._sequences = Sequences(agent.memory, trained, agent.gamma)
+        if agent.ensemble:
+            self.num_members = agent.ensemble.members
+            self._priors = Priors(agent, spec, self._layout) if agent.ensemble.prior_scale else None
+        if self._priors or agent.rescales:
+            self.network = network.ReturnsNetwork(trained, agent, self._priors)
         self._auxiliary = AuxiliaryLoss(agent.auxiliary, spec, self._features)
         if agent.regularizer and agent.regularizer.alpha:
             self.value_caveat = (
@@ -84,54 +100,66 @@ class ValueLearner(ReplayLearner):
             )
         has_stop = agent.n_step > 1 and agent.n_step_stop_steps is not None
         self._shortens = has_stop and is_built_in(agent.replay)
-        is_random = agent.noise or type(agent.head).levels is not Head.levels
+        is_random = agent.noise or agent.ensemble or type(agent.head).levels is not Head.levels
         has_own_act = type(self).act is not ValueLearner.act
         has_own_scores = type(self).scores is not ValueLearner.scores
         self.acts_greedily = agent.explore.is_greedy and not (
-            is_random or has_own_act or has_own_scores or self._layout.branches
+            is_random or has_own_act or has_own_scores or self._layout.branches or agent.memory
         )
 
     def window_options(self) -> dict[str, Any]:
         own = {"n_step": self.agent.n_step} | ({"sequence_steps": 1} if self._shortens else {})
+        if self._sequences:
+            own = self._sequences.window_options
         return super().window_options() | own | self._auxiliary.window_options
+
+    def initial_extras(self, num_envs: int) -> dict[str, Array] | None:
+        extras = {STORED: self._recurrent.blank(num_envs)} if self._recurrent else {}
+        if self.num_members:
+            extras[_MEMBER_WEIGHTS] = jnp.zeros((num_envs, self.num_members))
+        return extras or None
+
+    def step_extras(
+        self, previous: dict[str, Array], *, action: Array, reward: Array, memory: Any, key: Array
+    ) -> dict[str, Array]:
+        extras = {STORED: memory[:, : self._recurrent.size]} if self._recurrent else {}
+        if self.num_members:
+            extras[_MEMBER_WEIGHTS] = self.agent.ensemble.weights(key, len(action))
+        return extras
 
     def init(self, key: Array) -> ValueState:
         agent, weights = self.agent, self._fresh_weights(key)
         target_params = target_collections = None
         if agent.target:
             target_params = jax.tree.map(jnp.copy, weights.params)
-            target_collections = jax.tree.map(jnp.copy, weights.collections)
+            target_collections = jax.tree.map(jnp.copy, without_priors(weights.collections))
         optimizer, steps = agent.optimizer.init(weights.params), jnp.zeros((), jnp.int32)
         return ValueState(weights, target_params, optimizer, steps, target_collections)
+
+    def calibrate(self, state: ValueState, obs: Array) -> ValueState:
+        state = super().calibrate(state, obs)
+        if self._priors and state.weights.scaler is not None:
+            state = state._replace(weights=self._priors.calibrate(state.weights, obs))
+        return state
 
     def update(self, state: ValueState, batch: Batch, key: Array, steps: AnyArray) -> Update:
         chex.assert_rank([batch.action, batch.reward, batch.discount], 1)
         chex.assert_equal_shape_prefix(jax.tree.leaves(batch), 1)
         steps = jnp.asarray(steps, jnp.int32)
-        single = batch
-        if self._shortens and batch.sequence:
-            single = self._first_steps(batch)
-            is_late = steps >= self.agent.n_step_stop_steps
-            batch = jax.tree.map(
-                lambda a, b: a if a is b else jnp.where(is_late, a, b), single, batch
-            )
-        seen = batch.obs, single.reward, single.discount, batch.weight
-        online = slow = self._normalizer.observe(state.weights, *seen)
+        batch, single_steps = self._windows(batch, steps)
+        online = slow = self._normalizer.observe(state.weights, *single_steps)
         if self.agent.target:
-            slow = self._follow(state, steps)._replace(scaler=online.scaler)
+            slow = self._follow(state, steps)
             state = state._replace(target_params=slow.params, target_collections=slow.collections)
-        batch = self._normalized(batch, online, slow)
+            slow = Weights(slow.params, online.scaler, with_priors_of(online, slow.collections))
+        batch, slow = self._normalized(batch, online, slow), TargetWeights(*slow)
 
         def gradients(batch: Batch, key: Array) -> tuple[Any, Array]:
-            target_key, loss_key = jax.random.split(key)
-            target = self.target(online, slow, batch, target_key)
-
-            def objective(params: Any) -> tuple[Array, Any]:
-                weights = online._replace(params=params)
-                return self._objective(weights, slow, batch, target, loss_key)
+            def objective(params: Any) -> _Result:
+                return self._on_batch(online._replace(params=params), online, slow, batch, key)
 
             grads, (metrics, collections, errors) = jax.grad(objective, has_aux=True)(online.params)
-            return (grads, metrics, collections), errors
+            return (grads, metrics, without_priors(collections)), errors
 
         parts = self._count_microbatches(online, batch)
         means, errors = microbatches.average(gradients, batch, key, parts=parts)
@@ -139,7 +167,7 @@ class ValueLearner(ReplayLearner):
         if "q" in metrics:
             metrics["q"] = denormalized(online, metrics["q"])
         params, optimizer = self.agent.optimizer.step(online.params, grads, state.optimizer, steps)
-        weights = online._replace(params=params, collections=collections)
+        weights = online._replace(params=params, collections=with_priors_of(online, collections))
         state = state._replace(weights=weights, optimizer=optimizer, steps=steps)
         return Update(state, metrics, errors)
 
@@ -190,9 +218,12 @@ class ValueLearner(ReplayLearner):
         """
         head, regularizer, layout = self.agent.head, self.agent.regularizer, self._layout
         prediction = layout.select(outputs, batch.action)
-        loss, errors = head.loss(prediction, target, levels)
+        fitted = prediction
+        if self.agent.rescales:
+            fitted, target = squash(prediction), _certainly(squash(target.outcomes()))
+        loss, errors = head.loss(fitted, target, levels)
         if self.agent.loss:
-            loss = self.agent.loss(prediction, *head.fitted_to(target, levels))
+            loss = self.agent.loss(fitted, *head.fitted_to(target, levels))
             errors = loss if head.distributional else errors
         _expect(self.agent.loss or head, "a loss for each step", loss, batch.action.shape)
         _expect(head, "an error for each step", errors, batch.action.shape)
@@ -215,6 +246,14 @@ class ValueLearner(ReplayLearner):
             loss += self.agent.demo_weight * lag
         return loss, errors, metrics
 
+    def initial_memory(self, num_envs: int) -> Any:
+        return self._recurrent.blank(num_envs) if self._recurrent else None
+
+    def observe(self, weights: Weights, obs: Array, memory: Any) -> Any:
+        if not self._recurrent:
+            return None
+        return self._recurrent.observe(weights, obs, memory[:, : self._recurrent.size])
+
     def act(
         self,
         weights: Weights,
@@ -223,36 +262,99 @@ class ValueLearner(ReplayLearner):
         *,
         mask: Array | None = None,
         memory: Any = None,
+        member: Array | None = None,
     ) -> Array:
-        scores = self._acting_scores(weights, obs, jax.random.fold_in(key, 1))
+        """As `Learner.act`. An ensemble acts by each environment's `member` [E], or by its mean."""
+        seen = self._recall(weights, obs, memory)
+
+        def score(own: Weights) -> Array:
+            return self._acting_scores(own, seen, jax.random.fold_in(key, 1), memory)
+
+        if member is None:
+            scores = self._mean_member(score, weights)
+        elif len(obs) == 1:
+            scores = score(members.pick(weights, member[0]))
+        else:
+            scores = members.for_each(score, weights)[member, jnp.arange(len(obs))]
         rows = hide_illegal(*self._layout.rows(scores, mask))
         return self._layout.index(self.agent.explore.choose(rows, key))
 
     def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        evaluate = self._evaluate(weights, obs, layout=self._shown)
-        return denormalized(weights, self._scores(evaluate, len(obs), None, self.agent.risk))
+        seen = self._recall(weights, obs, memory)
+        return self._mean_member(lambda own: self._policy_scores(own, seen, memory), weights)
 
-    def q_values(self, weights: Weights, obs: Array) -> Array:
-        self.spec.require_listed("Values are given for")
-        evaluate = self._evaluate(weights, obs, layout=self._shown)
-        scaled = self._scores(evaluate, len(obs), None, Neutral())
-        return self._in_reward_units(weights, scaled)
+    def q_values(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
+        seen = self._recall(weights, obs, memory)
+        return self._mean_member(lambda own: self._q_values(own, seen, memory), weights)
 
-    def quantiles(self, weights: Weights, obs: Array, levels: Array) -> Array:
+    def disagreement(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
+        if not self.num_members:
+            return super().disagreement(weights, obs)
+        seen = self._recall(weights, obs, memory)
+        return members.for_each(lambda own: self._q_values(own, seen, memory), weights).std(axis=0)
+
+    def quantiles(
+        self, weights: Weights, obs: Array, levels: Array, *, memory: Any = None
+    ) -> Array:
         self.spec.require_listed("Quantiles are given for")
+        seen = self._recall(weights, obs, memory)
         levels = jnp.broadcast_to(levels, (len(obs), len(levels)))
-        scaled = self.agent.head.quantiles(self._evaluate(weights, obs, layout=self._shown), levels)
+
+        def of_member(own: Weights) -> Array:
+            return self.agent.head.quantiles(self._finished(own, seen, memory), levels)
+
+        scaled = self._mean_member(of_member, weights)
         return self._in_reward_units(weights, jnp.swapaxes(scaled, 1, 2))
 
-    def _fresh_weights(self, key: Array) -> Weights:
-        embedding = self._embed(self.agent.head.levels("prediction", 1, None))
-        condition = self._condition(None, None)
-        weights = self.network.init(key, embedding, condition, normalize=self.agent.normalize)
-        weights = self._auxiliary.init(weights, key, self.window_options(), self.initial_extras(1))
-        return self._normalizer.init(weights)
+    # These take the weights of one network, and observations as `_recall` gives them.
 
-    def _acting_scores(self, weights: Weights, obs: Array, key: Array) -> Array:
+    def _acting_scores(self, weights: Weights, obs: Any, key: Array, memory: Any) -> Array:
         return self._scores(self._evaluate(weights, obs, key), len(obs), key, self.agent.risk)
+
+    def _policy_scores(self, weights: Weights, obs: Any, memory: Any) -> Array:
+        evaluate = self._finished(weights, obs, memory)
+        return denormalized(weights, self._scores(evaluate, len(obs), None, self.agent.risk))
+
+    def _q_values(self, weights: Weights, obs: Any, memory: Any) -> Array:
+        self.spec.require_listed("Values are given for")
+        scaled = self._scores(self._finished(weights, obs, memory), len(obs), None, Neutral())
+        return self._in_reward_units(weights, scaled)
+
+    def _finished(self, weights: Weights, obs: Any, memory: Any) -> Evaluate:
+        """The network as a finished policy reads it."""
+        return self._evaluate(weights, obs, layout=self._shown)
+
+    def _recall(self, weights: Weights, obs: Array, memory: Any) -> Any:
+        """The observations, with the memory that has seen them if the network has one."""
+        if not self._recurrent:
+            return obs
+        own = None if memory is None else memory[:, : self._recurrent.size]
+        return self._recurrent.recall(weights, obs, own)
+
+    def _mean_member(self, function: Callable[[Weights], Array], weights: Weights) -> Array:
+        if not self.num_members:
+            return function(weights)
+        return members.for_each(function, weights).mean(axis=0)
+
+    def _fresh_weights(self, key: Array) -> Weights:
+        agent = self.agent
+        given = self._embed(agent.head.levels("prediction", 1, None)), self._condition(None, None)
+
+        def init(key: Array) -> Weights:
+            return self.network.init(key, *given, normalize=agent.normalize)
+
+        def features(weights: Weights) -> Array:
+            return self.network.apply(weights, self._blank_obs(), *given).features
+
+        if agent.ensemble:
+            shared_by = features if agent.ensemble.shared or agent.memory else None
+            weights = members.fresh(init, key, agent.ensemble.members, shared_by)
+        else:
+            weights = init(key)
+        weights = self._auxiliary.init(weights, key, self.window_options(), self.initial_extras(1))
+        if self._priors:
+            weights = self._priors.init(weights, jax.random.fold_in(key, _PRIORS))
+        return self._normalizer.init(weights)
 
     def _needs_list(self) -> bool:
         """Whether a branching network's outputs must be added up for every combination.
@@ -267,6 +369,20 @@ class ValueLearner(ReplayLearner):
                 "there can be"
             )
         return needs_list
+
+    def _windows(self, batch: Batch, steps: Array) -> tuple[Batch, tuple[Any, ...]]:
+        """The windows to learn from; and each step's observation, reward, discount and weight."""
+        is_late = self._shortens and steps >= self.agent.n_step_stop_steps
+        if self._sequences:
+            windows = self._sequences.windows(batch, self.agent.n_step, shortens=is_late)
+            return windows, self._sequences.single_steps(batch)
+        single = batch
+        if self._shortens and batch.sequence:
+            single = self._first_steps(batch)
+            batch = jax.tree.map(
+                lambda a, b: a if a is b else jnp.where(is_late, a, b), single, batch
+            )
+        return batch, (batch.obs, single.reward, single.discount, batch.weight)
 
     def _first_steps(self, batch: Batch) -> Batch:
         """The batch with each window cut to one step."""
@@ -291,19 +407,55 @@ class ValueLearner(ReplayLearner):
         """The target network for an update at `steps`. Its collections follow too."""
         online, follow = state.weights, self.agent.target.follow
         params = follow(state.target_params, online.params, state.steps, steps)
-        if online.collections is None:
-            return online._replace(params=params)
-        followed = follow(state.target_collections, online.collections, state.steps, steps)
+        if (current := without_priors(online.collections)) is None:
+            return online._replace(params=params, collections=None)
+        followed = follow(state.target_collections, current, state.steps, steps)
         # A counter has no running average.
         collections = jax.tree.map(
-            lambda slow, now: slow if slow.dtype == now.dtype else now, followed, online.collections
+            lambda slow, now: slow if slow.dtype == now.dtype else now, followed, current
         )
         return online._replace(params=params, collections=collections)
 
+    # The objective. `weights` get the gradient, and `online` are the same without one.
+
+    def _on_batch(
+        self, weights: Weights, online: Weights, slow: Weights, batch: Batch, key: Array
+    ) -> _Result:
+        """Sequences become rows, and then the rows' errors become those of the sequences."""
+        if not self._sequences:
+            return self._on_rows(weights, online, slow, batch, key)
+
+        def options(train: bool) -> dict[str, Any]:
+            return self._options(jax.random.fold_in(key, train), augment=True, train=train)
+
+        rows, collections = self._sequences.recall(weights, slow, batch, options)
+        weights = weights._replace(collections=collections)
+        total, (metrics, collections, errors) = self._on_rows(weights, online, slow, rows, key)
+        return total, (metrics, collections, self._sequences.priorities(errors, batch))
+
+    def _on_rows(
+        self, weights: Weights, online: Weights, slow: Weights, batch: Batch, key: Array
+    ) -> _Result:
+        """That of the one network, or the mean of those of an ensemble's members."""
+        target_key, loss_key = jax.random.split(key)
+
+        def of_one(weights: Weights, online: Weights, slow: Weights, own: Any) -> _Result:
+            rows = batch._replace(**own)
+            target = self.target(online, slow, jax.lax.stop_gradient(rows), target_key)
+            return self._objective(weights, slow, rows, target, loss_key)
+
+        if not self.num_members:
+            return of_one(weights, online, slow, {})
+        masks = batch.extras[_MEMBER_WEIGHTS].T
+        own = members.one_each(weight=masks if batch.weight is None else masks * batch.weight)
+        totals, (metrics, each, errors) = members.for_each(of_one, weights, online, slow, own)
+        collections = members.collections_after(weights.collections, without_priors(each) or {})
+        means = jax.tree.map(jnp.mean, metrics)
+        return totals.mean(), (means, collections, jnp.abs(errors).mean(axis=0))
+
     def _objective(
         self, weights: Weights, slow: Weights, batch: Batch, target: Target, key: Array
-    ) -> tuple[Array, tuple[Metrics, Any, Array]]:
-        """The scalar to descend; with the metrics, the network's collections, and the errors."""
+    ) -> _Result:
         levels = self.agent.head.levels("prediction", len(batch.action), key)
         options: dict[str, Any] = {"augment": True, "condition": self._condition(weights, batch)}
         forward = self._forward(weights, batch.obs, levels, key, train=True, **options)
@@ -312,8 +464,9 @@ class ValueLearner(ReplayLearner):
         _expect(self.agent, "a loss for each step", losses, batch.action.shape)
         total = (losses if batch.weight is None else batch.weight * losses).mean()
         weights = weights._replace(collections=forward.collections)
-        objective = Objective(total, metrics, weights, forward.features)
-        total, metrics, weights, _ = self._auxiliary.add(objective, slow, batch, key)
+        objective = Objective(total, metrics, weights, self._of_torso(forward.features))
+        plain = batch._replace(obs=plain_obs(batch.obs), next_obs=plain_obs(batch.next_obs))
+        total, metrics, weights, _ = self._auxiliary.add(objective, slow, plain, key)
         return total, (metrics | {"loss": total}, weights.collections, errors)
 
     def _condition(self, weights: Weights | None, batch: Batch | None) -> Array | None:
@@ -323,15 +476,19 @@ class ValueLearner(ReplayLearner):
     def _count_microbatches(self, weights: Weights, batch: Batch) -> int:
         """A user's network or loss may look across the batch, and then needs all of it at once."""
         has_own_loss = self.agent.auxiliary or type(self).loss is not ValueLearner.loss
-        own_collections = set(weights.collections or ()) - {POWER_ITERATION, REWARDS, INPUTS}
-        has_own_network = isinstance(self.agent.torso, ModuleTorso) or own_collections
+        names = set(members.pick(weights.collections, 0) or ())
+        has_state = names - {POWER_ITERATION, REWARDS, INPUTS, PRIORS}
+        has_own_network = isinstance(self.agent.torso, ModuleTorso) or has_state
         if not self.spec.has_images or has_own_loss or has_own_network:
             return 1
 
         def predict(obs: Array) -> Array:
             levels = self.agent.head.levels("prediction", len(obs), None)
-            return self._evaluate(weights, obs)(levels)
+            return self._evaluate(members.pick(weights, 0), obs)(levels)
 
+        if self._sequences:
+            obs = batch.sequence.obs
+            return microbatches.count(predict, obs[:, 0], copies=obs.shape[1])
         return microbatches.count(predict, batch.obs)
 
     def _scores(self, evaluate: Evaluate, size: int, key: Array | None, risk: Risk) -> Array:
@@ -354,7 +511,13 @@ class ValueLearner(ReplayLearner):
         return lambda levels: read(self._forward(weights, obs, levels, key, **options).outputs)
 
     def _features(self, weights: Weights, obs: Array, key: Array, train: bool) -> Array:
-        return self._forward(weights, obs, None, key, augment=True, train=train).features
+        own = members.pick(weights, 0)  # If these are not yet one member's weights.
+        forward = self._forward(own, obs, None, key, augment=True, train=train)
+        return self._of_torso(forward.features)
+
+    def _of_torso(self, features: Array) -> Array:
+        """The network's features without any memory."""
+        return features[:, : -self._recurrent.size] if self._recurrent else features
 
     def _forward(
         self,
@@ -368,24 +531,35 @@ class ValueLearner(ReplayLearner):
         condition: Array | None = None,
     ) -> Forward:
         """One call of the network. Without a key there is no noise and no augmentation."""
-        agent, embedding = self.agent, self._embed(levels)
+        embedding = self._embed(levels)
         if key is None:
             return self.network.apply(weights, obs, embedding, condition)
+        options = self._options(key, augment=augment, train=train)
+        return self.network.apply(weights, obs, embedding, condition, **options)
+
+    def _options(self, key: Array, *, augment: bool, train: bool) -> dict[str, Any]:
+        """The random streams of one call, as options of `Network.apply`."""
+        agent = self.agent
 
         def change_images(images: list[Array]) -> list[Array]:
             keys = jax.random.split(jax.random.fold_in(key, _AUGMENT), len(images))
             return list(map(agent.augment.apply, images, keys))
 
         noise_stream = "shared_noise" if agent.shared_noise else "noise"
-        return self.network.apply(
-            *(weights, obs, embedding, condition),
-            train_key=jax.random.fold_in(key, _TRAIN) if train else None,
-            rngs={noise_stream: jax.random.fold_in(key, _NOISE)} if agent.noise else None,
-            augment=change_images if augment and agent.augment else None,
-        )
+        return {
+            "train_key": jax.random.fold_in(key, _TRAIN) if train else None,
+            "rngs": {noise_stream: jax.random.fold_in(key, _NOISE)} if agent.noise else None,
+            "augment": change_images if augment and agent.augment else None,
+        }
 
     def _embed(self, levels: Array | None) -> Array | None:
         return None if levels is None else self.agent.head.embed(levels)
+
+
+def _certainly(outcomes: Array) -> Target:
+    """The target whose `outcomes` are these, [B, N]."""
+    ones = jnp.ones(len(outcomes))
+    return Target(outcomes[:, None], ones[:, None], jnp.zeros_like(ones), ones)
 
 
 def _expect(part: Part, what: str, found: Any, shape: tuple[int, ...]) -> None:

@@ -5,19 +5,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from bellmax.agents.base import AdaptiveAgent
-from bellmax.agents.imitating import ImitatingLearner
 from bellmax.agents.parts.augmentation import Augmentation
 from bellmax.agents.parts.auxiliary import Auxiliary
 from bellmax.agents.parts.backups import Backup, Greedy
+from bellmax.agents.parts.ensemble import Ensemble
 from bellmax.agents.parts.exploration import ActionRule, EpsilonGreedy
-from bellmax.agents.parts.heads import Head, Implicit, Quantile, Scalar
+from bellmax.agents.parts.heads import Categorical, Head, Implicit, Quantile, Scalar
 from bellmax.agents.parts.imitation import Imitation
 from bellmax.agents.parts.loss import Loss
+from bellmax.agents.parts.memory import Memory
 from bellmax.agents.parts.regularizers import Conservative, Regularizer
 from bellmax.agents.parts.risk import Neutral, Risk, StaticCVaR
 from bellmax.agents.parts.targets import Hard, TargetNetwork
-from bellmax.agents.static_risk import StaticRiskLearner
-from bellmax.agents.value_learner import ValueLearner
+from bellmax.agents.value.imitating import ImitatingLearner
+from bellmax.agents.value.learner import ValueLearner
+from bellmax.agents.value.static_risk import StaticRiskLearner
 from bellmax.errors import UserError
 from bellmax.replay import Sampling, Uniform
 from bellmax.settings import Span, setting
@@ -69,12 +71,27 @@ class ValueAgent(AdaptiveAgent):
     )
     demo_weight: float = setting(1.0, "The weight of that margin loss.", above=0)
     imitation: Imitation | None = setting(None, "Keeps the policy near the data's actions.")
+    memory: Memory | None = setting(None, "A recurrent layer. A batch then counts sequences.")
+    ensemble: Ensemble | None = setting(None, "Several networks; one acts in each episode.")
+    rescale_values: bool = setting(
+        False, "Learn about the root of each return, which tames large ones but favours sure ones."
+    )
+
+    @property
+    def rescales(self) -> bool:
+        """Whether the network's outputs are squashed returns. Logits never are."""
+        return self.rescale_values and not isinstance(self.head, Categorical)
 
     @classmethod
     def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
         reasons = {}
         if chosen["replay"] is Uniform:
             reasons["head.priority_from"] = "needs --agent.replay=prioritized. Remove it."
+            reasons["memory.priority_from_max"] = reasons["head.priority_from"]
+        if chosen["memory"]:
+            reasons["ensemble.shared"] = "is always true with a memory. Remove it."
+        if issubclass(chosen["head"], Categorical):
+            reasons["rescale_values"] = "does not apply to a categorical head's logits. Remove it."
         if chosen["loss"]:
             reason = "belongs to the head's own loss, which --agent.loss replaces. Remove it."
             reasons |= dict.fromkeys(("head.kappa", "head.priority_from"), reason)
@@ -98,6 +115,11 @@ class ValueAgent(AdaptiveAgent):
             raise UserError(
                 "--agent.loss and static_cvar know only quantiles. "
                 "Add --agent.head.with_mean=false."
+            )
+        if self.memory and self.auxiliary and self.auxiliary.sequence_steps:
+            raise UserError(
+                f"{self.auxiliary.choice_name} needs sequences of its own, which cannot go with a "
+                "memory's. Use --agent.memory=none."
             )
         if self.imitation:
             self._check_imitation(self.imitation)

@@ -16,8 +16,7 @@ from bellmax import losses
 from bellmax.agents.base import Metrics, Update
 from bellmax.agents.normalization import denormalized, unit_of
 from bellmax.agents.parts.heads import Evaluate, Target
-from bellmax.agents.value_learner import ValueLearner, ValueState
-from bellmax.losses.actions import hide_illegal
+from bellmax.agents.value.learner import ValueLearner, ValueState
 from bellmax.networks.network import Weights, own_collections, with_own_collections
 from bellmax.spec import Spec
 from bellmax.structs import AnyArray, Batch
@@ -77,8 +76,8 @@ class Thresholds(NamedTuple):
 class StaticRiskLearner(ValueLearner):
     """The value update, for a network that is also told the threshold.
 
-    A row of its memory holds the discounted reward so far and the observations seen, and then the
-    two columns of `acting.with_rewards`.
+    A row of its memory holds any recurrent state, the discounted reward so far, the observations
+    seen, and then the two columns of `acting.with_rewards`.
     """
 
     reads_rewards = True
@@ -87,67 +86,49 @@ class StaticRiskLearner(ValueLearner):
         super().__init__(agent, spec)
         self.acts_greedily = False
 
-    def init(self, key: Array) -> ValueState:
-        state, zero = super().init(key), jnp.zeros(())
+    def _fresh_weights(self, key: Array) -> Weights:
+        zero = jnp.zeros(())
         fresh = Thresholds(zero - 1, zero + 1, jnp.zeros(_GRID), zero, zero)
-        weights = fresh.put_in(state.weights)
-        slow = jax.tree.map(jnp.copy, weights.collections) if self.agent.target else None
-        return state._replace(weights=weights, target_collections=slow)
+        return fresh.put_in(super()._fresh_weights(key))
 
     def initial_extras(self, num_envs: int) -> dict[str, Array]:
-        return {"episode_steps": jnp.zeros(num_envs, jnp.int32)}
+        others = super().initial_extras(num_envs) or {}
+        return others | {"episode_steps": jnp.zeros(num_envs, jnp.int32)}
 
     def step_extras(self, previous: dict[str, Array], **step: Any) -> dict[str, Array]:
-        return {"episode_steps": previous["episode_steps"] + 1}
+        others = super().step_extras(previous, **step)
+        return others | {"episode_steps": previous["episode_steps"] + 1}
 
     # Acting.
 
     def initial_memory(self, num_envs: int) -> Array:
-        return jnp.zeros((num_envs, 4))
+        return _after(super().initial_memory(num_envs), jnp.zeros((num_envs, 4)))
 
     def observe(self, weights: Weights, obs: Array, memory: Any) -> Array:
-        earned, seen, awaits_reward, reward = memory.T
+        earned, seen, awaits_reward, reward = memory[:, -4:].T
         paid = self.agent.gamma ** (seen - 1) * self.agent.shape_reward(reward)
         earned = jnp.where(seen > 0, earned + paid, 0)
-        moved_on = jnp.stack([earned, seen + 1, jnp.ones_like(seen), jnp.zeros_like(seen)], axis=1)
+        own = jnp.stack([earned, seen + 1, jnp.ones_like(seen), jnp.zeros_like(seen)], axis=1)
+        moved_on = _after(super().observe(weights, obs, memory), own)
         return jnp.where(awaits_reward[:, None] > 0, memory, moved_on)
 
-    def act(
-        self,
-        weights: Weights,
-        obs: Array,
-        key: Array,
-        *,
-        mask: Array | None = None,
-        memory: Any = None,
-    ) -> Array:
-        threshold = self._threshold(weights, len(obs), memory)
-        scores = self._cvar_scores(weights, obs, threshold, jax.random.fold_in(key, 1))
-        return self.agent.explore.choose(hide_illegal(scores, mask), key)
+    def _acting_scores(self, weights: Weights, obs: Any, key: Array, memory: Any) -> Array:
+        return self._cvar_scores(weights, obs, self._threshold(weights, len(obs), memory), key)
 
-    def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
+    def _policy_scores(self, weights: Weights, obs: Any, memory: Any) -> Array:
         threshold = self._threshold(weights, len(obs), memory)
         return denormalized(weights, self._cvar_scores(weights, obs, threshold, None))
 
-    def q_values(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        threshold = self._threshold(weights, len(obs), memory)
-        scaled = self._returns(weights, obs, threshold, None).mean(axis=-1)
-        return self._in_reward_units(weights, scaled)
-
-    def quantiles(
-        self, weights: Weights, obs: Array, levels: Array, *, memory: Any = None
-    ) -> Array:
-        evaluate = self._told(weights, obs, self._threshold(weights, len(obs), memory), None)
-        scaled = self.agent.head.quantiles(evaluate, jnp.tile(levels, (len(obs), 1)))
-        return self._in_reward_units(weights, jnp.swapaxes(scaled, 1, 2))
+    def _finished(self, weights: Weights, obs: Any, memory: Any) -> Evaluate:
+        return self._told(weights, obs, self._threshold(weights, len(obs), memory), None)
 
     def _threshold(self, weights: Weights, size: int, memory: Array | None) -> Array:
         """What the rest of each episode must earn, [B]. Without a memory, they have just begun."""
         first = Thresholds.of(weights).first(self.agent.risk.level)
         if memory is None:
             return jnp.full(size, first)
-        discount = self.agent.gamma ** jnp.maximum(memory[:, 1] - 1, 0)
-        earned = memory[:, 0] / unit_of(weights)
+        discount = self.agent.gamma ** jnp.maximum(memory[:, -3] - 1, 0)
+        earned = memory[:, -4] / unit_of(weights)
         return (first - earned) / jnp.maximum(discount, 1e-20)
 
     def _cvar_scores(
@@ -228,8 +209,10 @@ class StaticRiskLearner(ValueLearner):
         )
 
         def least_shortfall(threshold: Array) -> Array:
-            returns = self._returns(weights, obs, threshold[None], None)
-            return -losses.masked_max(-_shortfall(returns, threshold[None]), mask=mask)[0]
+            def of_member(own: Weights) -> Array:
+                return _shortfall(self._returns(own, obs, threshold[None], None), threshold[None])
+
+            return -losses.masked_max(-self._mean_member(of_member, weights), mask=mask)[0]
 
         found = jax.vmap(least_shortfall)(thresholds.grid())
         counts = is_start.any() * (1.0 if weight is None else weight[0])
@@ -238,6 +221,10 @@ class StaticRiskLearner(ValueLearner):
             shortfalls=thresholds.shortfalls + rate * (found - thresholds.shortfalls),
             starts=thresholds.starts + counts,
         )
+
+
+def _after(recurrent: Array | None, own: Array) -> Array:
+    return own if recurrent is None else jnp.concatenate([recurrent, own], axis=1)
 
 
 def _shortfall(returns: Array, threshold: Array) -> Array:

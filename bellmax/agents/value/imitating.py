@@ -9,7 +9,8 @@ from jax import Array
 
 from bellmax.agents.base import Metrics
 from bellmax.agents.parts.heads import Target
-from bellmax.agents.value_learner import ValueLearner
+from bellmax.agents.value import members
+from bellmax.agents.value.learner import ValueLearner
 from bellmax.losses.actions import select
 from bellmax.networks import MLP, Torso, layers
 from bellmax.networks.network import Weights
@@ -52,17 +53,19 @@ class ImitatingLearner(ValueLearner):
         narrowed = batch._replace(next_mask=part.allowed(logits, batch.next_mask))
         return super().target(online, slow, narrowed, key)
 
-    def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
+    def _policy_scores(self, weights: Weights, obs: Any, memory: Any) -> Array:
         logits, _ = self._imitate(weights, obs)
-        return self.agent.imitation.scores(logits, super().scores(weights, obs))
+        return self.agent.imitation.scores(logits, super()._policy_scores(weights, obs, memory))
 
-    def _acting_scores(self, weights: Weights, obs: Array, key: Array) -> Array:
+    def _acting_scores(self, weights: Weights, obs: Any, key: Array, memory: Any) -> Array:
         logits, _ = self._imitate(weights, obs)
-        return self.agent.imitation.scores(logits, super()._acting_scores(weights, obs, key))
+        scores = super()._acting_scores(weights, obs, key, memory)
+        return self.agent.imitation.scores(logits, scores)
 
     def _fresh_weights(self, key: Array) -> Weights:
         weights = super()._fresh_weights(key)
-        features = self._forward(weights, self._blank_obs(), None, None, augment=False).features
+        first = members.pick(weights, 0)
+        features = self._forward(first, self._blank_obs(), None, None, augment=False).features
         own = self._stream.init(jax.random.fold_in(key, _STREAM), features)["params"]
         return weights._replace(params=weights.params | {_NAME: own})
 

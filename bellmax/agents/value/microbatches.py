@@ -19,10 +19,13 @@ Gradients: TypeAlias = Callable[[Batch, Array], tuple[Any, Array]]
 _LARGEST_BYTES = 4_000_000
 
 
-def count(forward: Callable[[Array], Any], obs: Array) -> int:
-    """The fewest equal pieces in which no array that `forward(obs)` makes is too large."""
+def count(forward: Callable[[Array], Any], obs: Array, *, copies: int = 1) -> int:
+    """The fewest equal pieces in which no array that `forward(obs)` makes is too large.
+
+    Each of `obs` stands for so many `copies`, such as the steps of a sequence.
+    """
     made = [var.aval for step in jax.make_jaxpr(forward)(obs).eqns for var in step.outvars]
-    largest = max(4 * x.size for x in made if x.shape[:1] == obs.shape[:1])
+    largest = copies * max(4 * x.size for x in made if x.shape[:1] == obs.shape[:1])
     divisors = [parts for parts in range(1, len(obs) + 1) if len(obs) % parts == 0]
     return next((parts for parts in divisors if largest <= parts * _LARGEST_BYTES), len(obs))
 
