@@ -17,6 +17,7 @@ from bellmax.spec import Spec
 REWARDS, INPUTS = "reward_statistics", "input_statistics"  # Their names among the collections.
 
 _WINDOW = 1 << 16  # The rewards that a running mean covers.
+_COSTS_WORTH_A_TRY = 10  # In episodes.
 _LEAST_DECAY = 1e-4  # Bounds the horizon where nothing is discounted.
 
 
@@ -66,13 +67,13 @@ class Normalizer:
     def __init__(self, agent: Any, spec: Spec) -> None:
         self._spec = spec
         self._bound: Any = getattr(agent, "normalize_returns", None)
-        self._keeps_mean = bool(getattr(agent, "ensemble", None))
+        self._counts_costs = bool(getattr(agent, "ensemble", None))
         self._follows_inputs = agent.normalize and getattr(agent, "renormalize", False)
 
     def init(self, weights: Weights) -> Weights:
         if self._bound:
             fresh = {"all": jnp.zeros(len(RewardStatistics._fields)), "unit": jnp.ones(())}
-            fresh |= {"mean": jnp.zeros(())} if self._keeps_mean else {}
+            fresh |= {"free": jnp.zeros(()), "best": jnp.zeros(())} if self._counts_costs else {}
             weights = _put(weights, REWARDS, fresh)
         size = sum(field.size for field in self._spec.fields if field.kind == "real")
         if self._follows_inputs and size:
@@ -96,9 +97,10 @@ class Normalizer:
             statistics = statistics.add(jnp.asarray(reward), jnp.asarray(discount), weight)
             unit = jnp.where(statistics.largest > 0, statistics.return_bound() / self._bound, 1)
             changed = {"all": jnp.stack(statistics), "unit": unit}
-            if "mean" in rewards:
-                gap = jnp.average(reward, weights=weight) - rewards["mean"]
-                changed["mean"] = rewards["mean"] + reward.size / statistics.covered * gap
+            if "free" in rewards:  # The share of the rewards that are 0, and the largest gain.
+                gap = jnp.average(reward == 0, weights=weight) - rewards["free"]
+                changed["free"] = rewards["free"] + reward.size / statistics.covered * gap
+                changed["best"] = jnp.maximum(rewards["best"], reward.max())
             weights = _put(weights, REWARDS, changed)
         if inputs := own_collections(weights.collections, INPUTS):
             assert weights.scaler
@@ -115,16 +117,17 @@ def unit_of(weights: Weights) -> Array | float:
 
 
 def typical_reward(weights: Weights) -> Array | float:
-    """In the network's unit: the size of the rewards that are not 0, or more where they are costs.
+    """The size of the rewards that are not 0, in the network's unit; 1 without statistics.
 
-    A prior that is smaller than what an episode costs would never make exploring look worth it.
-    Without statistics, it is 1.
+    Until something has been gained, costs say little about what could be. If doing nothing is free,
+    it is then several times what an episode costs, or exploring would never look worth it.
     """
     if not (rewards := own_collections(weights.collections, REWARDS)):
         return 1.0
     statistics = RewardStatistics(*rewards["all"])
     size = statistics.square / jnp.maximum(statistics.size, jnp.finfo(jnp.float32).tiny)
-    cost = -rewards["mean"] / jnp.maximum(statistics.decay, _LEAST_DECAY)
+    cost = statistics.size / jnp.maximum(statistics.decay, _LEAST_DECAY)
+    cost = jnp.where(rewards["best"] > 0, 0, _COSTS_WORTH_A_TRY * rewards["free"] * cost)
     return jnp.where(statistics.largest > 0, jnp.maximum(size, cost) / rewards["unit"], 1)
 
 

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 import optax
 from jax import Array
 
-from bellmax.agents.base import Learner
 from bellmax.agents.branching import layouts
 from bellmax.agents.normalization import denormalized
 from bellmax.agents.parts.auxiliary import AuxiliaryLoss
-from bellmax.networks import Network
+from bellmax.agents.recurrence import RecallingLearner
 from bellmax.networks.network import Weights
 from bellmax.spec import Spec
 
@@ -19,11 +18,11 @@ class ScoringState(NamedTuple):
     optimizer: optax.OptState
 
 
-class ScoringLearner(Learner):
+class ScoringLearner(RecallingLearner):
     def __init__(self, agent: Any, spec: Spec) -> None:
         self.agent, self.spec = agent, spec
         self._layout, self._shown = layouts(agent, spec)
-        self.network = Network(self._layout.module(agent.torso), spec)
+        self.network = self._build_network(self._layout)
         self._auxiliary = AuxiliaryLoss(agent.auxiliary, spec, self._features)
 
     def window_options(self) -> dict[str, Any]:
@@ -36,8 +35,9 @@ class ScoringLearner(Learner):
         return ScoringState(weights, self.agent.optimizer.init(weights.params))
 
     def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        outputs = self.network.apply(weights, obs).outputs[..., 0]
+        outputs = self.network.apply(weights, self._recall(weights, obs, memory)).outputs[..., 0]
         return denormalized(weights, self._shown.read(outputs))
 
     def _features(self, weights: Weights, obs: Array, key: Array, train: bool) -> Array:
-        return self.network.apply(weights, obs, train_key=key if train else None).features
+        forward = self.network.apply(weights, obs, train_key=key if train else None)
+        return self._of_torso(forward.features)

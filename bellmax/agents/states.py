@@ -18,6 +18,7 @@ from bellmax.settings import flatten
 _SIZES = (
     *("sizes", "channels", "pooled_size", "memory_size", "dense_size", "n_step", "epochs"),
     *("num_atoms", "num_quantiles", "cosines"),
+    *("size", "sequence_steps", "burn_in_steps", "members"),
     *("prediction_samples", "target_samples", "score_samples"),
 )
 _USUAL_SIZE = 1024
@@ -118,7 +119,7 @@ def count_bytes(tree: Any) -> int:
 def memory_needs(learner: Learner, template: Any) -> dict[str, float]:
     """The bytes of a state and of a checkpoint's copies, by the flags that set them."""
     flags = "--agent.torso.sizes"
-    if jax.eval_shape(lambda: learner.initial_memory(1)) is not None:
+    if getattr(learner.agent, "memory_size", None):
         flags += " or --agent.memory_size"
     return {scratch_flags(learner, flags): 4 * count_bytes(template)}
 

@@ -46,6 +46,8 @@ _SMALL = {
     "agent.target.period_steps": 50,
     "agent.explore.floor": 0.5,
     "agent.memory_size": 8,
+    "agent.memory.size": 16,
+    "agent.memory.sequence_steps": 4,
     "agent.segment_steps": 8,
     "agent.head.num_atoms": 51,
     "agent.head.low": -2,

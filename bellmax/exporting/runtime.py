@@ -87,7 +87,7 @@ class Policy(BasePolicy):
         found, after = self._program(self._weights, obs, before)
         outputs = {"scores": found["scores"], "memory": after[0] if after else None}
         if values:
-            outputs["q_values"] = found["q_values"]
+            outputs |= {name: found[name] for name in ("q_values", "disagreement") if name in found}
         if levels is not None:
             outputs["quantiles"] = self._quantiles(self._weights, obs, before, levels)
         return jax.tree.map(np.array, outputs)

@@ -41,7 +41,7 @@ def compare(folder: Path, policy: Policy) -> None:
         alone = [predict(policy, slice(row, row + 1), memory) for row in range(max(BATCH_SIZES))]
         expected = {
             name: np.concatenate([getattr(one, name) for one in alone])
-            for name in ("scores", "q_values", "quantiles", "memory")
+            for name in ("scores", "q_values", "disagreement", "quantiles", "memory")
             if getattr(alone[0], name) is not None
         }
         for size in BATCH_SIZES:

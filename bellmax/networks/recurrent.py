@@ -21,10 +21,12 @@ class GRU(nn.Module):
 
     Attributes:
       span_steps: the units begin with time constants from 2 up to this (Tallec and Ollivier, 2018).
+      fills_blank: a state of zeros keeps nothing, so even slow units take in the first input.
     """
 
     size: int
     span_steps: int = 2
+    fills_blank: bool = False
 
     @nn.compact
     def __call__(
@@ -44,6 +46,8 @@ class GRU(nn.Module):
         def step(state: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
             x, h = jnp.split(given[0], 3, axis=-1), jnp.split(state @ kernel, 3, axis=-1)
             reset, keep = nn.sigmoid(x[0] + h[0]), nn.sigmoid(x[1] + h[1])
+            if self.fills_blank:
+                keep *= (state != 0).any(axis=1, keepdims=True)
             state = keep * state + (1 - keep) * nn.tanh(x[2] + reset * (h[2] + bias))
             return jnp.where(given[1][:, None], restart, state), state
 

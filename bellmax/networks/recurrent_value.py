@@ -83,7 +83,7 @@ class RecurrentNetwork(Network):
         self.size = memory.size
         names = () if isinstance(torso, ModuleTorso) else ("activation", "init_scale", "dtype")
         hidden = MLP(sizes=(memory.size,), **{name: getattr(torso, name) for name in names})
-        self._readout = readout(hidden, reads_features=True)
+        self._readout = readout(hidden, reads_features=True, shared_streams=True)
 
     def init(self, key: Array, *args: Any, normalize: bool = False) -> Weights:
         blank, done = self.blank(1), jnp.zeros((1, 1), bool)
@@ -151,16 +151,19 @@ class RecurrentNetwork(Network):
     ) -> Forward:
         """As `Network.apply`. The features are the readings, [B, R]."""
         collections = weights.collections
-        if isinstance(obs, Recalled):
-            readings = obs.pick(obs.target if isinstance(weights, TargetWeights) else obs.online)
-        else:
+        if not isinstance(obs, Recalled):
             start = self.blank(len(obs)), jnp.zeros((1, len(obs)), bool)
             options: dict[str, Any] = {"train_key": train_key, "augment": augment}
             _, readings, collections = self.unroll(weights, obs[None], *start, **options)
-        outputs, _ = self._readout.apply(
-            *({"params": weights.params}, Inputs(vector=readings), *args),
-            train=False,
-            rngs=dict(rngs or {}),
-            method="forward",
-        )
-        return Forward(outputs, readings, collections)
+            obs = Recalled(obs, readings, readings)
+        readings = obs.target if isinstance(weights, TargetWeights) else obs.online
+
+        def read(readings: Array) -> Array:
+            arguments = {"params": weights.params}, Inputs(vector=readings), *args
+            streams = dict(rngs or {})
+            return self._readout.apply(*arguments, train=False, rngs=streams, method="forward")[0]
+
+        # If the rows need nothing of their own, XLA finds that one call serves all that are asked.
+        is_common = not jax.tree.leaves(args)
+        outputs = obs.pick(read(readings)) if is_common else read(obs.pick(readings))
+        return Forward(outputs, obs.pick(readings), collections)

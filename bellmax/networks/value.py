@@ -29,6 +29,7 @@ class ValueNetwork(nn.Module):
         from the stream "noise" if `apply` is given one, or once for the whole batch from the stream
         "shared_noise".
       reads_features: the inputs are another network's features, not the raw ones.
+      shared_streams: the value and the advantages read one last hidden layer, not one each.
     """
 
     torso: Torso
@@ -37,6 +38,7 @@ class ValueNetwork(nn.Module):
     dueling: bool = False
     noise: float | None = None
     reads_features: bool = False
+    shared_streams: bool = False
 
     def __call__(
         self, images: Sequence[Array], vector: Array, embedding: Array | None = None
@@ -80,9 +82,15 @@ class ValueNetwork(nn.Module):
             gate = dense(x.shape[-1], dtype=torso.dtype, name="levels")(embedding)
             x = x[:, None] * nn.relu(gate)
 
+        def hidden() -> Array:
+            return torso.dense(x, sizes[split:], noise=self.noise)
+
+        if self.shared_streams:
+            hidden = functools.cache(hidden)
+
         def stream(width: int, name: str) -> Array:
             layer = dense(width * self.outputs, noise=self.noise, name=name)
-            out = layer(torso.dense(x, sizes[split:], noise=self.noise))
+            out = layer(hidden())
             if embedding is None:
                 return out.reshape(len(x), width, self.outputs)
             return jnp.swapaxes(out, 1, 2)

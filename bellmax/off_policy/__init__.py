@@ -89,7 +89,7 @@ def ope(
       first. docs/ope.md explains the others.
 
     Raises:
-      UserError: if a policy is recurrent, the data does not fit it, or no episode is left to judge.
+      UserError: if the data does not fit a policy, or no episode is left to judge.
     """
     given = {"gamma": gamma, "horizon_steps": horizon_steps, "seed": seed, "folds": folds}
     options = override(OpeOptions(), given)
@@ -176,17 +176,18 @@ def _estimates(
     judged: Mapping[str, Candidate], logs: Logs, judge: Judge, spec: Spec, warnings: list[str]
 ) -> dict[str, Estimate]:
     """Adds the candidates' own to the `warnings`."""
-    estimates, chosen = {}, {}
+    estimates, chosen, judges = {}, {}, {}
     for name, candidate in judged.items():
         chosen[name] = choices = candidate.choose(logs)
         warnings += [f"{name}: {text}" for text in (*candidate.warnings, *_barred(choices, logs))]
-        estimate = judge.estimate(choices)
+        judges[name] = judge if choices.memory is None else judge.with_memory(choices.memory)
+        estimate = judges[name].estimate(choices)
         facts = estimate.facts | {"action_shares": _shares(choices.action[: len(logs)], spec)}
         estimates[name] = replace(estimate, error_factor=candidate.error_factor, facts=facts)
     if len(estimates) == 1 or not any(one.refusal for one in estimates.values()):
         return estimates
     return {
-        name: replace(one, halfway_gain=judge.halfway_gain(chosen[name]))
+        name: replace(one, halfway_gain=judges[name].halfway_gain(chosen[name]))
         for name, one in estimates.items()
     }
 

@@ -10,14 +10,14 @@ import numpy as np
 from bellmax.datasets import Bridge, Dataset
 from bellmax.errors import UserError
 from bellmax.off_policy import rules
-from bellmax.off_policy.estimation.logs import Choices, Logs, in_chunks
+from bellmax.off_policy.estimation.logs import Choices, Logs
 from bellmax.off_policy.unseen import unseen_by
+from bellmax.policies.logged import greedy_at
 from bellmax.policies.policy import Policy
 from bellmax.runs.reading import Trained
 from bellmax.settings import Ref
 
 PROPOSED = "proposed"
-_CHUNK = 512
 
 
 class Candidate(NamedTuple):
@@ -93,21 +93,11 @@ def _opened(given: Any) -> Any:
 def of_run(saved: Saved, dataset: Dataset) -> Candidate:
     trained, episodes = saved.trained, dataset.episodes
     policy = trained.policy(trained.config())
-    if policy.learner.initial_memory(1) is not None:
-        raise UserError(
-            "A recurrent policy, or one with static_cvar, cannot be judged from logs. "
-            "Use `bellmax eval`."
-        )
     bridge = Bridge(dataset.spec, trained.spec, str(dataset.path), logged=True)
 
     def choose(logs: Logs) -> Choices:
-        actions, scores = [], []
-        for rows in logs.rows[in_chunks(len(logs.rows), _CHUNK)]:
-            obs, mask = bridge.obs(episodes.obs(rows)), bridge.mask(episodes.mask(rows))
-            greedy = policy.predict_packed(obs, mask=mask)
-            actions.append(bridge.actions[greedy.indices])
-            scores.append(greedy.scores[np.arange(len(rows)), greedy.indices])
-        return Choices(*(np.concatenate(x)[: len(logs.rows)] for x in (actions, scores)))
+        found = greedy_at(policy, episodes, logs.rows, bridge)
+        return Choices(bridge.actions[found.index], found.score, found.memory)
 
     return Candidate(choose, *unseen_by(trained, saved.path, dataset))
 

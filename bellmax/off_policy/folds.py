@@ -55,7 +55,10 @@ def cross_fitted(saved: Saved, dataset: Dataset, count: int, progress: Progress)
         found = Choices(np.zeros(len(folds), int), np.zeros(len(folds)))
         for fold in np.unique(folds):
             part = copies[fold].choose(dataclasses.replace(logs, rows=logs.rows[folds == fold]))
-            found.action[folds == fold], found.score[folds == fold] = part
-        return found
+            found.action[folds == fold], found.score[folds == fold] = part.action, part.score
+        if part.memory is None:
+            return found
+        # Each copy's memory has axes of its own, so one of them describes all the histories.
+        return found._replace(memory=copies[0].choose(logs).memory)
 
     return Candidate(choose, unseen, copies[0].warnings, _ERROR_FACTOR)

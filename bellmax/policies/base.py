@@ -32,6 +32,7 @@ class Prediction:
       q_values: expected returns, [B, A]. None for an agent without action values.
       quantiles: return quantiles, [B, L, A]. None without `levels`, or without a distribution.
       memory: a recurrent policy's memory after these observations, [B, M]. None for any other.
+      disagreement: the standard deviation of `q_values` over an ensemble, [B, A], or None.
     """
 
     actions: np.ndarray
@@ -40,6 +41,7 @@ class Prediction:
     q_values: np.ndarray | None = None
     quantiles: np.ndarray | None = None
     memory: np.ndarray | None = None
+    disagreement: np.ndarray | None = None
 
 
 class BasePolicy(abc.ABC):
@@ -115,6 +117,21 @@ class BasePolicy(abc.ABC):
           UserError: if the agent has no action values.
         """
         return self._run(self._pack(obs), self._memory, True, None)["q_values"][0]
+
+    def disagreement(self, obs: Any) -> np.ndarray:
+        """How far an ensemble's members differ on one raw observation. The memory stays as it is.
+
+        Returns:
+          The standard deviation of their `q_values`, [A]. It is large where training had little
+          data, but it is no confidence interval.
+
+        Raises:
+          UserError: if the agent has no ensemble.
+        """
+        outputs = self._run(self._pack(obs), self._memory, self._has("q_values"), None)
+        if "disagreement" not in outputs:
+            raise UserError("This policy has no ensemble. Train one, as with --agent=bootdqn.")
+        return outputs["disagreement"][0]
 
     def quantiles(self, obs: Any, levels: Sequence[float]) -> np.ndarray:
         """Each action's return quantiles for one raw observation. The memory stays as it is.

@@ -30,7 +30,7 @@ def forward(
       weights: its weights.
       obs: packed observations, [B, ...].
       memory: the joined memory before them, [B, M], or None.
-      values: whether to give `q_values`, [B, A].
+      values: whether to give `q_values` and an ensemble's `disagreement`, [B, A].
       levels: where to give `quantiles`, [L], or None for none.
 
     Returns:
@@ -40,6 +40,8 @@ def forward(
     outputs = {"scores": learner.scores(weights, obs, memory=after)}
     if values:
         outputs["q_values"] = _call(learner.q_values, after, weights, obs)
+        if learner.num_members:
+            outputs["disagreement"] = _call(learner.disagreement, after, weights, obs)
     if levels is not None:
         outputs["quantiles"] = _call(learner.quantiles, after, weights, obs, levels)
     floats = {name: jnp.asarray(array, jnp.float32) for name, array in outputs.items()}

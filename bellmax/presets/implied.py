@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from bellmax.agents import ValueAgent
 from bellmax.config import Config
 from bellmax.envs import bsuite
 from bellmax.presets.names import Flat
@@ -11,6 +12,7 @@ from bellmax.settings.tree import walk
 from bellmax.spec import Spec
 
 _MOST_JOINT_ACTIONS = 100
+_STEPS_PER_SEQUENCE = 4  # What one is worth in a batch, since its steps are much alike.
 _EXPLORE, _SCHEDULE = "agent.explore", "agent.explore.schedule"
 # Whoever gives one of these has worked it out in the task's own units.
 _IN_OWN_UNITS = ("agent.reward_scale", "agent.head.low", "agent.head.high")
@@ -53,6 +55,7 @@ def for_risk(base: Config, changes: Mapping[str, Any], preset: str) -> dict[str,
         needs["agent.head.kappa"] = 0
     if risk == "static_cvar":
         needs |= {"agent.n_step": 1, "agent.head.score_samples": 32}
+        needs["agent.memory.correct_returns"] = False
     # A head that was given as an object keeps its own values.
     has_own_head = not isinstance(changes.get("agent.head", ""), str | type)
     return {
@@ -60,6 +63,18 @@ def for_risk(base: Config, changes: Mapping[str, Any], preset: str) -> dict[str,
         for name, value in needs.items()
         if name in chosen and not (has_own_head and name.startswith("agent.head."))
     }
+
+
+def for_memory(base: Config, changes: Mapping[str, Any]) -> Flat:
+    """A batch that counts sequences can be smaller than one that counts steps."""
+    if not isinstance(base.agent, ValueAgent) or "agent.memory" not in changes:
+        return {}
+    chosen = {entry.name: entry.value for entry in walk(base, changes)}
+    if bool(chosen["agent.memory"]) == bool(base.agent.memory):
+        return {}
+    if base.agent.memory:
+        return {"batch_size": base.batch_size * _STEPS_PER_SEQUENCE}
+    return {"batch_size": -(-base.batch_size // _STEPS_PER_SEQUENCE)}
 
 
 def for_run(base: Config, changes: Mapping[str, Any], agent: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ _UPDATES_PER_STEP_AHEAD = 300  # Three copies of the target network.
 _FEWEST_UPDATES = 2_000
 _FEW_EPISODES_PER_ACTION = 500
 _FAR_AHEAD = 64
+_SEQUENCE, _LONGEST_BURN_IN = 32, 96
 _SAMPLED_STEPS = 1_000_000
 
 _COMMON: Flat = {
@@ -40,6 +41,7 @@ _TARGET: Flat = {"agent.target.period_steps": 100}
 _VALUE: Flat = _TARGET | {"agent.double": True}
 _QUANTILES: Flat = _VALUE | _MEANS | {"agent.head.num_quantiles": 16, "agent.head.with_mean": True}
 _ATOMS: Flat = {"agent.head.num_atoms": 121, "agent.head.low": -60, "agent.head.high": 60}
+_UNBIASED: Flat = {"agent.n_step": 1, "agent.rescale_values": False, "agent.replay": "uniform"}
 _AGENTS: dict[str, Flat] = {
     "bc": {},
     "dqn": _VALUE | _SQUARED,
@@ -54,6 +56,8 @@ _AGENTS: dict[str, Flat] = {
     "mdqn": _VALUE | _SQUARED,
     "miqn": _VALUE | {"agent.head.score_samples": 8, "agent.head.cosines": 32},
     "btr": _VALUE | {"agent.head.cosines": 32},
+    "r2d2": _VALUE | _SQUARED | _UNBIASED | {"batch_size": 16},
+    "bootdqn": _VALUE | _SQUARED,
 }
 _EXCEPTIONS: dict[str, Flat] = {"btr/offline-pixels": BTR_TORSO}
 
@@ -71,14 +75,20 @@ def presets() -> Iterator[tuple[str, str, str, Flat]]:
 
 
 def fitted(config: Config) -> Flat:
-    """The settings that follow from the training episodes: budget, reward scale and penalty."""
+    """The settings that follow from the training episodes: budget, scale, penalty, sequences."""
     assert config.data
     training, _ = Dataset(config.data).split(config.holdout, config.data_share, fold=config.fold)
     gamma = config.agent.gamma
     # Values must travel back from as far as the agent looks, but more passes only fit the noise.
-    ahead = min(training.index["length"].max(), 1 / max(1 - gamma, 1e-9))
-    wanted = max(_UPDATES_PER_STEP_AHEAD * ahead, _PASSES * training.steps / config.batch_size)
+    longest = int(training.index["length"].max())
+    ahead = min(longest, 1 / max(1 - gamma, 1e-9))
+    has_memory, sequence = bool(getattr(config.agent, "memory", None)), min(longest, _SEQUENCE)
+    batch_steps = config.batch_size * (math.sqrt(sequence) if has_memory else 1)
+    wanted = max(_UPDATES_PER_STEP_AHEAD * ahead, _PASSES * training.steps / batch_steps)
     settings: Flat = {"updates": min(config.updates, max(_FEWEST_UPDATES, round(wanted, -3)))}
+    if has_memory:  # Logs hold no stored memory, so a sequence goes back to its episode's start.
+        settings["agent.memory.sequence_steps"] = sequence
+        settings["agent.memory.burn_in_steps"] = min(longest - sequence, _LONGEST_BURN_IN)
     if flatten(config).get(_SCALE) == 1 and not config.start_from:
         returns = training.at_most(_SAMPLED_STEPS).returns_to_go(gamma)
         # Returns that hardly differ must not be blown up beyond what a network can reach.

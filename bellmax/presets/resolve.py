@@ -44,6 +44,7 @@ def configure(given: Mapping[str, Any], out: str | os.PathLike[str] | None = Non
         changes = {"steps": None, "schedule_steps": base.steps} | changes
     if isinstance(given.get("agent", ""), str | type):
         changes = implied.for_risk(base, changes, str(given.get("preset"))) | changes
+    changes = implied.for_memory(base, changes) | changes
     config = override(base, implied.for_run(base, changes, given.get("agent")) | changes)
     if config.data and "/offline" in (given.get("preset") or "/offline"):  # Not a published one.
         fitted = {

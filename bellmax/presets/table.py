@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from bellmax.presets import atari, offline, rollout, value
+from bellmax.presets import atari, deep, offline, rollout, value
 from bellmax.presets.names import EXPLORE, FLOOR, TARGET
 
 
@@ -33,7 +33,6 @@ _LACKS = {
     "miqn": ("agent.double",),
     "btr": ("agent.double", FLOOR, EXPLORE),
     "rainbow": (FLOOR, EXPLORE),
-    "bootdqn": (FLOOR, EXPLORE),
 }
 
 
@@ -42,7 +41,7 @@ def _presets() -> Iterator[tuple[str, Preset]]:
     uses = envs | {kind: f"{start}..." for start, kind in FAMILIES.items()}
     uses |= {"default": "any other vectors", "pixels": "any other pictures"}
     uses |= {"offline": "--data with vectors or tables", "offline-pixels": "--data with pictures"}
-    for module in (value, atari, rollout, offline):
+    for module in (value, atari, deep, rollout, offline):
         for agent, kind, source, settings in module.presets():
             if "agent.explore" not in settings:
                 settings = {k: v for k, v in settings.items() if k not in _LACKS.get(agent, ())}

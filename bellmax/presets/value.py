@@ -32,8 +32,6 @@ _VECTOR_AGENTS: dict[str, Flat] = {
     "mdqn": {"agent.head.kappa": None},
     "miqn": {"agent.head.score_samples": 8, "agent.head.cosines": 32},
     "btr": {"agent.head.cosines": 32},
-    "r2d2": {},
-    "bootdqn": {},
 }
 # For a task that no preset was tuned on.
 _ANY_TASK: Flat = {

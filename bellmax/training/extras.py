@@ -79,9 +79,8 @@ class RunningExtras:
         waiting, self._waiting = self._waiting, []
         if not waiting:
             return
-        steps, memories, counts = zip(
-            *waiting, *waiting[-1:] * (self._rows - len(waiting)), strict=True
-        )
+        padded = waiting + waiting[-1:] * (self._rows - len(waiting))  # So it compiles once.
+        steps, memories, counts = zip(*padded, strict=True)
         outcomes = (
             np.array([step.action for step in steps], np.int32),
             np.array([step.reward for step in steps], np.float32),

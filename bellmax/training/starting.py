@@ -17,7 +17,13 @@ from bellmax.storage.folder import UNRECORDED
 # The settings, with those below them, that decide what a network's weights mean.
 _NETWORK = (
     *("torso", "head", "dueling", "noise", "branching", "memory_size", "dense_size"),
+    *("memory", "ensemble", "rescale_values"),
     *("normalize", "renormalize", "normalize_returns", "reward_scale", "reward_clip", "gamma"),
+)
+# Those among them that only say how it learns.
+_OF_LEARNING = (
+    *("sequence_steps", "burn_in_steps", "correct_returns", "priority_from_max", "span_steps"),
+    "mask_chance",
 )
 
 _log = logging.getLogger("bellmax")
@@ -26,7 +32,8 @@ _log = logging.getLogger("bellmax")
 def shapes_network(name: str) -> bool:
     """Whether weights that were trained with one value of this setting need that value."""
     owner, _, rest = name.partition(".")
-    return owner == "agent" and rest.split(".")[0] in _NETWORK
+    is_in_network = owner == "agent" and rest.split(".")[0] in _NETWORK
+    return is_in_network and rest.rpartition(".")[2] not in _OF_LEARNING
 
 
 def source_of(start_from: str, seed: int) -> str:

@@ -24,6 +24,9 @@ class Memory(Part):
     burn_in_steps: int = setting(
         4, "Earlier steps that only refresh the stored memory.", at_least=0, at_most=MOST_COPIES
     )
+    correct_returns: bool = setting(
+        False, "Add back what a window's later actions lost against the backup's own choice."
+    )
     priority_from_max: float = setting(
         0.9,
         "A sequence's priority has this share of its largest error, and the rest of their mean.",
@@ -54,4 +57,4 @@ class GRUMemory(Memory, name="gru"):
     )
 
     def unroll(self, inputs: Array, memory: Array, done: Array, restart: Array) -> Array:
-        return GRU(self.size, self.span_steps)(inputs, memory, done, restart)
+        return GRU(self.size, self.span_steps, fills_blank=True)(inputs, memory, done, restart)

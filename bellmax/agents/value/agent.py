@@ -116,11 +116,8 @@ class ValueAgent(AdaptiveAgent):
                 "--agent.loss and static_cvar know only quantiles. "
                 "Add --agent.head.with_mean=false."
             )
-        if self.memory and self.auxiliary and self.auxiliary.sequence_steps:
-            raise UserError(
-                f"{self.auxiliary.choice_name} needs sequences of its own, which cannot go with a "
-                "memory's. Use --agent.memory=none."
-            )
+        if self.memory:
+            self._check_memory(self.memory)
         if self.imitation:
             self._check_imitation(self.imitation)
         if risky and not self.head.distributional:
@@ -145,6 +142,19 @@ class ValueAgent(AdaptiveAgent):
             )
         if self.target is None and self.backup.has_reward_term:
             raise UserError(f"The {backup} backup needs a target network. Use --agent.target=hard.")
+
+    def _check_memory(self, memory: Memory) -> None:
+        if self.auxiliary and self.auxiliary.sequence_steps:
+            raise UserError(
+                f"{self.auxiliary.choice_name} needs sequences of its own, which cannot go with a "
+                "memory's. Use --agent.memory=none."
+            )
+        has_own_target = self.imitation or isinstance(self.risk, StaticCVaR)
+        if memory.correct_returns and (has_own_target or self.backup.has_reward_term):
+            raise UserError(
+                "Returns cannot be corrected with imitation, static_cvar or a Munchausen backup. "
+                "Add --agent.memory.correct_returns=false."
+            )
 
     def _check_imitation(self, part: Imitation) -> None:
         if isinstance(self.risk, StaticCVaR):

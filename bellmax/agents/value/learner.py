@@ -15,17 +15,19 @@ from bellmax.agents.normalization import INPUTS, REWARDS, conversion, denormaliz
 from bellmax.agents.parts.auxiliary import AuxiliaryLoss, Objective
 from bellmax.agents.parts.heads import Categorical, Evaluate, Head, Target
 from bellmax.agents.parts.risk import Neutral, Risk, StaticCVaR
-from bellmax.agents.value import members, microbatches, network
+from bellmax.agents.recurrence import RecallingLearner
+from bellmax.agents.value import members, microbatches
+from bellmax.agents.value.network import ReturnsNetwork
 from bellmax.agents.value.priors import PRIORS, Priors, with_priors_of, without_priors
 from bellmax.agents.value.sequences import STORED, Sequences
 from bellmax.errors import UserError
-from bellmax.losses.actions import hide_illegal
+from bellmax.losses.actions import hide_illegal, select
 from bellmax.losses.conservative import large_margin
 from bellmax.losses.rescaling import squash
 from bellmax.networks import Forward
 from bellmax.networks.layers import POWER_ITERATION
 from bellmax.networks.network import Weights, own_collections
-from bellmax.networks.recurrent_value import RecurrentNetwork, TargetWeights, plain_obs
+from bellmax.networks.recurrent_value import TargetWeights, plain_obs
 from bellmax.networks.torsos import ModuleTorso
 from bellmax.replay.sampling import is_built_in
 from bellmax.settings import Part
@@ -50,7 +52,7 @@ class ValueState(NamedTuple):
     target_collections: Any = None
 
 
-class ValueLearner(ReplayLearner):
+class ValueLearner(RecallingLearner, ReplayLearner):
     """The pure functions of a `ValueAgent`.
 
     An update moves the target network, computes `target`, runs the online network once in training
@@ -82,16 +84,15 @@ class ValueLearner(ReplayLearner):
         self.explore, self.sampling = agent.explore, agent.replay
         self._layout, self._shown = layouts(agent, spec, needs_list=self._needs_list())
         shape = {"outputs": agent.head.outputs, "dueling": agent.dueling, "noise": agent.noise}
-        self.network = trained = network.build(agent, spec, self._layout, **shape)
-        self._recurrent = self._sequences = self._priors = None
-        if isinstance(trained, RecurrentNetwork):
-            self._recurrent = trained
-            self._sequences = Sequences(agent.memory, trained, agent.gamma)
+        self.network = self._build_network(self._layout, **shape)
+        self._sequences = self._priors = None
+        if self._recurrent:
+            self._sequences = Sequences(agent.memory, self._recurrent, agent.gamma)
         if agent.ensemble:
             self.num_members = agent.ensemble.members
             self._priors = Priors(agent, spec, self._layout) if agent.ensemble.prior_scale else None
         if self._priors or agent.rescales:
-            self.network = network.ReturnsNetwork(trained, agent, self._priors)
+            self.network = ReturnsNetwork(self.network, agent, self._priors)
         self._auxiliary = AuxiliaryLoss(agent.auxiliary, spec, self._features)
         if agent.regularizer and agent.regularizer.alpha:
             self.value_caveat = (
@@ -246,14 +247,6 @@ class ValueLearner(ReplayLearner):
             loss += self.agent.demo_weight * lag
         return loss, errors, metrics
 
-    def initial_memory(self, num_envs: int) -> Any:
-        return self._recurrent.blank(num_envs) if self._recurrent else None
-
-    def observe(self, weights: Weights, obs: Array, memory: Any) -> Any:
-        if not self._recurrent:
-            return None
-        return self._recurrent.observe(weights, obs, memory[:, : self._recurrent.size])
-
     def act(
         self,
         weights: Weights,
@@ -323,13 +316,6 @@ class ValueLearner(ReplayLearner):
     def _finished(self, weights: Weights, obs: Any, memory: Any) -> Evaluate:
         """The network as a finished policy reads it."""
         return self._evaluate(weights, obs, layout=self._shown)
-
-    def _recall(self, weights: Weights, obs: Array, memory: Any) -> Any:
-        """The observations, with the memory that has seen them if the network has one."""
-        if not self._recurrent:
-            return obs
-        own = None if memory is None else memory[:, : self._recurrent.size]
-        return self._recurrent.recall(weights, obs, own)
 
     def _mean_member(self, function: Callable[[Weights], Array], weights: Weights) -> Array:
         if not self.num_members:
@@ -442,6 +428,9 @@ class ValueLearner(ReplayLearner):
         def of_one(weights: Weights, online: Weights, slow: Weights, own: Any) -> _Result:
             rows = batch._replace(**own)
             target = self.target(online, slow, jax.lax.stop_gradient(rows), target_key)
+            if self._sequences and self.agent.memory.correct_returns:
+                lost = self._sequences.later_sums(self._regrets(slow, rows), rows)
+                target = target._replace(offset=target.offset + lost)
             return self._objective(weights, slow, rows, target, loss_key)
 
         if not self.num_members:
@@ -452,6 +441,15 @@ class ValueLearner(ReplayLearner):
         collections = members.collections_after(weights.collections, without_priors(each) or {})
         means = jax.tree.map(jnp.mean, metrics)
         return totals.mean(), (means, collections, jnp.abs(errors).mean(axis=0))
+
+    def _regrets(self, slow: Weights, batch: Batch) -> Array:
+        """How far each action's score is below the backup's value of its state, [B]."""
+        layout, risk = self._layout, self.agent.risk if self.agent.risk_in_target else Neutral()
+        found = self._scores(self._evaluate(slow, batch.obs), len(batch.action), None, risk)
+        scores, legal = layout.rows(found, batch.mask)
+        policy, bonus = self.agent.backup.policy(scores, legal)
+        value = (policy * scores).sum(axis=1) + bonus
+        return layout.total(value - select(scores, layout.digits(batch.action)))
 
     def _objective(
         self, weights: Weights, slow: Weights, batch: Batch, target: Target, key: Array
@@ -514,10 +512,6 @@ class ValueLearner(ReplayLearner):
         own = members.pick(weights, 0)  # If these are not yet one member's weights.
         forward = self._forward(own, obs, None, key, augment=True, train=train)
         return self._of_torso(forward.features)
-
-    def _of_torso(self, features: Array) -> Array:
-        """The network's features without any memory."""
-        return features[:, : -self._recurrent.size] if self._recurrent else features
 
     def _forward(
         self,

@@ -1,23 +1,11 @@
-"""The network of a `ValueAgent`, as its parts shape it."""
+"""From a network's own outputs to those that a head reads."""
 
-import functools
 from typing import Any
 
-from bellmax.agents.branching import Listed
 from bellmax.agents.value.priors import PRIORS, Priors
 from bellmax.losses.rescaling import unsquash
 from bellmax.networks import Forward, Network
 from bellmax.networks.network import Weights, own_collections
-from bellmax.networks.recurrent_value import RecurrentNetwork
-from bellmax.spec import Spec
-
-
-def build(agent: Any, spec: Spec, layout: Listed, **options: Any) -> Network:
-    """The layers that are trained. `options` are those of a `ValueNetwork`."""
-    readout = functools.partial(layout.module, **options)
-    if getattr(agent, "memory", None):
-        return RecurrentNetwork(readout, agent.torso, agent.memory, spec)
-    return Network(readout(agent.torso), spec)
 
 
 class ReturnsNetwork(Network):

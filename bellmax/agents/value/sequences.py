@@ -38,7 +38,7 @@ class Sequences:
         }
 
     def windows(self, batch: Batch, n_step: int, *, shortens: AnyArray = False) -> Batch:
-        """A window for each step after the burn-in, [B, T]. It ends with its sequence at the latest.
+        """A window for each step after the burn-in, [B, T]. None goes beyond its sequence.
 
         Its `obs` and `next_obs` are places in the sequence. The weights add up to T for a sequence,
         however few of its steps are real; the others repeat the last real one, with no weight.
@@ -110,6 +110,15 @@ class Sequences:
         seen = {"obs": recalled(windows.obs), "next_obs": recalled(windows.next_obs)}
         return rows._replace(**seen), collections
 
+    def later_sums(self, terms: Array, rows: Batch) -> Array:
+        """For each row, the discounted sum of `terms` over its window's steps but the first."""
+        size = len(terms) // self._length
+        start, stop = (x.rows.reshape(size, -1, 1) // size for x in (rows.obs, rows.next_obs))
+        places = jnp.arange(self._length)
+        is_later = (places > start) & (places < stop)
+        discounts = jnp.where(is_later, self._gamma ** (places - start), 0)
+        return (discounts * terms.reshape(size, 1, -1)).sum(axis=-1).ravel()
+
     def priorities(self, errors: Array, windows: Batch) -> Array:
         """Each sequence's error, [B], from those of the rows."""
         sizes, share = jnp.abs(errors).reshape(-1, self._length), self._memory.priority_from_max
@@ -117,7 +126,7 @@ class Sequences:
         return share * sizes.max(axis=1) + (1 - share) * mean
 
     def _unroll(self, weights: Weights, steps: StepSequence, options: dict[str, Any]) -> Any:
-        """From the stored memory through the burn-in, with no gradient, and then through the rest."""
+        """From the stored memory through the burn-in, with no gradient, and on to the end."""
         obs, first = jnp.swapaxes(steps.obs, 0, 1), self._first
         memory = stored = jnp.asarray(steps.extras[STORED][:, 0])
         if first:

@@ -16,7 +16,7 @@ from bellmax.exporting.onnx_format import tracing
 from bellmax.exporting.onnx_format.interface import Input
 
 OPSET = 21
-_OUTPUTS = ("action", "scores", "q_values", "quantiles", "memory")
+_OUTPUTS = ("action", "scores", "q_values", "disagreement", "quantiles", "memory")
 
 
 def convert(

@@ -42,7 +42,7 @@ def compare(model: bytes, policy: Policy, inputs: list[interface.Input]) -> None
         for size in BATCH_SIZES:
             rows = {entry.name: given[entry.name][:size] for entry in inputs}
             found = dict(zip(names, session.run(names, rows), strict=True))
-            for name in ("scores", "q_values", "quantiles", "memory"):
+            for name in ("scores", "q_values", "disagreement", "quantiles", "memory"):
                 if (values := getattr(expected, name)) is not None:
                     require_close(name, found.get(name), values, size, _TOLERANCE)
             _require_best(spec, found, legal[:size])

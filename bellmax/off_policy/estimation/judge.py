@@ -77,7 +77,7 @@ class Judge:
     """
 
     def __init__(self, logs: Logs, question: Question, returns: np.ndarray, seed: int) -> None:
-        self._logs, self._question, self._seed = logs, question, seed
+        self._logs, self._question, self._returns, self._seed = logs, question, returns, seed
         rng = np.random.default_rng(seed)
         self._behaviour = behaviour.Counted(logs) if logs.is_table else behaviour.Learned(logs, rng)
         on_policy = fitted_q.fit(logs, question, self._features(None, 0), np.ones(len(logs)))
@@ -89,6 +89,10 @@ class Judge:
         # A model that cannot reproduce the logged policy's value is that much off.
         noise = _Z * (own + rest).std() / math.sqrt(len(own))
         self._misfit = max(0, abs(on_policy.value - (own + rest).mean()) - noise)
+
+    def with_memory(self, memory: np.ndarray) -> "Judge":
+        """The judge of a policy that has this `memory` in the logged states, [S, M]."""
+        return Judge(self._logs.with_memory(memory), self._question, self._returns, self._seed)
 
     def likeliest(self) -> Choices:
         """The policy that always takes the action that the logs would most likely take."""

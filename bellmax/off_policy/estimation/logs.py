@@ -18,6 +18,8 @@ from bellmax.networks.inputs import flat_features
 
 LONGEST_HORIZON = 100_000
 _DIMENSIONS = 128
+_MEMORY_DIMENSIONS = 8
+_LEAST_SPREAD = 0.3  # Of the widest direction of a memory. Narrower ones count for less.
 _CHUNK = 512
 _SCALER_STATES = 4096
 _STEPS_PER_CELL = 10
@@ -55,10 +57,12 @@ class Choices(NamedTuple):
     Attributes:
       action: its index in the data set, or -1 if the data has no such action, [S].
       score: the policy's own opinion of the state, or zeros, [S].
+      memory: what it remembers of the episode there, [S, M], or None.
     """
 
     action: np.ndarray
     score: np.ndarray
+    memory: np.ndarray | None = None
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -133,6 +137,26 @@ class Logs:
             point=np.concatenate(points),
             project=project,
             num_actions=episodes.spec.num_actions,
+        )
+
+    def with_memory(self, memory: np.ndarray) -> "Logs":
+        """The same steps, in states that include a policy's `memory`, [S, M].
+
+        Its later actions depend on that, so an observation alone would have no one value.
+        """
+        identity = layout.hash_rows(self.identity, memory.round(4))
+        sample = slice(None, None, len(memory) // _SCALER_STATES + 1)
+        # What the observation already shows would only count twice.
+        known = np.column_stack([np.ones(len(memory), np.float32), self.point])
+        rest = memory - known @ np.linalg.lstsq(known[sample], memory[sample])[0]
+        _, sizes, axes = np.linalg.svd(rest[sample], full_matrices=False)
+        spreads = sizes[:_MEMORY_DIMENSIONS] / math.sqrt(len(rest[sample]))
+        scales = np.maximum(spreads, max(_LEAST_SPREAD * spreads[0], 1e-4))
+        remembered = (rest @ axes[:_MEMORY_DIMENSIONS].T / scales).clip(-6, 6)
+        return dataclasses.replace(
+            self,
+            identity=np.unique(identity, return_inverse=True)[1],
+            point=np.column_stack([self.point, remembered.astype(np.float32)]),
         )
 
     def __len__(self) -> int:

@@ -21,6 +21,7 @@ _FACTORS = {
     "agent.explore.floor": 4,
     "agent.explore.temperature": 10,
     "agent.noise": 3,
+    "agent.ensemble.prior_scale": 10,
     "agent.backup.omega": 10,
     "agent.backup.temperature": 10,
     "agent.regularizer.alpha": 10,
@@ -36,7 +37,7 @@ _CHOICES: dict[str, tuple[float, ...]] = {
     "agent.epochs": (1, 2, 4, 8),
 }
 # Each is tried as it is, halved and doubled.
-_SIZES = ("batch_size", "agent.segment_steps")
+_SIZES = ("batch_size", "agent.segment_steps", "agent.memory.sequence_steps")
 
 
 def usual_space(given: Mapping[str, Any]) -> Space:

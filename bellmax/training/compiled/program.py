@@ -263,9 +263,8 @@ def _members(streams: Streams, first_rows: Array, count: int) -> Array:
     """The member that acts in each environment's episode, from the row where that began, [E]."""
 
     def draw(row: Array, env: Array) -> Array:
-        return jax.random.randint(
-            jax.random.fold_in(_key(streams.reset + 1, row), env), (), 0, count
-        )
+        key = jax.random.fold_in(_key(streams.reset + 1, row), env)
+        return jax.random.randint(key, (), 0, count)
 
     return jax.vmap(draw)(first_rows, jnp.arange(len(first_rows)))
 

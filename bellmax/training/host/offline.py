@@ -9,13 +9,15 @@ import numpy as np
 from jax import Array
 
 from bellmax import keys
-from bellmax.agents.base import ReplayLearner
+from bellmax.agents.base import ReplayLearner, Weights
 from bellmax.config import Config
 from bellmax.datasets import Bridge, Dataset
 from bellmax.datasets.bridge import note_other_env
 from bellmax.errors import UserError
 from bellmax.hardware import device
 from bellmax.losses.actions import hide_illegal
+from bellmax.policies.logged import greedy_at
+from bellmax.policies.policy import Policy
 from bellmax.structs import Batch
 from bellmax.training import extras
 from bellmax.training.host.base import HostBatchLoop
@@ -23,6 +25,7 @@ from bellmax.training.host.sources import DatasetSource
 from bellmax.training.learning import learning_step
 
 _HELD_OUT_BATCHES = 16
+_HELD_OUT_STEPS = 2_048
 
 
 class OfflineLoop(HostBatchLoop):
@@ -60,6 +63,7 @@ class OfflineLoop(HostBatchLoop):
                 episodes.arrays = {**episodes.arrays, "extras": columns}
         self._start_updater(self._start_source({}))
         self._calibrate()
+        self._policy: Policy | None = None
         self._measure = device.jit(self._held_out_metrics, numerics=config.numerics)
 
     @property
@@ -90,6 +94,8 @@ class OfflineLoop(HostBatchLoop):
             options = self.learner.window_options()
             found = [self._measure(state, self._held_out.windows(row, **options)) for row in ranks]
             loss, agreement = np.mean(jax.device_get(found), axis=0).tolist()
+            if self.learner.initial_memory(1) is not None:
+                agreement = self._agreement_with_memory(state.weights)
             record |= {"holdout/loss": loss, "holdout/agreement": agreement}
         return record
 
@@ -97,6 +103,15 @@ class OfflineLoop(HostBatchLoop):
         loss = self.learner.update(state, batch, keys.key(jnp.uint32(0)), 0).metrics["loss"]
         scores = hide_illegal(self.learner.scores(state.weights, batch.obs), batch.mask)
         return loss, (scores.argmax(axis=-1) == batch.action).mean()
+
+    def _agreement_with_memory(self, weights: Weights) -> float:
+        """A policy with a memory has to see whole episodes."""
+        self._policy = self._policy or Policy(self.learner, weights)
+        self._policy.weights = weights
+        episodes, spec = self._held_out.at_most(_HELD_OUT_STEPS), self.learner.spec
+        rows = episodes.locate(np.arange(min(episodes.steps, _HELD_OUT_STEPS))).row
+        found = greedy_at(self._policy, episodes, rows, Bridge(spec, spec, "the data"))
+        return float((found.index == episodes.arrays["action"][rows]).mean())
 
     def task_record(self) -> dict[str, Any]:
         origin = {k: v for k, v in self.dataset.origin.items() if k in ("env", "protocol", "mask")}

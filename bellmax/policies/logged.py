@@ -1,0 +1,70 @@
+"""What a policy would choose in logged states, with its memory of each episode so far."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from bellmax.datasets import Bridge, Episodes
+from bellmax.policies.base import Prediction
+from bellmax.policies.policy import Policy
+
+_CHUNK = 512
+
+
+class Greedy(NamedTuple):
+    """A policy's best action in each of S states.
+
+    Attributes:
+      index: the policy's own number for it, [S].
+      score: its score, [S].
+      memory: what the policy remembers there, [S, M], or None.
+    """
+
+    index: np.ndarray
+    score: np.ndarray
+    memory: np.ndarray | None
+
+
+def greedy_at(policy: Policy, episodes: Episodes, rows: np.ndarray, bridge: Bridge) -> Greedy:
+    """At some `rows` of `episodes`. A memory follows what was logged, not what the policy chose."""
+
+    def predict(rows: np.ndarray, memory: np.ndarray | None) -> Prediction:
+        obs, mask = bridge.obs(episodes.obs(rows)), bridge.mask(episodes.mask(rows))
+        return policy.predict_packed(obs, mask=mask, memory=memory)
+
+    def one_by_one() -> Iterator[tuple[np.ndarray, Prediction]]:
+        for chunk in _chunks(rows, _CHUNK):
+            yield chunk, predict(chunk, None)
+
+    def in_order() -> Iterator[tuple[np.ndarray, Prediction]]:
+        starts = np.sort(episodes.index["start"])
+        own, lasts = starts.searchsorted(rows, "right") - 1, starts.copy()
+        np.maximum.at(lasts, own, rows)
+        wanted = np.unique(own)
+        wanted = wanted[np.argsort(lasts[wanted] - starts[wanted])]
+        for chunk in _chunks(wanted, min(_CHUNK, len(wanted))):
+            now, memory = starts[chunk], None
+            while (is_open := now <= lasts[chunk]).any():
+                current = np.minimum(now, lasts[chunk])
+                found = predict(current, memory)
+                yield np.where(is_open, now, -1), found
+                memory = policy.remember(episodes.arrays["reward"][current], found.memory)
+                now = now + 1
+
+    has_memory = policy.learner.initial_memory(1) is not None
+    pieces = []
+    for visited, found in in_order() if has_memory else one_by_one():
+        scores = found.scores[np.arange(len(visited)), found.indices]
+        kept = visited >= 0
+        memory = visited if found.memory is None else found.memory
+        pieces.append([column[kept] for column in (visited, found.indices, scores, memory)])
+    visited, index, score, memory = map(np.concatenate, zip(*pieces, strict=True))
+    order = visited.argsort()
+    places = order[visited[order].searchsorted(rows)]
+    return Greedy(index[places], score[places], memory[places] if has_memory else None)
+
+
+def _chunks(values: np.ndarray, size: int) -> np.ndarray:
+    """In rows of `size`. The last is repeated, so that the network compiles for one shape."""
+    return np.pad(values, (0, -len(values) % size), "edge").reshape(-1, size)

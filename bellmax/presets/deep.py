@@ -1,0 +1,164 @@
+"""The presets for tasks that need a memory or deep exploration."""
+
+from collections.abc import Iterator
+
+from bellmax.presets.atari import LONG_RUN
+from bellmax.presets.names import (
+    ADAM_EPS,
+    CAPACITY,
+    CLIP,
+    DECAY,
+    EXPLORE,
+    FLOOR,
+    RATE,
+    SIZES,
+    TARGET,
+    Flat,
+)
+
+_SEQUENCE, _BURN_IN = "agent.memory.sequence_steps", "agent.memory.burn_in_steps"
+_ANY_UNITS: Flat = {"agent.normalize": True, "agent.renormalize": True}
+_PIXELS: Flat = {
+    "steps": 500_000,
+    "num_envs": 4,
+    "warmup_steps": 2_000,
+    SIZES: (256,),
+    RATE: 3e-4,
+}
+_MINATAR: Flat = {
+    "steps": 1_000_000,
+    "num_envs": 16,
+    "warmup_steps": 5_000,
+    "agent.normalize": False,
+    "agent.renormalize": False,
+    "agent.torso": "grid",
+    SIZES: (128,),
+}
+
+_R2D2: Flat = _ANY_UNITS | {
+    "steps": 100_000,
+    "batch_size": 16,
+    "steps_per_update": 8,
+    "updates_per_cycle": 8,
+    "agent.gamma": 0.99,
+    "agent.normalize_returns": 30,
+    "agent.rescale_values": False,  # The unit does its work, and keeps the means right.
+    "agent.n_step_stop_steps": "50%",
+    "agent.torso.layer_norm": True,
+    SIZES: (64,),
+    RATE: 2e-3,
+    DECAY: "100%",
+    TARGET: 400,
+    FLOOR: 0.02,
+    EXPLORE: "20%",
+}
+_R2D2_ATARI: Flat = LONG_RUN | {
+    "steps": 50_000_000,
+    "num_envs": 32,
+    "batch_size": 32,
+    "steps_per_update": 320,
+    "warmup_steps": 50_000,
+    "agent.reward_clip": None,
+    "agent.memory.size": 512,
+    _SEQUENCE: 40,
+    _BURN_IN: 8,
+    CAPACITY: 1_000_000,
+    RATE: 1e-4,
+    CLIP: 40,
+    TARGET: 1_200 * 320,
+    FLOOR: 0.01,
+    EXPLORE: 1_000_000,
+}
+
+# All that bsuite's agents have in common, with or without an ensemble and a memory.
+_THRIFTY: Flat = _ANY_UNITS | {
+    "batch_size": 64,
+    "steps_per_update": 2,
+    "slowdown_steps": 5_000,
+    "updates_per_cycle": 8,
+    "warmup_steps": 100,
+    "agent.normalize_returns": 80,
+    "agent.torso.layer_norm": True,
+    "agent.dueling": True,
+    "agent.head.kappa": None,
+    "agent.target": "polyak",
+    "agent.target.rate": 0.1,
+    SIZES: (64, 32),
+    RATE: 2e-3,
+    DECAY: 40_000,
+    "agent.optimizer.decay_to": 0.25,
+}
+# New steps are drawn at once, so that a member soon knows what it has tried.
+_ENSEMBLE: Flat = {
+    "agent.ensemble.members": 8,
+    "agent.ensemble.prior_scale": 0.6,
+    "agent.ensemble.mask_chance": 0.9,
+    "agent.replay": "prioritized",
+    "agent.replay.alpha": 0.4,
+    "agent.replay.beta": 0.3,
+    "agent.replay.beta_steps": None,
+}
+# Members that agree too soon would never try another action in a state that they know.
+_EARLY_EPSILON: Flat = {
+    "agent.explore": "epsilon_greedy",
+    "agent.explore.schedule": "linear_episodes",
+    "agent.explore.schedule.start": 0.15,
+    "agent.explore.schedule.decay_episodes": 300,
+    FLOOR: 0.003,
+}
+_SHORT_SEQUENCES: Flat = {
+    "batch_size": 24,
+    "agent.n_step": 4,
+    "agent.memory": "gru",
+    "agent.memory.size": 32,
+    "agent.memory.span_steps": 1_000,
+    "agent.memory.correct_returns": True,
+    _SEQUENCE: 4,
+    _BURN_IN: 0,
+    SIZES: (64,),
+}
+_BOOTDQN: Flat = _THRIFTY | _ENSEMBLE | _EARLY_EPSILON
+_BOOTDQN_LARGE: Flat = _BOOTDQN | {
+    "batch_size": 32,
+    "steps_per_update": 4,
+    "slowdown_steps": None,
+    "updates_per_cycle": None,
+    "agent.target.rate": 0.005,
+    DECAY: "100%",
+}
+_BOOTDQN_ATARI: Flat = LONG_RUN | {
+    "steps": 50_000_000,
+    "batch_size": 32,
+    "warmup_steps": 20_000,
+    "agent.double": True,
+    "agent.ensemble.prior_scale": 0,
+    "agent.ensemble.mask_chance": 1,
+    "agent.explore": "epsilon_greedy",
+    CAPACITY: 1_000_000,
+    RATE: 6.25e-5,
+    ADAM_EPS: 1.5e-4,
+    TARGET: 8_000,
+    FLOOR: 0.01,
+    EXPLORE: 250_000,
+}
+
+_NOT_TUNED = "a starting point, not tuned"
+_PRESETS: dict[str, tuple[str, Flat]] = {
+    "r2d2/default": ("", _R2D2),
+    "r2d2/pixels": (_NOT_TUNED, _R2D2 | _PIXELS | {"steps_per_update": 32}),
+    "r2d2/minatar": (_NOT_TUNED, _R2D2 | _MINATAR | {"steps_per_update": 32}),
+    "r2d2/atari": (_NOT_TUNED, _R2D2_ATARI),
+    "bootdqn/default": ("", _BOOTDQN),
+    "bootdqn/pixels": (_NOT_TUNED, _BOOTDQN_LARGE | _PIXELS),
+    "bootdqn/minatar": (_NOT_TUNED, _BOOTDQN_LARGE | _MINATAR),
+    "bootdqn/atari": (_NOT_TUNED, _BOOTDQN_ATARI),
+    "bootdqn/bsuite": ("with a memory", _BOOTDQN | _SHORT_SEQUENCES),
+    "dqn/bsuite": ("", _THRIFTY | {"agent.explore.schedule": "constant", FLOOR: 0.05}),
+}
+
+
+def presets() -> Iterator[tuple[str, str, str, Flat]]:
+    """Each preset's agent, kind of environment, source and settings."""
+    for name, (source, settings) in _PRESETS.items():
+        agent, kind = name.split("/")
+        yield agent, kind, source, settings
