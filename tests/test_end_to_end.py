@@ -52,6 +52,7 @@ ACTIONS = {
     "masked": spaces.Discrete(4),
 }
 REPLAY_AGENTS = ("dqn", "qrdqn", "iqn", "mellowmax", "cql", "c51", "rainbow", "mdqn", "miqn", "btr")
+REPLAY_AGENTS += ("r2d2", "bootdqn")
 ROLLOUT_AGENTS = ("pqn", "recurrent_ac", "recurrent_ppo")
 DATA_AGENTS = ("bc", "bcq", "iql")
 AGENTS = (*REPLAY_AGENTS, *ROLLOUT_AGENTS, *DATA_AGENTS)
@@ -64,7 +65,7 @@ class Case(NamedTuple):
     obs: str
     actions: str
     loop: str
-    own: str = ""  # What the user brings, from OWN.
+    own: str = ""  # What the user brings or adds, from OWN.
 
     def __str__(self):
         return "-".join(filter(None, self))
@@ -103,6 +104,8 @@ OWN = {
     "linen": {"agent.torso": Linen},
     "nnx": {"agent.torso": NNX},
     "auxiliary": {"agent.torso": Linen, "agent.auxiliary": "examples.auxiliary:SelfPredictive"},
+    "memory": {"agent.torso": Linen, "agent.memory": "gru", "agent.memory.size": 4},
+    "ensemble": {"agent.torso": Linen, "agent.ensemble": "bootstrap", "agent.ensemble.members": 2},
 }
 OPTIONS = AGENTS, OBSERVATIONS, ACTIONS, LOOPS, ("", *OWN)
 COVERING = [
@@ -116,16 +119,24 @@ COVERING = [
     Case("mdqn", "discrete", "multi_binary", "host"),
     Case("miqn", "vector", "discrete", "offline"),
     Case("btr", "picture", "masked", "host"),
-    Case("pqn", "tuple", "masked", "compiled", "linen"),
+    Case("r2d2", "picture", "masked", "compiled", "ensemble"),
+    Case("bootdqn", "tuple", "multi_discrete", "host"),
+    Case("pqn", "tuple", "masked", "compiled", "memory"),
     Case("recurrent_ac", "dict", "multi_discrete", "host", "linen"),
     Case("recurrent_ppo", "vector", "discrete", "host"),
     Case("bc", "picture", "multi_binary", "offline"),
-    Case("bcq", "vector", "masked", "offline", "linen"),
+    Case("bcq", "vector", "masked", "offline", "memory"),
     Case("iql", "picture", "multi_discrete", "offline"),
 ]
 
 
 def is_possible(case):
+    if case.own == "memory" and case.agent in ("bc", "recurrent_ac", "recurrent_ppo"):
+        return False
+    if case.own == "ensemble" and case.agent in ("bc", *ROLLOUT_AGENTS):
+        return False
+    if case.own == "auxiliary" and case.agent == "r2d2":  # Both need sequences of their own.
+        return False
     if case.agent in DATA_AGENTS:
         return case.loop == "offline"
     return case.agent not in ROLLOUT_AGENTS or case.loop != "offline"
@@ -325,7 +336,7 @@ def test_from_training_to_an_export_that_acts_alone(case, without_bellmax):
     found = without_bellmax(folder, rows, masks)
     assert_array_equal(found["actions"], expected.actions)
     assert_array_equal(found["played"], list(map(policy.act, rows, masks)))
-    for name in ("scores", "q_values", "quantiles", "memory"):
+    for name in ("scores", "q_values", "disagreement", "quantiles", "memory"):
         if getattr(expected, name) is None:
             assert found[name] is None
         else:

@@ -69,11 +69,12 @@ def is_gone(process):
         pytest.param(TINY | BTR | IN_TURNS, marks=pytest.mark.accelerator(0, only=True)),
         TINY | BUSY | {"processes": 2, "env_groups": 2},
         TINY | {"env": "LunarLander-v3", "agent": "iqn"},
+        TINY | BUSY | {"agent": "r2d2", "agent.ensemble": "bootstrap", "slowdown_steps": 500},
         pytest.param(TINY | PONG | BUSY | IN_TURNS, marks=FIRST),
         pytest.param(TINY_PPO | IN_TURNS, marks=pytest.mark.accelerator(3)),
         pytest.param(TINY | BUSY | {"loop": "compiled", "steps": 3000}, marks=FIRST),
     ],
-    ids=["btr", "CartPole", "LunarLander", "Pong", "recurrent", "compiled"],
+    ids=["btr", "CartPole", "LunarLander", "r2d2", "Pong", "recurrent", "compiled"],
 )
 def test_a_killed_run_ends_as_an_unbroken_one(changes):
     if device.platform() == "tpu":
