@@ -62,6 +62,23 @@ def pong_iqn(steps):
     return 2 * (update / 4 + 0.95 * act) * pong("iqn", steps) / 1e9
 
 
+def bootdqn(episodes):
+    """With the settings of bsuite's agent: 20 whole networks, each with a whole prior."""
+    agents = bellmax.agents
+    agent = agents.BootDQN(
+        torso=bellmax.networks.MLP(sizes=(50, 50)),
+        ensemble=agents.Bootstrap(members=20, prior_scale=5, shared=False, mask_chance=1),
+        replay=bellmax.replay.Uniform(capacity_steps=10_000),
+        target=agents.Hard(period_steps=4),
+    )
+    first = 20 * timing.DEEP_SEA_STEPS
+    settings = {"batch_size": 128, "warmup_steps": 128, "log_steps": first, "eval_episodes": 0}
+    settings |= {"steps_per_update": 1, "updates_per_cycle": 1, "slowdown_steps": None}
+    steps, env = first + episodes * timing.DEEP_SEA_STEPS, f"bsuite/{timing.DEEP_SEA}"
+    with tempfile.TemporaryDirectory() as out:
+        return steps_per_second(bellmax.train(agent, env, steps=steps, out=out, **settings), first)
+
+
 def compiled(seeds, steps):
     """Steps per second over all seeds, and the seconds before the first step."""
     settings = PLAIN | {"loop": "compiled", "num_envs": 4, "steps": steps}
@@ -108,6 +125,7 @@ if __name__ == "__main__":
             "pong-dqn": functools.partial(pong, "dqn"),
             "pong-qrdqn": functools.partial(pong, "qrdqn"),
             "pong-iqn": pong_iqn,
+            "bootdqn": bootdqn,
             "offline": offline,
             "tree": tree,
             "compiled": compiled,

@@ -46,6 +46,7 @@ WORKLOADS = {
         1.5,
     ),
     "pong-iqn": ("IQN on Pong", "GFLOP/s", "a large matrix product", "pong-iqn 120", "matmul", 0.5),
+    "bootdqn": ("Bootstrapped DQN", "steps/s", "bsuite", "bootdqn 120", "bootdqn 30", 2),
     "loss": ("Quantile Huber, 32x200x200", "calls/s", "RLax", "loss", "loss", 5),
     "tree32": ("Sum tree, batch 32", "cycles/s", "cpprb", "tree 32", "tree 32", 0.7),
     "tree256": ("Sum tree, batch 256", "cycles/s", "cpprb", "tree 256", "tree 256", 1.3),

@@ -10,6 +10,7 @@ import numpy as np
 WARMUP_STEPS = 1_000
 TIMED_FROM_STEP = 2_000
 TREE_SIZE = 2**20
+DEEP_SEA, DEEP_SEA_STEPS = "deep_sea/5", 20  # The steps of each episode.
 
 
 def seconds_per_call(function, *, seconds=1.0):

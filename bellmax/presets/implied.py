@@ -66,14 +66,15 @@ def for_risk(base: Config, changes: Mapping[str, Any], preset: str) -> dict[str,
 
 
 def for_memory(base: Config, changes: Mapping[str, Any]) -> Flat:
-    """A batch that counts sequences can be smaller than one that counts steps."""
+    """A batch of sequences can be smaller than one of steps, and their returns longer."""
     if not isinstance(base.agent, ValueAgent) or "agent.memory" not in changes:
         return {}
     chosen = {entry.name: entry.value for entry in walk(base, changes)}
     if bool(chosen["agent.memory"]) == bool(base.agent.memory):
         return {}
     if base.agent.memory:
-        return {"batch_size": base.batch_size * _STEPS_PER_SEQUENCE}
+        shorter = {"agent.n_step": 1} if base.agent.memory.correct_returns else {}
+        return {"batch_size": base.batch_size * _STEPS_PER_SEQUENCE} | shorter
     return {"batch_size": -(-base.batch_size // _STEPS_PER_SEQUENCE)}
 
 

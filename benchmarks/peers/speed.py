@@ -62,6 +62,20 @@ def _train(name, steps, pixels):
         return steps / (time.perf_counter() - start)
 
 
+def bootdqn(episodes):
+    """bsuite's own JAX agent, after 20 episodes in which it fills its replay and compiles."""
+    import bsuite
+    from bsuite.baselines import experiment
+    from bsuite.baselines.jax import boot_dqn
+
+    env = bsuite.load_from_id(timing.DEEP_SEA)
+    agent = boot_dqn.default_agent(env.observation_spec(), env.action_spec())
+    experiment.run(agent, env, 20)
+    start = time.perf_counter()
+    experiment.run(agent, env, episodes)
+    return episodes * timing.DEEP_SEA_STEPS / (time.perf_counter() - start)
+
+
 def matmul():
     """GFLOP/s of a large float32 product, in the quicker of NumPy and PyTorch."""
     import torch
@@ -136,6 +150,7 @@ if __name__ == "__main__":
             "qrdqn": functools.partial(train, "qrdqn"),
             "pong-dqn": functools.partial(train, "dqn", pixels=True),
             "pong-qrdqn": functools.partial(train, "qrdqn", pixels=True),
+            "bootdqn": bootdqn,
             "matmul": matmul,
             "loss": loss,
             "tree": tree,

@@ -142,11 +142,11 @@ def test_one_member_acts_for_a_whole_episode_and_masks_are_drawn_once(loop):
     with loop(config) as running:
         running.advance(600)
         if loop is HostLoop:
-            action, _, *_, extras, _ = running.replay.get(running.replay.slots())[1:]
+            batch = running.replay.get(running.replay.slots())
+            action, masks = batch.action, batch.extras["member_weights"]
         else:
-            ring = running.tables["replay"].read_rows(range(300))
-            action, extras = ring["action"], {"member_weights": ring["extra_member_weights"]}
-    members, masks = action.reshape(60, 5, 2), extras["member_weights"].reshape(600, 10)
+            _, action, *_, masks = running.tables["replay"].read_rows(range(300))
+    members, masks = action.reshape(60, 5, 2), masks.reshape(600, 10)
     assert (members == members[:, :1]).all() and set(members.ravel()) == set(range(10))
     assert (members[:, 0, 0] == members[:, 0, 1]).mean() < 0.3
     assert set(masks.ravel()) == {0, 2} and masks.mean() == pytest.approx(1, abs=0.05)
@@ -155,8 +155,6 @@ def test_one_member_acts_for_a_whole_episode_and_masks_are_drawn_once(loop):
 
 def test_it_finds_a_reward_that_dithering_would_not(optimised):
     """Random actions reach it once in 4,096 episodes."""
-    settings = {"agent.memory": None, "batch_size": 64, "episodes": 450, "eval_episodes": 1}
-    run = bellmax.train(
-        agent="bootdqn", env="bsuite/deep_sea/1", out="run", settings=settings, progress=False
-    )
+    settings = {"preset": "bootdqn/default", "episodes": 700, "eval_episodes": 1}
+    run = bellmax.train(env="bsuite/deep_sea/1", out="run", settings=settings, progress=False)
     assert run.summary["evaluation"]["mean_return"] == pytest.approx(0.99)

@@ -283,7 +283,7 @@ def test_cql_uses_the_history_in_logs_and_ope_follows_it():
     run = bellmax.train(out="run", settings=settings, progress=False)
     assert run.settings["agent.memory.sequence_steps"] == Cue.steps
     assert bellmax.evaluate(run, env=Cue, episodes=30)["mean_return"] == 1
-    found = bellmax.ope({"learned": run, "blind": lambda obs: 0})
+    found = bellmax.ope({"learned": run, "blind": lambda obs: 0}, folds=2)
     values = {one["name"]: one["policy_value"] for one in found["candidates"]}
     assert (found["verdict"], values["learned"]) == ("better", pytest.approx(1, abs=1e-3))
     assert values["blind"] == pytest.approx(0.5, abs=0.12)
@@ -296,6 +296,8 @@ def test_a_batch_counts_sequences_and_idle_settings_are_refused():
 
     assert (settings("dqn")["batch_size"], settings("dqn", memory="gru")["batch_size"]) == (64, 16)
     assert settings("r2d2", memory=None)["batch_size"] == 4 * settings("r2d2")["batch_size"]
+    corrected = {"preset": "bootdqn/bsuite", "env": "CartPole-v1"}
+    assert bellmax.configure(**corrected, settings={"agent.memory": None}).agent.n_step == 1
     with pytest.raises(UserError, match="its rollouts"):
         settings("pqn", memory="gru", memory_burn_in_steps=3)
     with pytest.raises(UserError, match="prioritized"):

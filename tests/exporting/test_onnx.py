@@ -195,10 +195,12 @@ def test_a_recurrent_agent_carries_its_memory(export):
 
 
 @pytest.mark.slow
-def test_static_cvar_takes_the_last_reward(export):
-    policy = untrained(agents.QRDQN(), changes={"risk": "static_cvar", "head.kappa": 0})
+@pytest.mark.parametrize("parts", [{}, {"memory": "gru", "ensemble": "bootstrap"}], ids=len)
+def test_static_cvar_takes_the_last_reward(export, parts):
+    policy = untrained(agents.QRDQN(), changes={"risk": "static_cvar", "head.kappa": 0} | parts)
     model, rng = export(policy), np.random.default_rng(0)
-    own, memory, reward = np.zeros((ROWS, 4), np.float32), None, np.ones(ROWS, np.float32)
+    own = np.float32([model.manifest["inputs"]["memory_in"]["first"]] * ROWS)
+    memory, reward = None, np.ones(ROWS, np.float32)
     for time in range(4):
         obs = sample(VECTOR, time)
         found = model.run({"obs": obs, "memory_in": own, "reward": reward})
@@ -206,7 +208,7 @@ def test_static_cvar_takes_the_last_reward(export):
         assert_agrees(found, expected)
         reward = rng.standard_normal(ROWS, np.float32) / 10
         own, memory = found["memory"], policy.remember(reward, expected.memory)
-    assert own[:, 0].all()  # What each episode has earned.
+    assert own[:, -4].all()  # What each episode has earned.
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import bellmax
 from bellmax.envs.atari import AtariEnvs
 from bellmax.policies.evaluation import evaluate
 from bellmax.training import HostLoop
+from bellmax.training.schedule import UpdateSchedule
 from tests import tasks
 from tests.helpers import TINY, assert_identical, outcome, train
 
@@ -136,3 +137,11 @@ def test_evaluation_stops_stepping_what_has_finished(monkeypatch, env):
     monkeypatch.setattr(kind, method, lambda own, a: steps.append(np.size(a)) or step(own, a))
     result = evaluate(policy, task, config, seed=0)
     assert sum(steps) == sum(result["lengths"]) == (60 if env == "counter" else 36)
+
+
+def test_updates_thin_out_with_the_root_of_the_steps():
+    schedule = UpdateSchedule(first_step=100, steps_per_update=50, cycle=1, slowdown_steps=2_000)
+    due = schedule.due_step(np.arange(400))
+    assert list(map(schedule.due_step, range(400))) == due.tolist()
+    halfway = (due[1:] + due[:-1]) / 2 - 100
+    np.testing.assert_allclose(np.diff(due), 50 * np.sqrt(1 + halfway / 2_000), atol=1)
