@@ -101,6 +101,8 @@ nav:
           - agents/mdqn.md
           - agents/miqn.md
           - agents/btr.md
+          - agents/r2d2.md
+          - agents/bootdqn.md
       - Without a replay:
           - Shared rules: agents/rollouts.md
           - agents/pqn.md

@@ -20,6 +20,7 @@ COMPILED = ("--loop=compiled",)
 GYMNAX = (*COMPILED, '--env_args={"sticky_chance": 0}')
 CAPPED = (*GYMNAX, "--max_episode_steps=1000")
 NO_MEMORY = ("--agent.memory_size=none",)
+POPGYM = [f"popgym:popgym-{task}Easy-v0" for task in ("RepeatPrevious", "PositionOnlyCartPole")]
 SELF_PREDICTIVE = ("--agent.auxiliary=examples.auxiliary:SelfPredictive",)
 
 
@@ -60,12 +61,16 @@ SUITES = {
     "rollouts": rows("recurrent_ac recurrent_ppo", "CartPole-v1", 3),
     "popgym": [
         row
-        for task in ("RepeatPreviousEasy", "PositionOnlyCartPoleEasy")
-        for env in [f"popgym:popgym-{task}-v0"]
+        for env in POPGYM
         for row in (
             *rows("recurrent_ppo recurrent_ac", env, 3),
             Row("recurrent_ppo", env, 3, NO_MEMORY, "no memory"),
         )
+    ],
+    "r2d2": [
+        row
+        for env in POPGYM
+        for row in (Row("r2d2", env, 3), Row("r2d2", env, 3, ("--agent.memory=none",), "no memory"))
     ],
     "novelty": [
         Row("recurrent_ppo", "MountainCar-v0", 10, COMPILED),

@@ -259,6 +259,7 @@ SMALL |= {"eval_episodes": 0, "agent.optimizer.learning_rate": 5e-3}
 # The burn-in is as long as an episode, and so could swallow the cue.
 SEQUENCES = {"agent.memory.sequence_steps": 5, "agent.memory.burn_in_steps": 5}
 ONLINE = SEQUENCES | {"steps": 2_500, "warmup_steps": 200, "agent.target.period_steps": 100}
+RISKY = {"agent": "qrdqn", "agent.risk": "cvar", "agent.normalize_returns": 3}
 
 
 @pytest.mark.slow
@@ -266,7 +267,7 @@ ONLINE = SEQUENCES | {"steps": 2_500, "warmup_steps": 200, "agent.target.period_
     "settings",
     [
         ONLINE | {"agent": "r2d2", "env": Cue},
-        ONLINE | {"agent": "qrdqn", "env": DeviceCue, "loop": "compiled", "agent.risk": "cvar"},
+        ONLINE | RISKY | {"env": DeviceCue, "loop": "compiled"},
         {"agent": "pqn", "env": Cue, "steps": 8_000, "num_envs": 8, "agent.segment_steps": 8},
     ],
     ids=lambda settings: settings["agent"],
