@@ -37,13 +37,18 @@ _MINATAR: Flat = {
 
 _R2D2: Flat = _ANY_UNITS | {
     "steps": 100_000,
+    "num_envs": 8,
     "batch_size": 16,
     "steps_per_update": 8,
     "updates_per_cycle": 8,
-    "agent.gamma": 0.99,
-    "agent.normalize_returns": 30,
-    "agent.rescale_values": False,  # The unit does its work, and keeps the means right.
-    "agent.n_step_stop_steps": "50%",
+    "agent.normalize_returns": 100,
+    "agent.rescale_values": False,  # The unit does its work.
+    # These keep the memory from spending itself on what it cannot know, such as an episode's end.
+    "agent.gamma": 0.98,
+    "agent.n_step": 1,
+    "agent.head.kappa": 1,
+    "agent.replay.alpha": 0.5,
+    "agent.memory.span_steps": 4,
     "agent.torso.layer_norm": True,
     SIZES: (64,),
     RATE: 2e-3,
@@ -52,6 +57,7 @@ _R2D2: Flat = _ANY_UNITS | {
     FLOOR: 0.02,
     EXPLORE: "20%",
 }
+_R2D2_LARGE: Flat = _R2D2 | {"steps_per_update": 32, "agent.gamma": 0.99, "agent.n_step": 3}
 _R2D2_ATARI: Flat = LONG_RUN | {
     "steps": 50_000_000,
     "num_envs": 32,
@@ -145,8 +151,8 @@ _BOOTDQN_ATARI: Flat = LONG_RUN | {
 _NOT_TUNED = "a starting point, not tuned"
 _PRESETS: dict[str, tuple[str, Flat]] = {
     "r2d2/default": ("", _R2D2),
-    "r2d2/pixels": (_NOT_TUNED, _R2D2 | _PIXELS | {"steps_per_update": 32}),
-    "r2d2/minatar": (_NOT_TUNED, _R2D2 | _MINATAR | {"steps_per_update": 32}),
+    "r2d2/pixels": (_NOT_TUNED, _R2D2_LARGE | _PIXELS),
+    "r2d2/minatar": (_NOT_TUNED, _R2D2_LARGE | _MINATAR),
     "r2d2/atari": (_NOT_TUNED, _R2D2_ATARI),
     "bootdqn/default": ("", _BOOTDQN),
     "bootdqn/pixels": (_NOT_TUNED, _BOOTDQN_LARGE | _PIXELS),

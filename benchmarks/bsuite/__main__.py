@@ -6,19 +6,14 @@ The same command resumes. `scores.md` and `radar.png` are written beside the run
 """
 
 import argparse
-import collections
-import math
 from pathlib import Path
 
 import numpy as np
 from bsuite import sweep
 
-import bellmax
 from bellmax import plotting
 from benchmarks.bsuite import radar, scoring
-
-# A Deep Sea run goes on to the next of these budgets unless its score is settled.
-_STAGES = (1_000, 2_500, 5_000, 10_000)
+from benchmarks.bsuite.training import train
 
 
 def chosen_ids(experiment, count):
@@ -26,41 +21,6 @@ def chosen_ids(experiment, count):
     ids = [name for name in sweep.SWEEP if name.split("/")[0] == experiment]
     places = np.linspace(0, len(ids) - 1, min(count, len(ids))).round().astype(int)
     return [ids[place] for place in places]
-
-
-def train(agent, ids, options):
-    """Gives each id's `Outcome`, once its score is settled."""
-    outcomes, left = {}, list(ids)
-    for stage in _STAGES:
-        by_budget = collections.defaultdict(list)
-        for name in left:
-            limit, is_sea = scoring.episode_limit(name), name.startswith("deep_sea")
-            by_budget[min(limit, stage) if is_sea else limit, is_sea].append(name)
-        for (episodes, is_sea), names in by_budget.items():
-            for run in bellmax.sweep(
-                [agent],
-                [f"bsuite/{name}" for name in names],
-                seeds=[options.seed],
-                out=options.out,
-                workers=options.workers,
-                episodes=episodes,
-                eval_episodes=0,
-                log_steps=_sea_log_steps(ids) if is_sea else 5_000,
-                checkpoint_steps=10_000_000,
-                metrics="benchmarks.bsuite.scoring:measure",
-            ):
-                if run["status"] != "finished":
-                    raise SystemExit(f"{run['path']} failed: {run['error']}")
-                name = run["env"].removeprefix("bsuite/")
-                outcomes[name] = scoring.Outcome.of(name, bellmax.Run(run["path"]).metrics)
-        left = [name for name in left if not scoring.is_settled(outcomes[name])]
-    return outcomes
-
-
-def _sea_log_steps(ids):
-    """An episode has as many steps as the sea's size, so a record falls on every tenth one."""
-    sizes = [sweep.SETTINGS[name]["size"] for name in ids if name.startswith("deep_sea")]
-    return 10 * math.gcd(*sizes)
 
 
 def table(measured, details):
@@ -89,7 +49,8 @@ def main():
     ids = {name: chosen_ids(name, options.settings) for name in options.only or scoring.EXPERIMENTS}
     measured, details = {}, {}
     for agent in options.agents:
-        outcomes = train(agent, [one for own in ids.values() for one in own], options)
+        every_id = [one for own in ids.values() for one in own]
+        outcomes = train(agent, every_id, options.seed, out=options.out, workers=options.workers)
         measured[agent] = {}
         for name, own in ids.items():
             measured[agent][name] = scoring.score(name, [outcomes[one] for one in own])

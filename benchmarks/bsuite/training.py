@@ -1,0 +1,46 @@
+"""Training on bsuite through `sweep`, for as long as a run's score can change."""
+
+import collections
+import math
+
+from bsuite import sweep
+
+import bellmax
+from benchmarks.bsuite import scoring
+
+# A Deep Sea run goes on to the next of these budgets unless its score is settled.
+_STAGES = (1_000, 2_500, 5_000, 10_000)
+
+
+def train(agent, ids, seed, **options):
+    """Gives each id's `Outcome`, once its score is settled. `options` are those of `sweep`."""
+    outcomes, left = {}, list(ids)
+    for stage in _STAGES:
+        by_budget = collections.defaultdict(list)
+        for name in left:
+            limit, is_sea = scoring.episode_limit(name), name.startswith("deep_sea")
+            by_budget[min(limit, stage) if is_sea else limit, is_sea].append(name)
+        for (episodes, is_sea), names in by_budget.items():
+            for run in bellmax.sweep(
+                [agent],
+                [f"bsuite/{name}" for name in names],
+                seeds=[seed],
+                episodes=episodes,
+                eval_episodes=0,
+                log_steps=_sea_log_steps(ids) if is_sea else 5_000,
+                checkpoint_steps=10_000_000,
+                metrics="benchmarks.bsuite.scoring:measure",
+                **options,
+            ):
+                if run["status"] != "finished":
+                    raise SystemExit(f"{run['path']} failed: {run['error']}")
+                name = run["env"].removeprefix("bsuite/")
+                outcomes[name] = scoring.Outcome.of(name, bellmax.Run(run["path"]).metrics)
+        left = [name for name in left if not scoring.is_settled(outcomes[name])]
+    return outcomes
+
+
+def _sea_log_steps(ids):
+    """An episode has as many steps as the sea's size, so a record falls on every tenth one."""
+    sizes = [sweep.SETTINGS[name]["size"] for name in ids if name.startswith("deep_sea")]
+    return 10 * math.gcd(*sizes)
