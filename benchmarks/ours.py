@@ -20,6 +20,8 @@ PLAIN = {
     "log_steps": 1_000,
     "eval_episodes": 0,
 }
+# Multiply-adds for one picture, in the first Nature convolution and in the other two.
+_FIRST, _REST = 20 * 20 * 32 * 8 * 8 * 4, 9 * 9 * 64 * 4 * 4 * 32 + 7 * 7 * 64 * 3 * 3 * 64
 
 
 def plain_agent(name, **parts):
@@ -53,13 +55,25 @@ def pong(name, steps):
 
 def pong_iqn(steps):
     """GFLOP/s, counting only the matrix products that IQN cannot do without."""
-    first, rest = 20 * 20 * 32 * 8 * 8 * 4, 9 * 9 * 64 * 4 * 4 * 32 + 7 * 7 * 64 * 3 * 3 * 64
     embedding, dense = 64 * 3136, 3136 * 512 + 512 * 6
-    picture, level = first + rest, embedding + dense
+    picture, level = _FIRST + _REST, embedding + dense
     # A backward pass costs two forward ones, or one in a layer whose input needs no gradient.
-    online = 2 * first + 3 * rest + 64 * (2 * embedding + 3 * dense)
+    online = 2 * _FIRST + 3 * _REST + 64 * (2 * embedding + 3 * dense)
     update, act = 32 * (online + picture + (64 + 32) * level), picture + 32 * level
     return 2 * (update / 4 + 0.95 * act) * pong("iqn", steps) / 1e9
+
+
+def pong_r2d2(steps):
+    """GFLOP/s at the Atari preset, counting only the products that it cannot do without."""
+    core = _FIRST + _REST + 3136 * 512 + 2 * 512 * 3 * 512
+    whole = core + 1024 * 512
+    # A sequence has 8 steps of burn-in in both networks, 40 that are trained, and a successor.
+    sequence = 2 * 8 * core + 40 * (3 * whole - _FIRST) + whole + 41 * whole
+    first = 3_200
+    settings = {"warmup_steps": first - 640, "log_steps": 320, "eval_episodes": 0}
+    with tempfile.TemporaryDirectory() as out:
+        run = bellmax.train("r2d2", "ALE/Pong-v5", steps=first + steps, out=out, **settings)
+        return 2 * (32 * sequence / 320 + whole) * steps_per_second(run, first) / 1e9
 
 
 def bootdqn(episodes):
@@ -125,6 +139,7 @@ if __name__ == "__main__":
             "pong-dqn": functools.partial(pong, "dqn"),
             "pong-qrdqn": functools.partial(pong, "qrdqn"),
             "pong-iqn": pong_iqn,
+            "pong-r2d2": pong_r2d2,
             "bootdqn": bootdqn,
             "offline": offline,
             "tree": tree,

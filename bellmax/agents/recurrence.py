@@ -21,9 +21,10 @@ class RecallingLearner(Learner):
 
     def _build_network(self, layout: Listed, **options: Any) -> Network:
         """The layers that are trained. `options` are those of a `ValueNetwork`."""
-        readout, torso = functools.partial(layout.module, **options), self.agent.torso
+        torso = self.agent.torso
         if not (memory := getattr(self.agent, "memory", None)):
-            return Network(readout(torso), self.spec)
+            return Network(layout.module(torso, **options), self.spec)
+        readout = functools.partial(layout.module, **options)
         self._recurrent = RecurrentNetwork(readout, torso, memory, self.spec)
         return self._recurrent
 

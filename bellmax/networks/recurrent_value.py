@@ -159,7 +159,7 @@ class RecurrentNetwork(Network):
         readings = obs.target if isinstance(weights, TargetWeights) else obs.online
 
         def read(readings: Array) -> Array:
-            arguments = {"params": weights.params}, Inputs(vector=readings), *args
+            arguments: Any = {"params": weights.params}, Inputs(vector=readings), *args
             streams = dict(rngs or {})
             return self._readout.apply(*arguments, train=False, rngs=streams, method="forward")[0]
 

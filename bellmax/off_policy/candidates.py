@@ -97,7 +97,7 @@ def of_run(saved: Saved, dataset: Dataset) -> Candidate:
 
     def choose(logs: Logs) -> Choices:
         found = greedy_at(policy, episodes, logs.rows, bridge)
-        return Choices(bridge.actions[found.index], found.score, found.memory)
+        return Choices(bridge.actions[found.number], found.score, found.memory)
 
     return Candidate(choose, *unseen_by(trained, saved.path, dataset))
 

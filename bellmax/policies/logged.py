@@ -16,12 +16,12 @@ class Greedy(NamedTuple):
     """A policy's best action in each of S states.
 
     Attributes:
-      index: the policy's own number for it, [S].
+      number: the policy's own number for it, [S].
       score: its score, [S].
       memory: what the policy remembers there, [S, M], or None.
     """
 
-    index: np.ndarray
+    number: np.ndarray
     score: np.ndarray
     memory: np.ndarray | None
 

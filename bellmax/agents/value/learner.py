@@ -1,6 +1,5 @@
 """The one update behind every value-based agent."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import chex
@@ -10,21 +9,18 @@ import optax
 from jax import Array
 
 from bellmax.agents.base import Metrics, ReplayLearner, Update
-from bellmax.agents.branching import Listed, layouts
 from bellmax.agents.normalization import INPUTS, REWARDS, conversion, denormalized, unit_of
 from bellmax.agents.parts.auxiliary import AuxiliaryLoss, Objective
-from bellmax.agents.parts.heads import Categorical, Evaluate, Head, Target
-from bellmax.agents.parts.risk import Neutral, Risk, StaticCVaR
-from bellmax.agents.recurrence import RecallingLearner
+from bellmax.agents.parts.heads import Categorical, Head, Target
+from bellmax.agents.parts.risk import Neutral, StaticCVaR
 from bellmax.agents.value import members, microbatches
-from bellmax.agents.value.network import ReturnsNetwork
-from bellmax.agents.value.priors import PRIORS, Priors, with_priors_of, without_priors
+from bellmax.agents.value.functions import ValueFunctions
+from bellmax.agents.value.priors import PRIORS, with_priors_of, without_priors
 from bellmax.agents.value.sequences import STORED, Sequences
 from bellmax.errors import UserError
-from bellmax.losses.actions import hide_illegal, select
+from bellmax.losses.actions import select
 from bellmax.losses.conservative import large_margin
 from bellmax.losses.rescaling import squash
-from bellmax.networks import Forward
 from bellmax.networks.layers import POWER_ITERATION
 from bellmax.networks.network import Weights, own_collections
 from bellmax.networks.recurrent_value import TargetWeights, plain_obs
@@ -34,8 +30,7 @@ from bellmax.settings import Part
 from bellmax.spec import Spec
 from bellmax.structs import AnyArray, Batch
 
-# What is folded into a call's key to give each of its random streams.
-_NOISE, _AUGMENT, _TRAIN, _PRIORS = 2, 3, 4, 8
+_PRIORS = 8  # Folded into the key of the first weights.
 _MEMBER_WEIGHTS = "member_weights"  # Among a step's extras.
 
 # The scalar to descend; with the metrics, the network's collections, and the errors.
@@ -52,7 +47,7 @@ class ValueState(NamedTuple):
     target_collections: Any = None
 
 
-class ValueLearner(RecallingLearner, ReplayLearner):
+class ValueLearner(ValueFunctions, ReplayLearner):
     """The pure functions of a `ValueAgent`.
 
     An update moves the target network, computes `target`, runs the online network once in training
@@ -82,17 +77,10 @@ class ValueLearner(RecallingLearner, ReplayLearner):
             )
         self.agent, self.spec = agent, spec
         self.explore, self.sampling = agent.explore, agent.replay
-        self._layout, self._shown = layouts(agent, spec, needs_list=self._needs_list())
-        shape = {"outputs": agent.head.outputs, "dueling": agent.dueling, "noise": agent.noise}
-        self.network = self._build_network(self._layout, **shape)
-        self._sequences = self._priors = None
+        self._build(needs_list=self._needs_list())
+        self._sequences = None
         if self._recurrent:
             self._sequences = Sequences(agent.memory, self._recurrent, agent.gamma)
-        if agent.ensemble:
-            self.num_members = agent.ensemble.members
-            self._priors = Priors(agent, spec, self._layout) if agent.ensemble.prior_scale else None
-        if self._priors or agent.rescales:
-            self.network = ReturnsNetwork(self.network, agent, self._priors)
         self._auxiliary = AuxiliaryLoss(agent.auxiliary, spec, self._features)
         if agent.regularizer and agent.regularizer.alpha:
             self.value_caveat = (
@@ -246,81 +234,6 @@ class ValueLearner(RecallingLearner, ReplayLearner):
             metrics["margin_loss"] = lag.mean()
             loss += self.agent.demo_weight * lag
         return loss, errors, metrics
-
-    def act(
-        self,
-        weights: Weights,
-        obs: Array,
-        key: Array,
-        *,
-        mask: Array | None = None,
-        memory: Any = None,
-        member: Array | None = None,
-    ) -> Array:
-        """As `Learner.act`. An ensemble acts by each environment's `member` [E], or by its mean."""
-        seen = self._recall(weights, obs, memory)
-
-        def score(own: Weights) -> Array:
-            return self._acting_scores(own, seen, jax.random.fold_in(key, 1), memory)
-
-        if member is None:
-            scores = self._mean_member(score, weights)
-        elif len(obs) == 1:
-            scores = score(members.pick(weights, member[0]))
-        else:
-            scores = members.for_each(score, weights)[member, jnp.arange(len(obs))]
-        rows = hide_illegal(*self._layout.rows(scores, mask))
-        return self._layout.index(self.agent.explore.choose(rows, key))
-
-    def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        seen = self._recall(weights, obs, memory)
-        return self._mean_member(lambda own: self._policy_scores(own, seen, memory), weights)
-
-    def q_values(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        seen = self._recall(weights, obs, memory)
-        return self._mean_member(lambda own: self._q_values(own, seen, memory), weights)
-
-    def disagreement(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        if not self.num_members:
-            return super().disagreement(weights, obs)
-        seen = self._recall(weights, obs, memory)
-        return members.for_each(lambda own: self._q_values(own, seen, memory), weights).std(axis=0)
-
-    def quantiles(
-        self, weights: Weights, obs: Array, levels: Array, *, memory: Any = None
-    ) -> Array:
-        self.spec.require_listed("Quantiles are given for")
-        seen = self._recall(weights, obs, memory)
-        levels = jnp.broadcast_to(levels, (len(obs), len(levels)))
-
-        def of_member(own: Weights) -> Array:
-            return self.agent.head.quantiles(self._finished(own, seen, memory), levels)
-
-        scaled = self._mean_member(of_member, weights)
-        return self._in_reward_units(weights, jnp.swapaxes(scaled, 1, 2))
-
-    # These take the weights of one network, and observations as `_recall` gives them.
-
-    def _acting_scores(self, weights: Weights, obs: Any, key: Array, memory: Any) -> Array:
-        return self._scores(self._evaluate(weights, obs, key), len(obs), key, self.agent.risk)
-
-    def _policy_scores(self, weights: Weights, obs: Any, memory: Any) -> Array:
-        evaluate = self._finished(weights, obs, memory)
-        return denormalized(weights, self._scores(evaluate, len(obs), None, self.agent.risk))
-
-    def _q_values(self, weights: Weights, obs: Any, memory: Any) -> Array:
-        self.spec.require_listed("Values are given for")
-        scaled = self._scores(self._finished(weights, obs, memory), len(obs), None, Neutral())
-        return self._in_reward_units(weights, scaled)
-
-    def _finished(self, weights: Weights, obs: Any, memory: Any) -> Evaluate:
-        """The network as a finished policy reads it."""
-        return self._evaluate(weights, obs, layout=self._shown)
-
-    def _mean_member(self, function: Callable[[Weights], Array], weights: Weights) -> Array:
-        if not self.num_members:
-            return function(weights)
-        return members.for_each(function, weights).mean(axis=0)
 
     def _fresh_weights(self, key: Array) -> Weights:
         agent = self.agent
@@ -489,65 +402,10 @@ class ValueLearner(RecallingLearner, ReplayLearner):
             return microbatches.count(predict, obs[:, 0], copies=obs.shape[1])
         return microbatches.count(predict, batch.obs)
 
-    def _scores(self, evaluate: Evaluate, size: int, key: Array | None, risk: Risk) -> Array:
-        head = self.agent.head
-        return head.scores(evaluate, head.levels("score", size, key), risk)
-
-    def _evaluate(
-        self,
-        weights: Weights,
-        obs: Array,
-        key: Array | None = None,
-        *,
-        augment: bool = False,
-        condition: Array | None = None,
-        layout: Listed | None = None,
-    ) -> Evaluate:
-        """The network on `obs`. Its calls share their noise, and XLA their common layers."""
-        options: dict[str, Any] = {"augment": augment, "condition": condition}
-        read = (layout or self._layout).read
-        return lambda levels: read(self._forward(weights, obs, levels, key, **options).outputs)
-
     def _features(self, weights: Weights, obs: Array, key: Array, train: bool) -> Array:
         own = members.pick(weights, 0)  # If these are not yet one member's weights.
         forward = self._forward(own, obs, None, key, augment=True, train=train)
         return self._of_torso(forward.features)
-
-    def _forward(
-        self,
-        weights: Weights,
-        obs: Array,
-        levels: Array | None,
-        key: Array | None,
-        *,
-        augment: bool,
-        train: bool = False,
-        condition: Array | None = None,
-    ) -> Forward:
-        """One call of the network. Without a key there is no noise and no augmentation."""
-        embedding = self._embed(levels)
-        if key is None:
-            return self.network.apply(weights, obs, embedding, condition)
-        options = self._options(key, augment=augment, train=train)
-        return self.network.apply(weights, obs, embedding, condition, **options)
-
-    def _options(self, key: Array, *, augment: bool, train: bool) -> dict[str, Any]:
-        """The random streams of one call, as options of `Network.apply`."""
-        agent = self.agent
-
-        def change_images(images: list[Array]) -> list[Array]:
-            keys = jax.random.split(jax.random.fold_in(key, _AUGMENT), len(images))
-            return list(map(agent.augment.apply, images, keys))
-
-        noise_stream = "shared_noise" if agent.shared_noise else "noise"
-        return {
-            "train_key": jax.random.fold_in(key, _TRAIN) if train else None,
-            "rngs": {noise_stream: jax.random.fold_in(key, _NOISE)} if agent.noise else None,
-            "augment": change_images if augment and agent.augment else None,
-        }
-
-    def _embed(self, levels: Array | None) -> Array | None:
-        return None if levels is None else self.agent.head.embed(levels)
 
 
 def _certainly(outcomes: Array) -> Target:

@@ -111,7 +111,7 @@ class OfflineLoop(HostBatchLoop):
         episodes, spec = self._held_out.at_most(_HELD_OUT_STEPS), self.learner.spec
         rows = episodes.locate(np.arange(min(episodes.steps, _HELD_OUT_STEPS))).row
         found = greedy_at(self._policy, episodes, rows, Bridge(spec, spec, "the data"))
-        return float((found.index == episodes.arrays["action"][rows]).mean())
+        return float((found.number == episodes.arrays["action"][rows]).mean())
 
     def task_record(self) -> dict[str, Any]:
         origin = {k: v for k, v in self.dataset.origin.items() if k in ("env", "protocol", "mask")}
