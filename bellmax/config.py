@@ -166,6 +166,10 @@ class Config(Settings):
         10, "Episodes per evaluation; 0 turns it off.", at_least=0, at_most=MOST_STEPS
     )
     eval_epsilon: float = setting(0.0, "Epsilon in evaluation.", at_least=0, at_most=1)
+    eval_stochastic: bool = setting(
+        False,
+        "Evaluation keeps training's noisy layers and sampled actions, though not its epsilon.",
+    )
     eval_episode_steps: int = setting(27_000, "Evaluation cuts longer episodes.", at_least=1)
     checkpoint_steps: Span = setting(100_000, "Steps between checkpoints.", at_least=1)
     checkpoint_seconds: float = setting(300.0, "The longest time between checkpoints.", above=0)

@@ -43,9 +43,10 @@ def steps_per_second(run, first_step):
 
 
 def pong(name, steps):
-    """The Atari preset, with the plain replay and the gradient clip of Stable-Baselines3."""
+    """The Atari preset, with the network, replay and gradient clip of Stable-Baselines3."""
     settings = PLAIN | {"env": "ALE/Pong-v5", "batch_size": 32, "log_steps": 40}
     settings |= {"agent.n_step": 1, "agent.replay": "uniform", "agent.optimizer.clip_norm": 10}
+    settings["agent.torso.padded"] = False
     first = timing.WARMUP_STEPS + 40
     with tempfile.TemporaryDirectory() as out:
         return steps_per_second(

@@ -44,6 +44,9 @@ class PQN(RolloutAgent, AdaptiveAgent, name="pqn"):
     cut_traces: bool = setting(
         False, "End each trace before an action that is not greedy, so that exploring adds no bias."
     )
+    loss_scale: float = setting(
+        1.0, "Multiplies the loss; 2 gives the whole squared error.", above=0
+    )
     explore: ActionRule = setting(EpsilonGreedy(), "How actions are chosen in training.")
     auxiliary: Auxiliary | None = setting(None, "A second loss on the torso's features.")
     memory: Memory | None = setting(None, "A recurrent layer. Minibatches then split environments.")
@@ -88,7 +91,7 @@ class PQNLearner(ScoringLearner, RolloutLearner):
             obs, action, target, slots = data
             outputs, features, collections = self.network.apply(weights, obs, train_key=key)
             q = layout.select(layout.read(outputs[..., 0]), action)
-            value = losses.td_loss(q, target, kappa=None).mean()
+            value = agent.loss_scale * losses.td_loss(q, target, kappa=None).mean()
             weights = weights._replace(collections=collections)
             objective = Objective(value, {"q": q.mean() * unit}, weights, self._of_torso(features))
             if not agent.auxiliary:

@@ -1,5 +1,6 @@
 """The layers that Flax lacks, or that are quicker here."""
 
+import math
 from typing import Any
 
 import chex
@@ -9,16 +10,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from bellmax.networks.convolution import convolve
+from bellmax.networks.first_weights import FirstWeights
 
-# Uniform within 1 / sqrt(fan-in), the scale that DQN's published settings were tuned with.
-INIT_SCALE = 1 / 3
 # The collection that holds spectral norm's vectors. They follow from the kernels, not from a batch.
 POWER_ITERATION = "power_iteration"
 _FIRST_ITERATIONS = 15
-
-
-def _uniform(scale: float) -> nn.initializers.Initializer:
-    return nn.initializers.variance_scaling(scale, "fan_in", "uniform")
+_USUAL = FirstWeights()
 
 
 class Conv(nn.Module):
@@ -37,14 +34,14 @@ class Conv(nn.Module):
     stride: int = 1
     motion: float = 1
     dtype: Any = jnp.float32
-    init_scale: float = INIT_SCALE
+    first: FirstWeights = _USUAL
     spectral_norm: bool = False
 
     @nn.compact
     def __call__(self, image: Array) -> Array:
         shape = (self.size, self.size, image.shape[-1], self.features)
-        kernel = self.param("kernel", _uniform(self.init_scale), shape)
-        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        kernel = self.param("kernel", self.first.kernel, shape)
+        bias = self.param("bias", self.first.bias(math.prod(shape[:3])), (self.features,))
         if self.motion != 1:  # Weighting the kernel gives the same result, at almost no cost.
             shared, gain = kernel.mean(axis=2, keepdims=True), self.motion**0.5
             kernel = (kernel - shared) * gain + shared / gain
@@ -87,36 +84,51 @@ class NoisyDense(nn.Module):
 
     Attributes:
       noise: the first spread of the weights, times sqrt(fan-in).
+      cut: the normal draws are truncated at this size, if it is given.
+      use_bias: whether the mean has a bias. The spread always does.
     """
 
     features: int
     noise: float
+    cut: float | None = None
+    use_bias: bool = True
     dtype: Any = jnp.float32
-    init_scale: float = INIT_SCALE
+    first: FirstWeights = _USUAL
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         inputs = x.shape[-1]
+        options = {"first": self.first.for_noise(), "use_bias": self.use_bias, "dtype": self.dtype}
+        mean = dense(x, self.features, name="mean", **options)
+        stream, rows = ("shared_noise", 1) if self.has_rng("shared_noise") else ("noise", len(x))
+        if not (self.has_rng(stream) or self.is_initializing()):
+            return mean
         spread = nn.initializers.constant(self.noise / inputs**0.5)
-        mean = dense(self.features, init_scale=self.init_scale, dtype=self.dtype, name="mean")
         swing = nn.Dense(
             self.features, kernel_init=spread, bias_init=spread, dtype=self.dtype, name="spread"
         )
-        stream, rows = ("shared_noise", 1) if self.has_rng("shared_noise") else ("noise", len(x))
-        if not (self.has_rng(stream) or self.is_initializing()):
-            return mean(x)
-        shape = (rows, *[1] * (x.ndim - 2), inputs + self.features)
-        draws = jax.random.normal(self.make_rng(stream), shape)
+        key, shape = self.make_rng(stream), (rows, *[1] * (x.ndim - 2), inputs + self.features)
+        if self.cut is None:
+            draws = jax.random.normal(key, shape)
+        else:
+            draws = jax.random.truncated_normal(key, -self.cut, self.cut, shape)
         # XLA keeps the result of a division. With a product by the sign, it would draw each number
         # again wherever that is broadcast.
         draws = (jnp.sqrt(jnp.abs(draws)) / jnp.where(draws < 0, -1, 1)).astype(self.dtype)
-        return mean(x) + swing(x * draws[..., :inputs]) * draws[..., inputs:]
+        return mean + swing(x * draws[..., :inputs]) * draws[..., inputs:]
 
 
 def dense(
-    features: int, *, noise: float | None = None, init_scale: float = INIT_SCALE, **options: Any
-) -> nn.Module:
-    """A plain layer, or with `noise` a noisy one."""
-    if noise is None:
-        return nn.Dense(features, kernel_init=_uniform(init_scale), **options)
-    return NoisyDense(features, noise, init_scale=init_scale, **options)
+    x: Array,
+    features: int,
+    *,
+    noise: float | None = None,
+    noise_cut: float | None = None,
+    first: FirstWeights = _USUAL,
+    **options: Any,
+) -> Array:
+    """`x` through a plain layer, or with `noise` a noisy one."""
+    if noise is not None:
+        return NoisyDense(features, noise, noise_cut, first=first, **options)(x)
+    starts = {"kernel_init": first.kernel, "bias_init": first.bias(x.shape[-1])}
+    return nn.Dense(features, **starts, **options)(x)

@@ -15,6 +15,7 @@ from bellmax.networks.torsos import MLP, ModuleTorso, Torso, encode
 from bellmax.spec import Spec
 
 _CORE = "core"  # The torso's and the recurrent layer's entry among the parameters.
+_LIKE_THE_TORSO = ("activation", "init_scale", "init_scheme", "dtype")  # In the last hidden layer.
 
 
 class TargetWeights(Weights):
@@ -81,7 +82,7 @@ class RecurrentNetwork(Network):
     ) -> None:
         super().__init__(_Core(torso, memory.unroll), spec)
         self.size = memory.size
-        names = () if isinstance(torso, ModuleTorso) else ("activation", "init_scale", "dtype")
+        names = () if isinstance(torso, ModuleTorso) else _LIKE_THE_TORSO
         hidden = MLP(sizes=(memory.size,), **{name: getattr(torso, name) for name in names})
         self._readout = readout(hidden, reads_features=True, shared_streams=True)
 

@@ -1,7 +1,7 @@
 """Torsos: the layers between an observation and an agent's outputs."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import flax.linen as nn
@@ -10,6 +10,7 @@ from jax import Array
 
 from bellmax.errors import UserError
 from bellmax.networks import flax_modules, layers, pooling
+from bellmax.networks.first_weights import FirstWeights, Scheme
 from bellmax.networks.inputs import Inputs
 from bellmax.settings import Part, setting
 from bellmax.settings.arguments import as_setting
@@ -43,7 +44,12 @@ class Torso(Part):
     )
     layer_norm: bool = setting(False, "Apply LayerNorm after each hidden layer.")
     init_scale: float = setting(
-        layers.INIT_SCALE, "The variance of the first weights, times the fan-in.", above=0
+        FirstWeights().scale, "The variance of the first weights, times the fan-in.", above=0
+    )
+    init_scheme: Scheme = setting(
+        "uniform",
+        "How they are drawn. uniform_biases draws the biases too, which otherwise start at 0; "
+        "xavier puts the mean of fan-in and fan-out for the fan-in.",
     )
     dtype: Literal["float32", "bfloat16"] = setting(
         "float32",
@@ -61,8 +67,12 @@ class Torso(Part):
         return None
 
     @property
+    def _first(self) -> FirstWeights:
+        return FirstWeights(self.init_scheme, self.init_scale)
+
+    @property
     def _options(self) -> dict[str, Any]:
-        return {"dtype": self.dtype, "init_scale": self.init_scale}
+        return {"dtype": self.dtype, "first": self._first}
 
     def convolve(self, image: Array) -> Array:
         """The layers that one image goes through. By default there are none.
@@ -93,17 +103,33 @@ class Torso(Part):
         features = [self.convolve(image).reshape(len(image), -1) for image in images]
         return jnp.concatenate([x.astype(self.dtype) for x in (*features, vector)], axis=-1)
 
-    def dense(self, x: Array, sizes: Sequence[int], *, noise: float | None = None) -> Array:
-        """Activated dense layers, which with `noise` are noisy ones."""
+    def dense(
+        self,
+        x: Array,
+        sizes: Sequence[int],
+        *,
+        noise: float | None = None,
+        noise_cut: float | None = None,
+    ) -> Array:
+        """Activated dense layers. With `noise` they are noisy ones, whose draws may have a cut."""
         for size in sizes:
-            x = self.activate(layers.dense(size, noise=noise, **self._options)(x))
+            x = self.activate(
+                layers.dense(x, size, noise=noise, noise_cut=noise_cut, **self._options)
+            )
         return x
 
     def activate(self, x: Array) -> Array:
         """Applies LayerNorm, if it is chosen, and then the activation."""
         if self.layer_norm:
-            x = nn.LayerNorm(dtype=self.dtype)(x)
+            axes = self._norm_axes(x)
+            x = nn.LayerNorm(reduction_axes=axes, feature_axes=axes, dtype=self.dtype)(x)
         return getattr(nn, self.activation)(x)
+
+    def _norm_axes(self, x: Array) -> tuple[int, ...]:
+        return (-1,)
+
+    def _padding(self, side: int, kernel: int, stride: int) -> tuple[int, int]:
+        return 0, (kernel - side) % stride
 
     def convolutions(
         self, image: Array, shapes: Sequence[tuple[int, int, int]], *, motion: float = 1
@@ -120,7 +146,8 @@ class Torso(Part):
                     f"Images of {image.shape[1]}x{image.shape[2]} are too small for the "
                     f"{self.choice_name} torso. Use --agent.torso=auto."
                 )
-            x = jnp.pad(x, [(0, 0), *((0, (kernel - n) % stride) for n in x.shape[1:3]), (0, 0)])
+            margins = [self._padding(side, kernel, stride) for side in x.shape[1:3]]
+            x = jnp.pad(x, [(0, 0), *margins, (0, 0)])
             layer = layers.Conv(channels, kernel, stride, 1 if depth else motion, **self._options)
             x = self.activate(layer(x))
         return x
@@ -143,12 +170,33 @@ class _Convolutional(Torso):
 
 
 class Nature(_Convolutional, name="nature"):
-    """The three unpadded convolutions of Mnih et al. (2015), for 84x84 frames."""
+    """The three convolutions of Mnih et al. (2015), for 84x84 frames."""
 
     sizes: tuple[int, ...] = (512,)
+    padded: bool = setting(
+        False, "Pad so that only strides shrink the maps: 7,744 features, not 3,136."
+    )
+    norm_whole_maps: bool = setting(
+        False, "LayerNorm spans all of a convolution's output, not each pixel's channels."
+    )
+
+    @classmethod
+    def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
+        if fields(cls)["layer_norm"].convert("agent.torso.layer_norm", chosen["layer_norm"]):
+            return {}
+        return {"norm_whole_maps": "needs --agent.torso.layer_norm. Remove it."}
 
     def convolve(self, image: Array) -> Array:
         return self.convolutions(image, _NATURE)
+
+    def _norm_axes(self, x: Array) -> tuple[int, ...]:
+        return (1, 2, 3) if self.norm_whole_maps and x.ndim == 4 else super()._norm_axes(x)
+
+    def _padding(self, side: int, kernel: int, stride: int) -> tuple[int, int]:
+        if not self.padded:
+            return super()._padding(side, kernel, stride)
+        total = kernel - 1 - (side - 1) % stride
+        return total // 2, total - total // 2
 
 
 class Small(_Convolutional, name="small"):

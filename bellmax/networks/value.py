@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import chex
 import flax.linen as nn
@@ -30,6 +31,8 @@ class ValueNetwork(nn.Module):
         "shared_noise".
       reads_features: the inputs are another network's features, not the raw ones.
       shared_streams: the value and the advantages read one last hidden layer, not one each.
+      noise_cut: the size at which the noise's normal draws are truncated, or None.
+      output_bias: one for `each` output, one that a stream's outputs have `shared`, or `zero`.
     """
 
     torso: Torso
@@ -39,6 +42,8 @@ class ValueNetwork(nn.Module):
     noise: float | None = None
     reads_features: bool = False
     shared_streams: bool = False
+    noise_cut: float | None = None
+    output_bias: str = "each"
 
     def __call__(
         self, images: Sequence[Array], vector: Array, embedding: Array | None = None
@@ -68,7 +73,11 @@ class ValueNetwork(nn.Module):
         """
         x, torso = encode(self.torso, inputs, train=train)
         sizes = torso.sizes
-        dense = functools.partial(layers.dense, init_scale=torso.init_scale)
+        dense = functools.partial(layers.dense, first=torso._first)
+        # A torso's own `dense` need not know of a cut.
+        noisy: dict[str, Any] = {"noise": self.noise} | (
+            {"noise_cut": self.noise_cut} if self.noise_cut else {}
+        )
         # IQN's levels and the two streams enter before the last hidden layer, unless that would
         # put them straight onto the raw features.
         is_encoded = inputs.images or len(sizes) > 1 or self.reads_features
@@ -76,21 +85,23 @@ class ValueNetwork(nn.Module):
         x = features = torso.dense(x, sizes[:split])
         if condition is not None:
             chex.assert_shape(condition, (len(x), None))
-            x = x * (1 + dense(x.shape[-1], dtype=torso.dtype, name="condition")(condition))
+            x = x * (1 + dense(condition, x.shape[-1], dtype=torso.dtype, name="condition"))
         if embedding is not None:
             chex.assert_shape(embedding, (len(x), None, None))
-            gate = dense(x.shape[-1], dtype=torso.dtype, name="levels")(embedding)
+            gate = dense(embedding, x.shape[-1], dtype=torso.dtype, name="levels")
             x = x[:, None] * nn.relu(gate)
 
         def hidden() -> Array:
-            return torso.dense(x, sizes[split:], noise=self.noise)
+            return torso.dense(x, sizes[split:], **noisy)
 
         if self.shared_streams:
             hidden = functools.cache(hidden)
 
         def stream(width: int, name: str) -> Array:
-            layer = dense(width * self.outputs, noise=self.noise, name=name)
-            out = layer(hidden())
+            last, has_biases = hidden(), self.output_bias == "each"
+            out = dense(last, width * self.outputs, use_bias=has_biases, name=name, **noisy)
+            if self.output_bias == "shared":
+                out += self.param(f"{name}_bias", torso._first.bias(last.shape[-1]), (1,))
             if embedding is None:
                 return out.reshape(len(x), width, self.outputs)
             return jnp.swapaxes(out, 1, 2)

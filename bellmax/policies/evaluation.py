@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bellmax.acting import epsilon_greedy
 from bellmax.config import Config
 from bellmax.datasets import Bridge
 from bellmax.envs import Task
@@ -78,9 +79,14 @@ def evaluate(
                 chosen = policy.predict_packed(
                     obs, mask=mask, memory=memory, epsilon=config.eval_epsilon, draws=draws
                 )
+                actions = chosen.indices
+                if config.eval_stochastic:
+                    actions = policy._sample(obs, mask, chosen.memory, rng)
+                    explores, choices = draws[0] < config.eval_epsilon, policy.learner.spec.choices
+                    actions = epsilon_greedy(actions, explores, draws[1], choices, mask)
                 if recorder:
-                    recorder.look(envs, obs, memory, chosen.indices, bridge.actions)
-                step = envs.step(bridge.action(chosen.indices))
+                    recorder.look(envs, obs, memory, actions, bridge.actions)
+                step = envs.step(bridge.action(actions))
                 if recorder:
                     recorder.note(step)
                 memory = policy.forget(policy.remember(step.reward, chosen.memory), step.done)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from bellmax import keys
 from bellmax.agents import Learner, Weights
 from bellmax.hardware import device
 from bellmax.policies.base import BasePolicy, read_done
@@ -43,6 +44,11 @@ class Policy(BasePolicy):
             memory = learner.observe(weights, obs, split_memory(self._own_memory, joined))
             return learner.logits(weights, obs, mask=mask, memory=memory)
 
+        def act(weights: Weights, obs: Array, mask: Any, joined: Any, word: Array) -> Array:
+            memory = split_memory(self._own_memory, joined)
+            return learner.act(weights, obs, keys.key(word), mask=mask, memory=memory)
+
+        self._act = device.jit(act)
         self._forward = device.jit(functools.partial(forward, learner), static_argnums=3)
         self._logits = device.jit(logits)
         first_memory = join_memory(self._own_memory)
@@ -84,6 +90,11 @@ class Policy(BasePolicy):
             logging.getLogger("bellmax").warning(self._caveat)
             self._caveat = None
         return jax.tree.map(np.array, self._forward(self.weights, obs, memory, values, levels))
+
+    def _sample(self, obs: np.ndarray, mask: Any, memory: Any, rng: np.random.Generator) -> Any:
+        """Action indices as training chooses them, given the `memory` that has seen `obs`."""
+        word = rng.integers(2**32, dtype=np.uint32)
+        return np.asarray(self._act(self.weights, obs, mask, memory, word))
 
     def _has(self, output: str) -> bool:
         if output not in self._known_outputs:

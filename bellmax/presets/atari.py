@@ -10,6 +10,8 @@ from bellmax.presets.names import (
     DECAY,
     EXPLORE,
     FLOOR,
+    INIT_SCALE,
+    INIT_SCHEME,
     RATE,
     TARGET,
     Flat,
@@ -32,15 +34,29 @@ _COMMON: Flat = LONG_RUN | {
 }
 _QUANTILES: Flat = {"agent.head.num_quantiles": 200}
 _LEVELS: Flat = {"agent.head.prediction_samples": 64, "agent.head.target_samples": 64}
-_SQUARED: Flat = {"agent.head.kappa": None}
-_FIXED_BETA: Flat = {
+_SQUARED: Flat = {"agent.head.kappa": None, "agent.loss_scale": 2}
+_NO_EPS: Flat = {"agent.replay.eps": 1e-10}
+
+# Dopamine's networks. Those that give a distribution start by the fan-in, but for Rainbow's.
+_XAVIER: Flat = {"agent.torso.padded": True, INIT_SCHEME: "xavier", INIT_SCALE: 1}
+_FAN_IN: Flat = {"agent.torso.padded": True, INIT_SCALE: 3**-0.5}
+_DUELING: Flat = _XAVIER | {"agent.dueling": True, "agent.shared_streams": True}
+_FIXED_BETA: Flat = _NO_EPS | {
     "agent.replay": "prioritized",
     "agent.replay.alpha": 0.5,
     "agent.replay.beta": 0.5,
     "agent.replay.beta_steps": None,
 }
-# Dopamine keeps a little epsilon beside the noisy layers.
-_EPSILON: Flat = {"agent.explore": "epsilon_greedy"}
+_NOISY: Flat = {"agent.noise": 0.1, "agent.shared_noise": True}
+# With noisy layers Dopamine ignores the epsilon that its settings name.
+_FULL_RAINBOW: Flat = (
+    _DUELING | _FIXED_BETA | _NOISY | {"agent.explore": "epsilon_greedy", FLOOR: 0}
+)
+_ZOO: Flat = {INIT_SCHEME: "uniform_biases"}
+_ZOO_PRIORITIES: Flat = _NO_EPS | {
+    "agent.replay": "prioritized",
+    "agent.replay.uniform_share": 0.001,
+}
 
 # 200M frames with sticky actions, after Dopamine (Castro et al., 2018).
 _STICKY: Flat = _COMMON | {
@@ -58,8 +74,13 @@ _PAPER: Flat = _STICKY | {
     TARGET: 10_000,
     EXPLORE: 1_000_000,
 }
-_NATURE: Flat = _PAPER | {"agent.optimizer": "rmsprop", RATE: 2.5e-4, ADAM_EPS: 0.01 / 32**2}
-_DOUBLE: Flat = _NATURE | {"agent.double": True, "eval_epsilon": 0.01, TARGET: 30_000}
+_NATURE: Flat = _PAPER | _ZOO | {"agent.optimizer": "rmsprop", RATE: 2.5e-4, ADAM_EPS: 0.01 / 32**2}
+_DOUBLE: Flat = _NATURE | {
+    "agent.double": True,
+    "agent.output_bias": "shared",
+    "eval_epsilon": 0.01,
+    TARGET: 30_000,
+}
 # Two hours of play (Kaiser et al., 2020), with the settings in Dopamine's labs/atari_100k.
 _100K: Flat = _PAPER | {
     "steps": 100_000,
@@ -69,15 +90,15 @@ _100K: Flat = _PAPER | {
     "eval_episodes": 100,
     "agent.n_step": 10,
     "agent.double": True,
-    "agent.dueling": True,
     CAPACITY: 100_000,
     RATE: 1e-4,
     ADAM_EPS: 1.5e-4,
 }
-_DRQ: Flat = _100K | {"agent.augment": "shift", TARGET: 1, EXPLORE: 5_000}
+_DRQ: Flat = _100K | _DUELING | {"agent.augment": "shift", TARGET: 1, EXPLORE: 5_000}
 # From logs of DQN, for 200 iterations of 62,500 updates (Kumar et al., 2020).
 _LOGGED: Flat = (
     _COMMON
+    | _FAN_IN
     | _QUANTILES
     | {"updates": 12_500_000, "holdout": 0, "eval_steps": 62_500, TARGET: 2_000}
 )
@@ -144,22 +165,31 @@ _CPU: Flat = FOR_A_CPU | {
 }
 
 _PRESETS: dict[str, tuple[str, Flat]] = {
-    "dqn/atari": ("Dopamine's dqn.gin", _STICKY | _SQUARED | {RATE: 6.25e-5, ADAM_EPS: 1.5e-4}),
+    "dqn/atari": (
+        "Dopamine's dqn.gin",
+        _STICKY | _XAVIER | _SQUARED | {RATE: 6.25e-5, ADAM_EPS: 1.5e-4},
+    ),
     "qrdqn/atari": (
         "Dopamine's quantile.gin",
-        _STICKY | _QUANTILES | _FIXED_BETA | {"agent.n_step": 3},
+        # There the importance weights reach only the logged loss.
+        _STICKY | _FAN_IN | _QUANTILES | _FIXED_BETA | {"agent.n_step": 3, "agent.replay.beta": 0},
     ),
-    "iqn/atari": ("Dopamine's implicit_quantile.gin", _STICKY | _LEVELS | {"agent.n_step": 3}),
-    "c51/atari": ("Dopamine's c51.gin", _STICKY | {RATE: 2.5e-4}),
+    "iqn/atari": (
+        "Dopamine's implicit_quantile.gin",
+        _STICKY | _FAN_IN | _LEVELS | {"agent.n_step": 3},
+    ),
+    "c51/atari": ("Dopamine's c51.gin", _STICKY | _FAN_IN | {RATE: 2.5e-4}),
     "rainbow/atari": (
         "Dopamine's full_rainbow.gin",
         {name: value for name, value in _STICKY.items() if name != EXPLORE}
-        | _FIXED_BETA
-        | _EPSILON
+        | _FULL_RAINBOW
         | {"agent.explore.schedule": "constant", RATE: 6.25e-5, ADAM_EPS: 1.5e-4},
     ),
-    "mdqn/atari": ("Vieillard et al. (2020), munchausen_rl's atari.gin", _STICKY),
-    "miqn/atari": ("Vieillard et al. (2020), munchausen_rl's atari.gin", _STICKY | _LEVELS),
+    "mdqn/atari": ("Vieillard et al. (2020), munchausen_rl's atari.gin", _STICKY | _XAVIER),
+    "miqn/atari": (
+        "Vieillard et al. (2020), munchausen_rl's atari.gin",
+        _STICKY | _FAN_IN | _LEVELS,
+    ),
     "btr/atari": ("Clark et al. (2025)", _BTR),
     "mellowmax/atari": (
         "a starting point, not tuned",
@@ -177,30 +207,34 @@ _PRESETS: dict[str, tuple[str, Flat]] = {
     ),
     "dqn/atari-double": ("van Hasselt et al. (2016), as in DQN Zoo", _DOUBLE),
     "dqn/atari-prioritized": (
-        "Schaul et al. (2016), as in DQN Zoo but without its 0.1% of uniform draws",
-        _DOUBLE | {"agent.replay": "prioritized", RATE: 6.25e-5, ADAM_EPS: 0.01 / 32**2 / 16},
+        "Schaul et al. (2016), as in DQN Zoo",
+        _DOUBLE | _ZOO_PRIORITIES | {RATE: 6.25e-5, ADAM_EPS: 0.01 / 32**2 / 16},
     ),
     "c51/atari-paper": (
         "Bellemare et al. (2017), Dopamine's c51_icml.gin",
-        _PAPER | {RATE: 2.5e-4},
+        _PAPER | _FAN_IN | {RATE: 2.5e-4},
     ),
     "qrdqn/atari-paper": (
-        "Dabney et al. (2018), with DQN Zoo's gradient clip",
-        _PAPER | _QUANTILES | {CLIP: 10},
+        "Dabney et al. (2018), with DQN Zoo's first weights and gradient clip",
+        _PAPER | _ZOO | _QUANTILES | {CLIP: 10},
     ),
     "iqn/atari-paper": (
         "Dabney et al. (2018), Dopamine's implicit_quantile_icml.gin",
-        _PAPER | _LEVELS,
+        _PAPER | _FAN_IN | _LEVELS,
     ),
     "rainbow/atari-paper": (
         "Hessel et al. (2018), as in DQN Zoo",
         _PAPER
-        | {"warmup_steps": 20_000, "agent.noise": 0.1}
+        | _ZOO
+        | _ZOO_PRIORITIES
+        | _NOISY
+        | {"agent.noise_cut": 2, "agent.output_bias": "zero", "agent.replay.max_error": 100}
+        | {"warmup_steps": 20_000, "eval_stochastic": True, "eval_epsilon": 0}
         | {TARGET: 8_000, RATE: 6.25e-5, ADAM_EPS: 1.5625e-4, CLIP: 10},
     ),
     "rainbow/atari-100k": (
         "DER (van Hasselt et al., 2019), as in Dopamine",
-        _100K | _FIXED_BETA | _EPSILON | {TARGET: 2_000, EXPLORE: 2_000},
+        _100K | _FULL_RAINBOW | {TARGET: 2_000, EXPLORE: 2_000, "agent.explore.schedule.start": 0},
     ),
     "dqn/atari-100k": (
         "DrQ (Kostrikov et al., 2021), as in Dopamine",

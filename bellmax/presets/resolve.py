@@ -135,8 +135,10 @@ def base_config(given: Mapping[str, Any]) -> Config:
     if preset and ("updates" in preset.settings) != bool(data):
         need = "learns online. Remove --data" if data else "needs --data. Give a data set"
         raise UserError(f"The preset {name} {need}, or choose another preset.")
-    needs_game = preset and ("protocol" in preset.settings or ("/atari" in str(name) and not env))
-    if needs_game and not data and not is_atari(str(getattr(env, "name", env))):
+    is_game = is_atari(str(getattr(env, "name", env)))
+    # An agent's usual Atari preset also serves other pictures.
+    has_rules = preset and "protocol" in preset.settings and not str(name).endswith("/atari")
+    if (has_rules or ("/atari" in str(name) and not env)) and not data and not is_game:
         raise UserError(f"The preset {name} is for Atari. Give a game, as in --env=ALE/Pong-v5.")
     config = Config(agent=agent, env=env or None, data=data)
     if preset and preset.agent != _named_ancestor(config):
@@ -147,6 +149,8 @@ def base_config(given: Mapping[str, Any]) -> Config:
     task = _unknown_task(config, given)
     preset = preset or _usual_preset(config, given, task)
     settings = implied.fitting(preset.settings, given)
+    if not (is_game or data) or not (name or _named_ancestor(config)):
+        settings = {key: x for key, x in settings.items() if key.split(".")[0] != "protocol"}
     if task and "agent.renormalize" in settings:  # A preset for any task.
         settings |= implied.for_actions(task.declared_spec)
     if not isinstance(agent, str | type) or config.agent.choice_name != preset.agent:

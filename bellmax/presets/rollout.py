@@ -9,6 +9,8 @@ from bellmax.presets.names import (
     DECAY,
     EXPLORE,
     FLOOR,
+    INIT_SCALE,
+    INIT_SCHEME,
     LAMBDA,
     RATE,
     SEGMENT,
@@ -69,7 +71,12 @@ _PQN_KINDS: dict[str, tuple[str, Flat]] = {
         "after CleanRL's pqn_atari_envpool.py",
         _ATARI
         | {
+            "protocol": "noop",
             "agent.torso.layer_norm": True,
+            "agent.torso.norm_whole_maps": True,
+            INIT_SCHEME: "orthogonal",
+            INIT_SCALE: 2,
+            "agent.loss_scale": 2,
             "agent.epochs": 4,
             "agent.minibatches": 4,
             FLOOR: 0.01,

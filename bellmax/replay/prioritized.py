@@ -23,6 +23,8 @@ class PrioritizedReplay(Replay):
       capacity_steps: steps kept over all environments.
       alpha: the exponent of the priorities; 0 draws uniformly.
       eps: added to each error, so that no step is left out.
+      max_error: larger errors count as this one.
+      uniform_share: this share of the draws ignores the priorities.
       **options: the other arguments of `Replay`.
     """
 
@@ -33,10 +35,13 @@ class PrioritizedReplay(Replay):
         *,
         alpha: float = 0.6,
         eps: float = 1e-3,
+        max_error: float | None = None,
+        uniform_share: float = 0.0,
         **options: Any,
     ) -> None:
         super().__init__(spec, capacity_steps, **options)
-        self._sampler = PrioritySampler(self._slots, Priorities(alpha, eps))
+        priorities = Priorities(alpha, eps, max_error, uniform_share)
+        self._sampler = PrioritySampler(self._slots, priorities)
         self._entered_rows = 0
 
     @classmethod
@@ -94,7 +99,7 @@ class PrioritizedReplay(Replay):
     ) -> tuple[np.ndarray, np.ndarray]:
         shape = self._sample_shape(batch_size, batches)
         self._enter_new_rows()
-        return self._sampler.draw(shape, rng, beta)
+        return self._sampler.draw(shape, rng, beta, len(self), self._slot_at)
 
     def update_priorities(self, slots: ArrayLike, errors: ArrayLike) -> None:
         """Sets the priorities of sampled steps.

@@ -56,12 +56,19 @@ class Prioritized(Sampling, name="prioritized"):
 
     alpha: float = setting(0.6, "Exponent of the priorities; 0 is uniform.", at_least=0, at_most=4)
     eps: float = setting(1e-3, "Added to each error, so no step is left out.", above=0)
+    max_error: float | None = setting(None, "Larger errors count as this one.", above=0)
+    uniform_share: float = setting(
+        0.0, "This share of the draws ignores the priorities.", at_least=0, at_most=1
+    )
     beta: float = setting(0.4, "Exponent of the importance weights.", at_least=0, at_most=1)
     beta_steps: Span | None = setting(
         "100%", "Beta rises to 1 over this span; none keeps it fixed.", at_least=1
     )
 
     def build(self, spec: Spec, **options: Any) -> Replay:
+        for name in ("max_error", "uniform_share"):  # A user's own replay need not know of them.
+            if value := getattr(self, name):
+                options[name] = value
         return super().build(spec, alpha=self.alpha, eps=self.eps, **options)
 
     def sample_options(self, steps: AnyArray) -> dict[str, Any]:
@@ -77,4 +84,6 @@ def is_built_in(sampling: Sampling) -> bool:
 
 def priorities_of(sampling: Sampling) -> Priorities | None:
     """Those of a built-in sampling, or None if it is uniform."""
-    return Priorities(sampling.alpha, sampling.eps) if isinstance(sampling, Prioritized) else None
+    if not isinstance(sampling, Prioritized):
+        return None
+    return Priorities(*(getattr(sampling, name) for name in Priorities._fields))

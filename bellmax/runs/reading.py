@@ -35,6 +35,7 @@ EVAL_SETTINGS = (
     "frame_stack",
     "masks",
     "protocol",
+    "eval_stochastic",
     "num_envs",
     "eval_episode_steps",
 )

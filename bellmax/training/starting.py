@@ -17,7 +17,7 @@ from bellmax.storage.folder import UNRECORDED
 # The settings, with those below them, that decide what a network's weights mean.
 _NETWORK = (
     *("torso", "head", "dueling", "noise", "branching", "memory_size", "dense_size"),
-    *("memory", "ensemble", "rescale_values"),
+    *("memory", "ensemble", "rescale_values", "shared_streams", "output_bias"),
     *("normalize", "renormalize", "normalize_returns", "reward_scale", "reward_clip", "gamma"),
 )
 # Those among them that only say how it learns.

@@ -11,7 +11,7 @@ import bellmax
 from bellmax.hardware import device
 
 PONG = {"env": "ALE/Pong-v5", "warmup_steps": 1_024}
-DQN = PONG | {"agent": "dqn", "epsilon": 0.05}
+DQN = PONG | {"agent": "dqn", "epsilon": 0.05, "agent.torso.padded": False}
 MANY = DQN | {"num_envs": 32}
 PQN = {"agent": "pqn", "env": "ALE/Pong-v5", "epsilon": 0.05, "num_envs": 128}
 PQN |= {"agent.segment_steps": 32}

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from bellmax.agents.base import AdaptiveAgent
 from bellmax.agents.parts.augmentation import Augmentation
@@ -41,6 +41,9 @@ class ValueAgent(AdaptiveAgent):
 
     head: Head = setting(Scalar(), "What the network predicts for each action.")
     loss: Loss | None = setting(None, "A loss of your own, in place of the head's.")
+    loss_scale: float = setting(
+        1.0, "Multiplies the loss; 2 gives the whole squared error.", above=0
+    )
     backup: Backup = setting(Greedy(), "How the next state's actions become a target.")
     regularizer: Regularizer | None = setting(None, "A penalty on the action values.")
     auxiliary: Auxiliary | None = setting(None, "A second loss on the torso's features.")
@@ -49,11 +52,18 @@ class ValueAgent(AdaptiveAgent):
     target: TargetNetwork | None = setting(Hard(), "The target network; none allocates none.")
     double: bool = setting(False, "The online network picks the target's action.")
     dueling: bool = setting(False, "Separate streams for the value and the advantages.")
+    shared_streams: bool = setting(False, "They read one last hidden layer, not one each.")
+    output_bias: Literal["each", "shared", "zero"] = setting(
+        "each", "A bias for each output, one for all, or none."
+    )
     noise: float | None = setting(
         None, "Makes the last layers noisy, with this first spread; none keeps them plain.", above=0
     )
     shared_noise: bool = setting(
         False, "One draw of that noise serves all environments, or all steps of a batch."
+    )
+    noise_cut: float | None = setting(
+        None, "Its normal draws are truncated at this size; none leaves them whole.", above=0
     )
     augment: Augmentation | None = setting(None, "Random changes to the images in updates.")
     n_step: int = setting(1, "Rewards summed before the bootstrap.", at_least=1, at_most=10_000)
@@ -88,8 +98,11 @@ class ValueAgent(AdaptiveAgent):
         if chosen["replay"] is Uniform:
             reasons["head.priority_from"] = "needs --agent.replay=prioritized. Remove it."
             reasons["memory.priority_from_max"] = reasons["head.priority_from"]
+        if not fields(cls)["dueling"].convert("agent.dueling", chosen["dueling"]):
+            reasons["shared_streams"] = "needs --agent.dueling. Remove it."
         if chosen["memory"]:
             reasons["ensemble.shared"] = "is always true with a memory. Remove it."
+            reasons["shared_streams"] = reasons["ensemble.shared"]
         if issubclass(chosen["head"], Categorical):
             reasons["rescale_values"] = "does not apply to a categorical head's logits. Remove it."
         if chosen["loss"]:
@@ -99,6 +112,7 @@ class ValueAgent(AdaptiveAgent):
             reasons["double"] = "belongs to the backup, which iql does without. Remove it."
         if fields(cls)["noise"].convert("agent.noise", chosen["noise"]) is None:
             reasons["shared_noise"] = "needs noisy layers, as with --agent.noise=0.5. Remove it."
+            reasons["noise_cut"] = reasons["shared_noise"]
         if fields(cls)["demo_margin"].convert("agent.demo_margin", chosen["demo_margin"]) is None:
             reasons["demo_weight"] = "needs a margin, as with --agent.demo_margin=0.8. Remove it."
         if issubclass(chosen["risk"], StaticCVaR):

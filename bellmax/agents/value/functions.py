@@ -21,6 +21,8 @@ from bellmax.networks.network import Weights
 
 # What is folded into a call's key to give each of its random streams.
 _NOISE, _AUGMENT, _TRAIN = 2, 3, 4
+# The agent's settings that are attributes of its `ValueNetwork`.
+_SHAPE = ("dueling", "shared_streams", "noise", "noise_cut", "output_bias")
 
 
 class ValueFunctions(RecallingLearner):
@@ -29,8 +31,8 @@ class ValueFunctions(RecallingLearner):
     def _build(self, *, needs_list: bool) -> None:
         agent, spec = self.agent, self.spec
         self._layout, self._shown = layouts(agent, spec, needs_list=needs_list)
-        shape = {"outputs": agent.head.outputs, "dueling": agent.dueling, "noise": agent.noise}
-        self.network = self._build_network(self._layout, **shape)
+        shape = {name: getattr(agent, name) for name in _SHAPE}
+        self.network = self._build_network(self._layout, outputs=agent.head.outputs, **shape)
         self._priors = None
         if agent.ensemble:
             self.num_members = agent.ensemble.members

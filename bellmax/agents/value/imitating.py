@@ -31,7 +31,7 @@ class _Stream(nn.Module):
     @nn.compact
     def __call__(self, features: Array) -> tuple[Array, Array]:
         hidden = self.torso.dense(features, self.torso.sizes[-1:])
-        outputs = layers.dense(self.num_actions + 1)(hidden)
+        outputs = layers.dense(hidden, self.num_actions + 1)
         return outputs[:, :-1], outputs[:, -1]
 
 

@@ -374,6 +374,7 @@ class ValueLearner(ValueFunctions, ReplayLearner):
         losses, errors, metrics = self.loss(weights, batch, target, outputs, levels)
         _expect(self.agent, "a loss for each step", losses, batch.action.shape)
         total = (losses if batch.weight is None else batch.weight * losses).mean()
+        total *= self.agent.loss_scale
         weights = weights._replace(collections=forward.collections)
         objective = Objective(total, metrics, weights, self._of_torso(forward.features))
         plain = batch._replace(obs=plain_obs(batch.obs), next_obs=plain_obs(batch.next_obs))

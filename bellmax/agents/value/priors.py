@@ -28,7 +28,9 @@ class Priors:
         self._is_shared = agent.ensemble.shared or agent.memory
         torso = Auto() if isinstance(agent.torso, ModuleTorso) else agent.torso
         # Normalised layers would make them steepest at the mean observation.
-        torso = dataclasses.replace(torso, layer_norm=False, init_scale=_INIT_SCALE)
+        torso = dataclasses.replace(
+            torso, layer_norm=False, init_scale=_INIT_SCALE, init_scheme="uniform"
+        )
         self._network = Network(layout.module(torso), spec)
 
     def init(self, weights: Weights, key: Array) -> Weights:

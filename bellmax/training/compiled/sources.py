@@ -68,12 +68,17 @@ class UniformSource(DeviceSource):
         self.rows = -(-learner.sampling.capacity_steps // config.num_envs)
 
     def draw(self, random: Array, steps: Array, count: int | None) -> tuple[Batch, Array]:
-        filled = (jnp.minimum(self.stored.rows, self.rows) * self._num_envs).astype(jnp.uint32)
-        slots = (jax.random.bits(random, (self._batch_size,)) % filled).astype(jnp.int32)
+        slots = self._any_slots(random)
         return self._windows(slots), slots
 
     def learned(self, feedback: Feedback) -> None:
         """Every step stays equally likely."""
+
+    def _filled(self) -> Array:
+        return (jnp.minimum(self.stored.rows, self.rows) * self._num_envs).astype(jnp.uint32)
+
+    def _any_slots(self, key: Array) -> Array:
+        return (jax.random.bits(key, (self._batch_size,)) % self._filled()).astype(jnp.int32)
 
     def _windows(self, slots: Array) -> Batch:
         return self._window.gather(replay.DeviceSteps(self.stored.ring, self.stored.rows), slots)
@@ -98,6 +103,12 @@ class PrioritizedSource(UniformSource):
         size, (tree, _) = self._batch_size, self.state
         shares = (jnp.arange(size) + jax.random.uniform(random, (size,))) / size
         slots, priorities = replay.find(tree, shares)
+        if share := self._priorities.uniform_share:
+            coin_key, slot_key = jax.random.split(jax.random.fold_in(random, 1))
+            is_uniform = jax.random.bernoulli(coin_key, share, (size,))
+            slots = jnp.where(is_uniform, self._any_slots(slot_key), slots)
+            mean = tree[-1].sum() / self._filled()
+            priorities = self._priorities.with_uniform(tree[0].ravel()[slots], mean)
         weight = importance_weights(priorities, self._sampling.sample_options(steps)["beta"])
         return self._windows(slots)._replace(weight=weight), slots
 

@@ -282,7 +282,7 @@ class DatasetSource(HostSource):
         shape, weight = (count, self._batch_size), None
         if self._sampler:
             beta = self._learner.sampling.sample_options(steps)["beta"]
-            ranks, weight = self._sampler.draw(shape, random, beta)
+            ranks, weight = self._sampler.draw(shape, random, beta, self._episodes.steps)
         else:
             ranks = (random.random(shape) * self._episodes.steps).astype(np.intp)
         batch = self._episodes.windows(ranks, **self._learner.window_options())
