@@ -123,6 +123,8 @@ _SHORT_SEQUENCES: Flat = {
     _BURN_IN: 0,
     SIZES: (64,),
 }
+# With fewer members, some step on a long way to a reward often has none that hopes for it.
+_THOROUGH: Flat = {"agent.ensemble.members": 20, "agent.ensemble.prior_scale": 1}
 _BOOTDQN: Flat = _THRIFTY | _ENSEMBLE | _EARLY_EPSILON
 _BOOTDQN_LARGE: Flat = _BOOTDQN | {
     "batch_size": 32,
@@ -154,7 +156,7 @@ _PRESETS: dict[str, tuple[str, Flat]] = {
     "r2d2/pixels": (_NOT_TUNED, _R2D2_LARGE | _PIXELS),
     "r2d2/minatar": (_NOT_TUNED, _R2D2_LARGE | _MINATAR),
     "r2d2/atari": (_NOT_TUNED, _R2D2_ATARI),
-    "bootdqn/default": ("", _BOOTDQN),
+    "bootdqn/default": ("", _BOOTDQN | _THOROUGH),
     "bootdqn/pixels": (_NOT_TUNED, _BOOTDQN_LARGE | _PIXELS),
     "bootdqn/minatar": (_NOT_TUNED, _BOOTDQN_LARGE | _MINATAR),
     "bootdqn/atari": (_NOT_TUNED, _BOOTDQN_ATARI),
