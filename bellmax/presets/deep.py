@@ -10,6 +10,7 @@ from bellmax.presets.names import (
     DECAY,
     EXPLORE,
     FLOOR,
+    INIT_SCALE,
     RATE,
     SIZES,
     TARGET,
@@ -45,15 +46,15 @@ _R2D2: Flat = _ANY_UNITS | {
     "agent.rescale_values": False,  # The unit does its work.
     # These keep the memory from spending itself on what it cannot know, such as an episode's end.
     "agent.gamma": 0.98,
-    "agent.n_step": 1,
-    "agent.head.kappa": 1,
+    "agent.n_step": 2,
+    "agent.head.kappa": 4,
     "agent.replay.alpha": 0.5,
     "agent.memory.span_steps": 4,
-    "agent.torso.layer_norm": True,
+    INIT_SCALE: 2,  # With LayerNorm in its place, some seeds never learn to read a speed.
     SIZES: (64,),
     RATE: 2e-3,
     DECAY: "100%",
-    TARGET: 400,
+    TARGET: 200,
     FLOOR: 0.02,
     EXPLORE: "20%",
 }
