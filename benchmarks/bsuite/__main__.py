@@ -15,6 +15,9 @@ from bellmax import plotting
 from benchmarks.bsuite import radar, scoring
 from benchmarks.bsuite.training import train
 
+# Their settings differ in nothing, or only in the unit of reward, so each needs a seed of its own.
+_ALIKE = ("catch", "mountain_car", "cartpole")
+
 
 def chosen_ids(experiment, count):
     """Evenly spaced from the first setting to the last, or all if there are no more."""
@@ -47,10 +50,14 @@ def main():
     options = parser.parse_args()
 
     ids = {name: chosen_ids(name, options.settings) for name in options.only or scoring.EXPERIMENTS}
+    seeds = {
+        one: options.seed + place * (name.removesuffix("_scale") in _ALIKE)
+        for name, own in ids.items()
+        for place, one in enumerate(own)
+    }
     measured, details = {}, {}
     for agent in options.agents:
-        every_id = [one for own in ids.values() for one in own]
-        outcomes = train(agent, every_id, options.seed, out=options.out, workers=options.workers)
+        outcomes = train(agent, seeds, out=options.out, workers=options.workers)
         measured[agent] = {}
         for name, own in ids.items():
             measured[agent][name] = scoring.score(name, [outcomes[one] for one in own])

@@ -24,7 +24,7 @@ def main():
         agent, episodes = preset.split("/")[0], []
         for seed in SEEDS:
             out = options.out / preset / str(seed)
-            outcome = train(agent, [SEA], seed, out=out, preset=preset, progress=False)[SEA]
+            outcome = train(agent, {SEA: seed}, out=out, preset=preset, progress=False)[SEA]
             episodes.append(scoring.solved_at(outcome))
         cells = ", ".join(f"{count:,}" if count else "never" for count in episodes)
         print(f"| `{preset}` | {sum(map(bool, episodes))} of {len(SEEDS)} | {cells} |", flush=True)

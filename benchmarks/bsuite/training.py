@@ -12,22 +12,22 @@ from benchmarks.bsuite import scoring
 _STAGES = (1_000, 2_500, 5_000, 10_000)
 
 
-def train(agent, ids, seed, **options):
-    """Gives each id's `Outcome`, once its score is settled. `options` are those of `sweep`."""
-    outcomes, left = {}, list(ids)
+def train(agent, seeds, **options):
+    """Gives the settled `Outcome` of each id in `seeds`. `options` are those of `sweep`."""
+    outcomes, left = {}, list(seeds)
     for stage in _STAGES:
         by_budget = collections.defaultdict(list)
         for name in left:
             limit, is_sea = scoring.episode_limit(name), name.startswith("deep_sea")
-            by_budget[min(limit, stage) if is_sea else limit, is_sea].append(name)
-        for (episodes, is_sea), names in by_budget.items():
+            by_budget[min(limit, stage) if is_sea else limit, is_sea, seeds[name]].append(name)
+        for (episodes, is_sea, seed), names in by_budget.items():
             for run in bellmax.sweep(
                 [agent],
                 [f"bsuite/{name}" for name in names],
                 seeds=[seed],
                 episodes=episodes,
                 eval_episodes=0,
-                log_steps=_sea_log_steps(ids) if is_sea else 5_000,
+                log_steps=_sea_log_steps(seeds) if is_sea else 5_000,
                 checkpoint_steps=10_000_000,
                 metrics="benchmarks.bsuite.scoring:measure",
                 **options,
