@@ -85,6 +85,7 @@ def bootdqn(episodes):
         ensemble=agents.Bootstrap(members=20, prior_scale=5, shared=False, mask_chance=1),
         replay=bellmax.replay.Uniform(capacity_steps=10_000),
         target=agents.Hard(period_steps=4),
+        optimizer=agents.Adam(clip_norm=None),
     )
     first = 20 * timing.DEEP_SEA_STEPS
     settings = {"batch_size": 128, "warmup_steps": 128, "log_steps": first, "eval_episodes": 0}

@@ -32,7 +32,7 @@ def member_q(state, params, obs, member):
     """Two plain networks of three layers."""
 
     def network(params):
-        layers = params | jax.tree.map(lambda x: x[member], params["members"])
+        layers = params | jax.tree.map(lambda x: x[..., member, :], params["members"])
         x = obs
         for name in ("Dense_0", "Dense_1"):
             x = jnp.maximum(x @ layers[name]["kernel"] + layers[name]["bias"], 0)

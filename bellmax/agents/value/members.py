@@ -1,7 +1,9 @@
 """An ensemble's weights, and running a function of one network for all its members.
 
-What each member has for itself lies under the name `members`, with a leading axis. All else is
-shared, and `vmap` computes whatever depends on that alone only once.
+What each member has for itself lies under the name `members`, with one more axis. All else is
+shared, and `vmap` computes whatever depends on that alone only once. That axis is the first, but in
+a dense layer's kernel the second: the members' kernels then lie side by side, as one matrix for an
+input that they share.
 """
 
 from collections.abc import Callable
@@ -33,6 +35,7 @@ def fresh(
     """
     stacked = jax.vmap(init)(jax.random.split(key, count))
     first = jax.tree.map(lambda x: x[0], stacked)
+    stacked = _side_by_side(stacked)
     if shared_by is None:
         collections = stacked.collections and {_OWN: stacked.collections}
         return first._replace(params={_OWN: stacked.params}, collections=collections)
@@ -53,7 +56,9 @@ def pick(tree: Any, member: Array | int) -> Any:
     """One member's view of `tree`."""
 
     def own(path: Any, leaf: Array) -> Array:
-        return jnp.asarray(leaf)[member] if _is_own(path) else leaf
+        if not _is_own(path):
+            return leaf
+        return jax.lax.dynamic_index_in_dim(leaf, member, _axis(path, leaf), keepdims=False)
 
     return _merged(jax.tree.map_with_path(own, tree))
 
@@ -69,15 +74,25 @@ def collections_after(before: Any, each: Any) -> Any:
         return None
     own = {name: each[name] for name in own_collections(before, _OWN) or ()}
     shared = jax.tree.map(lambda x: x[0], {n: x for n, x in each.items() if n not in own})
-    return before | shared | ({_OWN: own} if own else {})
+    return before | shared | ({_OWN: _side_by_side(own)} if own else {})
 
 
 def _is_own(path: Any) -> bool:
     return jax.tree_util.DictKey(_OWN) in path
 
 
+def _axis(path: Any, leaf: Array) -> int:
+    """The members' axis in an array that has one."""
+    return int(path[-1] == jax.tree_util.DictKey("kernel") and leaf.ndim == 3)
+
+
+def _side_by_side(stacked: Any) -> Any:
+    """Moves the members' axis from the front to its place."""
+    return jax.tree.map_with_path(lambda path, x: jnp.moveaxis(x, 0, _axis(path, x)), stacked)
+
+
 def _axes(tree: Any) -> Any:
-    return jax.tree.map_with_path(lambda path, _: 0 if _is_own(path) else None, tree)
+    return jax.tree.map_with_path(lambda path, x: _axis(path, x) if _is_own(path) else None, tree)
 
 
 def _merged(tree: Any) -> Any:
