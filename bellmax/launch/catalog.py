@@ -38,7 +38,7 @@ def main(arguments: Sequence[str]) -> None:
     print("Agents (--agent)")
     for name, summary in agents.items():
         print(f"  {name:<15}{summary}")
-    print("\nPresets (--preset=AGENT/KIND; the agent and the environment choose one if you do not)")
+    print("Presets (--preset=AGENT/KIND; the agent and the environment choose one if you do not)")
     if line.take("all") or line.positional:
         for name, preset in presets.items():
             unit = "updates" if "updates" in preset.settings else "steps"
@@ -46,4 +46,4 @@ def main(arguments: Sequence[str]) -> None:
         return
     kinds = sorted({name.partition("/")[2] for name in presets})
     print(textwrap.fill(", ".join(kinds), 100, initial_indent="  ", subsequent_indent="  "))
-    print(f"\n`bellmax list AGENT` shows an agent's, and `bellmax list --all` all {len(presets)}.")
+    print(f"`bellmax list AGENT` shows an agent's, and `bellmax list --all` all {len(presets)}.")

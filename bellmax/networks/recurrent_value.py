@@ -45,7 +45,26 @@ class Recalled:
 
     def pick(self, array: Array) -> Array:
         """[N, ...] as [B, ...]."""
-        return array if self.rows is None else array.at[self.rows].get(mode="promise_in_bounds")
+        return array if self.rows is None else _take(array, self.rows)
+
+
+@jax.custom_vjp
+def _take(array: Array, rows: Array) -> Array:
+    """`array[rows]`. A row that repeats the one before is padding, and gets no gradient.
+
+    Adding those up would take a scatter that a deterministic GPU runs one element at a time.
+    """
+    return jnp.asarray(array).at[rows].get(mode="promise_in_bounds")
+
+
+def _spread_back(saved: tuple[Array, Array], slope: Array) -> tuple[Array, None]:
+    array, rows = saved
+    is_padding = rows == jnp.append(-1, rows[:-1])
+    places = jnp.where(is_padding, len(array) + jnp.arange(len(rows)), rows)
+    return jnp.zeros_like(array).at[places].set(slope, mode="drop", unique_indices=True), None
+
+
+_take.defvjp(lambda array, rows: (_take(array, rows), (array, rows)), _spread_back)
 
 
 def plain_obs(obs: Array | Recalled) -> Array:

@@ -1,5 +1,6 @@
 """The network of the value-based agents."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -40,10 +41,10 @@ class ValueNetwork(nn.Module):
     outputs: int = 1
     dueling: bool = False
     noise: float | None = None
-    reads_features: bool = False
-    shared_streams: bool = False
-    noise_cut: float | None = None
-    output_bias: str = "each"
+    reads_features: bool = dataclasses.field(default=False, kw_only=True)
+    shared_streams: bool = dataclasses.field(default=False, kw_only=True)
+    noise_cut: float | None = dataclasses.field(default=None, kw_only=True)
+    output_bias: str = dataclasses.field(default="each", kw_only=True)
 
     def __call__(
         self, images: Sequence[Array], vector: Array, embedding: Array | None = None

@@ -79,6 +79,7 @@ _R2D2_ATARI: Flat = LONG_RUN | {
 
 # All that bsuite's agents have in common, with or without an ensemble and a memory.
 _THRIFTY: Flat = _ANY_UNITS | {
+    "steps": 100_000,
     "batch_size": 64,
     "steps_per_update": 2,
     "slowdown_steps": 5_000,
@@ -152,6 +153,7 @@ _BOOTDQN_ATARI: Flat = LONG_RUN | {
 }
 
 _NOT_TUNED = "a starting point, not tuned"
+_OWN_BUDGET = "an experiment's own episodes replace the steps"
 _PRESETS: dict[str, tuple[str, Flat]] = {
     "r2d2/default": ("", _R2D2),
     "r2d2/pixels": (_NOT_TUNED, _R2D2_LARGE | _PIXELS),
@@ -161,8 +163,8 @@ _PRESETS: dict[str, tuple[str, Flat]] = {
     "bootdqn/pixels": (_NOT_TUNED, _BOOTDQN_LARGE | _PIXELS),
     "bootdqn/minatar": (_NOT_TUNED, _BOOTDQN_LARGE | _MINATAR),
     "bootdqn/atari": (_NOT_TUNED, _BOOTDQN_ATARI),
-    "bootdqn/bsuite": ("with a memory", _BOOTDQN | _SHORT_SEQUENCES),
-    "dqn/bsuite": ("", _THRIFTY | {"agent.explore.schedule": "constant", FLOOR: 0.05}),
+    "bootdqn/bsuite": (f"with a memory; {_OWN_BUDGET}", _BOOTDQN | _SHORT_SEQUENCES),
+    "dqn/bsuite": (_OWN_BUDGET, _THRIFTY | {"agent.explore.schedule": "constant", FLOOR: 0.05}),
 }
 
 

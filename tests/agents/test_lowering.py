@@ -45,7 +45,8 @@ def lowered_update(agent, spec):
         steps = Ring.shapes(spec, (3, 4)).steps
         batch = agents.Rollout(steps, learner.initial_memory(4), learner.initial_carry(4))
     else:
-        batch = batch_shapes(spec, Window.of(learner.window_options()), (4,), None)
+        window = Window.of(learner.window_options())
+        batch = batch_shapes(spec, window, (4,), learner.initial_extras(1))
 
     def update(state, batch, word):
         return learner.update(state, batch, keys.key(word), 1)

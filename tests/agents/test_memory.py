@@ -16,6 +16,7 @@ from bellmax import UserError, agents
 from bellmax.envs import DeviceEnv
 from bellmax.losses.rescaling import squash, unsquash
 from bellmax.networks import MLP
+from bellmax.networks.recurrent_value import Recalled
 from bellmax.replay import Prioritized, Transition
 from bellmax.replay.device import DeviceSteps, Ring
 from bellmax.replay.windows import Window
@@ -319,3 +320,12 @@ def test_centered_sequences_cover_an_episodes_steps_about_evenly():
     assert steps.valid.all()
     covered = np.bincount(steps.obs[:, :-1, 0].astype(int).ravel())
     assert_array_equal(covered, [2, 3, 4, 5, *[4] * 12, 6, 5, 4, 3])
+
+
+def test_picking_rows_has_the_gradient_of_plain_indexing():
+    rows, weights = jnp.array([0, 2, 2, 1, 3, 5]), jnp.array([1.0, 2, 0, 3, 4, 5])
+
+    def slope(pick):
+        return jax.jit(jax.grad(lambda x: weights @ jnp.sin(pick(x)).sum(axis=1)))(jnp.ones((7, 2)))
+
+    assert_allclose(slope(Recalled(None, None, None, rows).pick), slope(lambda x: x[rows]))

@@ -244,7 +244,7 @@ def test_the_joined_modules_share_no_name():
     ("old", "new", "message"),
     [
         (b'found["scores"]', b'-found["scores"]', "its scores differ"),
-        (b'found["q_values"]', b'found["q_values"] * (len(obs) < 9)', "q_values .* batch of 9"),
+        (b"name: found[name]", b"name: found[name] * (len(obs) < 9)", "q_values .* batch of 9"),
         (b"import hashlib", b"", "NameError"),
     ],
 )
