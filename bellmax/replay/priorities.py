@@ -75,7 +75,9 @@ class PrioritySampler:
         if share := self._priorities.uniform_share:
             any_slots = slot_at(rng.integers(count, size=shape))
             slots = np.where(rng.random(shape) < share, any_slots, slots)
-        chances = self._priorities.with_uniform(self.tree.get(slots), self.tree.total / count)
+        chances = self.tree.get(slots)
+        if share:
+            chances = self._priorities.with_uniform(chances, self.tree.total / count)
         return slots, importance_weights(chances, beta).astype(np.float32)
 
     def set_errors(self, slots: np.ndarray, errors: ArrayLike) -> None:
