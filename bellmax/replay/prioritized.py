@@ -46,7 +46,7 @@ class PrioritizedReplay(Replay):
 
     @classmethod
     def step_bytes(cls, spec: Spec) -> int:
-        return super().step_bytes(spec) + 18
+        return super().step_bytes(spec) + 9
 
     def add(
         self,

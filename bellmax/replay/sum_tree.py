@@ -1,24 +1,16 @@
 """A sum tree for drawing indices in proportion to their priorities."""
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import ArrayLike
 
 _FAN_OUT = 32
 # As arrays, which NumPy takes without a conversion on each call.
-_BITS, _ONE, _TINY = np.array(5), np.array(1), np.array(1e-300)
-_ROW = np.dtype((np.void, 8 * (_FAN_OUT + 1)))  # Whole rows are quickest to write as one item.
+_BITS, _LAST, _TINY = np.array(5), np.array(_FAN_OUT - 1), np.array(1e-300)
+# A product with this sums the children before each one, much sooner than a cumulative sum does.
+_BEFORE = np.triu(np.ones((_FAN_OUT, _FAN_OUT)), 1)
 _ROOT_WIDTH = 1024
-_AT_ONCE = 1 << 13  # An update takes nearly a kilobyte of temporaries for each index.
+_AT_ONCE = 1 << 13  # An update takes a row of temporaries for each index.
 _LARGEST = 1e290  # No sum of priorities this large can overflow.
-
-
-class _Level(NamedTuple):
-    children: np.ndarray
-    cells: np.ndarray  # `children`, flat. Child i of the whole level is at i + i // _FAN_OUT.
-    sums: np.ndarray
-    sum_rows: np.ndarray
 
 
 class SumTree:
@@ -45,13 +37,11 @@ class SumTree:
         if capacity < 1:
             raise ValueError(f"A sum tree needs a capacity of at least 1, not {capacity}.")
         self.capacity = capacity
-        # From the leaves up: each node's children after a leading zero, and their running sums.
-        self._levels: list[_Level] = []
+        self._levels: list[np.ndarray] = []  # From the leaves up, a row of children for each node.
         width = capacity
         while width > _ROOT_WIDTH:
             width = -(-width // _FAN_OUT)
-            children, sums = np.zeros((2, width, _FAN_OUT + 1))
-            self._levels.append(_Level(children, children.ravel()[1:], sums, sums.view(_ROW)))
+            self._levels.append(np.zeros((width, _FAN_OUT)))
         self._root = np.zeros(width)
         self._root_sums = np.zeros(width + 1)
         self._root_ends = self._root_sums[1:]
@@ -70,10 +60,8 @@ class SumTree:
         Returns:
           Their priorities, as float64, [...].
         """
-        leaves = np.asarray(indices)
-        if not self._levels:
-            return self._root.take(leaves)
-        return self._levels[0].cells.take(leaves + (leaves >> _BITS))
+        leaves = self._levels[0] if self._levels else self._root
+        return leaves.take(np.asarray(indices))
 
     def update(self, indices: ArrayLike, priorities: ArrayLike) -> None:
         """Sets priorities. If the input is invalid, the tree is left unchanged.
@@ -101,12 +89,10 @@ class SumTree:
             for start in range(0, nodes.size, _AT_ONCE):
                 self.update(nodes[start : start + _AT_ONCE], values[start : start + _AT_ONCE])
             return
-        for children, cells, _, sum_rows in self._levels:
-            parents = nodes >> _BITS
-            cells.put(nodes + parents, values)
-            running = np.add.accumulate(children.take(parents, 0), 1)
-            sum_rows.put(parents, running.view(_ROW))
-            nodes, values = parents, running[:, -1]
+        for level in self._levels:
+            level.put(nodes, values)
+            nodes = nodes >> _BITS
+            values = np.add.reduce(level.take(nodes, 0), 1)
         self._root.put(nodes, values)
         np.add.accumulate(self._root, out=self._root_ends)
 
@@ -154,19 +140,19 @@ class SumTree:
         # A mass in (0, sum] can only land on a child that adds to the sum.
         np.minimum(np.maximum(mass, _TINY), total, out=mass)
         nodes, column = self._root_ends.searchsorted(mass), mass[:, None]
-        sums, before = self._root_sums, None
+        mass -= self._root_sums.take(nodes)
         for level in reversed(self._levels):
-            mass -= sums.take(nodes if before is None else nodes + before)
-            sums, before = level.sums, nodes
-            running = sums.take(nodes, 0)
-            np.minimum(mass, running[:, -1], out=mass)
-            nodes = (nodes << _BITS) + (running >= column).argmax(1) - _ONE
+            # The last child that has a priority and starts below the mass. The first starts at 0.
+            children = level.take(nodes, 0)
+            starts = children.dot(_BEFORE)
+            is_reached = np.logical_and(starts < column, children)
+            places = _LAST - is_reached[:, ::-1].argmax(1)
+            nodes = (nodes << _BITS) + places
+            if level is not self._levels[0]:
+                mass -= starts.take(np.arange(0, starts.size, _FAN_OUT) + places)
         return nodes
 
     def clear(self) -> None:
         """Sets every priority to zero."""
-        for array in (self._root, self._root_sums):
+        for array in (*self._levels, self._root, self._root_sums):
             array.fill(0)
-        for level in self._levels:
-            level.children.fill(0)
-            level.sums.fill(0)

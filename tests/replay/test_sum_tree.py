@@ -78,3 +78,14 @@ def test_a_very_large_update_keeps_the_last_of_repeated_indices():
     tree.update(indices, np.arange(30_000.0))
     assert tree.get(np.arange(5000)).tolist() == list(range(25_000, 30_000))
     assert tree.total == sum(range(25_000, 30_000))
+
+
+def test_a_tree_that_is_refilled_at_once_draws_the_same():
+    """As after a resume."""
+    rng, tree, refilled = np.random.default_rng(0), SumTree(40_000), SumTree(40_000)
+    for size in rng.integers(1, 50, 300):
+        tree.update(rng.integers(2_000, size=size), 10 ** rng.uniform(-3, 3, size))
+    refilled.update(np.arange(40_000), tree.get(np.arange(40_000)))
+    edges = tree.get(np.arange(2_000)).cumsum()
+    assert tree.total == refilled.total
+    np.testing.assert_array_equal(tree.find(edges), refilled.find(edges))
