@@ -109,17 +109,18 @@ def _loss_and_gradient(
         cpu=functools.partial(_sums_in_blocks, kappa=kappa),
         default=functools.partial(_sums_at_once, kappa=kappa),
     )
-    scale = 1 / (targets.shape[-1] * (kappa or 1))
+    scale = 1 / (2 * targets.shape[-1] * (kappa or 1))
     return scale * loss.sum(axis=-1), -scale * pull
 
 
 def _terms(error: Array, levels: Array, kappa: float) -> tuple[Array, Array]:
     """The loss of each prediction-target pair, and its derivative with respect to the error.
 
-    The caller divides both by `kappa`, unless that is 0.
+    The caller halves both, and divides them by `kappa` unless that is 0.
     """
     clipped = jnp.clip(error, -kappa, kappa) if kappa else jnp.sign(error)
-    pull = jnp.where(error < 0, 1 - levels, levels) * clipped
+    # Weighted by twice |level - 1[error < 0]|. It is quicker without a comparison.
+    pull = clipped + (2 * levels - 1) * jnp.abs(clipped)
     return pull * (error - clipped / 2 if kappa else error), pull
 
 
