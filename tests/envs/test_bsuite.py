@@ -114,3 +114,12 @@ def test_scores_agree_with_bsuites_analysis(name, monkeypatch):
     analysis = importlib.import_module(f"bsuite.experiments.{name}.analysis")
     expected = analysis.score(pd.concat(frames, ignore_index=True))
     assert 0 < expected < 1 and scoring.score(name, runs) == pytest.approx(expected)
+
+
+@pytest.mark.slow
+def test_the_benchmark_resumes_a_sea_whose_budget_has_grown(monkeypatch):
+    training = importlib.import_module("benchmarks.bsuite.training")
+    monkeypatch.setattr(training, "_STAGES", (10, 20))
+    for _ in range(2):
+        outcomes = training.train("dqn", {"deep_sea/0": 0}, out="study", progress=False)
+        assert outcomes["deep_sea/0"].episodes.tolist() == [10, 20]
