@@ -90,9 +90,11 @@ class Dispatcher:
         return ended
 
     def count_steps(self) -> int:
-        """Those that the runs in progress have logged."""
-        folders = [RunFolder(self._study / job.run.folder) for job in self._running.values()]
-        return sum(folder.logged_steps() for folder in folders)
+        """Those that the runs in progress have logged, each up to the length expected of it."""
+        return sum(
+            min(RunFolder(self._study / job.run.folder).logged_steps(), job.config.run_steps)
+            for job in self._running.values()
+        )
 
     def _order(self, job: Job) -> Order:
         settings = flatten(job.config)

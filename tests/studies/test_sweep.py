@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import bellmax
+from bellmax.runs.progress import Progress
 from bellmax.storage.folder import RunFolder
 from bellmax.studies.cluster import RayPool
 from bellmax.studies.worker import Order
@@ -141,6 +142,15 @@ def test_a_worker_that_ends_without_a_word_has_failed_with_its_status():
     assert (run["status"], run["error"]) == ("failed", reason)
     *_, bar, last = Path(f"{run['path']}.log").read_text().splitlines()
     assert "%|" in bar and last == reason
+
+
+@pytest.mark.slow
+def test_progress_never_falls_when_episodes_outlast_the_expected_steps(monkeypatch):
+    counts = []
+    monkeypatch.setattr(Progress, "show", lambda _, now, *rest: counts.append(now["steps"]))
+    settings = COMMON | {"steps": None, "schedule_steps": 50, "episodes": 150, "log_steps": 100}
+    bellmax.sweep("dqn", "CartPole-v1", out="study", settings=settings)
+    assert counts == sorted(counts) and counts[-1] == 50 and counts.count(50) > 1
 
 
 @pytest.fixture
