@@ -39,11 +39,11 @@ def greedy_actions(scores: np.ndarray, mask: np.ndarray | None, draws: np.ndarra
     """The legal action with the highest of `scores` [E, A]. `draws` [E] break ties."""
     if mask is not None:
         scores = np.where(mask, scores, -np.inf)
-    rows = scores.tolist()
-    if all(row.count(max(row)) == 1 for row in rows):
-        return scores.argmax(axis=1)
-    best = scores == scores.max(axis=1, keepdims=True)
-    return _uniform_choice(draws, scores.shape[1], best)
+    for row in scores.tolist():
+        if row.count(max(row)) > 1:
+            best = scores == scores.max(axis=1, keepdims=True)
+            return _uniform_choice(draws, scores.shape[1], best)
+    return scores.argmax(1)
 
 
 def epsilon_greedy(

@@ -107,6 +107,22 @@ def compiled(seeds, steps):
     return timed / (times[steps] - times[timing.TIMED_FROM_STEP]), min(times.values()) - start
 
 
+def launch(cached):
+    """Launches a minute: the second of `train`, up to the record of its first cycle of updates."""
+    flags = ["--agent=dqn", "--env=CartPole-v1", "--steps=1100", "--eval_episodes=0"]
+    with tempfile.TemporaryDirectory() as folder:
+        cache = {
+            "JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled",
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        for out in (f"{folder}/first", f"{folder}/second"):
+            arguments = ["-m", "bellmax", "train", *flags, "--log_steps=1100", f"--out={out}"]
+            launched, _ = timing.launch_python(arguments, **(cache if cached else {}))
+        (record,) = bellmax.Run(out).metrics
+    assert record["updates"]
+    return 60 / (record["time"] - launched)
+
+
 def offline(updates):
     """With the network and the batch of d3rlpy's defaults."""
     settings = {"agent.torso.sizes": (256, 256), "agent.head.num_quantiles": 32, "batch_size": 32}
@@ -144,6 +160,7 @@ if __name__ == "__main__":
             "pong-r2d2": pong_r2d2,
             "bootdqn": bootdqn,
             "offline": offline,
+            "launch": launch,
             "tree": tree,
             "compiled": compiled,
         }

@@ -58,6 +58,15 @@ WORKLOADS = {
     "loss": ("Quantile Huber, 32x200x200", "calls/s", "RLax", "loss", "loss", 5),
     "tree32": ("Sum tree, batch 32", "cycles/s", "cpprb", "tree 32", "tree 32", 0.7),
     "tree256": ("Sum tree, batch 256", "cycles/s", "cpprb", "tree 256", "tree 256", 1.3),
+    "launch": ("A second launch", "a minute", "Stable-Baselines3", "launch 0", "launch", 0.5),
+    "launch-cached": (
+        "A second launch, with JAX's cache",
+        "a minute",
+        "Stable-Baselines3",
+        "launch 1",
+        "launch",
+        0.8,
+    ),
 }
 
 

@@ -1,7 +1,9 @@
 """Shared by Bellmax's and the peers' side of the speed benchmark."""
 
 import json
+import os
 import statistics
+import subprocess
 import sys
 import time
 
@@ -35,6 +37,14 @@ def quantile_loss_rate(loss):
     levels = (jax.numpy.arange(200) + 0.5) / 200
     both = jax.jit(jax.value_and_grad(lambda *arguments: loss(*arguments).mean()))
     return 1 / seconds_per_call(lambda: jax.block_until_ready(both(quantiles, targets, levels)))
+
+
+def launch_python(arguments, **variables):
+    """When a fresh Python was launched, and what it printed. It keeps its bytecode."""
+    variables = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | variables
+    launched = time.time()
+    command = [sys.executable, *arguments]
+    return launched, subprocess.check_output(command, env=variables, text=True)
 
 
 def random_logs(steps=100_000):

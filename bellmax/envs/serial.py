@@ -63,18 +63,24 @@ class SerialEnvs(Envs):
 
     def step(self, actions: np.ndarray) -> Transition:
         players, obs, mask = self.players, self.obs, self.mask
-        outcomes = [p.step(action) for p, action in zip(players, actions.tolist(), strict=True)]
-        reward, terminated, truncated = map(np.array, zip(*outcomes, strict=True))
+        rewards, ended = [], []
+        terminated, truncated = np.zeros(len(players), bool), np.zeros(len(players), bool)
+        for player, action in zip(players, actions.tolist(), strict=True):
+            reward, ends, cuts = player.step(action)
+            if ends or cuts:
+                terminated[len(rewards)], truncated[len(rewards)] = ends, cuts
+                ended.append(player)
+            rewards.append(reward)
         metrics = [measure(self._metrics, p.raw, p.info) for p in players] if self._metrics else ()
         next_obs, next_mask = self._gather()
-        done = terminated
-        if ended := [index for index, (_, end, cut) in enumerate(outcomes) if end or cut]:
+        earned, done = np.array(rewards), terminated
+        if ended:
             done = terminated | truncated
-            for index in ended:
-                players[index].reset(players[index].episode + 1)
+            for player in ended:
+                player.reset(player.episode + 1)
             self._gather()
         return Transition(
-            obs, actions, reward, next_obs, terminated, truncated, done, mask, next_mask, metrics
+            obs, actions, earned, next_obs, terminated, truncated, done, mask, next_mask, metrics
         )
 
     def _gather(self) -> tuple[np.ndarray, np.ndarray | None]:

@@ -129,6 +129,7 @@ def jit(
     numerics: Numerics = EXACT,
     tuned: bool = True,
     threads: bool = True,
+    small: bool = False,
     **options: Any,
 ) -> Any:
     """`jax.jit` for the current device.
@@ -137,12 +138,13 @@ def jit(
       function: what to compile.
       numerics: how an accelerator computes it.
       tuned: whether a CPU takes the compiler options that measured best.
-      threads: whether a CPU splits matrix products, which for small ones is slower.
+      threads: whether a CPU splits operations over its cores, which for small ones is slower.
+      small: whether its arrays are so small that a CPU is quicker to sum each in one pass.
       **options: those of `jax.jit`.
     """
     if platform() == "cpu":
-        wanted = _CPU_OPTIONS | ({} if threads else {"xla_cpu_multi_thread_eigen": False})
-        known = {name: value for name, value in wanted.items() if tuned and _is_known(name, value)}
+        wanted = _cpu_options(threads=threads, small=small) if tuned else {}
+        known = {name: value for name, value in wanted.items() if _is_known(name, value)}
         return jax.jit(function, compiler_options=known, **options)
 
     @functools.wraps(function)
@@ -155,10 +157,25 @@ def jit(
     return jax.jit(at_precision, compiler_options=flags, **options)
 
 
-def scratch_bytes(compiled: Any) -> int:
-    """The device's memory that a call of a compiled function takes for its temporaries."""
+def _cpu_options(*, threads: bool, small: bool) -> dict[str, Any]:
+    options, skipped_passes = dict(_CPU_OPTIONS), []
+    if not threads:
+        options["xla_cpu_multi_thread_eigen"] = False
+        skipped_passes.append("cpu-parallel-task-assigner")
+    if small:
+        skipped_passes.append("tree_reduction_rewriter")
+    if skipped_passes:
+        options["xla_disable_hlo_passes"] = ",".join(skipped_passes)
+    return options
+
+
+def prepare_scratch(compiled: Any) -> int:
+    """Gives the bytes of a compiled function's temporaries, which a CPU reuses from now on."""
     usage = compiled.memory_analysis()
-    return usage.temp_size_in_bytes if usage else 0
+    size = usage.temp_size_in_bytes if usage else 0
+    if platform() == "cpu":
+        memory.reuse_blocks(size)
+    return size
 
 
 def free_bytes() -> float:

@@ -1,7 +1,9 @@
-"""Refusing what cannot fit in memory before it is allocated."""
+"""The host's memory: refusing what cannot fit before it is allocated, and reusing what does."""
 
 import collections
 import contextlib
+import ctypes
+import platform
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -17,6 +19,10 @@ _CGROUP_V1 = (
     ("total_inactive_file", "total_active_file"),
 )
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+_MOST_REUSED = 1 << 28
+_reused_bytes = 1 << 24  # glibc learns by itself to reuse blocks of up to twice this size.
+
 
 class AcceleratorShortageError(UserError):
     """A run does not fit in the accelerator's memory."""
@@ -31,6 +37,19 @@ def available_bytes() -> int:
         if limit != psutil.RLIM_INFINITY:
             room.append(limit - process.memory_info().vms)
     return max(0, min(room))
+
+
+def reuse_blocks(size: int) -> None:
+    """Has glibc keep freed blocks of `size` bytes for the next request, throughout the process.
+
+    Otherwise a large block is mapped afresh each time, and each of its pages then costs a fault.
+    """
+    global _reused_bytes
+    if not _reused_bytes < size <= _MOST_REUSED or platform.libc_ver()[0] != "glibc":
+        return
+    _reused_bytes, set_option = size, ctypes.CDLL(None).mallopt
+    if set_option(_M_MMAP_THRESHOLD, 2 * size):  # Older versions refuse.
+        set_option(_M_TRIM_THRESHOLD, 4 * size)
 
 
 def container_room(root: Path = Path("/")) -> Iterator[int]:

@@ -1,6 +1,7 @@
 """The `bellmax` command."""
 
 import errno
+import gc
 import importlib
 import io
 import logging
@@ -32,6 +33,7 @@ _COMMANDS = {
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # Imports and tracing make many objects, and almost no garbage.
     sys.stdout = _forgiving(sys.stdout, (errno.EPIPE, errno.EIO))
     sys.stderr = _forgiving(sys.stderr, (errno.EPIPE, errno.EIO, errno.ENOSPC))
     sys.exit(run(sys.argv[1:]))

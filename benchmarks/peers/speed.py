@@ -62,6 +62,18 @@ def _train(name, steps, pixels):
         return steps / (time.perf_counter() - start)
 
 
+def launch():
+    """Launches a minute: the second of Stable-Baselines3, up to the end of its first update."""
+    script = (
+        "import time, stable_baselines3; "
+        "stable_baselines3.DQN('MlpPolicy', 'CartPole-v1', learning_starts=1000).learn(1004); "
+        "print(time.time())"
+    )
+    for _ in range(2):
+        launched, updated = timing.launch_python(["-c", script])
+    return 60 / (float(updated) - launched)
+
+
 def bootdqn(episodes):
     """bsuite's own JAX agent, after 20 episodes in which it fills its replay and compiles."""
     import bsuite
@@ -151,6 +163,7 @@ if __name__ == "__main__":
             "pong-dqn": functools.partial(train, "dqn", pixels=True),
             "pong-qrdqn": functools.partial(train, "qrdqn", pixels=True),
             "bootdqn": bootdqn,
+            "launch": launch,
             "matmul": matmul,
             "loss": loss,
             "tree": tree,

@@ -1,3 +1,8 @@
+import os
+import platform
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -61,3 +66,34 @@ def test_a_short_trial_needs_no_room_for_a_replay_that_it_will_not_fill(monkeypa
     assert_identical(outcome(extended)["weights"], outcome(plain)["weights"])
     with pytest.raises(UserError, match=r"Lower --agent\.replay\.capacity_steps"):
         train("long", huge, steps=2 * 10**9)
+
+
+_FAULTS = """
+import resource, sys
+import jax, jax.numpy as jnp
+from bellmax.hardware import device
+
+device.prepare()
+rows = jnp.ones(12_000_000)
+run = jax.jit(lambda x: jnp.cumsum(x.reshape(2, -1) + 1, axis=0)[:, ::1000]).lower(rows).compile()
+size = device.prepare_scratch(run) if sys.argv[1] == "prepared" else 0
+for _ in range(12):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    run(rows).block_until_ready()
+print(size, resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not ("glibc", "2.35") <= platform.libc_ver() < ("glibc", "3"), reason="It takes a new glibc."
+)
+def test_large_temporaries_are_not_mapped_afresh_for_each_call():
+    def size_and_faults(mode):
+        command = [sys.executable, "-c", _FAULTS, mode]
+        return map(
+            int, subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}).split()
+        )
+
+    (_, plain), (size, prepared) = size_and_faults("plain"), size_and_faults("prepared")
+    assert size > 2**25 and prepared < plain / 10

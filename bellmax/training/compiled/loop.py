@@ -165,8 +165,11 @@ class _SeedGroup:
         lanes = -(-len(streams) // len(places))
         streams += streams[-1:] * (-len(streams) % lanes)
         weights = jax.eval_shape(learner.init, jax.random.key(0)).weights
-        threads = len(streams) == lanes and states.count_bytes(weights) > _SMALL_BYTES
-        functions = Functions(self.program, lanes, threads=threads, numerics=config.numerics)
+        small = states.count_bytes(weights) <= _SMALL_BYTES
+        threads = len(streams) == lanes and not small
+        functions = Functions(
+            self.program, lanes, threads=threads, small=small, numerics=config.numerics
+        )
         self._shards = [
             Shard(functions, streams[start : start + lanes], place)
             for start, place in zip(range(0, len(streams), lanes), places, strict=False)

@@ -18,11 +18,12 @@ _BLOCK_BYTES = 1 << 20  # Rows travel in blocks of one size, so that moving them
 
 
 class Functions:
-    """A program's functions over `lanes` seeds, shared by all shards of that size."""
+    """A program's functions over `lanes` seeds, shared by all shards of that size.
 
-    def __init__(
-        self, program: Program, lanes: int, *, threads: bool, numerics: device.Numerics
-    ) -> None:
+    `tuning` holds the options of `device.jit` for the one that trains.
+    """
+
+    def __init__(self, program: Program, lanes: int, **tuning: Any) -> None:
         def each(function: Callable[..., Any], batched: int) -> Callable[..., Any]:
             def over_lanes(*arguments: Any) -> Any:
                 own, common = arguments[:batched], arguments[batched:]
@@ -39,9 +40,7 @@ class Functions:
             layout = {"in_shardings": whole, "out_shardings": whole}
         self.init = device.jit(each(program.init, 1), tuned=False, **layout)
         self.calibrate = device.jit(each(program.calibrate, 2), tuned=False, **layout)
-        self._run = device.jit(
-            each(program.run, 2), numerics=numerics, threads=threads, donate_argnums=0, **layout
-        )
+        self._run = device.jit(each(program.run, 2), donate_argnums=0, **tuning, **layout)
         self._compiled: dict[Any, Any] = {}
 
     def compile(self, place: Any, *arguments: Any) -> Any:
@@ -66,7 +65,7 @@ class Shard:
         self._demos = jax.device_put(demos, self._place)
         arguments = self.template, self._streams, plan, self._demos
         self._run = self._functions.compile(self._place, *arguments)
-        return device.scratch_bytes(self._run)
+        return device.prepare_scratch(self._run)
 
     def start(self) -> None:
         self.training = self._functions.init(self._streams)

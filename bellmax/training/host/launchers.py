@@ -105,7 +105,7 @@ class SharedLauncher(Launcher):
         work = self._frames.id_shapes(batches), np.zeros((count, 2), np.uint32)
         joined, alone = self._updater.packing.template
         call = self._compiled(self._update_and_act, joined, (alone, zero_sums()), request, work)
-        return device.scratch_bytes(call.run)
+        return device.prepare_scratch(call.run)
 
     def act(self, request: Request) -> Answer:
         request, _ = self._locate(request, [])

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import Var
+from numpy.lib.array_utils import byte_bounds
 
 _MOST_CALLS = 40
 _MOST_PRODUCTS = 1 << 18  # Multiply-adds. Beyond this, NumPy's BLAS also starts threads.
@@ -47,18 +48,18 @@ class NumpyProgram:
         (self._result,) = self._add_all(traced, inputs)
         *leaves, self._x = inputs
         read = [self._result, *(array for call in self._calls for array in call.args)]
-        self._used = [
-            (index, leaf)
-            for index, leaf in enumerate(leaves)
-            if any(np.may_share_memory(leaf, array) for array in read)
-        ]
+        self._used = []  # Each leaf's number, the part of it that is read, and where that is kept.
+        for index, leaf in enumerate(leaves):
+            if views := [array for array in read if np.may_share_memory(leaf, array)]:
+                span = _span_of(views, leaf)
+                self._used.append((index, span, leaf.reshape(-1)[span]))
         with np.errstate(all="ignore"):  # As in XLA. The update reports what is not finite.
             self._quietly = contextvars.copy_context().run
 
     def load(self, fixed: Any) -> None:
         leaves = jax.tree.leaves(fixed)
-        for index, array in self._used:
-            array[...] = np.asarray(leaves[index])
+        for index, span, array in self._used:
+            array[...] = np.asarray(leaves[index]).ravel()[span]
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """The result, which the next call overwrites."""
@@ -133,6 +134,13 @@ class NumpyProgram:
             case _ if name in _UFUNCS:
                 return call(_UFUNCS[name], *given)
         raise UnsuitableError(name)
+
+
+def _span_of(views: Sequence[np.ndarray], whole: np.ndarray) -> slice:
+    """The stretch of `whole`, flattened, that holds all of these views of it."""
+    origin, _ = byte_bounds(whole)
+    starts, ends = zip(*map(byte_bounds, views), strict=True)
+    return slice((min(starts) - origin) // whole.itemsize, (max(ends) - origin) // whole.itemsize)
 
 
 def _concatenate(*parts: np.ndarray, **options: Any) -> None:

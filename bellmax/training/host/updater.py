@@ -63,7 +63,7 @@ class Updater:
         """The agent's state. The next update donates its large arrays."""
         self._wait()
         joined, alone = self._own_copy(self._packed)
-        return jax.tree.map(jnp.asarray, self.packing.unpack(Packed(np.asarray(joined), alone)))
+        return jax.device_put(self.packing.unpack(Packed(np.asarray(joined), alone)))
 
     def set_state(self, state: Any) -> None:
         self._packed = self._place(self.packing.pack_host(jax.device_get(state)))
@@ -73,7 +73,7 @@ class Updater:
         """Compiles for the shapes of `batches` [K, ...]. Gives a call's bytes of scratch."""
         count = _count(batches)
         self._calls[count] = self.programs.compile(batches)
-        return device.scratch_bytes(self._calls[count].run)
+        return device.prepare_scratch(self._calls[count].run)
 
     def start(self) -> None:
         self.set_state(self.programs.init(np.uint32(derive_seed(self._seed, "init"))))
