@@ -158,15 +158,14 @@ def jit(
 
 
 def _cpu_options(*, threads: bool, small: bool) -> dict[str, Any]:
-    options, skipped_passes = dict(_CPU_OPTIONS), []
+    options = dict(_CPU_OPTIONS)
+    skipped_passes = ["cse_barrier_expander"]  # It drops barriers before operations are fused.
     if not threads:
         options["xla_cpu_multi_thread_eigen"] = False
         skipped_passes.append("cpu-parallel-task-assigner")
     if small:
         skipped_passes.append("tree_reduction_rewriter")
-    if skipped_passes:
-        options["xla_disable_hlo_passes"] = ",".join(skipped_passes)
-    return options
+    return options | {"xla_disable_hlo_passes": ",".join(skipped_passes)}
 
 
 def prepare_scratch(compiled: Any) -> int:
@@ -211,9 +210,9 @@ def require_memory(
 
 @functools.cache
 def _is_known(name: str, value: Any) -> bool:
-    """XLA's options come and go between versions."""
+    """XLA's options come and go between versions, and not every one can keep a barrier."""
     try:
-        jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
+        jax.jit(jax.lax.optimization_barrier, compiler_options={name: value}).lower(0).compile()
     except jax.errors.JaxRuntimeError:
         return False
     return True

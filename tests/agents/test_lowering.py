@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from bellmax import agents, keys
+from bellmax.hardware import device
 from bellmax.networks import Impala, Torso
 from bellmax.replay.device import Ring, batch_shapes
 from bellmax.replay.windows import Window
@@ -58,6 +59,17 @@ def scatters(text):
     """Those that a deterministic GPU refuses, or runs one element at a time."""
     found = re.findall(r"stablehlo\.(?:select_and_)?scatter\b.*", text)
     return [line for line in found if "unique_indices = true" not in line]
+
+
+@pytest.mark.skipif(not keys.HAS_PHILOX, reason="Threefry's loops are never fused")
+def test_a_cpu_does_not_draw_an_images_shift_again_for_each_pixel():
+    def shifted(images, word):
+        return agents.RandomShift().apply(images, keys.key(word))
+
+    compiled = device.jit(shifted).lower(np.ones((3, 7, 7, 2), np.float32), np.uint32(0)).compile()
+    fusions = [part for part in compiled.as_text().split("\n\n") if part.startswith("%fused")]
+    drawing = [fusion for fusion in fusions if " xor(" in fusion]
+    assert drawing and not any("[3,7,7,2]" in fusion for fusion in drawing)
 
 
 def test_the_search_finds_both_kinds_of_scatter():

@@ -13,8 +13,8 @@ from bellmax.settings import Part, setting
 class Augmentation(Part):
     """A random transformation of the images in a training batch.
 
-    It is applied to the observation and to the next observation in each update, with independent
-    draws, and never when acting. A subclass defines `apply`.
+    It is applied with a draw of its own in each of an update's passes through a network, and never
+    when acting. A subclass defines `apply`.
     """
 
     @abc.abstractmethod
@@ -51,9 +51,11 @@ class RandomShift(Augmentation, name="shift"):
         edge, count = (self.pixels, self.pixels), len(images)
         padded = jnp.pad(images, [(0, 0), edge, edge, (0, 0)], mode="edge")
         corners = jax.random.randint(move_key, (count, 2), 0, 2 * self.pixels + 1)
+        factor = 1 + self.intensity * jax.random.normal(factor_key, (count, 1, 1, 1)).clip(-2, 2)
+        # Without the barrier, XLA may draw them again for every pixel.
+        corners, factor = jax.lax.optimization_barrier((corners, factor))
 
         def crop(image: Array, corner: Array) -> Array:
             return jax.lax.dynamic_slice(image, (corner[0], corner[1], 0), images.shape[1:])
 
-        factor = 1 + self.intensity * jax.random.normal(factor_key, (count, 1, 1, 1)).clip(-2, 2)
         return jax.vmap(crop)(padded, corners) * factor
