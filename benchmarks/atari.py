@@ -1,4 +1,4 @@
-"""Atari: every game, the presets for a CPU, and one published curve. Finished runs are kept."""
+"""Atari: every game, the presets for a CPU, and two published results. Finished runs are kept."""
 
 import argparse
 import statistics
@@ -22,6 +22,7 @@ GUIDE_LINES, EPISODES = {"Pong": 15, "Breakout": 20}, 32
 # (Castro et al., 2018, its baselines for Breakout).
 SHORT_RUN = {"steps": 500_000, "eval_episodes": 0, "overlap": False}
 ITERATION_STEPS, DOPAMINE = 250_000, (4.5, 18.7)
+DRQ_ON_ASSAULT = 580, 41  # Of the 100 runs of DrQ(epsilon) by Agarwal et al. (2021).
 
 
 def train(out, preset, game, seed, **settings):
@@ -103,8 +104,18 @@ def published(options):
     figure.savefig(Path(options.pictures, "breakout.png"))
 
 
+def efficient(options):
+    """A preset of Atari-100k, to its budget."""
+    run = train(options.out, "dqn/atari-100k-eps", "Assault", 0, eval_episodes=0)
+    result = bellmax.evaluate(run, episodes=100)
+    error = result["std_return"] / 99**0.5
+    minutes = run.summary["seconds"] / 60
+    print(f"Assault: {result['mean_return']:.0f} ± {error:.0f}, in {minutes:.0f} minutes.")
+    print("Published: {} with a standard deviation of {} between runs.".format(*DRQ_ON_ASSAULT))
+
+
 def main():
-    parts = {"games": games, "cpu": cpu, "published": published}
+    parts = {"games": games, "cpu": cpu, "published": published, "efficient": efficient}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--out", default="runs/atari")

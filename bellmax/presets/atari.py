@@ -94,7 +94,10 @@ _100K: Flat = _PAPER | {
     RATE: 1e-4,
     ADAM_EPS: 1.5e-4,
 }
-_DRQ: Flat = _100K | _DUELING | {"agent.augment": "shift", TARGET: 1, EXPLORE: 5_000}
+# Dopamine's double DQN is the plain maximum here: both networks are equal, and see the same shift.
+_DRQ: Flat = (
+    _100K | _DUELING | {"agent.augment": "shift", "agent.double": False, TARGET: 1, EXPLORE: 5_000}
+)
 # From logs of DQN, for 200 iterations of 62,500 updates (Kumar et al., 2020).
 _LOGGED: Flat = (
     _COMMON

@@ -14,8 +14,10 @@ import bellmax
 from bellmax import agents
 from bellmax.networks.layers import NoisyDense
 from bellmax.presets.resolve import describe_given
+from bellmax.replay.device import batch_shapes
 from bellmax.replay.priorities import importance_weights
 from bellmax.replay.sampling import priorities_of
+from bellmax.replay.windows import Window
 from bellmax.runs.resume import continue_with
 from bellmax.settings import flatten
 from bellmax.storage.folder import UNRECORDED
@@ -219,6 +221,28 @@ def test_dopamines_priorities_and_importance_weights(preset, weights):
     assert_allclose(priorities, [1e-3, 3e-3], 1e-4)
     beta = sampling.sample_options(10**7)["beta"]
     assert_allclose(importance_weights(priorities, beta), weights, 1e-4)
+
+
+@pytest.mark.slow
+def test_drq_chooses_and_values_the_next_action_in_one_picture():
+    draws = []
+
+    class Recorded(agents.Augmentation):
+        def apply(self, images, key):
+            draws.append(jax.random.uniform(key))
+            return images
+
+    agent = configure("dqn/atari-100k-eps", **{"agent.augment": Recorded()}).in_steps().agent
+    learner = agent.bind(pong())
+    shapes = batch_shapes(pong(), Window.of(learner.window_options()), (SIZE,), None)
+
+    @jax.jit
+    def draws_of_the_target(key):
+        weights = learner.init(key).weights
+        learner.target(weights, weights, jax.tree.map(jnp.zeros_like, shapes), key)
+        return draws
+
+    assert len(np.unique(draws_of_the_target(KEY))) == 1 and agent.target.period_steps == 1
 
 
 @pytest.mark.slow
