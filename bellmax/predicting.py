@@ -79,7 +79,10 @@ def predict(
         raise UserError(f"{run} did not learn from a table. Use bellmax.load(run).predict(obs).")
     policy = trained.policy(trained.config())
     if policy.learner.initial_memory(1) is not None:
-        raise UserError(f"{run} has a memory, so its rows depend on each other. Use bellmax.load.")
+        raise UserError(
+            f"{run} has a memory, so its rows depend on each other. With policy = "
+            "bellmax.load(run), call policy.reset() for each episode, and policy.act(row) in order."
+        )
     table = read_table(
         rows,
         expected=[column.name for column in spec.columns],

@@ -6,19 +6,22 @@ import inspect
 from bellmax import acting, action_masks, columns, spec
 from bellmax.errors import UserError
 from bellmax.exporting import runtime
-from bellmax.policies import base, batches, frames
+from bellmax.policies import base, batches, frames, reminders
 
 NAME = "policy.py"
 
 # Each may import from Bellmax only `UserError`, and names from those before it.
-_MODULES = (columns, action_masks, spec, acting, frames, batches, base, runtime)
-_PREFACE = '''"""A policy exported by Bellmax (Apache-2.0). It needs jax and flatbuffers alone.
-
+_MODULES = (columns, action_masks, spec, acting, frames, batches, reminders, base, runtime)
+EXAMPLE = """\
     from policy import Policy
 
     policy = Policy()
+    policy.reset()  # When an episode starts, if the policy has a memory.
     action = policy.act(observation)
-    actions = policy.predict(observations).actions
+    found = policy.predict(observations)  # To go on with a memory, add memory=found.memory."""
+_PREFACE = f'''"""A policy exported by Bellmax (Apache-2.0). It needs jax and flatbuffers alone.
+
+{EXAMPLE}
 """
 '''
 

@@ -31,14 +31,15 @@ def compare(folder: Path, policy: Policy) -> None:
     batch = make_up(policy.learner.spec, max(BATCH_SIZES), rng)
     unmasked: Any = [None] * max(BATCH_SIZES)  # Says so, which spares a warning.
 
-    def predict(which: Any, rows: slice, memory: np.ndarray | None) -> Any:
+    def predict(which: Any, rows: slice, memory: Any) -> Any:
         obs = jax.tree.map(lambda leaf: leaf[rows], batch)
         before = None if memory is None else memory[rows]
         return which.predict(obs, mask=unmasked[rows], levels=_LEVELS, memory=before)
 
     memory = None
     for _ in range(2):  # A recurrent policy's second step starts from the first one's memory.
-        alone = [predict(policy, slice(row, row + 1), memory) for row in range(max(BATCH_SIZES))]
+        own = policy.learner.initial_memory(max(BATCH_SIZES)) if memory is None else memory
+        alone = [predict(policy, slice(row, row + 1), own) for row in range(max(BATCH_SIZES))]
         expected = {
             name: np.concatenate([getattr(one, name) for one in alone])
             for name in ("scores", "q_values", "disagreement", "quantiles", "memory")

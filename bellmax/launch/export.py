@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from bellmax import api
 from bellmax.config import Config
 from bellmax.errors import UserError
-from bellmax.exporting import export, onnx_format
+from bellmax.exporting import export, onnx_format, source
 from bellmax.launch.evaluate import CHECKPOINT
 from bellmax.launch.flags import CommandLine, option
 from bellmax.runs.reading import Trained
@@ -43,8 +43,7 @@ def main(arguments: Sequence[str]) -> None:
         print(f"{folder / onnx_format.MANIFEST} describes its inputs and outputs.")
     else:
         print(f"{folder}: with this folder on Python's path, use")
-        print("  from policy import Policy\n  action = Policy().act(observation)")
-        print("  actions = Policy().predict(observations).actions")
+        print(source.EXAMPLE)
 
 
 def _is_risk(name: str) -> bool:

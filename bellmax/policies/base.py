@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from bellmax.acting import choose_actions, with_rewards
 from bellmax.errors import UserError
 from bellmax.policies.batches import as_array, read_masks, read_observations
+from bellmax.policies.reminders import MemoryReminders
 from bellmax.spec import Notices, Spec
 
 # `predict` pads each chunk to one of these sizes, so that it compiles four times at most.
@@ -59,7 +60,8 @@ class BasePolicy(abc.ABC):
     ) -> None:
         self._spec, self._first_memory, self._reads_rewards = spec, first_memory, reads_rewards
         self._rng, self._notices = np.random.default_rng(seed), Notices()
-        self.reset()
+        self._memory = first_memory
+        self._reminders = None if first_memory is None else MemoryReminders(self._notices)
 
     @abc.abstractmethod
     def _run(
@@ -81,9 +83,13 @@ class BasePolicy(abc.ABC):
     def reset(self) -> None:
         """Forgets all observations that `act` has seen. Call it when an episode starts."""
         self._memory = self._first_memory
+        if self._reminders:
+            self._reminders.reset()
 
     def act(self, obs: Any, mask: ArrayLike | None = None) -> Any:
         """The best legal action for one observation. Ties break at random.
+
+        The observation enters any memory, so ask for its values before this call.
 
         Args:
           obs: a raw observation. For a policy that was trained on a table, a mapping from column
@@ -99,13 +105,15 @@ class BasePolicy(abc.ABC):
         self._require_rewards(self._memory)
         outputs = self._run(packed, self._memory, False, None)
         self._memory = outputs["memory"]
+        if self._reminders:
+            self._reminders.acted(packed)
         draws = self._rng.random((2, 1))
         indices = choose_actions(outputs["scores"], legal, 0, draws, self._spec.choices)
         return self._spec.action(int(indices[0]))
 
     def scores(self, obs: Any) -> np.ndarray:
         """What `act` maximises for one raw observation, [A]. The memory stays as it is."""
-        return self._run(self._pack(obs), self._memory, False, None)["scores"][0]
+        return self._ask(obs)["scores"][0]
 
     def q_values(self, obs: Any) -> np.ndarray:
         """Each action's expected return for one raw observation. The memory stays as it is.
@@ -116,7 +124,7 @@ class BasePolicy(abc.ABC):
         Raises:
           UserError: if the agent has no action values.
         """
-        return self._run(self._pack(obs), self._memory, True, None)["q_values"][0]
+        return self._ask(obs, values=True)["q_values"][0]
 
     def disagreement(self, obs: Any) -> np.ndarray:
         """How far an ensemble's members differ on one raw observation. The memory stays as it is.
@@ -128,7 +136,7 @@ class BasePolicy(abc.ABC):
         Raises:
           UserError: if the agent has no ensemble.
         """
-        outputs = self._run(self._pack(obs), self._memory, self._has("q_values"), None)
+        outputs = self._ask(obs, values=self._has("q_values"))
         if "disagreement" not in outputs:
             raise UserError("This policy has no ensemble. Train one, as with --agent=bootdqn.")
         return outputs["disagreement"][0]
@@ -146,7 +154,7 @@ class BasePolicy(abc.ABC):
         Raises:
           UserError: if the agent has no return distribution.
         """
-        return self._run(self._pack(obs), self._memory, False, _read_levels(levels))["quantiles"][0]
+        return self._ask(obs, levels=_read_levels(levels))["quantiles"][0]
 
     def predict(
         self,
@@ -190,6 +198,8 @@ class BasePolicy(abc.ABC):
         if not isinstance(epsilon, int | float | np.number) or not 0 <= float(epsilon) <= 1:
             raise UserError(f"epsilon must be a number from 0 to 1, not {epsilon!r}.")
         rng = self._rng if seed is None else np.random.default_rng(seed)
+        if self._reminders:
+            self._reminders.predicted(batch.size, got_memory=before is not None)
 
         found: dict[str, np.ndarray] = {}
         for start in range(0, max(batch.size, 1), self._chunk_sizes[-1]):
@@ -308,6 +318,15 @@ class BasePolicy(abc.ABC):
     def _pack(self, obs: Any) -> np.ndarray:
         return self._spec.pack_checked(obs)[None]
 
+    def _ask(
+        self, obs: Any, *, values: bool = False, levels: np.ndarray | None = None
+    ) -> dict[str, Any]:
+        """The outputs for one raw observation, which does not enter the memory."""
+        packed = self._pack(obs)
+        if self._reminders:
+            self._reminders.asked(packed)
+        return self._run(packed, self._memory, values, levels)
+
     def _legal(self, obs: np.ndarray, mask: ArrayLike | None) -> np.ndarray | None:
         if mask is None:
             self._note_missing_mask()
@@ -344,6 +363,8 @@ class BasePolicy(abc.ABC):
                 f"The memory must have the shape {list(shape)}. Give the `memory` of the last "
                 "prediction for the same rows, or None to start afresh."
             )
+        if not np.isfinite(found).all():
+            raise UserError("The memory holds NaN or infinity. To restart some rows, use `forget`.")
         return found.astype(np.float32, copy=False)
 
 

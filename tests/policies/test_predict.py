@@ -135,6 +135,33 @@ def test_memory_goes_in_and_out_and_that_of_act_is_left_alone():
     assert policy.q_values([0, 2, 0]).tolist() == [50, 1, 0]
     with pytest.raises(UserError, match=r"memory must have the shape \[1, 4\]"):
         policy.predict(obs[:1], memory=first.memory)
+    with pytest.raises(UserError, match="memory holds NaN"):
+        policy.predict(obs, memory=np.nan * first.memory)
+
+
+@pytest.mark.parametrize(
+    ("calls", "warning"),
+    [
+        ("act act act", "Call policy.reset()"),
+        ("reset act q_values act q_values", "before calling `act`"),
+        ("predict predict predict", "without memory="),
+        ("reset q_values act q_values act", None),
+        ("reset act reset q_values act", None),
+        ("predict go_on predict predict", None),
+    ],
+)
+def test_a_memory_that_is_used_as_if_there_were_none_warns_once(calls, warning, caplog):
+    policy, obs = Policy(Summer(vector_spec()), None), [1, 2, 3]
+    methods = {
+        "reset": policy.reset,
+        "act": lambda: policy.act(obs),
+        "q_values": lambda: policy.q_values(obs),
+        "predict": lambda: policy.predict([obs]),
+        "go_on": lambda: policy.predict([obs], memory=np.ones((1, 4))),
+    }
+    for call in calls.split():
+        methods[call]()
+    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
 
 
 SPACES = [
