@@ -19,6 +19,7 @@ _USAGE = """
     that was imported as --proposed. With --data and no candidate, it is that column.
 """
 _SHOWN_ACTIONS = 5
+_UNCOVERED = "the logs do not cover it"
 _DATA = option("data", None, "The logs; none takes those that the runs learned from.")
 _OUT = option("out", None, "An .html file for a page with plots.")
 
@@ -46,13 +47,14 @@ def print_results(found: Mapping[str, Any]) -> None:
     print(f"Verdict{whose}: {found['verdict']}. {found['reason']}\n")
     rows = [["", "Value (95% interval)", "Over the logs", "Over their likeliest action", "Verdict"]]
     for one in found["candidates"]:
-        cells = ["the logs do not cover it", "", ""]
+        cells = [_UNCOVERED, "", ""]
         if not one["refused"]:
             cells = [_cell(one["policy_value"], one["interval"])]
             cells += [_cell(one[n], one[f"{n}_interval"]) for n in ("gain", "gain_over_likeliest")]
         rows.append([one["name"], *cells, one["verdict"]])
     for title, name in (("The logs", "logged"), ("Their likeliest action", "likeliest")):
-        rows.append([title, _cell(found[f"{name}_value"], found[f"{name}_interval"]), "", "", ""])
+        value = _cell(found[f"{name}_value"], found[f"{name}_interval"])
+        rows.append([title, value or _UNCOVERED, "", "", ""])
     print(to_text(rows), end="\n\n")
     for place, one in enumerate(found["candidates"]):
         shares = sorted(one["action_shares"].items(), key=lambda pair: -pair[1])

@@ -87,7 +87,7 @@ def fitted(config: Config) -> Flat:
     wanted = max(_UPDATES_PER_STEP_AHEAD * ahead, _PASSES * training.steps / batch_steps)
     settings: Flat = {"updates": min(config.updates, max(_FEWEST_UPDATES, round(wanted, -3)))}
     if has_memory:  # Logs hold no stored memory, so a sequence goes back to its episode's start.
-        settings["agent.memory.sequence_steps"] = sequence
+        settings["agent.memory.sequence_steps"] = max(sequence, flatten(config)["agent.n_step"])
         settings["agent.memory.burn_in_steps"] = min(longest - sequence, _LONGEST_BURN_IN)
     if flatten(config).get(_SCALE) == 1 and not config.start_from:
         returns = training.at_most(_SAMPLED_STEPS).returns_to_go(gamma)

@@ -125,7 +125,11 @@ class FieldInfo(NamedTuple):
             if text.lower() in family.choices:
                 return family.choices[text.lower()]
             if ":" not in text:
-                hint = suggest(text, family.choices)
+                hint = suggest(text, [*family.choices, *["none"] * self.optional])
+                if text.startswith("--"):
+                    raise SettingError(name, f"needs a value, as in --{name}=NAME. {hint}")
+                if text.isdigit():
+                    hint += f" Its numbers are the settings below it, --{name}.NAME."
                 if "." in text or not family.choices:
                     hint = "Name one of your own as module:Name, with a colon."
                 raise SettingError(name, f"has no choice {text!r}. {hint}")

@@ -43,6 +43,12 @@ _OURS = {
     "agent.head.low": "v_min vmin",
     "agent.head.high": "v_max vmax",
 }
+# An actor-critic's memory is a number, and a value agent's a part.
+IN_OTHER_AGENTS = {
+    "agent.memory_size": "agent.memory.size",
+    "agent.memory.size": "agent.memory_size",
+    "agent.memory": "agent.memory_size",
+}
 
 
 def ours(name: str) -> list[str]:

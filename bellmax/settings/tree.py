@@ -117,10 +117,11 @@ def _explain(name: str, entries: Mapping[str, Entry], reasons: Mapping[str, str]
                 if any(e.name == rest for e in _walk(cls, _defaults(cls), {}, ""))
             ]
             if owners:
-                return (
-                    f"--{name} is not used with --{selector}={values.to_text(entry.value)}. "
-                    f"Remove it, or choose --{selector}={' or '.join(owners[:4])}."
-                )
+                cure = f"Remove it, or choose one that has it: --{selector}={', '.join(owners)}."
+                if (own := synonyms.IN_OTHER_AGENTS.get(name)) in entries:
+                    cure = f"Did you mean --{own}?"
+                chosen = values.to_text(entry.value)
+                return f"--{name} is not used with --{selector}={chosen}. {cure}"
     names = list(entries)
     nested = [known for known in names if known.endswith(f".{name.rpartition('.')[2]}")]
     part, _, last = name.rpartition(".")

@@ -329,3 +329,20 @@ def test_picking_rows_has_the_gradient_of_plain_indexing():
         return jax.jit(jax.grad(lambda x: weights @ jnp.sin(pick(x)).sum(axis=1)))(jnp.ones((7, 2)))
 
     assert_allclose(slope(Recalled(None, None, None, rows).pick), slope(lambda x: x[rows]))
+
+
+@pytest.mark.parametrize(
+    ("agent", "settings", "cure"),
+    [
+        ("r2d2", {"agent.memory_size": 8}, "Did you mean --agent.memory.size?"),
+        ("recurrent_ppo", {"agent.memory": "gru"}, "Did you mean --agent.memory_size?"),
+        ("pqn", {"agent.ensemble": "bootstrap"}, "bootdqn"),
+        ("dqn", {"agent.ensemble": "5"}, "bootstrap, none. Its numbers are the settings below"),
+        ("dqn", {"agent.memory": "--dry_run"}, "needs a value"),
+        ("r2d2", {"agent.n_step": 17}, "Lower it to 16, or raise --agent.memory.sequence_steps"),
+    ],
+)
+def test_a_likely_mistake_gets_its_cure(agent, settings, cure):
+    with pytest.raises(bellmax.UserError) as error:
+        bellmax.configure(agent=agent, env="CartPole-v1", settings=settings)
+    assert cure in str(error.value)

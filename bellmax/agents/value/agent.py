@@ -163,6 +163,11 @@ class ValueAgent(AdaptiveAgent):
                 f"{self.auxiliary.choice_name} needs sequences of its own, which cannot go with a "
                 "memory's. Use --agent.memory=none."
             )
+        if self.n_step > memory.sequence_steps:
+            raise UserError(
+                f"A window ends with its sequence, so --agent.n_step={self.n_step} cannot fit. "
+                f"Lower it to {memory.sequence_steps}, or raise --agent.memory.sequence_steps."
+            )
         has_own_target = self.imitation or isinstance(self.risk, StaticCVaR)
         if memory.correct_returns and (has_own_target or self.backup.has_reward_term):
             raise UserError(
