@@ -63,7 +63,8 @@ class SerialEnvs(Envs):
 
     def step(self, actions: np.ndarray) -> Transition:
         players, obs, mask = self.players, self.obs, self.mask
-        rewards, ended = [], []
+        rewards: list[float] = []
+        ended = []
         terminated, truncated = np.zeros(len(players), bool), np.zeros(len(players), bool)
         for player, action in zip(players, actions.tolist(), strict=True):
             reward, ends, cuts = player.step(action)
