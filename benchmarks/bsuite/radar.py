@@ -27,7 +27,9 @@ def by_tag(scores):
 def draw(measured):
     """A figure of each method's scores by experiment, beside the published ones."""
     figure = plotting.new_figure(7.5, 4.6)
-    axes = figure.add_subplot(projection="polar", theta_offset=np.pi / 2, theta_direction=-1)
+    box = (0.13, 0.15, 0.42, 0.72)  # An automatic layout cuts off the labels.
+    figure.set_layout_engine("none")
+    axes = figure.add_axes(box, projection="polar", theta_offset=np.pi / 2, theta_direction=-1)
     angles = np.linspace(0, 2 * np.pi, len(_TAGS) + 1)
     for name, scores in (measured | PUBLISHED).items():
         values = by_tag(scores)
@@ -36,8 +38,8 @@ def draw(measured):
         axes.plot(angles, [*values, values[0]], label=label, **style)
     axes.set_xticks(angles[:-1], [tag.replace("_", "\n") for tag in _TAGS])
     axes.set(ylim=(0, 1), yticks=[0.25, 0.5, 0.75, 1])
-    axes.tick_params(axis="x", pad=14)
+    axes.tick_params(axis="x", pad=18)
     axes.tick_params(axis="y", labelsize=7)
     axes.grid(alpha=0.3)
-    figure.legend(loc="outside right center", frameon=False, title="Mean of the experiments")
+    figure.legend(loc="center right", frameon=False, title="Mean of the experiments")
     return figure
