@@ -41,5 +41,5 @@ def draw(measured):
     axes.tick_params(axis="x", pad=18)
     axes.tick_params(axis="y", labelsize=7)
     axes.grid(alpha=0.3)
-    figure.legend(loc="center right", frameon=False, title="Mean of the experiments")
+    figure.legend(loc="lower right", frameon=False, title="Mean of the experiments")
     return figure
