@@ -38,6 +38,7 @@ def compare(folder: Path, policy: Policy) -> None:
 
     memory = None
     for _ in range(2):  # A recurrent policy's second step starts from the first one's memory.
+        # Spelt out, since repeated calls without a memory would warn.
         own = policy.learner.initial_memory(max(BATCH_SIZES)) if memory is None else memory
         alone = [predict(policy, slice(row, row + 1), own) for row in range(max(BATCH_SIZES))]
         expected = {

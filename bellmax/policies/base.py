@@ -60,8 +60,10 @@ class BasePolicy(abc.ABC):
     ) -> None:
         self._spec, self._first_memory, self._reads_rewards = spec, first_memory, reads_rewards
         self._rng, self._notices = np.random.default_rng(seed), Notices()
-        self._memory = first_memory
-        self._reminders = None if first_memory is None else MemoryReminders(self._notices)
+        self._reminders: MemoryReminders | None = None
+        self.reset()
+        if first_memory is not None:  # Only now, since that reset was not the caller's.
+            self._reminders = MemoryReminders(self._notices)
 
     @abc.abstractmethod
     def _run(

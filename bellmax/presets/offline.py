@@ -78,7 +78,7 @@ def fitted(config: Config) -> Flat:
     """The settings that follow from the training episodes: budget, scale, penalty, sequences."""
     assert config.data
     training, _ = Dataset(config.data).split(config.holdout, config.data_share, fold=config.fold)
-    gamma = config.agent.gamma
+    gamma, given = config.agent.gamma, flatten(config)
     # Values must travel back from as far as the agent looks, but more passes only fit the noise.
     longest = int(training.index["length"].max())
     ahead = min(longest, 1 / max(1 - gamma, 1e-9))
@@ -87,14 +87,14 @@ def fitted(config: Config) -> Flat:
     wanted = max(_UPDATES_PER_STEP_AHEAD * ahead, _PASSES * training.steps / batch_steps)
     settings: Flat = {"updates": min(config.updates, max(_FEWEST_UPDATES, round(wanted, -3)))}
     if has_memory:  # Logs hold no stored memory, so a sequence goes back to its episode's start.
-        settings["agent.memory.sequence_steps"] = max(sequence, flatten(config)["agent.n_step"])
+        settings["agent.memory.sequence_steps"] = max(sequence, given["agent.n_step"])
         settings["agent.memory.burn_in_steps"] = min(longest - sequence, _LONGEST_BURN_IN)
-    if flatten(config).get(_SCALE) == 1 and not config.start_from:
+    if given.get(_SCALE) == 1 and not config.start_from:
         returns = training.at_most(_SAMPLED_STEPS).returns_to_go(gamma)
         # Returns that hardly differ must not be blown up beyond what a network can reach.
         if (spread := max(returns.std(), abs(returns.mean()) / 5)) > 1e-30:
             settings[_SCALE] = float(f"{_RETURN_SPREAD / spread:.4g}")
-    if alpha := flatten(config).get(_ALPHA):
+    if alpha := given.get(_ALPHA):
         # More episodes leave less to be wary of, and so do fewer steps for errors to add up over.
         few = _FEW_EPISODES_PER_ACTION * training.spec.num_actions
         wariness = min(1, few / len(training)) * min(1, ahead / _FAR_AHEAD)
