@@ -1,6 +1,7 @@
 import html.parser
 import json
 import math
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -16,7 +17,7 @@ from bellmax.launch.flags import as_settings
 from bellmax.settings import flatten
 from bellmax.studies import dispatch
 from bellmax.studies.tuning import confirmation, page, pruning
-from tests.helpers import TINY, assert_identical, flags, logged_steps, outcome, start
+from tests.helpers import ROOT, TINY, assert_identical, flags, logged_steps, outcome, start
 from tests.studies.fakes import FakePool, Killed
 
 RATE = "agent.optimizer.learning_rate"
@@ -142,6 +143,14 @@ def test_more_trials_extend_a_search_and_other_changes_are_refused(pool):
     Path("search/tune.json").write_text(json.dumps(record | {"format_version": 2}))
     with pytest.raises(bellmax.UserError, match="Upgrade Bellmax"):
         tune()
+
+
+def test_a_search_in_format_1_goes_on_after_its_trials(pool):
+    shutil.copytree(ROOT / "tests/data/search-format-1", "search")
+    result = tune(trials=3)
+    assert states(result) == ["finished"] * 3 and result["trials"][0]["score"] == 100 - 16 + 0.5
+    trained = {Path(out).parent.name for out, _ in pool.evaluated if "trials" in Path(out).parts}
+    assert trained == {"trial-2"}
 
 
 def test_bad_combinations_and_divergence_fail_only_their_trials(pool):
