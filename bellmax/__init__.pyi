@@ -27,7 +27,7 @@ from .importing.collecting import collect as collect
 from .importing.inspecting import inspect_data as inspect_data
 from .importing.inspecting import plot_data as plot_data
 from .off_policy import ope as ope
-from .policies.base import Prediction as Prediction
+from .policies.prediction import Prediction as Prediction
 from .predicting import predict as predict
 from .studies.selection import select as select
 from .studies.sweeping import sweep as sweep

@@ -16,8 +16,8 @@ from bellmax.datasets import Dataset, Episodes
 from bellmax.errors import UserError, some
 from bellmax.importing.tables.reading import read_masks, read_table
 from bellmax.off_policy import support
-from bellmax.policies.base import Prediction
 from bellmax.policies.frames import pack_table
+from bellmax.policies.prediction import Prediction
 from bellmax.runs.reading import Trained
 from bellmax.settings import Settings, override, setting
 from bellmax.spec import Spec

@@ -10,10 +10,11 @@ import numpy as np
 from bellmax.envs.base import BackgroundEnvs, MetricsFn, derive_seed, measure
 from bellmax.envs.emulators import RAM_BYTES, Emulators
 from bellmax.errors import UserError
+from bellmax.fields import Field
 from bellmax.hardware import memory
 from bellmax.settings import Part, setting
 from bellmax.settings.base import MOST_COPIES
-from bellmax.spec import Field, Spec
+from bellmax.spec import Spec
 from bellmax.structs import Transition
 
 # ALE cannot save a game with sticky actions, so a resume replays the actions since the last

@@ -3,15 +3,16 @@
 import ast
 import inspect
 
-from bellmax import acting, action_masks, columns, spec
+from bellmax import acting, action_masks, columns, fields, notices, spec
 from bellmax.errors import UserError
 from bellmax.exporting import runtime
-from bellmax.policies import base, batches, frames, reminders
+from bellmax.policies import base, batches, frames, memory, prediction, reminders
 
 NAME = "policy.py"
 
 # Each may import from Bellmax only `UserError`, and names from those before it.
-_MODULES = (columns, action_masks, spec, acting, frames, batches, reminders, base, runtime)
+_TASK = (notices, fields, columns, action_masks, spec)
+_MODULES = (*_TASK, acting, frames, batches, memory, reminders, prediction, base, runtime)
 EXAMPLE = """\
     from policy import Policy
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from bellmax.columns import Column
 from bellmax.exporting import source
+from bellmax.fields import Field
 from bellmax.networks.inputs import nest
 from bellmax.policies.policy import Policy
-from bellmax.spec import Field, Spec
+from bellmax.spec import Spec
 
 BATCH_SIZES = (1, 2, 9)  # Each is padded to another size.
 _LEVELS = (0.13, 0.52, 0.91)

@@ -10,8 +10,9 @@ import numpy as np
 
 from bellmax.datasets import Writer
 from bellmax.errors import UserError, describe
+from bellmax.fields import Field
 from bellmax.importing.tables.report import LEFT_OUT, Report
-from bellmax.spec import Field, Spec
+from bellmax.spec import Spec
 
 _STACK = 4
 _LEAD = _STACK - 1

@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Literal
@@ -10,39 +9,19 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bellmax.acting import choose_actions, with_rewards
+from bellmax.acting import choose_actions
 from bellmax.errors import UserError
-from bellmax.policies.batches import as_array, read_masks, read_observations
+from bellmax.notices import Notices
+from bellmax.policies.batches import read_masks, read_observations
+from bellmax.policies.memory import add_rewards, read_done, read_memory, require_rewards
+from bellmax.policies.prediction import Prediction
 from bellmax.policies.reminders import MemoryReminders
-from bellmax.spec import Notices, Spec
+from bellmax.spec import Spec
 
 # `predict` pads each chunk to one of these sizes, so that it compiles four times at most.
 _CHUNK_SIZES = (1, 8, 64, 512)
 _CHUNK_NUMBERS = 1 << 22  # Bounds a chunk's inputs and outputs, and with them its temporaries.
 _OUTPUTS_PER_ACTION = 32  # As many as a typical return distribution has.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class Prediction:
-    """What a policy makes of B observations. Each field is a NumPy array, or None.
-
-    Attributes:
-      actions: the chosen actions in the environment's own form, or their labels, [B, ...].
-      indices: their places in the policy's `actions`, and so on every axis A, [B].
-      scores: what the policy maximises, under its risk measure and before any mask, [B, A].
-      q_values: expected returns, [B, A]. None for an agent without action values.
-      quantiles: return quantiles, [B, L, A]. None without `levels`, or without a distribution.
-      memory: a recurrent policy's memory after these observations, [B, M]. None for any other.
-      disagreement: the standard deviation of `q_values` over an ensemble, [B, A], or None.
-    """
-
-    actions: np.ndarray
-    indices: np.ndarray
-    scores: np.ndarray
-    q_values: np.ndarray | None = None
-    quantiles: np.ndarray | None = None
-    memory: np.ndarray | None = None
-    disagreement: np.ndarray | None = None
 
 
 class BasePolicy(abc.ABC):
@@ -104,7 +83,8 @@ class BasePolicy(abc.ABC):
         """
         packed = self._pack(obs)
         legal = self._legal(packed, mask)
-        self._require_rewards(self._memory)
+        if self._reads_rewards:
+            require_rewards(self._memory)
         outputs = self._run(packed, self._memory, False, None)
         self._memory = outputs["memory"]
         if self._reminders:
@@ -193,7 +173,8 @@ class BasePolicy(abc.ABC):
             ways, or a bad row. Rows are counted from 0.
         """
         batch = read_observations(self._spec, obs)
-        legal, before = self._read_masks(mask, batch.size), self._read_memory(memory, batch.size)
+        legal = self._read_masks(mask, batch.size)
+        before = None if memory is None else read_memory(memory, self._first_memory, batch.size)
         taus = None if levels is None else _read_levels(levels)
         if taus is not None and not self._has("quantiles"):
             taus = None
@@ -259,7 +240,8 @@ class BasePolicy(abc.ABC):
             draws = np.zeros((2, len(obs)))
         if memory is None and self._first_memory is not None:
             memory = self._first_memory.repeat(len(obs), axis=0)
-        self._require_rewards(memory)
+        if self._reads_rewards:
+            require_rewards(memory)
         outputs = self._run(obs, memory, values, levels)
         legal = self._narrow(obs, mask)
         indices = choose_actions(outputs["scores"], legal, epsilon, draws, self._spec.choices)
@@ -279,26 +261,11 @@ class BasePolicy(abc.ABC):
         """
         if not self._reads_rewards:
             return memory
-        before = self._memory if memory is None else np.asarray(memory)
-        assert before is not None
-        rewards = _read_matrix(np.reshape(reward, (-1, 1)), (len(before), 1))
-        if rewards is None or not np.isfinite(rewards).all():
-            raise UserError(
-                f"Give {len(before)} finite reward(s). For those of a prediction, give its memory."
-            )
-        after = with_rewards(before, rewards[:, 0])
         if memory is not None:
-            return after
-        self._memory = after
+            return add_rewards(np.asarray(memory), reward)
+        assert self._memory is not None
+        self._memory = add_rewards(self._memory, reward)
         return None
-
-    def _require_rewards(self, memory: np.ndarray | None) -> None:
-        if self._reads_rewards and memory is not None and memory[:, -2].any():
-            raise UserError(
-                "This policy chooses by what its episode has earned. After each step, call "
-                "policy.remember(reward), or memory = policy.remember(rewards, memory) after "
-                "predict. When an episode starts, call policy.reset()."
-            )
 
     def forget(self, memory: np.ndarray | None, done: ArrayLike) -> np.ndarray | None:
         """A prediction's memory, started afresh where an episode has ended.
@@ -354,32 +321,6 @@ class BasePolicy(abc.ABC):
                 "forbidden action. Give mask=."
             )
 
-    def _read_memory(self, memory: ArrayLike | None, size: int) -> np.ndarray | None:
-        if memory is None:
-            return None
-        if self._first_memory is None:
-            raise UserError("This policy has no memory. Leave memory= out.")
-        shape = (size, self._first_memory.shape[1])
-        if (found := _read_matrix(memory, shape)) is None:
-            raise UserError(
-                f"The memory must have the shape {list(shape)}. Give the `memory` of the last "
-                "prediction for the same rows, or None to start afresh."
-            )
-        if not np.isfinite(found).all():
-            raise UserError("The memory holds NaN or infinity. To restart some rows, use `forget`.")
-        return found.astype(np.float32, copy=False)
-
-
-def _read_matrix(given: Any, shape: tuple[int, int]) -> np.ndarray | None:
-    """Numbers of this shape, or None if they are anything else."""
-    try:
-        array = as_array(given)
-    except ValueError:
-        return None
-    if array.shape == (0,):
-        array = array.reshape(0, shape[1])
-    return array if array.shape == shape and array.dtype.kind in "biuf" else None
-
 
 def _read_levels(levels: Any) -> np.ndarray:
     with contextlib.suppress(ValueError, TypeError):
@@ -387,14 +328,6 @@ def _read_levels(levels: Any) -> np.ndarray:
         if taus.ndim == 1 and len(taus) and ((taus >= 0) & (taus <= 1)).all():
             return taus
     raise UserError("Quantile levels must be a list of numbers from 0 to 1.")
-
-
-def read_done(done: ArrayLike, size: int) -> np.ndarray:
-    """Which of `size` episodes have ended, as flags."""
-    flags = np.asarray(done, bool)
-    if flags.shape != (size,):
-        raise UserError(f"done must hold {size} flags, one for each row of the memory.")
-    return flags
 
 
 def _pad(array: np.ndarray, size: int) -> np.ndarray:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bellmax.datasets import Bridge, Episodes
-from bellmax.policies.base import Prediction
 from bellmax.policies.policy import Policy
+from bellmax.policies.prediction import Prediction
 
 _CHUNK = 512
 

@@ -12,8 +12,9 @@ from numpy.typing import ArrayLike
 from bellmax import keys
 from bellmax.agents import Learner, Weights
 from bellmax.hardware import device
-from bellmax.policies.base import BasePolicy, read_done
+from bellmax.policies.base import BasePolicy
 from bellmax.policies.forward import forward, has_output, join_memory, split_memory
+from bellmax.policies.memory import read_done
 
 
 class Policy(BasePolicy):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bellmax.spec import Notices
+from bellmax.notices import Notices
 
 
 class MemoryReminders:

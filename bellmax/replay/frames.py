@@ -20,7 +20,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bellmax.spec import Field, Spec
+from bellmax.fields import Field
+from bellmax.spec import Spec
 from bellmax.structs import AnyArray, Rollout, Transition
 
 _SPARE_SHARE = 0.01  # Of the ring, beyond what one launch can need.

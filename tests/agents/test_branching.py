@@ -15,8 +15,9 @@ from bellmax import agents
 from bellmax.acting import uniform_actions
 from bellmax.agents.branching import Branched
 from bellmax.envs import DeviceEnv
+from bellmax.fields import Field
 from bellmax.networks import MLP
-from bellmax.spec import Field, Spec
+from bellmax.spec import Spec
 from bellmax.structs import Rollout, Transition
 from tests.agents.test_agents import random_batch
 

@@ -17,7 +17,8 @@ from bellmax.envs.single.generators import GlobalGenerators
 from bellmax.envs.single.player import InterfaceError, Player, Reading
 from bellmax.envs.spaces import spec_of
 from bellmax.errors import RunError, UserError
-from bellmax.spec import Field, Spec
+from bellmax.fields import Field
+from bellmax.spec import Spec
 
 # How long to wait for a mask, or for a draw from the global generators.
 _STEPS = 100

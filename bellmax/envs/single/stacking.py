@@ -4,7 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from bellmax.spec import Field, Spec
+from bellmax.fields import Field
+from bellmax.spec import Spec
 
 
 def stacked_spec(spec: Spec, depth: int) -> Spec:

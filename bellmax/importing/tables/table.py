@@ -14,6 +14,7 @@ import pyarrow as pa
 from bellmax.columns import Column, plain_name
 from bellmax.datasets import layout
 from bellmax.errors import UserError, some
+from bellmax.fields import Field
 from bellmax.hardware import memory
 from bellmax.importing.readers.base import Request
 from bellmax.importing.readers.sources import open_source
@@ -21,7 +22,7 @@ from bellmax.importing.tables import actions, doubts, rows, times
 from bellmax.importing.tables.cells import Cells, combinations
 from bellmax.importing.tables.options import Roles, TableOptions, find_roles
 from bellmax.importing.tables.sheet import Sheet
-from bellmax.spec import Field, Spec
+from bellmax.spec import Spec
 
 _VOID_WORDS = ("null", "nan", "n/a", "#n/a", "\\n")
 _ROW_BYTES = 250  # The importer's own arrays, and one column as text.
