@@ -15,12 +15,17 @@ from jax import Array
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def convolve(image: Array, kernel: Array, bias: Array, stride: int) -> Array:
     """Images [B, H, W, C], a kernel [K, K, C, F] and a bias [F] give [B, H', W', F]."""
-    cpu, default = (functools.partial(form, stride=stride) for form in (_folded, _plain))
-    return jax.lax.platform_dependent(image, kernel, cpu=cpu, default=default) + bias
+    return _forward(image, kernel, bias, stride)[0]
 
 
 def _forward(image: Array, kernel: Array, bias: Array, stride: int) -> tuple[Array, tuple]:
-    return convolve(image, kernel, bias, stride), (image, kernel)
+    if stride > 1:  # Arithmetic that XLA merges into the fold is not vectorised.
+        image = jax.lax.platform_dependent(
+            image, cpu=jax.lax.optimization_barrier, default=jnp.asarray
+        )
+    cpu, default = (functools.partial(form, stride=stride) for form in (_folded, _plain))
+    features = jax.lax.platform_dependent(image, kernel, cpu=cpu, default=default)
+    return features + bias, (image, kernel)
 
 
 def _backward(stride: int, saved: tuple[Array, Array], slope: Array) -> tuple[Array, ...]:

@@ -87,6 +87,9 @@ class Optimizer(Part):
         chain = self._chain(params)
         template = jax.eval_shape(chain.init, params)
         state = jax.tree.map(_from_carried, template, state)
+        if not _is_small(params):
+            # A layer is then changed only once no gradient needs it, so XLA does not copy it.
+            grads = jax.lax.optimization_barrier(grads)
         try:
             changes, state = chain.update(grads, state, params)
         except (TypeError, ValueError) as error:
@@ -106,8 +109,11 @@ class Optimizer(Part):
             *([optax.clip_by_global_norm(self.clip_norm)] if self.clip_norm else []),
             self.transformation(),
         )
-        small = sum(leaf.size for leaf in jax.tree.leaves(params)) < _FLAT_PARAMETERS
-        return optax.flatten(chain) if self.elementwise and small else chain
+        return optax.flatten(chain) if self.elementwise and _is_small(params) else chain
+
+
+def _is_small(params: Any) -> bool:
+    return sum(leaf.size for leaf in jax.tree.leaves(params)) < _FLAT_PARAMETERS
 
 
 def _to_carried(leaf: Any) -> Array:
