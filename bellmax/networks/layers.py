@@ -11,6 +11,7 @@ from jax import Array
 
 from bellmax.networks.convolution import convolve
 from bellmax.networks.first_weights import FirstWeights
+from bellmax.networks.products import narrow_product
 
 # The collection that holds spectral norm's vectors. They follow from the kernels, not from a batch.
 POWER_ITERATION = "power_iteration"
@@ -104,7 +105,7 @@ class NoisyDense(nn.Module):
         if not (self.has_rng(stream) or self.is_initializing()):
             return mean
         spread = nn.initializers.constant(self.noise / inputs**0.5)
-        swing = nn.Dense(
+        swing = _linear(
             self.features, kernel_init=spread, bias_init=spread, dtype=self.dtype, name="spread"
         )
         key, shape = self.make_rng(stream), (rows, *[1] * (x.ndim - 2), inputs + self.features)
@@ -131,4 +132,10 @@ def dense(
     if noise is not None:
         return NoisyDense(features, noise, noise_cut, first=first, **options)(x)
     starts = {"kernel_init": first.kernel, "bias_init": first.bias(x.shape[-1])}
-    return nn.Dense(features, **starts, **options)(x)
+    return _linear(features, **starts, **options)(x)
+
+
+def _linear(features: int, *, dtype: Any = None, **options: Any) -> nn.Dense:
+    if dtype is not None and jnp.dtype(dtype) == jnp.bfloat16:
+        options["dot_general"] = lambda x, kernel, *_, **__: narrow_product(x, kernel)
+    return nn.Dense(features, dtype=dtype, **options)

@@ -53,8 +53,8 @@ class Torso(Part):
     )
     dtype: Literal["float32", "bfloat16"] = setting(
         "float32",
-        "What the hidden layers compute in; bfloat16 is for accelerators. Parameters, outputs and "
-        "losses stay float32.",
+        "What the hidden layers compute in; bfloat16 is for accelerators, and for wide dense "
+        "layers on a CPU that has it. Parameters, outputs and losses stay float32.",
     )
 
     @classmethod

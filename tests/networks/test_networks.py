@@ -9,6 +9,7 @@ from bellmax import UserError
 from bellmax.networks import MLP, Auto, Impala, Small, ValueNetwork
 from bellmax.networks.convolution import convolve
 from bellmax.networks.layers import NoisyDense
+from bellmax.networks.products import narrow_product
 from bellmax.networks.recurrent import GRU
 
 KEY = jax.random.key(0)
@@ -81,6 +82,25 @@ def test_bfloat16_keeps_parameters_and_outputs_in_float32(kind):
     slopes = jax.jit(jax.grad(lambda params: rough.apply(params, *inputs).sum()))(params)
     assert {leaf.dtype.name for leaf in jax.tree.leaves((found, params, slopes))} == {"float32"}
     assert 0 < np.abs(found - jax.jit(exact.apply)(params, *inputs)).max() < 0.01
+
+
+@pytest.mark.parametrize("batch", [(3,), (130,), (20, 7)])
+@pytest.mark.parametrize(("inputs", "outputs"), [(9, 4), (4, 9)])
+def test_a_bfloat16_product_and_its_gradients_are_exact_but_for_one_rounding(
+    batch, inputs, outputs
+):
+    rng = np.random.default_rng(0)
+    shapes = (*batch, inputs), (inputs, outputs), (*batch, outputs)
+    narrow = [rng.integers(-99, 100, shape).astype(jnp.bfloat16) for shape in shapes]
+
+    def with_slopes(x, kernel, slope):
+        product, pull = jax.vjp(narrow_product, x, kernel)
+        return product, *pull(slope)
+
+    x, kernel, slope = (array.astype(int) for array in narrow)
+    exact = x @ kernel, slope @ kernel.T, x.reshape(-1, inputs).T @ slope.reshape(-1, outputs)
+    for found, wanted in zip(jax.jit(with_slopes)(*narrow), exact, strict=True):
+        np.testing.assert_array_equal(found, wanted.astype(jnp.bfloat16), strict=True)
 
 
 @pytest.mark.parametrize("shape", [(32, 35), (70, 81)])
