@@ -71,10 +71,10 @@ def interface(help_of):
 
 
 def test_nothing_that_was_released_is_gone(cli):
-    released = json.loads((ROOT / "tests/data/interface-1.json").read_text())
-    assert (
-        set(released) - interface(lambda command: cli(*command.split(), "--helpfull")[1]) == set()
-    )
+    current = interface(lambda command: cli(*command.split(), "--helpfull")[1])
+    for release in (1, 2):
+        released = json.loads((ROOT / f"tests/data/interface-{release}.json").read_text())
+        assert set(released) - current == set()
 
 
 def test_the_overviews_list_only_public_names():
