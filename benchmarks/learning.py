@@ -54,6 +54,7 @@ SUITES = {
         Row("dqn", "CartPole-v1", 5, ("--agent.torso=examples.nnx_torso:Net",), "NNX torso"),
         Row("dqn", "CartPole-v1", 5, SELF_PREDICTIVE, "auxiliary loss"),
     ],
+    "bfloat16": rows("dqn iqn", "CartPole-v1", 3, ("--agent.torso.dtype=bfloat16",), "bfloat16"),
     "acrobot": rows("dqn iqn", "Acrobot-v1", 5),
     "mountaincar": rows("dqn iqn", "MountainCar-v0", 5),
     "lunarlander": rows("dqn iqn", "LunarLander-v3", 5),

@@ -42,11 +42,11 @@ def steps_per_second(run, first_step):
     return (last_step - first_step) / (seconds[last_step] - seconds[first_step])
 
 
-def pong(name, steps):
+def pong(name, steps, dtype="float32"):
     """The Atari preset, with the network, replay and gradient clip of Stable-Baselines3."""
     settings = PLAIN | {"env": "ALE/Pong-v5", "batch_size": 32, "log_steps": 40}
     settings |= {"agent.n_step": 1, "agent.replay": "uniform", "agent.optimizer.clip_norm": 10}
-    settings["agent.torso.padded"] = False
+    settings |= {"agent.torso.padded": False, "agent.torso.dtype": dtype}
     first = timing.WARMUP_STEPS + 40
     with tempfile.TemporaryDirectory() as out:
         return steps_per_second(
@@ -54,14 +54,14 @@ def pong(name, steps):
         )
 
 
-def pong_iqn(steps):
+def pong_iqn(steps, dtype="float32"):
     """GFLOP/s, counting only the matrix products that IQN cannot do without."""
     embedding, dense = 64 * 3136, 3136 * 512 + 512 * 6
     picture, level = _FIRST + _REST, embedding + dense
     # A backward pass costs two forward ones, or one in a layer whose input needs no gradient.
     online = 2 * _FIRST + 3 * _REST + 64 * (2 * embedding + 3 * dense)
     update, act = 32 * (online + picture + (64 + 32) * level), picture + 32 * level
-    return 2 * (update / 4 + 0.95 * act) * pong("iqn", steps) / 1e9
+    return 2 * (update / 4 + 0.95 * act) * pong("iqn", steps, dtype) / 1e9
 
 
 def pong_r2d2(steps):
@@ -157,6 +157,8 @@ if __name__ == "__main__":
             "pong-dqn": functools.partial(pong, "dqn"),
             "pong-qrdqn": functools.partial(pong, "qrdqn"),
             "pong-iqn": pong_iqn,
+            "pong-dqn-bfloat16": functools.partial(pong, "dqn", dtype="bfloat16"),
+            "pong-iqn-bfloat16": functools.partial(pong_iqn, dtype="bfloat16"),
             "pong-r2d2": pong_r2d2,
             "bootdqn": bootdqn,
             "offline": offline,

@@ -46,6 +46,22 @@ WORKLOADS = {
         1.5,
     ),
     "pong-iqn": ("IQN on Pong", "GFLOP/s", "a large matrix product", "pong-iqn 120", "matmul", 0.5),
+    "pong-dqn-bfloat16": (
+        "DQN on Pong, in bfloat16",
+        "steps/s",
+        "Stable-Baselines3",
+        "pong-dqn-bfloat16 1200",
+        "pong-dqn 400",
+        1,
+    ),
+    "pong-iqn-bfloat16": (
+        "IQN on Pong, in bfloat16",
+        "GFLOP/s",
+        "a large matrix product",
+        "pong-iqn-bfloat16 120",
+        "matmul",
+        0.3,
+    ),
     "pong-r2d2": (
         "R2D2 on Pong",
         "GFLOP/s",
