@@ -147,7 +147,7 @@ class CommandLine:
     def hide(self, names: Iterable[str]) -> None:
         """Leaves flags out of the help."""
         for name in names:
-            del self._entries[name]
+            self._entries.pop(name, None)
 
     def keep_only(self, names: Iterable[str]) -> int:
         """Leaves all other flags out of the help, and gives their number."""

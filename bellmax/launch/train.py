@@ -90,7 +90,8 @@ def main(arguments: Sequence[str]) -> None:
     if options["seeds"] is not None and not any(a.split("=")[0] == "--seed" for a in arguments):
         line.given.pop("seed", None)  # Every run's flagfile has one.
     if line.wants_help:
-        _print_help(line, flatten(presets.configure(assumed | line.given)))
+        line.hide(reasons.keys() - {"env"})
+        _print_help(line, line.given | flatten(presets.configure(assumed | line.given)))
         return
 
     result = api.train(settings=line.given, **options)

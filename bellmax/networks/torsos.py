@@ -184,7 +184,7 @@ class Nature(_Convolutional, name="nature"):
     def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
         if fields(cls)["layer_norm"].convert("agent.torso.layer_norm", chosen["layer_norm"]):
             return {}
-        return {"norm_whole_maps": "needs --agent.torso.layer_norm. Remove it."}
+        return {"norm_whole_maps": "has no effect without --agent.torso.layer_norm."}
 
     def convolve(self, image: Array) -> Array:
         return self.convolutions(image, _NATURE)

@@ -84,7 +84,7 @@ _PQN_KINDS: dict[str, tuple[str, Flat]] = {
         },
     ),
     "atari-cpu": (
-        "tuned on Pong for time on a laptop; it falls short of qrdqn's, 11.8 to 18",
+        "tuned on Pong for time on a laptop; it falls short, scoring 11.8 to qrdqn's 18",
         FOR_A_CPU
         | {
             "steps": 1_500_000,

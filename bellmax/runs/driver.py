@@ -90,7 +90,7 @@ def train(
             for job in jobs:
                 if job.checkpoint and job.is_finished:
                     setting = stopping.early_stop(job.config, job.checkpoint.header)
-                    limit = f"--{setting}" if setting else "its budget"
+                    limit = f"--{setting}" if setting else stopping.name_budget(job.config)
                     progress.say(f"{job.folder.path} is finished. Raise {limit} to train further.")
                     if not dry_run:
                         rebuild(job.folder, job.checkpoint, config.track)

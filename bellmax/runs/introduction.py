@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from bellmax.agents.base import ReplayLearner
+from bellmax.agents.value.agent import ValueAgent
+from bellmax.config import Config
 from bellmax.envs.pictures import describe_reading
 from bellmax.hardware import device
 from bellmax.runs import curve
@@ -59,6 +62,7 @@ def introduce(
         )
     for name in spec.left_out:
         _log.warning("The observation's field %r is not numeric, and is left out.", name)
+    _warn_if_nothing_is_random(config)
     if not config.data and config.step_limit < (first := loop.schedule.next_cycle(0)):
         replays = isinstance(loop.learner, ReplayLearner)
         _log.warning(
@@ -66,4 +70,23 @@ def introduce(
             "Raise --steps or lower %s.",
             f"{first:,}",
             "--warmup_steps" if replays else "--agent.segment_steps",
+        )
+
+
+def _warn_if_nothing_is_random(config: Config) -> None:
+    """As when the noise is taken from an agent that explores by it alone."""
+    agent = config.in_steps().agent
+    if not isinstance(agent, ValueAgent) or agent.noise or agent.ensemble:
+        return
+    if not agent.explore.is_greedy:
+        return
+    if config.eval_stochastic:
+        _log.warning("--eval_stochastic has no effect: this agent has no noise, and is greedy.")
+    if config.data:
+        return
+    floors, start = agent.explore.floors(config.num_envs, np.random.default_rng(0)), np.zeros(())
+    if not np.any(agent.explore.epsilon(floors, start, start)):
+        _log.warning(
+            "Nothing explores after the warm-up: epsilon is 0, and there is no --agent.noise. "
+            "If that is not meant, add --agent.explore=epsilon_greedy --agent.explore.floor=0.01."
         )

@@ -121,3 +121,40 @@ def test_a_whole_number_without_a_limit_may_be_any_size(loop):
         del unlimited["episodes"]
     settings = flatten(config) | unlimited | {"eval_episodes": 1}
     assert bellmax.train(settings=settings, progress=False).summary["steps"] == 400
+
+
+def test_help_shows_the_preset_and_leaves_out_what_the_run_would_not_use(cli):
+    command = ["train", "--preset=rainbow/atari-paper", "--env=ALE/Pong-v5", "--helpfull"]
+    assert "  --agent.noise_cut=2" in cli(*command)[1]
+    without_noise = cli(*command, "--agent.noise=none")[1]
+    assert "  --agent.noise_cut=" not in without_noise
+    assert "  --preset=rainbow/atari-paper\n" in without_noise
+
+
+CURE = ["--agent.explore=epsilon_greedy", "--agent.explore.floor=0.01"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("changes", "warning"),
+    [
+        (["--eval_stochastic"], None),
+        (["--agent.noise=none"], "Nothing explores"),
+        (["--agent.noise=none", "--epsilon=0"], "Nothing explores"),
+        (["--agent.noise=none", *CURE], None),
+        (["--agent.noise=none", *CURE, "--eval_stochastic"], "--eval_stochastic has no effect"),
+        (["--agent.noise=none", "--agent.explore=boltzmann", "--eval_stochastic"], None),
+    ],
+)
+def test_rainbow_without_its_noise_is_warned_about(cli, changes, warning):
+    status, _, err = cli("train", "--agent=rainbow", "--env=CartPole-v1", "--dry_run", *changes)
+    assert status == 0
+    for text in ("Nothing explores", "--eval_stochastic has no effect"):
+        assert (text in err) == (text == warning)
+
+
+@pytest.mark.slow
+def test_a_finished_run_names_its_budget(cli):
+    command = ["train", *flags(TINY), "--out=run"]
+    cli(*command)
+    assert "is finished. Raise --steps to train further." in cli(*command)[2]

@@ -54,7 +54,7 @@ class ValueAgent(AdaptiveAgent):
     dueling: bool = setting(False, "Separate streams for the value and the advantages.")
     shared_streams: bool = setting(False, "They read one last hidden layer, not one each.")
     output_bias: Literal["each", "shared", "zero"] = setting(
-        "each", "A bias for each output, one for all, or none."
+        "each", "Whether each output has a bias, all have one that is shared, or it is zero."
     )
     noise: float | None = setting(
         None, "Makes the last layers noisy, with this first spread; none keeps them plain.", above=0
@@ -96,10 +96,10 @@ class ValueAgent(AdaptiveAgent):
     def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
         reasons = {}
         if chosen["replay"] is Uniform:
-            reasons["head.priority_from"] = "needs --agent.replay=prioritized. Remove it."
+            reasons["head.priority_from"] = "has no effect without --agent.replay=prioritized."
             reasons["memory.priority_from_max"] = reasons["head.priority_from"]
         if not fields(cls)["dueling"].convert("agent.dueling", chosen["dueling"]):
-            reasons["shared_streams"] = "needs --agent.dueling. Remove it."
+            reasons["shared_streams"] = "has no effect without --agent.dueling."
         if chosen["memory"]:
             reasons["ensemble.shared"] = "is always true with a memory. Remove it."
             reasons["shared_streams"] = reasons["ensemble.shared"]
@@ -111,10 +111,12 @@ class ValueAgent(AdaptiveAgent):
         if chosen["imitation"] and chosen["imitation"].has_own_target:
             reasons["double"] = "belongs to the backup, which iql does without. Remove it."
         if fields(cls)["noise"].convert("agent.noise", chosen["noise"]) is None:
-            reasons["shared_noise"] = "needs noisy layers, as with --agent.noise=0.5. Remove it."
+            reasons["shared_noise"] = "has no effect without noise, such as --agent.noise=0.5."
             reasons["noise_cut"] = reasons["shared_noise"]
         if fields(cls)["demo_margin"].convert("agent.demo_margin", chosen["demo_margin"]) is None:
-            reasons["demo_weight"] = "needs a margin, as with --agent.demo_margin=0.8. Remove it."
+            reasons["demo_weight"] = (
+                "has no effect without a margin, such as --agent.demo_margin=1."
+            )
         if issubclass(chosen["risk"], StaticCVaR):
             reasons["risk_in_target"] = "is always true with static_cvar. Remove it."
         return reasons

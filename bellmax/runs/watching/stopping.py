@@ -26,3 +26,9 @@ def is_finished(config: Config, header: Mapping[str, Any]) -> bool:
     is_spent = header["steps"] >= config.step_limit
     is_spent = is_spent or header["episodes"] >= (config.episodes or float("inf"))
     return is_spent or early_stop(config, header) is not None
+
+
+def name_budget(config: Config) -> str:
+    """The flags that set a run's budget."""
+    names = ["updates"] if config.data else ["steps", "episodes"]
+    return " or ".join(f"--{name}" for name in names if getattr(config, name))
