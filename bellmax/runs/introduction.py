@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from bellmax.agents.base import ReplayLearner
-from bellmax.agents.value.agent import ValueAgent
+from bellmax.agents.parts.exploration import ActionRule
 from bellmax.config import Config
 from bellmax.envs.pictures import describe_reading
 from bellmax.hardware import device
@@ -76,16 +76,17 @@ def introduce(
 def _warn_if_nothing_is_random(config: Config) -> None:
     """As when the noise is taken from an agent that explores by it alone."""
     agent = config.in_steps().agent
-    if not isinstance(agent, ValueAgent) or agent.noise or agent.ensemble:
+    rule = getattr(agent, "explore", None)
+    if not (isinstance(rule, ActionRule) and rule.is_greedy):
         return
-    if not agent.explore.is_greedy:
+    if getattr(agent, "noise", None) or getattr(agent, "ensemble", None):
         return
     if config.eval_stochastic:
         _log.warning("--eval_stochastic has no effect: this agent has no noise, and is greedy.")
     if config.data:
         return
-    floors, start = agent.explore.floors(config.num_envs, np.random.default_rng(0)), np.zeros(())
-    if not np.any(agent.explore.epsilon(floors, start, start)):
+    floors, start = rule.floors(config.num_envs, np.random.default_rng(0)), np.zeros(())
+    if not np.any(rule.epsilon(floors, start, start)):
         _log.warning(
             "Nothing explores after the warm-up: epsilon is 0, and there is no --agent.noise. "
             "If that is not meant, add --agent.explore=epsilon_greedy --agent.explore.floor=0.01."
