@@ -182,11 +182,16 @@ def test_ray_gives_the_local_results_after_a_worker_is_killed(cluster):
     run, killed = Path("study/qrdqn/CartPole-v1/seed-0").resolve(), []
 
     def kill_its_worker():
-        deadline = time.monotonic() + 90
-        while logged_steps(run) <= 500 and time.monotonic() < deadline:
-            time.sleep(0.01)
+        deadline = time.monotonic() + 300
+
+        def wait_for(steps):
+            while logged_steps(run) <= steps and time.monotonic() < deadline:
+                time.sleep(0.01)
+
+        wait_for(0)  # Finding the worker is slow, so it starts early.
         for process in psutil.Process().children(recursive=True):
             if process.status() != "zombie" and f"{run}.log" in str(process.open_files()):
+                wait_for(500)
                 os.kill(process.pid, signal.SIGKILL)
                 killed.append(process.pid)
                 return
