@@ -187,7 +187,7 @@ def test_shared_noise_is_one_draw_for_the_batch():
     ("name", "value"), [("agent.shared_noise", True), ("agent.head.priority_from", "error")]
 )
 def test_an_option_that_would_do_nothing_is_refused(name, value):
-    with pytest.raises(bellmax.UserError, match=f"--{name} needs"):
+    with pytest.raises(bellmax.UserError, match=f"--{name} has no effect without"):
         bellmax.configure(agent="iqn", env="CartPole-v1", settings={name: value})
 
 
