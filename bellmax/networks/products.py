@@ -27,12 +27,13 @@ def _forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
 def _backward(saved: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
     x, kernel = saved
     rows, slope = x.reshape(-1, len(kernel)), slope.reshape(-1, kernel.shape[1])
-    transposed = _transposed if len(rows) >= _MANY_ROWS else jnp.transpose
-    if len(rows) >= _MANY_ROWS and len(kernel) > kernel.shape[1]:  # The slope is the smaller.
-        kernel_slope = _product(transposed(slope), rows).T
+    if len(rows) < _MANY_ROWS:
+        return _product(slope, kernel.T).reshape(x.shape), _product(rows.T, slope)
+    if len(kernel) > kernel.shape[1]:  # The slope is then the smaller one to transpose.
+        kernel_slope = _product(_transposed(slope), rows).T
     else:
-        kernel_slope = _product(transposed(rows), slope)
-    return _product(slope, transposed(kernel)).reshape(x.shape), kernel_slope
+        kernel_slope = _product(_transposed(rows), slope)
+    return _product(slope, _transposed(kernel)).reshape(x.shape), kernel_slope
 
 
 narrow_product.defvjp(_forward, _backward)
