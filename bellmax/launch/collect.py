@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from bellmax.config import Config
-from bellmax.importing.collecting import CollectOptions, as_script, collect
+from bellmax.offline.importing.collecting import CollectOptions, as_script, collect
 from bellmax.launch.data import report
 from bellmax.launch.evaluate import CHECKPOINT, define_changes
 from bellmax.launch.flags import CommandLine, option

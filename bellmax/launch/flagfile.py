@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bellmax.errors import UserError
-from bellmax.text import Encoding, find_encoding
+from bellmax.offline.importing.text import Encoding, find_encoding
 
 _log = logging.getLogger("bellmax")
 

@@ -8,7 +8,7 @@ from bellmax.analysis.tables import to_text
 from bellmax.errors import some
 from bellmax.launch.flags import CommandLine, option
 from bellmax.launch.train import JSON, PROGRESS
-from bellmax.off_policy import OpeOptions, ope
+from bellmax.offline.evaluation import OpeOptions, ope
 from bellmax.settings.tree import walk
 
 _USAGE = """

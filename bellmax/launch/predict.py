@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from bellmax.errors import UserError
 from bellmax.launch.flags import CommandLine, option
-from bellmax.predicting import PredictOptions, predict
+from bellmax.offline.predicting import PredictOptions, predict
 from bellmax.settings.tree import walk
 
 _USAGE = """

@@ -7,7 +7,7 @@ from bellmax.errors import UserError
 from bellmax.launch.flags import CommandLine, option
 from bellmax.launch.ope import print_results
 from bellmax.launch.train import JSON, PROGRESS
-from bellmax.studies.selection import AGENTS, FOLDS, select
+from bellmax.offline.selection import AGENTS, FOLDS, select
 
 _USAGE = """
     Usage: bellmax select --data=FOLDER --out=FOLDER [--flag=value ...]

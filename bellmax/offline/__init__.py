@@ -1,0 +1,1 @@
+"""From logs to a decision: importing, off-policy evaluation, model selection and prediction."""

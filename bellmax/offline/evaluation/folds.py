@@ -1,0 +1,64 @@
+"""Cross-fitting: each episode is judged by a copy of the run that has not learned from it."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from bellmax.config import WATCHING_SETTINGS, Config
+from bellmax.datasets import Dataset
+from bellmax.errors import UserError
+from bellmax.offline.evaluation import candidates
+from bellmax.offline.evaluation.candidates import Candidate, Saved
+from bellmax.offline.evaluation.estimation.logs import Choices, Logs
+from bellmax.runs import driver
+from bellmax.runs.progress import Progress
+from bellmax.runs.reading import Trained
+from bellmax.storage.folder import FOLDS, RunFolder
+
+# One fold's luck shapes the others' policies, which the episodes' own errors do not show.
+_ERROR_FACTOR = 1.2
+
+
+def cross_fitted(saved: Saved, dataset: Dataset, count: int, progress: Progress) -> Candidate:
+    """Trains the copies inside the run's folder, where a later call finds them."""
+    record, name = saved.trained.header["config"], saved.path or "The policy"
+    if not saved.path or not RunFolder(saved.path).checkpoints.folder.is_dir():
+        raise UserError(
+            f"--folds trains copies of a run. {name} is none, so name its run's folder."
+        )
+    if dataset.fingerprint != record.get("fingerprint"):
+        raise UserError(f"{name} did not learn from {dataset.path}. Leave out --folds or --data.")
+    candidates.of_run(saved, dataset)  # Refuses what cannot be judged before any training.
+    own, updates = Config.from_flat(record["settings"]), saved.trained.header["steps"]
+    changes: dict[str, Any] = dict.fromkeys(WATCHING_SETTINGS)
+    changes |= {"eval_episodes": 0, "data": str(dataset.path)}
+    copies, fold_of = [], np.zeros(len(dataset.episodes), int)
+    for fold in range(count):
+        copy = saved
+        if (own.holdout, own.fold) != (1 / count, fold):
+            config = dataclasses.replace(
+                own, **changes, holdout=1 / count, fold=fold, updates=max(updates, 1)
+            )
+            path = saved.path / FOLDS / f"{fold + 1}-of-{count}"
+            progress.say(f"{name}: fold {fold + 1} of {count}")
+            driver.train(config, {own.seed: RunFolder(path)}, Progress(shown=False), {})
+            copy = Saved(Trained.open(path), path)
+        copies.append(candidates.of_run(copy, dataset))
+        fold_of[dataset.held_out(1 / count, fold)] = fold
+    unseen = np.array([copy.unseen for copy in copies])[fold_of, np.arange(len(fold_of))]
+    order = dataset.episodes.index["start"].argsort()
+    starts = dataset.episodes.index["start"][order]
+
+    def choose(logs: Logs) -> Choices:
+        folds = fold_of[order[starts.searchsorted(logs.rows, "right") - 1]]
+        found = Choices(np.zeros(len(folds), int), np.zeros(len(folds)))
+        for fold in np.unique(folds):
+            part = copies[fold].choose(dataclasses.replace(logs, rows=logs.rows[folds == fold]))
+            found.action[folds == fold], found.score[folds == fold] = part.action, part.score
+        if part.memory is None:
+            return found
+        # Each copy's memory has axes of its own, so one of them describes all the histories.
+        return found._replace(memory=copies[0].choose(logs).memory)
+
+    return Candidate(choose, unseen, copies[0].warnings, _ERROR_FACTOR)

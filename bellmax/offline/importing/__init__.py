@@ -1,0 +1,139 @@
+"""From other people's files and arrays to a data set."""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from bellmax.datasets import Dataset, layout
+from bellmax.envs.pictures import PICTURES_HELP, Pictures
+from bellmax.errors import UserError
+from bellmax.offline.importing import arrays, dqn_replay, minari, replays
+from bellmax.offline.importing.readers import parts
+from bellmax.offline.importing.tables import table
+from bellmax.offline.importing.tables.options import TableOptions
+from bellmax.settings import Settings, override, setting
+from bellmax.storage.drafts import drafting
+
+_log = logging.getLogger("bellmax")
+
+
+class ImportOptions(Settings):
+    """What is not for tables alone. Each field is also a flag of `bellmax data import`."""
+
+    pictures: Pictures = setting("auto", PICTURES_HELP)
+    last_row: Literal["step", "state"] | None = setting(
+        None,
+        "What an unfinished episode's last row is, if the next observation is unknown; none makes "
+        "it a step in a table, and only a state in arrays.",
+    )
+    share: float = setting(1.0, "The share of the episodes to keep, at random.", above=0, at_most=1)
+
+
+def import_data(
+    source: Any,
+    *,
+    out: str | os.PathLike[str],
+    pictures: Pictures = "auto",
+    last_row: Literal["step", "state"] | None = None,
+    share: float = 1.0,
+    **columns: Any,
+) -> Dataset:
+    """Makes a data set from logs, for offline training and off-policy evaluation.
+
+    A table's row holds an observation, the action taken there and the reward that followed. What
+    is ambiguous is refused rather than guessed. Notes, such as which encoding was taken for a file
+    that is not Unicode, go to the `bellmax` logger.
+
+    Args:
+      source: a table (a CSV, TSV or JSON Lines file, which may be `.gz`, `.bz2` or `.xz`, a
+        workbook, a Parquet file, a folder of any of these, a data frame, or a dict of columns);
+        arrays under D4RL's names (a dict or an NPZ file); or the folder of a Minari data set, of
+        DQN Replay shards, or of a run, whose replay is taken.
+      out: a new folder, or one that holds the result of the same import.
+      pictures: for arrays and Minari data, which observations are pictures, as in `envs.Task`.
+      last_row: what an unfinished episode's last row is, if the next observation is unknown: a
+        "step" that is taken to leave the state as it was, which is the default for a table, or
+        only a "state" to bootstrap from, which is the default for arrays.
+      share: the share of the episodes to keep, drawn at random but alike each time.
+      **columns: for a table, the flags of `bellmax data import`: `obs`, `action`, `reward`,
+        `episode`, `step`, `terminated`, `truncated`, `propensity`, `mask`, `proposed`,
+        `categorical`, `next_obs`, `missing_reward`, `missing_action`, `decimal`, `encoding` and
+        `sheet`. The first three are required.
+
+    Returns:
+      The data set in `out`. Its `origin` says how many rows were read, used and dropped, and why.
+
+    Raises:
+      UserError: if the source cannot be read, is ambiguous, or would not fit on the disk.
+        Nothing is left in `out`.
+    """
+    options = override(TableOptions(), columns)
+    general = override(
+        ImportOptions(), {"pictures": pictures, "last_row": last_row, "share": share}
+    )
+    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    if path and not path.exists():
+        path = minari.find(str(source))
+    reader = _reader(path or source, options)
+    given: dict[str, Any] = {"share": general.share}
+    if reader is table.write:
+        given["options"] = options
+    elif flags := [name for name, value in columns.items() if value is not None]:
+        raise UserError(f"--{flags[0]} is for tables, and {source} is not one. Remove it.")
+    if general.pictures != "auto":
+        if reader not in (arrays.write, arrays.write_npz, minari.write):
+            raise UserError("--pictures is for arrays and Minari data sets. Remove it.")
+        given["pictures"] = general.pictures
+    if general.last_row:
+        if reader not in (arrays.write, arrays.write_npz, table.write):
+            raise UserError("--last_row is for tables and arrays. Remove it.")
+        given["last_row"] = general.last_row
+    with drafting(out, layout.MANIFEST) as folder:
+        reader(path or source, folder, **given)
+        origin = _keep_earlier_report(Path(out).expanduser(), folder)
+    for note in origin["notes"] + origin["warnings"]:
+        _log.warning(note)
+    return Dataset(out)
+
+
+def _reader(source: Any, options: TableOptions) -> Any:
+    """The function that writes a data set from `source`."""
+    has_columns = options != TableOptions()
+    if not isinstance(source, Path):
+        return arrays.write if isinstance(source, Mapping) and not has_columns else table.write
+    if source.suffix.lower() == ".npz":
+        return arrays.write_npz
+    if not source.is_dir():
+        return table.write
+    for module in (replays, dqn_replay):
+        if module.holds(source):
+            return module.write
+    # A folder of parts may have a metadata.json too.
+    if minari.holds(source) and not (has_columns and parts.holds(source)):
+        return minari.write
+    if (source / layout.MANIFEST).is_file():
+        raise UserError(f"{source} is a data set already. Train on it with --data.")
+    if parts.holds(source):
+        return table.write
+    raise UserError(
+        f"{source} holds no run, Minari data set, DQN Replay shards or parts of a table. "
+        "Name one of those, or a CSV, XLSX, JSON Lines, Parquet or NPZ file."
+    )
+
+
+def _keep_earlier_report(out: Path, draft: Path) -> dict[str, Any]:
+    """Lets an import be repeated where an earlier version made the same data, and worded less.
+
+    Returns:
+      The new import's origin.
+    """
+    new = json.loads((draft / layout.MANIFEST).read_bytes())
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        old = json.loads(saved := (out / layout.MANIFEST).read_bytes())
+        if "mean_return" not in old["origin"] and old | {"origin": new["origin"]} == new:
+            (draft / layout.MANIFEST).write_bytes(saved)
+    return new["origin"]

@@ -1,0 +1,96 @@
+"""DQN Replay shards (Agarwal et al., 2020): Dopamine's replay buffers, as gzipped arrays."""
+
+import gzip
+import itertools
+import math
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from bellmax.datasets import Writer
+from bellmax.errors import UserError, describe
+from bellmax.fields import Field
+from bellmax.offline.importing.tables.report import LEFT_OUT, Report
+from bellmax.spec import Spec
+
+_STACK = 4
+_LEAD = _STACK - 1
+
+
+def holds(folder: Path) -> bool:
+    return bool(_observation_files(folder))
+
+
+def write(source: Path, folder: Path, *, share: float = 1.0) -> None:
+    """Reads one episode's frames at a time. The pickle file beside the arrays is never opened."""
+    paths, report = _observation_files(source), Report("DQN Replay")
+    try:
+        with gzip.open(paths[0]) as file:
+            shape = (_STACK, *_read_header(file)[1:])
+        screen = Field(kind="image", shape=shape, dtype="uint8", scale=255.0, channels_first=True)
+        actions = max(_load(path, "$store$_action")[: _bounds(path)[-1]].max() for path in paths)
+        spec = Spec(fields=(screen,), action_sizes=(int(actions) + 1,), frame_stack=_STACK)
+        writer = Writer(folder, spec, propensities=False, share=share)
+        writer.require_room(sum(_bounds(path)[-1] for path in paths))
+        for path in paths:
+            _add_shard(writer, path, report)
+    except (FileNotFoundError, gzip.BadGzipFile, ValueError, EOFError, zlib.error) as error:
+        raise UserError(
+            f"{source} has a broken shard ({describe(error)}). Copy it again."
+        ) from error
+    report.notes.append(
+        "Rewards are clipped, and time limits look like ends, as the shards have them."
+    )
+    report.drop(LEFT_OUT, writer.left_out)
+    writer.finish(report.origin())
+
+
+def _observation_files(folder: Path) -> list[Path]:
+    name = "$store$_observation_ckpt.*.gz"
+    return sorted([*folder.glob(name), *folder.glob(f"replay_logs/{name}")])
+
+
+def _load(shard: Path, name: str) -> np.ndarray:
+    with gzip.open(shard.with_name(shard.name.replace("$store$_observation", name))) as file:
+        return np.load(file, allow_pickle=False)
+
+
+def _read_header(file: gzip.GzipFile) -> tuple[int, ...]:
+    np.lib.format.read_magic(file)
+    shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
+    if fortran or dtype != np.uint8 or len(shape) != 3:
+        raise ValueError(f"its frames are {dtype} {shape}, not uint8 (rows, height, width)")
+    return shape
+
+
+def _bounds(shard: Path) -> list[int]:
+    """The edges of the stretches of rows that were written in order. Later rows hold rubbish."""
+    added, capacity = int(_load(shard, "add_count")), len(_load(shard, "$store$_terminal"))
+    return [0, added] if added < capacity else [0, added % capacity, capacity]
+
+
+def _add_shard(writer: Writer, shard: Path, report: Report) -> None:
+    action, reward, terminal = (
+        _load(shard, f"$store$_{n}") for n in ("action", "reward", "terminal")
+    )
+    bounds = _bounds(shard)
+    edges = sorted({*bounds, *(np.flatnonzero(terminal[: bounds[-1]]) + 1).tolist()})
+    report.rows_read += bounds[-1]
+    with gzip.open(shard) as file:
+        shape = _read_header(file)[1:]
+        for low, high in itertools.pairwise(edges):
+            data = file.read((high - low) * math.prod(shape))
+            frames = np.frombuffer(data, np.uint8).reshape(high - low, *shape)
+            padded = not frames[:_LEAD].any()
+            opens, ends = padded or low not in bounds, bool(terminal[high - 1])
+            first = low + _LEAD
+            if opens and not padded:
+                frames, first = np.concatenate([np.zeros((_LEAD, *shape), np.uint8), frames]), low
+            steps = slice(first, high - (not ends))
+            if steps.start >= steps.stop:
+                report.drop("too short a piece of an episode", high - low)
+                continue
+            report.drop("padding", _LEAD * padded)
+            episode = {"obs": frames, "action": action[steps], "reward": reward[steps]}
+            writer.add_episode(episode, terminated=ends, opens=opens)

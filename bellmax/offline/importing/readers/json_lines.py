@@ -1,0 +1,116 @@
+"""JSON Lines, or one JSON array of objects.
+
+Arrow's reader is quicker, but it rounds long ids, takes labels for times, and refuses a field that
+is a number in one row and text in another.
+"""
+
+import collections
+import io
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from bellmax.errors import UserError
+from bellmax.hardware import memory
+from bellmax.offline.importing.readers import text_files
+from bellmax.offline.importing.readers.base import Request, Source, Table, column_of, stacked
+
+_BLOCK_ROWS = 20_000
+_ARRAY_GROWTH = 10  # Bytes of Python's objects for each byte of a JSON array.
+_CURE = 'Write one object on each line, such as {"x": 1, "action": "call"}.'
+
+
+def read(path: Path, request: Request) -> Source:
+    """The columns are the keys of all the objects. A nested object gives `outer.inner`."""
+    blocks: list[dict[str, pa.ChunkedArray]] = []
+    numbers: list[np.ndarray] = []
+    encoding, room = text_files.codec(path, request.encoding), memory.available_bytes()
+    with text_files.opened(path) as file:
+        records = _records(path, io.TextIOWrapper(file, encoding))
+        while block := list(itertools.islice(records, _BLOCK_ROWS)):
+            lines, objects = zip(*block, strict=True)
+            numbers.append(np.array(lines))
+            blocks.append(_columns(path, objects))
+            room -= sum(column.nbytes for column in blocks[-1].values())
+            if room < 0:
+                raise _too_large(path)
+    header = list(dict.fromkeys(name for columns in blocks for name in columns))
+    if not header:
+        raise UserError(f"{path} is empty. {_CURE}")
+
+    def read_column(place: int) -> pa.ChunkedArray:
+        return stacked(
+            [
+                columns.get(header[place], pa.chunked_array([pa.nulls(len(lines))]))
+                for columns, lines in zip(blocks, numbers, strict=True)
+            ]
+        )
+
+    return Source(header, lambda _: Table(read_column, np.concatenate(numbers)))
+
+
+def _records(path: Path, text: io.TextIOWrapper) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object, with the number of its line or its place in the array."""
+    decoder = json.JSONDecoder(object_pairs_hook=_object)
+    is_first = True
+    for number, raw in enumerate(text, 1):
+        # Files that were joined end to end have a byte-order mark at each join.
+        if not (line := raw.strip("\ufeff\x1a\x1e \t\r\n")):
+            continue
+        is_array, is_first = is_first and line.startswith("["), False
+        if is_array and _ARRAY_GROWTH * path.stat().st_size > memory.available_bytes():
+            raise _too_large(path)
+        try:
+            found = decoder.decode(raw + text.read() if is_array else line)
+        except json.JSONDecodeError as error:
+            raise UserError(
+                f"Line {number + error.lineno - 1} of {path} is not JSON ({error.msg}, at "
+                f"character {error.colno}). {_CURE}"
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"Line {number} of {path} cannot be read: {error}.") from None
+        for place, record in enumerate(found, 1) if is_array else [(number, found)]:
+            if not isinstance(record, dict):
+                raise UserError(f"Row {place} of {path} is not an object. {_CURE}")
+            yield place, record
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON would let the last of two equal keys win."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"it has the key {key!r} twice. Remove one")
+    return found
+
+
+def _columns(path: Path, objects: Any, prefix: str = "") -> dict[str, pa.ChunkedArray]:
+    columns: dict[str, pa.ChunkedArray] = {}
+    for key in dict.fromkeys(itertools.chain.from_iterable(objects)):
+        values = [record.get(key) for record in objects]
+        if dict in set(map(type, values)):
+            inner = [value if isinstance(value, dict) else {} for value in values]
+            columns |= _columns(path, inner, f"{prefix}{key}.")
+            values = [None if isinstance(value, dict) else value for value in values]
+        try:
+            columns[prefix + key] = column_of(values)
+        except UnicodeError:
+            raise UserError(
+                f"{path} has half of a \\u escape in the field {key!r}. Complete or remove it."
+            ) from None
+    # A null in place of an object is no column of its own.
+    parents = {name.rpartition(".")[0] for name in columns}
+    return {
+        name: cells
+        for name, cells in columns.items()
+        if cells.type != pa.null() or name not in parents
+    }
+
+
+def _too_large(path: Path) -> UserError:
+    return UserError(f"{path} does not fit in the memory here. Save it as Parquet or CSV.")

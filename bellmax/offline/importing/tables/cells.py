@@ -1,0 +1,253 @@
+"""What a column's cells mean: numbers, flags or labels."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bellmax.columns import FALSE_WORDS, MISSING_WORDS, TRUE_WORDS, plain_text
+from bellmax.errors import UserError
+from bellmax.offline.importing.readers.base import row_name
+
+_SPACES = " '\u2019\u00a0\u202f"
+_MINUS = "\u2212"
+_WITH_UNIT = r"^[-+]?[$€£¥]?\s*[-+]?\d[\d.,]*\s*[%$€£¥]?$"
+_ROUNDED_ID = r"^\d([.,]\d{1,5})?E\+\d\d$"
+_YES = (*TRUE_WORDS, "1", "1.0", "1,0", "1.00", "1,00")
+_NO = (*FALSE_WORDS, "0", "0.0", "0,0", "0.00", "0,00")
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def _number(mark: str) -> str:
+    point, other = (r"\.", ",") if mark == "point" else (",", ".")
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{other}{_SPACES}]\d{{3}})+)"
+    return rf"^[-+{_MINUS}]?({whole}({point}\d*)?|{point}\d+)([eE][-+]?\d+)?$"
+
+
+_NUMBERS = {mark: _number(mark) for mark in ("point", "comma")}
+
+
+def flags_of(cells: Any) -> np.ndarray:
+    """Arrow's booleans as NumPy's, with false for null."""
+    return np.array(pc.fill_null(cells, False), bool)
+
+
+def combinations(codes: Sequence[np.ndarray]) -> np.ndarray:
+    """An index for each row that is equal where all of `codes` are, and that sorts as they do."""
+    joint, *others = codes
+    for other in others:
+        distinct, ranks = np.unique(other, return_inverse=True)
+        joint = np.unique(joint.astype(np.int64) * len(distinct) + ranks, return_inverse=True)[1]
+    return joint
+
+
+def find_decimal_mark(columns: Iterable["Cells"]) -> str | None:
+    """The mark of all the columns whose first rows can be read in only one way."""
+    marks = set()
+    for column in columns:
+        if column.is_text:
+            start = column.first(20_000)
+            fitting = [mark for mark, fits in start.fits.items() if (fits | start.missing).all()]
+            marks |= set(fitting) if len(fitting) == 1 else set()
+    return marks.pop() if len(marks) == 1 else None
+
+
+@dataclasses.dataclass
+class Cells:
+    """A column of a table.
+
+    Attributes:
+      name: its header.
+      raw: its cells, as text or in their own type.
+      rows: each cell's row number.
+      decimal: the file's decimal mark, if that is known.
+      parts: the files that the rows are in, if there are several.
+    """
+
+    name: str
+    raw: pa.ChunkedArray
+    rows: np.ndarray
+    decimal: str | None = None
+    parts: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        kind = self.raw.type
+        if pa.types.is_nested(kind):
+            raise UserError(
+                f"Column {self.name!r} holds {kind} values. Give each number a column of its own."
+            )
+        numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+        self.is_text = not numeric and not pa.types.is_duration(kind) and not self.is_time
+
+    @property
+    def is_time(self) -> bool:
+        return pa.types.is_timestamp(self.raw.type) or pa.types.is_date(self.raw.type)
+
+    def first(self, count: int) -> "Cells":
+        return dataclasses.replace(self, raw=self.raw[:count], rows=self.rows[:count])
+
+    def where(self, kept: np.ndarray) -> "Cells":
+        return dataclasses.replace(self, raw=self.raw.filter(kept), rows=self.rows[kept])
+
+    def row(self, place: int | np.integer) -> str:
+        return row_name(self.rows[place], self.parts)
+
+    def refuse(self, which: np.ndarray, problem: str) -> None:
+        """Raises for the first of the cells marked in `which`, if there is one."""
+        if which.any():
+            place = int(which.argmax())
+            cell = self.text[place].as_py()[:60]
+            raise UserError(f"Row {self.row(place)}, column {self.name!r}: {cell!r} {problem}")
+
+    @cached_property
+    def text(self) -> pa.ChunkedArray:
+        return pc.fill_null(pc.utf8_trim_whitespace(self.raw.cast(pa.string())), "")
+
+    @cached_property
+    def empty(self) -> np.ndarray:
+        if self.is_text:
+            return flags_of(pc.equal(self.text, ""))
+        return flags_of(pc.is_null(self.raw, nan_is_null=True))
+
+    @cached_property
+    def missing(self) -> np.ndarray:
+        """The cells that hold no value if the column holds numbers."""
+        return self.is_one_of(MISSING_WORDS) if self.is_text else self.empty
+
+    @cached_property
+    def fits(self) -> dict[str, np.ndarray]:
+        """For each decimal mark, the cells that are numbers under it."""
+        return {mark: self.matches(pattern) for mark, pattern in _NUMBERS.items()}
+
+    def is_one_of(self, words: Iterable[str]) -> np.ndarray:
+        return flags_of(pc.is_in(pc.ascii_lower(self.text), pa.array(words)))
+
+    def matches(self, pattern: str) -> np.ndarray:
+        return flags_of(pc.match_substring_regex(self.text, pattern))
+
+    def numbers(self, cure: str = "Correct it, or empty the cell.") -> np.ndarray:
+        """As float64, with NaN where missing."""
+        values = self.numbers_unless_text(cure)
+        if values is None:
+            self.refuse(
+                ~self.missing & ~self.matches(_NUMBERS[self.decimal or "point"]),
+                f"is not a number. {cure}",
+            )
+        assert values is not None
+        return values
+
+    def numbers_unless_text(self, cure: str) -> np.ndarray | None:
+        """None for a column that is mostly text. A little text among numbers is refused."""
+        if self.is_time:
+            self.refuse(~self.empty, "is a time. Turn it into a number, or leave the column out.")
+        values = self._read_text(cure) if self.is_text else _floats(self.raw)
+        if values is not None:
+            self.refuse(np.abs(values) > _LARGEST, f"is infinite or too large. {cure}")
+        return values
+
+    def _read_text(self, cure: str) -> np.ndarray | None:
+        if self.decimal != "comma":
+            with contextlib.suppress(pa.ArrowInvalid):
+                return _floats(self.text)
+        known = ~self.missing
+        text = pc.if_else(known, self.text, None)
+        if self.decimal != "comma" or not flags_of(pc.match_substring(text, ".")).any():
+            with contextlib.suppress(pa.ArrowInvalid):
+                return _floats(
+                    pc.replace_substring(text, ",", ".") if self.decimal == "comma" else text
+                )
+        yes, no = self.is_one_of((*TRUE_WORDS, "1")), self.is_one_of((*FALSE_WORDS, "0"))
+        if (yes | no)[known].all():
+            return np.where(known, yes, np.nan)
+        marks = [mark for mark, fits in self.fits.items() if fits[known].all()]
+        if not marks:
+            if 2 * self.matches(f"{_WITH_UNIT}|{'|'.join(_NUMBERS.values())}").sum() <= known.sum():
+                return None
+            unit = self.matches(_WITH_UNIT) & self.matches("[%$€£¥]")
+            self.refuse(unit, "is not a number: it has a unit. Remove the units from the column.")
+            usual = max(self.fits.values(), key=np.sum)
+            self.refuse(known & ~usual, f"is not a number like the column's others. {cure}")
+        mark = marks[0] if len(marks) == 1 else self.decimal
+        if mark is None:
+            self.refuse(
+                self.matches(","),
+                "may have a decimal comma or a thousands comma. Add --decimal=comma or point.",
+            )
+        text = pc.replace_substring_regex(
+            text, f"^\\+|[{'.' if mark == 'comma' else ','}{_SPACES}]", ""
+        )
+        return _floats(pc.replace_substring(pc.replace_substring(text, ",", "."), _MINUS, "-"))
+
+    def flags(self) -> np.ndarray:
+        """An empty cell is false."""
+        yes, no = self.is_one_of(_YES), self.is_one_of(_NO) | self.missing
+        self.refuse(~yes & ~no, "is neither true nor false. Use 1 and 0.")
+        return yes
+
+    def holds_flags(self) -> bool:
+        return bool((self.is_one_of(_YES + _NO) | self.missing).all())
+
+    def codes(self) -> tuple[np.ndarray, pa.Array]:
+        """Each cell's index among the distinct texts, and those."""
+        encoded = self.text.cast(pa.large_string()).combine_chunks().dictionary_encode()
+        return np.asarray(encoded.indices), encoded.dictionary
+
+    def ids(self) -> np.ndarray:
+        """An index for each distinct id, or -1 for a cell that stands for none, as NULL does."""
+        codes, texts = self.codes()
+        distinct = Cells(self.name, pa.chunked_array([texts]), self.rows)
+        self.refuse(
+            distinct.matches(_ROUNDED_ID)[codes],
+            "is an id that a spreadsheet has rounded. Export the column as text.",
+        )
+        void = distinct.is_one_of((*MISSING_WORDS, "nat", "undefined", "(null)"))
+        if distinct.matches(r"^[A-Za-z]{1,4}$")[~void].all():  # Among such codes, NA is one too.
+            void &= ~distinct.is_one_of(["na"])
+        # A column with gaps is often saved as floats, so one file may have 7 and another 7.0.
+        whole = pc.replace_substring_regex(texts, r"^(\d+)\.0$", r"\1").dictionary_encode()
+        return np.where(void, -1, np.asarray(whole.indices))[codes]
+
+    def labels(self, limit: int, cure: str) -> tuple[np.ndarray, list[Any]]:
+        """Each cell's index among the sorted labels, and those. None, for no value, comes last.
+
+        The labels are numbers if all the cells are, and otherwise text.
+        """
+        if pc.count_distinct(self.raw.slice(0, 10 * limit).cast(pa.string())).as_py() <= 2 * limit:
+            codes, texts = self.codes()
+            if len(texts) <= 2 * limit:
+                found = _as_labels(
+                    Cells(self.name, pa.chunked_array([texts]), self.rows, self.decimal)
+                )
+                labels = [*sorted(set(found) - {None}), *({None} & set(found))]
+                if len(labels) <= limit:
+                    places = {label: place for place, label in enumerate(labels)}
+                    return np.array([places[label] for label in found], np.int32)[codes], labels
+        raise UserError(f"Column {self.name!r} has more than {limit:,} different values. {cure}")
+
+
+def _as_labels(distinct: Cells) -> list[Any]:
+    texts, known = distinct.text.to_pylist(), ~distinct.missing
+    numeric = known.any() and not distinct.matches(r"^0\d").any()
+    marks = [mark for mark, fits in distinct.fits.items() if numeric and fits[known].all()]
+    if not marks:
+        return [plain_text(re.sub(r'^"(.*)"$', r"\1", text)) or None for text in texts]
+    values = dataclasses.replace(distinct, decimal=distinct.decimal or marks[0]).numbers().tolist()
+    return [_number_label(text, value) for text, value in zip(texts, values, strict=True)]
+
+
+def _number_label(text: str, value: float) -> float | None:
+    if text.isdecimal():  # A long id would not survive as a float.
+        return int(text)
+    return None if np.isnan(value) else int(value) if value.is_integer() else value
+
+
+def _floats(cells: pa.ChunkedArray) -> np.ndarray:
+    if pa.types.is_duration(cells.type):
+        cells = cells.cast(pa.int64())
+    return np.array(pc.fill_null(cells.cast(pa.float64(), safe=False), np.nan))

@@ -1,0 +1,89 @@
+"""Reading a table as the importer does, for rows that are to be scored and not imported."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from bellmax.columns import plain_name
+from bellmax.errors import UserError
+from bellmax.offline.importing.readers.base import Request, Table, is_list
+from bellmax.offline.importing.readers.sources import open_source
+from bellmax.offline.importing.tables import actions
+from bellmax.offline.importing.tables.options import match
+from bellmax.offline.importing.tables.sheet import Sheet
+
+
+def read_table(
+    source: Any,
+    *,
+    expected: Sequence[str] = (),
+    numbers: Sequence[str] = (),
+    decimal: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+) -> pa.Table:
+    """All the named columns of a table, without its title, blank rows and repeated headers.
+
+    Args:
+      source: any file, folder or data frame that `import_data` takes as a table.
+      expected: names that the header has. They tell it from a title, and choose among sheets.
+      numbers: the columns to read as numbers, in any spelling. Those that are absent are ignored.
+      decimal: "point" or "comma"; by default the one that the columns of `numbers` show.
+      encoding: of a text file; by default the one that fits.
+      sheet: of a workbook; by default the one with the `expected` names.
+
+    Returns:
+      The columns under their own headers. Those of `numbers` are float64, with null where missing.
+      The others are text in a CSV file, and keep their type elsewhere.
+
+    Raises:
+      UserError: if the source cannot be read, or a cell is no number or an ambiguous one.
+    """
+    if isinstance(source, str | os.PathLike):
+        source = Path(source).expanduser()
+    numeric = set(map(plain_name, numbers))
+    names = frozenset(map(plain_name, expected)) | numeric
+    with tempfile.TemporaryDirectory() as scratch:
+        request = Request(names=names, scratch=Path(scratch), encoding=encoding, sheet=sheet)
+        header, load = open_source(source, request)
+        plain = {place: plain_name(name) for place, name in enumerate(header) if name.strip()}
+        table = load(list(plain))
+        found = Sheet(header, table)
+        kinds = {place: table.read(place).type for place in plain}
+        flat = [place for place, kind in kinds.items() if not pa.types.is_nested(kind)]
+        lists = [place for place, kind in kinds.items() if is_list(kind)]
+        if not flat:
+            raise UserError("The table has no column of numbers or text. Give it a header.")
+        found.drop_non_rows(flat, flat)
+        found.settle_decimal(decimal, [place for place in flat if plain[place] in numeric])
+        columns = {}
+        for place in sorted(flat + lists):
+            if plain[place] in numeric:
+                columns[place] = pa.array(found.cells(place).numbers(), from_pandas=True)
+            else:  # A copy, since the scratch folder is about to go.
+                columns[place] = pa.concat_arrays(found.raw(place).chunks)
+    return pa.table(list(columns.values()), [found.header[place] for place in columns])
+
+
+def read_masks(table: pa.Table, columns: str | Sequence[str], labels: Sequence[Any]) -> np.ndarray:
+    """The actions that each row of a table allows.
+
+    Args:
+      table: as `read_table` gives it.
+      columns: as `--mask` takes them, or as a data set's `origin["mask"]` lists them.
+      labels: each action's label, in the order of the result's columns.
+
+    Returns:
+      bool, [rows, actions]. A row that lists no action, or only unknown ones, is all false.
+
+    Raises:
+      UserError: if a column is absent, or a flag is neither true nor false.
+    """
+    found = Sheet(table.column_names, Table(table.column, np.arange(1, len(table) + 1)))
+    cells = [found.cells(place, lists=True) for place in match("mask", columns, found.header)]
+    return actions.read_allowed(cells, labels)

@@ -1,0 +1,98 @@
+"""Warnings about propensities and leaks, on logs whose true chances and causes are known."""
+
+import numpy as np
+import pytest
+
+import bellmax
+from bellmax.offline.importing.tables import doubts
+
+
+def play(actions, sharpness, count=4_000, seed=0):
+    """The state, each action's chance, and the action that was drawn."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=count)
+    chances = np.exp(sharpness * (x[:, None] + 0.5) * np.linspace(-1, 1, actions))
+    chances /= chances.sum(axis=1, keepdims=True)
+    return x, chances, (rng.random((count, 1)) > chances.cumsum(axis=1)[:, :-1]).sum(axis=1)
+
+
+def own(chances, action):
+    return chances[np.arange(len(action)), action]
+
+
+@pytest.mark.parametrize("actions", [2, 5, 25])
+def test_true_propensities_raise_no_doubt(actions):
+    for seed, sharpness in enumerate([0, 0.3, 1, 5] * 3):
+        x, chances, action = play(actions, sharpness, [20, 500, 5_000][seed % 3], seed)
+        for given in (own(chances, action), own(chances, action).round(2).clip(0.01)):
+            assert doubts.why_impossible(given, action, range(actions), None, x[:, None]) is None
+
+
+@pytest.mark.parametrize("actions", [2, 5])
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        lambda chances: chances[:, -1],
+        lambda chances: chances.max(axis=1),
+        lambda chances: np.full(len(chances), 0.1),
+        lambda chances: np.full(len(chances), 0.9),
+        lambda chances: np.random.default_rng(1).random(len(chances)),
+    ],
+    ids=["a fixed action's", "the likeliest's", "epsilon", "one less epsilon", "a score"],
+)
+def test_other_chances_are_pointed_out(actions, wrong):
+    x, chances, action = play(actions, 0.5)
+    table = {"x": x, "a": action, "r": x**2, "p": wrong(chances)}
+    data = bellmax.import_data(table, obs="x", action="a", reward="r", propensity="p", out="data")
+    assert "propensities cannot be" in data.origin["warnings"][0]
+
+
+def test_a_mask_explains_chances_above_an_even_share():
+    action = np.arange(1_000) % 4
+    mask, halves = np.arange(4) // 2 == action[:, None] // 2, np.full(1_000, 0.5)
+    assert "--mask" in doubts.why_impossible(halves, action, range(4), None)
+    assert doubts.why_impossible(halves, action, range(4), mask) is None
+    assert doubts.why_impossible(halves / 2, action, range(4), mask)
+
+
+def test_a_pattern_that_takes_in_what_follows_the_action():
+    x, chances, action = play(3, 0.5)
+    rng = np.random.default_rng(2)
+    episode = np.cumsum(rng.random(len(x)) < 0.3)
+    sold = rng.random(len(x)) < 0.2
+    amount = sold * rng.lognormal(3, 1, len(x))
+    reward = amount - action
+    leaks = {
+        "amount": amount,
+        "sold": sold,
+        "status": np.where(sold, "won", "lost"),
+        "delay": np.where(sold, rng.random(len(x)), np.nan),
+        "total": np.bincount(episode, reward)[episode],
+        "gone": np.append(np.diff(episode) > 0, True),
+        "cost": 2.5 * action,
+        "p": own(chances, action),
+        "next_x": rng.random(len(x)),
+    }
+    fair = {"x": x, "u": rng.uniform(0.2, 1, len(x)), "last_reward": np.roll(reward, 1)}
+    table = {"id": episode, "a": action, "r": reward, **fair, **leaks}
+
+    def suspects(obs, out):
+        data = bellmax.import_data(table, obs=obs, episode="id", action="a", reward="r", out=out)
+        warned = {text.split("'")[1] for text in data.origin["warnings"] if "takes in" in text}
+        return warned, {column.name for column in data.spec.columns}
+
+    assert suspects("*", "all")[0] == set(leaks)
+    warned, taken = suspects("*,-amount,-s*,p", "fewer")
+    assert taken == {*fair, *leaks} - {"amount", "sold", "status"}
+    assert warned == taken - {*fair, "p"}
+
+
+def test_a_flag_for_leaving_is_pointed_out_though_those_who_stay_end_too():
+    rng = np.random.default_rng(0)
+    lengths = rng.geometric(0.1, 300)
+    rows = [(e, t, t + 1 == n) for e, n in enumerate(lengths) for t in range(min(n, 6))]
+    table = dict(zip(("id", "t", "gone"), np.array(rows).T, strict=True))
+    table |= {name: rng.integers(3, size=len(rows)) for name in ("x", "a", "r")}
+    roles = {"episode": "id", "step": "t", "action": "a", "reward": "r"}
+    (warning,) = bellmax.import_data(table, obs="*", out="data", **roles).origin["warnings"]
+    assert "'gone', which differs only in rows that end" in warning

@@ -1,0 +1,189 @@
+"""Workbooks, JSON Lines and folders, against the plain table that they were written from."""
+
+import datetime
+import gzip
+import json
+import uuid
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import bellmax
+from bellmax import UserError
+from bellmax.offline.importing.tables.reading import read_table
+from tests.helpers import episodes_of
+
+ROLES = {"episode": "id", "step": "t", "obs": "x", "action": "a", "reward": "r"}
+HEADER = ["id", "t", "x", "a", "r"]
+ROWS = [[7, 0, 1.125, "call", 1], [7, 1, None, "mail", 2.5], [8, 0, 3, "call", 0]]
+RECORDS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
+
+
+def load(source, out="data", **changes):
+    return bellmax.import_data(source, out=out, **ROLES | changes)
+
+
+@pytest.fixture
+def clean():
+    return load(pd.DataFrame(RECORDS), "clean").fingerprint
+
+
+def workbook(sheets, merged=()):
+    pytest.importorskip("python_calamine")
+    book = pytest.importorskip("openpyxl").Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    for cells in merged:
+        sheet.merge_cells(cells)
+    book.save("logs.xlsx")
+    return "logs.xlsx"
+
+
+def test_a_workbook_as_people_lay_it_out(clean):
+    day = datetime.datetime(2024, 1, 31)
+    rows = [
+        ["Logs of May"],
+        [],
+        [None, "ID", "t", " x", "a", "r"],
+        [None, 7, day + datetime.timedelta(hours=9), None, "mail", "2.5"],
+        [None, None, day, 1.125, "call ", 1],
+        [],
+        [None, "8", day, 3, "call", 0],
+        [None, "Source: sales"],
+    ]
+    data = load(workbook({"Notes": [["Read me"]], "May": rows}, merged=["B4:B5"]))
+    assert (data.fingerprint, data.origin["rows_read"]) == (clean, 5)
+
+
+def test_an_ambiguous_workbook_needs_its_sheet(clean):
+    path = workbook({"April": [HEADER, ROWS[0]], "May": [HEADER, *ROWS]})
+    with pytest.raises(UserError, match=r"'April', 'May'\. Name one with --sheet"):
+        load(path)
+    with pytest.raises(UserError, match=r"no sheet 'Mai'\. Did you mean May"):
+        load(path, sheet="Mai")
+    assert load(path, sheet="may").fingerprint == clean
+
+
+def test_a_workbooks_number_is_never_read_by_the_mark_of_its_text():
+    path = workbook({"May": [HEADER, ROWS[0], [7, 1, "2,5", "mail", 1]]})
+    with pytest.raises(UserError, match=r"Row 3, column 'x'"):
+        load(path)
+    Path(path).write_bytes(Path(path).read_bytes()[:-200])
+    with pytest.raises(UserError, match="cannot be read as a workbook"):
+        load(path)
+
+
+def lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("logs.jsonl", lines(RECORDS).encode()),
+        ("logs.txt", lines(RECORDS).replace("\n", "\r\n\r\n").encode()),
+        ("logs.ndjson.gz", gzip.compress(lines(RECORDS).encode("utf-16"), mtime=0)),
+        ("logs.json", json.dumps(RECORDS, indent=2).encode()),
+        (
+            "logs.jsonl",
+            lines(RECORDS).replace(' "x": null,', "").replace(": 3,", ': "3",').encode(),
+        ),
+    ],
+    ids=["plain", "blank lines", "packed", "an array", "gaps and text"],
+)
+def test_json_in_each_form(name, content, clean):
+    Path(name).write_bytes(content)
+    assert load(name).fingerprint == clean
+
+
+def test_nested_objects_and_long_ids():
+    records = [{"id": 2**70 + i, "t": 0, "s": {"u": i, "v": 5}, "a": 0, "r": 1} for i in (0, 1)]
+    Path("logs.jsonl").write_text(lines(records))
+    expected = [([((i, 5), 0, 1)], ()) for i in (0, 1)]
+    assert episodes_of(load("logs.jsonl", obs="s.*")) == expected
+    nested = [record | {"id": place} for place, record in enumerate(records)]
+    pq.write_table(pa.Table.from_pylist(nested), "logs.parquet")
+    assert episodes_of(load("logs.parquet", "parquet", obs="s.*")) == expected
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [('{"id": 9, "t"', "Line 4 .* not JSON"), ("5", "Row 4 .* object"), ('{"r":1,"r":2}', "twice")],
+)
+def test_bad_json(last, message):
+    Path("logs.jsonl").write_text(lines(RECORDS) + last)
+    with pytest.raises(UserError, match=message):
+        load("logs.jsonl")
+
+
+def folder(files):
+    for name, content in files.items():
+        (path := Path("parts", name)).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, str):
+            path.write_text(content)
+        else:
+            pq.write_table(pa.table(content), path)
+    return "parts"
+
+
+def test_csv_parts_in_natural_order_with_the_union_of_their_columns(caplog):
+    files = {"p10.csv": "R;id;a;f_2;f_1\n2,5;1;go;5;2\n", "p2.csv": "id,f_1,a,r\n1,1,go,1\n"}
+    files |= {"p3.csv": "id,f_1,a,r\n", "README.txt": "id,a,r\n", "_SUCCESS": "", "plot.png": "x"}
+    data = load(folder(files | {"metadata.json": "{}"}), step=None, obs="f_*")
+    assert str(episodes_of(data)) == str(
+        [([((1.0, float("nan")), "go", 1.0), ((2.0, 5.0), "go", 2.5)], ())]
+    )
+    assert "lack 'f_2'" in caplog.text
+    assert "left out: plot.png." in caplog.text
+
+
+def test_parquet_parts_whose_types_differ_and_whose_folders_are_columns(clean):
+    files = {
+        "id=7/t=0/part.parquet": {"x": [1.125], "a": ["call"], "r": [1]},
+        "id=7/t=1/part.parquet": {"x": [None], "a": pa.array(["mail"], "large_string"), "r": [2.5]},
+        "id=8/t=0/000000_0": {"x": ["3"], "a": pa.array(["call"]).dictionary_encode(), "r": [0]},
+    }
+    assert load(folder(files)).fingerprint == clean
+
+
+PART = "id,t,x,a,r\n1,0,1,go,1\n"
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"b.csv": "id,t,x,a,r\n2,0,1,go,1\n2,1,1,go,oops\n"}, "Row 3 of b.csv, column 'r'"),
+        ({"b.csv": PART + "2,0\n"}, "b.csv: Row 3 has 2 cells"),
+        ({"legend.csv": "column,meaning\nx,age\n"}, "legend.csv has no column"),
+        ({"a.parquet": {"x": [1]}}, r"CSV files \(a.csv\) and Parquet"),
+        ({"_delta_log/0.json": "{}"}, "Delta"),
+        ({"metadata/v1.metadata.json": "{}"}, "Iceberg"),
+    ],
+)
+def test_bad_folders(files, message):
+    with pytest.raises(UserError, match=message):
+        load(folder({"a.csv": PART} | files))
+
+
+@pytest.mark.parametrize("kind", [pa.uuid(), pa.binary(16), pa.binary()], ids=str)
+def test_ids_may_be_uuids_or_bytes(kind, clean):
+    ids = pa.array([uuid.UUID(int=2**127 + row[0]).bytes for row in ROWS], pa.binary(16))
+    table = pa.Table.from_pylist(RECORDS).set_column(0, "id", ids.cast(kind))
+    pq.write_table(table, "logs.parquet")
+    assert load("logs.parquet").fingerprint == clean
+
+
+def test_rows_to_score_are_read_as_the_importer_reads_them():
+    text = "Today\n\nWho;X;city\n007;1,5;Köln\n;;\nWho;X;city\n008;NA;Bonn\n"
+    Path("today.csv").write_bytes(text.encode("cp1252"))
+    found = read_table("today.csv", expected=["city"], numbers=["x"])
+    assert found.to_pydict() == {"Who": ["007", "008"], "X": [1.5, None], "city": ["Köln", "Bonn"]}
+    Path("today.jsonl").write_text(lines([{"x": 1, "ok": ["a", "b"]}]))
+    assert read_table("today.jsonl").to_pylist() == [{"x": 1, "ok": ["a", "b"]}]
+    with pytest.raises(UserError, match=r"Cannot read absent\.csv"):
+        read_table("absent.csv")
