@@ -60,6 +60,11 @@ class Dataset:
             extras = [name for name in layout.EXTRAS if name in self._checksums]
             self._arrays = {name: _map(self.path / f"{name}.npy") for name in (*names, *extras)}
             self._index = np.load(self.path / "episodes.npy", mmap_mode="r")
+            self._episode_extras = {
+                name: _map(self.path / f"{name}.npy")
+                for name in layout.EPISODE_EXTRAS
+                if name in self._checksums
+            }
         except UserError:
             raise
         except (OSError, ValueError, LookupError, TypeError, EOFError) as error:
@@ -82,7 +87,7 @@ class Dataset:
         Their `len` is the number of episodes, `steps` is the number of transitions, and `returns()`
         gives each episode's return.
         """
-        return Episodes(self.spec, self._arrays, self._index)
+        return Episodes(self.spec, self._arrays, self._index, self._episode_extras)
 
     def split(
         self, holdout: float, share: float = 1.0, *, fold: int = 0
@@ -122,7 +127,7 @@ class Dataset:
         Raises:
           UserError: if an array has changed since it was written.
         """
-        for name in [*self._arrays, "episodes"]:
+        for name in [*self._arrays, *self._episode_extras, "episodes"]:
             array, checksum = np.load(self.path / f"{name}.npy", mmap_mode="r"), 0
             with (self.path / f"{name}.npy").open("rb") as file:
                 file.seek(array.offset)

@@ -34,11 +34,19 @@ class Episodes:
         add `proposed`, each state's proposed action or -1, and `assumed`, which marks the final
         states that only repeat the state before, since the source lacked the true one.
       index: each episode's `start`, `length`, `terminated` and `opens`.
+      extras: each episode's `names`, `clusters` and `times`, where the import was given them.
       steps: the number of their transitions.
     """
 
-    def __init__(self, spec: Spec, arrays: Mapping[str, Any], index: np.ndarray) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        arrays: Mapping[str, Any],
+        index: np.ndarray,
+        extras: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
         self.spec, self.arrays, self.index = spec, arrays, np.asarray(index)
+        self.extras = extras or {}
         self._ends = self.index["length"].cumsum()
         self.steps = int(self._ends[-1]) if len(index) else 0
 
@@ -46,7 +54,8 @@ class Episodes:
         return len(self.index)
 
     def where(self, which: np.ndarray) -> "Episodes":
-        return Episodes(self.spec, self.arrays, self.index[which])
+        extras = {name: values[which] for name, values in self.extras.items()}
+        return Episodes(self.spec, self.arrays, self.index[which], extras)
 
     def at_most(self, steps: int) -> "Episodes":
         """A fixed random choice of whole episodes with about `steps` steps, or all of them."""

@@ -1,5 +1,7 @@
 """The files of a data set. Changing anything here needs a new format version."""
 
+import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,11 @@ EPISODE = np.dtype([("start", "<i8"), ("length", "<i8"), ("terminated", "?"), ("
 # Arrays that a data set may have beside those of `columns`. They are no part of the fingerprint,
 # and a version that does not know one ignores it.
 EXTRAS = {"proposed": np.int32, "assumed": np.bool_}
+
+# Optional arrays with one entry for each episode, in the order of `episodes.npy`. A name and a
+# cluster are stored as `hash_texts` gives them, and a time is that of the episode's first step.
+# Clusters decide which episodes are held out, so they alone are part of the fingerprint.
+EPISODE_EXTRAS = {"names": np.uint64, "clusters": np.uint64, "times": np.float64}
 
 
 def columns(spec: Spec, *, propensities: bool) -> dict[str, tuple[tuple[int, ...], Any]]:
@@ -47,6 +54,12 @@ def hash_rows(*arrays: np.ndarray) -> np.ndarray:
         weights = mix(np.arange(words.shape[1]))
         total = mix(total + np.einsum("ij,j->i", words, weights, dtype=np.uint64, casting="unsafe"))
     return total
+
+
+def hash_texts(texts: Iterable[str]) -> np.ndarray:
+    """Hashes each text to 64 bits, which are the same in every data set and on every machine."""
+    digests = (hashlib.blake2b(text.encode(), digest_size=8).digest() for text in texts)
+    return np.frombuffer(b"".join(digests), "<u8")
 
 
 def counting(lengths: np.ndarray) -> np.ndarray:

@@ -86,6 +86,7 @@ class Writer:
         }
         self._episodes: list[np.ndarray] = []
         self._hashes: list[np.ndarray] = []
+        self._episode_extras: dict[str, list[np.ndarray]] = {}
 
     def require_room(self, rows: float) -> None:
         """Raises unless the kept share of this many rows fits on the disk."""
@@ -97,12 +98,18 @@ class Writer:
         require_disk(self._folder, size, cure)
 
     def add(
-        self, rows: Mapping[str, np.ndarray], length: Any, terminated: Any, opens: Any = True
+        self,
+        rows: Mapping[str, np.ndarray],
+        length: Any,
+        terminated: Any,
+        opens: Any = True,
+        **episode_extras: Any,
     ) -> None:
         """Adds episodes whose rows lie end to end.
 
         Each has `frame_stack - 1` rows of earlier frames, a row for each step and, unless it is
-        terminated, a row for the state that it stopped in.
+        terminated, a row for the state that it stopped in. `episode_extras` are among
+        `layout.EPISODE_EXTRAS`, with an entry for each episode. Every call must give the same ones.
         """
         lead = self.spec.frame_stack - 1
         episodes = np.zeros(np.size(length), layout.EPISODE)
@@ -119,10 +126,18 @@ class Writer:
             array.append(block[name])
         hashed = [values for name, values in block.items() if name not in layout.EXTRAS]
         sums = np.add.reduceat(layout.hash_rows(time, *hashed), firsts)
-        self._hashes.append(layout.hash_rows(sums, episodes["terminated"], episodes["opens"]))
+        hashes = layout.hash_rows(sums, episodes["terminated"], episodes["opens"])
+        for name, given in episode_extras.items():
+            values = np.asarray(given, layout.EPISODE_EXTRAS[name]).reshape(len(episodes))
+            self._episode_extras.setdefault(name, []).append(values)
+            if name == "clusters":
+                hashes = layout.hash_rows(hashes, values)
+        self._hashes.append(hashes)
         self._episodes.append(episodes)
 
-    def add_episode(self, steps: Mapping[str, Any], *, terminated: bool, opens: bool) -> None:
+    def add_episode(
+        self, steps: Mapping[str, Any], *, terminated: bool, opens: bool, **episode_extras: Any
+    ) -> None:
         """Adds T steps. `obs` starts with the earlier frames; it and `mask` have T + 1 states."""
         lead, length = self.spec.frame_stack - 1, len(steps["action"])
         self._offered += 1
@@ -135,7 +150,7 @@ class Writer:
             values = np.asarray(steps[name])[: size - first]
             rows[name] = np.zeros((size, *array.shape), array.dtype)
             rows[name][first : first + len(values)] = values.reshape(-1, *array.shape)
-        self.add(rows, length, terminated, opens)
+        self.add(rows, length, terminated, opens, **episode_extras)
 
     def finish(self, origin: Mapping[str, Any]) -> None:
         """Lists the episodes by their hashes, so that the order they came in has no effect."""
@@ -147,6 +162,9 @@ class Writer:
         index = _Array(self._folder / "episodes.npy", (), layout.EPISODE)
         index.append(episodes)
         arrays = self._arrays | {"episodes": index}
+        for name, blocks in self._episode_extras.items():
+            arrays[name] = _Array(self._folder / f"{name}.npy", (), layout.EPISODE_EXTRAS[name])
+            arrays[name].append(np.concatenate(blocks)[order])
         for array in arrays.values():
             array.finish()
         labels = [self.spec.action_labels, *(column.labels for column in self.spec.columns)]
