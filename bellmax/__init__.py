@@ -6,7 +6,19 @@ from bellmax._version import __version__
 from bellmax.errors import Interrupted, RunError, UserError
 
 # The names in __init__.pyi are imported on first use, which keeps JAX out of environment workers.
-__getattr__, __dir__, _ = _lazy_loader.attach_stub(__name__, __file__)
+_import_lazily, __dir__, _ = _lazy_loader.attach_stub(__name__, __file__)
+
+
+def __getattr__(name: str) -> object:
+    try:
+        return _import_lazily(name)
+    except Exception as error:
+        if name in __dir__():
+            from bellmax.dependencies import raise_if_broken
+
+            raise_if_broken(error)
+        raise
+
 
 __all__ = [
     "Dataset",

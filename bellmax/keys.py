@@ -6,16 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-# The default generator, Threefry, compiles to loops on a CPU and costs more than a small network.
-# It still stands in where JAX lacks Philox: under `vmap`, RBG draws every row from the first key.
-HAS_PHILOX = jax.__version_info__ >= (0, 10, 2)
-
 
 def key(word: Array) -> Array:
     """The random key of a uint32. Each word gives an independent stream, so counters will do."""
-    if HAS_PHILOX:
-        return jax.random.wrap_key_data(word[None], impl="philox2x32")
-    return jax.random.key(word, impl="threefry2x32")
+    # The default generator, Threefry, compiles to loops on a CPU and costs more than a small MLP.
+    return jax.random.wrap_key_data(word[None], impl="philox2x32")
 
 
 def from_data(data: Array, dtype: Any) -> Array:

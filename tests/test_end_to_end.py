@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 from numpy.testing import assert_allclose, assert_array_equal
@@ -27,7 +28,6 @@ from bellmax.envs import DeviceEnv
 from tests.helpers import assert_identical, train_and_resume
 
 # Flax 0.12.12 cannot import it on jax 0.12.2.
-nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 pytestmark = pytest.mark.slow
 

@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -40,7 +39,6 @@ def test_an_export_in_format_2_loads_and_can_be_renewed():
     assert_predicts_as_released(Policy(bellmax.export(DATA / "policy-format-2", out="new")))
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="its program is from jax 0.10")
 def test_the_programs_of_an_export_in_format_2_run():
     assert_predicts_as_released(Policy(DATA / "policy-format-2"))
 

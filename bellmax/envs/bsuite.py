@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from bellmax import dependencies
 from bellmax.envs.base import derive_seed
 from bellmax.errors import UserError, suggest
 
@@ -81,7 +82,4 @@ def _checked_id(name: str) -> str:
 
 
 def _sweep() -> Any:
-    try:
-        return importlib.import_module("bsuite.sweep")
-    except ImportError as error:
-        raise UserError("bsuite is an extra: pip install 'bellmax[bsuite]'") from error
+    return dependencies.require("bsuite.sweep", extra="bsuite", needed_by="This environment")

@@ -1,16 +1,18 @@
 """Noticing an accelerator that JAX cannot use, and saying how to repair that."""
 
 import functools
-import importlib.metadata
 import logging
 import os
 from pathlib import Path
 
 import jax
 
+from bellmax.dependencies import version_of
+
 _ROOT = Path("/")
 _NVIDIA_FILES = ("dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so*")  # On Linux, and in WSL.
-_CUDA_EXTRAS = ("cuda12", "cuda13")
+_CUDA_EXTRAS = ("cuda13", "cuda12")
+_OLD_DRIVERS = "With a driver before 580, or a GPU older than a T4, use cuda12 and not cuda13."
 # Google's network cards and disks have the same PCI vendor as its TPUs.
 _GOOGLE = "0x1ae0"
 _TPU_DEVICES = ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
@@ -45,8 +47,10 @@ def cure() -> str | None:
 
 
 def _cure_for_gpu() -> str | None:
-    jaxlib = _version("jaxlib")
-    plugins = {extra: found for extra in _CUDA_EXTRAS if (found := _version(f"jax-{extra}-plugin"))}
+    jaxlib = version_of("jaxlib")
+    plugins = {
+        extra: found for extra in _CUDA_EXTRAS if (found := version_of(f"jax-{extra}-plugin"))
+    }
     # A plug-in of another version may still list the GPU, and fail only once it computes.
     if plugins and jaxlib not in plugins.values():
         extra, version = next(iter(plugins.items()))
@@ -59,12 +63,12 @@ def _cure_for_gpu() -> str | None:
     if not plugins:
         return (
             "JAX cannot use this machine's NVIDIA GPU: its CUDA plug-in is not installed. "
-            f"{_install(_CUDA_EXTRAS[0])}"
+            f"{_install(_CUDA_EXTRAS[0])} {_OLD_DRIVERS}"
         )
     return (
         "JAX cannot use this machine's NVIDIA GPU: its CUDA plug-in did not start. Check with "
         "nvidia-smi that the driver works and memory is free. CUDA's libraries may be missing, or "
-        f"hidden by others in LD_LIBRARY_PATH. {_install(next(iter(plugins)))}"
+        f"hidden by others in LD_LIBRARY_PATH. {_install(next(iter(plugins)))} {_OLD_DRIVERS}"
     )
 
 
@@ -72,17 +76,17 @@ def _cure_for_tpu() -> str | None:
     if _is_accelerated():
         return None
     cause = "libtpu is not installed"
-    if libtpu := _version("libtpu"):
+    if libtpu := version_of("libtpu"):
         cause = (
             f"another process holds it, or libtpu {libtpu} does not match jaxlib "
-            f"{_version('jaxlib')}"
+            f"{version_of('jaxlib')}"
         )
     return f"JAX cannot use this machine's TPU: {cause}. {_install('tpu')}"
 
 
 def _install(extra: str) -> str:
     """Naming JAX's version keeps pip from replacing it."""
-    return f'Run pip install "jax[{extra}]=={_version("jax")}", then restart Python.'
+    return f'Run pip install "jax[{extra}]=={version_of("jax")}", then restart Python.'
 
 
 def _has_nvidia_gpu() -> bool:
@@ -109,10 +113,3 @@ def _is_accelerated() -> bool:
         return jax.default_backend() != "cpu"
     except RuntimeError:  # A plug-in is there, and failed to start.
         return False
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None

@@ -16,8 +16,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from bellmax.structs import Rollout
 
 _SHARDY = "jax_use_shardy_partitioner"
-# These versions have Philox, whose multiplication their Shardy cannot compile.
-_SHARDY_FAILS = (0, 10, 2) <= jax.__version_info__ < (0, 12)
+# In these versions, Shardy cannot compile the multiplication in Philox.
+_SHARDY_FAILS = jax.__version_info__ < (0, 12)
 _mesh: contextvars.ContextVar[Mesh | None] = contextvars.ContextVar("mesh", default=None)
 
 

@@ -11,8 +11,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TextIO
 
+from bellmax import dependencies
 from bellmax._version import __version__
 from bellmax.errors import RunError, UserError, suggest
+
+_READER_GONE = (errno.EPIPE, errno.EIO, errno.EINVAL)  # Windows gives the last for a closed pipe.
 
 # Each command's module, and what it does.
 _COMMANDS = {
@@ -34,8 +37,8 @@ _COMMANDS = {
 
 def main() -> None:
     gc.set_threshold(20_000)  # Imports and tracing make many objects, and almost no garbage.
-    sys.stdout = _forgiving(sys.stdout, (errno.EPIPE, errno.EIO))
-    sys.stderr = _forgiving(sys.stderr, (errno.EPIPE, errno.EIO, errno.ENOSPC))
+    sys.stdout = _forgiving(sys.stdout, _READER_GONE)
+    sys.stderr = _forgiving(sys.stderr, (*_READER_GONE, errno.ENOSPC))
     sys.exit(run(sys.argv[1:]))
 
 
@@ -80,7 +83,12 @@ def _dispatch(arguments: Sequence[str]) -> None:
     elif name not in _COMMANDS:
         raise UserError(f"There is no command {name!r}. {suggest(name, _COMMANDS)}")
     else:
-        importlib.import_module(f"bellmax.launch.{_COMMANDS[name][0]}").main(rest)
+        try:
+            importlib.import_module(f"bellmax.launch.{_COMMANDS[name][0]}").main(rest)
+        except Exception as error:
+            if not isinstance(error, UserError | RunError):
+                dependencies.raise_if_broken(error)
+            raise
 
 
 def _forgiving(stream: TextIO, numbers: Sequence[int]) -> TextIO:

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import DictKey
 
+from bellmax import dependencies
 from bellmax.errors import PluginError, UserError, describe_in_place
 
 # The usual names of the argument that tells training from acting, and their values in training.
@@ -125,6 +126,7 @@ def explaining_failure(what: str, *, cure: str = "") -> Iterator[None]:
             "training, change it back."
         ) from error
     except Exception as error:
+        dependencies.raise_if_broken(error)
         raise PluginError(f"{what}. {describe_in_place(error)}. {cure}".strip()) from error
 
 

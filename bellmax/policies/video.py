@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from bellmax import dependencies
 from bellmax.envs import Envs
 from bellmax.errors import RunError, UserError
 from bellmax.policies.distribution_plot import LEVELS, DistributionPlot
@@ -46,13 +47,9 @@ class VideoRecorder:
         if self.path.suffix.lower() not in (".gif", ".mp4") or self.path.is_dir():
             raise UserError("--video takes a file name that ends in .gif or .mp4.")
         if self.path.suffix.lower() == ".mp4":
-            try:
-                import imageio_ffmpeg  # noqa: F401
-            except ImportError:
-                raise UserError(
-                    "An .mp4 needs a package that is not installed: pip install imageio-ffmpeg. "
-                    "A .gif needs none."
-                ) from None
+            dependencies.require(
+                "imageio_ffmpeg", extra="video", needed_by="An .mp4, unlike a .gif,"
+            )
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path.parent).close()

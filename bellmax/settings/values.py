@@ -21,6 +21,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from bellmax import dependencies
 from bellmax.errors import UserError, describe, describe_in_place, suggest
 from bellmax.settings import python_values
 
@@ -169,6 +170,7 @@ def import_module(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
+        dependencies.raise_if_broken(error)
         is_missing = isinstance(error, ModuleNotFoundError)
         if is_missing and f"{name}.".startswith(f"{getattr(error, 'name', None)}."):
             cure = "It must be installed, or lie in the working folder."

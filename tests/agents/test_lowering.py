@@ -62,7 +62,6 @@ def scatters(text):
     return [line for line in found if "unique_indices = true" not in line]
 
 
-@pytest.mark.skipif(not keys.HAS_PHILOX, reason="Threefry's loops are never fused")
 def test_a_cpu_does_not_draw_an_images_shift_again_for_each_pixel():
     def shifted(images, word):
         return agents.RandomShift().apply(images, keys.key(word))

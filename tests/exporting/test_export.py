@@ -149,7 +149,6 @@ def test_quantiles_at_any_number_of_levels(agent):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="its program is from jax 0.10")
 def test_format_1_runs_by_itself_through_load_and_once_renewed():
     shutil.copytree(FORMAT_1, "old")
     rows = [{"x": x, "city": city} for x in (-1, 1, None) for city in ("NA", "b")]
@@ -171,15 +170,6 @@ def test_an_export_is_repeatable_and_holds_nothing_else(request):
     names = sorted(path.name for path in Path("policy").iterdir())
     assert names == ["policy.json", "policy.py", "program.jax", "weights.npz"]
     assert str(ROOT).encode() not in Path("policy/program.jax").read_bytes()
-
-
-@pytest.mark.skipif(jax.__version_info__ >= (0, 8), reason="later versions may read it")
-def test_a_program_from_a_newer_jax_is_refused_and_can_be_renewed():
-    with pytest.raises(UserError, match="bellmax export"):
-        Policy(FORMAT_1)
-    rows = [{"x": 1, "city": "NA"}, {"x": -1, "city": "b"}]
-    renewed = Policy(bellmax.export(FORMAT_1, out="new")).predict(rows)
-    assert_allclose(renewed.scores, bellmax.load(FORMAT_1).predict(rows).scores, atol=1e-5)
 
 
 @pytest.mark.parametrize("fails", ["jax.export.deserialize", "jax.export.Exported.call"])

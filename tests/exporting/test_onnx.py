@@ -1,6 +1,7 @@
 """ONNX models, run in ONNX Runtime as a user would, against `Policy.predict`."""
 
 import dataclasses
+import importlib.util
 import json
 import logging
 import sys
@@ -17,7 +18,7 @@ from gymnasium.vector.utils import batch_space
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bellmax
-from bellmax import UserError, agents
+from bellmax import UserError, agents, dependencies
 from bellmax.exporting.onnx_format import step
 from bellmax.networks import Torso
 from bellmax.settings import override
@@ -32,8 +33,9 @@ THREE = spaces.Discrete(3)
 
 @pytest.fixture
 def onnxruntime():
-    pytest.importorskip("jax2onnx")
-    return pytest.importorskip("onnxruntime")
+    if not importlib.util.find_spec("jax2onnx"):  # One that is there must also import.
+        pytest.skip("the onnx extra is not installed")
+    return dependencies.require("onnxruntime", extra="onnx", needed_by="This test")
 
 
 @pytest.fixture
@@ -92,9 +94,20 @@ def sample(space, seed=0):
 
 def test_without_the_extra_the_cure_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax2onnx", None)
-    with pytest.raises(UserError, match=r'pip install "bellmax\[onnx\]"'):
+    with pytest.raises(
+        UserError, match=r"needs jax2onnx, which is not installed.*pip install .jax2onnx>="
+    ):
         bellmax.export(FORMAT_1, out="policy", format="onnx")
     assert not any(Path().iterdir())
+
+
+@pytest.mark.slow
+def test_an_nnx_network_trains_and_its_export_agrees(export):
+    settings = {"agent.torso": "examples.nnx_torso:Net", "steps": 1500, "eval_episodes": 0}
+    run = bellmax.train("dqn", "CartPole-v1", out="run", settings=settings, progress=False)
+    assert run.summary["updates"] > 0
+    obs = sample(VECTOR)
+    assert_agrees(export(run).run({"obs": obs}), bellmax.load(run).predict(obs))
 
 
 @pytest.mark.slow

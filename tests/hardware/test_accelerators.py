@@ -50,8 +50,8 @@ def machine(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("files", "packages", "backend", "cause", "extra"),
     [
-        (GPU, {}, "cpu", "plug-in is not installed", "cuda12"),
-        (WSL, {}, "cpu", "plug-in is not installed", "cuda12"),
+        (GPU, {}, "cpu", "plug-in is not installed", "cuda13"),
+        (WSL, {}, "cpu", "plug-in is not installed", "cuda13"),
         (GPU, {"jax-cuda12-plugin": "0.6.2"}, "cpu", "is 0.6.2, and jaxlib is 0.7.2", "cuda12"),
         (GPU, {"jax-cuda13-plugin": "0.7.1"}, "gpu", "jax-cuda13-plugin is 0.7.1", "cuda13"),
         (GPU, {"jax-cuda13-plugin": "0.7.2"}, None, "nvidia-smi", "cuda13"),

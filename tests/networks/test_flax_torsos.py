@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from gymnasium import spaces
 from numpy.testing import assert_allclose
 
@@ -22,7 +23,6 @@ from bellmax.settings import flatten
 from tests.helpers import ROOT, assert_descends, vector_spec
 
 # Flax 0.12.12 cannot import it on jax 0.12.2.
-nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 KEY = jax.random.key(0)
 OBS = np.random.default_rng(0).normal(3, 2, (2, 6, 3)).astype(np.float32)

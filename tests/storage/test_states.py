@@ -34,7 +34,7 @@ def test_arrays_keep_their_type_and_bits(name):
         assert found.tobytes() == given.tobytes()
 
 
-@pytest.mark.parametrize("generator", ["threefry2x32", "rbg", *["philox2x32"] * keys.HAS_PHILOX])
+@pytest.mark.parametrize("generator", ["threefry2x32", "rbg", "philox2x32"])
 def test_a_key_goes_on_as_it_would_have(generator):
     state = {"keys": jax.random.split(jax.random.key(7, impl=generator), 3)}
     packing = Packing(state)
@@ -54,14 +54,10 @@ def test_the_keys_of_another_generator_seed_distinct_new_ones(words, shape):
         states.from_plain(template, {"keys": data[None]})
 
 
-def test_a_words_key_is_philox_wherever_jax_has_it():
+def test_a_words_key_is_philox():
     found = keys.key(jnp.uint32(2**32 - 1))
     assert jax.random.key_data(found).tolist()[-1] == 2**32 - 1
-    if keys.HAS_PHILOX:
-        assert jax.random.key_impl(found) == "philox2x32"
-    else:
-        with pytest.raises(ValueError, match="philox2x32"):
-            jax.random.key(0, impl="philox2x32")
+    assert jax.random.key_impl(found) == "philox2x32"
 
 
 def test_an_archive_holds_its_arrays_alone():

@@ -337,7 +337,7 @@ def test_a_pair_another_folder_and_a_missing_extra_are_refused(monkeypatch):
     with pytest.raises(bellmax.UserError, match="holds trials, but no search"):
         tune("mine")
     monkeypatch.setitem(sys.modules, "optuna", None)
-    with pytest.raises(bellmax.UserError, match="pip install optuna"):
+    with pytest.raises(bellmax.UserError, match=r"pip install .optuna"):
         tune()
     assert not Path("search").exists()
 

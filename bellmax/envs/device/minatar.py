@@ -1,14 +1,13 @@
 """The MinAtar games (Young and Tian, 2019), from the optional package pgx."""
 
-import importlib
 from typing import Any
 
 import jax
 from gymnasium import spaces
 from jax import Array
 
+from bellmax import dependencies
 from bellmax.envs.device import DeviceEnv
-from bellmax.errors import UserError
 
 
 class MinAtar(DeviceEnv):
@@ -17,15 +16,11 @@ class MinAtar(DeviceEnv):
     def __init__(self, game: str, *, sticky_chance: float = 0.1) -> None:
         if not 0 <= sticky_chance < 1:
             raise ValueError("sticky_chance must be at least 0 and below 1")
-        try:
-            module = importlib.import_module(
-                f"pgx.minatar.{game.lower().replace('invaders', '_invaders')}"
-            )
-        except ImportError as error:
-            raise UserError(
-                "MinAtar needs pgx, whose games are under GPL-3.0: pip install '.[minatar]' in "
-                "Bellmax's folder."
-            ) from error
+        module = dependencies.require(
+            f"pgx.minatar.{game.lower().replace('invaders', '_invaders')}",
+            extra="minatar",
+            needed_by="MinAtar, whose games are under GPL-3.0,",
+        )
         self._game = getattr(module, f"MinAtar{game}")(sticky_action_prob=sticky_chance)
         board = jax.eval_shape(self._game.init, jax.random.key(0)).observation
         self.observation_space = spaces.Box(0, 1, board.shape, bool)

@@ -1,10 +1,10 @@
 """The format `onnx`: one model from raw observations to actions, and a manifest."""
 
-import importlib.util
 import os
 from typing import Any
 
-from bellmax.errors import UserError
+from bellmax import dependencies
+from bellmax.exporting.onnx_format.side_effects import leaving_no_trace
 from bellmax.policies.policy import Policy
 from bellmax.runs.reading import Trained
 from bellmax.settings import flatten
@@ -14,15 +14,14 @@ from bellmax.storage.drafts import drafting
 MODEL = "model.onnx"
 MANIFEST = "model.json"
 
-_PACKAGES = ("jax2onnx", "onnx", "onnx_ir", "onnxruntime")
+_MODULES = ("onnxruntime", "onnx", "onnx_ir", "flax.nnx", "jax2onnx")
 
 
 def write(policy: Policy, trained: Trained, out: str | os.PathLike[str]) -> None:
     """Makes the folder `out` for `policy`, whose header is that of `trained`."""
-    if not all(map(importlib.util.find_spec, _PACKAGES)):
-        raise UserError(
-            '--format=onnx needs packages that are not installed: pip install "bellmax[onnx]"'
-        )
+    with leaving_no_trace():
+        for module in _MODULES:
+            dependencies.require(module, extra="onnx", needed_by="--format=onnx")
     from bellmax.exporting.onnx_format import model  # It imports them.
 
     with drafting(out, MANIFEST) as folder:

@@ -1,12 +1,9 @@
 """From a JAX function of one row to an ONNX model for any batch size, through jax2onnx."""
 
-import contextlib
-import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -14,6 +11,7 @@ from onnx_ir.passes import common as passes
 
 from bellmax.exporting.onnx_format import tracing
 from bellmax.exporting.onnx_format.interface import Input
+from bellmax.exporting.onnx_format.side_effects import leaving_no_trace
 
 OPSET = 21
 _OUTPUTS = ("action", "scores", "q_values", "disagreement", "quantiles", "memory")
@@ -48,7 +46,7 @@ def convert(
     one = tracing.simplify(positional, rows)
     batched = _in_turn(one) if in_turn else jax.vmap(one)
     batches = [jax.ShapeDtypeStruct(("batch", *row.shape), row.dtype) for row in rows]
-    with _leaving_no_trace():
+    with leaving_no_trace():
         import jax2onnx
 
         model = jax2onnx.to_onnx(
@@ -62,18 +60,6 @@ def convert(
 
 def _in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *batches: jax.lax.map(lambda row: function(*row), batches)
-
-
-@contextlib.contextmanager
-def _leaving_no_trace() -> Iterator[None]:
-    """jax2onnx replaces `jnp.cumsum` for good, and its logging gives the root logger a handler."""
-    cumsum, handler = jnp.cumsum, logging.NullHandler()
-    logging.root.addHandler(handler)
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(handler)
-        jnp.cumsum = cumsum
 
 
 def _tidy(model: ir.Model) -> None:

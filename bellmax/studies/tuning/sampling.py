@@ -10,8 +10,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from bellmax import dependencies
 from bellmax.envs.base import derive_seed
-from bellmax.errors import UserError
 from bellmax.storage.studies import Trial
 from bellmax.studies.tuning.space import Choice, Range, Space
 
@@ -21,13 +21,7 @@ _DRAWS = 200
 
 
 def require_optuna() -> Any:
-    try:
-        import optuna
-    except ImportError:
-        raise UserError(
-            "Tuning needs the tune extra, whose package is not installed: pip install optuna"
-        ) from None
-    return optuna
+    return dependencies.require("optuna", extra="tune", needed_by="Tuning")
 
 
 def proposals(space: Space, trials: Sequence[Trial], seed: int) -> Iterator[dict[str, Any]]:
