@@ -10,7 +10,7 @@ from bellmax.agents import CVaR
 from bellmax.config import Config
 from bellmax.datasets.bridge import have_same_spaces, note_other_env
 from bellmax.errors import UserError
-from bellmax.hardware.device import using
+from bellmax.hardware.device import start, using
 from bellmax.hardware.hosts import Topology
 from bellmax.policies import evaluation
 from bellmax.policies.policy import Policy
@@ -121,6 +121,7 @@ def train(
         raise UserError("Several --num_hosts need an --out on a disk that they share.")
     chosen = {name: value for name, value in (("agent", agent), ("env", env)) if value is not None}
     topology.join()  # Before anything starts JAX, as looking at an environment may.
+    start(device)
     watcher = None if callback is None else Callback(callback)
     given = {**chosen, **named, **(settings or {})}
     config = presets.configure(given, out)
@@ -211,6 +212,7 @@ def evaluate(
         environment is missing or has other spaces than the policy was trained on.
       RunError: if the environment fails.
     """
+    start(device)
     trained = Trained.open(run, checkpoint)
     changes = {**(settings or {}), **({} if env is None else {"env": env})}
     check_changes(changes)

@@ -12,6 +12,7 @@ from bellmax.envs.emulators import RAM_BYTES, Emulators
 from bellmax.errors import UserError
 from bellmax.fields import Field
 from bellmax.hardware import memory
+from bellmax.hardware.cores import count_cores
 from bellmax.settings import Part, setting
 from bellmax.settings.base import MOST_COPIES
 from bellmax.spec import Spec
@@ -134,6 +135,7 @@ class AtariEnvs(BackgroundEnvs):
         emulator: Any = functools.partial(
             AtariVectorEnv,
             game,
+            num_threads=min(num_envs, count_cores()),  # ALE would count the whole machine's.
             autoreset_mode="SameStep",
             maxpool=protocol.frame_skip > 1,
             # ALE's own versions of these lose the raw score or the later lives.
@@ -151,7 +153,7 @@ class AtariEnvs(BackgroundEnvs):
         field = Field(kind="image", shape=shape, dtype="uint8", scale=255.0, channels_first=True)
         if is_ram := args["obs_type"] == "ram":
             seen["ram"], field = True, Field(shape=(RAM_BYTES,))
-        self._ale = emulator(num_envs, **seen)
+        self._ale: Any = emulator(num_envs, **seen)
         # ALE returns only preprocessed frames, so a second emulator plays game 0 in full colour.
         self._twin = emulator(1, **_WHOLE_SCREEN) if render else None
         self._action_set = self._ale.action_set if is_variation else self._ale.ale.get_action_set()
@@ -259,3 +261,4 @@ class AtariEnvs(BackgroundEnvs):
     def close(self) -> None:
         for emulator in filter(None, (self._ale, self._twin)):
             emulator.close()
+        self._ale = self._twin = None  # ALE ends its threads only when its object is destroyed.

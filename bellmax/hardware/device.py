@@ -11,6 +11,7 @@ import jax
 
 from bellmax.errors import UserError
 from bellmax.hardware import accelerators, memory, sharding
+from bellmax.hardware.cores import count_cores
 
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
@@ -63,9 +64,35 @@ def without_preallocation() -> Iterator[None]:
             del os.environ[_PREALLOCATE]
 
 
+def claim_process(name: str | None) -> None:
+    """For a process that is Bellmax's alone: if `name` is the CPU, no accelerator is opened."""
+    if _is_cpu(name):
+        keep_to_the_cpu()
+
+
+def start(name: str | None) -> None:
+    """Readies JAX for work on the device `name`, in a process that may also do other work.
+
+    JAX opens all its platforms together and only once. So for the CPU, an accelerator stays
+    available to the rest of the program, but none of its memory is taken, and it may fail to start.
+    """
+    prepare()
+    if not _is_cpu(name):
+        return
+    try:
+        with without_preallocation():
+            jax.local_devices(backend="cpu")
+    except RuntimeError:
+        keep_to_the_cpu()
+
+
+def _is_cpu(name: str | None) -> bool:
+    return str(name).lower().partition(":")[0] == "cpu"
+
+
 def select(name: str | None) -> Any:
     """The device `cpu`, `gpu`, `gpu:1` or `tpu`; by default, JAX's first."""
-    prepare()
+    start(name)
     if name in (None, "auto"):
         return jax.default_device.value or jax.local_devices()[0]
     kind, _, index = str(name).lower().partition(":")
@@ -118,11 +145,6 @@ def spread() -> list[Any]:
     return [device] * count_cores()
 
 
-def count_cores() -> int:
-    """Those that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def jit(
     function: Callable[..., Any],
     *,
@@ -169,12 +191,15 @@ def _cpu_options(*, threads: bool, small: bool) -> dict[str, Any]:
 
 
 def prepare_scratch(compiled: Any) -> int:
-    """Gives the bytes of a compiled function's temporaries, which a CPU reuses from now on."""
-    usage = compiled.memory_analysis()
-    size = usage.temp_size_in_bytes if usage else 0
+    """Gives the bytes that a call allocates: temporaries, and outputs that replace no input.
+
+    A CPU reuses the temporaries' memory from now on.
+    """
+    if not (usage := compiled.memory_analysis()):
+        return 0
     if platform() == "cpu":
-        memory.reuse_blocks(size)
-    return size
+        memory.reuse_blocks(usage.temp_size_in_bytes)
+    return usage.temp_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
 
 
 def free_bytes() -> float:

@@ -52,6 +52,12 @@ def reuse_blocks(size: int) -> None:
         set_option(_M_TRIM_THRESHOLD, 4 * size)
 
 
+def return_freed_pages() -> None:
+    """Has glibc give the system the pages that it has kept for reuse."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def container_room(root: Path = Path("/")) -> Iterator[int]:
     """The bytes left under each control group that this process is in."""
     try:

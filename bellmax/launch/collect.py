@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from bellmax.config import Config
-from bellmax.offline.importing.collecting import CollectOptions, as_script, collect
 from bellmax.launch.data import report
 from bellmax.launch.evaluate import CHECKPOINT, define_changes
 from bellmax.launch.flags import CommandLine, option
 from bellmax.launch.train import JSON, PROGRESS
+from bellmax.offline.importing.collecting import CollectOptions, as_script, collect
 from bellmax.runs.reading import Trained
 from bellmax.settings.tree import walk
 

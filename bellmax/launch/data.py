@@ -8,12 +8,12 @@ from pathlib import Path
 from bellmax import plotting
 from bellmax.datasets import Dataset
 from bellmax.errors import RunError, UserError, some, suggest
+from bellmax.launch.flags import CommandLine, option
+from bellmax.launch.train import JSON
 from bellmax.offline.importing import ImportOptions, import_data
 from bellmax.offline.importing.inspecting import inspect_data, plot_data
 from bellmax.offline.importing.tables.options import TableOptions
 from bellmax.offline.importing.tables.report import reasons
-from bellmax.launch.flags import CommandLine, option
-from bellmax.launch.train import JSON
 from bellmax.settings.tree import walk
 from bellmax.storage import files
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from bellmax import api
 from bellmax.config import Config
+from bellmax.hardware import device
 from bellmax.launch.flags import CommandLine, option
 from bellmax.launch.train import DEVICE, JSON, describe_returns, show_return
 from bellmax.runs.reading import EVAL_SETTINGS, Trained, check_changes, is_eval_setting
@@ -24,6 +25,7 @@ _USAGE = """
 def main(arguments: Sequence[str]) -> None:
     line = CommandLine(arguments)
     line.define([*walk(api.EvalOptions()), CHECKPOINT, DEVICE, JSON])
+    device.claim_process(line.given.get("device"))
     define_changes(line, _config)
     if not line.read(_USAGE, subject="the run to evaluate"):
         return

@@ -6,6 +6,7 @@ from typing import Any
 
 from bellmax import api, presets
 from bellmax.config import Config
+from bellmax.hardware import device
 from bellmax.hardware.hosts import Topology
 from bellmax.launch.flags import CommandLine, option
 from bellmax.runs import curve
@@ -50,6 +51,7 @@ def main(arguments: Sequence[str]) -> None:
     line = CommandLine(arguments)
     top = [Entry(name, field, field.default) for name, field in fields(Config).items()]
     line.define([*top[:2], *_OPTIONS, *top[2:]])
+    device.claim_process(line.given.get("device"))
     topology = Topology(**{name: line.take(name) for name in fields(Topology)})
     if not line.wants_help:
         topology.join()  # Before anything starts JAX, as looking at an environment may.

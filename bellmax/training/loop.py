@@ -181,6 +181,10 @@ class Loop(abc.ABC):
     def close(self) -> None:
         """Ends any processes and threads."""
 
+    @abc.abstractmethod
+    def release(self) -> None:
+        """After `close`, frees the stored experience now, whatever still refers to the loop."""
+
     def __enter__(self) -> Self:
         return self
 

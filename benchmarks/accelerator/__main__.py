@@ -14,7 +14,7 @@ import threading
 import time
 from pathlib import Path
 
-from bellmax.hardware.device import count_cores
+from bellmax.hardware.cores import count_cores
 from benchmarks.accelerator.workloads import HEADER, WORKLOADS
 
 ROOT = Path(__file__).parents[2]

@@ -18,7 +18,9 @@ from bellmax.networks import MLP, Auto
 from bellmax.replay import Prioritized
 from bellmax.replay import device as replay
 from bellmax.training import CompiledLoop, HostLoop
+from bellmax.training.compiled import loop as compiled_loop
 from bellmax.training.compiled.program import Program, Streams
+from bellmax.training.compiled.shard import Shard
 from tests import device_tasks
 from tests.helpers import (
     TINY,
@@ -67,6 +69,29 @@ def test_both_loops_make_equal_updates_from_equal_data(agent, settings):
         )
         > 0.01
     )
+
+
+@pytest.mark.accelerator(2)
+@pytest.mark.usefixtures("optimised")
+@pytest.mark.parametrize(
+    ("settings", "seeds"),
+    [
+        (TINY | {"num_envs": 3, "agent.replay": "prioritized", "agent.normalize": True}, [0]),
+        (TINY_PPO, [0, 1, 2]),
+    ],
+    ids=["replay", "rollout"],
+)
+def test_fixed_trip_counts_give_the_same_bits_as_variable_ones(settings, seeds, monkeypatch):
+    blocks, run = [], Shard.run
+    monkeypatch.setattr(Shard, "run", lambda *given: blocks.append(given[2]) or run(*given))
+    settings, outcomes = settings | {"loop": "compiled", "steps": 1200, "log_steps": 500}, []
+    for fixed in (False, True):
+        monkeypatch.setattr(compiled_loop, "_host_drives_loops", lambda fixed=fixed: fixed)
+        assert not any(blocks)
+        runs = bellmax.train(out=str(fixed), seeds=seeds, settings=settings, progress=False)
+        outcomes.append([outcome(run) for run in runs])
+    assert sum(block.rows for block in blocks if block) * 3 > 0.5 * 1200
+    assert_identical(*outcomes)
 
 
 @given(st.sampled_from([5, 2000]), st.integers(0, 2**32))
@@ -197,6 +222,6 @@ def test_the_whole_program_lowers_for_cuda_and_tpu(name):
     config = bellmax.configure(agent=name, env="MinAtar/Breakout-v1").in_steps()
     program = Program(config, task := config.task(), config.agent.bind(task.spec))
     streams = Streams.of(0, np.zeros(config.num_envs))
-    arguments = jax.eval_shape(program.init, streams), streams, program.plan(0, 0, 1), None
+    arguments = jax.eval_shape(program.init, streams), streams, program.planner.plan(0, 0, 1), None
     exported = jax.export.export(jax.jit(program.run), platforms=["cuda", "tpu"])(*arguments)
     assert "convolution" in exported.mlir_module()

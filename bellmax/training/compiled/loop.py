@@ -15,6 +15,7 @@ from bellmax.config import Config
 from bellmax.errors import RunError
 from bellmax.hardware import device, memory
 from bellmax.training import metrics
+from bellmax.training.compiled.plans import Block, Plan
 from bellmax.training.compiled.program import FAULTS, Program, Streams
 from bellmax.training.compiled.shard import Functions, RingTable, Shard
 from bellmax.training.loop import Loop
@@ -143,7 +144,15 @@ class CompiledLoop(Loop):
         return 0
 
     def close(self) -> None:
-        self._group.threads.shutdown()
+        self._group.close()
+
+    def release(self) -> None:
+        self._group.release()
+
+
+def _host_drives_loops() -> bool:
+    """Whether fixed trip counts repay a second compilation. Only XLA's GPU runtime needs them."""
+    return device.platform() == "gpu"
 
 
 class _SeedGroup:
@@ -167,8 +176,9 @@ class _SeedGroup:
         weights = jax.eval_shape(learner.init, jax.random.key(0)).weights
         small = states.count_bytes(weights) <= _SMALL_BYTES
         threads = len(streams) == lanes and not small
+        self._block = self.program.planner.steady_block() if _host_drives_loops() else None
         functions = Functions(
-            self.program, lanes, threads=threads, small=small, numerics=config.numerics
+            self.program, lanes, self._block, threads=threads, small=small, numerics=config.numerics
         )
         self._shards = [
             Shard(functions, streams[start : start + lanes], place)
@@ -177,7 +187,7 @@ class _SeedGroup:
         self._start()
         for index, loop in enumerate(self._loops):
             loop._attach(self, self._shards[index // lanes], index % lanes)
-        self.threads = concurrent.futures.ThreadPoolExecutor(len(self._shards))
+        self._threads = concurrent.futures.ThreadPoolExecutor(len(self._shards))
 
     def _start(self) -> None:
         """Compiles, and refuses a run that cannot fit before any of it is allocated."""
@@ -198,7 +208,9 @@ class _SeedGroup:
         device.require_memory(needs, {})
         if demos:
             windows = demos.windows(np.arange(len(demos.dataset)))
-        scratch = max(shard.compile(program.plan(0, 0, 1), windows) for shard in self._shards)
+        scratch = max(
+            shard.compile(program.planner.plan(0, 0, 1), windows) for shard in self._shards
+        )
         flags = states.scratch_flags(program.learner, program.source.batch_flag)
         needs = memory.add(needs, {flags + more: count * scratch})
         device.require_memory(needs, {})
@@ -206,29 +218,42 @@ class _SeedGroup:
             shard.start()
 
     def advance(self, until_rows: int, pause: Callable[[], bool]) -> None:
-        program = self.program
+        planner = self.program.planner
         scales = self._shards[0].template.state.weights.scaler is not None
         scales = scales and not any(loop._keeps_scaling for loop in self._loops)
         demos = self._loops[0]._demos
         while self._updates_due() or self.rows < until_rows:
             goal, learn = min(max(until_rows, self.rows), self.rows + self._rows_per_call), True
             if scales and not self.updates:
-                if learn := self.rows == program.first_learning_row():
+                if learn := self.rows == planner.first_learning_row():
                     for shard in self._shards:
                         shard.calibrate(demos.observations() if demos else None)
                 else:
-                    goal = min(goal, program.first_learning_row())
-            self._run(program.plan(self.rows, self.updates, goal, learn=learn))
+                    goal = min(goal, planner.first_learning_row())
+            call = None
+            if self._block and self.updates:
+                call = planner.next_call(self._block, self.rows, self.updates, until_rows)
+            elif self._block:  # The warm-up ends with its call, so that blocks can follow.
+                goal = min(goal, planner.first_learning_row())
+            self._run(*call or (planner.plan(self.rows, self.updates, goal, learn=learn), None))
             if not self._updates_due() and pause():
                 break
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        self._loops = []  # They refer to the group, which would then outlive its last user.
+
+    def release(self) -> None:
+        for shard in self._shards:
+            del shard.training
 
     def _updates_due(self) -> bool:
         steps = self.rows * self.program.num_envs
         return self.rows > 0 and self.program.schedule.next_cycle(self.updates) <= steps
 
-    def _run(self, plan: Any) -> None:
+    def _run(self, plan: Plan, block: Block | None) -> None:
         started = time.monotonic()
-        episode_logs = list(self.threads.map(lambda shard: shard.run(plan), self._shards))
+        episode_logs = list(self._threads.map(lambda shard: shard.run(plan, block), self._shards))
         for loop, episode_log in zip(self._loops, np.concatenate(episode_logs), strict=False):
             loop._read_episode_log(episode_log, self.rows)
         rows = int(plan.rows[plan.phases]) - self.rows

@@ -1,6 +1,8 @@
 """One seed's training as a pure function."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,7 @@ from bellmax.replay.device import Ring
 from bellmax.spec import Spec
 from bellmax.structs import AnyArray, Batch, Transition
 from bellmax.training import extras, metrics
+from bellmax.training.compiled.plans import Block, Plan, Planner
 from bellmax.training.compiled.sources import RolloutSource, Stored, source_for
 from bellmax.training.demonstrations import MixedSource, draw_on_device, own_batch_size
 from bellmax.training.learning import Feedback, Source, apply_update, learning_step
@@ -31,7 +34,7 @@ FAULTS = (
     "returned a non-finite observation",
     "allows no action although its episode has not ended",
 )
-_CALL_STEPS = 1 << 15
+_Body: TypeAlias = Callable[[Array, Any], Any]  # Of a loop: from an index and a carry to a carry.
 
 
 class Streams(NamedTuple):
@@ -70,23 +73,11 @@ class TrainingState(NamedTuple):
     ring: Ring
 
 
-class Plan(NamedTuple):
-    """One call's work. Phase i collects up to `rows[i + 1]`, then updates to `updates[i + 1]`.
-
-    `clock[k]` is the step count of the call's k-th update. Arrays are padded to a fixed size.
-    """
-
-    phases: AnyArray
-    rows: AnyArray
-    updates: AnyArray
-    clock: AnyArray
-
-
 class Program:
     """Random numbers follow from the counters, so how a run is cut into calls has no effect.
 
     Attributes:
-      most_rows: the rows that one call can collect.
+      planner: cuts the run into calls.
       names: the order of the metrics in `TrainingState.sums`, once `run` has been traced.
     """
 
@@ -96,8 +87,7 @@ class Program:
         self.envs = task.on_device(num_envs=config.num_envs)
         self.source = source_for(learner, config)
         self._demos_per_batch = config.batch_size - own_batch_size(config)
-        self.most_rows = -(-_CALL_STEPS // config.num_envs)
-        self._most_cycles = -(-4096 // self.schedule.cycle)
+        self.planner = Planner(self.schedule, config.num_envs)
         self.names: list[str] = []
 
     def init(self, streams: Streams) -> TrainingState:
@@ -114,31 +104,14 @@ class Program:
         sums = jnp.array(metrics.zero_sums())
         return TrainingState(state, sums, actors, self.source.initial_state(), ring)
 
-    def first_learning_row(self) -> int:
-        return max(1, -(-self.schedule.next_cycle(0) // self.num_envs))
-
     def calibrate(self, state: Any, ring: Ring, demo_obs: Array | None) -> Any:
         """Fits the input scaling, once the ring has reached `first_learning_row`."""
-        obs = ring.steps.obs[: self.first_learning_row()].reshape(-1, *self.learner.spec.obs_shape)
+        rows = self.planner.first_learning_row()
+        obs = ring.steps.obs[:rows].reshape(-1, *self.learner.spec.obs_shape)
         obs = obs[:: len(obs) // CALIBRATION_STEPS + 1]
         if demo_obs is not None:
             obs = jnp.concatenate([obs, demo_obs])
         return self.learner.calibrate(state, obs)
-
-    def plan(self, rows: int, updates: int, until_rows: int, *, learn: bool = True) -> Plan:
-        """The work from these counts towards `until_rows`, as far as one call can go."""
-        cycle, size = self.schedule.cycle, self._most_cycles
-        clock = self.schedule.due_step(updates + np.arange(size * cycle))
-        starts = np.maximum(-(-clock[cycle - 1 :: cycle] // self.num_envs), 1)
-        until_rows = min(until_rows, rows + self.most_rows, starts[-1] if learn else until_rows)
-        cycles = np.count_nonzero(starts <= until_rows) if learn else 0
-        plan = Plan(
-            cycles + 1,
-            np.minimum(np.concatenate([[rows], starts, [until_rows]]), until_rows),
-            updates + cycle * np.minimum(np.arange(size + 2), cycles),
-            clock.clip(max=2**31 - 1),
-        )
-        return Plan(*(np.asarray(part, np.int32) for part in plan))
 
     def run(
         self, training: TrainingState, streams: Streams, plan: Plan, demos: Batch | None
@@ -149,40 +122,78 @@ class Program:
         size of the reward. `demos` are all the windows of any demonstrations.
         """
 
-        def phase(index: Array, before: tuple[TrainingState, Array]) -> tuple[TrainingState, Array]:
-            (state, sums, actors, source, ring), log = before
-
-            def collect(row: Array, before: tuple[Any, ...]) -> tuple[Any, ...]:
-                actors, source, ring, log = before
-                actors, step, step_extras, entry = self._collect(
-                    state.weights, actors, streams, row
-                )
-                log = jax.lax.dynamic_update_index_in_dim(log, entry, row - plan.rows[0], 0)
-                ring = ring.write(row, step, step_extras)
-                return actors, self.source.added(source, row), ring, log
-
-            rows = plan.rows[index + 1]
-            actors, source, ring, log = jax.lax.fori_loop(
-                plan.rows[index], rows, collect, (actors, source, ring, log)
-            )
-            stored = Stored(ring, rows, actors.memory)
-
-            def learn(update: Array, before: tuple[Any, ...]) -> tuple[Any, ...]:
-                steps = plan.clock[update - plan.updates[0]]
-                return self._learn(before, stored, demos, streams, update, steps)
-
-            first, last = plan.updates[index], plan.updates[index + 1]
-            learned = state, sums, source
+        def loop_over_updates(first: Array, last: Array, learn: _Body, before: Any) -> Any:
             if isinstance(self.source, RolloutSource):
                 # XLA would lift much of the one update out of a loop, and run it when none is due.
-                learned = jax.lax.cond(first < last, learn, lambda _, same: same, first, learned)
-            else:
-                learned = jax.lax.fori_loop(first, last, learn, learned)
-            state, sums, source = learned
-            return TrainingState(state, sums, actors, source, ring), log
+                return jax.lax.cond(first < last, learn, lambda _, same: same, first, before)
+            return jax.lax.fori_loop(first, last, learn, before)
 
-        log = jnp.zeros((self.most_rows, self.num_envs, 4))
+        def phase(index: Array, before: tuple[TrainingState, Array]) -> tuple[TrainingState, Array]:
+            rows = plan.rows[index + 1]
+            over_rows = functools.partial(jax.lax.fori_loop, plan.rows[index], rows)
+            first, last = plan.updates[index], plan.updates[index + 1]
+            over_updates = functools.partial(loop_over_updates, first, last)
+            return self._phase(before, streams, plan, demos, rows, over_rows, over_updates)
+
+        log = jnp.zeros((self.planner.most_rows, self.num_envs, 4))
         return jax.lax.fori_loop(0, plan.phases, phase, (training, log))
+
+    def run_block(
+        self,
+        block: Block,
+        training: TrainingState,
+        streams: Streams,
+        plan: Plan,
+        demos: Batch | None,
+    ) -> tuple[TrainingState, Array]:
+        """`run` for a plan that is exactly one `block`, with a fixed trip count in every loop.
+
+        A GPU's loops are driven by the host, which otherwise has to wait at each iteration for the
+        device to say whether there is another.
+        """
+        period = np.sum(block.pattern, axis=0).tolist()
+
+        def repeat(index: Array, carried: tuple[TrainingState, Array]) -> Any:
+            row, update = plan.rows[0] + index * period[0], plan.updates[0] + index * period[1]
+            for rows, updates in block.pattern:
+                over_rows = functools.partial(_fixed_loop, row, rows)
+                over_updates = functools.partial(_fixed_loop, update, updates)
+                row, update = row + rows, update + updates
+                carried = self._phase(carried, streams, plan, demos, row, over_rows, over_updates)
+            return carried
+
+        log = jnp.zeros((block.rows, self.num_envs, 4))
+        return _fixed_loop(jnp.int32(0), block.repeats, repeat, (training, log))
+
+    def _phase(
+        self,
+        before: tuple[TrainingState, Array],
+        streams: Streams,
+        plan: Plan,
+        demos: Batch | None,
+        until_rows: Array,
+        over_rows: Callable[[_Body, Any], Any],
+        over_updates: Callable[[_Body, Any], Any],
+    ) -> tuple[TrainingState, Array]:
+        """Collects rows up to `until_rows` and then updates. `over_rows(body, start)` is a loop."""
+        (state, sums, actors, source, ring), log = before
+
+        def collect(row: Array, before: tuple[Any, ...]) -> tuple[Any, ...]:
+            actors, source, ring, log = before
+            actors, step, step_extras, entry = self._collect(state.weights, actors, streams, row)
+            log = jax.lax.dynamic_update_index_in_dim(log, entry, row - plan.rows[0], 0)
+            ring = ring.write(row, step, step_extras)
+            return actors, self.source.added(source, row), ring, log
+
+        actors, source, ring, log = over_rows(collect, (actors, source, ring, log))
+        stored = Stored(ring, until_rows, actors.memory)
+
+        def learn(update: Array, before: tuple[Any, ...]) -> tuple[Any, ...]:
+            steps = plan.clock[update - plan.updates[0]]
+            return self._learn(before, stored, demos, streams, update, steps)
+
+        state, sums, source = over_updates(learn, (state, sums, source))
+        return TrainingState(state, sums, actors, source, ring), log
 
     def _learn(
         self,
@@ -253,6 +264,18 @@ class Program:
             next_extras,
         )
         return actors, step, step_extras, jnp.stack(entry, axis=-1, dtype=jnp.float32)
+
+
+def _fixed_loop(first: Array, count: int, body: _Body, carry: Any) -> Any:
+    """Runs `body` on the `count` indices from `first` on, with a trip count that XLA can see."""
+
+    def iteration(index: Array, carry: Any) -> Any:
+        return body(first + index, carry)
+
+    # XLA inlines a loop of one iteration. The barriers keep it from then fusing the body with its
+    # neighbours, which could round differently from the same body in `Program.run`.
+    barrier = jax.lax.optimization_barrier
+    return barrier(jax.lax.fori_loop(0, count, iteration, barrier(carry)))
 
 
 def _key(first_word: Array, counter: Array) -> Array:

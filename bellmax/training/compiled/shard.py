@@ -12,7 +12,8 @@ from bellmax.agents import states
 from bellmax.hardware import device, sharding
 from bellmax.hardware.packing import is_key
 from bellmax.structs import Batch
-from bellmax.training.compiled.program import Plan, Program, Streams, TrainingState
+from bellmax.training.compiled.plans import Block, Plan
+from bellmax.training.compiled.program import Program, Streams, TrainingState
 
 _BLOCK_BYTES = 1 << 20  # Rows travel in blocks of one size, so that moving them compiles once.
 
@@ -20,10 +21,11 @@ _BLOCK_BYTES = 1 << 20  # Rows travel in blocks of one size, so that moving them
 class Functions:
     """A program's functions over `lanes` seeds, shared by all shards of that size.
 
-    `tuning` holds the options of `device.jit` for the one that trains.
+    `tuning` holds the options of `device.jit` for those that train: the general one, and one for
+    `block` if it is given.
     """
 
-    def __init__(self, program: Program, lanes: int, **tuning: Any) -> None:
+    def __init__(self, program: Program, lanes: int, block: Block | None, **tuning: Any) -> None:
         def each(function: Callable[..., Any], batched: int) -> Callable[..., Any]:
             def over_lanes(*arguments: Any) -> Any:
                 own, common = arguments[:batched], arguments[batched:]
@@ -40,12 +42,20 @@ class Functions:
             layout = {"in_shardings": whole, "out_shardings": whole}
         self.init = device.jit(each(program.init, 1), tuned=False, **layout)
         self.calibrate = device.jit(each(program.calibrate, 2), tuned=False, **layout)
-        self._run = device.jit(each(program.run, 2), donate_argnums=0, **tuning, **layout)
+        runs: dict[Block | None, Any] = {None: program.run}
+        if block:
+            runs[block] = functools.partial(program.run_block, block)
+        self._runs = {
+            kind: device.jit(each(run, 2), donate_argnums=0, **tuning, **layout)
+            for kind, run in runs.items()
+        }
         self._compiled: dict[Any, Any] = {}
 
-    def compile(self, place: Any, *arguments: Any) -> Any:
+    def compile(self, place: Any, *arguments: Any) -> dict[Block | None, Any]:
         if place not in self._compiled:
-            self._compiled[place] = self._run.lower(*arguments).compile()
+            self._compiled[place] = {
+                kind: run.lower(*arguments).compile() for kind, run in self._runs.items()
+            }
         return self._compiled[place]
 
 
@@ -64,8 +74,8 @@ class Shard:
         """Keeps the windows of any demonstrations. Gives a call's bytes of scratch."""
         self._demos = jax.device_put(demos, self._place)
         arguments = self.template, self._streams, plan, self._demos
-        self._run = self._functions.compile(self._place, *arguments)
-        return device.prepare_scratch(self._run)
+        self._runs = self._functions.compile(self._place, *arguments)
+        return max(map(device.prepare_scratch, self._runs.values()))
 
     def start(self) -> None:
         self.training = self._functions.init(self._streams)
@@ -74,9 +84,10 @@ class Shard:
         state = self._functions.calibrate(self.training.state, self.training.ring, demo_obs)
         self.training = self.training._replace(state=state)
 
-    def run(self, plan: Plan) -> np.ndarray:
-        """Gives each lane's log of episodes."""
-        self.training, episode_logs = self._run(self.training, self._streams, plan, self._demos)
+    def run(self, plan: Plan, block: Block | None) -> np.ndarray:
+        """Gives each lane's log of episodes. If a `block` is given, the plan is exactly that."""
+        run = self._runs[block]
+        self.training, episode_logs = run(self.training, self._streams, plan, self._demos)
         return np.asarray(episode_logs)[:, : plan.rows[plan.phases] - plan.rows[0]]
 
     def read(self, lane: int, name: str) -> Any:

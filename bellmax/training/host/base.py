@@ -42,6 +42,7 @@ class HostBatchLoop(Loop):
         device_needs: Mapping[str, float] | None = None,
         *,
         compile: Callable[[Any], int] | None = None,
+        compile_acting: Callable[[], int] | None = None,
         optional: bool = False,
     ) -> None:
         """Compiles the update, and allocates the agent's state once all is known to fit.
@@ -50,6 +51,7 @@ class HostBatchLoop(Loop):
           host_needs: bytes by the flags that set them.
           device_needs: those on the device, beyond the state and the batches.
           compile: from the shapes of a draw to the bytes of scratch; by default the updater's.
+          compile_acting: gives the bytes of scratch that choosing actions takes.
           optional: as for `device.require_memory`.
         """
         updater, flag, cycle = self._updater, self._source.batch_flag, self.schedule.cycle
@@ -73,7 +75,9 @@ class HostBatchLoop(Loop):
                 states.scratch_flags(self.learner, flag): (compile or updater.compile)(batches)
             }
             needs = memory.add(needs, scratch)
-            device.require_memory(needs, host_needs, optional=optional)
+        if compile_acting:  # An update and the acting that is queued behind it both hold theirs.
+            needs = memory.add(needs, {"--num_envs": compile_acting()})
+        device.require_memory(needs, host_needs, optional=optional)
         updater.start()
         if self.config.start_from:
             updater.set_state(self._started(self.state))
@@ -121,3 +125,6 @@ class HostBatchLoop(Loop):
 
     def close(self) -> None:
         self._updater.close()
+
+    def release(self) -> None:
+        del self._source, self._batches

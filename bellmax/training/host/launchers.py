@@ -12,6 +12,7 @@ from bellmax.agents import Learner, Weights
 from bellmax.hardware import device
 from bellmax.hardware.packing import Packed, Packing
 from bellmax.replay.frames import FrameStore, observations, with_observations, write
+from bellmax.spec import Spec
 from bellmax.structs import AnyArray
 from bellmax.training.host.overlap import OverlappingUpdater
 from bellmax.training.host.programs import Updated
@@ -50,12 +51,34 @@ class Launcher:
             return self._answer(updater.weights_of(acting), Request(*request))
 
         self._act = device.jit(act, numerics=numerics)
+        self._compiled_acts: dict[int, Any] = {}  # By the number of environments.
+
+    def compile_update(self, batches: Any, num_envs: int) -> int:
+        """Compiles the update for the shapes of `batches`. Gives its bytes of scratch space."""
+        return self._updater.compile(batches)
+
+    def compile_acting(self, num_envs: int) -> int:
+        """Compiles `act` for a group of `num_envs`. Gives its bytes of scratch space."""
+        request = self._example_request(self._learner.spec, num_envs)
+        compiled = self._act.lower(self._updater.acting_template, *request).compile()
+        self._compiled_acts[num_envs] = compiled
+        return device.prepare_scratch(compiled)
 
     def act(self, request: Request) -> Answer:
-        return self._act(self._updater.acting, *request)
+        act = self._compiled_acts.get(len(request.obs), self._act)
+        return act(self._updater.acting, *request)
 
     def update(self, batches: Any, slots: np.ndarray | None) -> Feedback:
         return self._updater.run(batches, slots)
+
+    def _example_request(self, spec: Spec, num_envs: int) -> Request:
+        return Request(
+            np.zeros((num_envs, *spec.obs_shape), spec.obs_dtype),
+            np.zeros((num_envs, sum(spec.choices)), bool) if spec.masked else None,
+            self._learner.initial_memory(num_envs),
+            np.zeros((), np.uint32),
+            np.zeros(num_envs, np.int32) if self._learner.num_members else None,
+        )
 
     def _answer(self, weights: Weights, request: Request) -> Answer:
         obs, mask, memory, word, member = request
@@ -79,7 +102,7 @@ class _Call(NamedTuple):
 class SharedLauncher(Launcher):
     """Stores new frames, updates and acts in one call. Observations and batches hold ids.
 
-    With `--overlap` the update must not hold up the actions, so the call only gathers its batches.
+    With `--overlap` the actions do not depend on the update, so the call only gathers its batches.
     """
 
     def __init__(
@@ -90,21 +113,21 @@ class SharedLauncher(Launcher):
         self._overlaps = isinstance(updater, OverlappingUpdater)
         self._calls: dict[tuple[_Stage, int, int], _Call] = {}
 
-    def compile(self, batches: Any, num_envs: int) -> int:
-        """Compiles the update, for real `batches` and a group of `num_envs`. Gives its scratch."""
+    def compile_update(self, batches: Any, num_envs: int) -> int:
+        """Without `--overlap`, the same call also acts for a group of `num_envs`."""
         if self._overlaps:
             return self._updater.compile(batches)
-        spec, count = self._frames.id_spec, jax.tree.leaves(batches)[0].shape[0]
-        request = Request(
-            np.zeros((num_envs, *spec.obs_shape), spec.obs_dtype),
-            np.zeros((num_envs, sum(spec.choices)), bool) if spec.masked else None,
-            self._learner.initial_memory(num_envs),
-            np.zeros((), np.uint32),
-            np.zeros(num_envs, np.int32) if self._learner.num_members else None,
-        )
+        count = jax.tree.leaves(batches)[0].shape[0]
+        request = self._example_request(self._frames.id_spec, num_envs)
         work = self._frames.id_shapes(batches), np.zeros((count, 2), np.uint32)
         joined, alone = self._updater.packing.template
         call = self._compiled(self._update_and_act, joined, (alone, zero_sums()), request, work)
+        return device.prepare_scratch(call.run)
+
+    def compile_acting(self, num_envs: int) -> int:
+        request = self._example_request(self._frames.id_spec, num_envs)
+        acting = self._updater.acting_template
+        call = self._compiled(self._gather_and_act, acting, None, request, [])
         return device.prepare_scratch(call.run)
 
     def act(self, request: Request) -> Answer:

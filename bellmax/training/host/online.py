@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bellmax.agents import states
 from bellmax.agents.base import ReplayLearner
 from bellmax.config import Config
 from bellmax.envs import Envs
@@ -86,21 +87,27 @@ class HostLoop(HostBatchLoop):
         self._source = kind(learner, config, on_device=on_device)
         env_bytes = config.num_envs * (1000 + 4 * math.prod(learner.spec.obs_shape))
         host_needs = self._start_source({"--num_envs": env_bytes})
-        if not (frames := self._source.frames):
+        frames, device_needs = self._source.frames, {}
+        if frames:
+            self._launcher: Launcher = SharedLauncher(
+                learner, self._updater, config.numerics, frames
+            )
+            device_needs[self._source.size_flag] = states.count_bytes(frames.template)
+        else:
             self._launcher = Launcher(learner, self._updater, config.numerics)
-            self._start_updater(host_needs)
-            return
-        launcher = SharedLauncher(learner, self._updater, config.numerics, frames)
-        self._launcher = launcher
+        group = -(-config.num_envs // self._group_count)
+        # On a CPU a small network may act in NumPy, and then compiling would only delay the start.
+        may_use_numpy = device.platform() == "cpu" and not learner.spec.has_images
+        compile_acting = functools.partial(self._launcher.compile_acting, group)
         self._start_updater(
             host_needs,
-            {self._source.size_flag: frames.template.size * frames.template.dtype.itemsize},
-            compile=functools.partial(
-                launcher.compile, num_envs=-(-config.num_envs // self._group_count)
-            ),
-            optional=config.frame_store == "auto",
+            device_needs,
+            compile=functools.partial(self._launcher.compile_update, num_envs=group),
+            compile_acting=None if may_use_numpy and learner.acts_greedily else compile_acting,
+            optional=bool(frames) and config.frame_store == "auto",
         )
-        frames.start()
+        if frames:
+            frames.start()
 
     def _open_envs(self) -> Envs:
         config, task = self.config, self.task
@@ -260,3 +267,9 @@ class HostLoop(HostBatchLoop):
     def close(self) -> None:
         super().close()
         self.envs.close()
+        self._actors = []  # They refer to the loop, which would then outlive its last user.
+
+    def release(self) -> None:
+        if frames := self._source.frames:
+            frames.array.delete()
+        super().release()
