@@ -22,13 +22,13 @@ from .errors import Interrupted as Interrupted
 from .errors import RunError as RunError
 from .errors import UserError as UserError
 from .exporting import export as export
+from .offline.evaluation import ope as ope
 from .offline.importing import import_data as import_data
 from .offline.importing.collecting import collect as collect
 from .offline.importing.inspecting import inspect_data as inspect_data
 from .offline.importing.inspecting import plot_data as plot_data
-from .offline.evaluation import ope as ope
-from .policies.prediction import Prediction as Prediction
 from .offline.predicting import predict as predict
 from .offline.selection import select as select
+from .policies.prediction import Prediction as Prediction
 from .studies.sweeping import sweep as sweep
 from .studies.tuning import tune as tune

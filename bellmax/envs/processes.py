@@ -18,6 +18,7 @@ from typing import Any
 import cloudpickle
 import gymnasium
 import numpy as np
+import psutil
 
 from bellmax.envs.base import BackgroundEnvs, MetricsFn, join_steps, share_of
 from bellmax.envs.serial import SerialEnvs
@@ -26,7 +27,10 @@ from bellmax.errors import RunError, UserError, describe, ending_signals
 from bellmax.hardware import memory
 from bellmax.structs import Transition
 
-_BOOT = "import sys; sys.path[:] = sys.argv[1:]; import bellmax.envs.processes as p; p.serve()"
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "import bellmax.envs.processes as processes; processes.serve(int(sys.argv[1]))"
+)
 
 
 class _Worker:
@@ -36,7 +40,7 @@ class _Worker:
         self.indices = indices
         self.part = slice(indices.start, indices.stop)
         self.process = subprocess.Popen(
-            [sys.executable, "-c", _BOOT, *sys.path],
+            [sys.executable, "-c", _BOOT, str(os.getpid()), *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"JAX_PLATFORMS": "cpu"},  # The accelerator is the learner's.
@@ -45,7 +49,7 @@ class _Worker:
 
     def send(self, message: bytes) -> None:
         assert self.process.stdin
-        with contextlib.suppress(BrokenPipeError):  # `receive` reports the death.
+        with contextlib.suppress(OSError):  # `receive` reports the death.
             self.process.stdin.write(message)
             self.process.stdin.flush()
 
@@ -162,22 +166,25 @@ class ProcessEnvs(BackgroundEnvs):
             self._workers.pop().stop()
 
 
-def serve() -> None:
+def serve(parent_pid: int) -> None:
     """The main loop of a worker: answers requests until the parent closes the pipe or dies."""
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What an environment prints must not mix with the replies.
     # A scheduler signals every process of a job, and the parent needs its workers to save.
     for number in (signal.SIGINT, *ending_signals()):
         signal.signal(number, lambda *_: None)
-    threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_follow_parent, args=(parent_pid,), daemon=True).start()
     if hasattr(os, "register_at_fork"):  # A fork that held the pipe would hide this exit.
         os.register_at_fork(after_in_child=lambda: os.dup2(2, replies.fileno()))
 
     def reply(message: Any) -> None:
-        pickle.dump(message, replies, pickle.HIGHEST_PROTOCOL)
-        replies.flush()
+        try:
+            pickle.dump(message, replies, pickle.HIGHEST_PROTOCOL)
+            replies.flush()
+        except OSError:  # A closed pipe gives EPIPE, but on Windows EINVAL.
+            raise EOFError from None
 
-    with contextlib.suppress(EOFError, BrokenPipeError), replies:
+    with contextlib.suppress(EOFError, OSError), replies:
         recipe, indices = pickle.load(requests)
         try:
             make, reading, seed, metrics = pickle.loads(recipe)
@@ -191,7 +198,7 @@ def serve() -> None:
                         result = result._replace(obs=None)  # The parent has it.
         except (RunError, UserError) as error:
             reply(error)
-        except (EOFError, BrokenPipeError):
+        except EOFError:
             raise
         except Exception as error:
             reply(
@@ -199,8 +206,10 @@ def serve() -> None:
             )
 
 
-def _follow_parent(parent: int) -> None:
+def _follow_parent(pid: int) -> None:
     """Ends a worker whose parent was killed, even while its environment is stuck in a step."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)  # On Windows, `os.getppid` does not change when it dies.
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
     os._exit(1)

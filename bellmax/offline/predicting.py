@@ -14,8 +14,8 @@ from bellmax.analysis.tables import to_csv
 from bellmax.columns import plain_name
 from bellmax.datasets import Dataset, Episodes
 from bellmax.errors import UserError, some
-from bellmax.offline.importing.tables.reading import read_masks, read_table
 from bellmax.offline.evaluation import support
+from bellmax.offline.importing.tables.reading import read_masks, read_table
 from bellmax.policies.frames import pack_table
 from bellmax.policies.prediction import Prediction
 from bellmax.runs.reading import Trained

@@ -7,21 +7,21 @@ import logging
 import signal
 import time
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from bellmax.config import Config
 from bellmax.errors import Interrupted, RunError, UserError
-from bellmax.hardware import hosts
+from bellmax.hardware import hosts, memory
 from bellmax.policies.policy import Policy
 from bellmax.runs import curve, multi_host, resume
 from bellmax.runs.introduction import introduce
 from bellmax.runs.progress import Progress
 from bellmax.runs.recorder import Recorder, rebuild
 from bellmax.runs.signals import StopRequest
-from bellmax.runs.watching import stopping, tracking
+from bellmax.runs.watching import services, stopping
 from bellmax.runs.watching.callbacks import Callback
 from bellmax.settings import flatten
 from bellmax.storage.checkpoints import Checkpoint
@@ -65,7 +65,7 @@ def train(
     A dry run stops before the first step, and writes nothing.
     """
     if config.track:
-        tracking.require(config.track)
+        services.require(config.track)
     if dry_run:
         trace(config)
     if hosts.size() > 1 and config.loop == "compiled":
@@ -144,7 +144,7 @@ def _train_together(
         loops = [typing.cast(Loop, led)]
     else:
         loops = [_hosted(config)]
-    with contextlib.closing(loops[0]), stop, contextlib.closing(progress):
+    with _closing(loops[0]), stop, contextlib.closing(progress):
         policy = Policy(loops[0].learner, loops[0].state.weights)
         recorders = [
             Recorder(*job, loop, policy, progress, stop, callback)
@@ -158,8 +158,7 @@ def _train_together(
         try:
             failed = _drive(recorders, progress, stop)
         finally:
-            for recorder in recorders:
-                recorder.close()
+            Recorder.close_all(recorders)
     for recorder in recorders:
         if error := recorder.callback_error:
             error.add_note(f"The run is saved at step {recorder.loop.steps:,}, and can resume.")
@@ -175,6 +174,17 @@ def _train_together(
             stop.signal_number,
         )
     return [recorder.explain(error, named=named) for recorder, error in failed.items()]
+
+
+@contextlib.contextmanager
+def _closing(loop: Loop) -> Iterator[None]:
+    """Closes the loop and frees its replay buffer, which a notebook's traceback would keep."""
+    try:
+        yield
+    finally:
+        loop.close()
+        loop.release()
+        memory.return_freed_pages()
 
 
 def _drive(

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -46,9 +46,10 @@ def rebuild(folder: RunFolder, checkpoint: Checkpoint, track: str | None) -> Non
     folder.history.rewrite()
     _report(folder, checkpoint.header)
     if track:
-        tracker = tracking.open_tracker(folder, checkpoint.header["config"]["settings"], track)
+        tracker = tracking.Tracker(folder, checkpoint.header["config"]["settings"], track)
         tracker.send(folder.history.records)
-        tracker.close("finished")
+        tracker.end("finished")
+        tracker.wait()
 
 
 def load_snapshot(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -134,7 +135,7 @@ class Recorder:
         self.folder.history.rewrite()
         if self.config.track:
             settings = self.record["settings"]
-            self._tracker = tracking.open_tracker(self.folder, settings, self.config.track)
+            self._tracker = tracking.Tracker(self.folder, settings, self.config.track)
             self._tracker.send(self.folder.history.records)
 
     def _keep_marks(self) -> None:
@@ -144,9 +145,14 @@ class Recorder:
             if marks:
                 marks.write(self.folder.path)
 
-    def close(self) -> None:
-        if self._tracker:
-            self._tracker.close(self.status)
+    @staticmethod
+    def close_all(recorders: Sequence["Recorder"]) -> None:
+        """Ends the tracked runs side by side, so that a service that is down is waited for once."""
+        trackers = {one._tracker: one.status for one in recorders if one._tracker}
+        for tracker, status in trackers.items():
+            tracker.end(status)
+        for tracker in trackers:
+            tracker.wait()
 
     def attend(self, *, stopping: bool) -> None:
         """Does what is due, and ends the stretch if the run is over or it is `stopping`."""

@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -219,7 +220,11 @@ def _reusable(old: Checkpoint, part: str, live: range) -> list[dict[str, Any]]:
 
 
 def _remove(paths: list[Path]) -> None:
+    """Empties the files and deletes them. Google Drive keeps a deleted file, and charges for it."""
     for path in paths:
+        with contextlib.suppress(OSError):
+            if not path.is_symlink() and path.stat().st_nlink == 1:  # A link may be a backup.
+                os.truncate(path, 0)
         with contextlib.suppress(OSError):  # The next save tries again.
             path.unlink()
 

@@ -46,6 +46,8 @@ def drafting(out: str | os.PathLike[str], manifest: str) -> Iterator[Path]:
         with _raising_on_signals(out), files.writing(Path(out)):
             yield draft
             if not occupied:
+                with contextlib.suppress(FileNotFoundError):
+                    path.rmdir()  # Windows cannot rename a folder over an empty one.
                 draft.replace(path)
             elif not filecmp.cmp(draft / manifest, path / manifest, shallow=False):
                 raise taken

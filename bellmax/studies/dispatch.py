@@ -11,8 +11,9 @@ from typing import Any
 
 from bellmax.agents.value.agent import ValueAgent
 from bellmax.config import Config
-from bellmax.errors import Interrupted, UserError
+from bellmax.errors import Interrupted, UserError, some
 from bellmax.runs.signals import StopRequest
+from bellmax.runs.watching import tracking
 from bellmax.settings import Settings, flatten, setting
 from bellmax.storage import locks
 from bellmax.storage.folder import RunFolder
@@ -20,7 +21,7 @@ from bellmax.storage.studies import Planned
 from bellmax.studies.cluster import RayPool
 from bellmax.studies.plan import Job
 from bellmax.studies.pool import LocalPool, Pool
-from bellmax.studies.worker import Order
+from bellmax.studies.worker import STOPPED, Order
 
 _POLL_SECONDS = 0.2
 _LOCK_SECONDS = 5  # A process that was killed a moment ago may still hold it.
@@ -106,13 +107,19 @@ class Dispatcher:
 
     def _save_and_stop(self) -> None:
         self._pool.interrupt()
+        unsaved = []
         while self._running:
             time.sleep(_POLL_SECONDS)
-            for number in self._pool.ended():
-                del self._running[number]
+            for number, reason in self._pool.ended().items():
+                run = self._running.pop(number).run
+                if reason not in (None, STOPPED):
+                    unsaved.append(str(run.folder))
+        outcome = "with every run saved"
+        if unsaved:
+            outcome = f"but {some(unsaved)} could not save, and will resume from a checkpoint"
         raise Interrupted(
-            f"Stopped by {signal.Signals(self._stop.signal_number).name}, with every run saved. To "
-            "continue, run the same again.",
+            f"Stopped by {signal.Signals(self._stop.signal_number).name}, {outcome}. To continue, "
+            "run the same again.",
             self._stop.signal_number,
         )
 
@@ -132,12 +139,14 @@ def dispatching(
     """
     marker = marker.resolve()
     cores, gpus = options.cores, device in (None, "auto", "gpu")
+    for service in {config.track for config in configs if config.track}:
+        tracking.connect(service)  # Creates a new store once, before workers on any node open it.
+    needs: dict[str, Any] = {"cores": cores, "gpus": gpus, "run_bytes": max(map(_bytes, configs))}
     pool: Pool
     if options.ray:
-        pool = RayPool(options.ray, options.workers, cores=cores, gpus=gpus, marker=marker)
+        pool = RayPool(options.ray, options.workers, marker=marker, **needs)
     else:
-        run_bytes = max(map(_bytes, configs))
-        pool = LocalPool(options.workers, cores=cores, gpus=gpus, run_bytes=run_bytes)
+        pool = LocalPool(options.workers, **needs)
     with pool, StopRequest() as stop:
         sharers = pool.count_sharers(runs)
         yield Dispatcher(pool, marker.parent, stop, device=device, cores=cores, sharers=sharers)

@@ -1,18 +1,19 @@
 """Where a study's runs happen."""
 
 import abc
+import contextlib
 import json
 import math
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from typing import IO, NamedTuple, Self
 
-from bellmax.hardware import device, memory
+from bellmax.hardware import memory
+from bellmax.hardware.cores import count_cores
 from bellmax.studies.worker import ANSWER, Order
 
 _BOOT = (
@@ -83,9 +84,7 @@ class LocalPool(Pool):
     """Processes on this machine: by default as many as its cores and its memory take."""
 
     def __init__(self, workers: int | None, *, cores: int, run_bytes: float, gpus: bool) -> None:
-        fitting = min(
-            device.count_cores() // cores, math.floor(memory.available_bytes() / run_bytes)
-        )
+        fitting = min(count_cores() // cores, math.floor(memory.available_bytes() / run_bytes))
         self.size = workers or max(1, fitting)
         self._gpus = _visible_gpus() if gpus else []
         self._running: dict[int, _Worker] = {}
@@ -99,7 +98,7 @@ class LocalPool(Pool):
         answer = tempfile.TemporaryFile()  # noqa: SIM115 (`reap` closes it.)
         process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, *sys.path, json.dumps(order)],
-            stdin=subprocess.PIPE,  # It closes when this process dies, and the worker then stops.
+            stdin=subprocess.PIPE,  # The worker stops if this is written to, or if it closes.
             stdout=answer,
             env=os.environ | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}),
         )
@@ -116,7 +115,9 @@ class LocalPool(Pool):
 
     def interrupt(self) -> None:
         for worker in self._running.values():
-            worker.process.send_signal(signal.SIGTERM)
+            assert worker.process.stdin
+            with contextlib.suppress(OSError):  # It has ended already.
+                os.write(worker.process.stdin.fileno(), b"stop")  # On Windows a signal would kill.
 
     def close(self) -> None:
         for number in list(self._running):

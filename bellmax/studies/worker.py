@@ -14,10 +14,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bellmax.errors import RunError, UserError, describe
+from bellmax.errors import Interrupted, RunError, UserError, describe
+from bellmax.hardware.cores import limit_cores
 from bellmax.storage import locks
 
 ANSWER = b"\0answer: "  # Precedes what `run` gave, as a line of JSON, on standard output.
+STOPPED = "It was asked to stop, and is saved."
 
 _SAVE_SECONDS = 60  # What a worker whose parent has died gets to save in.
 _LOCK_SECONDS = _SAVE_SECONDS + 10
@@ -37,14 +39,15 @@ class Order(NamedTuple):
 
 def run(order: Order) -> str | None:
     """Trains, with all output in the order's log. Gives why the run did not finish, or None."""
-    for name in ("PJRT_NPROC", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
-        os.environ[name] = str(order.cores)
+    limit_cores(order.cores)
     with _output_to(Path(order.log)):
         try:
             _wait_for_predecessor(Path(order.out))
             _train(order)
+        except Interrupted:
+            return STOPPED
         except (UserError, RunError, KeyboardInterrupt) as error:
-            return " ".join(str(error).split()) or "Stopped."
+            return " ".join(str(error).split()) or "It was interrupted before it could save."
         except (Exception, SystemExit) as error:
             print(f"\n{traceback.format_exc()}", file=sys.stderr)
             return describe(error)
@@ -72,6 +75,7 @@ def _train(order: Order) -> None:
     from bellmax.runs.progress import Progress
     from bellmax.storage.folder import RunFolder
 
+    device.claim_process(order.device)
     with (
         device.without_preallocation(),
         device.shared_by(order.sharers),
@@ -104,18 +108,31 @@ def _output_to(path: Path) -> Iterator[None]:
 
 
 def _follow_parent(pipe: int) -> None:
-    """Once the parent has died, asks the run to save and stop, and ends it if it is stuck."""
-    os.read(pipe, 1)  # Nothing is ever written, so this returns when the other end closes.
+    """Has the run save and stop, once the parent writes to the pipe or dies."""
+    os.read(pipe, 1)
     signal.raise_signal(signal.SIGTERM)
-    time.sleep(_SAVE_SECONDS)
+    while os.read(pipe, 64):  # Nothing is left to read once the parent has died.
+        pass
+    time.sleep(_SAVE_SECONDS)  # Nobody else could end a run that is stuck.
     os._exit(1)
 
 
 def main() -> None:
     """A worker of a `LocalPool`."""
-    threading.Thread(target=_follow_parent, args=(os.dup(0),), daemon=True).start()
+    pipe, answer = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    with os.fdopen(os.dup(1), "wb") as answer:
-        reason = run(Order(*json.loads(sys.argv.pop())))
-        answer.write(ANSWER + json.dumps(reason).encode() + b"\n")
+
+    def report(reason: str | None) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        os.write(answer, ANSWER + json.dumps(reason).encode() + b"\n")
+
+    def stop_at_once(*_: object) -> None:
+        """Training has a handler of its own. Before and after it, there is nothing to save."""
+        report(STOPPED)
+        os._exit(1)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop_at_once)
+    threading.Thread(target=_follow_parent, args=(pipe,), daemon=True).start()
+    report(reason := run(Order(*json.loads(sys.argv.pop()))))
     sys.exit(reason is not None)

@@ -1,13 +1,18 @@
+import contextlib
 import json
 import os
+import socket
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
 
 import bellmax
 from bellmax import UserError
+from bellmax.runs.watching import services, tracking
 from bellmax.storage.folder import RunFolder
 from tests.helpers import ROOT, TINY, train
 
@@ -34,21 +39,89 @@ def test_mlflow_gets_each_record_once_through_a_kill_an_outage_and_an_extension(
         (found,) = client.search_runs([client.get_experiment_by_name("bellmax").experiment_id])
         return found, client.get_metric_history(found.info.run_id, "epsilon")
 
+    def count_once_sent(record):
+        deadline = time.monotonic() + 60
+        while time.monotonic() < deadline:
+            with contextlib.suppress(AttributeError, ValueError):  # It is not open yet.
+                if record["steps"] in [metric.step for metric in sent()[1]]:
+                    break
+            time.sleep(0.01)
+        live.append(len(sent()[1]))
+
     live = []
     settings = TINY | {"track": "mlflow", "checkpoint_steps": 300}
-    bellmax.train(out="run", settings=settings, callback=lambda _: live.append(len(sent()[1])))
+    bellmax.train(out="run", settings=settings, callback=count_once_sent)
     assert live == list(range(1, 9))
     lose_the_newest_checkpoint("run")
     with monkeypatch.context() as outage:
-        outage.setattr(type(client), "log_batch", None)
+        outage.setattr(services.SERVICES["mlflow"], "send", None)
         run = train(changes=settings | {"steps": 500})
-    assert caplog.text.count("did not take a record") == 1 and run.summary["steps"] == 500
+    assert caplog.text.count("is not taking records") == 1 and run.summary["steps"] == 500
     train(changes=settings | {"steps": 500})
     found, history = sent()
     assert sorted((m.step, m.value) for m in history) == [
         (record["steps"], record["epsilon"]) for record in run.metrics
     ]
     assert (found.info.status, found.data.params["agent"]) == ("FINISHED", "dqn")
+
+
+def test_a_run_ends_normally_while_its_server_never_answers(client, monkeypatch, caplog):
+    monkeypatch.setattr(tracking, "_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        assert train(track="mlflow").summary["status"] == "finished"
+        assert "bellmax-mlflow" in [thread.name for thread in threading.enumerate()]
+    assert caplog.text.count("is not taking records (no answer in") == 1
+
+
+def test_records_are_sent_in_order_once_a_failed_service_is_back(monkeypatch):
+    taken, failures, is_complete = [], [OSError("down")] * 2, threading.Event()
+
+    class Flaky(services.Service):
+        def open(self, folder, settings, known):
+            known.update(id="run", sent=0)
+
+        def send(self, number, record):
+            if number == 1 and failures:
+                raise failures.pop()
+            taken.append(record["steps"])
+            if number == 2:
+                is_complete.set()
+
+        def close(self, status):
+            taken.append(status)
+
+    monkeypatch.setitem(services.SERVICES, "flaky", Flaky)
+    monkeypatch.setattr(tracking, "_RETRY_SECONDS", 0.01)
+    tracker = tracking.Tracker(RunFolder(Path.cwd()), {}, "flaky")
+    tracker.send([{"steps": steps} for steps in (10, 20, 30)])
+    assert is_complete.wait(60)
+    tracker.end("finished")
+    tracker.wait()
+    assert taken == [10, 20, 30, "finished"]
+    assert json.loads(Path("tracking.json").read_text())["flaky"] == {"id": "run", "sent": 3}
+
+
+def test_processes_that_start_together_share_one_new_store(client):
+    script = (
+        "import pathlib, sys; from bellmax.runs.watching import services; import mlflow; "
+        "print(flush=True); sys.stdin.read(); "
+        "services.SERVICES['mlflow']().open(pathlib.Path(), {}, {})"
+    )
+    address = f"sqlite:///{Path('new.db').absolute()}"
+    variables = os.environ | {"MLFLOW_TRACKING_URI": address, "PYTHONPATH": str(ROOT)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    workers = [
+        subprocess.Popen([sys.executable, "-c", script], env=variables, **pipes) for _ in "abc"
+    ]
+    for worker in workers:
+        worker.stdout.readline()
+    for worker in workers:
+        worker.stdin.close()
+    assert [worker.wait() for worker in workers] == [0, 0, 0]
+    store = type(client)(address)
+    assert len(store.search_runs([store.get_experiment_by_name("bellmax").experiment_id])) == 3
 
 
 def test_wandb_continues_one_run_offline():
@@ -90,6 +163,6 @@ def history_of(path):
 
 def test_a_missing_library_is_named_before_anything_is_written(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(UserError, match="pip install wandb"):
+    with pytest.raises(UserError, match=r"pip install .wandb"):
         train(track="wandb")
     assert not Path("run").exists()

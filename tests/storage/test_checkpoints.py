@@ -16,6 +16,7 @@ import zstandard
 import bellmax
 from bellmax import RunError, UserError
 from bellmax.storage import files
+from bellmax.storage.drafts import drafting
 from bellmax.storage.folder import RunFolder
 from tests.helpers import assert_identical, contents, outcome, train
 
@@ -151,3 +152,16 @@ def test_a_save_writes_only_new_rows_and_drops_dead_ones(monkeypatch):
     rows = [entry["rows"] for entry in entries if entry["part"] == "replay"]
     assert rows == [[399, 601], [599, 801], [799, 1001]]
     assert len(list(run.path.glob("checkpoints/*/*replay*"))) == 6
+
+
+def test_a_draft_fills_an_empty_folder_where_a_rename_cannot_replace_one(monkeypatch):
+    def replace_as_on_windows(path, target):
+        if target.is_dir():
+            raise PermissionError(13, "Access is denied")
+        path.rename(target)
+
+    monkeypatch.setattr(Path, "replace", replace_as_on_windows)
+    Path("out").mkdir()
+    with drafting("out", "manifest") as folder:
+        (folder / "manifest").write_text("whole")
+    assert Path("out/manifest").read_text() == "whole"

@@ -12,7 +12,8 @@ import pytest
 import bellmax
 from bellmax.runs.progress import Progress
 from bellmax.storage.folder import RunFolder
-from bellmax.studies.cluster import RayPool
+from bellmax.studies.cluster import RayPool, forwarded_variables
+from bellmax.studies.pool import LocalPool
 from bellmax.studies.worker import Order
 from tests.helpers import (
     ROOT,
@@ -115,6 +116,46 @@ def test_the_workers_of_a_killed_sweep_save_and_end():
     assert saved["status"] == "interrupted" and saved["steps"] >= logged_steps(run) > 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_stopped_sweep_says_truly_whether_its_runs_are_saved(monkeypatch, is_killed):
+    run, interrupt = "study/dqn/CartPole-v1/seed-0", LocalPool.interrupt
+
+    def stop_once_it_trains(*_):
+        if logged_steps(run):
+            signal.raise_signal(signal.SIGTERM)
+
+    def interrupt_as_on_windows(pool):
+        for worker in pool._running.values():
+            worker.process.send_signal = None  # There, any signal kills a process at once.
+            if is_killed:
+                os.kill(worker.process.pid, signal.SIGKILL)
+        interrupt(pool)
+
+    monkeypatch.setattr(Progress, "show", stop_once_it_trains)
+    monkeypatch.setattr(LocalPool, "interrupt", interrupt_as_on_windows)
+    settings = COMMON | {"steps": 10**8, "checkpoint_steps": 10**8}
+    message = "seed-0 could not save" if is_killed else "with every run saved"
+    with pytest.raises(bellmax.Interrupted, match=message):
+        bellmax.sweep("dqn", "CartPole-v1", out="study", settings=settings)
+    saved_steps = RunFolder(run).checkpoints.scan(required=True).header["steps"]
+    assert (saved_steps >= logged_steps(run)) != is_killed
+
+
+def test_ray_gets_the_settings_of_jax_and_the_trackers_but_no_secret():
+    public = {
+        "JAX_ENABLE_X64": "1",
+        "XLA_FLAGS": "--xla_dump_to=/tmp --xla_gpu_autotune_level=0",
+        "MLFLOW_TRACKING_URI": "http://127.0.0.1:5000",
+        "WANDB_PROJECT": "pong",
+    }
+    secrets = ["WANDB_API_KEY", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"]
+    others = dict.fromkeys([*secrets, "AWS_SECRET_ACCESS_KEY", "HOME", "WANDB_SERVICE"], "x")
+    others["MLFLOW_REGISTRY_URI"] = "postgresql://me:word@127.0.0.1/db"
+    others["WANDB_BASE_URL"] = "http://127.0.0.1/?sig=word"
+    assert forwarded_variables(public | others) == public
+
+
 def is_alive(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
@@ -209,13 +250,33 @@ def test_ray_gives_the_local_results_after_a_worker_is_killed(cluster):
 
 
 @pytest.mark.slow
+def test_a_ray_task_reserves_its_memory_and_sees_the_callers_variables(cluster, monkeypatch):
+    def report(*_):
+        reserved = ray.get_runtime_context().get_assigned_resources()["memory"]
+        return reserved, os.environ.get("WANDB_PROJECT"), os.environ.get("WANDB_API_KEY")
+
+    ray = pytest.importorskip("ray")
+    monkeypatch.setenv("WANDB_PROJECT", "pong")
+    monkeypatch.setenv("WANDB_API_KEY", "secret")
+    monkeypatch.setattr("bellmax.studies.worker.run_remotely", report)
+    options = {"cores": 1, "gpus": False, "run_bytes": 7e8, "marker": Path.cwd()}
+    with RayPool(cluster.address, None, **options) as pool:
+        pool.start(0, None)
+        while not (ended := pool.ended()):
+            time.sleep(0.1)
+    assert ended == {0: (7e8, "pong", None)}
+
+
+@pytest.mark.slow
 def test_a_run_that_is_cancelled_on_ray_ends_and_is_not_started_again(cluster):
     def order(name, steps):
         out = Path(name).resolve()
         given = {"preset": None, "names": []}
         return Order(TINY | {"steps": steps}, given, str(out), f"{out}.log", None, 1)
 
-    with RayPool(cluster.address, None, cores=1, gpus=False, marker=Path.cwd()) as pool:
+    with RayPool(
+        cluster.address, None, cores=1, gpus=False, run_bytes=1e6, marker=Path.cwd()
+    ) as pool:
         pool.start(0, order("pruned", 10**8))
         while not logged_steps("pruned"):
             assert not pool.ended()

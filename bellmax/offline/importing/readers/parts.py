@@ -14,7 +14,14 @@ import pyarrow as pa
 from bellmax.columns import plain_name
 from bellmax.errors import UserError, some
 from bellmax.offline.importing.readers import text_files, workbooks
-from bellmax.offline.importing.readers.base import PART_STRIDE, Request, Source, Table, natural_key, stacked
+from bellmax.offline.importing.readers.base import (
+    PART_STRIDE,
+    Request,
+    Source,
+    Table,
+    natural_key,
+    stacked,
+)
 
 _log = logging.getLogger("bellmax")
 

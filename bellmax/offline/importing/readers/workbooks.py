@@ -10,7 +10,14 @@ import pyarrow as pa
 
 from bellmax.columns import plain_name
 from bellmax.errors import UserError, describe, some, suggest
-from bellmax.offline.importing.readers.base import OUTSIDE, TITLE_ROWS, Request, Source, Table, column_of
+from bellmax.offline.importing.readers.base import (
+    OUTSIDE,
+    TITLE_ROWS,
+    Request,
+    Source,
+    Table,
+    column_of,
+)
 
 _log = logging.getLogger("bellmax")
 
