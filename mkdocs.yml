@@ -126,4 +126,5 @@ nav:
   - Project:
       - benchmarks.md
       - architecture.md
+      - Changelog: repository/CHANGELOG.md
       - Contributing: repository/CONTRIBUTING.md
