@@ -1,6 +1,7 @@
 """Gathering the steps of several environments into episodes."""
 
 import collections
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,18 @@ class Stream:
 
     Args:
       opens: whether the first step of each environment is the start of an episode.
+      names: gives each episode its hashed name, in the order in which they end.
     """
 
-    def __init__(self, writer: Writer, num_envs: int, *, opens: bool = True) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        num_envs: int,
+        *,
+        opens: bool = True,
+        names: Iterator[int] | None = None,
+    ) -> None:
+        self._names = names
         self._writer, self._opens = writer, [opens] * num_envs
         self._running: list[dict[str, list[Any]]] = [
             collections.defaultdict(list) for _ in range(num_envs)
@@ -45,5 +55,8 @@ class Stream:
                 self._end(env, terminated=False)
 
     def _end(self, env: int, *, terminated: bool) -> None:
-        self._writer.add_episode(self._running[env], terminated=terminated, opens=self._opens[env])
+        named = {} if self._names is None else {"names": next(self._names)}
+        self._writer.add_episode(
+            self._running[env], terminated=terminated, opens=self._opens[env], **named
+        )
         self._running[env].clear()

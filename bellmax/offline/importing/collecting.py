@@ -2,12 +2,16 @@
 
 import contextlib
 import dataclasses
+import hashlib
+import itertools
+import json
 import os
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from bellmax.acting import action_probabilities
@@ -23,7 +27,7 @@ from bellmax.offline.importing.scripts import Script
 from bellmax.policies.policy import Policy
 from bellmax.presets.resolve import has_protocol
 from bellmax.runs.progress import Progress
-from bellmax.runs.reading import Trained, check_changes
+from bellmax.runs.reading import Trained, check_changes, is_eval_setting
 from bellmax.settings import Ref, Settings, flatten, override, setting
 from bellmax.storage.drafts import drafting
 
@@ -117,7 +121,8 @@ def collect(
     ):
         writer = Writer(folder, task.spec, propensities=not script)
         options = dataclasses.replace(options, epsilon=epsilon)
-        _record(envs, policy, script, bridge, options, Stream(writer, 1), bar)
+        names = _episode_names(config, policy, script, options)
+        _record(envs, policy, script, bridge, options, Stream(writer, 1, names=names), bar)
         played = config.agent.choice_name if policy else script.name if script else "random"
         rules = {k: v for k, v in flatten(config).items() if v is not None and "protocol" in k}
         origin = {"source": "collect", "env": task.name, "policy": played, "epsilon": epsilon}
@@ -130,6 +135,20 @@ def as_script(run: Any) -> Script | None:
     if isinstance(run, str) and ":" in run and not Path(run).expanduser().exists():
         run = Ref(run).get()
     return Script(run) if callable(run) else None
+
+
+def _episode_names(
+    config: Config, policy: Policy | None, script: Script | None, options: CollectOptions
+) -> Iterator[int]:
+    """Names each episode by its number, the environment, the policy and the seed."""
+    settings = {name: value for name, value in flatten(config).items() if is_eval_setting(name)}
+    settings.pop("num_envs", None)
+    player = [script and script.identity(), options.epsilon, options.seed]
+    digest = hashlib.sha256(json.dumps([settings, player], sort_keys=True, default=str).encode())
+    for array in jax.tree.leaves(policy.weights if policy else None):
+        digest.update(np.asarray(array).tobytes())
+    for number in itertools.count():
+        yield int(layout.hash_texts([f"{digest.hexdigest()} {number}"])[0])
 
 
 def _record(

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,18 @@ class Script:
         self._wanted: list[str] = []
         with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
             self._wanted = list(inspect.signature(function).parameters)[1:]
+
+    def identity(self) -> str:
+        """Describes the function's code and the values that are bound to it, alike in each run."""
+        function = self._function
+        parts = [self.name, getattr(function, "args", None), getattr(function, "keywords", None)]
+        function = getattr(function, "func", function)  # That of a `functools.partial`.
+        parts += [getattr(getattr(function, "__self__", function), "__dict__", None)]
+        if code := getattr(function, "__code__", None):
+            parts += [code.co_code, code.co_names, function.__defaults__, function.__kwdefaults__]
+            parts += [value for value in code.co_consts if not inspect.iscode(value)]
+            parts += [cell.cell_contents for cell in function.__closure__ or ()]
+        return re.sub(r" at 0x\w+", "", repr(parts))
 
     def choose(self, envs: Envs) -> int:
         """The index of its action in the first environment."""

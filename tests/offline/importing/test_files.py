@@ -109,3 +109,14 @@ def test_an_archive_is_not_read_in_part():
 def test_rows_are_numbered_as_in_a_spreadsheet_below_a_title_of_two_lines():
     with pytest.raises(UserError, match="Row 5 has 4 cells"):
         labels_in(b'"Logs\nof May"\n\nx,a,r\n1,go,1\n1,go,1,1\n')
+
+
+@pytest.mark.parametrize(("mark", "separator"), [(" ", None), (" ", "space"), ("~", "~")])
+def test_cells_may_be_divided_by_any_character(mark, separator):
+    content = table(['"no call"', "go"]).replace(",", mark).encode()
+    assert labels_in(content, separator=separator) == {"no call", "go"}
+
+
+def test_an_unknown_separator_gets_the_name_of_the_flag():
+    with pytest.raises(UserError, match=r"one cell, 'x~a~r'.*--separator"):
+        labels_in(b"x~a~r\n1~go~1\n")

@@ -120,10 +120,12 @@ def test_rewards_that_are_a_row_late_are_pointed_out():
 
 
 @pytest.mark.parametrize("void", ["NULL", "NA", "nan", "\\N"])
-def test_rows_without_an_id_are_counted_with_their_rewards(void):
-    data = load(f"id,t,x,a,r\n{void},1,1,a,1\n{void},2,1,b,2\nu1,1,1,b,3\n")
+def test_rows_without_an_id_are_dropped_only_on_request(void):
+    text = f"id,t,x,a,r\n{void},1,1,a,1\n{void},2,1,b,2\nu1,1,1,b,3\n"
+    with pytest.raises(bellmax.UserError, match=r"Row 2, column 'id'.*--missing_id=drop"):
+        load(text)
+    data = load(text, missing_id="drop")
     assert (len(data), data.origin["dropped"]) == (1, {"no episode": 2})
-    assert "rewards of 3 are in no return" in data.origin["warnings"][0]
 
 
 def test_na_is_an_id_among_codes_and_a_float_is_its_whole_number():

@@ -202,7 +202,7 @@ def test_a_placeholder_among_numbers_is_pointed_out():
 def test_every_dropped_row_has_its_reason():
     text = "id,t,x,a,r,d\n1,0,1,0,1,1\n1,0,1,0,1,1\n\nid,t,x,a,r,d\n,0,1,0,1,1\n2,,1,0,1,1\n"
     text += "3,0,1,,1,1\n4,0,1,0,NA,1\n5,0,1,0,1,0\nEnd\n"
-    origin = load(text, terminated="d", last_row="state").origin
+    origin = load(text, terminated="d", last_row="state", missing_id="drop").origin
     assert (origin["rows_read"], origin["rows_used"]) == (10, 1)
     assert list(origin["dropped"].values()) == [1] * 9
 

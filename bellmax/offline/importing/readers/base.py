@@ -31,6 +31,7 @@ class Request:
       scratch: an empty folder that lasts as long as the table.
       encoding: of a text file, if the user has named it.
       sheet: of a workbook, if the user has named it.
+      separator: of a text file's cells, if the user has named it.
       check: raises if a table with this header and about this many rows is of no use.
     """
 
@@ -38,6 +39,7 @@ class Request:
     scratch: Path
     encoding: str | None = None
     sheet: str | None = None
+    separator: str | None = None
     check: Callable[[Sequence[str], float], None] | None = None
 
     def score(self, cells: Iterable[Any]) -> tuple[int, int]:

@@ -19,7 +19,8 @@ from bellmax.errors import UserError, describe
 from bellmax.offline.importing.readers import text_files
 from bellmax.offline.importing.readers.base import OUTSIDE, TITLE_ROWS, Request, Source, Table
 
-_DELIMITERS = ",;\t|"
+_DELIMITERS = ",;\t| "
+_NAMED = {"tab": "\t", "\\t": "\t", "space": " "}
 # Zip archives, Office files, pickles and Zstandard.
 _BINARY_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x80\x04", b"\x80\x05", b"(\xb5/\xfd")
 
@@ -64,14 +65,19 @@ def _start(path: Path, text: io.TextIOWrapper, request: Request) -> _Header:
 
 def _find_header(lines: list[str], request: Request) -> _Header | None:
     """The first row with the most of the wanted names, or else the first of the widest."""
-    best, best_score = None, (0, 0)
-    for delimiter in _DELIMITERS:
+    best, best_score = None, (0, False, 0)
+    given = _NAMED.get((request.separator or "").lower(), request.separator)
+    if given and (len(given.encode()) != 1 or given in '"\r\n'):
+        raise UserError(f"--separator must be one ASCII character, tab or space, not {given!r}.")
+    for delimiter in given or _DELIMITERS:
         reader, rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), []
         with contextlib.suppress(csv.Error):
             for cells in itertools.islice(reader, TITLE_ROWS):
                 rows.append((cells, reader.line_num))
         for row, (cells, line) in enumerate(rows, 1):
-            if (score := request.score(cells)) > best_score:
+            wanted, filled = request.score(cells)
+            # Titles and names hold spaces too, so any other separator that fits as well wins.
+            if (score := (wanted, delimiter != " " and filled > 1, filled)) > best_score:
                 below = next((other for other, _ in rows[row:] if "".join(other).strip()), cells)
                 width = len(cells)
                 if not "".join([*cells[len(below) :], *below[len(cells) :]]).strip():
@@ -119,11 +125,11 @@ def _copy(
                     f"{path} is no table ({describe(error)[:160]}). Look for an unclosed quote."
                 ) from None
 
+    # The copy is mapped into memory, so a column's pages are read only when it is used.
+    cells = pa.ipc.open_file(pa.memory_map(str(copy))).read_all() if count else None
+
     def read_column(place: int) -> pa.ChunkedArray:
-        if not count:
-            return pa.chunked_array([], pa.string())
-        with pa.memory_map(str(copy)) as file:  # Only this column's pages are read.
-            return pa.ipc.open_file(file).read_all().column(names[place])
+        return cells.column(names[place]) if count else pa.chunked_array([], pa.string())
 
     numbers = np.delete(np.arange(1, count + len(odd.rows) + 1), np.array(odd.rows, int) - 1)
     return Table(read_column, numbers + header.row, odd.reasons)

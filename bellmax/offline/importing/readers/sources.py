@@ -36,17 +36,19 @@ def _file(path: Path, request: Request) -> Source:
         return _parquet(path)
     # Many programs give a CSV file the ending .xls.
     if suffix in workbooks.SUFFIXES and start.startswith(_OFFICE_STARTS):
-        _refuse_unused(request, but="sheet")
+        _refuse_unused(request, "sheet")
         return workbooks.read(path, request)
-    _refuse_unused(request, but="encoding")
     if suffix in _JSON_SUFFIXES or start.lstrip().startswith(b'{"'):
+        _refuse_unused(request, "encoding")
         return json_lines.read(path, request)
+    _refuse_unused(request, "encoding", "separator")
     return delimited.read(path, request)
 
 
-def _refuse_unused(request: Request, *, but: str | None = None) -> None:
-    for flag, owner in (("encoding", "CSV and JSON files"), ("sheet", "workbooks")):
-        if flag != but and getattr(request, flag):
+def _refuse_unused(request: Request, *used: str) -> None:
+    owners = {"encoding": "CSV and JSON files", "separator": "CSV files", "sheet": "workbooks"}
+    for flag, owner in owners.items():
+        if flag not in used and getattr(request, flag):
             raise UserError(f"--{flag} is for {owner}, and this is not one. Remove it.")
 
 

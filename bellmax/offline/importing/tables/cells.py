@@ -198,20 +198,25 @@ class Cells:
         encoded = self.text.cast(pa.large_string()).combine_chunks().dictionary_encode()
         return np.asarray(encoded.indices), encoded.dictionary
 
-    def ids(self) -> np.ndarray:
-        """An index for each distinct id, or -1 for a cell that stands for none, as NULL does."""
-        codes, texts = self.codes()
-        distinct = Cells(self.name, pa.chunked_array([texts]), self.rows)
+    def ids(self) -> tuple[pa.ChunkedArray, np.ndarray]:
+        """Gives each id's text, which is alike in every file format, and marks the missing ids."""
+        text = self.text
+        if pa.types.is_floating(self.raw.type):  # Arrow would write a long id with an exponent.
+            with contextlib.suppress(pa.ArrowInvalid):
+                whole = pc.if_else(self.empty, None, self.raw).cast(pa.int64())
+                text = pc.fill_null(whole.cast(pa.string()), "")
         self.refuse(
-            distinct.matches(_ROUNDED_ID)[codes],
+            self.matches(_ROUNDED_ID),
             "is an id that a spreadsheet has rounded. Export the column as text.",
         )
-        void = distinct.is_one_of((*MISSING_WORDS, "nat", "undefined", "(null)"))
-        if distinct.matches(r"^[A-Za-z]{1,4}$")[~void].all():  # Among such codes, NA is one too.
-            void &= ~distinct.is_one_of(["na"])
+        void = self.is_one_of((*MISSING_WORDS, "nat", "undefined", "(null)"))
+        if self.matches(r"^[A-Za-z]{1,4}$")[~void].all():  # Among such codes, NA is one too.
+            void &= ~self.is_one_of(["na"])
         # A column with gaps is often saved as floats, so one file may have 7 and another 7.0.
-        whole = pc.replace_substring_regex(texts, r"^(\d+)\.0$", r"\1").dictionary_encode()
-        return np.where(void, -1, np.asarray(whole.indices))[codes]
+        text = pc.replace_substring_regex(text, r"^(-?\d+)\.0$", r"\1")
+        if self.is_time or self.first(100).matches(r"^\d{4}-\d\d-\d\d[ T]").any():
+            text = pc.replace_substring_regex(text, r"([ T]00:00:00)?(\.0+)?$", "")
+        return text, void
 
     def labels(self, limit: int, cure: str) -> tuple[np.ndarray, list[Any]]:
         """Each cell's index among the sorted labels, and those. None, for no value, comes last.

@@ -14,7 +14,7 @@ from bellmax.errors import UserError
 from bellmax.offline.importing.readers.base import Request, Table, is_list
 from bellmax.offline.importing.readers.sources import open_source
 from bellmax.offline.importing.tables import actions
-from bellmax.offline.importing.tables.options import match
+from bellmax.offline.importing.tables.options import Header
 from bellmax.offline.importing.tables.sheet import Sheet
 
 
@@ -26,6 +26,7 @@ def read_table(
     decimal: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
+    separator: str | None = None,
 ) -> pa.Table:
     """All the named columns of a table, without its title, blank rows and repeated headers.
 
@@ -36,6 +37,7 @@ def read_table(
       decimal: "point" or "comma"; by default the one that the columns of `numbers` show.
       encoding: of a text file; by default the one that fits.
       sheet: of a workbook; by default the one with the `expected` names.
+      separator: of a text file's cells; by default the one that gives the `expected` names.
 
     Returns:
       The columns under their own headers. Those of `numbers` are float64, with null where missing.
@@ -49,7 +51,9 @@ def read_table(
     numeric = set(map(plain_name, numbers))
     names = frozenset(map(plain_name, expected)) | numeric
     with tempfile.TemporaryDirectory() as scratch:
-        request = Request(names=names, scratch=Path(scratch), encoding=encoding, sheet=sheet)
+        request = Request(
+            names=names, scratch=Path(scratch), encoding=encoding, sheet=sheet, separator=separator
+        )
         header, load = open_source(source, request)
         plain = {place: plain_name(name) for place, name in enumerate(header) if name.strip()}
         table = load(list(plain))
@@ -85,5 +89,6 @@ def read_masks(table: pa.Table, columns: str | Sequence[str], labels: Sequence[A
       UserError: if a column is absent, or a flag is neither true nor false.
     """
     found = Sheet(table.column_names, Table(table.column, np.arange(1, len(table) + 1)))
-    cells = [found.cells(place, lists=True) for place in match("mask", columns, found.header)]
+    indices = Header(found.header).match("mask", columns)
+    cells = [found.cells(place, lists=True) for place in indices]
     return actions.read_allowed(cells, labels)

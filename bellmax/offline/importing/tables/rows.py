@@ -31,6 +31,7 @@ class Rows:
       terminated: the rows after which nothing follows.
       truncated: those after which the episode was cut off.
       next_obs: the successors, if the source has them.
+      extras: each row's `names`, `clusters` and `times`, where the source has them.
     """
 
     values: dict[str, np.ndarray]
@@ -38,6 +39,7 @@ class Rows:
     terminated: np.ndarray
     truncated: np.ndarray
     next_obs: np.ndarray | None = None
+    extras: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
     def ends(self) -> np.ndarray:
@@ -50,6 +52,7 @@ class Rows:
             terminated=self.terminated[kept],
             truncated=self.truncated[kept],
             next_obs=None if self.next_obs is None else self.next_obs[kept],
+            extras={name: x[kept] for name, x in self.extras.items()},
         )
 
 
@@ -77,7 +80,7 @@ def write(
       share: of the source's episodes, how many are kept.
     """
     if share < 1:
-        kept = is_drawn(rows.first.cumsum(), share)
+        kept = is_drawn(rows.extras.get("clusters", rows.first.cumsum()), share)
         if not kept.any():
             raise UserError(f"--share={share:g} leaves no episode. Raise it.")
         report.drop(LEFT_OUT, (~kept).sum())
@@ -231,6 +234,9 @@ def _doubt_propensities(rows: Rows, spec: Spec, report: Report) -> None:
         return
     action, mask = rows.values["action"], rows.values.get("mask")
     known = doubts.some_rows((action >= 0) & ~np.isnan(chance))
+    if "clusters" in rows.extras:  # A cluster's rows are not independent, so one stands for all.
+        known = np.random.default_rng(0).permutation(known)
+        known = known[np.unique(rows.extras["clusters"][known], return_index=True)[1]]
     labels = spec.action_labels or range(spec.num_actions)
     mask = None if mask is None else mask[known]
     obs = rows.values["obs"]
@@ -266,7 +272,8 @@ def _store(rows: Rows, pieces: _Pieces, spec: Spec, folder: Path, share: float) 
             for name, unknown in (("mask", True), ("proposed", -1)):  # The source has neither.
                 if name in block:
                     block[name][finals] = unknown
-        writer.add(block | {"assumed": is_copy}, lengths[part], closed[part], opens[part])
+        own = {name: x[starts[part]] for name, x in rows.extras.items()}
+        writer.add(block | {"assumed": is_copy}, lengths[part], closed[part], opens[part], **own)
     return writer
 
 

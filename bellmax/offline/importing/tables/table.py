@@ -1,6 +1,5 @@
 """From a table's columns to a data set."""
 
-import contextlib
 import dataclasses
 import itertools
 import tempfile
@@ -18,8 +17,8 @@ from bellmax.fields import Field
 from bellmax.hardware import memory
 from bellmax.offline.importing.readers.base import Request
 from bellmax.offline.importing.readers.sources import open_source
-from bellmax.offline.importing.tables import actions, doubts, rows, times
-from bellmax.offline.importing.tables.cells import Cells, combinations
+from bellmax.offline.importing.tables import actions, doubts, keys, rows
+from bellmax.offline.importing.tables.cells import Cells
 from bellmax.offline.importing.tables.options import Roles, TableOptions, find_roles
 from bellmax.offline.importing.tables.sheet import Sheet
 from bellmax.spec import Spec
@@ -37,12 +36,13 @@ def write(
     def check(header: Sequence[str], count: float) -> None:
         _require_memory(count, find_roles(header, options))
 
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+    with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
         request = Request(
             names=options.key_names(),
             scratch=Path(scratch),
             encoding=options.encoding,
             sheet=options.sheet,
+            separator=options.separator,
             check=check,
         )
         header, load = open_source(source, request)
@@ -50,7 +50,9 @@ def write(
         sheet = Sheet(header, load(roles.used))
         _require_memory(len(sheet), roles)
         found, spec = _Importer(sheet, roles, options).read()
-    rows.write(found, spec, sheet.report, folder, last_row=last_row, share=share)
+        report = sheet.report
+        del sheet  # Windows cannot remove the scratch copy while it is mapped.
+    rows.write(found, spec, report, folder, last_row=last_row, share=share)
 
 
 def read_propensities(cells: Cells) -> np.ndarray:
@@ -82,7 +84,7 @@ class _Importer:
         self._sheet.drop_non_rows([*telling, *roles.used], telling)
         numeric = [*given["reward"], *given.get("propensity", ()), *roles.obs]
         self._sheet.settle_decimal(self._options.decimal, numeric)
-        order, first, repeats = self._order()
+        order, first, repeats, extras = keys.place_rows(self._sheet, roles, self._options)
         obs, next_obs, columns = self._observations(order)
         values, labels = self._decisions()
         values = {"obs": obs} | {name: x[order] for name, x in values.items()}
@@ -90,7 +92,7 @@ class _Importer:
             flag: self._role(flag).flags()[order] if flag in given else np.zeros_like(first)
             for flag in ("terminated", "truncated")
         }
-        found = rows.Rows(values=values, first=first, next_obs=next_obs, **flags)
+        found = rows.Rows(values=values, first=first, next_obs=next_obs, extras=extras, **flags)
         if repeats.any():
             found = self._without_repeats(found, repeats, order)
         self._settle_ends(found)
@@ -101,54 +103,31 @@ class _Importer:
         facts["keys"] = {flag: self._names(flag) for flag in ("episode", "step", "action")}
         facts["keys"]["obs"] = [self._sheet.header[place] for place in roles.obs]
         facts |= {flag: self._names(flag) for flag in ("mask", "proposed") if flag in given}
+        if "cluster" in given:
+            facts["cluster"] = ",".join(self._names("cluster"))
+        if "times" in extras:
+            facts["time"] = (self._names("time") or self._names("step"))[0]
         described = actions.describe_labels(labels)
         fields, masked = _fields(columns), "mask" in values
         return found, Spec(fields=fields, columns=tuple(columns), masked=masked, **described)
 
     def _role(self, flag: str) -> Cells:
-        return self._sheet.cells(self._given[flag][0])
+        """Gives the column of a flag, or the result of its arithmetic."""
+        if (formula := self._roles.formulas.get(flag)) is None:
+            return self._sheet.cells(self._given[flag][0])
+        inputs = {index: self._sheet.cells(index).numbers() for index in self._given[flag]}
+        values = np.full(len(self._sheet), formula.evaluate(inputs))
+        model = self._sheet.cells(self._given["action"][0])
+        cells = dataclasses.replace(model, name=formula.text, raw=pa.chunked_array([values]))
+        is_missing = np.any([np.isnan(x) for x in inputs.values()], axis=0)
+        cells.refuse(~np.isfinite(values) & ~is_missing, "is no number. Does it divide by zero?")
+        return cells
 
     def _columns(self, flag: str) -> list[Cells]:
         return [self._sheet.cells(place, lists=flag == "mask") for place in self._given[flag]]
 
     def _names(self, flag: str) -> list[str]:
         return [self._sheet.header[place] for place in self._given.get(flag, ())]
-
-    def _order(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The order, and in it the rows that begin an episode and that repeat a step."""
-        if "episode" not in self._given:
-            count = len(self._sheet)
-            self._report.notes.append("There is no --episode, so each row is a one-step episode.")
-            return np.arange(count), np.ones(count, bool), np.zeros(count, bool)
-        ids = [cells.ids() for cells in self._columns("episode")]
-        void = np.any([codes < 0 for codes in ids], axis=0)
-        self._drop_unplaced("episode", void, "or leave out --episode if each row stands alone")
-        episode = combinations(ids)[~void]
-        if "step" in self._given:
-            void = np.any([cells.missing for cells in self._columns("step")], axis=0)
-            self._drop_unplaced("step", void, "or leave out --step to keep the file's order")
-            episode, steps = episode[~void], self._columns("step")
-            order, repeats = times.order_rows(episode, *steps)
-            if times.goes_round(steps[0]) and (order != episode.argsort(kind="stable")).any():
-                self._report.warnings.append(
-                    f"Column {steps[0].name!r} starts again each day or year, and it reorders the "
-                    "file. If an episode passes midnight or New Year, write full dates."
-                )
-        else:
-            order, repeats = episode.argsort(kind="stable"), np.zeros(len(episode), bool)
-            self._report.notes.append("There is no --step, so rows keep their order in the file.")
-        return order, np.append(True, np.diff(episode[order]) != 0), repeats
-
-    def _drop_unplaced(self, flag: str, which: np.ndarray, cure: str) -> None:
-        """Drops the rows that lack an episode or a step, and says what rewards go with them."""
-        if which.any():
-            with contextlib.suppress(UserError):  # Such a row may be a remark, and hold any text.
-                if (reward := np.nan_to_num(self._role("reward").where(which).numbers())).any():
-                    self._report.warnings.append(
-                        f"{which.sum():,} row(s) have no {flag}, so their rewards of "
-                        f"{reward.sum():,.6g} are in no return. Fill in those cells, {cure}."
-                    )
-        self._sheet.drop(f"no {flag}", which)
 
     def _decisions(self) -> tuple[dict[str, np.ndarray], list[Any]]:
         """Each row's action and all that goes with it, and the actions' labels."""
@@ -268,7 +247,10 @@ class _Importer:
         content = [*found.values.values(), found.terminated, found.truncated]
         hashes = [layout.hash_rows(*(x[at] for x in content)) for at in (later - 1, later)]
         if len(clashes := later[hashes[0] != hashes[1]]):
-            step, marked = self._role("step"), np.zeros(len(order), bool)
+            step, marked = (
+                self._role("step" if "step" in self._given else "time"),
+                np.zeros(len(order), bool),
+            )
             marked[order[clashes[0]]] = True
             step.refuse(
                 marked,

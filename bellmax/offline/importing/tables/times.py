@@ -62,6 +62,16 @@ def readings(cells: Cells) -> list[np.ndarray]:
     return _written_times(cells)
 
 
+def seconds(cells: Cells, date_format: str | None) -> np.ndarray:
+    """Gives dates as seconds since 1970, and numbers as they are."""
+    if (numbers := None if cells.is_time else cells.numbers_unless_text(_CURE)) is not None:
+        return numbers
+    first, *others = readings(cells)
+    for other in others:
+        cells.refuse(first != other, f"may have the day or the month first. {_CURE}")
+    return first / _SECOND
+
+
 def order_rows(episode: np.ndarray, *columns: Cells) -> tuple[np.ndarray, np.ndarray]:
     """The rows by episode and step, and which of them then share both with the row before.
 
