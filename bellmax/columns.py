@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import datetime
 import math
 import unicodedata
 import warnings
@@ -11,10 +12,24 @@ from typing import Any
 
 import numpy as np
 
+# These are read as 1 and 0 only where a number is required. They never decide what a column holds.
 TRUE_WORDS = ("true", "t", "yes", "y", "on", "wahr", "vrai", "ja", "oui")
 FALSE_WORDS = ("false", "f", "no", "n", "off", "falsch", "faux", "nein", "non")
+ERROR_CELLS = (
+    "#div/0!",
+    "#n/a",
+    "#name?",
+    "#null!",
+    "#num!",
+    "#ref!",
+    "#value!",
+    "#spill!",
+    "#calc!",
+)
 # These stand for a missing value among numbers. Among text they are labels like any other.
-MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "<na>", "null", "none", "\\n", "-", ".", "?")
+MISSING_WORDS = ("", "na", "n/a", "nan", "<na>", "nat", "null", "none", "\\n", "-", ".", "?")
+ISO_DATES = "ISO8601"
+DAY_SECONDS = 86_400
 _SHOWN_LABELS = 5
 
 
@@ -31,9 +46,25 @@ def plain_name(name: Any) -> str:
 def read_number(value: Any) -> float:
     """A raw value as a number, or NaN if it is missing. Words such as "yes" are 1 or 0."""
     word = plain_name(value)
-    if word in MISSING_WORDS:
+    if word in MISSING_WORDS + ERROR_CELLS:
         return math.nan
     return float(word in TRUE_WORDS) if word in TRUE_WORDS + FALSE_WORDS else float(value)
+
+
+def read_date(value: Any, date_format: str) -> float:
+    """Converts a date to days since 1970 in UTC. A number counts as those days already.
+
+    Text may have `date_format` or ISO 8601. A time without a zone counts as UTC.
+    """
+    text = plain_text(value)
+    for form in (date_format, ISO_DATES, "%Y-%m", "%Y-%m-%d"):
+        with contextlib.suppress(ValueError):
+            if form == ISO_DATES:
+                moment = datetime.datetime.fromisoformat(text)
+            else:
+                moment = datetime.datetime.strptime(text, form)
+            return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp() / DAY_SECONDS
+    return read_number(value)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,12 +76,14 @@ class Column:
       labels: of a categorical column, the numbers or texts seen. None stands for an empty cell.
       filler: of numbers that were never missing in the data, what replaces a missing one.
       span: the lowest and the highest number that a policy learned from, if that is known.
+      date_format: of dates, which are stored as days since 1970, how the data wrote them.
     """
 
     name: str
     labels: tuple[Any, ...] = ()
     filler: float | None = None
     span: tuple[float, float] | None = dataclasses.field(default=None, compare=False, repr=False)
+    date_format: str | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @cached_property
     def _places(self) -> dict[Any, int]:
@@ -66,6 +99,7 @@ class Column:
         with contextlib.suppress(ValueError, TypeError):
             number = read_number(value)
             spellings.append(None if math.isnan(number) else number)
+            spellings.append(str(number).removesuffix(".0"))  # 10.0 is "10" among text labels.
         return next((self._places[s] for s in spellings if s in self._places), -1)
 
     def is_far(self, numbers: Any) -> Any:
@@ -74,11 +108,16 @@ class Column:
         margin = (high - low) / 2 + 1e-6 * max(abs(low), abs(high))
         return (numbers < low - margin) | (numbers > high + margin)
 
+    def show(self, number: float) -> str:
+        """Writes one of the column's numbers for a message, as a date if it stands for one."""
+        return str(np.datetime64(math.floor(number), "D")) if self.date_format else f"{number:.6g}"
+
     def _report_far(self, where: str) -> None:
         assert self.span
         _report(
-            f"{self.name} lies far outside the training data's {self.span[0]:.6g} to "
-            f"{self.span[1]:.6g}{where}, so the action is a guess. Check its unit."
+            f"{self.name} lies far outside the training data's {self.show(self.span[0])} to "
+            f"{self.show(self.span[1])}{where}, so the action is a guess. "
+            + ("Train on later data." if self.date_format else "Check its unit.")
         )
 
     def encode(self, value: Any) -> float:
@@ -160,9 +199,10 @@ class Column:
 
     def _number(self, value: Any) -> float:
         try:
-            return read_number(value)
+            return read_date(value, self.date_format) if self.date_format else read_number(value)
         except (ValueError, TypeError):
-            raise ValueError(f"{self.name} must be a number, not {value!r}") from None
+            kind = "a date such as 2024-03-01" if self.date_format else "a number"
+            raise ValueError(f"{self.name} must be {kind}, not {value!r}") from None
 
 
 def row_values(names: tuple[str, ...], row: Any) -> Sequence[Any]:

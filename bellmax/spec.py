@@ -321,8 +321,9 @@ class Spec:
             if record[name] == getattr(Spec, name):
                 del record[name]
         for column in record["columns"]:
-            if column["span"] is None:
-                del column["span"]
+            for name in ("span", "date_format"):
+                if column[name] is None:
+                    del column[name]
         return record
 
     @classmethod

@@ -12,7 +12,7 @@ from bellmax.launch.flags import CommandLine, option
 from bellmax.launch.train import JSON
 from bellmax.offline.importing import ImportOptions, import_data
 from bellmax.offline.importing.inspecting import inspect_data, plot_data
-from bellmax.offline.importing.tables.options import TableOptions
+from bellmax.offline.importing.tables.options import RowOptions, TableOptions
 from bellmax.offline.importing.tables.report import reasons
 from bellmax.settings.tree import walk
 from bellmax.storage import files
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _import(line: CommandLine) -> None:
-    options = [*walk(TableOptions()), *walk(ImportOptions())]
+    options = [*walk(TableOptions()), *walk(RowOptions()), *walk(ImportOptions())]
     line.define([option("out", None, "A new folder for the data set."), *options, JSON])
     if line.read(_IMPORT, subject="what to import"):
         out, as_json = line.take_out(), line.take("json")
@@ -110,7 +110,10 @@ def _inspect(line: CommandLine) -> None:
         print(f"  {name:<14}{text}")
     for column in found["columns"][:_SHOWN_COLUMNS]:
         kind = f"{column['categories']:,} categories" if column["categories"] else "numbers"
-        kind += " from {min:.6g} to {max:.6g}".format(**column) if "min" in column else ""
+        if "dates" in column:
+            kind = "dates from {} to {}".format(*column["dates"])
+        elif "min" in column:
+            kind += " from {min:.6g} to {max:.6g}".format(**column)
         kind += f", {column['missing']:.1%} missing" if column["missing"] else ""
         print(f"  column {column['name']!r}: {kind}")
     if (more := len(found["columns"]) - _SHOWN_COLUMNS) > 0:

@@ -88,4 +88,5 @@ def _column_input(column: Column) -> Input:
     name = f"obs.{column.name}"
     if column.labels:
         return Input(name, "int64", (), {"column": column.name, "labels": list(column.labels)})
-    return Input(name, "float32", (), {"column": column.name})
+    unit = {"unit": "days since 1970-01-01 UTC"} if column.date_format else {}
+    return Input(name, "float32", (), {"column": column.name, **unit})

@@ -12,10 +12,10 @@ from bellmax.datasets import Dataset, layout
 from bellmax.envs.pictures import PICTURES_HELP, Pictures
 from bellmax.errors import UserError
 from bellmax.offline.importing import arrays, dqn_replay, minari, replays
-from bellmax.offline.importing.readers import parts
 from bellmax.offline.importing.tables import table
-from bellmax.offline.importing.tables.options import TableOptions
+from bellmax.offline.importing.tables.options import RowOptions, TableOptions
 from bellmax.settings import Settings, override, setting
+from bellmax.settings.base import fields
 from bellmax.storage.drafts import drafting
 
 _log = logging.getLogger("bellmax")
@@ -25,12 +25,9 @@ class ImportOptions(Settings):
     """What is not for tables alone. Each field is also a flag of `bellmax data import`."""
 
     pictures: Pictures = setting("auto", PICTURES_HELP)
-    last_row: Literal["step", "state"] | None = setting(
-        None,
-        "What an unfinished episode's last row is, if the next observation is unknown; none makes "
-        "it a step in a table, and only a state in arrays.",
+    share: float = setting(
+        1.0, "The random share of the episodes or clusters to keep.", above=0, at_most=1
     )
-    share: float = setting(1.0, "The share of the episodes to keep, at random.", above=0, at_most=1)
 
 
 def import_data(
@@ -45,7 +42,8 @@ def import_data(
     """Makes a data set from logs, for offline training and off-policy evaluation.
 
     A table's row holds an observation, the action taken there and the reward that followed. What
-    is ambiguous is refused rather than guessed. Notes, such as which encoding was taken for a file
+    is ambiguous is refused rather than guessed, and no row is dropped unless a flag says so.
+    Notes, such as which encoding was taken for a file
     that is not Unicode, go to the `bellmax` logger.
 
     Args:
@@ -56,13 +54,15 @@ def import_data(
       out: a new folder, or one that holds the result of the same import.
       pictures: for arrays and Minari data, which observations are pictures, as in `envs.Task`.
       last_row: what an unfinished episode's last row is, if the next observation is unknown: a
-        "step" that is taken to leave the state as it was, which is the default for a table, or
-        only a "state" to bootstrap from, which is the default for arrays.
-      share: the share of the episodes to keep, drawn at random but alike each time.
-      **columns: for a table, the flags of `bellmax data import`: `obs`, `action`, `reward`,
-        `episode`, `step`, `terminated`, `truncated`, `propensity`, `mask`, `proposed`,
-        `categorical`, `next_obs`, `missing_reward`, `missing_action`, `decimal`, `encoding` and
-        `sheet`. The first three are required.
+        "step" that is taken to leave the state as it was, or only a "state" to bootstrap from.
+      share: the share of the episodes to keep, or of the clusters if there are any. They are drawn
+        at random, but alike each time.
+      **columns: the other flags of `bellmax data import`. A table needs `obs`, `action` and
+        `reward`, and may have `episode`, `step`, `time`, `cluster`, `terminated`, `truncated`,
+        `propensity`, `mask`, `proposed`, `categorical` and `next_obs`. Its files are read by
+        `separator`, `headerless`, `decimal`, `date_format`, `encoding`, `sheet` and `files`. Rows
+        that are no plain steps are settled by `missing_reward`, `missing_action`, `missing_id`,
+        `duplicates`, `reward_for`, `gaps` and `check_propensities`.
 
     Returns:
       The data set in `out`. Its `origin` says how many rows were read, used and dropped, and why.
@@ -71,10 +71,10 @@ def import_data(
       UserError: if the source cannot be read, is ambiguous, or would not fit on the disk.
         Nothing is left in `out`.
     """
+    of_rows = {name: columns.pop(name) for name in fields(RowOptions) if name in columns}
+    rules = override(RowOptions(), of_rows | {"last_row": last_row})
     options = override(TableOptions(), columns)
-    general = override(
-        ImportOptions(), {"pictures": pictures, "last_row": last_row, "share": share}
-    )
+    general = override(ImportOptions(), {"pictures": pictures, "share": share})
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
     if path and not path.exists():
         path = minari.find(str(source))
@@ -88,13 +88,14 @@ def import_data(
         if reader not in (arrays.write, arrays.write_npz, minari.write):
             raise UserError("--pictures is for arrays and Minari data sets. Remove it.")
         given["pictures"] = general.pictures
-    if general.last_row:
-        if reader not in (arrays.write, arrays.write_npz, table.write):
-            raise UserError("--last_row is for tables and arrays. Remove it.")
-        given["last_row"] = general.last_row
+    if reader in (arrays.write, arrays.write_npz, table.write):
+        given["rules"] = rules
+    elif rules != RowOptions():
+        flag = "last_row" if last_row else next(iter(of_rows))
+        raise UserError(f"--{flag} is for tables and arrays. Remove it.")
     with drafting(out, layout.MANIFEST) as folder:
         reader(path or source, folder, **given)
-        origin = _keep_earlier_report(Path(out).expanduser(), folder)
+        origin = _keep_earlier_report(Path(out).expanduser(), folder, options)
     for note in origin["notes"] + origin["warnings"]:
         _log.warning(note)
     return Dataset(out)
@@ -113,20 +114,20 @@ def _reader(source: Any, options: TableOptions) -> Any:
         if module.holds(source):
             return module.write
     # A folder of parts may have a metadata.json too.
-    if minari.holds(source) and not (has_columns and parts.holds(source)):
+    if minari.holds(source) and not has_columns:
         return minari.write
     if (source / layout.MANIFEST).is_file():
         raise UserError(f"{source} is a data set already. Train on it with --data.")
-    if parts.holds(source):
+    if has_columns:
         return table.write
     raise UserError(
-        f"{source} holds no run, Minari data set, DQN Replay shards or parts of a table. "
-        "Name one of those, or a CSV, XLSX, JSON Lines, Parquet or NPZ file."
+        f"{source} holds no run, Minari data set or DQN Replay shards. If it holds the parts of a "
+        "table, give --obs, --action and --reward."
     )
 
 
-def _keep_earlier_report(out: Path, draft: Path) -> dict[str, Any]:
-    """Lets an import be repeated where an earlier version made the same data, and worded less.
+def _keep_earlier_report(out: Path, draft: Path, options: TableOptions) -> dict[str, Any]:
+    """Lets an import be repeated where `out` has the same data, stored by an earlier release.
 
     Returns:
       The new import's origin.
@@ -134,6 +135,8 @@ def _keep_earlier_report(out: Path, draft: Path) -> dict[str, Any]:
     new = json.loads((draft / layout.MANIFEST).read_bytes())
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         old = json.loads(saved := (out / layout.MANIFEST).read_bytes())
-        if "mean_return" not in old["origin"] and old | {"origin": new["origin"]} == new:
+        same = old | {"origin": new["origin"], "crc32": new["crc32"] | old["crc32"]} == new
+        unasked = {"names"} if options.time else {"names", "times"}
+        if same and new["crc32"].keys() - old["crc32"].keys() <= unasked:
             (draft / layout.MANIFEST).write_bytes(saved)
     return new["origin"]

@@ -17,6 +17,7 @@ from bellmax.errors import UserError, describe
 from bellmax.hardware import memory
 from bellmax.offline.importing.tables import actions, rows, table
 from bellmax.offline.importing.tables.cells import Cells
+from bellmax.offline.importing.tables.options import RowOptions
 from bellmax.offline.importing.tables.report import Report
 from bellmax.spec import Spec
 
@@ -59,11 +60,11 @@ def write(
     source: Mapping[str, Any],
     folder: Path,
     *,
+    rules: RowOptions,
     pictures: Pictures = "auto",
-    last_row: str = "state",
     share: float = 1.0,
 ) -> None:
-    """By default the last row before a timeout is only a state, as it is in D4RL's own reader."""
+    """Fills `folder` from arrays with one entry for each step."""
     arrays = _pick(source)
     count = len(arrays["actions"])
 
@@ -81,10 +82,12 @@ def write(
         )
 
     report = Report("arrays", count)
-    action, labels = actions.read_labels([cells("actions")])
+    reward = cells("rewards").numbers()
+    kept = rows.kept_without_action(reward, rules)
+    action, labels = actions.read_labels([cells("actions")], keep_empty=kept)
     described = actions.describe_labels(labels)
     spec = dataclasses.replace(_observation_spec(arrays, pictures), **described)
-    values = {"action": action, "reward": cells("rewards").numbers()}
+    values = {"action": action, "reward": reward}
     if "infos/action_log_probs" in arrays:
         arrays.setdefault("propensities", np.exp(cells("infos/action_log_probs").numbers()))
     if "propensities" in arrays:
@@ -109,9 +112,14 @@ def write(
         next_obs = next_obs.reshape(values["obs"].shape)
     first = np.append(True, (terminated | truncated)[:-1])
     found = rows.Rows(
-        values=values, first=first, terminated=terminated, truncated=truncated, next_obs=next_obs
+        values=values,
+        numbers=np.arange(count),
+        first=first,
+        terminated=terminated,
+        truncated=truncated,
+        next_obs=next_obs,
     )
-    rows.write(found, spec, report, folder, last_row=last_row, share=share)
+    rows.write(found, spec, report, folder, rules=rules, share=share)
 
 
 def _pick(source: Mapping[str, Any]) -> dict[str, Any]:

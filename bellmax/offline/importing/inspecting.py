@@ -134,6 +134,8 @@ def _columns(episodes: Episodes) -> list[dict[str, Any]]:
         )
         if not labels and not missing.all():
             found[-1] |= {"min": float(np.nanmin(values)), "max": float(np.nanmax(values))}
+            if column.date_format:
+                found[-1]["dates"] = [column.show(found[-1][end]) for end in ("min", "max")]
     return found
 
 

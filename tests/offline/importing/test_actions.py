@@ -68,7 +68,7 @@ def test_bad_masks(mask, columns, message):
 def test_final_states_have_masks_and_proposals():
     table = {"id": [1, 1, 2], "a": ["call", None, "email"], "d": [0, 0, 0]}
     table |= {"ok": ["call", "", "email"], "new": ["call", "email", "email"]}
-    data = load(table, episode="id", terminated="d", mask="ok", proposed="new")
+    data = load(table, episode="id", terminated="d", mask="ok", proposed="new", last_row="step")
     arrays = data.episodes.arrays
     assert arrays["mask"].tolist() == [[1, 0], [1, 1], [0, 1], [0, 1]]
     assert arrays["proposed"].tolist() == [0, 1, 1, 1]

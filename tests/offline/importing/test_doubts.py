@@ -1,4 +1,6 @@
-"""Warnings about propensities and leaks, on logs whose true chances and causes are known."""
+"""Checks on propensities and leaks, on logs whose true chances and causes are known."""
+
+import re
 
 import numpy as np
 import pytest
@@ -40,11 +42,43 @@ def test_true_propensities_raise_no_doubt(actions):
     ],
     ids=["a fixed action's", "the likeliest's", "epsilon", "one less epsilon", "a score"],
 )
-def test_other_chances_are_pointed_out(actions, wrong):
+def test_other_probabilities_are_refused_unless_the_check_is_off(actions, wrong):
     x, chances, action = play(actions, 0.5)
     table = {"x": x, "a": action, "r": x**2, "p": wrong(chances)}
-    data = bellmax.import_data(table, obs="x", action="a", reward="r", propensity="p", out="data")
-    assert "propensities cannot be" in data.origin["warnings"][0]
+    roles = {"obs": "x", "action": "a", "reward": "r", "propensity": "p", "out": "data"}
+    with pytest.raises(bellmax.UserError, match=r"propensities cannot be.*--nocheck_propensities"):
+        bellmax.import_data(table, **roles)
+    assert len(bellmax.import_data(table, check_propensities=False, **roles)) == len(x)
+
+
+def test_the_propensities_of_a_cluster_trial_are_checked_by_cluster():
+    school = np.arange(20_000) // 500
+    table = {"school": school, "x": 0 * school, "a": school < 24, "r": school % 2}
+    roles = {"obs": "x", "action": "a", "reward": "r", "propensity": 0.5, "out": "data"}
+    with pytest.raises(bellmax.UserError, match="give --cluster"):
+        bellmax.import_data(table, **roles)
+    assert len(bellmax.import_data(table, cluster="school", **roles)) == 20_000
+
+
+def suspects(table, **roles):
+    with pytest.raises(bellmax.UserError, match="--obs takes in") as caught:
+        bellmax.import_data(table, out="data", **{"obs": "*", "action": "a", "reward": "r"} | roles)
+    return set(re.search(r"Add -(\S+) to --obs", str(caught.value))[1].split(",-"))
+
+
+def test_an_outcome_that_only_implies_the_reward_is_refused():
+    rng = np.random.default_rng(0)
+    x, a, visit, buys = rng.random((4, 5_000)) < [[0.5], [0.5], [0.2], [0.1]]
+    table = {"x": x, "a": a, "visit": visit, "spend": visit * buys * rng.random(5_000)}
+    assert suspects(table, reward="visit") == {"spend"}
+    assert suspects(table, reward="spend") == {"visit"}
+
+
+def test_the_columns_of_a_rewards_arithmetic_must_be_named_or_left_out():
+    table = {"before": [1, 2], "after": [4, 3], "a": [0, 1]}
+    assert suspects(table, reward="after - before") == {"before", "after"}
+    roles = {"obs": "*,before,-after", "action": "a", "reward": "after - before"}
+    assert bellmax.import_data(table, out="data", **roles).origin["keys"]["obs"] == ["before"]
 
 
 def test_a_mask_explains_chances_above_an_even_share():
@@ -55,7 +89,7 @@ def test_a_mask_explains_chances_above_an_even_share():
     assert doubts.why_impossible(halves / 2, action, range(4), mask)
 
 
-def test_a_pattern_that_takes_in_what_follows_the_action():
+def test_a_pattern_that_takes_in_what_follows_the_action_is_refused():
     x, chances, action = play(3, 0.5)
     rng = np.random.default_rng(2)
     episode = np.cumsum(rng.random(len(x)) < 0.3)
@@ -76,23 +110,16 @@ def test_a_pattern_that_takes_in_what_follows_the_action():
     fair = {"x": x, "u": rng.uniform(0.2, 1, len(x)), "last_reward": np.roll(reward, 1)}
     table = {"id": episode, "a": action, "r": reward, **fair, **leaks}
 
-    def suspects(obs, out):
-        data = bellmax.import_data(table, obs=obs, episode="id", action="a", reward="r", out=out)
-        warned = {text.split("'")[1] for text in data.origin["warnings"] if "takes in" in text}
-        return warned, {column.name for column in data.spec.columns}
-
-    assert suspects("*", "all")[0] == set(leaks)
-    warned, taken = suspects("*,-amount,-s*,p", "fewer")
-    assert taken == {*fair, *leaks} - {"amount", "sold", "status"}
-    assert warned == taken - {*fair, "p"}
+    assert suspects(table, episode="id") == set(leaks)
+    obs = ",".join(["*", "p", *(f"-{name}" for name in leaks if name != "p")])
+    data = bellmax.import_data(table, obs=obs, episode="id", action="a", reward="r", out="data")
+    assert {column.name for column in data.spec.columns} == {*fair, "p"}
 
 
-def test_a_flag_for_leaving_is_pointed_out_though_those_who_stay_end_too():
+def test_a_flag_for_leaving_is_refused_though_those_who_stay_end_too():
     rng = np.random.default_rng(0)
     lengths = rng.geometric(0.1, 300)
     rows = [(e, t, t + 1 == n) for e, n in enumerate(lengths) for t in range(min(n, 6))]
     table = dict(zip(("id", "t", "gone"), np.array(rows).T, strict=True))
     table |= {name: rng.integers(3, size=len(rows)) for name in ("x", "a", "r")}
-    roles = {"episode": "id", "step": "t", "action": "a", "reward": "r"}
-    (warning,) = bellmax.import_data(table, obs="*", out="data", **roles).origin["warnings"]
-    assert "'gone', which differs only in rows that end" in warning
+    assert suspects(table, episode="id", step="t") == {"gone"}

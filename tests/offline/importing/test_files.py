@@ -3,7 +3,6 @@
 import bz2
 import gzip
 import lzma
-import shutil
 import zipfile
 from pathlib import Path
 
@@ -63,17 +62,13 @@ def test_the_first_accent_may_come_many_blocks_into_the_file(encoding, monkeypat
 
 def test_encodings_that_are_mixed_far_apart_are_refused(monkeypatch):
     monkeypatch.setattr(text, "_BLOCK_BYTES", 100)
-    with pytest.raises(UserError, match=r"Row 502 .*--encoding"):
+    with pytest.raises(UserError, match=r"one encoding.*--encoding"):
         labels_in(table(["é"] + ["go"] * 499).encode() + b"1,\xe9,1\n")
 
 
 @pytest.mark.parametrize(("encoding", "label"), [("cp1250", "Łódź"), ("cp1254", "müşteri")])
-def test_a_code_page_that_fits_as_well_is_offered(encoding, label, caplog):
-    content = table([label, "b"]).encode(encoding)
-    labels_in(content)
-    assert f"{encoding} gives '{label}'" in caplog.text
-    shutil.rmtree("data")
-    assert labels_in(content, encoding=encoding) == {label, "b"}
+def test_a_code_page_that_looks_western_can_be_named(encoding, label):
+    assert labels_in(table([label, "b"]).encode(encoding), encoding=encoding) == {label, "b"}
 
 
 def test_a_named_encoding_is_taken_and_checked():
@@ -115,6 +110,33 @@ def test_rows_are_numbered_as_in_a_spreadsheet_below_a_title_of_two_lines():
 def test_cells_may_be_divided_by_any_character(mark, separator):
     content = table(['"no call"', "go"]).replace(",", mark).encode()
     assert labels_in(content, separator=separator) == {"no call", "go"}
+
+
+def test_cells_may_be_aligned_with_spaces():
+    assert labels_in(b'  x  a          r \n  1  "no  call"  1 \n 10  go         0 \n') == {
+        "no  call",
+        "go",
+    }
+
+
+def test_a_file_without_a_header_gets_numbered_columns():
+    with pytest.raises(UserError, match="--headerless"):
+        labels_in(b"T,2,8\nI,5,12\n")
+    roles = {"obs": "c2", "action": "c1", "reward": "c3", "headerless": True}
+    assert labels_in(b"T,2,8\nI,5,12\n", **roles) == {"T", "I"}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"1,go,1\nx,a,r\n2,stop,0\n", "rows of data above"),
+        (b"x,a,r\n1,go,1\n2;stop;0\n", "Row 3 .*Separate its cells with ','"),
+        (b'x,a,r\n1,go,1\n"2,stop,0"\n', "Row 3 has 1 cells"),
+    ],
+)
+def test_a_row_is_never_taken_for_a_title_or_a_remark(content, message):
+    with pytest.raises(UserError, match=message):
+        labels_in(content)
 
 
 def test_an_unknown_separator_gets_the_name_of_the_flag():

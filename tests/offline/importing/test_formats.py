@@ -131,15 +131,21 @@ def folder(files):
     return "parts"
 
 
-def test_csv_parts_in_natural_order_with_the_union_of_their_columns(caplog):
+def test_csv_parts_are_read_in_natural_order_with_their_columns_matched_by_name():
     files = {"p10.csv": "R;id;a;f_2;f_1\n2,5;1;go;5;2\n", "p2.csv": "id,f_1,a,r\n1,1,go,1\n"}
-    files |= {"p3.csv": "id,f_1,a,r\n", "README.txt": "id,a,r\n", "_SUCCESS": "", "plot.png": "x"}
-    data = load(folder(files | {"metadata.json": "{}"}), step=None, obs="f_*")
-    assert str(episodes_of(data)) == str(
-        [([((1.0, float("nan")), "go", 1.0), ((2.0, 5.0), "go", 2.5)], ())]
-    )
-    assert "lack 'f_2'" in caplog.text
-    assert "left out: plot.png." in caplog.text
+    path = folder(files | {"p3.csv": "id,f_1,a,r\n", "_SUCCESS": "x", "README.txt": "id,a,r\n"})
+    with pytest.raises(UserError, match=r"README\.txt.*--files='\*\.csv\*'"):
+        load(path, step=None, obs="f_1")
+    with pytest.raises(UserError, match=r"p2\.csv has no column 'f_2'"):
+        load(path, step=None, obs="f_*", files="*.csv")
+    data = load(path, step=None, obs="f_1", files="*.csv")
+    assert episodes_of(data) == [([((1,), "go", 1), ((2,), "go", 2.5)], ())]
+
+
+def test_no_file_is_left_out_for_its_name():
+    names = ("desktop", "schema", "success", "mobile")
+    files = {f"{name}.csv": f"id,t,x,a,r\n{name},0,1,{name},1\n" for name in names}
+    assert set(load(folder(files)).spec.action_labels) == set(names)
 
 
 def test_parquet_parts_whose_types_differ_and_whose_folders_are_columns(clean):
@@ -148,7 +154,7 @@ def test_parquet_parts_whose_types_differ_and_whose_folders_are_columns(clean):
         "id=7/t=1/part.parquet": {"x": [None], "a": pa.array(["mail"], "large_string"), "r": [2.5]},
         "id=8/t=0/000000_0": {"x": ["3"], "a": pa.array(["call"]).dictionary_encode(), "r": [0]},
     }
-    assert load(folder(files)).fingerprint == clean
+    assert load(folder(files), files="*").fingerprint == clean
 
 
 PART = "id,t,x,a,r\n1,0,1,go,1\n"
@@ -160,7 +166,7 @@ PART = "id,t,x,a,r\n1,0,1,go,1\n"
         ({"b.csv": "id,t,x,a,r\n2,0,1,go,1\n2,1,1,go,oops\n"}, "Row 3 of b.csv, column 'r'"),
         ({"b.csv": PART + "2,0\n"}, "b.csv: Row 3 has 2 cells"),
         ({"legend.csv": "column,meaning\nx,age\n"}, "legend.csv has no column"),
-        ({"a.parquet": {"x": [1]}}, r"CSV files \(a.csv\) and Parquet"),
+        ({"a.parquet": {"x": [1]}}, "several kinds"),
         ({"_delta_log/0.json": "{}"}, "Delta"),
         ({"metadata/v1.metadata.json": "{}"}, "Iceberg"),
     ],

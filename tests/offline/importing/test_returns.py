@@ -39,13 +39,17 @@ def test_a_closing_rows_reward_goes_to_the_last_step(closing, end, state):
 
 
 def test_an_outcome_may_follow_the_end_flag_but_never_joins_another_id():
-    data = load("id,t,x,a,r,d\n1,0,1,go,1,1\n1,1,2,,8,1\n2,0,1,,4,1\n", terminated="d")
+    data = load(
+        "id,t,x,a,r,d\n1,0,1,go,1,1\n1,1,2,,8,1\n2,0,1,,4,1\n",
+        terminated="d",
+        missing_action="drop",
+    )
     assert episodes_of(data) == [([((1,), "go", 9)], ())]
-    assert "is 9, and the source's is 6.5, a difference of +2.5" in data.origin["warnings"][-1]
+    assert "is 9, and the source's is 6.5" in data.origin["warnings"][-1]
 
 
 def test_those_who_stay_keep_their_last_step_and_do_not_end():
-    data = load(WINDOW, terminated="left")
+    data = load(WINDOW, terminated="left", last_row="step")
     batch = data.episodes.windows(np.arange(8), gamma=1)
     second = batch.obs[:, 0] == 2
     assert (len(data), second.sum(), (batch.discount[second] == 0).mean()) == (8, 4, 0.25)
@@ -62,7 +66,7 @@ def test_one_month_of_logs_teaches_the_value_of_keeping_a_customer():
     gift, rank = np.tile([0, 1], 500), np.repeat(np.arange(500), 2) % 10
     table = {"id": np.arange(1000), "t": 0 * gift, "x": 0 * gift, "a": gift, "r": 1 - 0.2 * gift}
     table["left"] = rank < np.where(gift, 1, 5)
-    data = bellmax.import_data(table, out="data", terminated="left", **ROLES)
+    data = bellmax.import_data(table, out="data", terminated="left", last_row="step", **ROLES)
     batch = data.episodes.windows(np.arange(len(data)), gamma=0.9)
     q = np.zeros(2)
     for _ in range(200):
@@ -73,50 +77,56 @@ def test_one_month_of_logs_teaches_the_value_of_keeping_a_customer():
 
 
 @pytest.mark.parametrize(
-    ("text", "options", "cure", "message"),
+    ("text", "options", "flag", "whole", "lossy", "rest"),
     [
-        (
-            WINDOW,
-            {"terminated": "left", "last_row": "state"},
-            {"last_row": "step"},
-            "is 10, and the source's is 17.5, a difference of -7.5: 3 last rows",
-        ),
+        (WINDOW, {"terminated": "left"}, "last_row", "step", "state", 10),
         (
             "id,t,x,a,r\n1,0,1,go,1\n1,1,1,,2\n1,2,1,go,4\n1,3,1,,\n",
             {},
-            {"missing_action": "keep"},
-            "is 1, and the source's is 7, a difference of -6: 1 rows without an action",
+            "missing_action",
+            "keep",
+            "drop",
+            1,
         ),
-        (
-            "id,t,x,a,r\n1,0,1,go,1\n1,1,1,go,\n1,2,1,,4\n",
-            {},
-            {"missing_reward": "zero"},
-            "is 1, and the source's is 5",
-        ),
+        ("id,t,x,a,r\n1,0,1,go,1\n1,1,1,go,\n1,2,1,,4\n", {}, "missing_reward", "zero", "drop", 1),
     ],
     ids=["last rows", "no action", "no reward"],
 )
-def test_a_changed_return_is_explained_with_the_flag_that_cures_it(text, options, cure, message):
-    ((flag, value),) = cure.items()
-    warning = load(text, **options).origin["warnings"][-1]
-    assert message in warning
-    assert f"--{flag}={value}" in warning
-    rows = pd.read_csv("logs.csv")
-    cured = load(text, "cured", **options | cure)
-    assert mean_return(cured) == rows.groupby("id")["r"].sum().mean()
-    assert cured.origin["warnings"] == []
+def test_a_reward_is_lost_only_where_a_flag_says_so(text, options, flag, whole, lossy, rest):
+    with pytest.raises(bellmax.UserError, match=f"--{flag}={whole}.*--{flag}={lossy}"):
+        load(text, **options)
+    expected = pd.read_csv("logs.csv").groupby("id")["r"].sum().mean()
+    kept, cut = (load(text, value, **options | {flag: value}) for value in (whole, lossy))
+    assert (mean_return(kept), kept.origin["warnings"]) == (expected, [])
+    assert f"is {rest}, and the source's is {expected:g}" in cut.origin["warnings"][-1]
 
 
-def test_arrays_say_what_a_timeout_costs():
+def test_arrays_lose_no_reward_unless_a_flag_says_so():
     arrays = {"observations": [0.0, 1, 2], "actions": [0, 1, 0], "rewards": [1, 2, 4.0]}
     arrays["timeouts"] = [0, 0, 1]
-    assert "source's is 7" in bellmax.import_data(arrays, out="a").origin["warnings"][0]
+    with pytest.raises(bellmax.UserError, match="--last_row=step"):
+        bellmax.import_data(arrays, out="a")
+    assert mean_return(bellmax.import_data(arrays, out="a", last_row="state")) == 3
     assert mean_return(bellmax.import_data(arrays, out="b", last_row="step")) == 7
+    arrays["rewards"][1] = np.nan
+    with pytest.raises(bellmax.UserError, match=r"row 1, have no reward"):
+        bellmax.import_data(arrays, out="c", last_row="step")
+    assert (
+        mean_return(bellmax.import_data(arrays, out="c", last_row="step", missing_reward="zero"))
+        == 5
+    )
 
 
-def test_rewards_that_are_a_row_late_are_pointed_out():
-    data = load("id,t,x,a,r\n1,0,1,go,\n1,1,2,stop,1\n1,2,3,,2\n")
-    assert "move the rewards up" in data.origin["warnings"][0]
+def test_rewards_that_are_a_row_late_are_moved_on_request():
+    text = "id,t,x,a,r\n1,0,1,go,\n1,1,2,stop,1\n1,2,3,,2\n2,0,4,go,\n2,1,5,,8\n"
+    with pytest.raises(bellmax.UserError, match="--reward_for=previous"):
+        load(text, missing_reward="zero")
+    assert episodes_of(load(text, reward_for="previous")) == [
+        ([((1,), "go", 1), ((2,), "stop", 2)], ()),
+        ([((4,), "go", 8)], ()),
+    ]
+    with pytest.raises(bellmax.UserError, match="no action before can have earned"):
+        load(text.replace("go,\n", "go,3\n"), "early", reward_for="previous")
 
 
 @pytest.mark.parametrize("void", ["NULL", "NA", "nan", "\\N"])
@@ -146,7 +156,7 @@ def test_a_share_keeps_whole_episodes():
 def test_an_import_may_be_repeated_over_that_of_an_earlier_version():
     path = load(text := "id,t,x,a,r\n1,0,1,0,1\n").path / "dataset.json"
     record = json.loads(path.read_text())
-    del record["origin"]["mean_return"], record["origin"]["keys"]
+    del record["origin"]["mean_return"], record["origin"]["keys"], record["crc32"]["names"]
     path.write_text(json.dumps(record))
     assert load(text).fingerprint == record["fingerprint"]
 
@@ -154,5 +164,7 @@ def test_an_import_may_be_repeated_over_that_of_an_earlier_version():
 def test_the_command_prints_both_returns(cli):
     Path("logs.csv").write_text(WINDOW)
     flags = [f"--{flag}={name}" for flag, name in ROLES.items()]
-    printed = cli("data", "import", "logs.csv", *flags, "--terminated=left", "--out=data")[1]
+    printed = cli(
+        "data", "import", "logs.csv", *flags, "--terminated=left", "--last_row=step", "--out=data"
+    )[1]
     assert "Mean return: 17.5 imported, 17.5 in the source" in printed

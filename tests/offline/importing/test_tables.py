@@ -20,7 +20,8 @@ from tests.helpers import episodes_of
 
 ROLES = {"episode": "id", "step": "t", "obs": "x", "action": "a", "reward": "r"}
 HEADER = ["id", "t", "f_1", "f_2", "city", "vip", "a", "r", "done"]
-FULL = ROLES | {"obs": "f_*,city,vip", "terminated": "done"}
+FULL = ROLES | {"obs": "f_*,city,vip", "terminated": "done", "last_row": "step"}
+DROPS = {"missing_reward": "drop", "missing_action": "drop", "missing_id": "drop"}
 CITIES = ["NA", "Zürich", "a;b", "c,d", 'say "hi"', "two\nlines", "null"]
 TIME_FORMS = ["%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%S+02:00", "%d.%m.%Y %H:%M", "%Y/%m/%d %I:%M %p"]
 
@@ -39,7 +40,7 @@ styles = st.fixed_dictionaries(
         "encoding": st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"]),
         "title": st.sampled_from(["", "Export of May\n", "sep=;\n\nLogs, all; r\n,,,\n"]),
         "header": st.sampled_from([str, str.upper, " {} ".format]),
-        "flags": st.sampled_from([("0", "1"), ("FALSE", "TRUE"), ("no", "Yes")]),
+        "flags": st.sampled_from([("0", "1"), ("FALSE", "TRUE"), ("false", "True")]),
         "missing": st.sampled_from(["", "NA", "NaN", "null", " "]),
         "time": st.sampled_from([None, *TIME_FORMS]),
         "newline": st.sampled_from(["\n", "\r\n"]),
@@ -139,7 +140,7 @@ def test_episodes_equal_those_of_a_list_model(episodes, random, last_row):
     table = pd.DataFrame(rows, columns=["id", "t", "x", "a", "r", "done"])
     with tempfile.TemporaryDirectory() as folder:
         data = bellmax.import_data(
-            table, out=f"{folder}/data", terminated="done", last_row=last_row, **ROLES
+            table, out=f"{folder}/data", terminated="done", last_row=last_row, **ROLES | DROPS
         )
         assert episodes_of(data) == sorted(item for item in expected if item[0])
     assert data.origin["rows_used"] + sum(data.origin["dropped"].values()) == len(rows)
@@ -166,7 +167,9 @@ def test_with_no_episode_each_row_is_one_in_any_order():
 
 def test_next_observations_keep_an_unfinished_episodes_last_step_and_show_gaps():
     text = "id,t,x,x2,a,r,d\n1,0,1,2,0,1,0\n1,1,2,3,0,2,0\n1,5,7,8,0,3,0\n"
-    assert episodes_of(load(text, next_obs="x2", terminated="d")) == [
+    with pytest.raises(UserError, match=r"row 3, have a next observation.*--gaps=split"):
+        load(text, next_obs="x2", terminated="d")
+    assert episodes_of(load(text, next_obs="x2", terminated="d", gaps="split")) == [
         ([((1,), 0, 1), ((2,), 0, 2)], (3,)),
         ([((7,), 0, 3)], (8,)),
     ]
@@ -181,9 +184,35 @@ def test_labels_that_look_alike_are_pointed_out():
     assert any("'GO' and 'go'" in note for note in data.origin["warnings"])
 
 
-def test_many_empty_rewards_must_be_explained():
+@pytest.mark.parametrize(
+    "texts",
+    [["N", "F"], ["no", "yes"], ["10", "20", "none"], ["1.1", "1.10"], ["-", "?"], ["(1)", "-1"]],
+)
+def test_a_label_is_its_text(texts):
+    rows = "".join(f"{i},0,{text},{text},1\n" for i, text in enumerate(texts))
+    has_digits = any(map(str.isdigit, "".join(texts)))
+    data = load("id,t,x,a,r\n" + rows, categorical="x" if has_digits else None)
+    assert data.spec.action_labels == data.spec.columns[0].labels == tuple(sorted(texts))
+    assert [data.spec.pack({"x": text})[0] for text in sorted(texts)] == list(range(len(texts)))
+
+
+def test_yes_and_no_are_read_where_a_flag_or_a_number_is_required():
+    data = load("id,t,x,a,r,d\n1,0,1,go,no,No\n1,1,2,go,yes,Yes\n", terminated="d")
+    assert episodes_of(data) == [([((1,), "go", 0), ((2,), "go", 1)], ())]
+
+
+@pytest.mark.parametrize("mark", ".,")
+def test_a_spreadsheets_negative_numbers_and_errors_are_read(mark):
+    cells = [text.replace(".", mark) for text in ("(3.62)", "3.5-", "#DIV/0!", "1.25")]
+    rows = "".join(f"1;{t};{cell};0;{cell}\n" for t, cell in enumerate(cells))
+    arrays = load("id;t;x;a;r\n" + rows, missing_reward="zero").episodes.arrays
+    np.testing.assert_allclose(arrays["obs"][:, 0], [-3.62, -3.5, np.nan, 1.25])
+    np.testing.assert_allclose(arrays["reward"], [-3.62, -3.5, 0, 1.25])
+
+
+def test_empty_rewards_must_be_explained():
     text = "id,t,x,a,r\n" + "".join(f"{i},0,1,0,{'' if i % 2 else 8}\n" for i in range(200))
-    with pytest.raises(UserError, match=r"Row 3, column 'r'.*--missing_reward"):
+    with pytest.raises(UserError, match=r"such as row 3, have no reward.*--missing_reward"):
         load(text)
     zero, drop = (bellmax.inspect_data(load(text, x, missing_reward=x)) for x in ("zero", "drop"))
     assert (zero["mean_return"], drop["mean_return"]) == (4, 8)
@@ -202,7 +231,7 @@ def test_a_placeholder_among_numbers_is_pointed_out():
 def test_every_dropped_row_has_its_reason():
     text = "id,t,x,a,r,d\n1,0,1,0,1,1\n1,0,1,0,1,1\n\nid,t,x,a,r,d\n,0,1,0,1,1\n2,,1,0,1,1\n"
     text += "3,0,1,,1,1\n4,0,1,0,NA,1\n5,0,1,0,1,0\nEnd\n"
-    origin = load(text, terminated="d", last_row="state", missing_id="drop").origin
+    origin = load(text, terminated="d", last_row="state", duplicates="drop", **DROPS).origin
     assert (origin["rows_read"], origin["rows_used"]) == (10, 1)
     assert list(origin["dropped"].values()) == [1] * 9
 
@@ -244,12 +273,16 @@ GOOD = "id,t,x,a,r\n1,0,1,0,1\n1,1,2,1,0\n"
         ("id,t,x,a,r\n1,0,5,0,good", {}, "Row 2, column 'r': 'good' is not a number"),
         ("id;t;x;a;r\n1;0;1,500;0;1", {}, "Row 2, column 'x'.*--decimal"),
         (GOOD + "1,1,9,0,1", {}, "Row 4, column 't': '1' is also the step of row 3"),
+        (GOOD + "1,1,2,1,0", {}, "such as row 4, repeat.*--duplicates=drop"),
+        (GOOD + "1,,2,1,0", {}, "Row 4, column 't'.*--missing_id=drop"),
+        (GOOD + "2,0,2,NA,0", {}, "such as row 4, have no action.*--missing_action"),
+        ("id,t,x,a,r\n1,0,1,0,N\n1,1,1,0,F", {}, "column 'r'.*is not a number"),
         (GOOD + "1,2,3,5,0,1", {}, "Row 4 has 6 cells"),
         (GOOD + "1,2,3", {}, "Row 4 has 3 cells.*'a'"),
-        ("id,t,x,a,r\n1,01/02/2024,1,0,1\n1,02/01/2024,1,0,1", {}, "day or the month first"),
+        ("id,t,x,a,r\n1,01/02/2024,1,0,1\n1,02/01/2024,1,0,1", {}, "--date_format=.%d/%m/%Y. or"),
         ("id,t,x,a,r\n1,2024-01-01,1,0,1\n1,soon,1,0,1", {}, "Row 3, column 't': 'soon'"),
         (GOOD, {"terminated": "x", "obs": "t"}, "Row 3, column 'x': '2' is neither true nor false"),
-        (GOOD, {"propensity": "t"}, "Row 2, column 't': '0' is not a chance"),
+        (GOOD, {"propensity": "t"}, "Row 2, column 't': '0' is not a probability"),
         (GOOD, {"episode": None, "terminated": "r"}, "Row 3.*--episode or --next_obs"),
         (GOOD, {"reward": "rr"}, "no column 'rr' for --reward. Did you mean r?"),
         (GOOD, {"obs": "f_*"}, "no column 'f_\\*' for --obs"),
@@ -261,7 +294,7 @@ GOOD = "id,t,x,a,r\n1,0,1,0,1\n1,1,2,1,0\n"
         ("id,t,x,a,r", {}, "a header and no rows"),
         ("", {}, "is empty"),
         (b"PK\x03\x04", {}, "Save it as CSV"),
-        (GOOD.encode() + "1,2,3,é,1\n".encode() + b"1,3,3,\xe9,1", {}, "Row 5.*--encoding"),
+        (GOOD.encode() + "1,2,3,é,1\n".encode() + b"1,3,3,\xe9,1", {}, "--encoding"),
         (GOOD + "".join(f"2,{i},1,{i}.5,1\n" for i in range(99)), {}, "continuous"),
         (
             "id,t,x,a,r\n" + "".join(f"1,{i},u{i},0,1\n" for i in range(20_001)),

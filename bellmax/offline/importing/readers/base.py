@@ -32,6 +32,8 @@ class Request:
       encoding: of a text file, if the user has named it.
       sheet: of a workbook, if the user has named it.
       separator: of a text file's cells, if the user has named it.
+      headerless: whether a text file starts with its rows.
+      files: the pattern of a folder's parts, if the user has given one.
       check: raises if a table with this header and about this many rows is of no use.
     """
 
@@ -40,6 +42,8 @@ class Request:
     encoding: str | None = None
     sheet: str | None = None
     separator: str | None = None
+    headerless: bool = False
+    files: str | None = None
     check: Callable[[Sequence[str], float], None] | None = None
 
     def score(self, cells: Iterable[Any]) -> tuple[int, int]:
@@ -76,6 +80,12 @@ def row_name(number: int, parts: Sequence[str]) -> str:
     """A row's number for a message, with its file if the table has several."""
     part, row = divmod(int(number), PART_STRIDE)
     return f"{row} of {parts[part]}" if parts else str(number)
+
+
+def lacks_names(cells: Sequence[str]) -> bool:
+    """Says whether a line looks like a row of data, in that half of its cells are numbers."""
+    numbers = sum(bool(re.fullmatch(r"-?\d[\d.,]*", cell.strip())) for cell in cells)
+    return 2 * numbers >= len(cells) > 1
 
 
 def natural_key(name: str) -> list[str]:

@@ -5,6 +5,7 @@ import csv
 import functools
 import io
 import itertools
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,9 +18,17 @@ import pyarrow.csv
 from bellmax.datasets.writer import require_disk
 from bellmax.errors import UserError, describe
 from bellmax.offline.importing.readers import text_files
-from bellmax.offline.importing.readers.base import OUTSIDE, TITLE_ROWS, Request, Source, Table
+from bellmax.offline.importing.readers.base import (
+    OUTSIDE,
+    TITLE_ROWS,
+    Request,
+    Source,
+    Table,
+    lacks_names,
+)
 
 _DELIMITERS = ",;\t| "
+_PADDING = re.compile(r"^ |  | $| \r")
 _NAMED = {"tab": "\t", "\\t": "\t", "space": " "}
 # Zip archives, Office files, pickles and Zstandard.
 _BINARY_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x80\x04", b"\x80\x05", b"(\xb5/\xfd")
@@ -33,47 +42,41 @@ class _Header(NamedTuple):
     row: int
     lines: int
     width: int  # Of the rows, which may end in more delimiters than the header.
+    is_aligned: bool  # Whether runs of spaces separate the cells.
 
 
 def read(path: Path, request: Request) -> Source:
     """Finds the header. Loading copies the wanted columns, as text, into the scratch folder."""
-    if not request.encoding:
-        with text_files.opened(path) as file:
-            start = file.read(4096)
-        if start.startswith(_BINARY_STARTS):
+    with text_files.opened(path) as file:
+        if file.read(4).startswith(_BINARY_STARTS):
             raise UserError(f"{path} is not a text table. Save it as CSV, XLSX, Parquet or NPZ.")
-        if b"\0" not in start:
-            # Refuses a wrong flag or a huge file before the whole of it is read.
-            with text_files.opened(path) as file, contextlib.suppress(UnicodeError):
-                _start(path, io.TextIOWrapper(file, "utf-8-sig", newline=""), request)
     encoding = text_files.codec(path, request.encoding)
     with text_files.opened(path) as file:
-        header = _start(path, io.TextIOWrapper(file, encoding, newline=""), request)
+        text = io.TextIOWrapper(file, encoding, newline="")
+        lines = list(itertools.islice(iter(lambda: text.readline(1 << 22), ""), 5 * TITLE_ROWS))
+    if (header := _find_header(lines, request)) is None:
+        raise UserError(f"{path} is empty. Give a file with a header and rows.")
+    if request.check:
+        line_bytes = len("".join(lines).encode(encoding)) / len(lines)
+        request.check(header.cells, path.stat().st_size / line_bytes)
     return Source(header.cells, functools.partial(_copy, path, encoding, header, request.scratch))
 
 
-def _start(path: Path, text: io.TextIOWrapper, request: Request) -> _Header:
-    lines = list(itertools.islice(iter(lambda: text.readline(1 << 22), ""), 5 * TITLE_ROWS))
-    header = _find_header(lines, request)
-    if header is None:
-        raise UserError(f"{path} is empty. Give a file with a header and rows.")
-    if request.check:
-        line_bytes = len("".join(lines).encode(text.encoding)) / len(lines)
-        request.check(header.cells, path.stat().st_size / line_bytes)
-    return header
-
-
 def _find_header(lines: list[str], request: Request) -> _Header | None:
-    """The first row with the most of the wanted names, or else the first of the widest."""
-    best, best_score = None, (0, False, 0)
+    """Finds the first row with the most of the wanted names, or else the first of the widest."""
     given = _NAMED.get((request.separator or "").lower(), request.separator)
     if given and (len(given.encode()) != 1 or given in '"\r\n'):
         raise UserError(f"--separator must be one ASCII character, tab or space, not {given!r}.")
+    best, best_score, above = None, (0, False, 0), []
     for delimiter in given or _DELIMITERS:
-        reader, rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), []
+        stripped = map(str.strip, lines) if delimiter == " " else lines
+        reader, rows = csv.reader(stripped, delimiter=delimiter, skipinitialspace=True), []
         with contextlib.suppress(csv.Error):
             for cells in itertools.islice(reader, TITLE_ROWS):
                 rows.append((cells, reader.line_num))
+        if request.headerless:
+            width = next((len(cells) for cells, _ in rows if cells), 0)
+            rows = [([f"c{number + 1}" for number in range(width)], 0)]
         for row, (cells, line) in enumerate(rows, 1):
             wanted, filled = request.score(cells)
             # Titles and names hold spaces too, so any other separator that fits as well wins.
@@ -82,8 +85,27 @@ def _find_header(lines: list[str], request: Request) -> _Header | None:
                 width = len(cells)
                 if not "".join([*cells[len(below) :], *below[len(cells) :]]).strip():
                     width = len(below)
-                best, best_score = _Header(cells[:width], delimiter, row, line, width), score
+                is_aligned = delimiter == " " and any(map(_PADDING.search, lines[line:]))
+                best = _Header(
+                    cells[:width], delimiter, row if line else 0, line, width, is_aligned
+                )
+                best_score, above = score, [other for other, _ in rows[: row - 1]]
+    if best and best_score[0] and any(len(x) == best.width > 2 and lacks_names(x) for x in above):
+        raise UserError(
+            f"The header seems to be row {best.row}, and there are rows of data above it. Move it "
+            "to the top or, if the file has none, add --headerless."
+        )
     return best
+
+
+def _without_padding(path: Path, encoding: str, header: _Header, scratch: Path) -> Path:
+    """Copies the rows with one space between cells, since Arrow takes two for an empty cell."""
+    copy = Path(tempfile.mkdtemp(dir=scratch), "cells.txt")
+    with text_files.opened(path) as file, copy.open("w", encoding=encoding, newline="") as out:
+        for line in io.TextIOWrapper(file, encoding):
+            cells = re.findall(r'(?:"[^"]*"|\S)+', line)
+            out.write(" ".join(cells) + "\n" if len(cells) == header.width else line)
+    return copy
 
 
 def _copy(
@@ -94,7 +116,8 @@ def _copy(
     share = len(used) / len(names)
     require_disk(scratch, path.stat().st_size * share, "Use fewer --obs columns")
     copy = Path(tempfile.mkdtemp(dir=scratch), "cells.arrow")
-    with text_files.opened(path) as file:
+    plain = _without_padding(path, encoding, header, scratch) if header.is_aligned else path
+    with text_files.opened(plain) as file:
         try:
             reader = pyarrow.csv.open_csv(
                 file,
@@ -148,7 +171,9 @@ class _OddRows:
         header = self._header
         number = row.number - header.lines  # Counted from the header.
         blank = not row.text.replace(header.delimiter, "").strip()
-        if blank or (row.actual_columns == 1 and "\n" not in row.text):
+        # A row that has another separator, or that is quoted as a whole, is no remark.
+        is_row = any(row.text.count(mark) == header.width - 1 > 1 for mark in _DELIMITERS.strip())
+        if blank or (row.actual_columns == 1 and "\n" not in row.text and not is_row):
             reason = "blank" if blank else OUTSIDE
             self.rows.append(number)
             self.reasons[reason] = self.reasons.get(reason, 0) + 1
@@ -157,6 +182,8 @@ class _OddRows:
         if row.actual_columns < header.width:
             name = header.cells[min(row.actual_columns, len(header.cells) - 1)].strip()
             cure = f"It stops before column {name!r}: complete it, close its quotes or remove it."
+        if row.actual_columns == 1 and is_row:
+            cure = f"Separate its cells with {header.delimiter!r}, as the header does."
         self.error = UserError(
             f"Row {number + header.row} has {row.actual_columns} cells, and the header has "
             f"{header.width}. {cure}"

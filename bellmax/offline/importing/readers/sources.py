@@ -41,12 +41,13 @@ def _file(path: Path, request: Request) -> Source:
     if suffix in _JSON_SUFFIXES or start.lstrip().startswith(b'{"'):
         _refuse_unused(request, "encoding")
         return json_lines.read(path, request)
-    _refuse_unused(request, "encoding", "separator")
+    _refuse_unused(request, "encoding", "separator", "headerless")
     return delimited.read(path, request)
 
 
 def _refuse_unused(request: Request, *used: str) -> None:
     owners = {"encoding": "CSV and JSON files", "separator": "CSV files", "sheet": "workbooks"}
+    owners |= {"headerless": "CSV files", "files": "folders"}
     for flag, owner in owners.items():
         if flag not in used and getattr(request, flag):
             raise UserError(f"--{flag} is for {owner}, and this is not one. Remove it.")

@@ -43,7 +43,7 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
     except UnicodeError as error:
         raise UserError(
             f"{path} is not in the encoding that it seemed to have ({describe(error)}). "
-            "Name the right one with --encoding."
+            "Save it in one encoding, or name the right one with --encoding."
         ) from error
     except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
         if getattr(error, "errno", None) or not compression(path):  # The disk's, not the file's.
@@ -71,15 +71,9 @@ def _guess(path: Path) -> str:
             f"{path} is not a text table in any usual encoding, or it holds stray NUL bytes. Name "
             "its encoding with --encoding, or save it as CSV in UTF-8, Parquet or NPZ."
         )
-    if found.stray_line:
-        raise UserError(
-            f"Row {found.stray_line} of {path} is not UTF-8, though other text in the file is. "
-            "Save it in one encoding, or name that with --encoding."
-        )
     if found.example:
-        others = ", ".join(f"{name} gives {text!r}" for name, text in found.others)
         _log.warning(
             f"{path} is not UTF-8, and is read as {found.name}, which gives {found.example!r}. "
-            f"If that is wrong, name the encoding with --encoding{f': {others}' * bool(others)}."
+            "If that is wrong, name the encoding with --encoding."
         )
     return found.name

@@ -113,10 +113,7 @@ def read_proposed(
             f"Column {columns[0].name!r} holds none of the logged actions "
             f"({some([repr(label) for label in labels], 5)}). Spell its labels as theirs."
         )
-    proposed = places[codes]
-    if not keep_empty and len(columns) == 1 and (place := find(NO_ACTION)) >= 0:
-        proposed[columns[0].is_one_of([NO_ACTION])] = place  # Among numbers it reads as missing.
-    return proposed, [label for label, place in zip(own, places, strict=False) if place < 0]
+    return places[codes], [label for label, place in zip(own, places, strict=False) if place < 0]
 
 
 def read_allowed(columns: Sequence[Cells], labels: Sequence[Any]) -> np.ndarray:

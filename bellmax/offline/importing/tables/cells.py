@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
-from bellmax.columns import FALSE_WORDS, MISSING_WORDS, TRUE_WORDS, plain_text
+from bellmax.columns import ERROR_CELLS, FALSE_WORDS, MISSING_WORDS, TRUE_WORDS, plain_text
 from bellmax.errors import UserError
 from bellmax.offline.importing.readers.base import row_name
 
@@ -19,8 +20,13 @@ _SPACES = " '\u2019\u00a0\u202f"
 _MINUS = "\u2212"
 _WITH_UNIT = r"^[-+]?[$€£¥]?\s*[-+]?\d[\d.,]*\s*[%$€£¥]?$"
 _ROUNDED_ID = r"^\d([.,]\d{1,5})?E\+\d\d$"
-_YES = (*TRUE_WORDS, "1", "1.0", "1,0", "1.00", "1,00")
-_NO = (*FALSE_WORDS, "0", "0.0", "0,0", "0.00", "0,00")
+_ONES, _ZEROS = (
+    ("true", "1", "1.0", "1,0", "1.00", "1,00"),
+    ("false", "0", "0.0", "0,0", "0.00", "0,00"),
+)
+_NULLS = [word.lower() for word in pyarrow.csv.ConvertOptions().null_values]
+# A spreadsheet may write -3.62 as (3.62) or as 3.62-.
+_ACCOUNTING = rf"^\(\s*([\d.,][\d.,{_SPACES}]*)\)$|^([\d.,][\d.,{_SPACES}]*)[-{_MINUS}]$"
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -51,8 +57,8 @@ def find_decimal_mark(columns: Iterable["Cells"]) -> str | None:
     """The mark of all the columns whose first rows can be read in only one way."""
     marks = set()
     for column in columns:
-        if column.is_text:
-            start = column.first(20_000)
+        start = column.first(20_000)
+        if column.is_text and start.matches("[.,]").any():
             fitting = [mark for mark, fits in start.fits.items() if (fits | start.missing).all()]
             marks |= set(fitting) if len(fitting) == 1 else set()
     return marks.pop() if len(marks) == 1 else None
@@ -107,7 +113,19 @@ class Cells:
 
     @cached_property
     def text(self) -> pa.ChunkedArray:
-        return pc.fill_null(pc.utf8_trim_whitespace(self.raw.cast(pa.string())), "")
+        """The cells without outer spaces. A spreadsheet's error, such as #DIV/0!, is empty."""
+        text = pc.fill_null(pc.utf8_trim_whitespace(self.raw.cast(pa.string())), "")
+        if pc.any(pc.starts_with(text, "#")).as_py():
+            return pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(ERROR_CELLS)), "", text)
+        return text
+
+    @cached_property
+    def _signed(self) -> "Cells":
+        """The cells, with a leading minus on each negative number."""
+        if not self.matches(f"[-){_MINUS}]$").any():
+            return self
+        signed = pc.replace_substring_regex(self.text, _ACCOUNTING, r"-\1\2")
+        return dataclasses.replace(self, raw=signed)
 
     @cached_property
     def empty(self) -> np.ndarray:
@@ -123,7 +141,7 @@ class Cells:
     @cached_property
     def fits(self) -> dict[str, np.ndarray]:
         """For each decimal mark, the cells that are numbers under it."""
-        return {mark: self.matches(pattern) for mark, pattern in _NUMBERS.items()}
+        return {mark: self._signed.matches(pattern) for mark, pattern in _NUMBERS.items()}
 
     def is_one_of(self, words: Iterable[str]) -> np.ndarray:
         return flags_of(pc.is_in(pc.ascii_lower(self.text), pa.array(words)))
@@ -132,20 +150,26 @@ class Cells:
         return flags_of(pc.match_substring_regex(self.text, pattern))
 
     def numbers(self, cure: str = "Correct it, or empty the cell.") -> np.ndarray:
-        """As float64, with NaN where missing."""
-        values = self.numbers_unless_text(cure)
-        if values is None:
+        """Reads a column that must hold numbers or flags, as float64 with NaN where missing."""
+        if self.is_time:
+            self.refuse(~self.empty, "is a time, and a number is needed. Check the column.")
+        if (
+            self.is_text
+            and self.first(100).is_one_of(TRUE_WORDS + FALSE_WORDS).any()
+            and self.holds_flags()
+        ):
+            return np.where(self.missing, np.nan, self.flags())
+        if (values := self.numbers_unless_text(cure)) is None:
             self.refuse(
-                ~self.missing & ~self.matches(_NUMBERS[self.decimal or "point"]),
-                f"is not a number. {cure}",
+                ~self.missing & ~self.fits[self.decimal or "point"], f"is not a number. {cure}"
             )
-        assert values is not None
+            return np.full(len(self.rows), np.nan)
         return values
 
     def numbers_unless_text(self, cure: str) -> np.ndarray | None:
-        """None for a column that is mostly text. A little text among numbers is refused."""
+        """Gives None for dates and for text. A little text among numbers is refused."""
         if self.is_time:
-            self.refuse(~self.empty, "is a time. Turn it into a number, or leave the column out.")
+            return None
         values = self._read_text(cure) if self.is_text else _floats(self.raw)
         if values is not None:
             self.refuse(np.abs(values) > _LARGEST, f"is infinite or too large. {cure}")
@@ -156,22 +180,23 @@ class Cells:
             with contextlib.suppress(pa.ArrowInvalid):
                 return _floats(self.text)
         known = ~self.missing
-        text = pc.if_else(known, self.text, None)
+        if not known.any() and not self.is_one_of(_NULLS).all():
+            return None  # Without a number beside them, words such as "none" are labels.
+        text = pc.if_else(known, self._signed.text, None)
         if self.decimal != "comma" or not flags_of(pc.match_substring(text, ".")).any():
             with contextlib.suppress(pa.ArrowInvalid):
                 return _floats(
                     pc.replace_substring(text, ",", ".") if self.decimal == "comma" else text
                 )
-        yes, no = self.is_one_of((*TRUE_WORDS, "1")), self.is_one_of((*FALSE_WORDS, "0"))
-        if (yes | no)[known].all():
-            return np.where(known, yes, np.nan)
+        if self.is_one_of(("true", "1", "false", "0"))[known].all():
+            return np.where(known, self.is_one_of(_ONES), np.nan)
         marks = [mark for mark, fits in self.fits.items() if fits[known].all()]
         if not marks:
-            if 2 * self.matches(f"{_WITH_UNIT}|{'|'.join(_NUMBERS.values())}").sum() <= known.sum():
-                return None
-            unit = self.matches(_WITH_UNIT) & self.matches("[%$€£¥]")
-            self.refuse(unit, "is not a number: it has a unit. Remove the units from the column.")
             usual = max(self.fits.values(), key=np.sum)
+            unit = self.matches(_WITH_UNIT) & self.matches("[%$€£¥]")
+            if 2 * np.any([*self.fits.values(), unit], axis=0).sum() <= known.sum():
+                return None
+            self.refuse(unit, "is not a number: it has a unit. Remove the units from the column.")
             self.refuse(known & ~usual, f"is not a number like the column's others. {cure}")
         mark = marks[0] if len(marks) == 1 else self.decimal
         if mark is None:
@@ -184,14 +209,21 @@ class Cells:
         )
         return _floats(pc.replace_substring(pc.replace_substring(text, ",", "."), _MINUS, "-"))
 
+    @cached_property
+    def _truths(self) -> tuple[np.ndarray, np.ndarray]:
+        """The true cells and the false ones. Of pairs such as yes and no, only one may occur."""
+        words = pc.unique(pc.ascii_lower(self.text)).to_pylist()
+        pairs = zip(TRUE_WORDS[1:], FALSE_WORDS[1:], strict=True)
+        yes, no = max(pairs, key=lambda pair: sum(word in words for word in pair))
+        return self.is_one_of((*_ONES, yes)), self.is_one_of((*_ZEROS, no)) | self.missing
+
     def flags(self) -> np.ndarray:
-        """An empty cell is false."""
-        yes, no = self.is_one_of(_YES), self.is_one_of(_NO) | self.missing
-        self.refuse(~yes & ~no, "is neither true nor false. Use 1 and 0.")
-        return yes
+        """Reads a column that must be true or false. An empty cell is false."""
+        self.refuse(~np.any(self._truths, axis=0), "is neither true nor false. Use 1 and 0.")
+        return self._truths[0]
 
     def holds_flags(self) -> bool:
-        return bool((self.is_one_of(_YES + _NO) | self.missing).all())
+        return bool(np.any(self._truths, axis=0).all())
 
     def codes(self) -> tuple[np.ndarray, pa.Array]:
         """Each cell's index among the distinct texts, and those."""
@@ -209,7 +241,7 @@ class Cells:
             self.matches(_ROUNDED_ID),
             "is an id that a spreadsheet has rounded. Export the column as text.",
         )
-        void = self.is_one_of((*MISSING_WORDS, "nat", "undefined", "(null)"))
+        void = self.is_one_of((*MISSING_WORDS, "undefined", "(null)"))
         if self.matches(r"^[A-Za-z]{1,4}$")[~void].all():  # Among such codes, NA is one too.
             void &= ~self.is_one_of(["na"])
         # A column with gaps is often saved as floats, so one file may have 7 and another 7.0.
@@ -226,8 +258,9 @@ class Cells:
         if pc.count_distinct(self.raw.slice(0, 10 * limit).cast(pa.string())).as_py() <= 2 * limit:
             codes, texts = self.codes()
             if len(texts) <= 2 * limit:
+                firsts = np.maximum.accumulate(codes).searchsorted(np.arange(len(texts)))
                 found = _as_labels(
-                    Cells(self.name, pa.chunked_array([texts]), self.rows, self.decimal)
+                    Cells(self.name, pa.chunked_array([texts]), self.rows[firsts], self.decimal)
                 )
                 labels = [*sorted(set(found) - {None}), *({None} & set(found))]
                 if len(labels) <= limit:
@@ -237,19 +270,23 @@ class Cells:
 
 
 def _as_labels(distinct: Cells) -> list[Any]:
-    texts, known = distinct.text.to_pylist(), ~distinct.missing
-    numeric = known.any() and not distinct.matches(r"^0\d").any()
-    marks = [mark for mark, fits in distinct.fits.items() if numeric and fits[known].all()]
-    if not marks:
-        return [plain_text(re.sub(r'^"(.*)"$', r"\1", text)) or None for text in texts]
-    values = dataclasses.replace(distinct, decimal=distinct.decimal or marks[0]).numbers().tolist()
-    return [_number_label(text, value) for text, value in zip(texts, values, strict=True)]
+    """Gives numbers if all the texts are numbers that differ from each other, or else the texts."""
+    texts, known = distinct.text.to_pylist(), ~distinct.is_one_of(_NULLS)
+    numeric = known.any() and not distinct.matches(rf"^0\d|{_ACCOUNTING}").any()
+    if marks := [mark for mark, fits in distinct.fits.items() if numeric and fits[known].all()]:
+        cells = dataclasses.replace(distinct.where(known), decimal=distinct.decimal or marks[0])
+        numbers = dict(zip(cells.text.to_pylist(), cells.numbers().tolist(), strict=True))
+        labels = {text: _number_label(text, value) for text, value in numbers.items()}
+        # A column with gaps is often saved as floats, so 7 and 7.0 are one label.
+        if len(set(labels.values())) == len({re.sub(r"[.,]0$", "", text) for text in labels}):
+            return [labels.get(text) for text in texts]
+    return [plain_text(re.sub(r'^"(.*)"$', r"\1", text)) or None for text in texts]
 
 
-def _number_label(text: str, value: float) -> float | None:
+def _number_label(text: str, value: float) -> float:
     if text.isdecimal():  # A long id would not survive as a float.
         return int(text)
-    return None if np.isnan(value) else int(value) if value.is_integer() else value
+    return int(value) if value.is_integer() else value
 
 
 def _floats(cells: pa.ChunkedArray) -> np.ndarray:

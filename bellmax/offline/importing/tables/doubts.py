@@ -1,4 +1,4 @@
-"""Warnings about columns that can be read, but that may not hold what they are taken for."""
+"""Checks on columns that can be read, but that may not hold what they are taken for."""
 
 import re
 import unicodedata
@@ -22,11 +22,12 @@ _PAST_WORDS = {"last", "past", "prev", "previous", "prior", "lag", "before", "ag
 
 
 def twins(labels: Sequence[Any]) -> list[str]:
-    """Labels that differ only in case, width, spaces or a full stop."""
+    """Labels that differ only in case, width, spaces, a full stop or zeros after it."""
     groups: dict[str, list[str]] = {}
     for label in labels:
         if isinstance(label, str):
             key = plain_name(unicodedata.normalize("NFKC", label)).rstrip(".")
+            key = re.sub(r"^(\d+\.\d*?)0+$", r"\1", key).rstrip(".")
             groups.setdefault(key, []).append(repr(label))
     return [" and ".join(group) for group in groups.values() if len(group) > 1]
 
@@ -121,8 +122,8 @@ def leaks(
     columns: Sequence[Column],
     swept: Sequence[int],
     labels: Sequence[Any],
-) -> Iterator[str]:
-    """A warning for each feature that seems to be known only after the action.
+) -> Iterator[tuple[str, str]]:
+    """Yields each feature that seems to be known only after the action, with the reason.
 
     Args:
       values: the rows' `obs`, `action`, `reward` and any `propensity`, in the episodes' order.
@@ -145,11 +146,7 @@ def leaks(
         if outcomes and not why and _marks_ends(feature, np.append(first[1:], True)[rows]):
             why = "differs only in rows that end an episode"
         if why:
-            yield (
-                f"--obs takes in {column.name!r}, which {why}. A policy cannot know that before it "
-                f"acts, and its results would be false. Add -{column.name} to --obs to leave it "
-                "out or, if it is known by then, add its name."
-            )
+            yield column.name, why
 
 
 def _by_name(name: str) -> str | None:
@@ -212,6 +209,11 @@ def _given_away(
             share = 0
         if share > _EXPLAINED:
             return f"gives away {name}"
+    rewarded = outcomes["the reward"] != 0
+    # A purchase implies a visit, though neither explains much of the other's variance.
+    for one, other in ((filled != 0, rewarded), (rewarded, filled != 0)):
+        if other[one].all() and one.sum() * (1 - other.mean()) >= _FEW_ROWS:
+            return "gives away which rows have a reward"
     return None
 
 

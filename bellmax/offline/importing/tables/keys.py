@@ -63,13 +63,19 @@ def place_rows(sheet: Sheet, roles: Roles, options: TableOptions) -> Placement:
         if flag in given:
             drop(flag, np.any([cells.missing for cells in columns(flag)], axis=0))
     if "time" in given:
-        extras["times"] = times.seconds(columns("time")[0], options.date_format)
-    episode, steps = episodes(), columns("step") or columns("time")
+        (cells,) = columns("time")
+        extras["times"] = times.certain(cells, times.read_steps(cells, options.date_format))[1]
+    episode = episodes()
     order, repeats = episode.argsort(kind="stable"), np.zeros(len(episode), bool)
     if "episode" not in given:
         sheet.report.notes.append("There is no --episode, so each row is a one-step episode.")
-    elif steps:
-        order, repeats = times.order_rows(episode, *steps)
+    elif steps := columns("step"):
+        readings = [times.read_steps(cells, options.date_format) for cells in steps]
+        order, repeats = times.order_rows(episode, steps, readings)
+        if len(readings[0]) == 1 and "" not in readings[0]:  # Steps that are dates are times too.
+            extras.setdefault("times", *readings[0].values())
+    elif "time" in given:
+        order, repeats = times.order_rows(episode, [cells], [{"": extras["times"]}])
     else:
         sheet.report.notes.append("There is no --step, so rows keep their order in the file.")
     first = np.append(True, np.diff(episode[order]) != 0)

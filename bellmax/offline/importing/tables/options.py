@@ -9,12 +9,36 @@ from typing import Literal, NamedTuple
 
 from bellmax.columns import plain_name
 from bellmax.errors import UserError, some, suggest
-from bellmax.offline.importing.readers.base import natural_key
+from bellmax.offline.importing.readers.base import lacks_names, natural_key
 from bellmax.offline.importing.tables import formulas
 from bellmax.settings import Settings, setting
 
 _SINGLE = ("reward", "terminated", "truncated", "propensity", "time")
 _SEVERAL = ("action", "episode", "step", "cluster", "proposed", "mask")
+
+
+class RowOptions(Settings):
+    """What becomes of the rows of a table or of arrays that are no plain steps.
+
+    Each field is also a flag of `bellmax data import`. Where one is None, such rows are refused.
+    """
+
+    last_row: Literal["step", "state"] | None = setting(
+        None,
+        "What an unfinished episode's last row is, if the next observation is unknown: a step that "
+        "leaves the state as it was, or only a state to bootstrap from.",
+    )
+    missing_reward: Literal["zero", "drop"] | None = setting(None, "What an empty reward means.")
+    missing_action: Literal["drop", "keep"] | None = setting(
+        None, "What becomes of a row without an action; keep makes it the action 'none'."
+    )
+    reward_for: Literal["this", "previous"] | None = setting(
+        None, "Whether a reward is for the action of its own row or of the row before."
+    )
+    gaps: Literal["split"] | None = setting(
+        None, "Splits an episode where a next observation differs from the next row's observation."
+    )
+    check_propensities: bool = setting(True, "Refuses propensities that the actions contradict.")
 
 
 class TableOptions(Settings):
@@ -44,11 +68,15 @@ class TableOptions(Settings):
     )
     categorical: str | list | None = setting(None, "Columns whose numbers are labels.")
     next_obs: str | list | None = setting(None, "The next observation's columns, as in --obs.")
-    missing_reward: Literal["zero", "drop"] | None = setting(
-        None, "What an empty reward means; none drops a few such rows, and refuses many."
-    )
     missing_id: Literal["drop"] | None = setting(
         None, "Drops the rows without an episode, step, time or cluster; none refuses them."
+    )
+    duplicates: Literal["drop"] | None = setting(
+        None, "Drops the rows that are exact copies of an episode's step; none refuses them."
+    )
+    files: str | None = setting(None, "Which of a folder's files to read, such as '*.csv'.")
+    headerless: bool = setting(
+        False, "A text file has no header. Its columns are c1, c2 and so on."
     )
     separator: str | None = setting(
         None, "What separates a text file's cells: one character, tab or space; none finds it."
@@ -63,9 +91,6 @@ class TableOptions(Settings):
         None, "The allowed actions: a column of lists such as call|email, or a flag for each."
     )
     proposed: str | list | None = setting(None, "Other actions, for `ope` to judge.")
-    missing_action: Literal["drop", "keep"] = setting(
-        "drop", "What becomes of a row without an action; keep makes it the action 'none'."
-    )
 
     def key_names(self) -> frozenset[str]:
         """The names by which the header is told from the rows around it."""
@@ -188,10 +213,15 @@ class Header:
             )
         named = [cell.strip() for cell in self._cells if cell.strip()]
         hint = suggest(plain_name(wanted), named) or _listing(self._cells)
+        if lacks_names(named):
+            hint = _listing(self._cells)
         if len(named) == 1:
             hint = f"The header is one cell, {named[0][:60]!r}. Give its --separator."
         raise UserError(f"There is no column {wanted!r} for --{flag}. {hint}")
 
 
 def _listing(header: Sequence[str]) -> str:
-    return f"The columns are {some([repr(name.strip()[:40]) for name in header], 12)}."
+    listing = f"The columns are {some([repr(name.strip()[:40]) for name in header], 12)}."
+    if lacks_names(header):
+        listing += " If the file has no header, add --headerless: they are then c1, c2 and so on."
+    return listing

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from bellmax.columns import plain_name
+from bellmax.columns import FALSE_WORDS, TRUE_WORDS, plain_name
 from bellmax.errors import UserError
 from bellmax.offline.importing.readers.base import Request, Table, is_list
 from bellmax.offline.importing.readers.sources import open_source
 from bellmax.offline.importing.tables import actions
+from bellmax.offline.importing.tables.cells import Cells
 from bellmax.offline.importing.tables.options import Header
 from bellmax.offline.importing.tables.sheet import Sheet
 
@@ -27,6 +28,8 @@ def read_table(
     encoding: str | None = None,
     sheet: str | None = None,
     separator: str | None = None,
+    headerless: bool = False,
+    files: str | None = None,
 ) -> pa.Table:
     """All the named columns of a table, without its title, blank rows and repeated headers.
 
@@ -38,9 +41,12 @@ def read_table(
       encoding: of a text file; by default the one that fits.
       sheet: of a workbook; by default the one with the `expected` names.
       separator: of a text file's cells; by default the one that gives the `expected` names.
+      headerless: whether a text file starts with its rows. Its columns are then c1, c2 and so on.
+      files: the pattern of a folder's parts.
 
     Returns:
       The columns under their own headers. Those of `numbers` are float64, with null where missing.
+      Any of them that hold dates or words are left for the policy's `Column` to read.
       The others are text in a CSV file, and keep their type elsewhere.
 
     Raises:
@@ -50,9 +56,15 @@ def read_table(
         source = Path(source).expanduser()
     numeric = set(map(plain_name, numbers))
     names = frozenset(map(plain_name, expected)) | numeric
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         request = Request(
-            names=names, scratch=Path(scratch), encoding=encoding, sheet=sheet, separator=separator
+            names=names,
+            scratch=Path(scratch),
+            encoding=encoding,
+            sheet=sheet,
+            separator=separator,
+            headerless=headerless,
+            files=files,
         )
         header, load = open_source(source, request)
         plain = {place: plain_name(name) for place, name in enumerate(header) if name.strip()}
@@ -67,11 +79,17 @@ def read_table(
         found.settle_decimal(decimal, [place for place in flat if plain[place] in numeric])
         columns = {}
         for place in sorted(flat + lists):
-            if plain[place] in numeric:
-                columns[place] = pa.array(found.cells(place).numbers(), from_pandas=True)
+            if plain[place] in numeric and (values := _numbers(found.cells(place))) is not None:
+                columns[place] = pa.array(values, from_pandas=True)
             else:  # A copy, since the scratch folder is about to go.
                 columns[place] = pa.concat_arrays(found.raw(place).chunks)
     return pa.table(list(columns.values()), [found.header[place] for place in columns])
+
+
+def _numbers(cells: Cells) -> np.ndarray | None:
+    if cells.is_text and cells.is_one_of(TRUE_WORDS + FALSE_WORDS).any():
+        return None
+    return cells.numbers_unless_text("Correct it, or empty the cell.")
 
 
 def read_masks(table: pa.Table, columns: str | Sequence[str], labels: Sequence[Any]) -> np.ndarray:

@@ -10,12 +10,14 @@ import numpy as np
 from bellmax.datasets import Writer, layout
 from bellmax.datasets.writer import is_drawn
 from bellmax.errors import UserError
+from bellmax.offline.importing.readers.base import row_name
 from bellmax.offline.importing.tables import doubts
+from bellmax.offline.importing.tables.options import RowOptions
 from bellmax.offline.importing.tables.report import LEFT_OUT, Report, reasons
 from bellmax.spec import Spec
 
 _FEW_DROPPED = 0.02
-_SMALL_SHIFT = 0.01  # Of the mean return. A smaller one gets a note, and a larger one a warning.
+_SMALL_SHIFT = 0.01  # Of the mean return. A larger one gets a warning.
 _CHECKED_FEATURES = 64
 _BLOCK_BYTES = 1 << 25
 
@@ -27,6 +29,7 @@ class Rows:
     Attributes:
       values: `obs`, `action` and `reward`, and any `propensity`, `mask` and `proposed`. A missing
         action is -1, and a missing reward NaN.
+      numbers: each row's number in the source, and `parts` the source's files, for messages.
       first: the rows where the source begins an episode.
       terminated: the rows after which nothing follows.
       truncated: those after which the episode was cut off.
@@ -35,6 +38,8 @@ class Rows:
     """
 
     values: dict[str, np.ndarray]
+    numbers: np.ndarray
+    parts: tuple[str, ...] = ()
     first: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
@@ -48,12 +53,20 @@ class Rows:
     def where(self, kept: np.ndarray) -> "Rows":
         return Rows(
             values={name: x[kept] for name, x in self.values.items()},
+            numbers=self.numbers[kept],
+            parts=self.parts,
             first=self.first[kept],
             terminated=self.terminated[kept],
             truncated=self.truncated[kept],
             next_obs=None if self.next_obs is None else self.next_obs[kept],
             extras={name: x[kept] for name, x in self.extras.items()},
         )
+
+    def refuse(self, which: np.ndarray, problem: str) -> None:
+        """Raises if `which` marks any row. `problem` goes on from "3 row(s), such as row 7,"."""
+        if which.any():
+            example = row_name(self.numbers[which].min(), self.parts)
+            raise UserError(f"{which.sum():,} row(s), such as row {example}, {problem}")
 
 
 class _Pieces(NamedTuple):
@@ -70,14 +83,12 @@ class _Pieces(NamedTuple):
 
 
 def write(
-    rows: Rows, spec: Spec, report: Report, folder: Path, *, last_row: str, share: float
+    rows: Rows, spec: Spec, report: Report, folder: Path, *, rules: RowOptions, share: float
 ) -> None:
-    """Writes the rows as a data set.
+    """Writes a `share` of the episodes, or of the clusters, as a data set.
 
-    Args:
-      last_row: what the last row of an unfinished episode becomes if its successor is unknown: a
-        "step" that leads back to its own state, or only the "state" that the step before led to.
-      share: of the source's episodes, how many are kept.
+    Raises:
+      UserError: if a row would be lost or a state made up, and `rules` do not ask for that.
     """
     if share < 1:
         kept = is_drawn(rows.extras.get("clusters", rows.first.cumsum()), share)
@@ -86,12 +97,44 @@ def write(
         report.drop(LEFT_OUT, (~kept).sum())
         rows = rows.where(kept)
     closing, owners = _closing_rows(rows)
+    rows = _with_rewards_settled(rows, closing, rules)
     source_mean = _mean_return(rows, closing)
     rows = _credited(rows, closing, owners, report)
-    pieces, causes = _cut(rows, closing, owners, report, last_row)
-    _compare_returns(source_mean, rows.values["reward"], pieces, causes, report)
-    _doubt_propensities(rows, spec, report)
+    pieces = _cut(rows, closing, owners, report, rules)
+    _compare_returns(source_mean, rows.values["reward"], pieces, report)
+    if rules.check_propensities:
+        _check_propensities(rows, spec)
     _store(rows, pieces, spec, folder, share).finish(report.origin())
+
+
+def kept_without_action(reward: np.ndarray, rules: RowOptions) -> np.ndarray:
+    """Marks the rows where an empty action is the action "none". Others only show a state."""
+    return (rules.missing_action == "keep") & (~np.isnan(reward) | (rules.missing_reward == "zero"))
+
+
+def _with_rewards_settled(rows: Rows, closing: np.ndarray, rules: RowOptions) -> Rows:
+    """Puts each reward in the row of the action that earned it, and fills in any zeros."""
+    reward = rows.values["reward"]
+    empty, later = np.isnan(reward), ~rows.first
+    if rules.reward_for == "previous":
+        rows.refuse(
+            rows.first & (np.nan_to_num(reward) != 0),
+            "begin an episode with a reward, which no action before can have earned. Empty those "
+            "cells, or remove --reward_for=previous.",
+        )
+        reward = np.where(_after(later), np.roll(reward, -1), np.nan)
+    elif not rules.reward_for and empty[rows.first].all():
+        later[closing] = False  # An outcome that only closing rows have belongs to the last step.
+        if not empty[later].any() and (later.any() or not rules.missing_reward):
+            rows.refuse(
+                rows.first & _after(~empty & ~rows.first),
+                "begin an episode without a reward, and its other rows have one. If a reward is "
+                "for the action of the row before, add --reward_for=previous, and otherwise "
+                "--reward_for=this.",
+            )
+    if rules.missing_reward == "zero":
+        reward = np.where(np.isnan(reward) & (rows.values["action"] >= 0), 0, reward)
+    return dataclasses.replace(rows, values=rows.values | {"reward": reward})
 
 
 def _closing_rows(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
@@ -123,11 +166,6 @@ def _credited(rows: Rows, closing: np.ndarray, owners: np.ndarray, report: Repor
     reward, terminated, truncated = (
         x.copy() for x in (rows.values["reward"], rows.terminated, rows.truncated)
     )
-    if np.isnan(reward[rows.first]).all() and not np.isnan(reward[closing]).any():
-        report.warnings.append(
-            "Each episode's first row has no reward, and closing rows have one. If a row's reward "
-            "is that of the action before it, move the rewards up by one row."
-        )
     paid = (np.nan_to_num(reward[closing]) != 0) & ~np.isnan(reward[owners])
     np.add.at(reward, owners[paid], reward[closing[paid]])
     reward[closing[paid]] = 0
@@ -142,26 +180,51 @@ def _credited(rows: Rows, closing: np.ndarray, owners: np.ndarray, report: Repor
 
 
 def _cut(
-    rows: Rows, closing: np.ndarray, owners: np.ndarray, report: Report, last_row: str
-) -> tuple[_Pieces, list[str]]:
-    """The episodes, and whatever may set their mean return apart from the source's."""
+    rows: Rows, closing: np.ndarray, owners: np.ndarray, report: Report, rules: RowOptions
+) -> _Pieces:
+    """Cuts the rows into episodes, and refuses to lose any unless `rules` say so."""
     reward, ends = rows.values["reward"], rows.ends
     no_action = rows.values["action"] < 0
     no_reward = ~no_action & np.isnan(reward)
     whole = ~no_action & ~no_reward
     dangling = whole & ends & ~rows.terminated & (rows.next_obs is None)
-    is_step = whole if last_row == "step" else whole & ~dangling
+    is_step = whole if rules.last_row == "step" else whole & ~dangling
+    no_action[closing[whole[owners]]] = False  # These are used.
+    if rules.missing_reward != "drop":
+        rows.refuse(
+            no_reward | (no_action & np.isnan(reward) & (rules.missing_action == "keep")),
+            "have no reward. Add --missing_reward=zero if that means 0, or --missing_reward=drop.",
+        )
+    if not rules.missing_action:
+        lost = no_action.copy()
+        lost[closing] = False
+        rows.refuse(
+            lost,
+            "have no action. Add --missing_action=keep if that is an action, as for a control "
+            "group, or --missing_action=drop.",
+        )
+    if not rules.last_row:
+        rows.refuse(
+            dangling,
+            "end an unfinished episode, and the state that they led to is unknown. Give the next "
+            "observations, or add --last_row=step to take the state as unchanged, or "
+            "--last_row=state to use such a row only as a state, without its reward.",
+        )
     goes_on = is_step & ~ends & _after(is_step)
     jumps = np.zeros_like(goes_on)
     if rows.next_obs is not None:
         jumps = goes_on & np.append(_differ(rows.next_obs[:-1], rows.values["obs"][1:]), False)
-        report.note(jumps.sum(), "{} next observation(s) differ from the next row: each is a gap.")
+        if not rules.gaps:
+            rows.refuse(
+                jumps,
+                "have a next observation that is not that of the episode's next row. Check the "
+                "order of the rows and columns or, if steps are missing, add --gaps=split.",
+            )
         goes_on &= ~jumps
     starts, lasts = np.flatnonzero(is_step & ~_before(goes_on)), np.flatnonzero(is_step & ~goes_on)
     opens = _before(ends, True)[starts]
     pieces = _Pieces(starts, lasts, opens, rows.terminated[lasts], dangling[lasts])
 
-    no_action[closing[is_step[owners]]] = False  # These have been used.
     idle = whole & ~is_step
     state_only = idle & _before(is_step & ~ends)
     report.drop("no action", no_action.sum())
@@ -174,7 +237,7 @@ def _cut(
     if (share := (no_action | no_reward).mean()) > _FEW_DROPPED:
         report.warnings.append(
             f"{share:.0%} of the rows lack an action or a reward and were dropped, which biases "
-            "every result unless it is by chance. If an empty cell means something, write that in."
+            "every result unless it is by chance."
         )
     report.note(
         pieces.assumed.sum(),
@@ -188,29 +251,11 @@ def _cut(
     report.note(
         (~opens).sum(), "{} episode(s) go on after a gap, and count as episodes of their own."
     )
-
-    def held(which: np.ndarray) -> str:
-        return f"{np.nansum(reward[which], dtype=np.float64):,.6g}"
-
-    # Only a table has flags for its empty cells.
-    action_cure, reward_cure = "write one in", "write them in"
-    if report.source == "table":
-        action_cure, reward_cure = "see --missing_action=keep", "see --missing_reward=zero"
-    causes = [
-        (idle, f"last rows with rewards of {held(idle)} are no steps (see --last_row=step)"),
-        (
-            no_action,
-            f"rows without an action, with rewards of {held(no_action)}, are dropped and cut "
-            f"their episodes short ({action_cure})",
-        ),
-        (no_reward, f"rows without a reward cut their episodes apart ({reward_cure})"),
-        (jumps, "next observations that differ cut their episodes apart (leave them out)"),
-    ]
-    return pieces, [f"{which.sum():,} {cause}" for which, cause in causes if which.any()]
+    return pieces
 
 
 def _compare_returns(
-    source_mean: float, reward: np.ndarray, pieces: _Pieces, causes: list[str], report: Report
+    source_mean: float, reward: np.ndarray, pieces: _Pieces, report: Report
 ) -> None:
     """Records both mean returns. As in `inspect`, what goes on after a gap has no return."""
     running = np.append(0, np.nancumsum(reward, dtype=np.float64))
@@ -222,14 +267,15 @@ def _compare_returns(
         "source": float(f"{source_mean:.7g}"),
         "imported": float(f"{mean:.7g}"),
     }
-    if causes and abs(shift := mean - source_mean) > 1e-6 * scale:
-        (report.warnings if abs(shift) > _SMALL_SHIFT * scale else report.notes).append(
-            f"The mean return is {mean:.6g}, and the source's is {source_mean:.6g}, a difference "
-            f"of {shift:+.3g}: {'; '.join(causes)}."
+    if abs(mean - source_mean) > _SMALL_SHIFT * scale:
+        report.warnings.append(
+            f"The mean return is {mean:.6g}, and the source's is {source_mean:.6g}, since rows "
+            "were dropped or used only as states, or episodes were split."
         )
 
 
-def _doubt_propensities(rows: Rows, spec: Spec, report: Report) -> None:
+def _check_propensities(rows: Rows, spec: Spec) -> None:
+    """Refuses propensities that the logged actions contradict."""
     if (chance := rows.values.get("propensity")) is None:
         return
     action, mask = rows.values["action"], rows.values.get("mask")
@@ -242,10 +288,10 @@ def _doubt_propensities(rows: Rows, spec: Spec, report: Report) -> None:
     obs = rows.values["obs"]
     features = obs[known, :_CHECKED_FEATURES].astype(np.float32) if obs.ndim == 2 else None
     if why := doubts.why_impossible(chance[known], action[known], labels, mask, features):
-        report.warnings.append(
-            f"The propensities cannot be the chances of the logged actions: {why}. Give each row "
-            "the chance of its own action, not that of a fixed or the likeliest one, or leave "
-            "them out so that `ope` estimates them."
+        raise UserError(
+            f"The propensities cannot be the probabilities of the logged actions: {why}. Give each "
+            "row that of its own action, or leave them out so that `ope` estimates them. If whole "
+            "groups were randomised, give --cluster. --nocheck_propensities keeps them as they are."
         )
 
 

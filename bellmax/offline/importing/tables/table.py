@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from bellmax.columns import Column, plain_name
+from bellmax.columns import DAY_SECONDS, Column, plain_name
 from bellmax.datasets import layout
 from bellmax.errors import UserError, some
 from bellmax.fields import Field
 from bellmax.hardware import memory
 from bellmax.offline.importing.readers.base import Request
 from bellmax.offline.importing.readers.sources import open_source
-from bellmax.offline.importing.tables import actions, doubts, keys, rows
+from bellmax.offline.importing.tables import actions, doubts, keys, rows, times
 from bellmax.offline.importing.tables.cells import Cells
-from bellmax.offline.importing.tables.options import Roles, TableOptions, find_roles
+from bellmax.offline.importing.tables.options import Roles, RowOptions, TableOptions, find_roles
 from bellmax.offline.importing.tables.sheet import Sheet
 from bellmax.spec import Spec
 
@@ -29,7 +29,7 @@ MOST_CATEGORIES = 20_000  # Over all columns.
 
 
 def write(
-    source: Any, folder: Path, *, options: TableOptions, last_row: str = "step", share: float = 1.0
+    source: Any, folder: Path, *, options: TableOptions, rules: RowOptions, share: float = 1.0
 ) -> None:
     """Fills `folder` from a file or a folder, given as a Path, or from a data frame."""
 
@@ -43,21 +43,23 @@ def write(
             encoding=options.encoding,
             sheet=options.sheet,
             separator=options.separator,
+            headerless=options.headerless,
+            files=options.files,
             check=check,
         )
         header, load = open_source(source, request)
         roles = find_roles(header, options)
         sheet = Sheet(header, load(roles.used))
         _require_memory(len(sheet), roles)
-        found, spec = _Importer(sheet, roles, options).read()
+        found, spec = _Importer(sheet, roles, options, rules).read()
         report = sheet.report
         del sheet  # Windows cannot remove the scratch copy while it is mapped.
-    rows.write(found, spec, report, folder, last_row=last_row, share=share)
+    rows.write(found, spec, report, folder, rules=rules, share=share)
 
 
 def read_propensities(cells: Cells) -> np.ndarray:
     values = cells.numbers()
-    cells.refuse((values <= 0) | (values > 1 + 1e-6), "is not a chance above 0 and up to 1.")
+    cells.refuse((values <= 0) | (values > 1 + 1e-6), "is not a probability above 0 and up to 1.")
     return values
 
 
@@ -74,8 +76,10 @@ def _require_memory(count: float, roles: Roles) -> None:
 class _Importer:
     """Reads each column in the file's order, and then puts its values in the episodes' order."""
 
-    def __init__(self, sheet: Sheet, roles: Roles, options: TableOptions) -> None:
-        self._sheet, self._roles, self._options = sheet, roles, options
+    def __init__(
+        self, sheet: Sheet, roles: Roles, options: TableOptions, rules: RowOptions
+    ) -> None:
+        self._sheet, self._roles, self._options, self._rules = sheet, roles, options, rules
         self._given, self._report = roles.given, sheet.report
 
     def read(self) -> tuple[rows.Rows, Spec]:
@@ -92,13 +96,20 @@ class _Importer:
             flag: self._role(flag).flags()[order] if flag in given else np.zeros_like(first)
             for flag in ("terminated", "truncated")
         }
-        found = rows.Rows(values=values, first=first, next_obs=next_obs, extras=extras, **flags)
+        cells = self._sheet.cells(given["action"][0])
+        found = rows.Rows(
+            numbers=cells.rows[order],
+            parts=cells.parts,
+            values=values,
+            first=first,
+            next_obs=next_obs,
+            extras=extras,
+            **flags,
+        )
         if repeats.any():
             found = self._without_repeats(found, repeats, order)
         self._settle_ends(found)
-        suspects = {*roles.swept, *given.get("propensity", ())}
-        swept = [index for index, place in enumerate(roles.obs) if place in suspects]
-        self._report.warnings += doubts.leaks(found.values, found.first, columns, swept, labels)
+        self._refuse_leaks(found, columns, labels)
         facts = self._report.facts
         facts["keys"] = {flag: self._names(flag) for flag in ("episode", "step", "action")}
         facts["keys"]["obs"] = [self._sheet.header[place] for place in roles.obs]
@@ -129,18 +140,36 @@ class _Importer:
     def _names(self, flag: str) -> list[str]:
         return [self._sheet.header[place] for place in self._given.get(flag, ())]
 
+    def _refuse_leaks(self, found: rows.Rows, columns: list[Column], labels: list[Any]) -> None:
+        """Stops if a pattern took in a column that seems to be known only after the action."""
+        obs, swept = self._roles.obs, set(self._roles.swept)
+        suspects = [index for index, place in enumerate(obs) if place in swept]
+        leaks = dict(doubts.leaks(found.values, found.first, columns, suspects, labels))
+        for flag in ("reward", "propensity"):
+            for place in swept.intersection(self._given.get(flag, ())):
+                leaks[columns[obs.index(place)].name] = f"is part of --{flag}"
+        if leaks:
+            named = some([f"{name!r} (which {why})" for name, why in leaks.items()])
+            raise UserError(
+                f"--obs takes in {named}. A policy cannot know an outcome before it acts. Add "
+                f"{','.join(f'-{name}' for name in leaks)} to --obs or, for a column that is "
+                "known by then, add its name without the minus."
+            )
+        if propensity := set(self._given.get("propensity", ())) & set(obs):
+            self._report.warnings.append(
+                f"--obs holds {self._sheet.header[min(propensity)]!r}, which gives the propensity. "
+                "If it depends on the logged action, a policy cannot know it: leave it out."
+            )
+
     def _decisions(self) -> tuple[dict[str, np.ndarray], list[Any]]:
         """Each row's action and all that goes with it, and the actions' labels."""
-        keep_empty = self._options.missing_action == "keep"
-        # A row that has no reward either is no step: it only shows a state.
-        kept = keep_empty and ~self._role("reward").missing | (
-            self._options.missing_reward == "zero"
-        )
+        reward, keep_empty = self._role("reward").numbers(), self._rules.missing_action == "keep"
+        kept = rows.kept_without_action(reward, self._rules)
         action, labels = actions.read_labels(self._columns("action"), keep_empty=kept)
         if not labels:
             raise UserError(f"Column {self._names('action')[0]!r} is empty. Check --action.")
         self._doubt_labels(",".join(self._names("action")), tuple(labels))
-        values = {"action": action, "reward": self._rewards(action >= 0)}
+        values = {"action": action, "reward": reward.astype(np.float32)}
         if "propensity" in self._given:
             values["propensity"] = read_propensities(self._role("propensity")).astype(np.float32)
         if "mask" in self._given:
@@ -187,12 +216,15 @@ class _Importer:
         roles, count = self._roles, len(order)
         arrays = np.empty((1 + bool(roles.next_obs), count, len(roles.obs)), np.float32)
         columns: list[Column] = []
+        room, categorical = MOST_CATEGORIES, set(roles.categorical)
         for index, (place, later) in enumerate(itertools.zip_longest(roles.obs, roles.next_obs)):
             cells = self._sheet.cells(place)
             if later is not None:
                 cells = _joined(cells, self._sheet.cells(later))
-            room = MOST_CATEGORIES - sum(len(column.labels) for column in columns)
-            values, column = _feature(cells, room, categorical=place in roles.categorical)
+            values, column = _feature(
+                cells, room, self._options.date_format, categorical=place in categorical
+            )
+            room -= len(column.labels)
             arrays[..., index] = values.reshape(-1, count)[:, order]
             columns.append(column)
             self._doubt_labels(cells.name, column.labels)
@@ -209,23 +241,11 @@ class _Importer:
                 )
         if named := [f"{c.name} ({len(c.labels):,})" for c in columns if c.labels]:
             self._report.notes.append(f"Read as categories: {some(named)}.")
+        if dated := [column.name for column in columns if column.date_format]:
+            self._report.notes.append(f"Read as dates, in days since 1970: {some(dated)}.")
         if gappy := [c.name for c in columns if not c.labels and c.filler is None]:
             self._report.notes.append(f"Some numbers are missing in: {some(gappy)}.")
         return arrays[0], arrays[1] if roles.next_obs else None, columns
-
-    def _rewards(self, acted: np.ndarray) -> np.ndarray:
-        cells = self._role("reward")
-        reward = cells.numbers().astype(np.float32)
-        absent = np.isnan(reward) & acted
-        if self._options.missing_reward == "zero":
-            reward[absent] = 0
-        elif not self._options.missing_reward and absent.sum() > max(50, acted.sum() / 5):
-            cells.refuse(
-                absent,
-                f"is one of {absent.sum():,} empty rewards, which may mean zero or unknown. "
-                "Add --missing_reward=zero or drop.",
-            )
-        return reward
 
     def _doubt_labels(self, name: str, labels: tuple[Any, ...]) -> None:
         if twins := doubts.twins(labels):
@@ -257,6 +277,8 @@ class _Importer:
                 f"is also the step of row {step.row(order[clashes[0] - 1])}, in the same "
                 "episode. Give --step a column that orders them.",
             )
+        if self._options.duplicates != "drop":
+            found.refuse(repeats, "repeat an episode's step exactly. Add --duplicates=drop.")
         self._report.drop("a copy of another row", len(later))
         return found.where(~repeats)
 
@@ -289,15 +311,21 @@ def _joined(now: Cells, later: Cells) -> Cells:
     return dataclasses.replace(now, raw=raw, rows=np.tile(now.rows, 2))
 
 
-def _feature(cells: Cells, room: int, *, categorical: bool) -> tuple[np.ndarray, Column]:
+def _feature(
+    cells: Cells, room: int, date_format: str | None, *, categorical: bool
+) -> tuple[np.ndarray, Column]:
+    """Reads a column as numbers, as dates or, failing both, as up to `room` categories."""
     name, cure = plain_name(cells.name), "Correct it, empty the cell, or use --categorical."
-    values = None if categorical else cells.numbers_unless_text(cure)
+    values, form = None if categorical else cells.numbers_unless_text(cure), None
+    if values is None and not categorical and (dates := times.read_dates(cells, date_format, cure)):
+        form, seconds = times.certain(cells, dates)
+        values = seconds / DAY_SECONDS
     if values is None:
         cure = f"All columns together may have {MOST_CATEGORIES:,}. Leave it out, or group them."
         codes, labels = cells.labels(room, cure)
         return codes, Column(name=name, labels=tuple(labels))
     filler = None if np.isnan(values).any() else float(f"{values.mean():.6g}")
-    return values, Column(name=name, filler=filler)
+    return values, Column(name=name, filler=filler, date_format=form)
 
 
 def _fields(columns: list[Column]) -> tuple[Field, ...]:
