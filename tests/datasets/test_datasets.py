@@ -28,7 +28,7 @@ D4RL = {
 
 def test_d4rl_arrays_with_and_without_next_observations():
     np.savez("logs.npz", **D4RL)
-    assert episodes_of(bellmax.import_data("logs.npz", out="a")) == [
+    assert episodes_of(bellmax.import_data("logs.npz", out="a", last_row="state")) == [
         ([((0,), 0, 1), ((1,), 2, 2)], ()),
         ([((2,), 3, 4)], (3,)),
         ([((4,), 0, 16)], (5,)),
@@ -109,7 +109,7 @@ def test_shards_beyond_the_disk_are_refused_with_a_share_that_fits(monkeypatch):
 def test_arrays_beyond_the_disk_are_refused(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=50))
     with pytest.raises(UserError, match=r"GB of disk.*--share"):
-        bellmax.import_data(D4RL, out="data")
+        bellmax.import_data(D4RL, out="data", last_row="state")
 
 
 @pytest.mark.parametrize("padding", [3, 0])
@@ -210,7 +210,7 @@ def test_the_split_is_by_whole_episodes():
 
 
 def test_inspection(cli):
-    bellmax.import_data(D4RL, out="data")
+    bellmax.import_data(D4RL, out="data", last_row="state")
     found = json.loads(cli("data", "inspect", "data", "--json")[1])
     assert (found["transitions"], found["episodes"], found["mean_return"]) == (4, 3, 23 / 3)
     assert (found["actions"], found["action_counts"]) == ([0, 2, 3], [2, 1, 1])
@@ -228,7 +228,7 @@ def test_inspection(cli):
     ],
 )
 def test_damage_is_noticed(name, change, message):
-    path = bellmax.import_data(D4RL, out="data").path / name
+    path = bellmax.import_data(D4RL, out="data", last_row="state").path / name
     path.write_bytes(change(path.read_bytes()))
     with pytest.raises(UserError, match=message):
         bellmax.inspect_data("data")

@@ -125,7 +125,7 @@ def _count(episodes: Episodes) -> tuple[np.ndarray, int]:
 
 def _columns(episodes: Episodes) -> list[dict[str, Any]]:
     """Of a table: each column's missing share, and its number of categories or its range."""
-    found = []
+    found: list[dict[str, Any]] = []
     for index, column in enumerate(episodes.spec.columns):
         values, labels = episodes.arrays["obs"][:, index], column.labels
         missing = values == labels.index(None) if None in labels else np.isnan(values)

@@ -80,7 +80,7 @@ def test_a_survivors_unknown_successor_is_not_taken_for_a_stay(judge):
         for n in [2 + e % 2]
         for t in range(n + 1)
     ]
-    found = judge(load(rows), [[1], [1]], 0.5, horizon_steps=40)
+    found = judge(load(rows, last_row="step"), [[1], [1]], 0.5, horizon_steps=40)
     assert found["policy_value"] == pytest.approx(1 / (1 - 0.25))
 
 

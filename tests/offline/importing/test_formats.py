@@ -13,7 +13,9 @@ import pytest
 
 import bellmax
 from bellmax import UserError
+from bellmax.columns import Column
 from bellmax.offline.importing.tables.reading import read_table
+from bellmax.policies.frames import pack_table
 from tests.helpers import episodes_of
 
 ROLES = {"episode": "id", "step": "t", "obs": "x", "action": "a", "reward": "r"}
@@ -182,6 +184,12 @@ def test_ids_may_be_uuids_or_bytes(kind, clean):
     table = pa.Table.from_pylist(RECORDS).set_column(0, "id", ids.cast(kind))
     pq.write_table(table, "logs.parquet")
     assert load("logs.parquet").fingerprint == clean
+
+
+def test_a_policy_whose_column_holds_flags_scores_rows_of_yes_and_no():
+    Path("today.csv").write_text("id,vip\n1,yes\n2,No\n3,1\n4,0\n5,F\n")
+    table = read_table("today.csv", numbers=["vip"])
+    assert pack_table([Column(name="vip", filler=0.5)], table)[:, 0].tolist() == [1, 0, 1, 0, 0]
 
 
 def test_rows_to_score_are_read_as_the_importer_reads_them():

@@ -97,7 +97,7 @@ def test_what_is_ambiguous_or_has_no_year_needs_its_format(rising, date_format):
         (["31 Dec", "1 Jan"], "Row 2.*Nor is it a full date"),
         (["15 Jan 2024", "13:45"], "Row 3.*not a date like"),
         (["2024-01-15", "today"], "Row 3.*not a date like"),
-        (["15 Jan 2024 10:00 CST"], "Row 2.*Nor is it a full date"),
+        (["15 Jan 2024 10:00 CST"], "Row 2.*--date_format"),
         (["Dec-30", "Dec-31", "Jan-01"], "which number is the day"),
     ],
 )
@@ -151,6 +151,14 @@ def test_a_feature_whose_day_and_month_may_be_swapped_needs_its_format():
 )
 def test_labels_that_hold_no_full_date_stay_categories(cells):
     assert import_dates(cells).spec.columns[0].labels == tuple(sorted(cells))
+
+
+def test_dates_in_an_unknown_format_do_not_become_categories():
+    cells = [f"0{day}/Jan/1970:12:00" for day in (1, 2, 3)]
+    with pytest.raises(UserError, match=r"seems a date.*--date_format"):
+        import_dates(cells)
+    data = import_dates(cells, date_format="%d/%b/%Y:%H:%M")
+    assert data.episodes.arrays["obs"][:, 0].tolist() == [0.5, 1.5, 2.5]
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bellmax.columns import plain_name
+from bellmax.settings import Settings, setting
 
 TITLE_ROWS = 200  # How far down a header is looked for.
 OUTSIDE = "a line of text outside the table"
@@ -22,29 +23,24 @@ PART_STRIDE = 1 << 40
 _LIKE_THOUSANDS = r"^(-?[1-9]\d{0,2}\.\d{3})$"
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Request:
-    """What a reader is told.
+class FileOptions(Settings):
+    """How a table's files are read. Each field is also a flag of `bellmax data import`."""
 
-    Attributes:
-      names: columns that the header should have, as `plain_name` gives them.
-      scratch: an empty folder that lasts as long as the table.
-      encoding: of a text file, if the user has named it.
-      sheet: of a workbook, if the user has named it.
-      separator: of a text file's cells, if the user has named it.
-      headerless: whether a text file starts with its rows.
-      files: the pattern of a folder's parts, if the user has given one.
-      check: raises if a table with this header and about this many rows is of no use.
-    """
+    separator: str | None = setting(
+        None, "What separates a text file's cells: one character, tab or space; none finds it."
+    )
+    headerless: bool = setting(False, "A text file has no header. Its columns are c1, c2, ...")
+    encoding: str | None = setting(None, "A text file's encoding; none finds it.")
+    sheet: str | None = setting(None, "A workbook's sheet; none takes the one with the columns.")
+    files: str | None = setting(None, "Which of a folder's files to read, such as '*.csv'.")
 
+
+class Request(NamedTuple):
+    """The user's options, the plain `names` that the header should have, and a scratch folder."""
+
+    options: FileOptions
     names: frozenset[str]
     scratch: Path
-    encoding: str | None = None
-    sheet: str | None = None
-    separator: str | None = None
-    headerless: bool = False
-    files: str | None = None
-    check: Callable[[Sequence[str], float], None] | None = None
 
     def score(self, cells: Iterable[Any]) -> tuple[int, int]:
         """How much a row looks like the header: by its wanted names, and then by its width."""
@@ -70,10 +66,11 @@ class Table:
 
 
 class Source(NamedTuple):
-    """A table's header, and a function that loads the columns at some positions."""
+    """A table's header, a function that loads some columns, and any estimate of its row count."""
 
     header: list[str]
     load: Callable[[Sequence[int]], Table]
+    rows: float = 0
 
 
 def row_name(number: int, parts: Sequence[str]) -> str:

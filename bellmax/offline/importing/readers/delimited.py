@@ -50,21 +50,20 @@ def read(path: Path, request: Request) -> Source:
     with text_files.opened(path) as file:
         if file.read(4).startswith(_BINARY_STARTS):
             raise UserError(f"{path} is not a text table. Save it as CSV, XLSX, Parquet or NPZ.")
-    encoding = text_files.codec(path, request.encoding)
+    encoding = text_files.codec(path, request.options.encoding)
     with text_files.opened(path) as file:
         text = io.TextIOWrapper(file, encoding, newline="")
         lines = list(itertools.islice(iter(lambda: text.readline(1 << 22), ""), 5 * TITLE_ROWS))
     if (header := _find_header(lines, request)) is None:
         raise UserError(f"{path} is empty. Give a file with a header and rows.")
-    if request.check:
-        line_bytes = len("".join(lines).encode(encoding)) / len(lines)
-        request.check(header.cells, path.stat().st_size / line_bytes)
-    return Source(header.cells, functools.partial(_copy, path, encoding, header, request.scratch))
+    line_bytes = len("".join(lines).encode(encoding)) / len(lines)
+    load = functools.partial(_copy, path, encoding, header, request.scratch)
+    return Source(header.cells, load, path.stat().st_size / line_bytes)
 
 
 def _find_header(lines: list[str], request: Request) -> _Header | None:
     """Finds the first row with the most of the wanted names, or else the first of the widest."""
-    given = _NAMED.get((request.separator or "").lower(), request.separator)
+    given = _NAMED.get(request.options.separator or "", request.options.separator)
     if given and (len(given.encode()) != 1 or given in '"\r\n'):
         raise UserError(f"--separator must be one ASCII character, tab or space, not {given!r}.")
     best, best_score, above = None, (0, False, 0), []
@@ -74,13 +73,15 @@ def _find_header(lines: list[str], request: Request) -> _Header | None:
         with contextlib.suppress(csv.Error):
             for cells in itertools.islice(reader, TITLE_ROWS):
                 rows.append((cells, reader.line_num))
-        if request.headerless:
+        if request.options.headerless:
             width = next((len(cells) for cells, _ in rows if cells), 0)
             rows = [([f"c{number + 1}" for number in range(width)], 0)]
         for row, (cells, line) in enumerate(rows, 1):
             wanted, filled = request.score(cells)
             # Titles and names hold spaces too, so any other separator that fits as well wins.
             if (score := (wanted, delimiter != " " and filled > 1, filled)) > best_score:
+                if row > 1 and lacks_names(cells) and lacks_names(rows[row - 2][0]):
+                    continue  # A row of data that happens to hold a wanted name.
                 below = next((other for other, _ in rows[row:] if "".join(other).strip()), cells)
                 width = len(cells)
                 if not "".join([*cells[len(below) :], *below[len(cells) :]]).strip():
@@ -149,7 +150,7 @@ def _copy(
                 ) from None
 
     # The copy is mapped into memory, so a column's pages are read only when it is used.
-    cells = pa.ipc.open_file(pa.memory_map(str(copy))).read_all() if count else None
+    cells: Any = pa.ipc.open_file(pa.memory_map(str(copy))).read_all() if count else None
 
     def read_column(place: int) -> pa.ChunkedArray:
         return cells.column(names[place]) if count else pa.chunked_array([], pa.string())

@@ -29,7 +29,7 @@ def read(path: Path, request: Request) -> Source:
     """The columns are the keys of all the objects. A nested object gives `outer.inner`."""
     blocks: list[dict[str, pa.ChunkedArray]] = []
     numbers: list[np.ndarray] = []
-    encoding, room = text_files.codec(path, request.encoding), memory.available_bytes()
+    encoding, room = text_files.codec(path, request.options.encoding), memory.available_bytes()
     with text_files.opened(path) as file:
         records = _records(path, io.TextIOWrapper(file, encoding))
         while block := list(itertools.islice(records, _BLOCK_ROWS)):

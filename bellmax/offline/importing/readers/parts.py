@@ -1,7 +1,6 @@
 """A folder whose files are the parts of one table. Arrow finds them and their partitions."""
 
 import collections
-import dataclasses
 import fnmatch
 import re
 from collections.abc import Callable, Sequence
@@ -21,6 +20,7 @@ from bellmax.offline.importing.readers.base import (
     natural_key,
     stacked,
 )
+from bellmax.settings import override
 
 # Folders whose own log says which of their files count, and what shows them.
 _TABLE_FORMATS = {"Delta": "_delta_log", "Hudi": ".hoodie", "Iceberg": "metadata/*.metadata.json"}
@@ -28,8 +28,8 @@ _TABLE_FORMATS = {"Delta": "_delta_log", "Hudi": ".hoodie", "Iceberg": "metadata
 
 def read(folder: Path, request: Request, read_file: Callable[[Path, Request], Source]) -> Source:
     """Gives the rows of all the parts, in natural order. Columns are matched by name."""
-    names = _find_parts(folder, request.files)
-    own = dataclasses.replace(request, check=None, files=None)
+    names = _find_parts(folder, request.options.files)
+    own = request._replace(options=override(request.options, {"files": None}))
     sources = [read_file(folder / name, own) for name in names]
     partitions = [_partitions(name) for name in names]
     header: dict[tuple[str, int], str] = {}

@@ -49,7 +49,7 @@ def _refuse_unused(request: Request, *used: str) -> None:
     owners = {"encoding": "CSV and JSON files", "separator": "CSV files", "sheet": "workbooks"}
     owners |= {"headerless": "CSV files", "files": "folders"}
     for flag, owner in owners.items():
-        if flag not in used and getattr(request, flag):
+        if flag not in used and getattr(request.options, flag):
             raise UserError(f"--{flag} is for {owner}, and this is not one. Remove it.")
 
 

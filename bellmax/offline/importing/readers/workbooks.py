@@ -43,8 +43,8 @@ def read(path: Path, request: Request) -> Source:
         kinds, states = python_calamine.SheetTypeEnum, python_calamine.SheetVisibleEnum
         sheets = [sheet for sheet in book.sheets_metadata if sheet.typ == kinds.WorkSheet]
         names = [sheet.name for sheet in sheets if sheet.visible == states.Visible]
-        if request.sheet:
-            names = [_named(path, request.sheet, [sheet.name for sheet in sheets])]
+        if request.options.sheet:
+            names = [_named(path, request.options.sheet, [sheet.name for sheet in sheets])]
         sheet = _choose(path, [_survey(book, name, request) for name in names])
         rows = sheet.content.to_python(skip_empty_area=False)
         _unmerge(rows, sheet)

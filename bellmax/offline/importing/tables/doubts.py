@@ -16,7 +16,7 @@ _FEW_ROWS = 30
 _SAMPLED_ROWS = 50_000
 _EXPLAINED = 0.9  # The share of an outcome's variance that gives it away.
 _OUTCOME_WORDS = {"reward", "rewards", "outcome", "done", "terminated", "terminal", "next"}
-_OUTCOME_WORDS |= {"churned", "clicked", "converted", "purchased", "died", "survived", "future"}
+_OUTCOME_WORDS |= {"churned", "clicked", "converted", "purchased", "died", "survived"}
 _PROPENSITY_WORDS = {"propensity", "pscore", "logprob", "iptw", "ipw"}
 _PAST_WORDS = {"last", "past", "prev", "previous", "prior", "lag", "before", "ago", "ever", "to"}
 
@@ -155,7 +155,8 @@ def _by_name(name: str) -> str | None:
         return None
     if words & _PROPENSITY_WORDS or ("action" in words and words & {"prob", "probability"}):
         return "is named like a propensity"
-    return "is named like an outcome" if words & _OUTCOME_WORDS else None
+    is_outcome = words & _OUTCOME_WORDS or name.startswith("future")
+    return "is named like an outcome" if is_outcome else None
 
 
 def _is_propensity(

@@ -31,7 +31,8 @@ class Placement(NamedTuple):
 
 def place_rows(sheet: Sheet, roles: Roles, options: TableOptions) -> Placement:
     """Sorts the rows into episodes, after dropping from `sheet` those that have no place."""
-    given, extras = roles.given, {}
+    given = roles.given
+    extras: dict[str, np.ndarray] = {}
 
     def columns(flag: str) -> list[Cells]:
         return [sheet.cells(index) for index in given.get(flag, ())]
@@ -87,7 +88,7 @@ def _hash_ids(columns: list[Cells]) -> tuple[np.ndarray, np.ndarray]:
     texts, void = zip(*(cells.ids() for cells in columns), strict=True)
     joined = pc.binary_join_element_wise(*texts, "\x1f").cast(pa.large_string())
     encoded = joined.combine_chunks().dictionary_encode()
-    hashes = layout.hash_texts(encoded.dictionary.to_pylist())
+    hashes = layout.hash_texts(pc.utf8_normalize(encoded.dictionary, "NFC").to_pylist())
     return hashes[np.asarray(encoded.indices)], np.any(void, axis=0)
 
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from bellmax.columns import plain_name
 from bellmax.errors import UserError, some, suggest
-from bellmax.offline.importing.readers.base import lacks_names, natural_key
+from bellmax.offline.importing.readers.base import FileOptions, lacks_names, natural_key
 from bellmax.offline.importing.tables import formulas
 from bellmax.settings import Settings, setting
 
@@ -41,7 +41,7 @@ class RowOptions(Settings):
     check_propensities: bool = setting(True, "Refuses propensities that the actions contradict.")
 
 
-class TableOptions(Settings):
+class TableOptions(FileOptions):
     """How a table is read. Each field is also a flag of `bellmax data import`."""
 
     obs: str | list | None = setting(
@@ -55,9 +55,7 @@ class TableOptions(Settings):
         None, "The column or columns of the episode's id; none makes each row an episode."
     )
     step: str | list | None = setting(None, "Numbers or times that order an episode's rows.")
-    time: str | None = setting(
-        None, "The column of each row's date or time, by which the latest episodes are told."
-    )
+    time: str | None = setting(None, "The column of each row's date or time.")
     cluster: str | list | None = setting(
         None, "The column of the unit that was randomised, such as a school, shop or customer."
     )
@@ -74,19 +72,10 @@ class TableOptions(Settings):
     duplicates: Literal["drop"] | None = setting(
         None, "Drops the rows that are exact copies of an episode's step; none refuses them."
     )
-    files: str | None = setting(None, "Which of a folder's files to read, such as '*.csv'.")
-    headerless: bool = setting(
-        False, "A text file has no header. Its columns are c1, c2 and so on."
-    )
-    separator: str | None = setting(
-        None, "What separates a text file's cells: one character, tab or space; none finds it."
-    )
     date_format: str | None = setting(
         None, "How dates are written, in strptime's codes, such as %d/%m/%Y; none finds it."
     )
     decimal: Literal["point", "comma"] | None = setting(None, "The decimal mark; none finds it.")
-    encoding: str | None = setting(None, "A text file's encoding; none finds it.")
-    sheet: str | None = setting(None, "A workbook's sheet; none takes the one with the columns.")
     mask: str | list | None = setting(
         None, "The allowed actions: a column of lists such as call|email, or a flag for each."
     )

@@ -11,12 +11,13 @@ import pyarrow as pa
 
 from bellmax.columns import FALSE_WORDS, TRUE_WORDS, plain_name
 from bellmax.errors import UserError
-from bellmax.offline.importing.readers.base import Request, Table, is_list
+from bellmax.offline.importing.readers.base import FileOptions, Request, Table, is_list
 from bellmax.offline.importing.readers.sources import open_source
 from bellmax.offline.importing.tables import actions
 from bellmax.offline.importing.tables.cells import Cells
 from bellmax.offline.importing.tables.options import Header
 from bellmax.offline.importing.tables.sheet import Sheet
+from bellmax.settings import override
 
 
 def read_table(
@@ -25,11 +26,7 @@ def read_table(
     expected: Sequence[str] = (),
     numbers: Sequence[str] = (),
     decimal: str | None = None,
-    encoding: str | None = None,
-    sheet: str | None = None,
-    separator: str | None = None,
-    headerless: bool = False,
-    files: str | None = None,
+    **files: Any,
 ) -> pa.Table:
     """All the named columns of a table, without its title, blank rows and repeated headers.
 
@@ -38,11 +35,7 @@ def read_table(
       expected: names that the header has. They tell it from a title, and choose among sheets.
       numbers: the columns to read as numbers, in any spelling. Those that are absent are ignored.
       decimal: "point" or "comma"; by default the one that the columns of `numbers` show.
-      encoding: of a text file; by default the one that fits.
-      sheet: of a workbook; by default the one with the `expected` names.
-      separator: of a text file's cells; by default the one that gives the `expected` names.
-      headerless: whether a text file starts with its rows. Its columns are then c1, c2 and so on.
-      files: the pattern of a folder's parts.
+      **files: the fields of `FileOptions`, such as `encoding`, `separator` and `sheet`.
 
     Returns:
       The columns under their own headers. Those of `numbers` are float64, with null where missing.
@@ -57,16 +50,9 @@ def read_table(
     numeric = set(map(plain_name, numbers))
     names = frozenset(map(plain_name, expected)) | numeric
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        request = Request(
-            names=names,
-            scratch=Path(scratch),
-            encoding=encoding,
-            sheet=sheet,
-            separator=separator,
-            headerless=headerless,
-            files=files,
+        header, load, _ = open_source(
+            source, Request(override(FileOptions(), files), names, Path(scratch))
         )
-        header, load = open_source(source, request)
         plain = {place: plain_name(name) for place, name in enumerate(header) if name.strip()}
         table = load(list(plain))
         found = Sheet(header, table)

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,23 +31,12 @@ def write(
     source: Any, folder: Path, *, options: TableOptions, rules: RowOptions, share: float = 1.0
 ) -> None:
     """Fills `folder` from a file or a folder, given as a Path, or from a data frame."""
-
-    def check(header: Sequence[str], count: float) -> None:
-        _require_memory(count, find_roles(header, options))
-
     with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
-        request = Request(
-            names=options.key_names(),
-            scratch=Path(scratch),
-            encoding=options.encoding,
-            sheet=options.sheet,
-            separator=options.separator,
-            headerless=options.headerless,
-            files=options.files,
-            check=check,
+        header, load, estimate = open_source(
+            source, Request(options, options.key_names(), Path(scratch))
         )
-        header, load = open_source(source, request)
         roles = find_roles(header, options)
+        _require_memory(estimate, roles)
         sheet = Sheet(header, load(roles.used))
         _require_memory(len(sheet), roles)
         found, spec = _Importer(sheet, roles, options, rules).read()
@@ -317,6 +305,7 @@ def _feature(
     """Reads a column as numbers, as dates or, failing both, as up to `room` categories."""
     name, cure = plain_name(cells.name), "Correct it, empty the cell, or use --categorical."
     values, form = None if categorical else cells.numbers_unless_text(cure), None
+    cure = "Correct it, give --date_format, or use --categorical."
     if values is None and not categorical and (dates := times.read_dates(cells, date_format, cure)):
         form, seconds = times.certain(cells, dates)
         values = seconds / DAY_SECONDS

@@ -13,8 +13,9 @@ from bellmax.errors import UserError
 from bellmax.offline.importing.tables.cells import Cells
 
 _CURE = "Correct it, or give its format with --date_format, as in --date_format='%d/%m/%Y %H:%M'."
-_MONTH_FORMATS = ("%m/%Y", "%m.%Y", "%m-%Y", "%b %Y", "%b-%Y", "%B %Y")
+_MONTH_FORMATS = ("%Y/%m", "%m/%Y", "%m.%Y", "%m-%Y", "%b %Y", "%b-%Y", "%B %Y")
 _DOTTED_MONTH = r"^(0?[1-9]|1[0-2])\.(19|20)\d\d$"  # As numbers, these would sort by the month.
+_WITH_YEAR = r"^\d\d?[-./ ]+[\pL\d]+[-./ ]+(19|20)\d\d\b|^(19|20)\d\d[-./年]\d\d?\D\d"
 _PERIOD = r"^(\d{4})[-/ _]?[QWMHqwmh](\d\d?)$"
 
 
@@ -39,6 +40,8 @@ def read_dates(cells: Cells, given: str | None, cure: str = _CURE) -> dict[str, 
     fitting = fitting or [form for form in _guess_formats(example) if _fits(sample, form)]
     found = {form: _parse(distinct.to_pylist(), form)[codes] for form in fitting}
     if not found:
+        if (dated := known.matches(_WITH_YEAR)).sum() > len(dated) / 2:
+            known.refuse(dated, f"seems a date, but no one format fits the column. {cure}")
         return {}
     known.refuse(
         min(map(np.isnan, found.values()), key=np.sum), f"is not a date like the others. {cure}"
