@@ -48,7 +48,7 @@ accelerator: $(VENV)/accelerator.done
 	$(BIN)/python -m benchmarks.accelerator
 
 $(VENV)/accelerator.done: $(VENV)/base.done
-	$(BIN)/python -m pip install -q -e '.[$(EXTRA:%=%,)minatar]' hypothesis pandas pytest pytest-xdist
+	$(BIN)/python -m pip install -q -e '.[$(EXTRA:%=%,)minatar]' hypothesis pytest pytest-xdist
 	touch $@
 
 $(VENV)/base.done: pyproject.toml

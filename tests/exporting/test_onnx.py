@@ -94,9 +94,7 @@ def sample(space, seed=0):
 
 def test_without_the_extra_the_cure_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax2onnx", None)
-    with pytest.raises(
-        UserError, match=r"needs jax2onnx, which is not installed.*pip install .jax2onnx>="
-    ):
+    with pytest.raises(UserError, match=r"which is not installed. Run: pip install .jax2onnx>="):
         bellmax.export(FORMAT_1, out="policy", format="onnx")
     assert not any(Path().iterdir())
 

@@ -4,6 +4,7 @@ The converter swaps much of JAX and Flax for versions of its own while it traces
 has been traced before meets none of them, so a user's network computes what it did in training.
 """
 
+import functools
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -67,6 +68,9 @@ class _Interpreter:
         primitive, params = equation.primitive, equation.params
         if primitive.name in _WRAPPERS:
             return self.run(params[_WRAPPERS[primitive.name]], operands)
+        if primitive.name == "call_hi_primitive":  # JAX expands these only when it compiles.
+            expansion = functools.partial(primitive.to_lojax, **params)
+            return self.run(jax.make_jaxpr(expansion)(*operands), operands)
         if params.get("branches_platforms"):  # Of `platform_dependent`, whose default comes last.
             return self.run(params["branches"][-1], operands[1:])
         if primitive.name == "scan" and _is_short_repetition(equation):
