@@ -12,11 +12,11 @@ from bellmax.datasets.bridge import have_same_spaces, note_other_env
 from bellmax.errors import UserError
 from bellmax.hardware.device import start, using
 from bellmax.hardware.hosts import Topology
+from bellmax.offline import training
 from bellmax.policies import evaluation
 from bellmax.policies.policy import Policy
 from bellmax.policies.video import VideoRecorder
 from bellmax.presets.resolve import describe_given
-from bellmax.runs import driver
 from bellmax.runs.progress import Progress
 from bellmax.runs.reading import Run, Trained, check_changes
 from bellmax.runs.watching.callbacks import Callback
@@ -141,7 +141,7 @@ def train(
     with topology.at_work(device):
         config.check_copies()
         bar, decided = Progress(shown=progress), describe_given(given, out)
-        driver.train(config, folders, bar, decided, callback=watcher, dry_run=dry_run)
+        training.train(config, folders, bar, decided, callback=watcher, dry_run=dry_run)
     if dry_run:
         return None
     runs = [Run(folder.path) for folder in folders.values()]

@@ -9,6 +9,7 @@ import jax
 
 from bellmax.agents import Agent
 from bellmax.agents.rollout import RolloutAgent
+from bellmax.datasets import Dataset, Episodes
 from bellmax.envs import Protocol, Task
 from bellmax.envs.pictures import PICTURES_HELP, Pictures
 from bellmax.envs.single.masks import Masks
@@ -32,7 +33,7 @@ _HOST_ONLY = (
     *("episodes", "metrics", "processes", "overlap", "frame_store", "env_groups"),
     *("wrappers", "frame_stack"),
 )
-_OFFLINE_ONLY = ("updates", "holdout", "fold", "data_share")
+_OFFLINE_ONLY = ("updates", "holdout", "holdout_by", "fold", "validation", "data_share")
 # How a run uses its hardware. These may change when it resumes.
 HARDWARE_SETTINGS = ("frame_store", "env_groups", "deterministic", "matmul_precision")
 # When it stops, and who is told. These change nothing that is learned, so they may too.
@@ -109,7 +110,17 @@ class Config(Settings):
     holdout: float = setting(
         0.2, "The share of the episodes of --data that is kept for `ope`.", at_least=0, below=1
     )
+    holdout_by: Literal["random", "time"] = setting(
+        "random", "Which episodes are held out: random ones, or the latest."
+    )
     fold: int = setting(0, "Which such share is held out, from 0.", at_least=0, at_most=MOST_COPIES)
+    validation: float | None = setting(
+        None,
+        "The share of the other episodes that chooses the penalty and the number of updates, "
+        "unless you give them; none is 0.15 if there are enough, and 0 turns that off.",
+        at_least=0,
+        below=1,
+    )
     data_share: float = setting(
         1.0, "The share of the other episodes that is learned from.", above=0, at_most=1
     )
@@ -288,6 +299,14 @@ class Config(Settings):
     def in_steps(self) -> "Config":
         """A copy in which each share, such as `"20%"`, is that share of `run_steps`, in steps."""
         return fix_shares(self, self.run_steps)
+
+    def split(self, dataset: Dataset) -> tuple[Episodes, Episodes, Episodes]:
+        """The episodes of `dataset` to learn from, to validate on, and to hold out for `ope`."""
+        rest, held_out = dataset.split(
+            self.holdout, self.data_share, fold=self.fold, by=self.holdout_by
+        )
+        validates = rest.pick(self.validation or 0)
+        return rest.where(~validates), rest.where(validates), held_out
 
     def check_copies(self) -> None:
         """Tries whether the environment can have as many copies open as training needs.

@@ -20,7 +20,6 @@ _NO_TELEMETRY = {
 }
 _PIP_NAMES = {
     "absl": "absl-py",
-    "dateutil": "python-dateutil",
     "jaxlib": "jax",
     "PIL": "pillow",
     "sklearn": "scikit-learn",

@@ -8,7 +8,7 @@ import jax
 import jax.experimental.compilation_cache.compilation_cache
 import pytest
 
-from bellmax.hardware import device
+from bellmax.hardware import device, memory
 from bellmax.launch import main
 from bellmax.settings import flatten
 from bellmax.training.host import updater
@@ -121,6 +121,7 @@ def shared_programs():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(updater, "Programs", programs)
+        patch.setattr(memory, "give_back", lambda: None)  # It would walk all that is shared.
         yield
 
 

@@ -5,6 +5,7 @@ import pytest
 import bellmax
 from bellmax.agents import Agent
 from bellmax.settings import override
+from notebooks.stand_in import customers_like_hillstroms
 from tests.helpers import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
@@ -25,11 +26,15 @@ def test_the_library_pages_examples_run(capsys):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
-def test_the_offline_example_finds_the_better_policy(capsys):
-    names = run_examples("offline.md")
-    result = names["result"]
-    assert (result["verdict"], capsys.readouterr().out.split()[-1]) == ("better", "call")
-    assert result["logged_value"] == pytest.approx(names["bought"].mean())
+def test_the_offline_tutorial_finds_the_best_action_in_a_table_like_its_download(monkeypatch):
+    customers = customers_like_hillstroms()
+    monkeypatch.setattr("pandas.read_csv", lambda url: customers)
+    result = run_examples("offline.md")["result"]
+    assert (result["verdict"], result["baselines"]["single_action"]["name"]) == (
+        "better",
+        "always Mens E-Mail",
+    )
+    assert result["logged_value"] == pytest.approx(customers["visit"].mean())
 
 
 @pytest.mark.slow

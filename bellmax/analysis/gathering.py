@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from bellmax.errors import UserError
 from bellmax.settings.values import to_text
 from bellmax.storage import studies
-from bellmax.storage.folder import FOLDS, UNRECORDED, RunFolder, last_line
+from bellmax.storage.folder import FOLDS, UNRECORDED, VALIDATION, RunFolder, last_line
 
 # These settings make a task what it is. The size and the stacking of frames belong to the agent.
 _RULES = ("protocol.", "env_args", "wrappers", "max_episode_steps", "eval_episode_steps")
@@ -63,6 +63,7 @@ def _unplanned(folder: Path) -> Iterator[Entry]:
     for path in sorted(folder.rglob("config.json")):
         owner = path.parent.parent
         is_copy = owner.name == FOLDS and (owner.parent / path.name).exists()
+        is_copy |= owner.name == VALIDATION and path.parent.match("trial-[0-9]*")
         if not is_copy and (entry := _read(path.parent, "")).settings:
             yield entry
 
@@ -71,6 +72,8 @@ def _read(path: Path, last_words: str) -> Entry:
     folder = RunFolder(path)
     record = folder.read_config() or {}
     settings: dict[str, Any] = {**UNRECORDED, **record["settings"]} if record else {}
+    for name in (record.get("given") or {}).get("chosen", []):  # Each seed validates for itself.
+        del settings[name]
     summary, problem = folder.read_summary() or {}, ""
     if summary.get("status") == "failed":
         problem = f"crashed: {summary['error']}"

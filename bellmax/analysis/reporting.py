@@ -15,6 +15,7 @@ from bellmax.analysis import figures, gathering, page, tables
 from bellmax.analysis.comparison import Comparison, ReportOptions
 from bellmax.errors import UserError
 from bellmax.settings import override
+from bellmax.spreadsheets import to_csv
 from bellmax.storage import files
 
 _PAGE = "index.html"
@@ -92,9 +93,8 @@ def report(
     title = "Report on " + ", ".join(Path(run).resolve().name for run in runs)
     texts = {
         _PAGE: page.write(comparison, title, drawings),
-        "runs.csv": "\ufeff"
-        + tables.to_csv(tables.with_paths(tables.runs(comparison), comparison)),
-        "estimates.csv": "\ufeff" + tables.to_csv(estimates),
+        "runs.csv": "\ufeff" + to_csv(tables.with_paths(tables.runs(comparison), comparison)),
+        "estimates.csv": "\ufeff" + to_csv(estimates),
         **{f"{name}.tex": tables.to_latex(table, comparison) for name, table in shown.items()},
     }
     _write(folder, {n: text.encode(errors="replace") for n, text in texts.items()} | contents)

@@ -1,10 +1,6 @@
 """A report's tables, as text for people and as CSV for programs."""
 
-import csv
-import io
 import math
-import re
-from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from pylatexenc import latexencode
@@ -88,18 +84,6 @@ def _interval(estimate: Estimate) -> str:
     size = max(abs(float(number)) for number in estimate)
     digits = max(0, 2 - math.floor(math.log10(size))) if size > 1 else 2
     return "{} [{}, {}]".format(*(f"{number:z.{digits}f}" for number in estimate))
-
-
-def to_csv(rows: Iterable[Sequence[Any]]) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-
-    def quiet(cell: Any) -> Any:
-        risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{cell}" if risky and not re.fullmatch(r"-\d+([.,]\d+)?", cell) else cell
-
-    buffer = io.StringIO()
-    csv.writer(buffer).writerows([quiet(cell) for cell in row] for row in rows)
-    return buffer.getvalue()
 
 
 def to_latex(rows: Rows, comparison: Comparison) -> str:

@@ -5,6 +5,7 @@ import json
 import mmap
 import os
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -90,12 +91,13 @@ class Dataset:
         return Episodes(self.spec, self._arrays, self._index, self._episode_extras)
 
     def split(
-        self, holdout: float, share: float = 1.0, *, fold: int = 0
+        self, holdout: float, share: float = 1.0, *, fold: int = 0, by: str = "random"
     ) -> tuple[Episodes, Episodes]:
         """Splits whole episodes into a training set and a held-out set.
 
         The split is pseudo-random but takes no seed, so all runs with the same data and `holdout`
-        hold out the same episodes. At least one episode is left for training.
+        hold out the same episodes. At least one episode is left for training. If the import named
+        a cluster, whole clusters are split in the same way.
 
         Args:
           holdout: the share of the episodes to hold out, from 0 to 1.
@@ -103,23 +105,28 @@ class Dataset:
             affect the held-out set.
           fold: which share is held out. With a `holdout` of 1 / K, the folds from 0 to K - 1 hold
             out each episode once.
+          by: `"time"` holds out the latest episodes, and needs an import with a time column.
 
         Returns:
           training: the episodes to learn from.
           held_out: the episodes to evaluate on.
         """
-        held = self.held_out(holdout, fold)
+        held = self.held_out(holdout, fold, by=by)
         training = self.episodes.where(~held)
         return training.at_most(round(share * training.steps)), self.episodes.where(held)
 
-    def held_out(self, holdout: float, fold: int = 0) -> np.ndarray:
+    def held_out(self, holdout: float, fold: int = 0, *, by: str = "random") -> np.ndarray:
         """A flag for each episode that `split` holds out."""
-        count = len(self._index)
-        first = round(fold * holdout * count)
-        stop = min(round((fold + 1) * holdout * count), first + count - 1)
-        held = np.zeros(count, bool)
-        held[layout.mix(np.arange(count)).argsort()[first:stop]] = True
-        return held
+        if by == "time" and "times" not in self._episode_extras:
+            raise UserError(
+                f"--holdout_by=time needs times. Import {self.path} with --time=COLUMN."
+            )
+        return self.episodes.pick(holdout, fold, latest=by == "time")
+
+    def held_out_by(self, settings: Mapping[str, Any]) -> np.ndarray:
+        """A flag for each episode that a run with these flat `settings` holds out for `ope`."""
+        by = settings.get("holdout_by", "random")
+        return self.held_out(settings["holdout"], settings.get("fold", 0), by=by)
 
     def verify(self) -> None:
         """Reads every array in full, and compares it with the checksum that was saved with it.

@@ -57,11 +57,37 @@ class Episodes:
         extras = {name: values[which] for name, values in self.extras.items()}
         return Episodes(self.spec, self.arrays, self.index[which], extras)
 
+    @property
+    def units(self) -> np.ndarray:
+        """A number for each episode that is equal for those that are not independent, [E].
+
+        Those are the episodes of one cluster or, without clusters, the pieces of one episode.
+        """
+        return self.extras.get("clusters", self.extras.get("names", self.index["start"]))
+
+    def pick(self, share: float, fold: int = 0, *, latest: bool = False) -> np.ndarray:
+        """Flags the `fold`-th `share` of the clusters or, without clusters, of the episodes.
+
+        Their order is a fixed random one, or starts from the `latest`. At least one is left.
+        """
+        groups = self.extras.get("clusters", np.arange(len(self)))
+        keys, group = np.unique(groups, return_inverse=True)
+        order = layout.mix(keys).argsort()
+        if latest:
+            began = np.full(len(keys), np.inf)
+            np.minimum.at(began, group, self.extras["times"])
+            order = order[np.argsort(-began[order], kind="stable")]
+        first = round(fold * share * len(keys))
+        stop = min(round((fold + 1) * share * len(keys)), first + len(keys) - 1)
+        is_picked = np.zeros(len(keys), bool)
+        is_picked[order[first:stop]] = True
+        return is_picked[group]
+
     def at_most(self, steps: int) -> "Episodes":
-        """A fixed random choice of whole episodes with about `steps` steps, or all of them."""
+        """A fixed random choice of whole episodes, or clusters, with about `steps` steps."""
         if self.steps <= steps:
             return self
-        draws = layout.mix(layout.mix(np.arange(len(self))))
+        draws = layout.mix(layout.mix(self.extras.get("clusters", np.arange(len(self)))))
         return self.where(draws <= max(draws.min(), np.uint64(2**64 * steps // self.steps)))
 
     def sample(self, count: int) -> np.ndarray:
@@ -120,7 +146,7 @@ class Episodes:
         """The discounted sum of the rewards from each step on."""
         place = self.locate(np.arange(self.steps))
         totals, span = self.arrays["reward"][place.row].astype(np.float64), 1
-        while len(more := np.flatnonzero(place.left > span)):
+        while gamma and len(more := np.flatnonzero(place.left > span)):
             totals[more] += gamma**span * totals[more + span]
             span *= 2
         return totals

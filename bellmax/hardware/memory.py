@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import ctypes
+import gc
 import platform
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -52,8 +53,9 @@ def reuse_blocks(size: int) -> None:
         set_option(_M_TRIM_THRESHOLD, 4 * size)
 
 
-def return_freed_pages() -> None:
-    """Has glibc give the system the pages that it has kept for reuse."""
+def give_back() -> None:
+    """Frees what only reference cycles hold, such as compiled programs, and returns the pages."""
+    gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -27,7 +27,7 @@ _COMMANDS = {
     "check": ("check", "Try a network, loss, part, agent, preset or environment of your own."),
     "collect": ("collect", "Record a data set from a trained, scripted or random policy."),
     "data": ("data", "Import logs as a data set, or inspect one."),
-    "ope": ("ope", "Judge and rank policies from logs alone."),
+    "ope": ("ope", "Off-policy evaluation: estimate and rank policies from logs alone."),
     "select": ("select", "Train a few agents on logs, and pick the best."),
     "predict": ("predict", "Choose an action for each row of a table."),
     "export": ("export", "Write a policy that runs without Bellmax."),

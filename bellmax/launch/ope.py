@@ -27,7 +27,7 @@ _OUT = option("out", None, "An .html file for a page with plots.")
 def main(arguments: Sequence[str]) -> None:
     line = CommandLine(arguments)
     line.define([_DATA, _OUT, *walk(OpeOptions()), PROGRESS, JSON])
-    subject = None if "data" in line.given else "the run to judge"
+    subject = None if "data" in line.given else "the run to evaluate"
     if not line.read(_USAGE, subject=subject, several=True):
         return
     as_json = line.take("json")
@@ -52,6 +52,13 @@ def print_results(found: Mapping[str, Any]) -> None:
             cells = [_cell(one["policy_value"], one["interval"])]
             cells += [_cell(one[n], one[f"{n}_interval"]) for n in ("gain", "gain_over_likeliest")]
         rows.append([one["name"], *cells, one["verdict"]])
+    for one in found["baselines"].values():
+        cells = [
+            _cell(one["policy_value"], one["interval"]),
+            _cell(one["gain"], one["gain_interval"]),
+        ]
+        cells = [_UNCOVERED, ""] if one["refused"] else cells
+        rows.append([f"Baseline: {one['name']}", *cells, "", one["verdict"]])
     for title, name in (("The logs", "logged"), ("Their likeliest action", "likeliest")):
         value = _cell(found[f"{name}_value"], found[f"{name}_interval"])
         rows.append([title, value or _UNCOVERED, "", "", ""])
@@ -61,20 +68,27 @@ def print_results(found: Mapping[str, Any]) -> None:
         takes = some([f"{label} in {share:.0%}" for label, share in shares], _SHOWN_ACTIONS)
         why = f" {one['reason']}" if place and one["refused"] else ""
         print(f"{one['name']} takes {takes}.{why}")
+    for key, one in found["baselines"].items():
+        lead = found[f"gain_over_{key}_interval"]
+        if found["verdict"] == "better" and lead and lead[0] <= 0:
+            print(f"{found['name']} is not shown to beat the baseline: {one['name']}.")
+    if several:
+        print("Candidates are ranked by the lower end of their gain over the logs.")
     if found["optimism"]:
         print(
             "The intervals hold all at once. Without the luck of being picked, expect "
             f"{found['policy_value']:.4g} of the best."
         )
+    clusters = f" in {found['clusters']:,} clusters" if found["clusters"] else ""
     print(
-        f"{found['episodes']:,} episodes judged, with {found['propensities']} propensities. "
+        f"This rests on {found['episodes']:,} episodes{clusters}, with {found['propensities']} "
+        "propensities. "
         f"Returns cover {found['horizon_steps']:,} step(s), with gamma {found['gamma']:g}."
     )
     if found["doubly_robust"] is not None and not found["refused"]:
         print(
-            f"Importance sampling gives {found['importance_sampling']:.4g}, and doubly robust "
-            f"{found['doubly_robust']:.4g}, at an effective sample size of "
-            f"{found['effective_sample_size']:,.0f}."
+            f"As a check, weighted importance sampling gives {found['importance_sampling']:.4g}, "
+            f"at an effective sample size of {found['effective_sample_size']:,.0f}."
         )
     print(found["caveat"])
     for warning in found["warnings"]:

@@ -12,7 +12,7 @@ _USAGE = """
     Usage: bellmax predict RUN TABLE --out=FILE.csv [--flag=value ...]
 
     Writes an action for each row of a table, with its value, its lead over the next best, and
-    whether the logs support it.
+    whether the logs support it. Values and leads are calibrated on the run's held-out episodes.
 """
 _SHOWN_ACTIONS = 10
 

@@ -12,15 +12,15 @@ from bellmax.offline.selection import AGENTS, FOLDS, select
 _USAGE = """
     Usage: bellmax select --data=FOLDER --out=FOLDER [--flag=value ...]
 
-    Trains a few agents on logs, at several strengths of conservatism, and picks one as `ope` would.
-    If none beats the logs, it picks their clone. The same command again continues. Any flag of
-    `bellmax train` applies to every agent that has it.
+    Trains a few agents on logs, and picks the best of them and of the single actions, as `ope`
+    would. If nothing beats the logs, it picks their clone. The same command again continues. Any
+    flag of `bellmax train` applies to every agent that has it.
 """
 _OPTIONS = (
     option("data", None, "The data set."),
     option("out", None, "A folder for the runs and the page."),
     option("agents", AGENTS, "The agents to try, beside the clone."),
-    option("folds", str(FOLDS), "As in `ope`; none is five times as quick, and less sure."),
+    option("folds", str(FOLDS), "As in `ope`; none is quicker, and less sure."),
     PROGRESS,
     JSON,
 )

@@ -1,6 +1,7 @@
 """Scoring a table of new rows with a policy that learned from a table."""
 
 import logging
+import math
 import os
 import warnings
 from collections.abc import Sequence
@@ -10,34 +11,40 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from bellmax.analysis.tables import to_csv
 from bellmax.columns import plain_name
-from bellmax.datasets import Dataset, Episodes
+from bellmax.datasets import Dataset
 from bellmax.errors import UserError, some
-from bellmax.offline.evaluation import support
+from bellmax.offline import scoring, support
+from bellmax.offline.importing.readers.base import FileOptions
 from bellmax.offline.importing.tables.reading import read_masks, read_table
 from bellmax.policies.frames import pack_table
-from bellmax.policies.prediction import Prediction
 from bellmax.runs.reading import Trained
-from bellmax.settings import Settings, override, setting
+from bellmax.settings import override, setting
+from bellmax.settings.base import fields
 from bellmax.spec import Spec
+from bellmax.spreadsheets import to_csv
 from bellmax.storage import files
 
-_RESULTS = ("action", "value", "lead", "next_best", "supported", "why_not")
+_RESULTS = ("action", "value", "lead", "lead_low", "lead_high", "next_best", "supported", "why_not")
 
 _log = logging.getLogger("bellmax")
 
 
-class PredictOptions(Settings):
+class PredictOptions(FileOptions):
     """How new rows are read. Each field is also a flag of `bellmax predict`."""
 
     data: str | None = setting(None, "The logs that the run learned from, if they have moved.")
     mask: str | list | None = setting(
         None, "The columns of allowed actions; none takes those of the logs, and 'all' allows all."
     )
+    episode: str | None = setting(
+        None, "For an agent with a memory, the column of episode ids; none takes that of the logs."
+    )
+    step: str | None = setting(
+        None,
+        "The column that orders an episode's rows; none takes that of the logs, if it is there.",
+    )
     decimal: Literal["point", "comma"] | None = setting(None, "The decimal mark; none finds it.")
-    encoding: str | None = setting(None, "A text file's encoding; none finds it.")
-    sheet: str | None = setting(None, "A workbook's sheet; none takes the one with the columns.")
 
 
 def predict(
@@ -50,6 +57,9 @@ def predict(
     decimal: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
+    episode: str | None = None,
+    step: str | None = None,
+    **reading: Any,
 ) -> dict[str, list[Any]]:
     """Chooses an action for each row of a table, and says how far it can be trusted.
 
@@ -63,33 +73,41 @@ def predict(
       decimal: as in `import_data`.
       encoding: likewise.
       sheet: likewise.
+      episode: for an agent with a memory, the column of episode ids; by default that of the logs.
+        Each row is scored after the earlier rows of its episode.
+      step: the column that orders those rows; by default that of the logs, or the table's order.
+      **reading: `separator`, `headerless` and `files`, as in `import_data`.
 
     Returns:
       Lists by name, in the rows' order: the table's columns that are no features, such as ids; and
-      the `action`, its `value`, its `lead` over the `next_best`, whether the logs have `supported`
-      it ("yes", "no" or "unknown"), and `why_not`. An agent without values leaves those None.
+      the `action`, its `value`, its `lead` over the `next_best` with the 95% interval from
+      `lead_low` to `lead_high`, whether the logs have `supported` it ("yes", "no" or "unknown"),
+      and `why_not`. Values and leads are calibrated on the run's held-out episodes. Without those,
+      or for an agent without values, they are None.
 
     Raises:
       UserError: if the table lacks a column, or a cell cannot be read.
     """
     given = {"data": data, "mask": mask, "decimal": decimal, "encoding": encoding, "sheet": sheet}
+    given |= {"episode": episode, "step": step} | reading
     options, trained = override(PredictOptions(), given), Trained.open(run)
     path, spec = None if out is None else _checked_path(out), trained.spec
     if not spec.columns:
         raise UserError(f"{run} did not learn from a table. Use bellmax.load(run).predict(obs).")
     policy = trained.policy(trained.config())
-    if policy.learner.initial_memory(1) is not None:
+    if policy.learner.reads_rewards:
         raise UserError(
-            f"{run} has a memory, so its rows depend on each other. With policy = "
-            "bellmax.load(run), call policy.reset() for each episode, and policy.act(row) in order."
+            f"{run} acts by the rewards so far, which new rows lack. With policy = "
+            "bellmax.load(run), call policy.act(row) and policy.remember(reward) in turn."
         )
+    policy._caveat = None  # It is about the values as they are before calibration.
+    dataset = _own_data(trained, options.data)
     table = read_table(
         rows,
         expected=[column.name for column in spec.columns],
         numbers=[column.name for column in spec.columns if not column.labels],
         decimal=options.decimal,
-        encoding=options.encoding,
-        sheet=options.sheet,
+        **{name: getattr(options, name) for name in fields(FileOptions)},
     )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -99,18 +117,26 @@ def predict(
     allowed = _allowed(table, options.mask, trained)
     is_stuck = allowed.sum(axis=1) == 0
     allowed[is_stuck] = True
-    with warnings.catch_warnings(action="ignore"):
-        found = policy.predict(table, mask=allowed, seed=0)
+    order, lengths = np.arange(len(table)), np.ones(len(table), int)
+    if policy.learner.initial_memory(1) is not None:
+        keys = dataset.origin.get("keys", {}) if dataset is not None else {}
+        order, lengths = scoring.sort_into_episodes(table, options.episode, options.step, keys)
+    claims = scoring.claims_for_rows(policy, obs, allowed, order, lengths)
 
     why_not = np.where(is_stuck, "no action is allowed", _strange_cells(spec, obs))
-    if (logs := _training_episodes(trained, options.data)) is not None:
-        doubts = support.doubts(logs, obs, found.indices)
+    numbers = dict.fromkeys(_RESULTS[1:5], np.full(len(table), np.nan))
+    if dataset is not None:
+        is_held_out = dataset.held_out_by(trained.header["config"]["settings"])
+        doubts = support.doubts(dataset.episodes.where(~is_held_out), obs, claims.action)
         why_not = np.where(why_not == "", doubts, why_not)
-    decisions = {
-        name: [None if stuck else cell for cell, stuck in zip(cells, is_stuck, strict=True)]
-        for name, cells in _decisions(spec, found, allowed).items()
-    }
-    supported = np.where(why_not != "", "no", "unknown" if logs is None else "yes")
+        numbers |= scoring.calibrated(policy, trained, dataset, claims)
+    decisions = {"action": _labels(spec, claims.action)}
+    decisions |= {name: _rounded(column) for name, column in numbers.items()}
+    decisions["next_best"] = _labels(spec, claims.second)
+    for row in np.flatnonzero(is_stuck).tolist():
+        for cells in decisions.values():
+            cells[row] = None
+    supported = np.where(why_not != "", "no", "unknown" if dataset is None else "yes")
     result = _other_columns(table, spec) | decisions
     result |= {"supported": supported.tolist(), "why_not": why_not.tolist()}
     if path:
@@ -128,7 +154,7 @@ def _checked_path(out: str | os.PathLike[str]) -> Path:
         raise UserError("--out is a table. Name a file such as actions.csv.")
     if path.exists():
         with path.open("rb") as file:
-            if not file.readline().rstrip().endswith(",".join(_RESULTS).encode()):
+            if not file.readline().rstrip().endswith(",".join(_RESULTS[-3:]).encode()):
                 raise UserError(f"{out} already holds something else. Use another --out.")
     return path
 
@@ -157,43 +183,27 @@ def _strange_cells(spec: Spec, obs: np.ndarray) -> np.ndarray:
     return found
 
 
-def _training_episodes(trained: Trained, data: str | None) -> Episodes | None:
+def _own_data(trained: Trained, data: str | None) -> Dataset | None:
     record = trained.header["config"]
-    settings = record["settings"]
     try:
-        dataset = Dataset(data or settings["data"])
+        dataset = Dataset(data or record["settings"]["data"])
         if dataset.fingerprint != record["fingerprint"]:
             raise UserError(f"{dataset.path} is not the data that the policy learned from.")
     except UserError as error:
         if data:
             raise
-        _log.warning("%s Without it, `supported` is unknown. Name it with --data.", error)
+        _log.warning("%s Without it, values, leads and support are unknown. Use --data.", error)
         return None
-    return dataset.split(settings["holdout"], fold=settings.get("fold", 0))[0]
+    return dataset
 
 
-def _decisions(spec: Spec, found: Prediction, allowed: np.ndarray) -> dict[str, list[Any]]:
-    each = np.arange(len(allowed))
-    others = np.where(allowed, found.scores, -np.inf)
-    others[each, found.indices] = -np.inf
-    second, has_second = others.argmax(axis=1), allowed.sum(axis=1) > 1
-    value = lead = np.full(len(each), np.nan)
-    if found.q_values is not None:
-        value = found.q_values[each, found.indices]
-        lead = np.where(has_second, value - found.q_values[each, second], np.nan)
-    return {
-        "action": found.actions.tolist(),
-        "value": _rounded(value),
-        "lead": _rounded(lead),
-        "next_best": [
-            spec.action(index) if exists else None
-            for index, exists in zip(second.tolist(), has_second, strict=True)
-        ],
-    }
+def _labels(spec: Spec, indices: np.ndarray) -> list[Any]:
+    labels = [*map(spec.action, range(spec.num_actions)), None]
+    return [labels[index] for index in indices.tolist()]
 
 
 def _rounded(numbers: np.ndarray) -> list[float | None]:
-    return [None if np.isnan(number) else float(f"{number:.6g}") for number in numbers.tolist()]
+    return [None if math.isnan(number) else float(f"{number:.6g}") for number in numbers.tolist()]
 
 
 def _other_columns(table: pa.Table, spec: Spec) -> dict[str, list[Any]]:

@@ -1,16 +1,23 @@
 """Training a few offline agents, and choosing among them from the logs alone."""
 
 import os
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bellmax import api, presets
+import numpy as np
+
+from bellmax import presets
 from bellmax.errors import UserError
+from bellmax.exporting import export
+from bellmax.hardware import device
+from bellmax.offline import training
 from bellmax.offline.evaluation import OpeOptions, ope, page
-from bellmax.presets.resolve import base_config
+from bellmax.presets.resolve import base_config, describe_given
 from bellmax.runs.progress import Progress
-from bellmax.settings import flatten, override
+from bellmax.runs.reading import Trained
+from bellmax.settings import override
 from bellmax.settings.tree import walk
 from bellmax.storage import files
 from bellmax.storage.folder import SELECTION, RunFolder
@@ -19,8 +26,7 @@ AGENTS = "cql,bcq,iql"
 FOLDS = 5
 _FORMAT_VERSION = 1
 _CLONE = "bc"
-_ALPHA = "agent.regularizer.alpha"
-_STRENGTHS = {"mild": 0.2, "strict": 5}  # Times the preset's penalty.
+SINGLE_ACTION = "single-action"
 
 
 def select(
@@ -34,41 +40,42 @@ def select(
 ) -> dict[str, Any]:
     """Trains several agents on logs, and picks the one that `ope` finds best.
 
-    Each agent is trained at its preset, and one with a penalty also at a fifth of it and at five
-    times it. A clone of the logs is always among them, and is picked if none is shown to be better
-    than the logs. The same call again continues where it stopped.
+    Each agent is trained as `train` would, with its own validation. The best single action competes
+    with them. A clone of the logs is always trained too, and is picked if nothing is shown to be
+    better than the logs. The same call again continues where it stopped.
 
     Args:
       data: the data set.
       out: a folder for the runs, `selection.json` and the page `index.html`.
       agents: names, in a list or with commas.
-      folds: as in `ope`. None judges on the held-out episodes alone, in a fifth of the time.
+      folds: as in `ope`. None evaluates on the held-out episodes alone, which is quicker.
       settings: flags of `train` by dotted name, for every agent that has them.
       progress: whether to name each run on standard error.
 
     Returns:
       What `ope` returns for all of them, with the name that was `picked`, its `run` folder, the
-      `advice` in words, and the `page`.
+      `advice` in words, and the `page`. For the single action, `run` is an exported policy.
 
     Raises:
       UserError: for bad input, before anything is trained.
     """
     folder, bar = Path(out).expanduser(), Progress(shown=progress)
     override(OpeOptions(), {"folds": folds})
-    plan = _plan(
-        data, agents.split(",") if isinstance(agents, str) else agents, settings or {}, folder
-    )
+    plan = _plan(data, agents.split(",") if isinstance(agents, str) else agents, settings or {})
     _claim(folder, out)
     for number, (name, given) in enumerate(plan.items(), 1):
         bar.say(f"Training {name}, {number} of {len(plan)}")
-        api.train(out=folder / name, settings=given, progress=False)
+        config = presets.configure(given, folder / name)
+        decided, quiet = describe_given(given, folder / name), Progress(shown=False)
+        with device.using(None):
+            training.train(config, {config.seed: RunFolder(folder / name)}, quiet, decided)
     runs = {name: folder / name for name in plan}
-    result = ope(runs, data=data, folds=folds, progress=progress)
-    better = [one["name"] for one in result["candidates"] if one["verdict"] == "better"]
-    picked = better[0] if better else _CLONE
-    advice = f"Use {picked}, the best of those that beat the logs."
-    if not better:
-        advice = f"Nothing is shown to beat the logs, so use {_CLONE}, which copies them."
+    is_by_time = (settings or {}).get("holdout_by") == "time"  # Folds would mix the times.
+    result = ope(runs, data=data, folds=None if is_by_time else folds, progress=progress)
+    picked, advice = _pick(result)
+    if picked == SINGLE_ACTION:
+        ranking = result["baselines"]["single_action"]["ranking"]
+        runs[picked] = _export_single_action(runs[_CLONE], ranking, folder / picked)
     result |= {"picked": picked, "run": str(runs[picked]), "advice": advice}
     result["page"] = str(folder / "index.html")
     page.write(folder / "index.html", result, str(data), advice=advice)
@@ -76,25 +83,55 @@ def select(
     return result
 
 
+def _pick(result: Mapping[str, Any]) -> tuple[str, str]:
+    """The name of what to use, and the advice in words."""
+    single, model = (result["baselines"][name] for name in ("single_action", "simple_model"))
+    best = result["candidates"][0]
+    picked, advice = (
+        _CLONE,
+        f"Nothing is shown to beat the logs, so use {_CLONE}, which copies them.",
+    )
+    if best["verdict"] == "better":
+        picked, advice = best["name"], f"Use {best['name']}, the best of those that beat the logs."
+    if single["verdict"] == "better" and (
+        best["verdict"] != "better" or single["gain"] >= best["gain"]
+    ):
+        picked = SINGLE_ACTION
+        advice = f"Use one action, {single['name']}. It beats the logs, and no agent does better."
+    leads = [one["gain_over_simple_model_interval"] for one in result["candidates"]]
+    if not model["refused"] and all(
+        one["refused"] or one["gain"] < model["gain"] for one in result["candidates"]
+    ):
+        is_shown = any(leads) and all(lead[1] < 0 for lead in leads if lead)
+        advice += " A simple model for each action beats every agent"
+        advice += "." if is_shown else ", though within the uncertainty."
+    return picked, advice
+
+
+def _export_single_action(clone: Path, ranking: Sequence[str], out: Path) -> Path:
+    """Exports the clone with a last layer that prefers the actions in this order in every state."""
+    trained = Trained.open(clone)
+    spec, layer = trained.spec, trained.weights["params"]["actions"]
+    places = [ranking.index(str(spec.action(index))) for index in range(spec.num_actions)]
+    layer["kernel"], layer["bias"] = np.zeros_like(layer["kernel"]), -np.array(places, np.float32)
+    shutil.rmtree(out, ignore_errors=True)  # An earlier call may have found another order.
+    export(trained.policy(trained.config()), out=out)
+    return out
+
+
 def _plan(
-    data: str | os.PathLike[str], agents: Sequence[str], settings: Mapping[str, Any], folder: Path
+    data: str | os.PathLike[str], agents: Sequence[str], settings: Mapping[str, Any]
 ) -> dict[str, dict[str, Any]]:
     """The settings of each run, by the name of its folder."""
     if "agent" in settings:
         raise UserError("select trains several agents. Name them with --agents=cql,iql.")
     plan: dict[str, dict[str, Any]] = {}
     for agent in dict.fromkeys([*map(str.strip, agents), _CLONE]):
-        given = {"agent": agent, "data": data}
+        given: dict[str, Any] = {"agent": agent, "data": data}
         own = {entry.name for entry in walk(base_config(given), settings)}
         given |= {k: v for k, v in settings.items() if k in own or not k.startswith("agent.")}
-        plan[name := agent.replace(":", "-")] = given
-        alpha = flatten(presets.configure(given)).get(_ALPHA)
-        if not alpha or _ALPHA in given:
-            continue
-        for strength, factor in _STRENGTHS.items():
-            begun = RunFolder(folder / f"{name}-{strength}").read_config()
-            value = begun["settings"][_ALPHA] if begun else float(f"{factor * alpha:.3g}")
-            plan[f"{name}-{strength}"] = given | {_ALPHA: value}
+        plan[agent.replace(":", "-")] = given
+        presets.configure(given)  # Says what is wrong before anything is trained.
     if unused := {k: v for k, v in settings.items() if not any(k in run for run in plan.values())}:
         presets.configure(next(iter(plan.values())) | unused)  # Says what is wrong with them.
     return plan

@@ -1,7 +1,7 @@
 """What a policy would choose in logged states, with its memory of each episode so far."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,21 +17,27 @@ class Greedy(NamedTuple):
 
     Attributes:
       number: the policy's own number for it, [S].
-      score: its score, [S].
       memory: what the policy remembers there, [S, M], or None.
     """
 
     number: np.ndarray
-    score: np.ndarray
     memory: np.ndarray | None
 
 
 def greedy_at(policy: Policy, episodes: Episodes, rows: np.ndarray, bridge: Bridge) -> Greedy:
     """At some `rows` of `episodes`. A memory follows what was logged, not what the policy chose."""
+    found = predict_at(policy, episodes, rows, bridge, ("indices", "memory"))
+    return Greedy(found["indices"], found["memory"])
+
+
+def predict_at(
+    policy: Policy, episodes: Episodes, rows: np.ndarray, bridge: Bridge, fields: Sequence[str]
+) -> dict[str, Any]:
+    """These `fields` of the policy's `Prediction` at some `rows` of `episodes`, by name."""
 
     def predict(rows: np.ndarray, memory: np.ndarray | None) -> Prediction:
         obs, mask = bridge.obs(episodes.obs(rows)), bridge.mask(episodes.mask(rows))
-        return policy.predict_packed(obs, mask=mask, memory=memory)
+        return policy.predict_packed(obs, mask=mask, memory=memory, values="q_values" in fields)
 
     def one_by_one() -> Iterator[tuple[np.ndarray, Prediction]]:
         for chunk in _chunks(rows, _CHUNK):
@@ -53,16 +59,15 @@ def greedy_at(policy: Policy, episodes: Episodes, rows: np.ndarray, bridge: Brid
                 now = now + 1
 
     has_memory = policy.learner.initial_memory(1) is not None
-    pieces = []
-    for visited, found in in_order() if has_memory else one_by_one():
-        scores = found.scores[np.arange(len(visited)), found.indices]
-        kept = visited >= 0
-        memory = visited if found.memory is None else found.memory
-        pieces.append([column[kept] for column in (visited, found.indices, scores, memory)])
-    visited, index, score, memory = map(np.concatenate, zip(*pieces, strict=True))
-    order = visited.argsort()
-    places = order[visited[order].searchsorted(rows)]
-    return Greedy(index[places], score[places], memory[places] if has_memory else None)
+    visited, pieces = [], []
+    for chunk, found in in_order() if has_memory else one_by_one():
+        visited.append(chunk[chunk >= 0])
+        own = {name: getattr(found, name) for name in fields}
+        pieces.append({name: x[chunk >= 0] for name, x in own.items() if x is not None})
+    order = (every := np.concatenate(visited)).argsort()
+    places = order[every[order].searchsorted(rows)]
+    joined = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+    return dict.fromkeys(fields) | {name: column[places] for name, column in joined.items()}
 
 
 def _chunks(values: np.ndarray, size: int) -> np.ndarray:

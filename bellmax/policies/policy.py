@@ -55,6 +55,11 @@ class Policy(BasePolicy):
         first_memory = join_memory(self._own_memory)
         super().__init__(learner.spec, first_memory, seed, reads_rewards=learner.reads_rewards)
 
+    @property
+    def has_values(self) -> bool:
+        """Whether the agent has action values."""
+        return self._has("q_values")
+
     def probabilities(self, obs: Any, mask: ArrayLike | None = None) -> np.ndarray:
         """The chance of each action in training, for one observation. The memory stays as it is.
 

@@ -16,6 +16,8 @@ from bellmax.training.starting import shapes_network
 
 _TASK = ("env", "env_args", "max_episode_steps", "wrappers", "frame_stack", "pictures", "masks")
 _HAS_BEGUN = "has begun"  # Marks the settings of the run itself, in place of its source's.
+_RATE_SHARE = 0.02
+_LOGS_SHARE = 0.85
 # What the same agent goes on with, beyond its network.
 _OBJECTIVE = (
     "agent.risk",
@@ -97,22 +99,28 @@ def network(base: Config, given: Mapping[str, Any], source: Mapping[str, Any]) -
 def from_logs(base: Config, given: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:
     """What keeps a policy from forgetting its logs once it goes online.
 
-    They fill half of each batch, as in Ball et al. (2023), and the learning rate is a fifth.
+    Its first experience is narrow, and a greedy policy swings with small changes of its values. So
+    training goes on much as it ended: mostly on the logs, with the same n-step targets, and at the
+    learning rate to which the offline presets decay.
     """
     present = {entry.name: entry.value for entry in walk(base, given)}
     found = {}
     if source.get(_HAS_BEGUN):
-        found = {name: source.get(name) for name in ("demos", "demo_share", RATE)}
+        names = ("demos", "demo_share", RATE, "batch_size", "agent.n_step")
+        found = {name: source.get(name) for name in names}
     elif source["data"] not in (None, UNKNOWN_SOURCE) and not base.data:
         if RATE in present and isinstance(given.get("agent", ""), str | type):
-            found[RATE] = float(f"{present[RATE] / 5:.3g}")
+            found[RATE] = float(f"{present[RATE] * _RATE_SHARE:.3g}")
+            found["agent.n_step"] = source.get("agent.n_step")
         if "demos" in present and "demos" not in given:
             if not Path(source["data"]).expanduser().is_dir():
                 raise UserError(
                     f"{given['start_from']} learned from {source['data']}, which is not there. "
                     "Name those logs with --demos, or give --demos=none and risk forgetting them."
                 )
-            found |= {"demos": source["data"], "demo_share": 0.5}
+            found |= {"demos": source["data"], "demo_share": _LOGS_SHARE}
+            if "batch_size" not in given:  # It leaves room for new steps beside the logs.
+                found["batch_size"] = 2 * present["batch_size"]
     present = {entry.name: entry.value for entry in walk(base, found | dict(given))}
     return {name: value for name, value in found.items() if name in present and value is not None}
 

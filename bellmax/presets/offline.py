@@ -1,5 +1,6 @@
 """The presets for learning from a data set, where a step is an update."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -59,7 +60,10 @@ _AGENTS: dict[str, Flat] = {
     "r2d2": _VALUE | _SQUARED | _UNBIASED | {"batch_size": 16},
     "bootdqn": _VALUE | _SQUARED,
 }
-_EXCEPTIONS: dict[str, Flat] = {"btr/offline-pixels": BTR_TORSO}
+_EXCEPTIONS: dict[str, Flat] = {
+    "btr/offline-pixels": BTR_TORSO,
+    "cql/offline": {_ALPHA: 1.5, "agent.dueling": True, "agent.torso.layer_norm": True},
+}
 
 
 def presets() -> Iterator[tuple[str, str, str, Flat]]:
@@ -77,7 +81,7 @@ def presets() -> Iterator[tuple[str, str, str, Flat]]:
 def fitted(config: Config) -> Flat:
     """The settings that follow from the training episodes: budget, scale, penalty, sequences."""
     assert config.data
-    training, _ = Dataset(config.data).split(config.holdout, config.data_share, fold=config.fold)
+    training = dataclasses.replace(config, validation=0).split(Dataset(config.data))[0]
     gamma, given = config.agent.gamma, flatten(config)
     # Values must travel back from as far as the agent looks, but more passes only fit the noise.
     longest = int(training.index["length"].max())

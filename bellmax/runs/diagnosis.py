@@ -91,7 +91,8 @@ def _diverged(loop: Loop, last: Mapping[str, Any]) -> Iterator[str]:
 def _dead(loop: Loop, policy: Policy) -> Iterator[str]:
     obs = loop.recent_observations()
     obs = obs[:: len(obs) // _OBSERVATIONS + 1]
-    if (obs == obs[:1]).all():
+    is_meant = getattr(loop.learner.agent.optimizer, "weight_decay", 0) >= 1
+    if is_meant or (obs == obs[:1]).all():
         return
     policy.weights = loop.state.weights
     scores = policy.predict_packed(obs).scores

@@ -76,6 +76,7 @@ def train(
         return multi_host.follow(_hosted)
     failures: list[RunError] = []
     with contextlib.ExitStack() as stack:
+        stack.callback(memory.give_back)
         if leader := multi_host.Leader() if hosts.size() > 1 else None:
             stack.enter_context(leader.leading())
         groups: dict[str | int, list[_Job]] = {}
@@ -184,7 +185,6 @@ def _closing(loop: Loop) -> Iterator[None]:
     finally:
         loop.close()
         loop.release()
-        memory.return_freed_pages()
 
 
 def _drive(

@@ -24,13 +24,20 @@ class Progress:
 
     def __init__(self, *, shown: bool) -> None:
         self._shown, self._in_notebook = shown, "ipykernel" in sys.modules
+        self._says = shown
         self._bar: Any = None
         self._picture: Any = None
         self._last_line: tuple[float, int] | None = None  # Its time and count.
         self._plotted_time = time.monotonic()
 
+    def bar_only(self) -> "Progress":
+        """One for a run that is only a step on the way. It shows no messages and no curve."""
+        progress = Progress(shown=self._shown)
+        progress._says = False
+        return progress
+
     def say(self, message: str) -> None:
-        if self._shown:
+        if self._says:
             with contextlib.suppress(OSError):  # A run goes on when its reader has gone.
                 tqdm.write(message, file=sys.stderr)
 
@@ -51,7 +58,7 @@ class Progress:
     def plot(self, draw: Callable[[], Any], *, is_last: bool) -> None:
         """In a notebook, keeps the figure that `draw` makes up to date."""
         is_due = time.monotonic() - self._plotted_time >= _PLOT_SECONDS
-        if not (self._shown and self._in_notebook) or not (is_due or is_last):
+        if not (self._says and self._in_notebook) or not (is_due or is_last):
             return
         from IPython import display
 

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 
 from bellmax import plotting
 from bellmax.config import Config
-from bellmax.datasets.marks import Marks
 from bellmax.envs.base import derive_seed
 from bellmax.errors import RunError, UserError
 from bellmax.hardware import device
@@ -21,6 +20,7 @@ from bellmax.policies.policy import Policy
 from bellmax.runs import curve, resume
 from bellmax.runs.diagnosis import diagnose
 from bellmax.runs.introduction import count_parameters
+from bellmax.runs.learned_from import LearnedFrom
 from bellmax.runs.progress import Progress
 from bellmax.runs.signals import StopRequest
 from bellmax.runs.watching import tracking
@@ -43,6 +43,7 @@ def rebuild(folder: RunFolder, checkpoint: Checkpoint, track: str | None) -> Non
     """Writes every plain file of a finished run afresh, and completes any tracked copy."""
     checkpoint.load_table("log", folder.history)
     folder.write_config(checkpoint.header["config"])
+    LearnedFrom.keep(checkpoint.header["config"], folder.path)
     folder.history.rewrite()
     _report(folder, checkpoint.header)
     if track:
@@ -131,19 +132,12 @@ class Recorder:
         self.folder.write_config(self.record)
         if not self.checkpoint:
             self._save()
-        self._keep_marks()
+        LearnedFrom.keep(self.record, self.folder.path)
         self.folder.history.rewrite()
         if self.config.track:
             settings = self.record["settings"]
             self._tracker = tracking.Tracker(self.folder, settings, self.config.track)
             self._tracker.send(self.folder.history.records)
-
-    def _keep_marks(self) -> None:
-        """So that `ope` knows the episodes that were learned from, whatever becomes of the data."""
-        if Marks.read(self.folder.path) is None:
-            marks = Marks.of_run(self.record["settings"], self.loop.learner.spec)
-            if marks:
-                marks.write(self.folder.path)
 
     @staticmethod
     def close_all(recorders: Sequence["Recorder"]) -> None:

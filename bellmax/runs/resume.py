@@ -84,7 +84,8 @@ def continue_with(
     if given and (record.get("given") or _changed(config, saved)):
         kept = _with_saved_defaults(config, saved, given, record.get("given") or given)
         if kept != config and not _changed(kept, saved):
-            _note_kept(config, kept, folder)
+            if "chosen" not in (record.get("given") or {}):  # By validation, as is to be expected.
+                _note_kept(config, kept, folder)
             config = kept
     if changed := _changed(config, saved):
         wanted = flatten(config)

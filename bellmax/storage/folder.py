@@ -22,6 +22,8 @@ UNRECORDED: dict[str, Any] = {
     "start_from": None,
     "demos": None,
     "fold": 0,
+    "holdout_by": "random",
+    "validation": None,
     "eval_stochastic": False,
     "slowdown_steps": None,
     **dict.fromkeys(("stop_at_return", "patience", "max_seconds", "track")),
@@ -61,6 +63,7 @@ UNRECORDED: dict[str, Any] = {
 }
 
 FOLDS = "folds"  # Holds the copies that `ope` trains.
+VALIDATION = "validation"  # Holds the trials that choose the penalty and the number of updates.
 SELECTION = "selection.json"  # Beside the runs that `select` trains.
 _OWN_NAMES = ("config.json", "flags.txt", "metrics.jsonl", "summary.json", "curve.png")
 _LONGEST_LINE = 1 << 15
@@ -190,6 +193,10 @@ class RunFolder:
         if (self.path / SELECTION).is_file():
             picked = json.loads((self.path / SELECTION).read_bytes()).get("picked", "cql")
             raise UserError(f"{self.path} holds several runs. Name one: {self.path / picked}.")
+        if any(self.path.glob(f"{VALIDATION}/trial-*")):
+            raise UserError(
+                f"{self.path} was stopped during validation. Run its train command again."
+            )
         what = "is not a Bellmax run" if self.path.exists() else "does not exist"
         raise UserError(f"{self.path} {what}. Give the folder that training wrote to (--out).")
 
@@ -238,6 +245,11 @@ class RunFolder:
                     f"{self.path} is not a Bellmax run, and its {name} would be overwritten. "
                     "Use another --out."
                 )
+
+    def take_over(self, finished: "RunFolder") -> None:
+        """Moves another run's checkpoints here. All the other files can be rebuilt from them."""
+        with files.writing(self.path):
+            finished.checkpoints.folder.rename(self.checkpoints.folder)
 
     def write_config(self, record: Mapping[str, Any]) -> None:
         files.replace_json(self.path / "config.json", record)

@@ -126,7 +126,13 @@ class Dispatcher:
 
 @contextlib.contextmanager
 def dispatching(
-    marker: Path, options: PoolOptions, configs: Sequence[Config], *, runs: int, device: str | None
+    marker: Path,
+    options: PoolOptions,
+    configs: Sequence[Config],
+    *,
+    runs: int,
+    device: str | None,
+    validates: bool = False,
 ) -> Iterator[Dispatcher]:
     """Opens a pool, and ends whatever still runs in it afterwards.
 
@@ -136,6 +142,7 @@ def dispatching(
       configs: runs of each kind, to tell how many fit in the memory.
       runs: the most that will be pending at one time.
       device: as for `train`.
+      validates: whether offline runs choose their own penalty and budget, as in `train`.
     """
     marker = marker.resolve()
     cores, gpus = options.cores, device in (None, "auto", "gpu")
@@ -149,7 +156,15 @@ def dispatching(
         pool = LocalPool(options.workers, **needs)
     with pool, StopRequest() as stop:
         sharers = pool.count_sharers(runs)
-        yield Dispatcher(pool, marker.parent, stop, device=device, cores=cores, sharers=sharers)
+        yield Dispatcher(
+            pool,
+            marker.parent,
+            stop,
+            device=device,
+            cores=cores,
+            sharers=sharers,
+            validates=validates,
+        )
 
 
 def locked(study: Path, what: str) -> contextlib.AbstractContextManager:

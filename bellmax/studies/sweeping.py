@@ -102,7 +102,9 @@ def sweep(
             if left:
                 marker = study / studies.MANIFEST
                 kinds = list({job.run[:2]: job.config for job in left}.values())
-                with dispatching(marker, options, kinds, runs=len(left), device=device) as queue:
+                with dispatching(
+                    marker, options, kinds, runs=len(left), device=device, validates=True
+                ) as queue:
                     errors = _drive(queue, left, study, bar)
     return [
         {"method": run.method, "env": run.env, "seed": run.seed, "path": str(study / run.folder)}

@@ -35,6 +35,7 @@ class Order(NamedTuple):
     device: str | None
     cores: int
     sharers: int = 1  # The runs that use its accelerator at one time.
+    validates: bool = False  # Whether an offline run chooses its own penalty and budget.
 
 
 def run(order: Order) -> str | None:
@@ -71,6 +72,7 @@ def _wait_for_predecessor(out: Path) -> None:
 def _train(order: Order) -> None:
     from bellmax import presets
     from bellmax.hardware import device
+    from bellmax.offline import training
     from bellmax.runs import driver
     from bellmax.runs.progress import Progress
     from bellmax.storage.folder import RunFolder
@@ -82,7 +84,8 @@ def _train(order: Order) -> None:
         device.using(order.device),
     ):
         config = presets.configure(order.settings, order.out)
-        driver.train(config, {config.seed: RunFolder(order.out)}, Progress(shown=True), order.given)
+        train = training.train if order.validates else driver.train
+        train(config, {config.seed: RunFolder(order.out)}, Progress(shown=True), order.given)
 
 
 def run_remotely(order: Order, modules: Mapping[str, bytes], marker: str) -> str | None:

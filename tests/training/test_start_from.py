@@ -131,8 +131,8 @@ def test_going_online_keeps_the_logs_in_each_batch_and_resumes_without_the_sourc
     settings = {"updates": 2, "batch_size": 8, "agent.torso.sizes": 16}
     bellmax.train("dqn", data="logs", out="offline", settings=settings, progress=False)
     command = ["train", "--start_from=offline", "--env=CartPole-v1", "--out=run", *flags(SMALL)]
-    assert "4 of each batch's 8 steps come from the 100 in logs" in cli(*command, "--steps=60")[2]
-    assert bellmax.Run("run").settings["agent.optimizer.learning_rate"] == 2e-3 / 5
+    assert "7 of each batch's 8 steps come from the 100 in logs" in cli(*command, "--steps=60")[2]
+    assert bellmax.Run("run").settings["agent.optimizer.learning_rate"] == 2e-3 / 50
     assert bellmax.configure(start_from="offline").data == "logs"
     assert not bellmax.configure(start_from="offline", env="CartPole-v1", demos="none").demos
     shutil.move("logs", "moved")

@@ -1,4 +1,4 @@
-"""What is judged: runs, the user's own functions and models, and a column of proposed actions."""
+"""What is evaluated: runs, the user's functions and models, and a column of proposed actions."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bellmax.datasets import Bridge, Dataset
+from bellmax.datasets import Bridge, Dataset, Episodes
+from bellmax.datasets.episode_ids import UnknownOverlapError
 from bellmax.errors import UserError
 from bellmax.offline.evaluation import rules
 from bellmax.offline.evaluation.estimation.logs import Choices, Logs
-from bellmax.offline.evaluation.unseen import unseen_by
 from bellmax.policies.logged import greedy_at
 from bellmax.policies.policy import Policy
+from bellmax.runs.learned_from import LearnedFrom
 from bellmax.runs.reading import Trained
 from bellmax.settings import Ref
 
@@ -90,16 +91,40 @@ def _opened(given: Any) -> Any:
     return given
 
 
-def of_run(saved: Saved, dataset: Dataset) -> Candidate:
+def of_run(saved: Saved, dataset: Dataset, *, are_new: bool = False) -> Candidate:
+    """If the episodes `are_new`, the user vouches that the run has learned from none of them."""
     trained, episodes = saved.trained, dataset.episodes
     policy = trained.policy(trained.config())
-    bridge = Bridge(dataset.spec, trained.spec, str(dataset.path), logged=True)
+    choose = chooser(policy, episodes, str(dataset.path))
+    record, count = trained.header["config"], len(episodes)
+    is_own = dataset.fingerprint == record.get("fingerprint")
+    if are_new and is_own:
+        raise UserError(f"The policy learned from {dataset.path}. Leave out --new_episodes.")
+    if are_new:
+        return Candidate(choose, np.ones(count, bool))
+    if is_own:  # The data may have moved.
+        record = record | {"settings": record["settings"] | {"data": str(dataset.path)}}
+    try:
+        seen = LearnedFrom.of(record, saved.path).find_in(dataset)
+    except UnknownOverlapError as cause:
+        raise UserError(
+            f"Cannot tell which episodes of {dataset.path} the policy has learned from: {cause}. "
+            "If it has seen none, add --new_episodes. Otherwise give both imports an id with "
+            "--episode=COLUMN, or a --time."
+        ) from None
+    warning = f"It learned from {seen.sum():,} of these {count:,} episodes, which are left out."
+    return Candidate(choose, ~seen, [warning] if seen.any() and not is_own else [])
+
+
+def chooser(policy: Policy, episodes: Episodes, name: str) -> Callable[[Logs], Choices]:
+    """Gives the policy's greedy actions in the states of some of `episodes`."""
+    bridge = Bridge(episodes.spec, policy.learner.spec, name, logged=True)
 
     def choose(logs: Logs) -> Choices:
         found = greedy_at(policy, episodes, logs.rows, bridge)
-        return Choices(bridge.actions[found.number], found.score, found.memory)
+        return Choices(bridge.actions[found.number], found.memory)
 
-    return Candidate(choose, *unseen_by(trained, saved.path, dataset))
+    return choose
 
 
 def of_proposals(dataset: Dataset) -> Candidate:
@@ -121,6 +146,6 @@ def of_rule(rule: Any, name: str, dataset: Dataset, seed: int) -> Candidate:
 
 def _fixed(actions: Callable[[Logs], np.ndarray], dataset: Dataset) -> Candidate:
     def choose(logs: Logs) -> Choices:
-        return Choices(actions(logs), np.zeros(len(logs.rows)))
+        return Choices(actions(logs))
 
     return Candidate(choose, np.ones(len(dataset.episodes), bool))

@@ -29,6 +29,10 @@ def cross_fitted(saved: Saved, dataset: Dataset, count: int, progress: Progress)
         )
     if dataset.fingerprint != record.get("fingerprint"):
         raise UserError(f"{name} did not learn from {dataset.path}. Leave out --folds or --data.")
+    if record["settings"].get("holdout_by") == "time":
+        raise UserError(
+            f"{name} holds out the latest episodes, and folds would mix them in. Leave out --folds."
+        )
     candidates.of_run(saved, dataset)  # Refuses what cannot be judged before any training.
     own, updates = Config.from_flat(record["settings"]), saved.trained.header["steps"]
     changes: dict[str, Any] = dict.fromkeys(WATCHING_SETTINGS)
@@ -52,10 +56,10 @@ def cross_fitted(saved: Saved, dataset: Dataset, count: int, progress: Progress)
 
     def choose(logs: Logs) -> Choices:
         folds = fold_of[order[starts.searchsorted(logs.rows, "right") - 1]]
-        found = Choices(np.zeros(len(folds), int), np.zeros(len(folds)))
+        found = Choices(np.zeros(len(folds), int))
         for fold in np.unique(folds):
             part = copies[fold].choose(dataclasses.replace(logs, rows=logs.rows[folds == fold]))
-            found.action[folds == fold], found.score[folds == fold] = part.action, part.score
+            found.action[folds == fold] = part.action
         if part.memory is None:
             return found
         # Each copy's memory has axes of its own, so one of them describes all the histories.

@@ -48,9 +48,10 @@ def actions(rule: Any, name: str, dataset: Dataset, rows: np.ndarray, seed: int)
         except UserError:
             raise
         except Exception as error:
+            names = some([column.name for column in spec.columns])
             raise UserError(
                 f"{name} failed: {describe_in_place(error)}. A function gets one row, or all of "
-                "them if its parameter is named rows."
+                "them if its parameter is named rows." + (f" They hold {names}." if names else "")
             ) from error
         if len(answers) != len(obs):
             raise UserError(f"{name} gave {len(answers):,} actions for {len(obs):,} rows.")

@@ -48,9 +48,7 @@ class OfflineLoop(HostBatchLoop):
         if not config.data:
             raise UserError("The offline loop needs a data set. Give one with --data.")
         self.dataset, config = Dataset(config.data), config.in_steps()
-        self._training, self._held_out = self.dataset.split(
-            config.holdout, config.data_share, fold=config.fold
-        )
+        self._training, _, self._held_out = config.split(self.dataset)
         spec, task = self._training.spec_with_spans(), config.task() if config.env else None
         if task:  # Refuses an environment that does not fit before any training.
             Bridge(task.spec, spec, task.name)

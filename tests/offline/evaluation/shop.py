@@ -6,7 +6,7 @@ import pandas as pd
 import bellmax
 
 SMALL = {"agent.torso.sizes": 16, "agent.optimizer.learning_rate": 0.02, "updates": 300}
-SMALL |= {"log_steps": "100%"}
+SMALL |= {"log_steps": "100%", "validation": 0}
 BEST, LOGGED = 0.6, 0.4
 
 

@@ -9,14 +9,14 @@ import pytest
 
 import bellmax
 from bellmax import UserError
-from bellmax.offline.evaluation.estimation.judge import Estimate
+from bellmax.offline.evaluation.estimation.estimator import Estimate
 from bellmax.offline.evaluation.estimation.verdict import rank
 from tests.offline.evaluation import shop
 
 
 @pytest.fixture
 def decades():
-    """Ages in whole decades, so that the logs are a table and the estimates plain means."""
+    """Ages in whole decades, so that the logs are a table and the estimates nearly plain means."""
     table = shop.rows(3_000)
     return table.assign(Age=table["Age"] // 10 * 10 + 5)
 
@@ -41,7 +41,8 @@ def test_every_form_of_a_rule_gets_the_plain_mean(decades):
     forms = [shop.by_age, for_all, chances, moved, lambda row: {shop.by_age(row): 1}, "proposed"]
     found = bellmax.ope([*forms, "tests.offline.evaluation.shop:by_age"], data=data)
     values = [one["policy_value"] for one in found["candidates"]]
-    assert values == pytest.approx([plain_mean(decades, for_all(decades))] * 7)
+    assert len(set(values)) == 1
+    assert values[0] == pytest.approx(plain_mean(decades, for_all(decades)), abs=0.002)
     assert (found["verdict"], found["optimism"]) == ("better", pytest.approx(0, abs=1e-6))
 
 
@@ -69,14 +70,14 @@ def test_candidates_are_ranked_against_the_logs_and_their_likeliest_action(decad
         ("usual", "cannot tell"),
         ("wrong", "worse"),
     ]
-    assert found["likeliest_value"] == pytest.approx(plain_mean(table, "call"))
+    assert found["likeliest_value"] == pytest.approx(plain_mean(table, "call"), abs=0.002)
     usual = found["candidates"][1]
     low, high = usual["gain_over_likeliest_interval"]
     assert usual["gain_over_likeliest"] == pytest.approx(0, abs=1e-9)
     assert high - low < np.ptp(usual["interval"]) / 5  # Their sampling errors cancel.
 
 
-def test_a_refused_candidate_can_lead_and_then_names_the_best_that_is_shown(decades):
+def test_a_refused_candidate_comes_last_however_good_it_looks(decades):
     table = decades[(decades["Age"] > 30) | (decades["offer"] == "mail")]
 
     def bold(row):
@@ -85,10 +86,33 @@ def test_a_refused_candidate_can_lead_and_then_names_the_best_that_is_shown(deca
     def timid(row):
         return "call" if row["age"] > 60 else "mail"
 
-    table = table[(table["Age"] < 30) | (table.index % 3 > 0)]
-    found = bellmax.ope([timid, bold], data=shop.load(table))
-    assert (found["name"], found["verdict"]) == ("bold", "cannot tell")
-    assert found["reason"].endswith("beat the logs is timid.")
+    table = table[(table["Age"] < 30) | (table.index % 3 == 0)]
+    found = bellmax.ope([bold, timid], data=shop.load(table))
+    assert (found["name"], found["verdict"]) == ("timid", "better")
+    assert [one["refused"] for one in found["candidates"]] == [False, True]
+
+
+def test_every_verdict_shows_the_best_single_action_and_a_simple_model(decades):
+    table = decades.assign(bought=decades["bought"] + 0.1 * (decades["offer"] == "mail"))
+    found = bellmax.ope(lambda row: "call", data=shop.load(table))
+    single, model = (found["baselines"][name] for name in ("single_action", "simple_model"))
+    assert (single["name"], single["ranking"]) == ("always mail", ["mail", "call"])
+    assert single["policy_value"] == pytest.approx(plain_mean(table, "mail"), abs=0.002)
+    best = plain_mean(table, np.where(table["Age"] > 50, "call", "mail"))
+    assert (model["policy_value"], model["verdict"]) == (pytest.approx(best, abs=0.002), "better")
+    assert found["gain_over_simple_model_interval"][1] < 0
+
+
+def test_the_tree_recovers_a_rule_in_the_tables_own_names(decades):
+    table = decades.assign(City=np.resize(["Oslo", "Rome", "Lima"], len(decades)))
+
+    def rule(row):
+        return "call" if row["city"] == "Oslo" and row["age"] > 50 else "mail"
+
+    tree = bellmax.ope(rule, data=shop.load(table, obs="Age,City"))["tree"]
+    (calls,) = (one for one in tree["rules"] if one["action"] == "call")
+    assert (tree["agreement"], set(calls["conditions"])) == (1, {"City is Oslo", "Age > 50"})
+    assert calls["share"] == pytest.approx(1 / 6, abs=0.03)
 
 
 def test_the_best_of_eight_equals_is_seldom_called_better_and_is_not_flattered():
@@ -100,7 +124,7 @@ def test_the_best_of_eight_equals_is_seldom_called_better_and_is_not_flattered()
             str(i): Estimate(value=x.mean(), influence=(x - x.mean()) / 100)
             for i, x in enumerate(outcomes)
         }
-        results.append(rank(candidates, logged, logged, episodes=100))
+        results.append(rank(candidates, logged, {}, episodes=100))
     assert sum(result["verdict"] == "better" for result in results) <= 5
     raw = np.mean([result["candidates"][0]["gain"] for result in results])
     assert raw == pytest.approx(0.142, abs=0.02)  # The greatest of eight normal draws.
@@ -111,7 +135,7 @@ def test_the_episodes_that_it_asks_for_settle_it_four_times_in_five():
     """A gain of 0.1 with a deviation of 1 takes (1.96 + 0.84)^2 / 0.1^2 = 784 episodes."""
     own = Estimate(value=0.1, influence=np.full(100, 0.01))
     logged = Estimate(value=0, influence=np.zeros(100))
-    found = rank({"own": own}, logged, logged, episodes=100)
+    found = rank({"own": own}, logged, {}, episodes=100)
     assert found["episodes_needed"] == pytest.approx(784, rel=0.05)
 
 
@@ -140,8 +164,8 @@ def test_a_rule_gets_the_mask_and_is_refused_if_it_breaks_it(decades):
     candidates = {"obeys": lambda row, mask: "call" if mask[0] else "mail", "not": shop.by_age}
     found = bellmax.ope(candidates, data=data)
     assert [(one["name"], one["refused"]) for one in found["candidates"]] == [
-        ("not", True),
         ("obeys", False),
+        ("not", True),
     ]
     assert found["warnings"][-1].startswith("not: In ") and "forbids" in found["warnings"][-1]
 
@@ -153,6 +177,7 @@ def test_the_page_keeps_names_as_text_and_overwrites_nothing_else(decades, cli):
     page = Path("page.html").read_text(encoding="utf-8")
     assert "<script>" not in page and "&lt;script&gt;$x_$" in page
     assert "<b>Yes.</b>" in page and page.count("<img") == 3
+    assert "<td>Age &lt;= 50</td><td>mail</td>" in page and "a simple model for each action" in page
     rule = "tests.offline.evaluation.shop:by_age"
     status, out, _ = cli("ope", rule, "--data=data", "--out=page.html", "--json")
     assert (status, json.loads(out)["verdict"]) == (0, "better")

@@ -10,6 +10,7 @@ import pytest
 
 import bellmax
 from bellmax import UserError
+from bellmax.storage import files
 from tests.helpers import contents
 from tests.offline.evaluation import shop
 
@@ -41,14 +42,65 @@ def test_episodes_that_it_learned_from_are_known_again_in_other_logs():
     found = bellmax.ope(run, data=both)
     assert 480 <= found["episodes"] <= 500  # A few new rows equal old ones by chance.
     assert "which are left out" in found["warnings"][0]
-    assert "training data is gone" in bellmax.ope("exported", data=both)["warnings"][0]
+    with pytest.raises(UserError, match="data, which is gone"):
+        bellmax.ope("exported", data=both)
 
 
 def test_old_rows_are_known_again_where_rows_also_repeat_by_chance():
     old, new = (shop.rows(size, seed).round({"Age": -1}) for size, seed in ((2_000, 0), (900, 1)))
     run = shop.learn(shop.load(old))
     assert bellmax.ope(run, data=shop.load(pd.concat([old, new]), "both"))["episodes"] == 1_300
-    assert bellmax.ope(run, data=shop.load(new, "new"))["episodes"] == 900
+    with pytest.raises(UserError, match=r"equal each other by chance.*--new_episodes"):
+        bellmax.ope(run, data=shop.load(new, "new"))
+    assert bellmax.ope(run, data="new", new_episodes=True)["episodes"] == 900
+
+
+def test_rows_that_began_after_the_training_data_are_new_although_they_repeat():
+    old, new = (shop.rows(500, seed).round({"Age": -1}).assign(day=seed) for seed in (0, 1))
+    run = shop.learn(shop.load(old, time="day"))
+    assert bellmax.ope(run, data=shop.load(new, "new", time="day"))["episodes"] == 500
+    both = shop.load(pd.concat([old, new]), "both", time="day")
+    assert bellmax.ope(run, data=both)["episodes"] == 600
+
+
+def test_a_run_knows_the_episodes_of_the_run_that_it_started_from_once_that_is_gone():
+    parts = [shop.rows(500, seed).assign(id=np.arange(500) + 500 * seed) for seed in range(3)]
+    first = shop.learn(shop.load(parts[0], "first", episode="id"), out="parent", holdout=0)
+    run = shop.learn(shop.load(parts[1], episode="id"), start_from=first, holdout=0)
+    for folder in ("parent", "first", "data"):
+        shutil.rmtree(folder)
+    every = shop.load(
+        pd.concat(parts).assign(bought=lambda x: 1 - x["bought"]), "all", episode="id"
+    )
+    assert bellmax.ope(run, data=every)["episodes"] == 500
+    renumbered = shop.load(parts[2].assign(id=np.arange(500)), "renumbered", episode="id")
+    assert bellmax.ope(run, data=renumbered)["episodes"] == 500
+
+
+def test_the_format_1_record_of_a_runs_episodes_still_serves_once_its_data_is_gone():
+    old = shop.rows(500)
+    run = shop.learn(shop.load(old))
+    saved = files.decode(Path("run/learned_from.npz.zst").read_bytes())["sources"][0]
+    steps = saved["steps"][saved["learned"]]
+    record = {"format_version": 1, "steps": steps, "histories": steps, "lengths": np.ones(400, int)}
+    Path("run/learned_from.npz.zst").write_bytes(files.encode(record))
+    shutil.rmtree("data")
+    both = shop.load(pd.concat([old, shop.rows(50, seed=1)]), "both")
+    assert 148 <= bellmax.ope(run, data=both)["episodes"] <= 150
+
+
+def test_the_latest_episodes_can_be_held_out():
+    table = shop.rows().assign(day=np.arange(2_000) // 10)
+    run = shop.learn(shop.load(table, time="day"), holdout_by="time")
+    found = bellmax.ope(run)
+    assert (found["episodes"], found["logged_value"]) == (
+        400,
+        pytest.approx(table["bought"][1_600:].mean()),
+    )
+    with pytest.raises(UserError, match="folds would mix"):
+        bellmax.ope(run, folds=2)
+    with pytest.raises(UserError, match="--time=COLUMN"):
+        shop.learn(shop.load(out="timeless"), out="other", holdout_by="time")
 
 
 def test_select_picks_an_agent_that_beats_the_logs(cli):
@@ -56,7 +108,7 @@ def test_select_picks_an_agent_that_beats_the_logs(cli):
     small = [f"--{name}={value}" for name, value in shop.SMALL.items()]
     command = ["select", "--data=data", "--out=all", "--agents=bcq", "--folds=none", *small]
     status, out, _ = cli(*command)
-    assert status == 0 and "Use bcq" in out
+    assert status == 0 and "Use bcq" in out and "Baseline: always" in out
     found = json.loads(Path("all/selection.json").read_text())
     assert bellmax.load(found["run"]).act({"age": 70}) == "call"
     assert "Use bcq" in Path("all/index.html").read_text(encoding="utf-8")
@@ -69,13 +121,17 @@ def test_select_falls_back_to_the_clone_if_actions_do_nothing():
     options = {"agents": "cql", "folds": None, "settings": shop.SMALL, "progress": False}
     found = bellmax.select(data, out="all", **options)
     assert (found["picked"], found["run"]) == ("bc", str(Path("all/bc")))
-    alphas = [
-        bellmax.Run(f"all/{name}").settings["agent.regularizer.alpha"]
-        for name in ("cql-mild", "cql", "cql-strict")
-    ]
-    assert np.divide(alphas, alphas[1]) == pytest.approx([0.2, 1, 5], rel=0.01)
     with pytest.raises(UserError, match="something else"):
         bellmax.select(data, out="data", **options)
+
+
+def test_select_picks_the_single_action_when_no_agent_does_better():
+    table = shop.rows()
+    table["bought"] = 1 * (table["offer"] == "mail") + 0.1 * shop.rows(seed=1)["bought"]
+    options = {"agents": "cql", "folds": None, "settings": shop.SMALL, "progress": False}
+    found = bellmax.select(shop.load(table), out="all", **options)
+    assert (found["picked"], "always mail" in found["advice"]) == ("single-action", True)
+    assert bellmax.predict(found["run"], {"Age": [25, 75]})["action"] == ["mail", "mail"]
 
 
 @pytest.mark.parametrize("decimals", [6, 0])

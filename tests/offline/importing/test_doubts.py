@@ -123,3 +123,15 @@ def test_a_flag_for_leaving_is_refused_though_those_who_stay_end_too():
     table = dict(zip(("id", "t", "gone"), np.array(rows).T, strict=True))
     table |= {name: rng.integers(3, size=len(rows)) for name in ("x", "a", "r")}
     assert suspects(table, episode="id", step="t") == {"gone"}
+
+
+def test_a_wrong_constant_propensity_is_refused_with_clusters_too():
+    rng = np.random.default_rng(0)
+    table = {
+        "x": rng.normal(size=2_000),
+        "a": 1 * (rng.random(2_000) < 0.78),
+        "r": rng.random(2_000),
+    }
+    roles = {"obs": "x", "action": "a", "reward": "r", "cluster": "village", "propensity": 0.5}
+    with pytest.raises(bellmax.UserError, match="1 was taken more often than they allow"):
+        bellmax.import_data(table | {"village": np.arange(2_000) % 100}, out="data", **roles)

@@ -1,10 +1,9 @@
-"""Fitted Q evaluation by least squares, with each episode's influence on the result.
+"""Cross-fitted linear fitted Q evaluation (Le et al., 2019), with marginalised importance weights.
 
-Only `V(s) = Q(s, pi(s))` is needed, so it is fitted to the steps that took the policy's action,
-each weighted by one over that action's logged chance. The value is then a weighted sum of logged
-rewards. Its weights estimate how much more often the policy is in a state than the logs are, so the
-errors of the values and of the weights enter only as a product (Duan et al., 2020,
-https://arxiv.org/abs/2002.09516; Kallus and Uehara, 2020, https://arxiv.org/abs/1908.08526).
+Only `V(s) = Q(s, pi(s))` is needed, so it is fitted to the steps that took the policy's action.
+The same regression, run forwards, gives the states that the policy visits, and so how much more
+often it is in a state than the logs are. Unlike a product of ratios, that weight does not grow
+with time (Kallus and Uehara, 2020, https://arxiv.org/abs/1908.08526).
 """
 
 from typing import Any, NamedTuple
@@ -12,139 +11,173 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from bellmax.offline.evaluation.estimation.features import Regression, apply
 from bellmax.offline.evaluation.estimation.logs import Logs, Question
+from bellmax.offline.evaluation.estimation.state_features import inverse, weighted_products
 
-_PERIODS = 16  # Spans of time whose steps share one value function, in the influence.
-_SMALL = 200  # Up to this many cells, a dense matrix is quicker.
+_PERIODS = 16  # Spans of time whose steps share one value function, in the correction.
+_RIDGES = (0.1, 1.0, 10.0, 100.0)
+_WEIGHT_RIDGE = 1.0
+_BORROWED_STEPS = 2  # In a table, what the steps with other actions count for in a state's value.
+_BORROWED_WEIGHT = 0.02  # The same for each such step, on smooth features.
+_SMALL = 200  # Up to this many states, a dense matrix is quicker.
 _LARGEST = 1e15
 
 
 class Fit(NamedTuple):
-    """A model's view of a policy.
+    """A policy's values and weights, each from a model that has not seen the row's fold.
 
     Attributes:
-      value: the policy's, from the start.
-      influence: each episode's share of its error, to first order, [E].
-      state_values: the return from each state's own time up to the horizon, [S].
-      visits: the discounted sum of the features of the states that the policy meets, [D].
-      blind: its discounted visits to cells that the steps say nothing of.
-      effective: the number of episodes that the value rests on, in effect.
-      extrapolation: the negative weights' share of the total. It is 0 for a mean of logged steps,
-        and grows as the policy goes where they do not.
+      values: the return from each state's own time up to the horizon, [S].
+      visits: each step's share of the policy's discounted visits from `first_time` on, [N].
+      corrections: each step's TD error times that share, before its action's ratio, [N].
     """
 
-    value: float
-    influence: np.ndarray
-    state_values: np.ndarray
+    values: np.ndarray
     visits: np.ndarray
-    blind: float
-    effective: float
-    extrapolation: float
+    corrections: np.ndarray
 
 
-def fit(logs: Logs, question: Question, features: Any, weight: np.ndarray) -> Fit:
-    """Evaluates the policy under which step i is `weight[i]` times as likely as in the logs."""
-    model = _Model(logs, question, features, weight)
-    horizon, starts = question.horizon, logs.starts
-    # The last step has a period of its own, since at a time limit it has its own regression.
-    edges = np.unique(np.append(np.linspace(0, horizon - 1, _PERIODS + 1).astype(int), horizon))
-    visits = model.visits(np.ravel(features[starts].mean(axis=0, dtype=float)), edges)
-    state_values, now, later = model.values(times=(edges[:-1] + edges[1:] - 1) // 2)
-    value = float(state_values[starts].mean())
+class _Sums(NamedTuple):
+    """Weighted sums over some steps, of their features times: themselves, the reward, the next."""
 
-    influence = np.zeros(logs.num_episodes)
-    influence[logs.episode[starts]] = (state_values[starts] - value) / len(starts)
-    weights, blind = [], 0.0
-    for regression, periods in model.stages():
-        shares = apply(regression.features, regression.solve(visits[periods].T))
-        shares *= regression.weight[:, None]
-        errors = model.errors(regression, now[periods], later[periods])
-        terms = (shares * errors).sum(axis=1)
-        influence += np.bincount(logs.episode[regression.rows], terms, logs.num_episodes)
-        weights.append(shares.sum(axis=1))
-        blind += visits[periods][:, regression.is_empty].sum()
-    each = np.concatenate(weights)
-    total = max(each.sum(), 1e-300)
-    return Fit(
-        value=value,
-        influence=influence,
-        state_values=state_values,
-        visits=visits.sum(axis=0),
-        blind=float(blind),
-        effective=float(total / max(np.square(each).sum(), 1e-300)) if each.any() else 0.0,
-        extrapolation=float(min(-each[each < 0].sum(), _LARGEST * total) / total),
-    )
+    gram: Any
+    reward: np.ndarray
+    onward: Any
+
+    def less(self, other: "_Sums") -> "_Sums":
+        return _Sums(*(own - part for own, part in zip(self, other, strict=True)))
+
+
+def fit(logs: Logs, question: Question, features: Any, ratio: np.ndarray, first_time: int) -> Fit:
+    """Evaluates the policy under which step i is `ratio[i]` times as likely as in the logs."""
+    gamma, horizon, limit = question
+    count, fold = len(logs), logs.fold[: len(logs)]
+    # A step at a time limit may pay for the whole episode, so it has a regression of its own.
+    at_limit = logs.time[:count] + 1 == limit
+    kinds = [~at_limit, at_limit] if limit == horizon else [~at_limit]
+    onward = gamma * _continuation(logs, features)
+    weight = _regression_weights(features, ratio)
+
+    def sums(which: np.ndarray) -> _Sums:
+        rows = np.flatnonzero(which)
+        own, after = features[rows], features[logs.successor[rows]]
+        return _Sums(
+            weighted_products(own, weight[rows], own),
+            own.T @ (weight * logs.reward)[rows],
+            weighted_products(own, (weight * onward)[rows], after),
+        )
+
+    by_fold = {k: [sums(kind & (fold == k)) for kind in kinds] for k in np.unique(logs.fold)}
+    totals = [
+        _Sums._make(map(sum, zip(*parts, strict=True)))
+        for parts in zip(*by_fold.values(), strict=True)
+    ]
+    others = {
+        k: [total.less(own) for total, own in zip(totals, parts, strict=True)]
+        for k, parts in by_fold.items()
+    }
+    ridge = _best_ridge([(others[k][0], by_fold[k][0]) for k in by_fold], totals, horizon)
+    densities = [
+        inverse(own.T @ own, _WEIGHT_RIDGE) for own in (features[np.flatnonzero(k)] for k in kinds)
+    ]
+    start = np.ravel(features[logs.starts].mean(axis=0))
+    # The last step has a period of its own.
+    edges = np.linspace(min(first_time, horizon - 1), horizon - 1, _PERIODS + 1).astype(int)
+    edges = np.unique(np.append(edges, horizon)) if first_time < horizon else np.array([horizon])
+    found = Fit(np.zeros(len(logs.time)), np.zeros(count), np.zeros(count))
+    for k, training in others.items():
+        model, states = _Model(training, ridge, horizon), np.flatnonzero(logs.fold == k)
+        times = (edges[:-1] + edges[1:] - 1) // 2
+        found.values[states], now, later = model.values(features, states, logs.time, times)
+        visits = model.visits(start, edges)
+        periods = [slice(-1), slice(-1, None)] if len(kinds) == 2 else [slice(None)]
+        for kind, density, span in zip(kinds, densities, periods, strict=True):
+            rows = np.flatnonzero(kind & (fold == k))
+            own, after = features[rows], features[logs.successor[rows]]
+            shares = own @ (density @ visits[span].T)
+            targets = logs.reward[rows, None] + onward[rows, None] * (after @ later[span].T)
+            found.visits[rows] = shares.sum(axis=1)
+            found.corrections[rows] = (shares * (targets - own @ now[span].T)).sum(axis=1)
+    return found
 
 
 class _Model:
     """The reward and the next state's discounted features, as linear in a state's features."""
 
-    def __init__(self, logs: Logs, question: Question, features: Any, weight: np.ndarray) -> None:
-        self._logs, self._question, self._features = logs, question, features
-        at_limit = logs.time[: len(logs)] + 1 == question.limit
-        self._during = self._last = Regression(features, np.flatnonzero(weight * ~at_limit), weight)
-        if question.limit == question.horizon:  # Such a step may pay for the whole episode.
-            self._last = Regression(features, np.flatnonzero(weight * at_limit), weight)
-        during, after = self._during, logs.successor[self._during.rows]
-        onward = question.gamma * during.weight * self._successor_weights()
-        self._moves = during.solve(during.products(features[after], onward))
+    def __init__(self, sums: list[_Sums], ridge: float, horizon: int) -> None:
+        solvers, self._horizon = [inverse(one.gram, ridge) for one in sums], horizon
+        self._reward, self._last_reward = (solvers[i] @ sums[i].reward for i in (0, -1))
+        self._moves = solvers[0] @ sums[0].onward
         if sparse.issparse(self._moves) and self._moves.shape[0] <= _SMALL:
             self._moves = self._moves.toarray()
 
-    def stages(self) -> list[tuple[Regression, slice]]:
-        """Each regression, with the periods that it serves."""
-        if self._last is self._during:
-            return [(self._during, slice(None))]
-        return [(self._during, slice(-1)), (self._last, slice(-1, None))]
-
     def visits(self, start: np.ndarray, edges: np.ndarray) -> np.ndarray:
-        """The discounted sum of the features that the policy meets in each period, [K, D]."""
-        found, now, onward = np.zeros((len(edges) - 1, len(start))), start, self._moves.T
-        for period, span in enumerate(np.diff(edges)):
+        """The discounted sum of the features that the policy meets between the `edges`, [K, D]."""
+        found, now, onward = np.zeros((len(edges), len(start))), start, self._moves.T
+        for period, span in enumerate(np.diff(edges, prepend=0)):
             for _ in range(span):
                 found[period] += now
                 now = (onward @ now).clip(-_LARGEST, _LARGEST)
-        return found
+        return found[1:]
 
-    def values(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each state's value, [S]; and the coefficients at `times` and one step later, [K, D]."""
-        logs, horizon = self._logs, self._question.horizon
-        order = logs.time.argsort(kind="stable")
-        edges = np.append(0, np.bincount(logs.time, minlength=horizon).cumsum())
-        reward, last_reward = (r.fit(logs.reward[r.rows]) for r in (self._during, self._last))
-        found, kept = np.zeros(len(order)), {}
-        later, now = np.zeros_like(reward), last_reward
-        wanted = set(times.tolist())
-        for time in reversed(range(horizon)):
-            if len(states := order[edges[time] : edges[time + 1]]):
-                found[states] = apply(self._features[states], now)
-            if time in wanted:
-                kept[time] = now, later
-            later, now = now, (reward + self._moves @ now).clip(-_LARGEST, _LARGEST)
-        pairs = np.array([kept[time] for time in times])
-        return found, pairs[:, 0], pairs[:, 1]
+    def coefficients(self) -> Any:
+        """Yields each time from the last to 0, with the value's coefficients then and next."""
+        later, now = np.zeros_like(self._reward), self._last_reward
+        for time in reversed(range(self._horizon)):
+            yield time, now, later
+            later, now = now, (self._reward + self._moves @ now).clip(-_LARGEST, _LARGEST)
 
-    def errors(self, regression: Regression, now: np.ndarray, later: np.ndarray) -> np.ndarray:
-        """The steps' TD errors in each period, as large as they would be on new steps, [n, K]."""
-        rows, after = regression.rows, self._logs.successor[regression.rows]
-        future = self._question.gamma * apply(self._features[after], later.T)
-        errors = self._logs.reward[rows, None] + future * (after >= 0)[:, None]
-        errors -= apply(regression.features, now.T)
-        free = 1 - regression.leverage()
-        errors /= np.sqrt(free.clip(0.05))[:, None]
-        if (alone := free < 0.05).any() and not alone.all():  # Its own error cannot be seen.
-            signs = (-1.0) ** np.arange(alone.sum())
-            errors[alone] = signs[:, None] * np.sqrt(np.square(errors[~alone]).mean(axis=0))
-        return errors
+    def values(
+        self, features: Any, states: np.ndarray, state_times: np.ndarray, times: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The values of `states`, and the coefficients at `times` and one step later, [K, D]."""
+        order = state_times[states].argsort(kind="stable")
+        bounds = np.append(0, np.bincount(state_times[states], minlength=self._horizon).cumsum())
+        found, kept = np.zeros(len(states)), np.zeros((2, len(times), features.shape[1]))
+        places = {time: place for place, time in enumerate(times.tolist())}
+        for time, now, later in self.coefficients():
+            if len(own := order[bounds[time] : bounds[time + 1]]):
+                found[own] = features[states[own]] @ now
+            if time in places:
+                kept[:, places[time]] = now, later
+        return found, kept[0], kept[1]
 
-    def _successor_weights(self) -> np.ndarray:
-        """A step whose successor is unknown went on as those like it did, if there are any."""
-        during = self._during
-        goes_on = self._logs.successor[during.rows] >= 0
-        is_seen = goes_on & ~self._logs.is_assumed[during.rows]
-        if (is_seen == goes_on).all():
-            return goes_on
-        seen, all_ = (apply(during.features, during.fit(x)) for x in (is_seen, goes_on))
-        share = seen / all_.clip(1e-9)
-        return np.where(share > 0.1, is_seen / share.clip(0.1), goes_on)
+
+def _best_ridge(splits: list[tuple[_Sums, _Sums]], totals: list[_Sums], horizon: int) -> float:
+    """The ridge with the least held-out squared error, on the Bellman targets of a first fit."""
+    if sparse.issparse(totals[0].gram):
+        return 0.0
+    *_, (_, _, later) = _Model(totals, _RIDGES[2], min(horizon, 100)).coefficients()
+
+    def error(ridge: float, training: _Sums, held_out: _Sums) -> float:
+        fitted = inverse(training.gram, ridge) @ (training.reward + training.onward @ later)
+        return fitted @ (held_out.gram @ fitted - 2 * (held_out.reward + held_out.onward @ later))
+
+    return min(_RIDGES, key=lambda ridge: sum(error(ridge, *split) for split in splits))
+
+
+def _regression_weights(features: Any, ratio: np.ndarray) -> np.ndarray:
+    """Where few steps took the policy's action, the others stand in. The correction undoes that."""
+    if sparse.issparse(features):
+        steps = features[: len(ratio)]
+        return (ratio > 0) + _BORROWED_STEPS / (steps @ steps.sum(axis=0))
+    matches = ratio > 0
+    return (
+        np.sqrt(ratio) / (np.sqrt(ratio[matches]).mean() if matches.any() else 1) + _BORROWED_WEIGHT
+    )
+
+
+def _continuation(logs: Logs, features: Any) -> np.ndarray:
+    """The weight of each step's successor: 1, or 0 after a termination, [N].
+
+    A step whose successor is unknown went on as those like it did, so theirs count for it.
+    """
+    goes_on = logs.successor >= 0
+    is_seen = goes_on & ~logs.is_assumed
+    if (is_seen == goes_on).all():
+        return 1.0 * goes_on
+    steps = features[: len(logs)]
+    solver = inverse(steps.T @ steps, _WEIGHT_RIDGE)
+    seen, every = (steps @ (solver @ (steps.T @ (1.0 * x))) for x in (is_seen, goes_on))
+    share = seen / every.clip(1e-9)
+    return np.where(share > 0.1, is_seen / share.clip(0.1), goes_on)

@@ -1,10 +1,10 @@
-"""The episodes that judge, as plain arrays, and what is asked of them."""
+"""The episodes that a policy is evaluated on, as plain arrays, and what is asked of them."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,17 @@ from bellmax.datasets import Episodes, layout
 from bellmax.hardware import device
 from bellmax.networks import Scaler
 from bellmax.networks.inputs import flat_features
+from bellmax.offline.evaluation.estimation.models import FOLDS, Rows
 
 LONGEST_HORIZON = 100_000
-_DIMENSIONS = 128
+_DIMENSIONS = 256
 _MEMORY_DIMENSIONS = 8
 _LEAST_SPREAD = 0.3  # Of the widest direction of a memory. Narrower ones count for less.
 _CHUNK = 512
 _SCALER_STATES = 4096
 _STEPS_PER_CELL = 10
+
+_Projection: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
 
 class Question(NamedTuple):
@@ -56,12 +59,10 @@ class Choices(NamedTuple):
 
     Attributes:
       action: its index in the data set, or -1 if the data has no such action, [S].
-      score: the policy's own opinion of the state, or zeros, [S].
       memory: what it remembers of the episode there, [S, M], or None.
     """
 
     action: np.ndarray
-    score: np.ndarray
     memory: np.ndarray | None = None
 
 
@@ -73,14 +74,16 @@ class Logs:
       episode: each step's episode, [N].
       action: [N].
       reward: [N].
-      propensity: the logged action's chance, or NaN, [N].
+      propensity: the logged action's probability, or NaN, [N].
       successor: the state that follows, or -1 after a termination, [N].
       is_assumed: the episode went on, but its successor is only a copy of its state, [N].
       starts: the states that whole episodes begin in.
       rows: each state's row in the data set, [S].
       time: the steps before each state in its episode, [S].
       mask: the allowed actions, [S, A], or None.
-      identity: equal for equal states, counted from 0, [S].
+      state: a hash that is equal for equal states, [S].
+      unit: each state's cluster or, without clusters, its episode, counted from 0, [S].
+      fold: that of its unit, for cross-fitting, [S].
       point: a state's standardised features, [S, D].
       project: gives the points of any packed observations.
       num_actions: A.
@@ -96,28 +99,32 @@ class Logs:
     rows: np.ndarray
     time: np.ndarray
     mask: np.ndarray | None
-    identity: np.ndarray
+    state: np.ndarray
+    unit: np.ndarray
+    fold: np.ndarray
     point: np.ndarray
-    project: Callable[[np.ndarray], np.ndarray]
+    project: _Projection
     num_actions: int
 
     @classmethod
-    def of(cls, episodes: Episodes) -> "Logs":
+    def of(cls, episodes: Episodes, seed: int = 0, project: _Projection | None = None) -> "Logs":
+        """`seed` draws the folds. `project` is that of other logs, whose models are to be used."""
         steps, index = episodes.locate(np.arange(episodes.steps)), episodes.index
         count, last = episodes.steps, steps.left == 1
         cut = np.flatnonzero(last & ~index["terminated"][steps.episode])
         successor = np.where(last, -1, np.arange(1, count + 1))
         successor[cut] = count + np.arange(len(cut))
         rows = np.append(steps.row, steps.row[cut] + 1)
-        mask, project = episodes.mask(rows), _projection(episodes, rows)
+        mask, project = episodes.mask(rows), project or _projection(episodes, rows)
         hashes, points = [], []
         for first in range(0, len(rows), _CHUNK):
             obs = episodes.obs(rows[first : first + _CHUNK])
-            hashes.append(layout.hash_rows(obs))
+            masks = [] if mask is None else [mask[first : first + _CHUNK]]
+            hashes.append(layout.hash_rows(obs, *masks))
             points.append(project(obs))
-        identity = np.concatenate(hashes)
-        if mask is not None:
-            identity = layout.hash_rows(identity, mask)
+        unit = np.unique(episodes.units, return_inverse=True)[1]
+        unit = unit[np.append(steps.episode, steps.episode[cut])]
+        folds = np.random.default_rng(seed).permutation(unit.max() + 1) % FOLDS
         is_assumed = np.zeros(count, bool)
         if "assumed" in episodes.arrays:
             is_assumed[cut] = episodes.arrays["assumed"][steps.row[cut] + 1]
@@ -133,7 +140,9 @@ class Logs:
             rows=rows,
             time=np.append(steps.time, steps.time[cut] + 1),
             mask=mask,
-            identity=np.unique(identity, return_inverse=True)[1],
+            state=np.concatenate(hashes),
+            unit=unit,
+            fold=folds[unit],
             point=np.concatenate(points),
             project=project,
             num_actions=episodes.spec.num_actions,
@@ -144,7 +153,6 @@ class Logs:
 
         Its later actions depend on that, so an observation alone would have no one value.
         """
-        identity = layout.hash_rows(self.identity, memory.round(4))
         sample = slice(None, None, len(memory) // _SCALER_STATES + 1)
         # What the observation already shows would only count twice.
         known = np.column_stack([np.ones(len(memory), np.float32), self.point])
@@ -155,7 +163,7 @@ class Logs:
         remembered = (rest @ axes[:_MEMORY_DIMENSIONS].T / scales).clip(-6, 6)
         return dataclasses.replace(
             self,
-            identity=np.unique(identity, return_inverse=True)[1],
+            state=layout.hash_rows(self.state, memory.round(4)),
             point=np.column_stack([self.point, remembered.astype(np.float32)]),
         )
 
@@ -163,21 +171,21 @@ class Logs:
         return len(self.reward)
 
     @property
-    def num_episodes(self) -> int:
-        return int(self.episode[-1]) + 1
+    def num_units(self) -> int:
+        return int(self.unit.max()) + 1
 
-    @functools.cached_property
-    def owner(self) -> np.ndarray:
-        """Each state's episode, [S]."""
-        return np.append(self.episode, self.episode[self.successor >= len(self)])
+    def steps(self, outcome: np.ndarray) -> Rows:
+        """The steps as the reward and propensity models read them."""
+        states = Rows(self.point, self.state, self.mask, fold=self.fold).take(slice(len(self)))
+        return states._replace(action=self.action, outcome=outcome)
 
     @functools.cached_property
     def is_table(self) -> bool:
         """Whether states recur so often that each can have a value of its own."""
-        return bool(self.identity.max() < max(len(self) / _STEPS_PER_CELL, 10))
+        return bool(len(np.unique(self.state)) <= max(len(self) / _STEPS_PER_CELL, 10))
 
 
-def _projection(episodes: Episodes, rows: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+def _projection(episodes: Episodes, rows: np.ndarray) -> _Projection:
     """From packed observations to a few standardised numbers, which roughly keep distances."""
     spec = episodes.spec
     sample = episodes.obs(rows[:: len(rows) // _SCALER_STATES + 1])
@@ -192,7 +200,7 @@ def _projection(episodes: Episodes, rows: np.ndarray) -> Callable[[np.ndarray], 
         return jnp.clip(flat_features(spec, obs, scaler), -5, 5) @ mixer
 
     def mixed(obs: np.ndarray) -> np.ndarray:
-        chunks = in_chunks(len(obs), _CHUNK)
+        chunks = _in_chunks(len(obs), _CHUNK)
         return np.concatenate([mix(mixer, obs[chunk]) for chunk in chunks])[: len(obs)]
 
     seen = mixed(sample)
@@ -201,6 +209,6 @@ def _projection(episodes: Episodes, rows: np.ndarray) -> Callable[[np.ndarray], 
     return lambda obs: ((mixed(obs) - centre) / spread).clip(-6, 6)
 
 
-def in_chunks(count: int, size: int) -> np.ndarray:
+def _in_chunks(count: int, size: int) -> np.ndarray:
     """The numbers below `count` in rows of `size`. The last is repeated, to keep one shape."""
     return np.arange(-(-count // size) * size).clip(max=count - 1).reshape(-1, size)

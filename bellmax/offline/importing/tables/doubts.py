@@ -85,6 +85,19 @@ def why_impossible(
     return None
 
 
+def why_impossible_by_cluster(
+    chance: np.ndarray, action: np.ndarray, labels: Sequence[Any], cluster: np.ndarray
+) -> str | None:
+    """The first test of `why_impossible` on all rows, with standard errors by `cluster` [N]."""
+    group = np.unique(cluster, return_inverse=True)[1]
+    sizes, weight = np.bincount(group), 1 / (chance.astype(np.float64) + _ROUNDING / 2)
+    for index in np.unique(action).tolist() if len(sizes) >= _FEW_ROWS else ():
+        excess = np.bincount(group, weight * (action == index)) - sizes
+        if excess.sum() > _SIGMAS * np.sqrt(np.square(excess).sum()):
+            return f"{labels[index]!r} was taken more often than they allow"
+    return None
+
+
 def _kinds_of_state(features: np.ndarray | None, count: int) -> Iterator[np.ndarray]:
     """All the rows, and then those in which a feature is low or high."""
     yield np.ones(count, bool)

@@ -280,14 +280,17 @@ def _check_propensities(rows: Rows, spec: Spec) -> None:
         return
     action, mask = rows.values["action"], rows.values.get("mask")
     known = doubts.some_rows((action >= 0) & ~np.isnan(chance))
-    if "clusters" in rows.extras:  # A cluster's rows are not independent, so one stands for all.
+    labels, why = spec.action_labels or range(spec.num_actions), None
+    if "clusters" in rows.extras:
+        clusters = rows.extras["clusters"][known]
+        why = doubts.why_impossible_by_cluster(chance[known], action[known], labels, clusters)
+        # A cluster's rows are not independent, so for the other tests one stands for all.
         known = np.random.default_rng(0).permutation(known)
         known = known[np.unique(rows.extras["clusters"][known], return_index=True)[1]]
-    labels = spec.action_labels or range(spec.num_actions)
     mask = None if mask is None else mask[known]
     obs = rows.values["obs"]
     features = obs[known, :_CHECKED_FEATURES].astype(np.float32) if obs.ndim == 2 else None
-    if why := doubts.why_impossible(chance[known], action[known], labels, mask, features):
+    if why := why or doubts.why_impossible(chance[known], action[known], labels, mask, features):
         raise UserError(
             f"The propensities cannot be the probabilities of the logged actions: {why}. Give each "
             "row that of its own action, or leave them out so that `ope` estimates them. If whole "

@@ -1,0 +1,85 @@
+"""Comparing candidates with the logs and with the baselines, as the results of `ope`."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from bellmax.datasets import Dataset, Episodes
+from bellmax.offline.evaluation import mimic
+from bellmax.offline.evaluation.baselines import Baselines
+from bellmax.offline.evaluation.candidates import Candidate
+from bellmax.offline.evaluation.estimation import verdict
+from bellmax.offline.evaluation.estimation.estimator import Estimator
+from bellmax.offline.evaluation.estimation.logs import Choices, Logs
+from bellmax.spec import Spec
+
+
+def compare(
+    candidates: Mapping[str, Candidate], estimator: Estimator, whole: Episodes, dataset: Dataset
+) -> dict[str, Any]:
+    """Estimates and ranks the candidates. The logs' own value is that of the `whole` episodes."""
+    logs, spec, count = estimator.logs, dataset.spec, len(estimator.episodes)
+    warnings, estimates, chosen = list(dataset.origin.get("warnings", [])), {}, {}
+    for name, candidate in candidates.items():
+        chosen[name] = choices = candidate.choose(logs)
+        warnings += [f"{name}: {text}" for text in (*candidate.warnings, *_barred(choices, logs))]
+        estimate = estimator.estimate(choices)
+        facts = estimate.facts | {"action_shares": _shares(choices.action[: len(logs)], spec)}
+        estimates[name] = dataclasses.replace(
+            estimate, error_factor=candidate.error_factor, facts=facts
+        )
+    logged, baselines = estimator.logged(whole), Baselines.of(estimator)
+    titles = ("likeliest", "single_action", "simple_model")
+    simple = {title: estimator.estimate(getattr(baselines, title)) for title in titles}
+    result = verdict.rank(estimates, logged, simple, episodes=count)
+
+    ranking = [spec.action(index) for index in baselines.ranking.tolist()]
+    # If these very episodes chose the best action, its interval must hold for every action.
+    level = 1 - (1 - verdict.LEVEL) / (1 if estimator.has_others else len(ranking))
+    single = verdict.results(simple["single_action"], logged, level, count)
+    model = verdict.results(simple["simple_model"], logged, verdict.LEVEL, count)
+    likeliest = verdict.results(simple["likeliest"], logged, verdict.LEVEL, count)
+    rows = mimic.sample(len(logs))
+    obs = dataset.episodes.obs(logs.rows[: len(logs)][rows])
+    headers = dataset.origin.get("keys", {}).get("obs") if spec.columns else None
+    is_given = np.isfinite(logs.propensity)
+    return result | {
+        "baselines": {
+            "single_action": single
+            | {"name": f"always {ranking[0]}", "ranking": list(map(str, ranking))},
+            "simple_model": model | {"name": "a simple model for each action"},
+        },
+        "likeliest_value": None if likeliest["refused"] else likeliest["policy_value"],
+        "likeliest_interval": None if likeliest["refused"] else likeliest["interval"],
+        "tree": mimic.describe(
+            spec, headers, obs, chosen[result["name"]].action[: len(logs)][rows]
+        ),
+        "propensities": "given"
+        if is_given.all()
+        else "partly estimated"
+        if is_given.any()
+        else "estimated",
+        "logged_action_shares": _shares(logs.action, spec),
+        "model": "table" if logs.is_table else "smooth",
+        "gamma": estimator.question.gamma,
+        "horizon_steps": estimator.question.horizon,
+        "episodes": count,
+        "clusters": logs.num_units if "clusters" in whole.extras else None,
+        "warnings": warnings,
+    }
+
+
+def _barred(choices: Choices, logs: Logs) -> Iterator[str]:
+    if logs.mask is not None:
+        is_allowed = logs.mask[np.arange(len(logs.rows)), choices.action]
+        if count := (~is_allowed & (choices.action >= 0)).sum():
+            yield f"In {count:,} row(s), it takes an action that the mask forbids."
+
+
+def _shares(actions: np.ndarray, spec: Spec) -> dict[str, float]:
+    """Of the steps that take each action, by its label."""
+    indices, counts = np.unique(actions, return_counts=True)
+    labels = [str(spec.action(i)) if i >= 0 else mimic.NOT_IN_LOGS for i in indices.tolist()]
+    return dict(zip(labels, (counts / len(actions)).tolist(), strict=True))

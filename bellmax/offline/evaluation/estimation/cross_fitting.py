@@ -1,0 +1,77 @@
+"""Predictions for each logged state, from models that have never seen its episode or cluster."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from bellmax.offline.evaluation.estimation import models
+from bellmax.offline.evaluation.estimation.logs import Logs
+from bellmax.offline.evaluation.estimation.models import FOLDS, Model, Rows
+
+
+class CrossFit:
+    """Fits the reward model and the propensity model when they are first needed.
+
+    Args:
+      logs: the states to predict for.
+      outcome: what the reward model predicts, for each of their steps, [N].
+      others: steps of other episodes from the same source. If they are given, one model is fitted
+        to them alone. Otherwise each fold of `logs` is predicted from the other folds.
+    """
+
+    def __init__(self, logs: Logs, outcome: np.ndarray, others: Rows | None) -> None:
+        self._logs, self._steps, self._others = logs, logs.steps(outcome), others
+        self._states = Rows(logs.point, logs.state, logs.mask)
+
+    @functools.cached_property
+    def outcomes(self) -> np.ndarray:
+        """Each action's predicted outcome in each state, [S, A]."""
+        return self._predict(models.fit_rewards)
+
+    @functools.cached_property
+    def propensities(self) -> np.ndarray:
+        """The probability that the logs take each action in each state, [S, A]."""
+        return self._predict(models.fit_propensities)
+
+    @functools.cached_property
+    def propensity_error(self) -> float:
+        """How far the propensity model is from having learned the logging policy, in nats.
+
+        That cannot be seen. It is taken to be what the model's held-out log loss gained from the
+        last two thirds of its data, beyond the noise. A small table's errors are only noise.
+        """
+        logs, steps = self._logs, np.arange(len(self._logs))
+        if logs.is_table and len(np.unique(logs.state)) <= models.SMALL_TABLE:
+            return 0.0
+        smaller = self._predict(models.fit_propensities, thinning=3)
+        gains = np.log(self.propensities[steps, logs.action] / smaller[steps, logs.action])
+        return max(0.0, float(gains.mean() - gains.std() / np.sqrt(len(gains))))
+
+    def _predict(self, fit: Callable[..., Model], thinning: int = 1) -> np.ndarray:
+        logs = self._logs
+        if self._others is not None:
+            return _fit_model(fit, self._others, logs, thinning=thinning)(self._states)
+        predicted = np.zeros((len(logs.point), logs.num_actions), np.float32)
+        for fold in np.unique(logs.fold):
+            rest = self._steps.fold != fold
+            steps = self._steps.take(rest) if rest.any() else self._steps  # One unit is refused.
+            model = _fit_model(fit, steps, logs, checking=(fold + 1) % FOLDS, thinning=thinning)
+            predicted[logs.fold == fold] = model(self._states.take(logs.fold == fold))
+        return predicted
+
+
+def _fit_model(
+    fit: Callable[..., Model], steps: Rows, logs: Logs, *, checking: int = 0, thinning: int = 1
+) -> Model:
+    """Calls one of the `models` functions, which chooses among its models on the fold `checking`.
+
+    With `thinning`, the models get only one in so many of the rows that they would otherwise.
+    """
+    fitted = check = steps  # With very few units, none can be spared.
+    if 0 < (is_checked := steps.fold == checking).mean() < 1:
+        fitted, check = steps.take(~is_checked), steps.take(is_checked)
+    check = check.take(slice(None, None, len(check.action) // models.MOST_ROWS + 1))
+    if thinning > 1:
+        fitted = fitted.take(slice(min(len(fitted.action), models.MOST_ROWS) // thinning + 1))
+    return fit(fitted, check, logs.num_actions, is_table=logs.is_table)

@@ -1,0 +1,85 @@
+"""Importance weights: of each step's action, and of each episode's actions so far."""
+
+from collections.abc import Callable
+
+import numpy as np
+from sklearn import isotonic
+
+from bellmax.offline.evaluation.estimation.logs import Logs
+
+_FEWEST_EFFECTIVE = 20
+_LEAST_EFFECTIVE_SHARE = 1 / 30
+_MOST_CUT_SHARE = 0.02
+
+
+def action_ratios(
+    logs: Logs, action: np.ndarray, propensities: Callable[[], np.ndarray]
+) -> np.ndarray:
+    """1 / propensity in each step that took the policy's `action` [S], and 0 in the others, [N].
+
+    A propensity that the logs lack comes from the model's `propensities` [S, A]. Isotonic
+    regression first calibrates them to how often the logs really took the policy's action (van der
+    Laan et al., 2024, https://arxiv.org/abs/2411.06342). So no weight needs clipping.
+    """
+    action, propensity = action[: len(logs)], logs.propensity.copy()
+    matches = action == logs.action
+    if (lacking := np.isnan(propensity)).any():
+        scores = (propensities()[np.arange(len(logs)), action] * (action >= 0))[lacking]
+        calibration = isotonic.IsotonicRegression(out_of_bounds="clip")
+        propensity[lacking] = calibration.fit_transform(scores.astype(float), matches[lacking])
+    return np.divide(1, propensity, out=np.zeros(len(logs)), where=matches)
+
+
+class TrajectoryWeights:
+    """The product of the action ratios along each whole episode (Precup et al., 2000).
+
+    Its variance grows exponentially with time, so it serves only for the first `reliable_steps`.
+
+    Attributes:
+      rows: the steps of whole episodes, within the horizon, [n].
+      before: the product over the earlier steps of each one's episode, [n].
+      after: the same with its own ratio, [n].
+      reliable_steps: until when enough episodes keep some weight.
+    """
+
+    def __init__(self, logs: Logs, ratio: np.ndarray, horizon: int) -> None:
+        time, is_whole = logs.time[: len(logs)], np.isin(logs.episode, logs.episode[logs.starts])
+        self._logs, self.rows = logs, np.flatnonzero(is_whole & (time < horizon))
+        self._time, ratio = time[self.rows], ratio[self.rows]
+        self._is_last = np.append(self._time[1:] == 0, True)
+
+        def sum_before(terms: np.ndarray) -> np.ndarray:
+            sums = terms.cumsum() - terms
+            return sums - sums[np.arange(len(terms)) - self._time]
+
+        log_product = sum_before(np.log(np.where(ratio > 0, ratio, 1)))
+        self.before = np.exp(log_product.clip(max=100)) * (sum_before(1 * (ratio == 0)) == 0)
+        self.after = self.before * ratio
+
+        sums, squares = (np.bincount(self._time, self.after**power) for power in (1, 2))
+        effective, running = sums**2 / squares.clip(1e-300), np.bincount(self._time)
+        # An episode that was cut off has no later steps to correct the model with.
+        cut = np.bincount(self._time, logs.successor[self.rows] >= len(logs))
+        unknown = np.bincount(self._time, logs.is_assumed[self.rows] & (self._time + 1 < horizon))
+        is_reliable = effective >= np.maximum(_FEWEST_EFFECTIVE, _LEAST_EFFECTIVE_SHARE * running)
+        is_reliable[0] = True
+        is_reliable &= cut.cumsum() - cut + unknown <= _MOST_CUT_SHARE * running[0]
+        self.reliable_steps = int(np.append(is_reliable, False).argmin())
+
+    def effective_episodes(self) -> float:
+        """Kish's effective sample size, from the weights of whole episodes."""
+        final = self.after[self._is_last]
+        return float(final.sum() ** 2 / (final**2).sum()) if final.any() else 0.0
+
+    def mean_weight(self) -> float:
+        """Of whole episodes. It is near 1, unless the long ones never act as the policy does."""
+        return float(self.after[self._is_last].mean())
+
+    def self_normalized(self, terms: np.ndarray, gamma: float) -> float:
+        """The discounted sum over time of the weighted means of `terms` [N]."""
+        time, size, last = self._time, self._time.max() + 1, self._is_last
+        # An episode that has ended keeps its weight, and adds no more terms.
+        ended = np.bincount(time[last] + 1, self.after[last], size + 1)[:size].cumsum()
+        totals = np.bincount(time, self.after) + ended
+        means = np.bincount(time, self.after * terms[self.rows]) / totals.clip(1e-300)
+        return float(means @ gamma ** np.arange(size))

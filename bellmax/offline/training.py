@@ -1,0 +1,54 @@
+"""Training a run, after choosing on validation episodes what the user has left open."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from bellmax.agents.value.agent import ValueAgent
+from bellmax.config import Config
+from bellmax.hardware import hosts
+from bellmax.runs import driver
+from bellmax.runs.progress import Progress
+from bellmax.runs.watching.callbacks import Callback
+from bellmax.storage.folder import VALIDATION, RunFolder
+
+
+def train(
+    config: Config,
+    folders: Mapping[int, RunFolder],
+    progress: Progress,
+    given: Mapping[str, Any],
+    *,
+    callback: Callback | None = None,
+    dry_run: bool = False,
+) -> None:
+    """`driver.train`, with validation first for each new run that learns from a data set."""
+    if dry_run or not _may_validate(config, given):
+        return driver.train(config, folders, progress, given, callback=callback, dry_run=dry_run)
+    from bellmax.offline import validation  # It imports scikit-learn.
+
+    for seed, folder in folders.items():
+        own, decided, shown = dataclasses.replace(config, seed=seed), given, progress
+        trials = folder.path / VALIDATION
+        with folder.locked():
+            is_new = not folder.read_config() and not folder.checkpoints.newest()
+            if is_new:
+                folder.refuse_foreign_files()
+            if is_new and (choice := validation.choose(own, given, trials, progress)):
+                own, decided = choice.config, choice.given
+                if choice.trial and not callback:  # A callback has to see its run train.
+                    folder.take_over(choice.trial)
+                    shown = Progress(shown=False)
+                    for notice in choice.notices:
+                        logging.getLogger("bellmax").handle(notice)
+        driver.train(own, {seed: folder}, shown, decided, callback=callback)
+        validation.remove_trials(trials)
+
+
+def _may_validate(config: Config, given: Mapping[str, Any]) -> bool:
+    """Published presets and the user's own rules for stopping are left as they are."""
+    has_own_stop = config.max_seconds or config.patience or config.stop_at_return is not None
+    is_published = "/offline" not in (given["preset"] or "/offline")
+    is_wanted = config.data and config.validation != 0 and isinstance(config.agent, ValueAgent)
+    return bool(is_wanted and not has_own_stop and not is_published and hosts.size() == 1)

@@ -1,0 +1,116 @@
+"""A run's record of the episodes that it, and any run that it started from, has learned from."""
+
+import contextlib
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import zstandard
+
+from bellmax.datasets import Dataset
+from bellmax.datasets.episode_ids import EpisodeIds, UnknownOverlapError
+from bellmax.errors import UserError
+from bellmax.spec import Spec
+from bellmax.storage import files, weights
+from bellmax.training.starting import source_of
+
+_FILE = "learned_from.npz.zst"
+_FORMAT_VERSION = 2
+
+
+class LearnedFrom(NamedTuple):
+    """All that a policy has learned from.
+
+    Attributes:
+      sources: the ids in each data set.
+      lost: the data sets and runs whose episodes are no longer known.
+    """
+
+    sources: list[EpisodeIds]
+    lost: list[str]
+
+    @classmethod
+    def of(
+        cls, record: Mapping[str, Any], folder: Path | None, *, within: tuple[Path, ...] = ()
+    ) -> "LearnedFrom":
+        """Reads a run's file or, as for an export, works it out from the run's config `record`."""
+        saved = _read(folder / _FILE) if folder else {}
+        if "sources" in saved:
+            return cls([EpisodeIds(**source) for source in saved["sources"]], [])
+        found, settings = cls(*_own_sources(record)), record["settings"]
+        if found.lost and saved:  # Format 1 holds the steps of the run's own training episodes.
+            learned = np.ones(len(saved["lengths"]), bool)
+            ids = EpisodeIds(None, learned, record["spec"], saved["steps"], saved["lengths"])
+            found = cls([ids], [])
+        if start := settings.get("start_from"):
+            try:
+                source = Path(source_of(start, settings["seed"])).expanduser()
+                if source in within:
+                    raise UserError(
+                        "The runs have been replaced by ones that start from each other."
+                    )
+                earlier = cls.of(
+                    weights.read(source)[0]["config"], source, within=(*within, source)
+                )
+            except UserError:
+                earlier = cls([], [start])
+            found = cls(found.sources + earlier.sources, found.lost + earlier.lost)
+        return found
+
+    @classmethod
+    def keep(cls, record: Mapping[str, Any], folder: Path) -> None:
+        """Writes a run's file, unless it has one, learns from no logs, or some are lost."""
+        if _read(folder / _FILE):
+            return
+        found = cls.of(record, None)
+        if not found.lost and (found.sources or record["settings"].get("start_from")):
+            saved = {"sources": [source._asdict() for source in found.sources]}
+            files.replace(folder / _FILE, files.encode(saved | {"format_version": _FORMAT_VERSION}))
+
+    def find_in(self, dataset: Dataset) -> np.ndarray:
+        """Flags each episode of `dataset` that was learned from.
+
+        Raises:
+          UnknownOverlapError: if that cannot be told.
+        """
+        if self.lost:
+            raise UnknownOverlapError(
+                f"it learned from {self.lost[0]}, which is gone or has changed"
+            )
+        seen = np.zeros(len(dataset.episodes), bool)
+        for source in self.sources:
+            seen |= source.find_in(dataset)
+        return seen
+
+
+def _own_sources(record: Mapping[str, Any]) -> tuple[list[EpisodeIds], list[str]]:
+    """The ids in a run's data and demonstrations, and the paths of any that are gone."""
+    settings, sources, lost = record["settings"], [], []
+    fingerprints = {"data": record.get("fingerprint")}
+    fingerprints["demos"] = record.get("demos", {}).get("fingerprint")
+    for name, fingerprint in fingerprints.items():
+        if not fingerprint:
+            continue
+        dataset = None
+        with contextlib.suppress(UserError):
+            dataset = Dataset(settings[name])
+        if dataset is None or dataset.fingerprint != fingerprint:
+            lost.append(settings[name])
+            continue
+        learned = np.ones(len(dataset.episodes), bool)
+        if name == "data":
+            learned = ~dataset.held_out_by(settings)
+        sources.append(EpisodeIds.of(dataset, learned, Spec.from_json(record["spec"])))
+    return sources, lost
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """The file's content, or nothing if it is absent or damaged."""
+    try:
+        saved = files.decode(path.read_bytes())
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zstandard.ZstdError):
+        return {}
+    files.check_version(saved, path, _FORMAT_VERSION)
+    return saved

@@ -1,0 +1,19 @@
+"""Writing CSV files that are safe to open in a spreadsheet."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+def to_csv(rows: Iterable[Sequence[Any]]) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+
+    def quiet(cell: Any) -> Any:
+        risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{cell}" if risky and not re.fullmatch(r"-\d+([.,]\d+)?", cell) else cell
+
+    buffer = io.StringIO()
+    csv.writer(buffer).writerows([quiet(cell) for cell in row] for row in rows)
+    return buffer.getvalue()

@@ -1,0 +1,85 @@
+"""An offline run that chooses its own penalty and number of updates."""
+
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bellmax
+from bellmax.offline import validation
+from tests.helpers import assert_identical, contents, outcome
+from tests.offline.evaluation import shop
+
+pytestmark = pytest.mark.slow
+
+SMALL = {"agent.torso.sizes": 16, "agent.optimizer.learning_rate": 0.01, "log_steps": "20%"}
+
+
+@pytest.fixture(autouse=True)
+def short_trials(monkeypatch):
+    monkeypatch.setattr("bellmax.presets.offline._FEWEST_UPDATES", 400)
+    monkeypatch.setattr(validation, "_MOST_EXTRA_UPDATES", 400)
+    monkeypatch.setattr(validation, "_ONE_STEP_ALPHAS", (50.0,))
+
+
+def learn(data, out="run", **options):
+    return bellmax.train("cql", data=data, out=out, settings=SMALL, progress=False, **options)
+
+
+def test_validation_finds_the_penalty_that_leaves_a_bad_habit_and_the_run_can_be_repeated(
+    cli, caplog
+):
+    """The logs mail nearly everyone, so a strong penalty keeps the policy from calling the old."""
+    table = shop.rows(12_000)
+    data = shop.load(table[(table["offer"] == "mail") | (table.index % 5 == 0)])
+    run = learn(data)
+    assert [bellmax.load(run).act({"age": age}) for age in (30, 70)] == ["mail", "call"]
+    assert run.settings["agent.regularizer.alpha"] < 1 and run.settings["validation"] == 0.15
+    assert not Path("run/validation").exists()
+    before = contents("run/checkpoints")
+    learn(data)
+    assert contents("run/checkpoints") == before and "keeps the settings" not in caplog.text
+    assert cli("train", "--flagfile=run/flags.txt", "--out=again")[0] == 0
+    assert_identical(outcome("again")["weights"], outcome(run)["weights"])
+
+
+def test_where_age_says_nothing_the_policy_is_the_best_single_action():
+    table = shop.rows()
+    noise = np.random.default_rng(0).normal(size=len(table))
+    run = learn(shop.load(table.assign(bought=0.3 * (table["offer"] == "mail") + noise)))
+    assert set(bellmax.load(run).predict({"age": np.arange(20, 80)}).actions) == {"mail"}
+    assert run.settings["agent.optimizer.weight_decay"] > 1
+
+
+def test_an_earlier_checkpoint_that_scores_best_is_the_one_kept_after_an_interruption(monkeypatch):
+    scored, chooser = {}, validation.chooser
+
+    def note_weights(policy, *rest):
+        scored[policy._header["updates"]] = policy.weights.params
+        if len(scored) == 3 and not Path("stopped").exists():
+            Path("stopped").touch()
+            signal.raise_signal(signal.SIGTERM)
+        scored["latest"] = policy._header["updates"]
+        return chooser(policy, *rest)
+
+    def best_at_160(*_):
+        return 1.0 * (scored.pop("latest") == 160), np.zeros(1)
+
+    monkeypatch.setattr(validation, "chooser", note_weights)
+    monkeypatch.setattr(validation.Estimator, "rough_estimate", best_at_160)
+    data, given = shop.load(), {"agent.regularizer.alpha": 1, "agent.optimizer.weight_decay": 0}
+    options = {"data": data, "out": "run", "settings": SMALL | given, "progress": False}
+    with pytest.raises(bellmax.Interrupted, match=r"--out=run\.$"):
+        bellmax.train("cql", **options)
+    run = bellmax.train("cql", **options)
+    assert (run.summary["updates"], run.settings["agent.regularizer.alpha"]) == (160, 1)
+    assert_identical(bellmax.load(run).weights.params, scored[160])
+
+
+def test_the_episodes_that_validate_are_neither_learned_from_nor_held_out():
+    data = shop.load()
+    parts = bellmax.configure(agent="cql", data=data, validation=0.15).split(data)
+    starts = np.concatenate([part.index["start"] for part in parts])
+    assert [len(part) for part in parts] == [1_360, 240, 400] and len(set(starts)) == 2_000
+    assert (parts[2].index == data.split(0.2)[1].index).all()
