@@ -47,9 +47,11 @@ def offline_to_online(folder, seeds, env, logger_steps, steps):
         budget["schedule_steps"] = bellmax.configure(agent="dqn", env=env).steps
         logger = train(own / "logger", "dqn", env, seed=seed, **budget)
         if not (data := own / "logs").exists():
-            bellmax.collect(logger, out=data, steps=50_000, epsilon=0.3, seed=seed, progress=False)
-        offline = train(own / "offline", "cql", env, data=data, seed=seed, eval_steps="100%")
-        budget = {"steps": steps, "eval_steps": "10%"}
+            bellmax.collect(logger, out=data, steps=100_000, epsilon=0.3, seed=seed, progress=False)
+        offline = train(
+            own / "offline", "cql", env, data=data, seed=seed, eval_steps="100%", eval_episodes=50
+        )
+        budget = {"steps": steps, "eval_steps": "10%", "eval_episodes": 20}
         online = train(own / "online", env=env, start_from=offline, seed=seed, **budget)
         print(
             f"{env}, seed {seed}: logs {bellmax.inspect_data(data)['mean_return']:.0f}, offline "
@@ -109,7 +111,7 @@ def maze(folder, seeds):
 PARTS = {
     "wind": wind,
     "cartpole": lambda *place: offline_to_online(*place, "CartPole-v1", 6_000, 20_000),
-    "lander": lambda *place: offline_to_online(*place, LANDER, 60_000, 50_000),
+    "lander": lambda *place: offline_to_online(*place, LANDER, 40_000, 50_000),
     "maze": maze,
 }
 

@@ -10,12 +10,14 @@ import statistics
 import subprocess
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import jax
 import numpy as np
 
 import bellmax
+from benchmarks.ope import decisions, public
 from benchmarks.ope.problems import HORIZONS, KINDS, Drift, as_candidate
 from benchmarks.ope.sepsis import STATES, Sepsis
 
@@ -66,6 +68,17 @@ def coverage(seed, folder, options):
     return {"horizon": problem.horizon, "kind": kind, "thin": problem.is_thin} | result
 
 
+def one_step(seed, folder, options):
+    """One policy on logs made from public data. The width is relative to that of plain AIPW."""
+    problem, policy, facts = public.problem(seed, options.logs)
+    given = {"propensities": facts["propensities"] == "given"}
+    found = bellmax.ope(as_candidate(policy), data=problem.data(folder / "data", **given))
+    truth, (low, high) = problem.value(policy), problem.plain_aipw(policy, **given)
+    result = judged(found, truth, problem.logged_value)
+    result["width"] /= high - low
+    return facts | result | {"plain AIPW covered": bool(low <= truth <= high)}
+
+
 def no_effect(seed, folder, options):
     """`cql` with five folds, where the actions change nothing. Horizons are 1, 2 and 5."""
     problem = Drift(seed // 3 * len(HORIZONS) + seed % 3, effect=0)
@@ -75,14 +88,16 @@ def no_effect(seed, folder, options):
 
 
 def sepsis(seed, folder, options):
-    """`cql` with five folds, on 15,000 episodes of the clinicians' policy."""
-    problem = Sepsis()
+    """The default `cql`, on 15,000 episodes of the clinicians' policy. Simulating is timed too."""
+    problem, start = Sepsis(), time.perf_counter()
     data = problem.data(15_000, seed, folder / "data")
     run = bellmax.train("cql", data=data, seed=seed, out=folder / "run", **QUIET)
-    found = bellmax.ope(run, folds=5, **QUIET)
+    found = bellmax.ope(run, **QUIET)
+    seconds = time.perf_counter() - start
     actions = bellmax.load(run).predict({"state": np.arange(STATES)}).actions
     truth = problem.value(np.eye(25)[actions], found["gamma"])
-    return judged(found, truth, problem.value(problem.clinicians, found["gamma"]))
+    logged = problem.value(problem.clinicians, found["gamma"])
+    return judged(found, truth, logged) | {"logged": logged, "seconds": seconds}
 
 
 def choice(seed, folder, options):
@@ -119,13 +134,18 @@ def learners(seed, folder, options):
     return result
 
 
+def peer_learners(seed, folder, options):
+    """d3rlpy's agents on the logs of `default_learner`, with 3,000 updates each."""
+    return peer(options, "learn_one_step", decisions.SETS[seed], options.logs, 3_000)
+
+
 def summarise(results):
     groups = {"All": results, "Not refused": [r for r in results if r.get("refused") is False]}
     for title, group in groups.items():
         if group:
             print(f"{title}: {len(group)}")
         for name, first in group[0].items() if group else ():
-            column = [result[name] for result in group]
+            column = [result[name] for result in group if name in result]
             if isinstance(first, bool):
                 print(f"  {name}: {sum(column)}")
             elif isinstance(first, float):
@@ -134,7 +154,9 @@ def summarise(results):
                 )
 
 
-PARTS = {coverage: 72, no_effect: 42, sepsis: 3, choice: 30, learners: 10}
+PARTS = {one_step: 208, coverage: 72, no_effect: 42, sepsis: 3, choice: 30, learners: 10}
+PARTS |= {decisions.default_learner: 8, peer_learners: 8, decisions.letter: 1}
+PARTS |= {decisions.trials: 3, decisions.bruhn: 40, decisions.lead: 3}
 
 
 def main():
@@ -143,17 +165,19 @@ def main():
     parser.add_argument("part", choices=parts)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--problems", type=int)
+    parser.add_argument("--logs", help="a folder with the trials' files; see public.py")
     parser.add_argument("--peers", help="a Python that has benchmarks/peers/d3rlpy.txt")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
     trial, results = parts[options.part], []
     with tempfile.TemporaryDirectory() as folder:
-        if trial not in (choice, learners):  # Those are timed with their compiling.
+        if trial not in (choice, learners, sepsis):  # Those are timed with their compiling.
             jax.config.update("jax_compilation_cache_dir", f"{folder}/compiled")
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         for seed in range(options.first, options.first + (options.problems or PARTS[trial])):
             results.append(trial(seed, Path(folder, str(seed)), options))
-            print(seed, json.dumps(results[-1]), flush=True)
+            print(seed, json.dumps(results[-1], default=float), flush=True)
     summarise(results)
 
 

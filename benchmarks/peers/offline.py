@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks import timing
+from benchmarks.ope import public
 from benchmarks.ope.problems import Drift
 
 QUIET = {"logger_adapter": d3rlpy.logging.NoopAdapterFactory(), "show_progress": False}
@@ -74,6 +75,29 @@ def learn(agent, seed, updates):
     return problem.value(lambda states: algorithm.predict(np.float32(states))), seconds
 
 
+def learn_one_step(name, folder, updates):
+    """The true values of its CQL and its BCQ on skewed logs of a public data set."""
+    problem, values = public.skewed(name, folder), {}
+    own = slice(len(problem.rows) * 4 // 5)
+    arrays = {
+        "observations": problem.x[problem.rows[own]],
+        "actions": problem.action[own],
+        "rewards": np.float32(problem.reward[own]),
+        "terminals": np.ones(own.stop, bool),
+    }
+    for agent in ("CQL", "BCQ"):
+        d3rlpy.seed(0)
+        config = getattr(d3rlpy.algos, f"Discrete{agent}Config")(
+            observation_scaler=d3rlpy.preprocessing.StandardObservationScaler(),
+            reward_scaler=d3rlpy.preprocessing.StandardRewardScaler(),
+            learning_rate=1e-3,
+            batch_size=64,
+        )
+        fit(algorithm := config.create("cpu:0"), arrays, int(updates))
+        values[f"d3rlpy {agent}"] = problem.value(algorithm.predict, fresh=True)
+    return values
+
+
 def estimate(seed):
     """DiscreteFQE's values of a problem's eight policies, and the seconds. It is told the time."""
     d3rlpy.seed(int(seed))
@@ -95,5 +119,5 @@ def estimate(seed):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (score, rate, learn, estimate)}
+    parts = {part.__name__: part for part in (score, rate, learn, learn_one_step, estimate)}
     print(json.dumps(parts[sys.argv[1]](*sys.argv[2:])))
