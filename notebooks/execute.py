@@ -14,11 +14,15 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+from stand_in import customers_like_hillstroms
 
 
 def execute(path, kept):
     notebook = nbformat.read(path, as_version=4)
     with tempfile.TemporaryDirectory() as folder:
+        if "BELLMAX_SCALE" in os.environ:  # A quick trial downloads nothing.
+            os.environ["BELLMAX_LOGS"] = str(Path(folder, "stand_in.csv"))
+            customers_like_hillstroms().to_csv(os.environ["BELLMAX_LOGS"], index=False)
         nbclient.execute(notebook, cwd=folder, timeout=None)
     if kept:
         nbformat.write(notebook, Path(kept, path.name))
