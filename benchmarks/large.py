@@ -91,6 +91,7 @@ def training(folder):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     with memory_limit() as join:
         flags = ["--agent=cql", f"--data={data}", "--updates=10000", f"--out={folder}/run"]
+        flags += ["--validation=0", "--noagent.dueling", "--noagent.torso.layer_norm"]
         _, seconds, _ = run("train", *flags, "--noprogress", preexec_fn=join)
     policy, size = bellmax.load(folder / "run"), (data / "obs.npy").stat().st_size
     right = np.mean([policy.act(x) == (x[0] > 0) for x in rng.standard_normal((1_000, 256))])

@@ -126,6 +126,7 @@ def launch(cached):
 def offline(updates):
     """With the network and the batch of d3rlpy's defaults."""
     settings = {"agent.torso.sizes": (256, 256), "agent.head.num_quantiles": 32, "batch_size": 32}
+    settings |= {"agent.dueling": False, "agent.torso.layer_norm": False, "validation": 0}
     with tempfile.TemporaryDirectory() as out:
         data = bellmax.import_data(timing.random_logs(), out=f"{out}/data")
         run = bellmax.train("cql", data=data, updates=updates, out=f"{out}/run", settings=settings)

@@ -35,6 +35,7 @@ _ALPHA = "agent.regularizer.alpha"
 _DECAY = "agent.optimizer.weight_decay"
 _SHARE = 0.15
 _FEWEST_UNITS = 30  # Validation episodes, or clusters.
+_MOST_STEPS = 100_000  # That each checkpoint is scored on.
 _CHECKPOINTS = (0.05, 0.15, 0.35, 0.65, 1.0)  # Shares of the budget.
 _Z = 1.65
 _ONE_STEP_ALPHAS = (15.0, 3.0)
@@ -100,7 +101,7 @@ def choose(
     names = sorted({name for variant in variants for name in variant})
     given = {**given, "chosen": names + ["updates"] * is_open["updates"]}
 
-    estimator, best_of_each = Estimator.of(validation, question, config.seed, training), []
+    estimator, best_of_each = Estimator.of(validation.at_most(_MOST_STEPS), question, config.seed, training), []
     folders, notices = [], []
     for number, variant in enumerate(variants):
         trial = dataclasses.replace(override(config, variant), track=None)

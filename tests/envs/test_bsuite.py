@@ -66,7 +66,7 @@ def test_mistakes_name_their_cure(monkeypatch):
     with pytest.raises(UserError, match="deep_sea"):
         Task("bsuite/deepsea/0")
     monkeypatch.setitem(sys.modules, "bsuite.sweep", None)
-    with pytest.raises(UserError, match=r"bellmax\[bsuite\]"):
+    with pytest.raises(UserError, match=r"pip install .bsuite>="):
         Task("bsuite/catch/0")
 
 
