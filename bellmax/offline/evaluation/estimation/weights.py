@@ -7,7 +7,7 @@ from sklearn import isotonic
 
 from bellmax.offline.evaluation.estimation.logs import Logs
 
-_FEWEST_EFFECTIVE = 20
+_FEWEST_EFFECTIVE = 100
 _LEAST_EFFECTIVE_SHARE = 1 / 30
 _MOST_CUT_SHARE = 0.02
 
