@@ -39,7 +39,9 @@ _MOST_STEPS = 100_000  # That each checkpoint is scored on.
 _CHECKPOINTS = (0.05, 0.15, 0.35, 0.65, 1.0)  # Shares of the budget.
 _Z = 1.65
 _ONE_STEP_ALPHAS = (15.0, 3.0)
-_ALPHA_FACTORS = (5, 1, 0.2)  # The policy that stays closest to the logs is the easiest to verify.
+_ALPHA_FACTORS = (1, 5, 0.2)
+# In a table, a rare action's value cannot be learned from similar states, so caution comes first.
+_TABLE_ALPHA_FACTORS = (5, 1, 0.2)
 _HEAVY_DECAY = 20.0  # It leaves a network little more than each action's mean.
 _ONE_STEP_PASSES = 60
 _MOST_EXTRA_UPDATES = 15_000
@@ -97,12 +99,12 @@ def choose(
     if is_open["updates"] and question.horizon == 1:
         config = dataclasses.replace(config, updates=_one_step_budget(config, training))
     config = dataclasses.replace(config, schedule_steps=config.run_steps)
-    variants = _variants(flatten(config), is_open, one_step=question.horizon == 1)
+    estimator = Estimator.of(validation.at_most(_MOST_STEPS), question, config.seed, training)
+    variants = _variants(flatten(config), is_open, estimator)
     names = sorted({name for variant in variants for name in variant})
     given = {**given, "chosen": names + ["updates"] * is_open["updates"]}
 
-    estimator, best_of_each = Estimator.of(validation.at_most(_MOST_STEPS), question, config.seed, training), []
-    folders, notices = [], []
+    best_of_each, folders, notices = [], [], []
     for number, variant in enumerate(variants):
         trial = dataclasses.replace(override(config, variant), track=None)
         progress.say(f"Validation, trial {number + 1} of {len(variants)}: {_flags(variant)}")
@@ -144,12 +146,14 @@ def _one_step_budget(config: Config, training: Episodes) -> int:
 
 
 def _variants(
-    settings: Mapping[str, Any], is_open: Mapping[str, bool], *, one_step: bool
+    settings: Mapping[str, Any], is_open: Mapping[str, bool], estimator: Estimator
 ) -> list[dict[str, Any]]:
     """Each trial's changes to the `settings`, the preferred one first."""
     variants: list[dict[str, Any]] = [{}]
+    one_step = estimator.question.horizon == 1
+    factors = _TABLE_ALPHA_FACTORS if estimator.logs.is_table else _ALPHA_FACTORS
     if (alpha := settings.get(_ALPHA)) and is_open[_ALPHA]:
-        alphas = [*_ONE_STEP_ALPHAS, alpha] if one_step else [alpha * x for x in _ALPHA_FACTORS]
+        alphas = [*_ONE_STEP_ALPHAS, alpha] if one_step else [alpha * x for x in factors]
         variants = [{_ALPHA: float(f"{value:.3g}")} for value in alphas]
     if one_step and settings.get(_DECAY) == 0 and is_open[_DECAY]:
         # Where rewards are mostly noise, hardly any learned policy beats the best single action.
