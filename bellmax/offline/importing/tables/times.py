@@ -128,7 +128,7 @@ def _guess_formats(text: str) -> list[str]:
     with warnings.catch_warnings(action="ignore"):
         guesses = [guess_datetime_format(text, dayfirst=first) or "" for first in (True, False)]
     guesses += [form.replace("%B", "%b") for form in guesses]  # "May" is both.
-    guesses = [form for form in guesses if not re.search(" [A-Z]{3}", form)]  # An unknown zone.
+    guesses = [form for form in guesses if not re.search(" [A-Z]{3}(?!%z)", form)]  # Unknown zone.
     if is_short:
         guesses = [form.replace("%Y", "%y") for form in guesses]
         guesses += [re.sub(r"^%[dm]([-/])%[dm].%y", r"%y\1%m\1%d", form) for form in guesses]
