@@ -125,7 +125,7 @@ def loops_of_unknown_length(program):
 @pytest.mark.parametrize("agent", AGENTS)
 def test_each_agents_update_and_acting_step_compile_in_deterministic_mode(compile_loop, agent):
     if agents.Agent.choices[agent].needs_data:
-        data = bellmax.collect("random", env="CartPole-v1", episodes=5, out="data", progress=False)
+        data = bellmax.collect(env="CartPole-v1", episodes=5, out="data", progress=False)
         programs, estimate = compile_loop(OfflineLoop, agent=agent, data=data)
         learner = agents.Agent.choices[agent]().build(data.spec, run_steps=100)
         weights = jax.eval_shape(learner.init, jax.random.key(0)).weights

@@ -4,7 +4,7 @@ import abc
 import os
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +29,8 @@ class Service(abc.ABC):
         """
 
     @abc.abstractmethod
-    def send(self, number: int, record: Record) -> None:
-        """Adds the run's `number`-th record."""
+    def send(self, first: int, records: Sequence[Record]) -> None:
+        """Adds the run's records from number `first` on."""
 
     @abc.abstractmethod
     def close(self, status: str) -> None:
@@ -58,9 +58,10 @@ class _WeightsAndBiases(Service):
         # Offline there is nobody to ask, so only what an orderly end has written counts as sent.
         known.update(id=run.id, sent=known.get("sent", 0) if run.offline else run.step)
 
-    def send(self, number: int, record: Record) -> None:
+    def send(self, first: int, records: Sequence[Record]) -> None:
         assert self._run
-        self._run.log(dict(record), step=number, commit=True)
+        for number, record in enumerate(records, first):
+            self._run.log(dict(record), step=number, commit=True)
 
     def close(self, status: str) -> None:
         assert self._run
@@ -105,10 +106,13 @@ class _MLflow(Service):
                 return found.experiment_id
             raise
 
-    def send(self, number: int, record: Record) -> None:
-        make, moment = self._mlflow.entities.Metric, int(1000 * record["time"])
+    def send(self, first: int, records: Sequence[Record]) -> None:
+        make = self._mlflow.entities.Metric
         metrics = [
-            make(re.sub(r"[^\w./ -]", "_", name), value, moment, record["steps"])
+            make(
+                re.sub(r"[^\w./ -]", "_", name), value, int(1000 * record["time"]), record["steps"]
+            )
+            for record in records
             for name, value in record.items()
             if name not in ("time", "steps")
         ]

@@ -17,6 +17,8 @@ from bellmax.storage.history import Record
 _FILE = "tracking.json"
 _PATIENCE_SECONDS = 30  # A call that takes longer than this counts as a failure of the service.
 _RETRY_SECONDS = 10
+_GATHER_SECONDS = 3  # Each request takes the interpreter from training, so records go together.
+_BATCH_RECORDS = 100
 
 _log = logging.getLogger("bellmax")
 
@@ -86,6 +88,7 @@ class Tracker:
                 self._call_began = None
                 if not status:
                     self._has_news.wait()
+                    self._has_ended.wait(_GATHER_SECONDS)
             if status or self._is_abandoned:
                 return
 
@@ -101,8 +104,9 @@ class Tracker:
             self._is_open = True
         while known["sent"] < len(self._records) and not self._is_abandoned:
             self._call_began = time.monotonic()
-            self._service.send(known["sent"], self._records[known["sent"]])
-            known["sent"] += 1
+            batch = self._records[known["sent"] : known["sent"] + _BATCH_RECORDS]
+            self._service.send(known["sent"], batch)
+            known["sent"] += len(batch)
         if status and not self._is_abandoned:
             self._call_began = time.monotonic()
             self._service.close(status)
