@@ -7,6 +7,7 @@ from typing import Any
 
 from bellmax.agents.value.agent import ValueAgent
 from bellmax.config import Config
+from bellmax.errors import RunError
 from bellmax.hardware import hosts
 from bellmax.runs import driver
 from bellmax.runs.progress import Progress
@@ -26,24 +27,42 @@ def train(
     """`driver.train`, with validation first for each new run that learns from a data set."""
     if dry_run or not _may_validate(config, given):
         return driver.train(config, folders, progress, given, callback=callback, dry_run=dry_run)
+    failures: dict[int, RunError] = {}
+    for seed, folder in folders.items():
+        try:
+            _train_one(dataclasses.replace(config, seed=seed), folder, progress, given, callback)
+        except RunError as error:  # One seed's failure does not stop the others.
+            if len(folders) == 1:
+                raise
+            failures[seed] = error
+    if failures:
+        lines = [f"Seed {seed}: {error}" for seed, error in failures.items()]
+        raise RunError("\n".join(lines)) from next(iter(failures.values())).__cause__
+
+
+def _train_one(
+    config: Config,
+    folder: RunFolder,
+    progress: Progress,
+    given: Mapping[str, Any],
+    callback: Callback | None,
+) -> None:
     from bellmax.offline import validation  # It imports scikit-learn.
 
-    for seed, folder in folders.items():
-        own, decided, shown = dataclasses.replace(config, seed=seed), given, progress
-        trials = folder.path / VALIDATION
-        with folder.locked():
-            is_new = not folder.read_config() and not folder.checkpoints.newest()
-            if is_new:
-                folder.refuse_foreign_files()
-            if is_new and (choice := validation.choose(own, given, trials, progress)):
-                own, decided = choice.config, choice.given
-                if choice.trial and not callback:  # A callback has to see its run train.
-                    folder.take_over(choice.trial)
-                    shown = Progress(shown=False)
-                    for notice in choice.notices:
-                        logging.getLogger("bellmax").handle(notice)
-        driver.train(own, {seed: folder}, shown, decided, callback=callback)
-        validation.remove_trials(trials)
+    trials = folder.path / VALIDATION
+    with folder.locked():
+        is_new = not folder.read_config() and not folder.checkpoints.newest()
+        if is_new:
+            folder.refuse_foreign_files()
+        if is_new and (choice := validation.choose(config, given, trials, progress)):
+            config, given = choice.config, choice.given
+            if choice.trial and not callback:  # A callback has to see its run train.
+                folder.take_over(choice.trial)
+                progress = Progress(shown=False)
+                for notice in choice.notices:
+                    logging.getLogger("bellmax").handle(notice)
+    driver.train(config, {config.seed: folder}, progress, given, callback=callback)
+    validation.remove_trials(trials)
 
 
 def _may_validate(config: Config, given: Mapping[str, Any]) -> bool:

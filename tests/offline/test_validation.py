@@ -83,3 +83,14 @@ def test_the_episodes_that_validate_are_neither_learned_from_nor_held_out():
     starts = np.concatenate([part.index["start"] for part in parts])
     assert [len(part) for part in parts] == [1_360, 240, 400] and len(set(starts)) == 2_000
     assert (parts[2].index == data.split(0.2)[1].index).all()
+
+
+def test_one_seeds_failure_does_not_stop_the_others(monkeypatch):
+    def fail_on_seed_0(config, *_):
+        if config.seed == 0:
+            raise bellmax.RunError("The loss diverged.")
+
+    monkeypatch.setattr(validation, "choose", fail_on_seed_0)
+    with pytest.raises(bellmax.RunError, match=r"^Seed 0: The loss diverged\.$"):
+        learn(shop.load(), seeds=[0, 1])
+    assert bellmax.Run("run/seed-1").summary["status"] == "finished"
