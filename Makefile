@@ -10,17 +10,20 @@ PYTHON313 ?= $(CONDA313)/bin/python
 EXTRA ?= $(if $(shell command -v nvidia-smi),cuda)
 UV := .venv-uv/bin/uv
 
-.PHONY: demo quick test notebooks colab lowest newest lint docs benchmark accelerator
+.PHONY: demo quick test test-all notebooks colab lowest newest lint docs benchmark accelerator
 
 demo: $(VENV)/base.done
 	$(BIN)/bellmax train --agent=iqn --env=CartPole-v1 --out=runs/demo
 	@echo "The learning curve is in runs/demo/curve.png."
 
 quick: $(VENV)/dev.done
-	$(BIN)/pytest -q -n 2 --dist=worksteal -m "not slow"
+	$(BIN)/pytest -q -n 2 --dist=worksteal -m "not slow and not exhaustive"
 
 test: $(VENV)/dev.done
-	$(BIN)/pytest -q -n 2 --dist=worksteal
+	$(BIN)/pytest -q -n 2 --dist=worksteal -m "not exhaustive"
+
+test-all: test
+	$(BIN)/pytest -q -n 2 --dist=worksteal -m exhaustive
 
 notebooks: $(VENV)/dev.done
 	BELLMAX_SCALE=0.002 XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python notebooks/execute.py

@@ -2,8 +2,9 @@
 
 import lazy_loader as _lazy_loader
 
-from bellmax._version import __version__
 from bellmax.errors import Interrupted, RunError, UserError
+
+__version__ = "0.1.0"
 
 # The names in __init__.pyi are imported on first use, which keeps JAX out of environment workers.
 _import_lazily, __dir__, _ = _lazy_loader.attach_stub(__name__, __file__)
@@ -14,7 +15,7 @@ def __getattr__(name: str) -> object:
         return _import_lazily(name)
     except Exception as error:
         if name in __dir__():
-            from bellmax.dependencies import raise_if_broken
+            from bellmax.settings.dependencies import raise_if_broken
 
             raise_if_broken(error)
         raise

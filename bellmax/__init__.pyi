@@ -7,9 +7,6 @@ from . import networks as networks
 from . import replay as replay
 from . import settings as settings
 from . import training as training
-from ._version import __version__ as __version__
-from .analysis.reporting import Report as Report
-from .analysis.reporting import report as report
 from .api import Policy as Policy
 from .api import Run as Run
 from .api import configure as configure
@@ -30,5 +27,9 @@ from .offline.importing.inspecting import plot_data as plot_data
 from .offline.predicting import predict as predict
 from .offline.selection import select as select
 from .policies.prediction import Prediction as Prediction
+from .studies.reports.reporting import Report as Report
+from .studies.reports.reporting import report as report
 from .studies.sweeping import sweep as sweep
 from .studies.tuning import tune as tune
+
+__version__: str

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import bellmax
-from bellmax import plotting
 from bellmax.envs.atari_scores import GAMES
+from bellmax.figures import plotting
 
 # Preset, game, seeds and changes. No preset was tuned on a seed that it is shown with.
 FIRST_PART = {"steps": 600_000, "schedule_steps": 1_500_000}  # The whole run, stopped early.

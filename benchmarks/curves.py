@@ -13,7 +13,7 @@ from PIL import Image
 
 import bellmax
 from bellmax.agents import Agent
-from bellmax.plotting import new_figure, tidy, to_png
+from bellmax.figures.plotting import new_figure, tidy, to_png
 from benchmarks.learning import EPISODES
 
 ENV = "CartPole-v1"

@@ -19,8 +19,8 @@ import pyarrow.csv
 
 import bellmax
 from bellmax.datasets import Writer
-from bellmax.fields import Field
-from bellmax.spec import Spec
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
 
 ROLES = ["--episode=id", "--step=t", "--obs=f_*,city", "--action=a", "--reward=r"]
 LIMIT_BYTES = 1_000_000_000

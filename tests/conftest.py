@@ -82,7 +82,7 @@ def compilation_cache(tmp_path_factory, pytestconfig):
     """Most tests compile the same few programs, in this process and in those that they start."""
     base = tmp_path_factory.getbasetemp()
     folder = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled")
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", folder)
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     if pytestconfig.getoption("accelerator"):
         return  # An exact resume must hold although two processes have each compiled the run.

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 import bellmax
-from bellmax.fields import Field
-from bellmax.spec import Spec
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
 from bellmax.storage.folder import RunFolder
 
 ROOT = Path(__file__).parent.parent

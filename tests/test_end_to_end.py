@@ -303,7 +303,7 @@ def without_bellmax():
 def without_curves(monkeypatch):
     """Drawing each run's curve.png would take a tenth of the time."""
     monkeypatch.setattr("bellmax.runs.curve.draw", lambda *_: None)
-    monkeypatch.setattr("bellmax.plotting.to_png", lambda _: b"")
+    monkeypatch.setattr("bellmax.figures.plotting.to_png", lambda _: b"")
 
 
 def test_the_default_cases_cover_every_agent_space_and_loop():

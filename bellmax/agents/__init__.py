@@ -49,7 +49,7 @@ from bellmax.agents.value.catalog import (
     Rainbow,
 )
 from bellmax.agents.value.learner import ValueLearner
-from bellmax.structs import Rollout
+from bellmax.spaces.steps import Rollout
 
 __all__ = [
     "BC",

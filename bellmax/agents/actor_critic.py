@@ -22,8 +22,8 @@ from bellmax.networks.network import own_collections, with_own_collections
 from bellmax.networks.recurrent import Core, Readout
 from bellmax.settings import setting
 from bellmax.settings.base import MOST_ROWS
-from bellmax.spec import Spec
-from bellmax.structs import AnyArray, Rollout, Transition
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import AnyArray, Rollout, Transition
 
 
 class RecurrentAC(RolloutAgent, AdaptiveAgent, name="recurrent_ac"):

@@ -19,8 +19,8 @@ from bellmax.networks.network import Weights
 from bellmax.replay import Replay, Sampling
 from bellmax.settings import Part, setting
 from bellmax.settings.tree import fix_shares
-from bellmax.spec import Spec
-from bellmax.structs import AnyArray
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import AnyArray
 
 Metrics: TypeAlias = dict[str, Array]
 

@@ -18,7 +18,7 @@ from jax import Array
 from bellmax.losses.actions import select
 from bellmax.networks import Torso
 from bellmax.networks.value import BranchingNetwork, ValueNetwork
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 
 class Listed:

@@ -15,8 +15,8 @@ from bellmax.agents.scoring import ScoringLearner, ScoringState
 from bellmax.losses.actions import hide_illegal
 from bellmax.replay import Uniform
 from bellmax.settings import setting
-from bellmax.spec import Spec
-from bellmax.structs import AnyArray, Batch
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import AnyArray, Batch
 
 
 class BC(Agent, name="bc"):

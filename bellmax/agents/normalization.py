@@ -12,7 +12,7 @@ from jax import Array
 
 from bellmax.networks.inputs import real_features, widen
 from bellmax.networks.network import Weights, own_collections, with_own_collections
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 REWARDS, INPUTS = "reward_statistics", "input_statistics"  # Their names among the collections.
 

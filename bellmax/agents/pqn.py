@@ -22,8 +22,8 @@ from bellmax.networks import Auto, Torso
 from bellmax.networks.recurrent_value import Recalled
 from bellmax.settings import setting
 from bellmax.settings.base import MOST_ROWS
-from bellmax.spec import Spec
-from bellmax.structs import AnyArray, Rollout
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import AnyArray, Rollout
 
 
 class PQN(RolloutAgent, AdaptiveAgent, name="pqn"):

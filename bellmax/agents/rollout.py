@@ -17,7 +17,7 @@ from bellmax.replay.device import DeviceSteps, Ring
 from bellmax.replay.windows import Window
 from bellmax.settings import setting
 from bellmax.settings.base import MOST_ROWS
-from bellmax.structs import AnyArray, Batch, Rollout, Transition
+from bellmax.spaces.steps import AnyArray, Batch, Rollout, Transition
 
 
 class RolloutAgent(Agent):

@@ -10,7 +10,7 @@ from bellmax.agents.normalization import denormalized
 from bellmax.agents.parts.auxiliary import AuxiliaryLoss
 from bellmax.agents.recurrence import RecallingLearner
 from bellmax.networks.network import Weights
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 
 class ScoringState(NamedTuple):

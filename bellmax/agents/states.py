@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
-from bellmax import keys
 from bellmax.agents import Learner, Weights
 from bellmax.errors import UserError
+from bellmax.hardware import keys
 from bellmax.hardware.packing import is_key
 from bellmax.networks import Scaler
 from bellmax.settings import flatten

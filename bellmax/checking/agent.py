@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from bellmax import agents, keys, losses, presets
+from bellmax import agents, losses, presets
 from bellmax.agents import states
 from bellmax.agents.rollout import RolloutLearner
 from bellmax.checking import chain
 from bellmax.config import Config
 from bellmax.datasets import Dataset
 from bellmax.errors import PluginError, UserError
-from bellmax.hardware import device
+from bellmax.hardware import device, keys
 from bellmax.hardware.packing import is_key
 from bellmax.networks import Torso, flat_features
 from bellmax.networks.torsos import ModuleTorso
@@ -25,7 +25,7 @@ from bellmax.policies.policy import Policy
 from bellmax.replay.device import DeviceSteps, Ring
 from bellmax.replay.windows import Window
 from bellmax.settings import flatten, override
-from bellmax.structs import Rollout
+from bellmax.spaces.steps import Rollout
 from bellmax.training import HostLoop
 
 _SIZE, _TIME = 6, 5  # Unlike each other and the 2 actions, so that no wrong axis fits.

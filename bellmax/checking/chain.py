@@ -7,9 +7,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from bellmax.fields import Field
 from bellmax.networks.inputs import nest
-from bellmax.spec import Spec
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
 
 GAMMA = 0.9
 _PRIZES = (0.3, 0.2, 1.0, 0.1)  # For leaving each state. Walking on from the last pays 0.6.

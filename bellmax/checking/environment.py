@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from bellmax import presets
-from bellmax.acting import uniform_actions
 from bellmax.envs import Task
 from bellmax.envs.statistics import EpisodeStatistics
 from bellmax.errors import UserError
 from bellmax.hardware import device
+from bellmax.spaces.acting import uniform_actions
 
 _STEPS, _COPIES = 300, 2
 

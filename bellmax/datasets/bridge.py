@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.columns import Column
 from bellmax.errors import UserError
-from bellmax.spec import Spec
+from bellmax.spaces.columns import Column
+from bellmax.spaces.spec import Spec
 
 
 class Bridge:

@@ -14,7 +14,7 @@ from bellmax.datasets.bridge import Bridge
 from bellmax.datasets.dataset import Dataset
 from bellmax.datasets.episodes import Episodes
 from bellmax.errors import UserError
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 _MOST_STEPS = 5_000_000
 _MOST_NUMBERS = 1_000_000_000

@@ -8,8 +8,8 @@ import numpy as np
 
 from bellmax.datasets import layout
 from bellmax.replay.windows import Steps, Window, stack_frames
-from bellmax.spec import Spec
-from bellmax.structs import Batch
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import Batch
 
 _CHUNK_STEPS = 1 << 20
 _SPAN_ROWS = 1 << 15

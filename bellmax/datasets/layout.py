@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 FORMAT_VERSION = 1
 MANIFEST = "dataset.json"

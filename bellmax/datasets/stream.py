@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bellmax.datasets.writer import Writer
-from bellmax.structs import Transition
+from bellmax.spaces.steps import Transition
 
 
 class Stream:

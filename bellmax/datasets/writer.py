@@ -14,7 +14,7 @@ import numpy as np
 
 from bellmax.datasets import layout
 from bellmax.errors import UserError
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 from bellmax.storage import files
 
 

@@ -10,7 +10,7 @@ from bellmax.envs.atari_scores import human_normalized
 from bellmax.envs.base import Envs
 from bellmax.envs.device import DeviceEnv
 from bellmax.envs.task import Task, make
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 __all__ = [
     "DeviceEnv",

@@ -10,13 +10,13 @@ import numpy as np
 from bellmax.envs.base import BackgroundEnvs, MetricsFn, derive_seed, measure
 from bellmax.envs.emulators import RAM_BYTES, Emulators
 from bellmax.errors import UserError
-from bellmax.fields import Field
 from bellmax.hardware import memory
 from bellmax.hardware.cores import count_cores
 from bellmax.settings import Part, setting
 from bellmax.settings.base import MOST_COPIES
-from bellmax.spec import Spec
-from bellmax.structs import Transition
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import Transition
 
 # ALE cannot save a game with sticky actions, so a resume replays the actions since the last
 # seeded reset. Seeding reloads the ROM, which takes as long as 250 steps, so a game is seeded

@@ -9,8 +9,8 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from bellmax.errors import RunError, describe
-from bellmax.spec import Spec
-from bellmax.structs import Transition
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import Transition
 
 MetricsFn: TypeAlias = Callable[[Any, Mapping[str, Any]], Mapping[str, float]]
 

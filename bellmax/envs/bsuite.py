@@ -9,9 +9,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from bellmax import dependencies
 from bellmax.envs.base import derive_seed
 from bellmax.errors import UserError, suggest
+from bellmax.settings import dependencies
 
 PREFIX = "bsuite/"
 

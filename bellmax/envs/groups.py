@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bellmax.envs.base import BackgroundEnvs, Envs, join_steps, share_of
-from bellmax.structs import Transition
+from bellmax.spaces.steps import Transition
 
 
 class EnvGroups(Envs):

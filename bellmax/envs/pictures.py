@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from bellmax.errors import UserError
-from bellmax.fields import Field
-from bellmax.spec import Spec
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
 
 # By shape and bounds; all arrays that can be, or none; or the fields with these names.
 Pictures: TypeAlias = Literal["auto"] | bool | tuple[str, ...]

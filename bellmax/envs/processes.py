@@ -25,7 +25,7 @@ from bellmax.envs.serial import SerialEnvs
 from bellmax.envs.single.player import Reading
 from bellmax.errors import RunError, UserError, describe, ending_signals
 from bellmax.hardware import memory
-from bellmax.structs import Transition
+from bellmax.spaces.steps import Transition
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[2:]; "

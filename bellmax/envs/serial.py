@@ -14,9 +14,9 @@ from bellmax.envs.base import Envs, MetricsFn, derive_seed, measure
 from bellmax.envs.single.building import CRASHES, close_quietly, describe_crash
 from bellmax.envs.single.player import Player, Reading
 from bellmax.errors import RunError, UserError
-from bellmax.fields import Field
 from bellmax.hardware import memory
-from bellmax.structs import Transition
+from bellmax.spaces.fields import Field
+from bellmax.spaces.steps import Transition
 
 
 class SerialEnvs(Envs):

@@ -9,8 +9,8 @@ from gymnasium import spaces
 
 from bellmax.envs.pictures import Pictures, check_choice, read_array
 from bellmax.errors import UserError
-from bellmax.fields import Field
-from bellmax.spec import MOST_LISTED_ACTIONS, Spec
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import MOST_LISTED_ACTIONS, Spec
 
 _MOST_ACTIONS = 2**31 - 1  # An action is stored as one int32.
 

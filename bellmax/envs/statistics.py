@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.structs import Transition
+from bellmax.spaces.steps import Transition
 
 _RECENT_EPISODES = 20
 _LOGGED_ENVS = 32

@@ -29,7 +29,7 @@ from bellmax.errors import RunError, UserError
 from bellmax.settings import Ref
 from bellmax.settings.python_values import find_unsaved
 from bellmax.settings.values import Call, parse
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 if TYPE_CHECKING:
     from bellmax.envs.device.group import DeviceEnvs

@@ -13,7 +13,7 @@ import numpy as np
 
 from bellmax.errors import UserError
 from bellmax.policies.base import BasePolicy
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 PROGRAM = "program.jax"
 QUANTILES = "quantiles.jax"

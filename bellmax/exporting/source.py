@@ -3,10 +3,10 @@
 import ast
 import inspect
 
-from bellmax import acting, action_masks, columns, fields, notices, spec
 from bellmax.errors import UserError
 from bellmax.exporting import runtime
 from bellmax.policies import base, batches, frames, memory, prediction, reminders
+from bellmax.spaces import acting, action_masks, columns, fields, notices, spec
 
 NAME = "policy.py"
 

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from bellmax.columns import Column
 from bellmax.exporting import source
-from bellmax.fields import Field
 from bellmax.networks.inputs import nest
 from bellmax.policies.policy import Policy
-from bellmax.spec import Spec
+from bellmax.spaces.columns import Column
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
 
 BATCH_SIZES = (1, 2, 9)  # Each is padded to another size.
 _LEVELS = (0.13, 0.52, 0.91)

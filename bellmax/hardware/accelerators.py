@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from bellmax.dependencies import version_of
+from bellmax.settings.dependencies import version_of
 
 _ROOT = Path("/")
 _NVIDIA_FILES = ("dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so*")  # On Linux, and in WSL.

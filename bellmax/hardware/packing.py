@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bellmax.structs import AnyArray
+from bellmax.spaces.steps import AnyArray
 
 # Up to this size, copying an array is quicker than passing it as an argument of its own.
 _SMALL = 1 << 14

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from bellmax.structs import Rollout
+from bellmax.spaces.steps import Rollout
 
 _SHARDY = "jax_use_shardy_partitioner"
 # In these versions, Shardy cannot compile the multiplication in Philox.

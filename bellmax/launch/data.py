@@ -5,9 +5,9 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from bellmax import plotting
 from bellmax.datasets import Dataset
 from bellmax.errors import RunError, UserError, some, suggest
+from bellmax.figures import plotting
 from bellmax.launch.flags import CommandLine, option
 from bellmax.launch.train import JSON
 from bellmax.offline.importing import ImportOptions, import_data

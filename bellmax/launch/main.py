@@ -11,9 +11,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TextIO
 
-from bellmax import dependencies
-from bellmax._version import __version__
+from bellmax import __version__
 from bellmax.errors import RunError, UserError, suggest
+from bellmax.settings import dependencies
 
 _READER_GONE = (errno.EPIPE, errno.EIO, errno.EINVAL)  # Windows gives the last for a closed pipe.
 

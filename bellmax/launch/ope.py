@@ -4,12 +4,12 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bellmax.analysis.tables import to_text
 from bellmax.errors import some
 from bellmax.launch.flags import CommandLine, option
 from bellmax.launch.train import JSON, PROGRESS
 from bellmax.offline.evaluation import OpeOptions, ope
 from bellmax.settings.tree import walk
+from bellmax.studies.reports.tables import to_text
 
 _USAGE = """
     Usage: bellmax ope CANDIDATE... [--data=FOLDER] [--folds=5] [--out=page.html] [--flag=value ...]

@@ -3,12 +3,12 @@
 import json
 from collections.abc import Sequence
 
-from bellmax.analysis.comparison import ReportOptions
-from bellmax.analysis.reporting import report
 from bellmax.launch.flags import CommandLine, option
 from bellmax.launch.train import JSON
 from bellmax.settings.base import fields
 from bellmax.settings.tree import walk
+from bellmax.studies.reports.comparison import ReportOptions
+from bellmax.studies.reports.reporting import report
 
 _USAGE = """
     Usage: bellmax report FOLDER... --out=FOLDER [--flag=value ...]

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import DictKey
 
-from bellmax import dependencies
 from bellmax.errors import PluginError, UserError, describe_in_place
+from bellmax.settings import dependencies
 
 # The usual names of the argument that tells training from acting, and their values in training.
 _MODES = dict.fromkeys(("train", "training", "is_train", "is_training"), True) | {

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bellmax.fields import Field
-from bellmax.spec import Spec
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
 
 _BACKGROUND_IMAGES = 64  # The most that a background is the median of.
 # How many spreads from its centre a feature may lie: when it is fitted, and later.

@@ -13,7 +13,7 @@ from bellmax.errors import UserError
 from bellmax.networks import flax_modules
 from bellmax.networks.inputs import Augment, Inputs, Scaler, structure, unpack
 from bellmax.networks.torsos import ModuleTorso
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 MUTABLE_IN_TRAINING = nn.DenyList(["params", "intermediates"])
 

@@ -12,7 +12,7 @@ from jax import Array
 from bellmax.networks.inputs import Augment, Inputs
 from bellmax.networks.network import Forward, Network, Weights
 from bellmax.networks.torsos import MLP, ModuleTorso, Torso, encode
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 _CORE = "core"  # The torso's and the recurrent layer's entry among the parameters.
 _LIKE_THE_TORSO = ("activation", "init_scale", "init_scheme", "dtype")  # In the last hidden layer.

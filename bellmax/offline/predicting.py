@@ -11,7 +11,6 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from bellmax.columns import plain_name
 from bellmax.datasets import Dataset
 from bellmax.errors import UserError, some
 from bellmax.offline import scoring, support
@@ -21,9 +20,10 @@ from bellmax.policies.frames import pack_table
 from bellmax.runs.reading import Trained
 from bellmax.settings import override, setting
 from bellmax.settings.base import fields
-from bellmax.spec import Spec
-from bellmax.spreadsheets import to_csv
+from bellmax.spaces.columns import plain_name
+from bellmax.spaces.spec import Spec
 from bellmax.storage import files
+from bellmax.storage.spreadsheets import to_csv
 
 _RESULTS = ("action", "value", "lead", "lead_low", "lead_high", "next_best", "supported", "why_not")
 

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bellmax.columns import plain_name
 from bellmax.datasets import Bridge, Dataset, Episodes, layout
 from bellmax.errors import UserError, suggest
 from bellmax.offline import calibration
@@ -19,6 +18,7 @@ from bellmax.offline.evaluation.estimation.logs import Question
 from bellmax.policies.logged import predict_at
 from bellmax.policies.policy import Policy
 from bellmax.runs.reading import Trained
+from bellmax.spaces.columns import plain_name
 
 _log = logging.getLogger("bellmax")
 

@@ -9,14 +9,14 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bellmax.acting import choose_actions
 from bellmax.errors import UserError
-from bellmax.notices import Notices
 from bellmax.policies.batches import read_masks, read_observations
 from bellmax.policies.memory import add_rewards, read_done, read_memory, require_rewards
 from bellmax.policies.prediction import Prediction
 from bellmax.policies.reminders import MemoryReminders
-from bellmax.spec import Spec
+from bellmax.spaces.acting import choose_actions
+from bellmax.spaces.notices import Notices
+from bellmax.spaces.spec import Spec
 
 # `predict` pads each chunk to one of these sizes, so that it compiles four times at most.
 _CHUNK_SIZES = (1, 8, 64, 512)

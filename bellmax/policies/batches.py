@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bellmax.errors import UserError
-from bellmax.fields import Field
 from bellmax.policies.frames import ONE_OBSERVATION, frame_columns, is_sequence, pack_table
-from bellmax.spec import Spec
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
 
 _NO_OBSERVATION = (ValueError, TypeError, LookupError)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from bellmax.plotting import BLUE, RED
+from bellmax.figures.plotting import BLUE, RED
 
 LEVELS = (np.arange(128, dtype=np.float32) + 0.5) / 128
 _LABELS, _PLOT, _MARGIN, _HEAD, _LOWEST_ROW = 104, 232, 24, 24, 20  # In pixels.

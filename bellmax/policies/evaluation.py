@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.acting import epsilon_greedy
 from bellmax.config import Config
 from bellmax.datasets import Bridge
 from bellmax.envs import Task
@@ -18,6 +17,7 @@ from bellmax.envs.task import open_groups
 from bellmax.errors import RunError
 from bellmax.policies.policy import Policy
 from bellmax.policies.video import VideoRecorder
+from bellmax.spaces.acting import epsilon_greedy
 
 _AT_ONCE = 32
 _LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)

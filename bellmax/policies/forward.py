@@ -12,7 +12,7 @@ from jax import Array
 
 from bellmax.agents import Learner, Weights
 from bellmax.errors import UserError
-from bellmax.structs import AnyArray
+from bellmax.spaces.steps import AnyArray
 
 
 def forward(

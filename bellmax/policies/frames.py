@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.columns import Column, plain_name, row_values
 from bellmax.errors import UserError
+from bellmax.spaces.columns import Column, plain_name, row_values
 
 ONE_OBSERVATION = (
     "`predict` takes many observations, and this looks like one. Put it in a list, as in "

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bellmax.acting import with_rewards
 from bellmax.errors import UserError
 from bellmax.policies.batches import as_array
+from bellmax.spaces.acting import with_rewards
 
 
 def read_memory(memory: ArrayLike, first: np.ndarray | None, size: int) -> np.ndarray:

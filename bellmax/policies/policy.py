@@ -9,9 +9,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from bellmax import keys
 from bellmax.agents import Learner, Weights
-from bellmax.hardware import device
+from bellmax.hardware import device, keys
 from bellmax.policies.base import BasePolicy
 from bellmax.policies.forward import forward, has_output, join_memory, split_memory
 from bellmax.policies.memory import read_done

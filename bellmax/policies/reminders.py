@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bellmax.notices import Notices
+from bellmax.spaces.notices import Notices
 
 
 class MemoryReminders:

@@ -14,13 +14,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from bellmax import dependencies
 from bellmax.envs import Envs
 from bellmax.errors import RunError, UserError
 from bellmax.policies.distribution_plot import LEVELS, DistributionPlot
 from bellmax.policies.policy import Policy
+from bellmax.settings import dependencies
+from bellmax.spaces.steps import Transition
 from bellmax.storage import files
-from bellmax.structs import Transition
 
 _SHORTEST_SIDE = 320  # Smaller pictures are enlarged by a whole factor.
 _GIF_PIXELS = 500_000_000  # Pillow holds all of a GIF's frames in memory.

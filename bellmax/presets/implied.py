@@ -9,7 +9,7 @@ from bellmax.envs import bsuite
 from bellmax.presets.names import Flat
 from bellmax.settings.base import fields
 from bellmax.settings.tree import walk
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 _MOST_JOINT_ACTIONS = 100
 _STEPS_PER_SEQUENCE = 4  # What one is worth in a batch, since its steps are much alike.

@@ -4,7 +4,7 @@ from bellmax.replay.prioritized import PrioritizedReplay
 from bellmax.replay.ring import Replay
 from bellmax.replay.sampling import Prioritized, Sampling, Uniform
 from bellmax.replay.sum_tree import SumTree
-from bellmax.structs import Batch, StepSequence, Transition
+from bellmax.spaces.steps import Batch, StepSequence, Transition
 
 __all__ = [
     "Batch",

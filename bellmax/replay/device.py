@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array
 
 from bellmax.replay.windows import RingSteps, Window
-from bellmax.spec import Spec
-from bellmax.structs import AnyArray, Batch, Transition
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import AnyArray, Batch, Transition
 
 _FAN_OUT = 32
 

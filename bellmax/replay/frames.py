@@ -20,9 +20,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bellmax.fields import Field
-from bellmax.spec import Spec
-from bellmax.structs import AnyArray, Rollout, Transition
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import AnyArray, Rollout, Transition
 
 _SPARE_SHARE = 0.01  # Of the ring, beyond what one launch can need.
 

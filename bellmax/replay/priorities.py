@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bellmax.replay.sum_tree import SumTree
-from bellmax.structs import AnyArray
+from bellmax.spaces.steps import AnyArray
 
 FIRST_PRIORITY = 1.0  # Of new steps, until a larger one has been seen.
 

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from bellmax.replay.priorities import Priorities, PrioritySampler
 from bellmax.replay.ring import Replay
 from bellmax.replay.sum_tree import SumTree
-from bellmax.spec import Spec
-from bellmax.structs import Batch, Transition
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import Batch, Transition
 
 
 class PrioritizedReplay(Replay):

@@ -9,7 +9,7 @@ from bellmax.replay.frames import FrameStore, observations, with_observations
 from bellmax.replay.prioritized import PrioritizedReplay
 from bellmax.replay.ring import Replay
 from bellmax.replay.sampling import Sampling, priorities_of
-from bellmax.structs import Batch, Transition
+from bellmax.spaces.steps import Batch, Transition
 
 
 class ResidentReplay(Replay):

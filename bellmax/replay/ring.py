@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bellmax.replay.windows import RingSteps, Window, stack_frames
-from bellmax.spec import Spec
-from bellmax.structs import Batch, Transition
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import Batch, Transition
 
 _TERMINATED, _TRUNCATED = 1, 2
 _EXTRA = "extra_"  # The start of the name of an extra's column.

@@ -6,8 +6,8 @@ from bellmax.replay.priorities import Priorities
 from bellmax.replay.prioritized import PrioritizedReplay
 from bellmax.replay.ring import Replay
 from bellmax.settings import Part, Span, setting
-from bellmax.spec import Spec
-from bellmax.structs import AnyArray
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import AnyArray
 
 
 class Sampling(Part):

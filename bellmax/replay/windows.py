@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.structs import AnyArray, Batch, StepSequence
+from bellmax.spaces.steps import AnyArray, Batch, StepSequence
 
 _ZERO = np.float32(0)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from bellmax.plotting import BLUE, RED, new_figure, tidy
+from bellmax.figures.plotting import BLUE, RED, new_figure, tidy
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -12,7 +12,7 @@ import zstandard
 from bellmax.datasets import Dataset
 from bellmax.datasets.episode_ids import EpisodeIds, UnknownOverlapError
 from bellmax.errors import UserError
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 from bellmax.storage import files, weights
 from bellmax.training.starting import source_of
 

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from bellmax import plotting
+from bellmax.figures import plotting
 
 with warnings.catch_warnings(action="ignore"):  # A notebook without widgets gets a text bar.
     from tqdm.auto import tqdm

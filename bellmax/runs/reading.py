@@ -15,7 +15,7 @@ from bellmax.policies.policy import Policy
 from bellmax.runs import curve, resume
 from bellmax.settings import flatten, override
 from bellmax.settings.tree import walk
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 from bellmax.storage import weights
 from bellmax.storage.checkpoints import Checkpoint
 from bellmax.storage.folder import RunFolder, summary_of, versions

@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bellmax import plotting
 from bellmax.config import Config
 from bellmax.envs.base import derive_seed
 from bellmax.errors import RunError, UserError
+from bellmax.figures import plotting
 from bellmax.hardware import device
 from bellmax.policies.evaluation import evaluate
 from bellmax.policies.policy import Policy
@@ -28,7 +28,7 @@ from bellmax.runs.watching.callbacks import Callback
 from bellmax.runs.watching.evaluations import Evaluations
 from bellmax.runs.watching.stopping import early_stop
 from bellmax.settings import flatten
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 from bellmax.storage import files
 from bellmax.storage.checkpoints import Checkpoint
 from bellmax.storage.folder import RunFolder, summary_of, versions

@@ -10,7 +10,7 @@ from typing import Any
 from bellmax.config import Config
 from bellmax.envs.pictures import choice_of
 from bellmax.settings import override, python_values
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 READING_SETTINGS = ("pictures", "masks")
 

@@ -21,9 +21,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from bellmax import dependencies
 from bellmax.errors import UserError, describe, describe_in_place, suggest
-from bellmax.settings import python_values
+from bellmax.settings import dependencies, python_values
 
 _MOST_NESTING = 64
 _MOST_SEEDS = 512  # Each holds a lock, and systems commonly allow 1,024 open files.

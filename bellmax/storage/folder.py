@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from bellmax._version import __version__
+from bellmax import __version__
 from bellmax.errors import UserError
 from bellmax.settings.values import to_text
 from bellmax.storage import files, locks

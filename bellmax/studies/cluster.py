@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bellmax import dependencies
 from bellmax.errors import UserError, describe
+from bellmax.settings import dependencies
 from bellmax.studies import worker
 from bellmax.studies.pool import Pool
 

@@ -11,7 +11,7 @@ from bellmax.agents import ReplayLearner
 from bellmax.config import Config
 from bellmax.datasets import Bridge, Dataset
 from bellmax.errors import UserError
-from bellmax.structs import AnyArray, Batch
+from bellmax.spaces.steps import AnyArray, Batch
 from bellmax.training import extras
 from bellmax.training.learning import Feedback, Source, require_built_in_replay
 

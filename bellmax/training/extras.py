@@ -9,16 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bellmax import keys
 from bellmax.agents import Learner, states
 from bellmax.agents.base import zero_where
 from bellmax.config import Config
 from bellmax.datasets import Episodes
 from bellmax.envs.base import derive_seed
 from bellmax.errors import UserError
-from bellmax.hardware import device
+from bellmax.hardware import device, keys
 from bellmax.hardware.memory import require
-from bellmax.structs import Transition
+from bellmax.spaces.steps import Transition
 
 
 def advance(

@@ -10,7 +10,7 @@ from bellmax.agents import Learner, ReplayLearner
 from bellmax.errors import UserError
 from bellmax.hardware import sharding
 from bellmax.replay.sampling import is_built_in
-from bellmax.structs import AnyArray
+from bellmax.spaces.steps import AnyArray
 from bellmax.training import metrics
 
 

@@ -17,7 +17,7 @@ from bellmax.envs.base import derive_seed
 from bellmax.envs.statistics import EpisodeStatistics, logged_envs
 from bellmax.errors import UserError
 from bellmax.hardware import device, memory, sharding
-from bellmax.structs import AnyArray
+from bellmax.spaces.steps import AnyArray
 from bellmax.training import starting
 from bellmax.training.demonstrations import Demonstrations
 from bellmax.training.schedule import UpdateSchedule

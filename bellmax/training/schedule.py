@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from bellmax.agents.rollout import RolloutAgent
 from bellmax.config import Config
-from bellmax.structs import AnyArray
+from bellmax.spaces.steps import AnyArray
 
 
 class UpdateSchedule(NamedTuple):

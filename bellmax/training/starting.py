@@ -10,7 +10,7 @@ from bellmax.config import Config
 from bellmax.errors import UserError, some
 from bellmax.settings import flatten
 from bellmax.settings.values import to_text
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 from bellmax.storage import weights
 from bellmax.storage.folder import UNRECORDED
 

@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from bellmax import keys
 from bellmax.agents import ReplayLearner, RolloutLearner
 from bellmax.config import Config
 from bellmax.datasets import Dataset
 from bellmax.errors import UserError, describe_in_place
+from bellmax.hardware import keys
 from bellmax.replay.device import batch_shapes
 from bellmax.replay.windows import Window
 from bellmax.training.host.sources import RolloutSource

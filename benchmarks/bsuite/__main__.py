@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from bsuite import sweep
 
-from bellmax import plotting
+from bellmax.figures import plotting
 from benchmarks.bsuite import radar, scoring
 from benchmarks.bsuite.training import train
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bellmax import plotting
+from bellmax.figures import plotting
 from benchmarks.bsuite.scoring import EXPERIMENTS, tags
 
 _TAGS = ("basic", "noise", "scale", "exploration", "credit_assignment", "memory", "generalization")

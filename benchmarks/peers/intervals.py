@@ -5,7 +5,7 @@ import functools
 import numpy as np
 from rliable import library, metrics
 
-from bellmax.analysis import statistics
+from bellmax.studies.reports import statistics
 
 RESAMPLES = 5_000
 THRESHOLD = 1.0

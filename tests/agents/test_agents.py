@@ -14,10 +14,10 @@ from numpy.testing import assert_allclose
 import bellmax
 from bellmax import agents, losses
 from bellmax.agents.value import microbatches
-from bellmax.fields import Field
 from bellmax.networks import MLP, unpack
 from bellmax.replay import Batch
-from bellmax.spec import Spec
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
 from tests.helpers import assert_descends, assert_identical, vector_spec
 
 KEY = jax.random.key(0)

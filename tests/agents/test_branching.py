@@ -12,13 +12,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import bellmax
 from bellmax import agents
-from bellmax.acting import uniform_actions
 from bellmax.agents.branching import Branched
 from bellmax.envs import DeviceEnv
-from bellmax.fields import Field
 from bellmax.networks import MLP
-from bellmax.spec import Spec
-from bellmax.structs import Rollout, Transition
+from bellmax.spaces.acting import uniform_actions
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import Rollout, Transition
 from tests.agents.test_agents import random_batch
 
 KEY, SIZES = jax.random.key(0), (2, 4, 3)

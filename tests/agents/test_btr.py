@@ -12,12 +12,12 @@ import bellmax
 from bellmax import agents
 from bellmax.agents.value import microbatches
 from bellmax.config import Config
-from bellmax.fields import Field
 from bellmax.networks import MLP, Impala
 from bellmax.networks.layers import Conv
 from bellmax.runs.resume import continue_with
 from bellmax.settings import flatten
-from bellmax.spec import Spec
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
 from tests.agents.test_agents import KEY, SPEC, FixedLevels, build, random_batch
 from tests.agents.test_lowering import lowered_update, scatters
 from tests.helpers import assert_identical

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bellmax import agents, keys
-from bellmax.fields import Field
-from bellmax.hardware import device
+from bellmax import agents
+from bellmax.hardware import device, keys
 from bellmax.networks import Impala, Torso
 from bellmax.replay.device import Ring, batch_shapes
 from bellmax.replay.windows import Window
-from bellmax.spec import Spec
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
 from tests.helpers import vector_spec
 
 PICTURES = Spec(fields=(Field(kind="image", shape=(36, 36, 2)),), action_sizes=(3,))

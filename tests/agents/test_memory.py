@@ -21,7 +21,7 @@ from bellmax.replay import Prioritized, Transition
 from bellmax.replay.device import DeviceSteps, Ring
 from bellmax.replay.windows import Window
 from bellmax.settings import flatten
-from bellmax.structs import Rollout
+from bellmax.spaces.steps import Rollout
 from bellmax.training import HostLoop
 from tests.agents.test_agents import KEY, build
 from tests.helpers import assert_identical, vector_spec

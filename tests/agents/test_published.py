@@ -20,8 +20,8 @@ from bellmax.replay.sampling import priorities_of
 from bellmax.replay.windows import Window
 from bellmax.runs.resume import continue_with
 from bellmax.settings import flatten
+from bellmax.spaces.steps import Batch
 from bellmax.storage.folder import UNRECORDED
-from bellmax.structs import Batch
 from tests.agents.test_agents import KEY, build
 
 ACTIONS, SIZE = 6, 2

@@ -8,7 +8,7 @@ from gymnasium import spaces
 import bellmax
 from bellmax import envs
 from bellmax.envs.spaces import spec_of
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 from tests.envs.scripted import TWO, Scripted, first_seen, scripted
 
 BYTES = spaces.Box(0, 255, (16, 20, 3), np.uint8)

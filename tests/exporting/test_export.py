@@ -24,10 +24,10 @@ from bellmax import UserError, agents
 from bellmax.agents import Weights, states
 from bellmax.exporting import source
 from bellmax.exporting.runtime import Policy
-from bellmax.fields import Field
 from bellmax.networks import Torso
 from bellmax.runs.reading import Trained
-from bellmax.spec import Spec
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
 from bellmax.storage import exports
 from tests import tasks
 from tests.helpers import ROOT, TINY_PPO, assert_identical, flags, train

@@ -18,10 +18,10 @@ from gymnasium.vector.utils import batch_space
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bellmax
-from bellmax import UserError, agents, dependencies
+from bellmax import UserError, agents
 from bellmax.exporting.onnx_format import step
 from bellmax.networks import Torso
-from bellmax.settings import override
+from bellmax.settings import dependencies, override
 from tests import tasks
 from tests.exporting.test_export import FORMAT_1, CallsPython
 from tests.helpers import ROOT, TINY_PPO, assert_identical, outcome, train

@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 import bellmax
-from bellmax import agents, keys
-from bellmax.hardware import device
+from bellmax import agents
+from bellmax.hardware import device, keys
 from bellmax.training import CompiledLoop, HostLoop, OfflineLoop
 from bellmax.training.compiled.shard import Shard
 from bellmax.training.host.updater import Updater

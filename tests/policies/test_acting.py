@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from bellmax.acting import action_probabilities, choose_actions, greedy_actions
+from bellmax.spaces.acting import action_probabilities, choose_actions, greedy_actions
 
 SCORES, MASK = np.array([[2.0, 9, 2, 1]]), np.array([[True, False, True, True]])
 

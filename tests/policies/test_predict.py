@@ -15,11 +15,11 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from numpy.testing import assert_allclose, assert_array_equal
 
 from bellmax import Policy, UserError, agents
-from bellmax.columns import Column
 from bellmax.envs.spaces import spec_of
-from bellmax.fields import Field
 from bellmax.networks import MLP
-from bellmax.spec import Spec
+from bellmax.spaces.columns import Column
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
 from tests.helpers import vector_spec
 
 BOX, PICTURE = spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (16, 16), np.uint8)

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from bellmax.fields import Field
 from bellmax.replay import Prioritized, Transition, Uniform
 from bellmax.replay.device import batch_shapes
 from bellmax.replay.frames import FrameStore, observations, with_observations
 from bellmax.replay.resident import resident_replay
 from bellmax.replay.windows import Window
-from bellmax.spec import Spec
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
 from tests.helpers import assert_identical
 
 ENVS, BATCH, CAPACITY = 3, 8, 18

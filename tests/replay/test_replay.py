@@ -3,9 +3,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from bellmax.fields import Field
 from bellmax.replay import PrioritizedReplay, Replay, Transition
-from bellmax.spec import Spec
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
 from bellmax.storage.checkpoints import Checkpoints
 from tests.helpers import assert_identical, vector_spec
 

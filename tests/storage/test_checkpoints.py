@@ -30,7 +30,7 @@ class PowerCut(BaseException):
 @pytest.fixture(autouse=True)
 def no_drawing(monkeypatch):
     monkeypatch.setattr("bellmax.runs.curve.draw", lambda *_: None)
-    monkeypatch.setattr("bellmax.plotting.to_png", lambda _: b"a picture")
+    monkeypatch.setattr("bellmax.figures.plotting.to_png", lambda _: b"a picture")
 
 
 @pytest.fixture(scope="module")

@@ -13,9 +13,10 @@ import pytest
 import zstandard
 
 import bellmax
-from bellmax import UserError, agents, keys
+from bellmax import UserError, agents
 from bellmax.agents import states
 from bellmax.checking import agent as agent_trials
+from bellmax.hardware import keys
 from bellmax.hardware.packing import Packing
 from bellmax.storage import files
 from tests.helpers import TINY, assert_identical, train, train_and_resume

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 
 import bellmax
 from bellmax import UserError, losses
-from bellmax.structs import Batch
+from bellmax.spaces.steps import Batch
 from bellmax.training import HostLoop
 from bellmax.training.demonstrations import mix
 from tests.helpers import TINY, episodes_of, train, train_and_resume

@@ -6,10 +6,10 @@ import pytest
 from gymnasium import spaces
 
 from bellmax import agents
-from bellmax.acting import greedy_actions
 from bellmax.envs.spaces import spec_of
 from bellmax.hardware.packing import Packing
 from bellmax.networks import MLP
+from bellmax.spaces.acting import greedy_actions
 from bellmax.training.host.exploration import Exploration
 from bellmax.training.host.numpy_program import NumpyProgram, UnsuitableError
 from tests.helpers import assert_identical, vector_spec

@@ -25,8 +25,8 @@ from bellmax.networks.network import (
 from bellmax.replay.device import batch_shapes
 from bellmax.replay.windows import Window
 from bellmax.settings import Part, setting
-from bellmax.spec import Spec
-from bellmax.structs import Batch
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import Batch
 
 # A torso's features, [B, F], from weights, packed observations, a key, and whether it is training.
 Features: TypeAlias = Callable[[Weights, Array, Array, bool], Array]

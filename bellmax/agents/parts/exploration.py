@@ -13,7 +13,7 @@ from jax import Array
 
 from bellmax.errors import UserError
 from bellmax.settings import Part, Span, setting
-from bellmax.structs import AnyArray
+from bellmax.spaces.steps import AnyArray
 
 
 class Schedule(Part):

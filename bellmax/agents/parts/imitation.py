@@ -11,7 +11,7 @@ from bellmax import losses
 from bellmax.agents.parts.heads import Target
 from bellmax.losses.actions import hide_illegal, select
 from bellmax.settings import Part, setting
-from bellmax.structs import Batch
+from bellmax.spaces.steps import Batch
 
 _LOGIT_DECAY = 0.01
 _LARGEST_WEIGHT = 100.0

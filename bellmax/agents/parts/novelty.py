@@ -12,7 +12,7 @@ from jax import Array
 from bellmax.errors import UserError
 from bellmax.networks import Scaler, flat_features
 from bellmax.settings import Part, setting
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 _LARGEST_SURPRISE = 10
 _MOST_CATEGORIES = 1 << 22

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from bellmax import keys
 from bellmax.errors import UserError, describe
+from bellmax.hardware import keys
 from bellmax.hardware.packing import is_key
 from bellmax.settings import Part, Ref, Span, setting
 

@@ -24,7 +24,7 @@ from bellmax.errors import UserError
 from bellmax.replay import Sampling, Uniform
 from bellmax.settings import Span, setting
 from bellmax.settings.base import MOST_STEPS, fields
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 _BLUNT_KAPPA = 0.1
 

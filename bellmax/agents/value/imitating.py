@@ -15,8 +15,8 @@ from bellmax.losses.actions import select
 from bellmax.networks import MLP, Torso, layers
 from bellmax.networks.network import Weights
 from bellmax.networks.torsos import ModuleTorso
-from bellmax.spec import Spec
-from bellmax.structs import Batch
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import Batch
 
 _NAME = "imitation"  # Of its entry among the parameters and the metrics.
 _STREAM = 6  # Folded into the learner's key, which it uses for other things too.

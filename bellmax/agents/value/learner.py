@@ -27,8 +27,8 @@ from bellmax.networks.recurrent_value import TargetWeights, plain_obs
 from bellmax.networks.torsos import ModuleTorso
 from bellmax.replay.sampling import is_built_in
 from bellmax.settings import Part
-from bellmax.spec import Spec
-from bellmax.structs import AnyArray, Batch
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import AnyArray, Batch
 
 _PRIORS = 8  # Folded into the key of the first weights.
 _MEMBER_WEIGHTS = "member_weights"  # Among a step's extras.

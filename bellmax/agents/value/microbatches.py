@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bellmax.hardware import sharding
-from bellmax.structs import Batch
+from bellmax.spaces.steps import Batch
 
 # From a batch and a key to means over its steps, such as gradients, and each step's error.
 Gradients: TypeAlias = Callable[[Batch, Array], tuple[Any, Array]]

@@ -13,7 +13,7 @@ from bellmax.networks import Auto, Network
 from bellmax.networks.network import Weights, own_collections, with_own_collections
 from bellmax.networks.recurrent_value import Recalled
 from bellmax.networks.torsos import ModuleTorso
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 PRIORS = "priors"  # Their name among the collections.
 

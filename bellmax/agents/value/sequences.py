@@ -15,7 +15,7 @@ from jax import Array
 from bellmax.agents.parts.memory import Memory
 from bellmax.networks.network import Weights
 from bellmax.networks.recurrent_value import Recalled, RecurrentNetwork
-from bellmax.structs import AnyArray, Batch, StepSequence
+from bellmax.spaces.steps import AnyArray, Batch, StepSequence
 
 STORED = "memory"  # Among a step's extras: the actor's, from before it saw the step.
 

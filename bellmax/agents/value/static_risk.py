@@ -18,8 +18,8 @@ from bellmax.agents.normalization import denormalized, unit_of
 from bellmax.agents.parts.heads import Evaluate, Target
 from bellmax.agents.value.learner import ValueLearner, ValueState
 from bellmax.networks.network import Weights, own_collections, with_own_collections
-from bellmax.spec import Spec
-from bellmax.structs import AnyArray, Batch
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import AnyArray, Batch
 
 _OWNER = "static_cvar"  # The name of its `Thresholds` among the weights' collections.
 _GRID = 33  # The starting thresholds that are compared.

@@ -7,8 +7,8 @@ import gymnasium
 import jax
 import numpy as np
 
-from bellmax import keys
 from bellmax.envs.device import DeviceEnv
+from bellmax.hardware import keys
 
 
 class Played(gymnasium.Env):

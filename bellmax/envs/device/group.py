@@ -8,8 +8,8 @@ from jax import Array
 
 from bellmax.envs.device import DeviceEnv
 from bellmax.errors import UserError, describe
-from bellmax.spec import Spec
-from bellmax.structs import Transition
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import Transition
 
 
 class EnvState(NamedTuple):

@@ -6,8 +6,8 @@ import jax
 from gymnasium import spaces
 from jax import Array
 
-from bellmax import dependencies
 from bellmax.envs.device import DeviceEnv
+from bellmax.settings import dependencies
 
 
 class MinAtar(DeviceEnv):

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import gymnasium
 
 from bellmax.envs.single.building import layers
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 # Used if a short trial shows one; used; ignored; or used under this name.
 Masks: TypeAlias = Literal["auto"] | bool | str

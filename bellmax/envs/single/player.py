@@ -18,7 +18,7 @@ from bellmax.envs.single.building import CRASHES, describe_crash
 from bellmax.envs.single.generators import GlobalGenerators, OwnGenerators
 from bellmax.envs.single.stacking import FrameStack, stacked_spec
 from bellmax.errors import RunError, describe
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 _OLD_STEP = (
     "follows the old Gym API: its step returns 4 values. Return (obs, reward, terminated, "

@@ -9,7 +9,6 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 
-from bellmax.acting import uniform_actions
 from bellmax.envs.pictures import Pictures
 from bellmax.envs.single import masks
 from bellmax.envs.single.building import Maker, close_quietly, layers
@@ -17,8 +16,9 @@ from bellmax.envs.single.generators import GlobalGenerators
 from bellmax.envs.single.player import InterfaceError, Player, Reading
 from bellmax.envs.spaces import spec_of
 from bellmax.errors import RunError, UserError
-from bellmax.fields import Field
-from bellmax.spec import Spec
+from bellmax.spaces.acting import uniform_actions
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
 
 # How long to wait for a mask, or for a draw from the global generators.
 _STEPS = 100

@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from bellmax.fields import Field
-from bellmax.spec import Spec
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
 
 
 def stacked_spec(spec: Spec, depth: int) -> Spec:

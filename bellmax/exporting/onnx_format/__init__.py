@@ -3,11 +3,10 @@
 import os
 from typing import Any
 
-from bellmax import dependencies
 from bellmax.exporting.onnx_format.side_effects import leaving_no_trace
 from bellmax.policies.policy import Policy
 from bellmax.runs.reading import Trained
-from bellmax.settings import flatten
+from bellmax.settings import dependencies, flatten
 from bellmax.storage import files
 from bellmax.storage.drafts import drafting
 

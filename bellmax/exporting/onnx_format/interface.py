@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.columns import Column
 from bellmax.envs.pictures import name_of
-from bellmax.fields import Field
-from bellmax.spec import Spec
+from bellmax.spaces.columns import Column
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
 
 LEVELS = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95)
 MASK, MEMORY, REWARD = "mask", "memory_in", "reward"

@@ -13,7 +13,7 @@ from bellmax.exporting.refusal import Refusal, refusing
 from bellmax.policies.forward import join_memory
 from bellmax.policies.policy import Policy
 from bellmax.settings import flatten, override
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 FORMAT_VERSION = 1
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bellmax.acting import with_rewards
 from bellmax.agents import Learner, Weights
 from bellmax.exporting.onnx_format import interface
 from bellmax.networks.inputs import nest
 from bellmax.policies.forward import forward, has_output
-from bellmax.spec import Spec
+from bellmax.spaces.acting import with_rewards
+from bellmax.spaces.spec import Spec
 
 
 class FloatSpec(Spec):

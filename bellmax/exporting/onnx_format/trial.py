@@ -7,12 +7,12 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from bellmax.acting import choose_actions
 from bellmax.exporting.onnx_format import interface
 from bellmax.exporting.trial import BATCH_SIZES, make_up, require_close
 from bellmax.policies.batches import read_observations
 from bellmax.policies.policy import Policy
-from bellmax.spec import Spec
+from bellmax.spaces.acting import choose_actions
+from bellmax.spaces.spec import Spec
 
 _ROWS = max(BATCH_SIZES)
 _TOLERANCE = 1e-3  # Of an output's largest value.

@@ -13,7 +13,7 @@ from bellmax.offline.evaluation.candidates import Candidate
 from bellmax.offline.evaluation.estimation import verdict
 from bellmax.offline.evaluation.estimation.estimator import Estimator
 from bellmax.offline.evaluation.estimation.logs import Choices, Logs
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 
 def compare(

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn import tree
 
-from bellmax.columns import Column
-from bellmax.spec import Spec
+from bellmax.spaces.columns import Column
+from bellmax.spaces.spec import Spec
 
 _MOST_ROWS = 20_000
 _MOST_LABELS = 30  # Of a column's categories, the commonest that the tree may ask about.

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bellmax import pages
 from bellmax.errors import UserError
-from bellmax.plotting import BLUE, RED, new_figure, tidy, to_svg
+from bellmax.figures import pages
+from bellmax.figures.plotting import BLUE, RED, new_figure, tidy, to_svg
 from bellmax.storage import files
 
 if TYPE_CHECKING:

@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from bellmax.columns import Column, plain_name
 from bellmax.datasets import Dataset
 from bellmax.errors import UserError, describe_in_place, some
 from bellmax.networks.inputs import structure
-from bellmax.spec import Spec
+from bellmax.spaces.columns import Column, plain_name
+from bellmax.spaces.spec import Spec
 
 _TAKES_ALL = ("rows", "df")  # A first parameter of such a name gets all the rows at once.
 _CHUNK_NUMBERS = 1 << 24

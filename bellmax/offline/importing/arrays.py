@@ -19,7 +19,7 @@ from bellmax.offline.importing.tables import actions, rows, table
 from bellmax.offline.importing.tables.cells import Cells
 from bellmax.offline.importing.tables.options import RowOptions
 from bellmax.offline.importing.tables.report import Report
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 # Each array's usual name first.
 _NAMES = (

@@ -14,7 +14,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from bellmax.acting import action_probabilities
 from bellmax.config import Config
 from bellmax.datasets import Bridge, Dataset, Writer, layout
 from bellmax.datasets.stream import Stream
@@ -29,6 +28,7 @@ from bellmax.presets.resolve import has_protocol
 from bellmax.runs.progress import Progress
 from bellmax.runs.reading import Trained, check_changes, is_eval_setting
 from bellmax.settings import Ref, Settings, flatten, override, setting
+from bellmax.spaces.acting import action_probabilities
 from bellmax.storage.drafts import drafting
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from bellmax.datasets import Writer
 from bellmax.errors import UserError, describe
-from bellmax.fields import Field
 from bellmax.offline.importing.tables.report import LEFT_OUT, Report
-from bellmax.spec import Spec
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
 
 _STACK = 4
 _LEAD = _STACK - 1

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bellmax import plotting
 from bellmax.datasets import Dataset, Episodes
 from bellmax.errors import some
+from bellmax.figures import plotting
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -13,7 +13,7 @@ from bellmax.envs.single import masks
 from bellmax.envs.spaces import spec_of
 from bellmax.errors import UserError, describe
 from bellmax.offline.importing.tables.report import LEFT_OUT, Report
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 
 def find(name: str) -> Path:

@@ -12,10 +12,10 @@ from bellmax.errors import UserError
 from bellmax.offline.importing.tables.report import LEFT_OUT, Report
 from bellmax.replay import Replay
 from bellmax.replay.device import Ring
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import Transition
 from bellmax.storage.checkpoints import Checkpoint
 from bellmax.storage.folder import RunFolder
-from bellmax.structs import Transition
 
 _CHUNK_STEPS = 1024
 

@@ -13,7 +13,7 @@ from bellmax.envs import Envs
 from bellmax.envs.serial import SerialEnvs
 from bellmax.errors import UserError, describe_in_place
 from bellmax.settings import Ref
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 
 class Script:

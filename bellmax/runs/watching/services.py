@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bellmax import dependencies
+from bellmax.settings import dependencies
 from bellmax.settings.values import to_text
 from bellmax.storage import files, locks
 from bellmax.storage.history import Record

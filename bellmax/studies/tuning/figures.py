@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
-from bellmax.plotting import BLUE, RED, new_figure, tidy, to_svg
+from bellmax.figures.plotting import BLUE, RED, new_figure, tidy, to_svg
 from bellmax.settings.values import to_text
 from bellmax.storage.studies import Trial
 from bellmax.studies.tuning.confirmation import Outcome

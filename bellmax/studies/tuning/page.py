@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from bellmax import pages
+from bellmax.figures import pages
 from bellmax.runs import curve
 from bellmax.settings import flatten
 from bellmax.settings.values import to_text

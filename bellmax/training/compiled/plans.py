@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bellmax.structs import AnyArray
+from bellmax.spaces.steps import AnyArray
 from bellmax.training.schedule import UpdateSchedule
 
 _CALL_STEPS = 1 << 15

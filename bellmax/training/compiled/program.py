@@ -9,17 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bellmax import keys
-from bellmax.acting import epsilon_greedy, with_rewards
 from bellmax.agents import Learner
 from bellmax.config import Config
 from bellmax.envs import Task
 from bellmax.envs.base import derive_seed
 from bellmax.envs.device.group import EnvState
-from bellmax.hardware import sharding
+from bellmax.hardware import keys, sharding
 from bellmax.replay.device import Ring
-from bellmax.spec import Spec
-from bellmax.structs import AnyArray, Batch, Transition
+from bellmax.spaces.acting import epsilon_greedy, with_rewards
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import AnyArray, Batch, Transition
 from bellmax.training import extras, metrics
 from bellmax.training.compiled.plans import Block, Plan, Planner
 from bellmax.training.compiled.sources import RolloutSource, Stored, source_for

@@ -11,7 +11,7 @@ from jax import Array
 from bellmax.agents import states
 from bellmax.hardware import device, sharding
 from bellmax.hardware.packing import is_key
-from bellmax.structs import Batch
+from bellmax.spaces.steps import Batch
 from bellmax.training.compiled.plans import Block, Plan
 from bellmax.training.compiled.program import Program, Streams, TrainingState
 

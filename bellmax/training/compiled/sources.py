@@ -18,7 +18,7 @@ from bellmax.replay.priorities import (
 )
 from bellmax.replay.sampling import priorities_of
 from bellmax.replay.windows import Window
-from bellmax.structs import Batch, Rollout
+from bellmax.spaces.steps import Batch, Rollout
 from bellmax.training.demonstrations import own_batch_size
 from bellmax.training.learning import Feedback, Source, require_built_in_replay
 

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from bellmax.acting import epsilon_greedy, greedy_actions, uniform_actions, with_rewards
 from bellmax.agents import Learner, states
 from bellmax.envs.base import BackgroundEnvs, Envs, derive_seed
 from bellmax.hardware.packing import Packed
 from bellmax.replay.frames import FrameStore
-from bellmax.structs import Transition
+from bellmax.spaces.acting import epsilon_greedy, greedy_actions, uniform_actions, with_rewards
+from bellmax.spaces.steps import Transition
 from bellmax.training.host.exploration import Exploration
 from bellmax.training.host.launchers import Answer, Launcher, Request
 from bellmax.training.host.numpy_program import NumpyProgram, UnsuitableError

@@ -7,13 +7,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from bellmax import keys
 from bellmax.agents import Learner, Weights
-from bellmax.hardware import device
+from bellmax.hardware import device, keys
 from bellmax.hardware.packing import Packed, Packing
 from bellmax.replay.frames import FrameStore, observations, with_observations, write
-from bellmax.spec import Spec
-from bellmax.structs import AnyArray
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import AnyArray
 from bellmax.training.host.overlap import OverlappingUpdater
 from bellmax.training.host.programs import Updated
 from bellmax.training.host.updater import Updater

@@ -8,17 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bellmax import keys
 from bellmax.agents.base import ReplayLearner, Weights
 from bellmax.config import Config
 from bellmax.datasets import Bridge, Dataset
 from bellmax.datasets.bridge import note_other_env
 from bellmax.errors import UserError
-from bellmax.hardware import device
+from bellmax.hardware import device, keys
 from bellmax.losses.actions import hide_illegal
 from bellmax.policies.logged import greedy_at
 from bellmax.policies.policy import Policy
-from bellmax.structs import Batch
+from bellmax.spaces.steps import Batch
 from bellmax.training import extras
 from bellmax.training.host.base import HostBatchLoop
 from bellmax.training.host.sources import DatasetSource

@@ -18,7 +18,7 @@ from bellmax.envs.task import open_groups
 from bellmax.errors import RunError, UserError
 from bellmax.hardware import device, hosts, memory
 from bellmax.replay import Replay
-from bellmax.structs import Transition
+from bellmax.spaces.steps import Transition
 from bellmax.training.extras import RunningExtras
 from bellmax.training.host import placement
 from bellmax.training.host.actor import Actor, join

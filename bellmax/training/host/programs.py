@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bellmax import keys
 from bellmax.agents import Learner
-from bellmax.hardware import device, sharding
+from bellmax.hardware import device, keys, sharding
 from bellmax.hardware.packing import Packed, Packing
-from bellmax.structs import Batch
+from bellmax.spaces.steps import Batch
 from bellmax.training import metrics
 from bellmax.training.learning import apply_update
 

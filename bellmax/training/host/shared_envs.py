@@ -10,7 +10,7 @@ from bellmax.envs import Envs, Task
 from bellmax.envs.base import join_steps, share_of
 from bellmax.errors import RunError, UserError
 from bellmax.hardware import hosts
-from bellmax.structs import Transition
+from bellmax.spaces.steps import Transition
 
 
 class SharedEnvs(Envs):

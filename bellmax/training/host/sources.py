@@ -20,7 +20,7 @@ from bellmax.replay.priorities import FIRST_PRIORITY, PrioritySampler
 from bellmax.replay.resident import resident_replay
 from bellmax.replay.sampling import priorities_of
 from bellmax.replay.windows import Window
-from bellmax.structs import Batch, Rollout, Transition
+from bellmax.spaces.steps import Batch, Rollout, Transition
 from bellmax.training.demonstrations import own_batch_size
 from bellmax.training.learning import Feedback, Source, owner_of_replay, require_built_in_replay
 from bellmax.training.loop import CALIBRATION_STEPS

@@ -11,7 +11,7 @@ from bellmax.agents import Learner, Weights, states
 from bellmax.envs.base import derive_seed
 from bellmax.hardware import device, sharding
 from bellmax.hardware.packing import Packed
-from bellmax.structs import AnyArray, Batch
+from bellmax.spaces.steps import AnyArray, Batch
 from bellmax.training import metrics
 from bellmax.training.host.programs import Programs, UpdateCall, Updated
 from bellmax.training.learning import Feedback

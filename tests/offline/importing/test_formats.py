@@ -13,9 +13,9 @@ import pytest
 
 import bellmax
 from bellmax import UserError
-from bellmax.columns import Column
 from bellmax.offline.importing.tables.reading import read_table
 from bellmax.policies.frames import pack_table
+from bellmax.spaces.columns import Column
 from tests.helpers import episodes_of
 
 ROLES = {"episode": "id", "step": "t", "obs": "x", "action": "a", "reward": "r"}

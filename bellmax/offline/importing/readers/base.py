@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bellmax.columns import plain_name
 from bellmax.settings import Settings, setting
+from bellmax.spaces.columns import plain_name
 
 TITLE_ROWS = 200  # How far down a header is looked for.
 OUTSIDE = "a line of text outside the table"

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from bellmax.columns import plain_name
 from bellmax.errors import UserError, some
 from bellmax.offline.importing.readers import text_files
 from bellmax.offline.importing.readers.base import (
@@ -21,6 +20,7 @@ from bellmax.offline.importing.readers.base import (
     stacked,
 )
 from bellmax.settings import override
+from bellmax.spaces.columns import plain_name
 
 # Folders whose own log says which of their files count, and what shows them.
 _TABLE_FORMATS = {"Delta": "_delta_log", "Hudi": ".hoodie", "Iceberg": "metadata/*.metadata.json"}

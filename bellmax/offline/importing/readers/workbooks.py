@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from bellmax.columns import plain_name
 from bellmax.errors import UserError, describe, some, suggest
 from bellmax.offline.importing.readers.base import (
     OUTSIDE,
@@ -18,6 +17,7 @@ from bellmax.offline.importing.readers.base import (
     Table,
     column_of,
 )
+from bellmax.spaces.columns import plain_name
 
 _log = logging.getLogger("bellmax")
 

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bellmax.columns import plain_name, plain_text
 from bellmax.errors import UserError, some
 from bellmax.hardware import memory
 from bellmax.offline.importing.tables.cells import Cells, combinations, flags_of
+from bellmax.spaces.columns import plain_name, plain_text
 
 _log = logging.getLogger("bellmax")
 

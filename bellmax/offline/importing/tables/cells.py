@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from bellmax.columns import ERROR_CELLS, FALSE_WORDS, MISSING_WORDS, TRUE_WORDS, plain_text
 from bellmax.errors import UserError
 from bellmax.offline.importing.readers.base import row_name
+from bellmax.spaces.columns import ERROR_CELLS, FALSE_WORDS, MISSING_WORDS, TRUE_WORDS, plain_text
 
 _SPACES = " '\u2019\u00a0\u202f"
 _MINUS = "\u2212"

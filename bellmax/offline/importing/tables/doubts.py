@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.columns import Column, plain_name
+from bellmax.spaces.columns import Column, plain_name
 
 _SIGMAS = 5.0  # How far beyond chance a sum must lie.
 _ROUNDING = 0.01  # Of a propensity that was saved with two digits.

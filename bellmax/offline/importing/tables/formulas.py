@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bellmax.columns import plain_name
 from bellmax.errors import UserError
+from bellmax.spaces.columns import plain_name
 
 _OPERATORS: dict[type, Any] = {
     ast.Add: np.add,

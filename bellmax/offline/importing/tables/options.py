@@ -7,11 +7,11 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
-from bellmax.columns import plain_name
 from bellmax.errors import UserError, some, suggest
 from bellmax.offline.importing.readers.base import FileOptions, lacks_names, natural_key
 from bellmax.offline.importing.tables import formulas
 from bellmax.settings import Settings, setting
+from bellmax.spaces.columns import plain_name
 
 _SINGLE = ("reward", "terminated", "truncated", "propensity", "time")
 _SEVERAL = ("action", "episode", "step", "cluster", "proposed", "mask")

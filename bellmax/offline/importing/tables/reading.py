@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from bellmax.columns import FALSE_WORDS, TRUE_WORDS, plain_name
 from bellmax.errors import UserError
 from bellmax.offline.importing.readers.base import FileOptions, Request, Table, is_list
 from bellmax.offline.importing.readers.sources import open_source
@@ -18,6 +17,7 @@ from bellmax.offline.importing.tables.cells import Cells
 from bellmax.offline.importing.tables.options import Header
 from bellmax.offline.importing.tables.sheet import Sheet
 from bellmax.settings import override
+from bellmax.spaces.columns import FALSE_WORDS, TRUE_WORDS, plain_name
 
 
 def read_table(

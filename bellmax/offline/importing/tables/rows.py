@@ -14,7 +14,7 @@ from bellmax.offline.importing.readers.base import row_name
 from bellmax.offline.importing.tables import doubts
 from bellmax.offline.importing.tables.options import RowOptions
 from bellmax.offline.importing.tables.report import LEFT_OUT, Report, reasons
-from bellmax.spec import Spec
+from bellmax.spaces.spec import Spec
 
 _FEW_DROPPED = 0.02
 _SMALL_SHIFT = 0.01  # Of the mean return. A larger one gets a warning.

@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from bellmax.columns import DAY_SECONDS, Column, plain_name
 from bellmax.datasets import layout
 from bellmax.errors import UserError, some
-from bellmax.fields import Field
 from bellmax.hardware import memory
 from bellmax.offline.importing.readers.base import Request
 from bellmax.offline.importing.readers.sources import open_source
@@ -20,7 +18,9 @@ from bellmax.offline.importing.tables import actions, doubts, keys, rows, times
 from bellmax.offline.importing.tables.cells import Cells
 from bellmax.offline.importing.tables.options import Roles, RowOptions, TableOptions, find_roles
 from bellmax.offline.importing.tables.sheet import Sheet
-from bellmax.spec import Spec
+from bellmax.spaces.columns import DAY_SECONDS, Column, plain_name
+from bellmax.spaces.fields import Field
+from bellmax.spaces.spec import Spec
 
 _VOID_WORDS = ("null", "nan", "n/a", "#n/a", "\\n")
 _ROW_BYTES = 250  # The importer's own arrays, and one column as text.

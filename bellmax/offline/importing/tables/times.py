@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bellmax.columns import ISO_DATES
 from bellmax.errors import UserError
 from bellmax.offline.importing.tables.cells import Cells
+from bellmax.spaces.columns import ISO_DATES
 
 _CURE = "Correct it, or give its format with --date_format, as in --date_format='%d/%m/%Y %H:%M'."
 _MONTH_FORMATS = ("%Y/%m", "%m/%Y", "%m.%Y", "%m-%Y", "%b %Y", "%b-%Y", "%B %Y")

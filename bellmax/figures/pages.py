@@ -16,7 +16,9 @@ def render(
 ) -> str:
     """Fills in one of a package's `templates`. It gets the SVG `drawings` as `images`, by name."""
     environment = jinja2.Environment(
-        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(name) for name in (package, "bellmax")]),
+        loader=jinja2.ChoiceLoader(
+            [jinja2.PackageLoader(name) for name in (package, "bellmax.figures")]
+        ),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 from pylatexenc import latexencode
 
-from bellmax.analysis.comparison import SCORES, Comparison
-from bellmax.analysis.statistics import Estimate
+from bellmax.studies.reports.comparison import SCORES, Comparison
+from bellmax.studies.reports.statistics import Estimate
 
 Rows: TypeAlias = list[list[Any]]  # The first is the header.
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.action_masks import is_nested, join_masks, split_mask
-from bellmax.columns import Column, encode_row
 from bellmax.errors import UserError
-from bellmax.fields import Field
-from bellmax.notices import Notices
+from bellmax.spaces.action_masks import is_nested, join_masks, split_mask
+from bellmax.spaces.columns import Column, encode_row
+from bellmax.spaces.fields import Field
+from bellmax.spaces.notices import Notices
 
 MOST_LISTED_ACTIONS = 100_000
 

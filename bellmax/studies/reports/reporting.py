@@ -11,12 +11,12 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from bellmax.analysis import figures, gathering, page, tables
-from bellmax.analysis.comparison import Comparison, ReportOptions
 from bellmax.errors import UserError
 from bellmax.settings import override
-from bellmax.spreadsheets import to_csv
 from bellmax.storage import files
+from bellmax.storage.spreadsheets import to_csv
+from bellmax.studies.reports import figures, gathering, page, tables
+from bellmax.studies.reports.comparison import Comparison, ReportOptions
 
 _PAGE = "index.html"
 _MARK = b"Made by Bellmax"

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import bellmax
-from bellmax import UserError, dependencies
+from bellmax import UserError
+from bellmax.settings import dependencies
 from tests.helpers import ROOT, start, train
 
 

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bellmax import pages
-from bellmax._version import __version__
-from bellmax.analysis import tables
-from bellmax.analysis.comparison import SCORES, Comparison
+from bellmax import __version__
+from bellmax.figures import pages
+from bellmax.studies.reports import tables
+from bellmax.studies.reports.comparison import SCORES, Comparison
 
 
 def write(comparison: Comparison, title: str, drawings: Mapping[str, bytes]) -> str:
     """`drawings` are the figures as SVG, by name."""
     return pages.render(
-        *("bellmax.analysis", "report.html", drawings, {"cell": _cell}),
+        *("bellmax.studies.reports", "report.html", drawings, {"cell": _cell}),
         title=title,
         comparison=comparison,
         score=SCORES[comparison.options.score],

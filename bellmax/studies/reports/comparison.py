@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bellmax.analysis import gathering, statistics
-from bellmax.analysis.gathering import Entry
-from bellmax.analysis.statistics import Estimate
 from bellmax.envs import human_normalized
 from bellmax.envs.atari import is_usual_game
 from bellmax.errors import UserError, suggest
 from bellmax.runs.reading import Run
 from bellmax.settings import Settings, setting
+from bellmax.studies.reports import gathering, statistics
+from bellmax.studies.reports.gathering import Entry
+from bellmax.studies.reports.statistics import Estimate
 
 AGGREGATES = {
     "Interquartile mean": statistics.interquartile_mean,

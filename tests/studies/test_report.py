@@ -11,10 +11,10 @@ from numpy.testing import assert_allclose
 from rliable import metrics
 
 import bellmax
-from bellmax.analysis import statistics, tables
 from bellmax.settings import flatten
 from bellmax.storage import studies
 from bellmax.storage.folder import RunFolder
+from bellmax.studies.reports import statistics, tables
 
 RNG = np.random.default_rng(0)
 FIRST, SECOND = RNG.gamma(2, 0.4, (2, 7, 5)).round(1)  # Runs by tasks, with ties.

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from bellmax.analysis.comparison import Comparison
-from bellmax.analysis.statistics import Estimate
-from bellmax.plotting import new_figure, tidy
+from bellmax.figures.plotting import new_figure, tidy
+from bellmax.studies.reports.comparison import Comparison
+from bellmax.studies.reports.statistics import Estimate
 
 # Names are never read as mathematics, and fonts are embedded as journals ask.
 STYLE: dict[Any, Any] = {

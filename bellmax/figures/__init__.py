@@ -1,0 +1,1 @@
+"""The shared style of plots, and self-contained HTML pages."""

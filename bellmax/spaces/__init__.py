@@ -1,0 +1,1 @@
+"""Observations, actions and masks as arrays, and the records that hold environment steps."""
