@@ -11,7 +11,7 @@ from bellmax.agents import Agent
 from bellmax.agents.rollout import RolloutAgent
 from bellmax.datasets import Dataset, Episodes
 from bellmax.envs import Protocol, Task
-from bellmax.envs.pictures import PICTURES_HELP, Pictures
+from bellmax.envs.images import IMAGE_CHOICE_HELP, ImageChoice
 from bellmax.envs.single.masks import Masks
 from bellmax.errors import UserError
 from bellmax.hardware.device import Numerics
@@ -71,7 +71,7 @@ class Config(Settings):
     frame_stack: int = setting(
         1, "The latest observations that the agent sees at once.", at_least=1, at_most=128
     )
-    pictures: Pictures = setting("auto", PICTURES_HELP)
+    pictures: ImageChoice = setting("auto", IMAGE_CHOICE_HELP)
     masks: Masks = setting(
         "auto", "Whether to use action masks: auto, true, false, or the name that yours has."
     )

@@ -156,4 +156,4 @@ def _recode(values: np.ndarray, source: Column | None, target: Column) -> np.nda
         return values if target.filler is None else np.nan_to_num(values, nan=target.filler)
     distinct, codes = np.unique(values, return_inverse=True)
     raw = [source.labels[int(value)] if source else value for value in distinct.tolist()]
-    return np.array([target.place(value) for value in raw])[codes]
+    return np.array([target.index(value) for value in raw])[codes]

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.envs.base import BackgroundEnvs, MetricsFn, derive_seed, measure
+from bellmax.envs.base import BackgroundEnvs, MetricsFn, measure
 from bellmax.envs.emulators import RAM_BYTES, Emulators
+from bellmax.envs.seeds import derive_seed
 from bellmax.errors import UserError
 from bellmax.hardware import memory
 from bellmax.hardware.cores import count_cores
@@ -221,7 +222,7 @@ class AtariEnvs(BackgroundEnvs):
             history.append(action)
         return reward, terminated, truncated, info
 
-    def picture(self) -> np.ndarray:
+    def render(self) -> np.ndarray:
         return self._screen[0, 0]
 
     def action_name(self, index: int) -> str:

@@ -1,7 +1,6 @@
 """The interface of a vector environment, and helpers that its implementations share."""
 
 import abc
-import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
@@ -91,7 +90,7 @@ class Envs(abc.ABC):
           which: booleans, [E].
         """
 
-    def picture(self) -> np.ndarray:
+    def render(self) -> np.ndarray:
         """Renders the first environment. It must have been opened with `render=True`.
 
         Returns:
@@ -146,12 +145,6 @@ def join_steps(parts: Sequence[Sequence[Any]], obs: np.ndarray) -> Transition:
     *columns, metrics = zip(*parts, strict=True)
     joined: list[Any] = [None if c[0] is None else np.concatenate(c) for c in columns]
     return Transition(*joined)._replace(obs=obs, metrics=[m for part in metrics for m in part])
-
-
-def derive_seed(*parts: int | str) -> int:
-    """A 31-bit seed from a hash, so that neighbouring runs and environments share no stream."""
-    digest = hashlib.blake2b(" ".join(map(str, parts)).encode(), digest_size=4).digest()
-    return int.from_bytes(digest) >> 1
 
 
 def measure(metrics: MetricsFn, obs: Any, info: Mapping[str, Any]) -> dict[str, float]:

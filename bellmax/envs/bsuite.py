@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from bellmax.envs.base import derive_seed
+from bellmax.envs.seeds import derive_seed
 from bellmax.errors import UserError, suggest
 from bellmax.settings import dependencies
 

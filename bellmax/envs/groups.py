@@ -65,8 +65,8 @@ class EnvGroups(Envs):
         for group, part in zip(self.groups, self.parts, strict=True):
             group.retire(which[part])
 
-    def picture(self) -> np.ndarray:
-        return self.groups[0].picture()
+    def render(self) -> np.ndarray:
+        return self.groups[0].render()
 
     def action_name(self, index: int) -> str:
         return self.groups[0].action_name(index)

@@ -10,7 +10,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from bellmax.envs.base import Envs, MetricsFn, derive_seed, measure
+from bellmax.envs.base import Envs, MetricsFn, measure
+from bellmax.envs.seeds import derive_seed
 from bellmax.envs.single.building import CRASHES, close_quietly, describe_crash
 from bellmax.envs.single.player import Player, Reading
 from bellmax.errors import RunError, UserError
@@ -94,7 +95,7 @@ class SerialEnvs(Envs):
         for index in np.flatnonzero(which).tolist():
             self.players[index].is_retired = True
 
-    def picture(self) -> np.ndarray:
+    def render(self) -> np.ndarray:
         player = self.players[0]
         if player.env.render_mode == "rgb_array":
             self.steps_per_second = player.env.metadata.get("render_fps", self.steps_per_second)

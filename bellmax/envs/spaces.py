@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from bellmax.envs.pictures import Pictures, check_choice, read_array
+from bellmax.envs.images import ImageChoice, check_choice, read_array
 from bellmax.errors import UserError
 from bellmax.spaces.fields import Field
 from bellmax.spaces.spec import MOST_LISTED_ACTIONS, Spec
@@ -20,7 +20,7 @@ def spec_of(
     actions: spaces.Space,
     *,
     masked: bool = False,
-    pictures: Pictures = "auto",
+    pictures: ImageChoice = "auto",
 ) -> Spec:
     """The Spec of a Gymnasium environment with these spaces."""
     parts = tuple(_action_parts(actions, ()))
@@ -93,7 +93,7 @@ def _ranges(space: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def _fields(
-    space: spaces.Space, path: tuple[str | int, ...], pictures: Pictures, *, optional: bool
+    space: spaces.Space, path: tuple[str | int, ...], pictures: ImageChoice, *, optional: bool
 ) -> Iterator[Field | str]:
     """Yields a `Field` for each leaf of a space, or the name of an unsupported leaf in a Dict."""
     _refuse_gym_space(space)

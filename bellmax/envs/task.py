@@ -15,8 +15,8 @@ from bellmax.envs.atari import AtariEnvs, Protocol
 from bellmax.envs.base import Envs, MetricsFn, share_of
 from bellmax.envs.device import FORMS, DeviceEnv
 from bellmax.envs.groups import EnvGroups
+from bellmax.envs.images import ImageChoice
 from bellmax.envs.lookup import built_in, is_atari, look_up, takes_protocol, usual_protocol
-from bellmax.envs.pictures import Pictures
 from bellmax.envs.processes import ProcessEnvs
 from bellmax.envs.serial import SerialEnvs
 from bellmax.envs.single.building import Maker, call_factory, find_wrapper
@@ -76,13 +76,13 @@ class Task:
         max_episode_steps: int | None = None,
         wrappers: Sequence[str | Ref | Callable[[gymnasium.Env], gymnasium.Env]] = (),
         frame_stack: int = 1,
-        pictures: Pictures = "auto",
+        pictures: ImageChoice = "auto",
         masks: Masks = "auto",
     ) -> None:
         ref = env if isinstance(env, Ref) else Ref(env) if isinstance(env, str) else Ref.to(env)
         self.name, self._source = ref.name, look_up(ref)
         self._args, self._limit = dict(args or {}), max_episode_steps
-        self._depth, self._pictures, self._masks = frame_stack, parse(pictures, Pictures), masks
+        self._depth, self._pictures, self._masks = frame_stack, parse(pictures, ImageChoice), masks
         if frame_stack < 1:
             raise UserError(f"--frame_stack must be at least 1, not {frame_stack}.")
         if unsaved := find_unsaved(self._args):

@@ -11,7 +11,7 @@ from bellmax.datasets import Bridge
 from bellmax.envs import Task
 from bellmax.envs.atari import is_usual_game
 from bellmax.envs.atari_scores import human_normalized
-from bellmax.envs.base import derive_seed
+from bellmax.envs.seeds import derive_seed
 from bellmax.envs.statistics import EpisodeStatistics
 from bellmax.envs.task import open_groups
 from bellmax.errors import RunError

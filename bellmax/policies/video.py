@@ -77,7 +77,7 @@ class VideoRecorder:
         """
         if self._ended:
             return
-        picture = np.ascontiguousarray(envs.picture(), np.uint8)
+        picture = np.ascontiguousarray(envs.render(), np.uint8)
         if not self._pictures:
             self._shape, self._rate = picture.shape, envs.steps_per_second
             self._names = [envs.action_name(index) for index in order]

@@ -220,8 +220,8 @@ def _usual_preset(config: Config, given: Mapping[str, Any], unknown: Task | None
     kind = _tuned_kind(config.env.name)
     if has_protocol(config.env.name.rpartition(":")[2], given):
         kind = "default" if _field("env_args", given).get("obs_type") == "ram" else "atari"
-    elif unknown and not (kind == "minatar" and unknown.has_pictures):
-        kind = "pixels" if unknown.has_pictures else "default"
+    elif unknown and not (kind == "minatar" and unknown.declared_spec.has_images):
+        kind = "pixels" if unknown.declared_spec.has_images else "default"
     return PRESETS.get(f"{agent}/{kind}") or PRESETS[f"{agent}/default"]
 
 

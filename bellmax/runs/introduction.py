@@ -11,7 +11,7 @@ import numpy as np
 from bellmax.agents.base import ReplayLearner
 from bellmax.agents.parts.exploration import ActionRule
 from bellmax.config import Config
-from bellmax.envs.pictures import describe_reading
+from bellmax.envs.images import describe_reading
 from bellmax.hardware import device
 from bellmax.runs import curve
 from bellmax.runs.progress import Progress

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from bellmax.config import Config
-from bellmax.envs.base import derive_seed
+from bellmax.envs.seeds import derive_seed
 from bellmax.errors import RunError, UserError
 from bellmax.figures import plotting
 from bellmax.hardware import device

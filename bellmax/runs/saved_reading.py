@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bellmax.config import Config
-from bellmax.envs.pictures import choice_of
+from bellmax.envs.images import choice_of
 from bellmax.settings import override, python_values
 from bellmax.spaces.spec import Spec
 

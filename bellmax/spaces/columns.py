@@ -89,7 +89,7 @@ class Column:
     def _places(self) -> dict[Any, int]:
         return {label: place for place, label in enumerate(self.labels)}
 
-    def place(self, value: Any) -> int:
+    def index(self, value: Any) -> int:
         """The index of a category, or -1 for one that was never seen."""
         spellings: list[Any] = [plain_text(value)]
         if value is None or (isinstance(value, float | np.floating) and math.isnan(value)):
@@ -130,7 +130,7 @@ class Column:
           ValueError: if a number is needed, and this is none.
         """
         if self.labels:
-            if (place := self.place(value)) < 0:
+            if (place := self.index(value)) < 0:
                 _report(f"{self.name} = {value!r} was not in the data, so the column is ignored.")
             return place
         number = self._number(value)
@@ -171,7 +171,7 @@ class Column:
 
     def _encode_labels(self, values: np.ndarray | list[Any]) -> np.ndarray:
         distinct, codes = _factorize(values)
-        places = np.array([self.place(value) for value in distinct], np.float32)
+        places = np.array([self.index(value) for value in distinct], np.float32)
         if unseen := [value for value, place in zip(distinct, places, strict=True) if place < 0]:
             shown = ", ".join(map(repr, unseen[:_SHOWN_LABELS]))
             if len(unseen) > _SHOWN_LABELS:

@@ -13,7 +13,7 @@ from bellmax.agents import Learner, states
 from bellmax.agents.base import zero_where
 from bellmax.config import Config
 from bellmax.datasets import Episodes
-from bellmax.envs.base import derive_seed
+from bellmax.envs.seeds import derive_seed
 from bellmax.errors import UserError
 from bellmax.hardware import device, keys
 from bellmax.hardware.memory import require

@@ -13,7 +13,7 @@ from bellmax.agents.base import ReplayLearner
 from bellmax.agents.branching import check_actions
 from bellmax.config import Config
 from bellmax.envs import Task
-from bellmax.envs.base import derive_seed
+from bellmax.envs.seeds import derive_seed
 from bellmax.envs.statistics import EpisodeStatistics, logged_envs
 from bellmax.errors import UserError
 from bellmax.hardware import device, memory, sharding

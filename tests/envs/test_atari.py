@@ -53,7 +53,7 @@ def test_the_picture_shows_the_game_that_the_agent_plays():
         for _ in range(300):
             games.step(rng.integers(4, size=2))
         own, other = (paddle(obs[-1, 145]) for obs in games.obs)
-        assert paddle(games.picture()[191, :, 0]) == own != other
+        assert paddle(games.render()[191, :, 0]) == own != other
         assert [games.action_name(i) for i in range(4)] == ["NOOP", "FIRE", "RIGHT", "LEFT"]
 
 

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import bellmax
 from bellmax import envs
-from bellmax.envs.base import derive_seed
+from bellmax.envs.seeds import derive_seed
 from bellmax.envs.spaces import spec_of
 from bellmax.networks import Scaler, unpack
 from bellmax.replay import Replay

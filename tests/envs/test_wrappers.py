@@ -13,7 +13,7 @@ from gymnasium import spaces
 import bellmax
 from bellmax import envs
 from bellmax.config import Config
-from bellmax.envs.base import derive_seed
+from bellmax.envs.seeds import derive_seed
 from bellmax.replay import Replay
 from bellmax.settings import flatten
 from tests import tasks

@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from bellmax.envs.base import derive_seed
+from bellmax.envs.seeds import derive_seed
 from bellmax.envs.single import masks
 from bellmax.envs.single.building import CRASHES, describe_crash
 from bellmax.envs.single.generators import GlobalGenerators, OwnGenerators

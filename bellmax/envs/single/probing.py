@@ -9,7 +9,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 
-from bellmax.envs.pictures import Pictures
+from bellmax.envs.images import ImageChoice
 from bellmax.envs.single import masks
 from bellmax.envs.single.building import Maker, close_quietly, layers
 from bellmax.envs.single.generators import GlobalGenerators
@@ -56,7 +56,7 @@ def random_action(player: Player, rng: np.random.Generator) -> int:
 
 
 def probe(
-    make: Maker, *, depth: int, pictures: Pictures, use_masks: masks.Masks
+    make: Maker, *, depth: int, pictures: ImageChoice, use_masks: masks.Masks
 ) -> tuple[Reading, list[str]]:
     """Plays a few legal steps. Gives how to read the environment, and warnings for its user.
 

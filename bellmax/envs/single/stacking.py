@@ -14,8 +14,8 @@ def stacked_spec(spec: Spec, depth: int) -> Spec:
         return spec
     fields = tuple(f if spec.holds_mask(f) else _stacked_field(f, depth) for f in spec.fields)
     # Of a lone picture, a replay then stores each frame once.
-    is_picture = spec.has_images and not spec.packs_bytes
-    return dataclasses.replace(spec, fields=fields, frame_stack=depth if is_picture else 1)
+    is_image = spec.has_images and not spec.packs_bytes
+    return dataclasses.replace(spec, fields=fields, frame_stack=depth if is_image else 1)
 
 
 class FrameStack:

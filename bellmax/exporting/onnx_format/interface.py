@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.envs.pictures import name_of
+from bellmax.envs.images import name_of
 from bellmax.spaces.columns import Column
 from bellmax.spaces.fields import Field
 from bellmax.spaces.spec import Spec

@@ -57,7 +57,7 @@ def _feed(
 ) -> dict[str, np.ndarray]:
     """Each input at an episode's start, for raw observations, and rewards."""
     leaves = [
-        [column.place(value) for value in obs[column.name]] if column.labels else obs[column.name]
+        [column.index(value) for value in obs[column.name]] if column.labels else obs[column.name]
         for column in spec.columns
     ] or [field.find(obs) for field in spec.fields]
     given = {

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bellmax.datasets import Dataset, layout
-from bellmax.envs.pictures import PICTURES_HELP, Pictures
+from bellmax.envs.images import IMAGE_CHOICE_HELP, ImageChoice
 from bellmax.errors import UserError
 from bellmax.offline.importing import arrays, dqn_replay, minari, replays
 from bellmax.offline.importing.tables import table
@@ -24,7 +24,7 @@ _log = logging.getLogger("bellmax")
 class ImportOptions(Settings):
     """What is not for tables alone. Each field is also a flag of `bellmax data import`."""
 
-    pictures: Pictures = setting("auto", PICTURES_HELP)
+    pictures: ImageChoice = setting("auto", IMAGE_CHOICE_HELP)
     share: float = setting(
         1.0, "The random share of the episodes or clusters to keep.", above=0, at_most=1
     )
@@ -34,7 +34,7 @@ def import_data(
     source: Any,
     *,
     out: str | os.PathLike[str],
-    pictures: Pictures = "auto",
+    pictures: ImageChoice = "auto",
     last_row: Literal["step", "state"] | None = None,
     share: float = 1.0,
     **columns: Any,

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from gymnasium import spaces
 
-from bellmax.envs.pictures import Pictures, is_picture
+from bellmax.envs.images import ImageChoice, is_image
 from bellmax.envs.spaces import spec_of
 from bellmax.errors import UserError, describe
 from bellmax.hardware import memory
@@ -61,7 +61,7 @@ def write(
     folder: Path,
     *,
     rules: RowOptions,
-    pictures: Pictures = "auto",
+    pictures: ImageChoice = "auto",
     share: float = 1.0,
 ) -> None:
     """Fills `folder` from arrays with one entry for each step."""
@@ -146,7 +146,7 @@ def _pick(source: Mapping[str, Any]) -> dict[str, Any]:
     return arrays
 
 
-def _observation_spec(arrays: Mapping[str, np.ndarray], pictures: Pictures) -> Spec:
+def _observation_spec(arrays: Mapping[str, np.ndarray], pictures: ImageChoice) -> Spec:
     both = [arrays[name] for name in ("observations", "next_observations") if name in arrays]
     obs = both[0]
     if any(x.dtype.kind not in "biuf" or x.shape != obs.shape for x in both):
@@ -157,9 +157,11 @@ def _observation_spec(arrays: Mapping[str, np.ndarray], pictures: Pictures) -> S
     gaps = obs.dtype.kind == "f" and any(np.isnan(x.min()) for x in both)
     space: spaces.Space = spaces.Box(-np.inf, np.inf, obs.shape[1:])
     if pictures == "auto":  # The values stand in for the bounds of a space.
-        pictures = not gaps and bool(low >= 0) and is_picture(obs.shape[1:], low, high, obs.dtype)
+        pictures = not gaps and bool(low >= 0) and is_image(obs.shape[1:], low, high, obs.dtype)
     elif pictures and gaps:
-        raise UserError("Pictures cannot hold NaN. Correct the observations, or remove --pictures.")
+        raise UserError(
+            "ImageChoice cannot hold NaN. Correct the observations, or remove --pictures."
+        )
     if obs.ndim == 1 and obs.dtype.kind in "iu" and low >= 0 and high < table.MOST_CATEGORIES:
         space = spaces.Discrete(int(high) + 1)
     elif obs.ndim > 2 and low >= 0 and high <= 255 and not gaps:

@@ -18,8 +18,8 @@ from bellmax.config import Config
 from bellmax.datasets import Bridge, Dataset, Writer, layout
 from bellmax.datasets.stream import Stream
 from bellmax.envs import Envs
-from bellmax.envs.base import derive_seed
 from bellmax.envs.lookup import usual_protocol
+from bellmax.envs.seeds import derive_seed
 from bellmax.envs.statistics import EpisodeStatistics
 from bellmax.errors import UserError
 from bellmax.offline.importing.scripts import Script

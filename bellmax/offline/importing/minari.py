@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bellmax.datasets import Writer
-from bellmax.envs.pictures import Pictures
+from bellmax.envs.images import ImageChoice
 from bellmax.envs.single import masks
 from bellmax.envs.spaces import spec_of
 from bellmax.errors import UserError, describe
@@ -28,7 +28,9 @@ def holds(folder: Path) -> bool:
     return any((place / "metadata.json").is_file() for place in (folder, folder / "data"))
 
 
-def write(source: Path, folder: Path, *, pictures: Pictures = "auto", share: float = 1.0) -> None:
+def write(
+    source: Path, folder: Path, *, pictures: ImageChoice = "auto", share: float = 1.0
+) -> None:
     data = source if (source / "metadata.json").is_file() else source / "data"
     try:
         from minari.dataset.minari_storage import MinariStorage

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bellmax.envs.base import derive_seed
+from bellmax.envs.seeds import derive_seed
 from bellmax.settings import dependencies
 from bellmax.storage.studies import Trial
 from bellmax.studies.tuning.space import Choice, Range, Space

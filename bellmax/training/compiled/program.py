@@ -12,8 +12,8 @@ from jax import Array
 from bellmax.agents import Learner
 from bellmax.config import Config
 from bellmax.envs import Task
-from bellmax.envs.base import derive_seed
 from bellmax.envs.device.group import EnvState
+from bellmax.envs.seeds import derive_seed
 from bellmax.hardware import keys, sharding
 from bellmax.replay.device import Ring
 from bellmax.spaces.acting import epsilon_greedy, with_rewards

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from bellmax.agents import Learner, states
-from bellmax.envs.base import BackgroundEnvs, Envs, derive_seed
+from bellmax.envs.base import BackgroundEnvs, Envs
+from bellmax.envs.seeds import derive_seed
 from bellmax.hardware.packing import Packed
 from bellmax.replay.frames import FrameStore
 from bellmax.spaces.acting import epsilon_greedy, greedy_actions, uniform_actions, with_rewards

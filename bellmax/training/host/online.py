@@ -12,8 +12,9 @@ from bellmax.agents import states
 from bellmax.agents.base import ReplayLearner
 from bellmax.config import Config
 from bellmax.envs import Envs
-from bellmax.envs.base import derive_seed, join_steps
+from bellmax.envs.base import join_steps
 from bellmax.envs.groups import EnvGroups
+from bellmax.envs.seeds import derive_seed
 from bellmax.envs.task import open_groups
 from bellmax.errors import RunError, UserError
 from bellmax.hardware import device, hosts, memory

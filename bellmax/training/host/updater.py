@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bellmax.agents import Learner, Weights, states
-from bellmax.envs.base import derive_seed
+from bellmax.envs.seeds import derive_seed
 from bellmax.hardware import device, sharding
 from bellmax.hardware.packing import Packed
 from bellmax.spaces.steps import AnyArray, Batch

@@ -12,8 +12,8 @@ from bellmax.spaces.fields import Field
 from bellmax.spaces.spec import Spec
 
 # By shape and bounds; all arrays that can be, or none; or the fields with these names.
-Pictures: TypeAlias = Literal["auto"] | bool | tuple[str, ...]
-PICTURES_HELP = "Which arrays are pictures: auto, true, false, or fields such as obs.camera."
+ImageChoice: TypeAlias = Literal["auto"] | bool | tuple[str, ...]
+IMAGE_CHOICE_HELP = "Which arrays are pictures: auto, true, false, or fields such as obs.camera."
 
 _AXES = (2, 3, 4)
 _SMALLEST_PICTURE = 16  # Smaller byte arrays, such as MiniGrid's, hold codes and not pixels.
@@ -23,7 +23,7 @@ _SMALLEST_SQUARE = 28
 _SMALLEST_OBLONG = 64
 
 
-def is_picture(shape: tuple[int, ...], low: float, high: float, dtype: Any) -> bool:
+def is_image(shape: tuple[int, ...], low: float, high: float, dtype: Any) -> bool:
     """Whether an array of this shape and type, with values in these bounds, looks like one."""
     if len(shape) not in _AXES:
         return False
@@ -39,10 +39,10 @@ def is_picture(shape: tuple[int, ...], low: float, high: float, dtype: Any) -> b
     return True
 
 
-def read_array(field: Field, low: float, high: float, dtype: Any, pictures: Pictures) -> Field:
+def read_array(field: Field, low: float, high: float, dtype: Any, pictures: ImageChoice) -> Field:
     """`field` as a picture, if `pictures` makes it one, and otherwise as it is."""
     if pictures == "auto":
-        chosen = is_picture(field.shape, low, high, dtype)
+        chosen = is_image(field.shape, low, high, dtype)
     else:
         chosen = pictures if isinstance(pictures, bool) else name_of(field) in pictures
     if not chosen or len(field.shape) not in _AXES:
@@ -57,7 +57,7 @@ def read_array(field: Field, low: float, high: float, dtype: Any, pictures: Pict
     )
 
 
-def check_choice(fields: Sequence[Field], pictures: Pictures) -> None:
+def check_choice(fields: Sequence[Field], pictures: ImageChoice) -> None:
     """Raises UserError if `pictures` asks for one that `fields` do not have."""
     found = [name_of(field) for field in fields if field.kind == "image"]
     absent = [name for name in pictures if name not in found] if isinstance(pictures, tuple) else []
@@ -68,7 +68,7 @@ def check_choice(fields: Sequence[Field], pictures: Pictures) -> None:
         raise UserError(f"--pictures cannot apply: {what} Box of two to four axes. {cure}")
 
 
-def choice_of(spec: Spec) -> Pictures:
+def choice_of(spec: Spec) -> ImageChoice:
     """The value of `pictures` that reads an environment's arrays as `spec` does."""
     if not any(map(_could_be_picture, spec.fields)):
         return "auto"

@@ -4,7 +4,7 @@ from gymnasium import spaces
 
 import bellmax
 from bellmax.datasets import Bridge
-from bellmax.envs.pictures import describe_reading
+from bellmax.envs.images import describe_reading
 from bellmax.envs.spaces import spec_of
 from bellmax.networks import unpack
 from bellmax.training.host import sources
@@ -28,7 +28,7 @@ def imported(space, **options):
 
 
 @pytest.mark.parametrize(
-    ("space", "is_picture"),
+    ("space", "is_image"),
     [
         (spaces.Box(0, 255, (84, 84), np.uint8), True),
         (spaces.Box(0, 255, (4, 32, 32, 3), np.uint8), True),
@@ -42,8 +42,8 @@ def imported(space, **options):
     ],
     ids=str,
 )
-def test_environments_and_imports_agree_on_what_is_a_picture(space, is_picture):
-    assert spec_of(space, TWO).has_images == imported(space).has_images == is_picture
+def test_environments_and_imports_agree_on_what_is_a_picture(space, is_image):
+    assert spec_of(space, TWO).has_images == imported(space).has_images == is_image
 
 
 def test_the_choice_can_be_overridden():
