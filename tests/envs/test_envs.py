@@ -1,9 +1,9 @@
 import functools
 import itertools
+import multiprocessing
 
 import gymnasium
 import numpy as np
-import psutil
 import pytest
 from gymnasium import spaces
 
@@ -140,7 +140,7 @@ def test_neighbouring_seeds_share_no_environment():
 
 @pytest.mark.slow
 def test_workers_step_as_this_process_does_and_leave_nothing_behind():
-    before = psutil.Process().children()
+    before = multiprocessing.active_children()
     task = envs.Task("Taxi-v4", max_episode_steps=9)
 
     def metrics(obs, info):
@@ -152,7 +152,7 @@ def test_workers_step_as_this_process_does_and_leave_nothing_behind():
         for time in range(30):
             actions = (here.mask * np.roll(np.arange(1, 7), time)).argmax(axis=1)
             assert_identical(here.step(actions), there.step(actions))
-    assert psutil.Process().children() == before
+    assert multiprocessing.active_children() == before
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "LunarLander-v3", "Taxi-v4", "FrozenLake-v1"])

@@ -1,6 +1,7 @@
 """Runs that are killed, interrupted, extended or broken by their environment."""
 
 import functools
+import multiprocessing
 import random
 import shutil
 import signal
@@ -119,7 +120,8 @@ def test_a_live_run_holds_its_folder_and_leaves_cleanly_with_its_whole_job():
         member.terminate()
     err = process.communicate()[1]
     assert process.returncode == 128 + signal.SIGTERM
-    assert "saved at step" in err and "Traceback" not in err and is_gone(job[0])
+    assert "saved at step" in err and "Traceback" not in err
+    wait_until(lambda: all(map(is_gone, job[:-1])))
 
 
 @pytest.mark.slow
@@ -127,10 +129,10 @@ def test_a_stuck_worker_does_not_outlive_its_parent():
     settings = TINY | {"env": "tests.tasks:Faulty", "env_args": '{"fault": "hang"}', "processes": 1}
     process = start("train", *flags(settings))
     wait_until(Path("hanging").exists, process)
-    (worker,) = psutil.Process(process.pid).children()
+    children = psutil.Process(process.pid).children()  # The worker, and loky's resource trackers.
     process.kill()
     process.communicate(timeout=30)  # The worker holds standard error open while it lives.
-    wait_until(lambda: is_gone(worker))
+    wait_until(lambda: all(map(is_gone, children)))
 
 
 @pytest.mark.slow
@@ -149,10 +151,10 @@ def test_a_fault_stops_the_run_and_keeps_the_last_checkpoint(fault, processes, m
     settings = {"env": functools.partial(tasks.Faulty, fault), "processes": processes}
     settings |= {"checkpoint_steps": 200, "agent.head.kappa": None, "batch_size": 64}
     settings |= {"agent.renormalize": False}  # It would bring a huge observation into range.
-    children = psutil.Process().children()
+    children = multiprocessing.active_children()
     with pytest.raises(RunError, match=f"{message}.*checkpoint of step 200 is intact"):
         train("run", settings)
-    assert psutil.Process().children() == children
+    assert multiprocessing.active_children() == children
     assert bellmax.Run("run").summary["status"] == "failed"
     Path("repaired").touch()
     assert_identical(outcome(train("run", settings)), outcome(train("whole", settings)))
