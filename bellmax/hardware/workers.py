@@ -14,7 +14,7 @@ import os
 import pickle
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -75,13 +75,9 @@ class Worker(Channel):
 
         ours, theirs = multiprocessing.Pipe()
         super().__init__(ours)
-        self.process = LokyProcess(
-            target=_main,
-            args=(target, theirs, os.getpid(), grace_seconds),
-            # A file in the working folder must not hide a module that the worker starts with.
-            env={"PYTHONSAFEPATH": "1", **variables},
-        )
-        with theirs:
+        arguments = (target, theirs, os.getpid(), grace_seconds)
+        self.process = LokyProcess(target=_main, args=arguments, env=variables)
+        with theirs, _safe_import_path():
             self.process.start()
         atexit.register(self.stop)  # Otherwise Python would wait at exit for an unclosed worker.
 
@@ -98,6 +94,17 @@ class Worker(Channel):
         """Says how the stopped worker ended, as in "was killed by signal 9"."""
         code = self.process.exitcode
         return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+
+
+@contextlib.contextmanager
+def _safe_import_path() -> Iterator[None]:
+    """Keeps a user's `random.py`, say, from hiding a module that loky's processes start with."""
+    previous = os.environ.get("PYTHONSAFEPATH", "")  # To Python, empty means unset.
+    os.environ["PYTHONSAFEPATH"] = "1"
+    try:
+        yield
+    finally:
+        os.environ["PYTHONSAFEPATH"] = previous
 
 
 def _main(
