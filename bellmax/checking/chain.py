@@ -7,8 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from bellmax.networks.inputs import nest
-from bellmax.spaces.fields import Field
+from bellmax.spaces.fields import Field, nest
 from bellmax.spaces.spec import Spec
 
 GAMMA = 0.9

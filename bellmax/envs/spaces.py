@@ -9,8 +9,9 @@ from gymnasium import spaces
 
 from bellmax.envs.images import ImageChoice, check_choice, read_array
 from bellmax.errors import UserError
+from bellmax.spaces.actions import MOST_LISTED_ACTIONS
 from bellmax.spaces.fields import Field
-from bellmax.spaces.spec import MOST_LISTED_ACTIONS, Spec
+from bellmax.spaces.spec import Spec
 
 _MOST_ACTIONS = 2**31 - 1  # An action is stored as one int32.
 

@@ -6,12 +6,21 @@ import inspect
 from bellmax.errors import UserError
 from bellmax.exporting import runtime
 from bellmax.policies import base, batches, frames, memory, prediction, reminders
-from bellmax.spaces import acting, action_masks, columns, fields, notices, spec
+from bellmax.spaces import (
+    acting,
+    action_masks,
+    actions,
+    columns,
+    fields,
+    notices,
+    observations,
+    spec,
+)
 
 NAME = "policy.py"
 
 # Each may import from Bellmax only `UserError`, and names from those before it.
-_TASK = (notices, fields, columns, action_masks, spec)
+_TASK = (notices, fields, columns, observations, actions, action_masks, spec)
 _MODULES = (*_TASK, acting, frames, batches, memory, reminders, prediction, base, runtime)
 EXAMPLE = """\
     from policy import Policy

@@ -8,10 +8,9 @@ import jax
 import numpy as np
 
 from bellmax.exporting import source
-from bellmax.networks.inputs import nest
 from bellmax.policies.policy import Policy
 from bellmax.spaces.columns import Column
-from bellmax.spaces.fields import Field
+from bellmax.spaces.fields import Field, nest
 from bellmax.spaces.spec import Spec
 
 BATCH_SIZES = (1, 2, 9)  # Each is padded to another size.

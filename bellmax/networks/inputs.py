@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bellmax.spaces.fields import Field
+from bellmax.spaces.fields import Field, nest
 from bellmax.spaces.spec import Spec
 
 _BACKGROUND_IMAGES = 64  # The most that a background is the median of.
@@ -212,20 +212,6 @@ def structure(
     return nest(leaves)
 
 
-def nest(leaves: dict[tuple, Any], *, as_dict: Any = dict, as_tuple: Any = tuple) -> Any:
-    """Dicts and tuples, from their leaves by the paths of fields."""
-    if () in leaves:
-        return leaves[()]
-    children: dict[str | int, dict] = {}
-    for (key, *rest), leaf in leaves.items():
-        children.setdefault(key, {})[tuple(rest)] = leaf
-    nested = {
-        key: nest(child, as_dict=as_dict, as_tuple=as_tuple) for key, child in children.items()
-    }
-    is_tuple = list(nested) == list(range(len(nested)))
-    return as_tuple(nested.values()) if is_tuple else as_dict(nested)
-
-
 def _to_channels_last(field: Field, image: Array) -> Array:
     """[B, *field.shape] as [B, H, W, C]. A stack's channels follow each other, frame by frame."""
     if image.ndim == 3:
@@ -246,12 +232,10 @@ def _from_channels_last(field: Field, image: Array) -> Array:
 
 
 def _split(spec: Spec, obs: Array) -> Iterator[tuple[Field, Array]]:
-    """Each field's values, flat: [B, size]."""
-    flat, start = jnp.reshape(obs, (len(obs), -1)), 0
-    for field in spec.fields:
-        width = np.dtype(field.dtype).itemsize // spec.obs_dtype.itemsize
-        value = flat[:, start : start + field.size * width]
-        start += field.size * width
-        if width > 1:
+    """Yields each field with its flat values, [B, size]. This is `Spec.split` in JAX."""
+    flat = jnp.reshape(obs, (len(obs), -1))
+    for field, part in zip(spec.fields, spec.slices, strict=True):
+        value = flat[:, part]
+        if (width := np.dtype(field.dtype).itemsize // spec.obs_dtype.itemsize) > 1:
             value = jax.lax.bitcast_convert_type(value.reshape(len(obs), -1, width), field.dtype)
         yield field, value

@@ -1,4 +1,4 @@
-"""The columns of a table as a policy reads them. Exported policies carry a copy of this file."""
+"""Encoding the columns of a table for a policy. Exported policies include a copy of this file."""
 
 import contextlib
 import dataclasses
@@ -34,17 +34,17 @@ _SHOWN_LABELS = 5
 
 
 def plain_text(text: Any) -> str:
-    """Text without outer spaces, and with accents in their usual form."""
+    """Strips outer spaces, and normalises accents to Unicode's NFC form."""
     return unicodedata.normalize("NFC", str(text).strip())
 
 
 def plain_name(name: Any) -> str:
-    """A column's name without regard to case and stray spaces."""
+    """Normalises a column's name, so that case and extra spaces do not matter."""
     return " ".join(plain_text(name).casefold().split())
 
 
 def read_number(value: Any) -> float:
-    """A raw value as a number, or NaN if it is missing. Words such as "yes" are 1 or 0."""
+    """Converts a raw value to a number, or to NaN if it is missing. "yes" is 1 and "no" is 0."""
     word = plain_name(value)
     if word in MISSING_WORDS + ERROR_CELLS:
         return math.nan
@@ -69,14 +69,14 @@ def read_date(value: Any, date_format: str) -> float:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Column:
-    """One element of an observation.
+    """One column of a table, which becomes one element of an observation.
 
     Attributes:
-      name: its header, as `plain_name` gives it.
-      labels: of a categorical column, the numbers or texts seen. None stands for an empty cell.
-      filler: of numbers that were never missing in the data, what replaces a missing one.
-      span: the lowest and the highest number that a policy learned from, if that is known.
-      date_format: of dates, which are stored as days since 1970, how the data wrote them.
+      name: its header, normalised by `plain_name`.
+      labels: for a categorical column, the values seen in training. None stands for an empty cell.
+      filler: the value that replaces a missing number, if none was missing in training.
+      span: the lowest and the highest number seen in training, if they are known.
+      date_format: for dates, their format in the data. They are stored as days since 1970.
     """
 
     name: str
@@ -86,11 +86,11 @@ class Column:
     date_format: str | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @cached_property
-    def _places(self) -> dict[Any, int]:
-        return {label: place for place, label in enumerate(self.labels)}
+    def _indices(self) -> dict[Any, int]:
+        return {label: index for index, label in enumerate(self.labels)}
 
     def index(self, value: Any) -> int:
-        """The index of a category, or -1 for one that was never seen."""
+        """Returns the index of a category, or -1 if it was not seen in training."""
         spellings: list[Any] = [plain_text(value)]
         if value is None or (isinstance(value, float | np.floating) and math.isnan(value)):
             spellings = [None]
@@ -100,87 +100,76 @@ class Column:
             number = read_number(value)
             spellings.append(None if math.isnan(number) else number)
             spellings.append(str(number).removesuffix(".0"))  # 10.0 is "10" among text labels.
-        return next((self._places[s] for s in spellings if s in self._places), -1)
+        return next((self._indices[s] for s in spellings if s in self._indices), -1)
 
     def is_far(self, numbers: Any) -> Any:
-        """Which numbers lie beyond `span` by more than half its width."""
+        """Flags the numbers that lie beyond `span` by more than half its width."""
         low, high = self.span or (-math.inf, math.inf)
         margin = (high - low) / 2 + 1e-6 * max(abs(low), abs(high))
         return (numbers < low - margin) | (numbers > high + margin)
 
     def show(self, number: float) -> str:
-        """Writes one of the column's numbers for a message, as a date if it stands for one."""
+        """Formats a number for a message, as a date if the column holds dates."""
         return str(np.datetime64(math.floor(number), "D")) if self.date_format else f"{number:.6g}"
 
-    def _report_far(self, where: str) -> None:
-        assert self.span
-        _report(
-            f"{self.name} lies far outside the training data's {self.show(self.span[0])} to "
-            f"{self.show(self.span[1])}{where}, so the action is a guess. "
-            + ("Train on later data." if self.date_format else "Check its unit.")
-        )
-
     def encode(self, value: Any) -> float:
-        """One raw value as the network takes it: a number, NaN, or a category's index.
+        """Converts one raw value to the network's input: a number, NaN, or a category's index.
 
-        Warns of a category that was never seen, of a gap in a column that had none, and of a
-        number far outside the training data.
+        It warns about an unseen category, a missing value in a column that had none in training,
+        and a number far outside the training data.
 
         Raises:
-          ValueError: if a number is needed, and this is none.
+          ValueError: if the column holds numbers and the value is not one.
         """
         if self.labels:
-            if (place := self.index(value)) < 0:
-                _report(f"{self.name} = {value!r} was not in the data, so the column is ignored.")
-            return place
+            if (index := self.index(value)) < 0:
+                self._warn_unseen([value])
+            return index
         number = self._number(value)
         if math.isnan(number) and self.filler is not None:
-            _report(f"{self.name} was never missing in the data, so its mean stands in.")
+            self._warn_missing()
             return self.filler
         if self.is_far(number):
-            self._report_far("")
+            self._warn_far()
         return number
 
     def encode_many(self, values: np.ndarray | list[Any]) -> np.ndarray:
-        """`encode` for a whole column, with one warning of each kind at most.
-
-        Args:
-          values: an array of numbers, [B], or a list of any raw values.
-
-        Returns:
-          float32, [B].
+        """Encodes B values as float32, as `encode` does, with at most one warning of each kind.
 
         Raises:
-          ValueError: naming the first row that is no number, or is infinite.
+          ValueError: if a value is not a finite number. The message names the first such row.
         """
         if self.labels:
-            return self._encode_labels(values)
+            distinct, codes = _factorize(values)
+            indices = np.array([self.index(value) for value in distinct], np.float32)
+            if unseen := [distinct[code] for code in np.flatnonzero(indices < 0)]:
+                self._warn_unseen(unseen, indices[codes] < 0)
+            return indices[codes]
         with np.errstate(over="ignore"):
             numbers = self._numbers(values).astype(np.float32)
         if (infinite := np.isinf(numbers)).any():
             raise ValueError(f"Row {infinite.argmax()}: {self.name} is infinite or too large")
         if (far := self.is_far(numbers)).any():
-            self._report_far(f" in {far.sum():,} row(s)")
-        if self.filler is not None and (gaps := np.isnan(numbers)).any():
-            _report(
-                f"{self.name} was never missing in the data, so its mean stands in, in "
-                f"{gaps.sum():,} row(s)."
-            )
-            numbers[gaps] = self.filler
+            self._warn_far(far)
+        if self.filler is not None and (missing := np.isnan(numbers)).any():
+            self._warn_missing(missing)
+            numbers[missing] = self.filler
         return numbers
 
-    def _encode_labels(self, values: np.ndarray | list[Any]) -> np.ndarray:
-        distinct, codes = _factorize(values)
-        places = np.array([self.index(value) for value in distinct], np.float32)
-        if unseen := [value for value, place in zip(distinct, places, strict=True) if place < 0]:
-            shown = ", ".join(map(repr, unseen[:_SHOWN_LABELS]))
-            if len(unseen) > _SHOWN_LABELS:
-                shown += f" and {len(unseen) - _SHOWN_LABELS:,} more"
-            _report(
-                f"{self.name} = {shown} was not in the data, so the column is ignored in "
-                f"{(places[codes] < 0).sum():,} row(s)."
-            )
-        return places[codes]
+    def _warn_unseen(self, values: list[Any], rows: np.ndarray | None = None) -> None:
+        shown = ", ".join(map(repr, values[:_SHOWN_LABELS]))
+        if len(values) > _SHOWN_LABELS:
+            shown += f" and {len(values) - _SHOWN_LABELS:,} more"
+        _report(f"{self.name} = {shown} was not in the data, so the column is ignored", rows)
+
+    def _warn_missing(self, rows: np.ndarray | None = None) -> None:
+        _report(f"{self.name} was never missing in the data, so its mean is used", rows)
+
+    def _warn_far(self, rows: np.ndarray | None = None) -> None:
+        low, high = map(self.show, self.span or ())
+        advice = "Train on later data" if self.date_format else "Check its unit"
+        problem = f"{self.name} lies far outside the training data's {low} to {high}"
+        _report(problem, rows, f", so the action is a guess. {advice}.")
 
     def _numbers(self, values: np.ndarray | list[Any]) -> np.ndarray:
         if isinstance(values, np.ndarray):
@@ -206,7 +195,7 @@ class Column:
 
 
 def row_values(names: tuple[str, ...], row: Any) -> Sequence[Any]:
-    """A row's raw values in the order of `names`, from a mapping or from values in that order."""
+    """Returns a row's raw values in the order of `names`. The row is a mapping or a sequence."""
     if hasattr(row, "items"):
         named = dict(row.items())
         return [named[key] for key in _find_keys(names, tuple(named))]
@@ -217,7 +206,7 @@ def row_values(names: tuple[str, ...], row: Any) -> Sequence[Any]:
 
 
 def encode_row(columns: Sequence[Column], row: Any) -> np.ndarray:
-    """A packed observation from a mapping by name, or from values in the order of `columns`."""
+    """Packs a row, which is a mapping by name or a sequence in the order of `columns`."""
     names = tuple(column.name for column in columns)
     values = np.asarray(row_values(names, row), object).ravel()  # A cell may be a list of one.
     if len(values) != len(columns):
@@ -227,7 +216,7 @@ def encode_row(columns: Sequence[Column], row: Any) -> np.ndarray:
 
 @lru_cache(maxsize=64)
 def _find_keys(names: tuple[str, ...], keys: tuple[Any, ...]) -> list[Any]:
-    """The key of a row that stands for each name. Most rows have the keys of the one before."""
+    """Finds the row's key for each column name. It is cached, since most rows share their keys."""
     spelt = {plain_name(key): key for key in keys}
     if absent := [name for name in names if name not in spelt]:
         raise ValueError(f"it lacks {', '.join(absent[:8])}; use None for a missing value")
@@ -235,7 +224,7 @@ def _find_keys(names: tuple[str, ...], keys: tuple[Any, ...]) -> list[Any]:
 
 
 def _factorize(values: np.ndarray | list[Any]) -> tuple[list[Any], np.ndarray]:
-    """The distinct values, and each row's index among them."""
+    """Returns the distinct values, and each row's index among them."""
     if isinstance(values, np.ndarray):
         distinct, codes = np.unique(values, return_inverse=True)
         return distinct.tolist(), codes
@@ -247,5 +236,7 @@ def _factorize(values: np.ndarray | list[Any]) -> tuple[list[Any], np.ndarray]:
     return [values[row] for row in first_rows], codes
 
 
-def _report(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+def _report(problem: str, rows: np.ndarray | None, ending: str = ".") -> None:
+    """Warns about a problem. For a batch, `rows` flags the rows that have it."""
+    where = "" if rows is None else f" in {rows.sum():,} row(s)"
+    warnings.warn(problem + where + ending, stacklevel=2)

@@ -1,7 +1,8 @@
-"""The leaves of observations and actions. Exported policies carry a copy of this file."""
+"""The leaves of observations and actions. Exported policies include a copy of this file."""
 
 import dataclasses
 import math
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -12,15 +13,15 @@ class Field:
     """One leaf of an observation, or of a Tuple action.
 
     Attributes:
-      path: the keys and indices that lead to it in a raw observation.
-      kind: numbers, flags, indices that the network turns into one-hot vectors, or a picture.
+      path: the keys and indices that lead to the leaf in a raw observation.
+      kind: real numbers, binary flags, categories (which the network one-hot encodes), or an image.
       shape: its shape in a raw observation.
-      starts: of categories, each element's lowest value.
-      sizes: of categories, each element's number of values.
+      starts: for categories, the lowest value of each element.
+      sizes: for categories, the number of values of each element.
       dtype: the type that it is stored in.
-      scale: of an image, the value of full brightness.
-      channels_first: of an image, whether it is [C, H, W], or a stack of those, [T, C, H, W].
-      gaps: of numbers, whether NaN marks a missing one, which the network is then told of.
+      scale: for an image, the value of full brightness.
+      channels_first: for an image, whether it is [C, H, W], or [T, C, H, W] if stacked.
+      gaps: for real numbers, whether NaN marks a missing value. The network gets a flag for each.
     """
 
     path: tuple[str | int, ...] = ()
@@ -35,23 +36,23 @@ class Field:
 
     @property
     def size(self) -> int:
-        """Its number of elements."""
+        """The number of elements."""
         return math.prod(self.shape)
 
     def find(self, obs: Any) -> Any:
-        """This field of a raw observation, as it is there."""
+        """Returns this field of a raw observation, unchanged."""
         for key in self.path:
             obs = obs[key]
         return obs
 
     def read(self, obs: Any) -> np.ndarray:
-        """This field of a raw observation, flat, with categories counted from 0.
+        """Returns this field of a raw observation as a flat array, with categories counted from 0.
 
         Raises:
-          ValueError: if it has another shape, or storing it would make it another value.
+          ValueError: if it has the wrong shape, or storing it would change its value.
         """
         value = np.asarray(obs := self.find(obs))
-        if value.shape != self.shape and not self._has_same_order(value.shape):
+        if value.shape != self.shape and not self._accepts_shape(value.shape):
             raise ValueError(f"expected shape {self.shape}, got {value.shape}")
         value = value.ravel()
         if self.kind == "category":
@@ -60,25 +61,39 @@ class Field:
                 if not 0 <= index < size:
                     raise ValueError(f"{obs} is outside the observation space")
                 if index % 1:
-                    raise ValueError(f"{obs} is a fraction, where the space holds whole numbers")
+                    raise ValueError(f"{obs} is a fraction, but the space holds whole numbers")
         elif self.kind == "image" and self.loses(value[None])[0]:
             raise ValueError(
-                f"a picture holds whole numbers from 0 to {self.scale:g}, and this one has "
+                f"an image must hold whole numbers from 0 to {self.scale:g}, but this one has "
                 f"{value.dtype} values from {value.min():g} to {value.max():g}"
             )
         return value.astype(self.dtype, copy=False)
 
-    def _has_same_order(self, shape: tuple[int, ...]) -> bool:
-        """Whether an array of another shape is this field flattened, or with other axes of 1."""
+    def _accepts_shape(self, shape: tuple[int, ...]) -> bool:
+        """Checks that `shape` differs from this field's only by flattening, or by axes of 1."""
         if self.kind == "image" or math.prod(shape) != self.size:
             return False
         own, other = ([n for n in axes if n != 1] for axes in (self.shape, shape))
         return own == other or len(own) == 1 or len(other) == 1
 
     def loses(self, rows: np.ndarray) -> np.ndarray:
-        """Which of B pictures, [B, size], would turn into others when they are stored as bytes."""
+        """Flags the images among `rows` [B, size] that storing them as bytes would corrupt."""
         if self.dtype != "uint8" or rows.dtype == np.uint8 or rows.dtype.kind not in "iuf":
             return np.zeros(len(rows), bool)
         inside = ((rows >= 0) & (rows < 256)).all(axis=1)
         is_rescaled = (rows <= 1).all(axis=1) & (rows != np.trunc(rows)).any(axis=1)
         return ~inside | is_rescaled
+
+
+def nest(
+    leaves: Mapping[tuple, Any], *, as_dict: Callable = dict, as_tuple: Callable = tuple
+) -> Any:
+    """Builds nested dicts and tuples from `leaves`, whose keys are the paths of fields."""
+    if () in leaves:
+        return leaves[()]
+    children: dict[str | int, dict] = {}
+    for path, leaf in leaves.items():
+        children.setdefault(path[0], {})[path[1:]] = leaf
+    nested = {key: nest(sub, as_dict=as_dict, as_tuple=as_tuple) for key, sub in children.items()}
+    is_tuple = list(nested) == list(range(len(nested)))
+    return as_tuple(nested.values()) if is_tuple else as_dict(nested)

@@ -1,14 +1,14 @@
-"""Warnings that are given once. Exported policies carry a copy of this file."""
+"""Warnings that are logged only once. Exported policies include a copy of this file."""
 
 import logging
 
 
 class Notices:
-    """Warnings that are given once each.
+    """Logs each distinct warning once.
 
     Attributes:
-      given: the texts so far.
-      is_muted: whether they are only collected.
+      given: the warnings so far.
+      is_muted: if true, warnings are collected but not logged.
     """
 
     def __init__(self) -> None:

@@ -10,9 +10,9 @@ from jax import Array
 
 from bellmax.agents import Learner, Weights
 from bellmax.exporting.onnx_format import interface
-from bellmax.networks.inputs import nest
 from bellmax.policies.forward import forward, has_output
 from bellmax.spaces.acting import with_rewards
+from bellmax.spaces.fields import nest
 from bellmax.spaces.spec import Spec
 
 

@@ -1,0 +1,122 @@
+"""Packing an observation into one array. Exported policies include a copy of this file."""
+
+import dataclasses
+import itertools
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bellmax.errors import UserError
+from bellmax.spaces.columns import Column, encode_row
+from bellmax.spaces.fields import Field
+from bellmax.spaces.notices import Notices
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ObservationSpec:
+    """The part of a `Spec` that packs observations. `Spec` describes the attributes."""
+
+    fields: tuple[Field, ...]
+    frame_stack: int = 1
+    left_out: tuple[str, ...] = ()
+    columns: tuple[Column, ...] = ()
+
+    @cached_property
+    def notices(self) -> Notices:
+        """The warnings that have been given about this task's observations and masks."""
+        return Notices()
+
+    @cached_property
+    def has_images(self) -> bool:
+        """Whether any field is an image."""
+        return any(field.kind == "image" for field in self.fields)
+
+    @cached_property
+    def packs_bytes(self) -> bool:
+        """Whether observations are packed as raw bytes, because they mix an image with more."""
+        return self.has_images and len(self.fields) > 1
+
+    @cached_property
+    def obs_dtype(self) -> np.dtype:
+        """The type of a packed observation."""
+        return np.dtype("uint8" if self.packs_bytes else self.fields[0].dtype)
+
+    @cached_property
+    def slices(self) -> list[slice]:
+        """The position of each field in a flattened packed observation."""
+        sizes = (field.size * np.dtype(field.dtype).itemsize for field in self.fields)
+        edges = [0, *itertools.accumulate(size // self.obs_dtype.itemsize for size in sizes)]
+        return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+
+    @cached_property
+    def obs_shape(self) -> tuple[int, ...]:
+        """The shape of a packed observation."""
+        is_lone_image = self.has_images and not self.packs_bytes
+        return self.fields[0].shape if is_lone_image else (self.slices[-1].stop,)
+
+    @cached_property
+    def _packed_form(self) -> tuple[tuple[int, ...], np.dtype] | None:
+        """The shape and type with which a raw observation needs no packing, if there are any."""
+        first = self.fields[0]
+        if self.columns or len(self.fields) > 1 or first.path or first.kind == "category":
+            return None
+        return self.obs_shape, self.obs_dtype
+
+    def pack(self, obs: Any) -> np.ndarray:
+        """Packs a raw observation into one array.
+
+        Args:
+          obs: an observation as the environment gives it. For a table it is a row: a mapping from
+            column names to values, or the values in the order of `columns`.
+
+        Returns:
+          An array of `obs_shape` and `obs_dtype`.
+        """
+        if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._packed_form:
+            return obs
+        if self.columns:
+            return encode_row(self.columns, obs)
+        values = [field.read(obs) for field in self.fields]
+        if self.has_images:
+            for field in self.fields:
+                self.note_rounding(field, np.asarray(field.find(obs)))
+        if len(values) == 1:
+            return values[0].reshape(self.obs_shape)
+        return np.concatenate([value.view(self.obs_dtype) for value in values])
+
+    def pack_checked(self, obs: Any) -> np.ndarray:
+        """Packs a user's input as `pack` does, but raises UserError if it is not valid."""
+        try:
+            packed = self.pack(obs)
+        except (ValueError, TypeError, LookupError) as error:
+            raise UserError(f"Give one observation, in its raw form ({error}).") from error
+        if not self.is_finite(packed):
+            raise UserError("The observation holds NaN or infinity.")
+        return packed
+
+    def is_finite(self, obs: np.ndarray) -> bool:
+        """Checks a packed observation for infinity and NaN. In a table, NaN is a missing value."""
+        if self.columns:
+            return not np.isinf(obs).any()
+        if self.packs_bytes:
+            return all(np.isfinite(values).all() for values in self.split(obs[None]))
+        if obs.itemsize == 1:
+            return True
+        # The dot product is the quicker test, but it can overflow on finite numbers.
+        return math.isfinite(np.vdot(obs, obs)) or bool(np.isfinite(obs).all())
+
+    def note_rounding(self, field: Field, values: np.ndarray) -> None:
+        """Warns once if storing a field's `values` as bytes would drop their fractions."""
+        if field.dtype == "uint8" and values.dtype.kind == "f" and (values % 1).any():
+            self.notices.warn(
+                "An image with the dtype uint8 holds fractions, which are rounded down. To keep "
+                "them, give its space the dtype float32."
+            )
+
+    def split(self, obs: np.ndarray) -> list[np.ndarray]:
+        """Splits packed observations [B, ...] into the stored values of each field, [B, size]."""
+        flat = obs.reshape(len(obs), math.prod(self.obs_shape))
+        pairs = zip(self.fields, self.slices, strict=True)
+        return [np.ascontiguousarray(flat[:, part]).view(field.dtype) for field, part in pairs]
