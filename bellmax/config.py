@@ -16,29 +16,11 @@ from bellmax.envs.single.masks import Masks
 from bellmax.errors import UserError
 from bellmax.hardware.device import Numerics
 from bellmax.settings import Ref, Settings, Span, override, setting
-from bellmax.settings.base import MOST_COPIES, MOST_ROWS, MOST_STEPS, fields
+from bellmax.settings.base import MOST_COPIES, MOST_ROWS, MOST_STEPS, Need, Role, fields
 from bellmax.settings.tree import fix_shares
 from bellmax.settings.values import Call
 
-_REPLAY_ONLY = (
-    *("batch_size", "steps_per_update", "slowdown_steps", "updates_per_cycle", "warmup_steps"),
-    "demos",
-)
-_ONLINE_ONLY = (
-    *("episodes", "metrics", "loop", "num_envs", "processes", "steps_per_update", "warmup_steps"),
-    *("frame_store", "env_groups", "agent.explore", "agent.replay.capacity_steps", "pictures"),
-    "slowdown_steps",
-)
-_HOST_ONLY = (
-    *("episodes", "metrics", "processes", "overlap", "frame_store", "env_groups"),
-    *("wrappers", "frame_stack"),
-)
-_OFFLINE_ONLY = ("updates", "holdout", "holdout_by", "fold", "validation", "data_share")
-# How a run uses its hardware. These may change when it resumes.
-HARDWARE_SETTINGS = ("frame_store", "env_groups", "deterministic", "matmul_precision")
-# When it stops, and who is told. These change nothing that is learned, so they may too.
-WATCHING_SETTINGS = ("stop_at_return", "patience", "max_seconds", "track")
-UNKNOWN_SOURCE = "unknown"  # The `env` or `data` of a policy from a user's own loop.
+UNKNOWN_SOURCE = "unknown"  # The `env` or `data` of a policy that a user's own loop trained.
 _REQUIRED = typing.cast(Any, dataclasses.MISSING)
 
 
@@ -50,142 +32,228 @@ class Config(Settings):
     `bellmax.settings.override` for a changed copy.
     """
 
-    agent: Agent = setting(_REQUIRED, "The learning algorithm.")
+    agent: Agent = setting(_REQUIRED, "The learning algorithm.", identifies_run=True)
     env: Ref | None = setting(
-        None, "A Gymnasium id, module:Id, or module:function that builds one."
+        None,
+        "The environment: a Gymnasium id, module:Id, or a module:function that builds one.",
+        role="task",
+        after_training=True,
+        identifies_run=True,
     )
-    data: str | None = setting(None, "A data set to learn from. --env is then for evaluation only.")
+    data: str | None = setting(
+        None, "A data set for offline RL. --env then only evaluates.", identifies_run=True
+    )
     start_from: str | None = setting(
-        None, "A run or an export whose weights, network and, unless given, task this begins with."
+        None, "Fine-tune this run or export, on its own task by default.", identifies_run=True
     )
-    start_checkpoint: Literal["last", "best"] = setting("last", "Which weights of that run.")
-    demos: str | None = setting(None, "A data set that fills a share of each batch.")
-    demo_share: float = setting(0.25, "That share.", above=0, below=1)
-    env_args: dict[str, Any] = setting({}, "Keyword arguments for the environment, as JSON.")
+    start_checkpoint: Literal["last", "best"] = setting("last", "Which checkpoint to start from.")
+    demos: str | None = setting(
+        None, "Demonstrations to mix into each batch.", identifies_run=True, needs=("replay",)
+    )
+    demo_share: float = setting(0.25, "The fraction of each batch from --demos.", above=0, below=1)
+    env_args: dict[str, Any] = setting(
+        {}, "Keyword arguments for the environment, as JSON.", role="task", after_training=True
+    )
     max_episode_steps: int | None = setting(
-        None, "A time limit, in place of the environment's own.", at_least=1, at_most=2**31 - 1
+        None,
+        "A time limit that replaces the environment's own.",
+        at_least=1,
+        at_most=2**31 - 1,
+        role="task",
+        after_training=True,
     )
     wrappers: tuple[Call, ...] = setting(
-        (), "Put around the environment, innermost first: module:Name, or Gymnasium's Name(size=3)."
+        (),
+        "Environment wrappers, innermost first: module:Name, or Gymnasium's Name(size=3).",
+        role="task",
+        after_training=True,
+        needs=("host",),
     )
     frame_stack: int = setting(
-        1, "The latest observations that the agent sees at once.", at_least=1, at_most=128
+        1,
+        "How many of the latest observations are stacked into one.",
+        at_least=1,
+        at_most=128,
+        role="task",
+        after_training=True,
+        needs=("host",),
     )
-    pictures: ImageChoice = setting("auto", IMAGE_CHOICE_HELP)
+    pictures: ImageChoice = setting("auto", IMAGE_CHOICE_HELP, role="task", needs=("online",))
     masks: Masks = setting(
-        "auto", "Whether to use action masks: auto, true, false, or the name that yours has."
+        "auto",
+        "Whether to use action masks: auto, true, false, or the name of your mask.",
+        role="task",
+        after_training=True,
     )
-    protocol: Protocol | None = setting(None, "The rules for an Atari game.")
+    protocol: Protocol | None = setting(
+        None, "The rules and preprocessing of an Atari game.", role="task", after_training=True
+    )
     metrics: Ref | None = setting(
-        None, "module:function from (obs, info) to a dict of numbers, whose means are logged."
+        None,
+        "A module:function that maps (obs, info) to a dict of numbers. Their means are logged.",
+        role="reporting",
+        needs=("online", "host"),
     )
     loop: Literal["host", "compiled"] = setting(
-        "host", "Where the loop runs: in Python, or compiled together with a JAX environment."
+        "host", "Run the loop in Python, or compile it with a JAX environment.", needs=("online",)
     )
     num_envs: int = setting(
-        1, "Environments that collect for the one agent.", at_least=1, at_most=MOST_STEPS
+        1,
+        "The number of parallel environments.",
+        at_least=1,
+        at_most=MOST_STEPS,
+        after_training=True,
+        needs=("online",),
     )
     processes: int = setting(
-        0, "Worker processes to run them in; 0 uses this one.", at_least=0, at_most=MOST_COPIES
+        0,
+        "The number of worker processes for the environments; 0 uses this process.",
+        at_least=0,
+        at_most=MOST_COPIES,
+        role="hardware",
+        needs=("online", "host"),
     )
-    seed: int = setting(0, "The seed of every random stream.", at_least=0)
+    seed: int = setting(0, "The seed of every random stream.", at_least=0, identifies_run=True)
 
     steps: int | None = setting(
-        100_000, "The budget, in steps over all environments.", at_least=1, at_most=MOST_STEPS
+        100_000,
+        "The training budget in steps, summed over all environments.",
+        at_least=1,
+        at_most=MOST_STEPS,
+        role="budget",
     )
-    episodes: int | None = setting(None, "A budget in episodes.", at_least=1)
-    max_seconds: float | None = setting(None, "A budget in time, over all launches.", above=0)
+    episodes: int | None = setting(
+        None, "A training budget in episodes.", at_least=1, role="budget", needs=("online", "host")
+    )
+    max_seconds: float | None = setting(
+        None, "Stop after this many seconds, summed over all launches.", above=0, role="stopping"
+    )
     stop_at_return: float | None = setting(
-        None, "Ends the run once an evaluation's mean return reaches this."
+        None, "Stop once an evaluation's mean return reaches this.", role="stopping"
     )
     patience: int | None = setting(
-        None, "Ends it after this many evaluations in a row without a new best.", at_least=1
+        None, "Stop after this many evaluations without a new best.", at_least=1, role="stopping"
     )
     updates: int = setting(
         20_000,
-        "The budget with --data, where a step is an update.",
+        "The training budget with --data, where each update counts as a step.",
         at_least=1,
         at_most=MOST_STEPS,
+        role="budget",
+        needs=("offline",),
     )
     holdout: float = setting(
-        0.2, "The share of the episodes of --data that is kept for `ope`.", at_least=0, below=1
-    )
-    holdout_by: Literal["random", "time"] = setting(
-        "random", "Which episodes are held out: random ones, or the latest."
-    )
-    fold: int = setting(0, "Which such share is held out, from 0.", at_least=0, at_most=MOST_COPIES)
-    validation: float | None = setting(
-        None,
-        "The share of the other episodes that chooses the penalty and the number of updates, "
-        "unless you give them; none is 0.15 if there are enough, and 0 turns that off.",
+        0.2,
+        "The fraction of the episodes in --data that is held out for off-policy evaluation.",
         at_least=0,
         below=1,
+        needs=("offline",),
+    )
+    holdout_by: Literal["random", "time"] = setting(
+        "random", "Hold out random episodes, or the latest ones.", needs=("offline",)
+    )
+    fold: int = setting(
+        0, "The index of the held-out fold.", at_least=0, at_most=MOST_COPIES, needs=("offline",)
+    )
+    validation: float | None = setting(
+        None,
+        "The fraction of the remaining episodes on which the penalty and the number of updates are "
+        "tuned, unless you give them. none takes 0.15 if there are enough, and 0 turns it off.",
+        at_least=0,
+        below=1,
+        needs=("offline",),
     )
     data_share: float = setting(
-        1.0, "The share of the other episodes that is learned from.", above=0, at_most=1
+        1.0, "Train on this fraction of the other episodes.", above=0, at_most=1, needs=("offline",)
     )
     schedule_steps: int | None = setting(
         None,
-        "What shares such as 20% refer to; none takes the first --steps.",
+        "The run length that percentages such as 20% refer to; none takes the first --steps.",
         at_least=1,
         at_most=MOST_STEPS,
     )
 
     batch_size: int = setting(
-        64, "Steps in a batch; with a memory, sequences.", at_least=1, at_most=MOST_STEPS
+        64,
+        "The batch size, in steps. With an RNN it counts sequences.",
+        at_least=1,
+        at_most=MOST_STEPS,
+        needs=("replay",),
     )
     steps_per_update: float = setting(
-        4.0, "Steps per update; may be below 1.", at_least=1e-3, at_most=MOST_STEPS
+        4.0,
+        "Environment steps per gradient update: the inverse of the replay ratio. May be below 1.",
+        at_least=1e-3,
+        at_most=MOST_STEPS,
+        needs=("online", "replay"),
     )
     slowdown_steps: int | None = setting(
         None,
-        "Updates thin out: steps_per_update is multiplied by sqrt(1 + steps / this).",
+        "Lowers the replay ratio over time, by dividing it by sqrt(1 + steps / this).",
         at_least=1,
         at_most=MOST_STEPS,
+        needs=("online", "replay"),
     )
     updates_per_cycle: int | None = setting(
         None,
-        "Updates run together; none runs them as soon as they are due.",
+        "How many updates run together; none runs them as soon as they are due.",
         at_least=1,
         at_most=MOST_ROWS,
+        needs=("replay",),
     )
     warmup_steps: int = setting(
-        1_000, "Steps collected before learning starts.", at_least=0, at_most=MOST_STEPS
+        1_000,
+        "Steps that fill the replay buffer before learning starts.",
+        at_least=0,
+        at_most=MOST_STEPS,
+        needs=("online", "replay"),
     )
     overlap: bool = setting(
-        False, "Collect and sample while the updates run. Acting then lags by one cycle."
+        False, "Collect steps while updates run, with weights one cycle old.", needs=("host",)
     )
 
     frame_store: Literal["auto", "host", "device"] = setting(
-        "auto", "Where observations are kept; auto takes an accelerator if they fit there."
+        "auto",
+        "Where observations are stored; auto takes the accelerator if they fit there.",
+        role="hardware",
+        needs=("online", "host"),
     )
     env_groups: int | None = setting(
         None,
-        "Groups of environments that take turns; none is 2 for pictures on an accelerator.",
+        "Groups of environments that step in turn; none is 2 for images on an accelerator.",
         at_least=1,
+        role="hardware",
+        needs=("online", "host"),
     )
     deterministic: bool = setting(
-        True, "A GPU repeats and resumes a run bit for bit. False lets it take quicker kernels."
+        True, "Make GPU runs exactly reproducible. false allows faster kernels.", role="hardware"
     )
     matmul_precision: Literal["auto", "float32", "tensorfloat32", "bfloat16"] = setting(
-        "auto", "Of float32 products on an accelerator; auto is tensorfloat32 unless JAX's is set."
+        "auto",
+        "The precision of float32 matmuls on an accelerator; auto is JAX's, or else tensorfloat32.",
+        role="hardware",
     )
 
-    log_steps: Span = setting("1%", "Steps between logged records.", at_least=1)
-    eval_steps: Span = setting("20%", "Steps between evaluations.", at_least=1)
+    log_steps: Span = setting("1%", "Steps between logged records.", at_least=1, role="reporting")
+    eval_steps: Span = setting("20%", "Steps between evaluations.", at_least=1, role="reporting")
     eval_episodes: int = setting(
-        10, "Episodes per evaluation; 0 turns it off.", at_least=0, at_most=MOST_STEPS
+        10, "Episodes per evaluation; 0 is off.", at_least=0, at_most=MOST_STEPS, role="reporting"
     )
-    eval_epsilon: float = setting(0.0, "Epsilon in evaluation.", at_least=0, at_most=1)
+    eval_epsilon: float = setting(0.0, "Epsilon during evaluation.", at_least=0, at_most=1)
     eval_stochastic: bool = setting(
-        False,
-        "Evaluation keeps training's noisy layers and sampled actions, though not its epsilon.",
+        False, "Evaluate with noisy layers and sampled actions switched on.", after_training=True
     )
-    eval_episode_steps: int = setting(27_000, "Evaluation cuts longer episodes.", at_least=1)
-    checkpoint_steps: Span = setting(100_000, "Steps between checkpoints.", at_least=1)
-    checkpoint_seconds: float = setting(300.0, "The longest time between checkpoints.", above=0)
+    eval_episode_steps: int = setting(
+        27_000, "Evaluation cuts episodes at this length.", at_least=1, after_training=True
+    )
+    checkpoint_steps: Span = setting(
+        100_000, "Steps between checkpoints.", at_least=1, role="reporting"
+    )
+    checkpoint_seconds: float = setting(
+        300.0, "The longest time between checkpoints.", above=0, role="reporting"
+    )
     track: Literal["wandb", "mlflow"] | None = setting(
-        None, "Also sends each record to this service: wandb or mlflow."
+        None, "Also send the logged records to wandb or mlflow.", role="reporting"
     )
 
     def check(self) -> None:
@@ -197,7 +265,7 @@ class Config(Settings):
         if self.data and isinstance(self.agent, RolloutAgent):
             raise UserError(
                 f"The {agent} agent learns from its own actions, not from --data. Use --agent=cql, "
-                "another agent with a replay, or --agent=bc."
+                "another agent with a replay buffer, or --agent=bc."
             )
         if not self.env and (self.env_args or self.max_episode_steps or self.protocol):
             raise UserError("--env_args, --max_episode_steps and --protocol need an --env.")
@@ -207,19 +275,17 @@ class Config(Settings):
             raise UserError(f"--holdout={self.holdout:g} gives no --fold={self.fold}. Lower one.")
         if self.steps is None and not (self.episodes and self.schedule_steps):
             raise UserError("A run needs a budget. Give --steps, or --episodes.")
-        chosen = {name: getattr(self, name) for name in ("data", "demos", "start_from")}
-        for name, reason in self.unused(chosen | {"agent": type(self.agent)}).items():
-            if getattr(self, name, None) != getattr(Config, name, None):
-                raise UserError(f"--{name} {reason}")
-        for name in _HOST_ONLY:
-            if self.loop == "compiled" and getattr(self, name) != getattr(Config, name):
-                raise UserError(
-                    f"--{name} needs Python between steps. Remove it, or use --loop=host."
-                )
+        refused = dict(self.unused(vars(self) | {"agent": type(self.agent)}))
+        if self.loop == "compiled":
+            reason = "needs Python between steps. Remove it, or use --loop=host."
+            refused = _needing("host", reason) | refused
+        for name, field in fields(Config).items():
+            if name in refused and vars(self)[name] != field.default:
+                raise UserError(f"--{name} {refused[name]}")
         for name in ("stop_at_return", "patience"):
-            if getattr(self, name) is not None and not (self.env and self.eval_episodes):
+            if vars(self)[name] is not None and not (self.env and self.eval_episodes):
                 raise UserError(f"--{name} reads evaluations. Give --env and --eval_episodes.")
-        if getattr(self.agent, "demo_margin", None) is not None and not self.demos:
+        if vars(self.agent).get("demo_margin") is not None and not self.demos:
             raise UserError("--agent.demo_margin applies to demonstrations. Give --demos.")
         if self.demos and self.batch_size < 2:
             raise UserError("--demos share each batch. Raise --batch_size to 2 or more.")
@@ -231,28 +297,26 @@ class Config(Settings):
 
     @classmethod
     def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
-        def is_given(name: str) -> bool:
-            return bool(fields(cls)[name].convert(name, chosen.get(name)))
-
-        reasons = {
-            name: f"is used only with --{needed}. Remove it."
-            for name, needed in (("demo_share", "demos"), ("start_checkpoint", "start_from"))
-            if not is_given(needed)
-        }
-        if is_given("data"):
+        reasons = {}
+        if not read_setting("demos", chosen):
+            reasons["demo_share"] = "is used only with --demos. Remove it."
+        if not read_setting("start_from", chosen):
+            reasons["start_checkpoint"] = "is used only with --start_from. Remove it."
+        if read_setting("data", chosen):
             reason = "is not used with --data, where nothing is collected. Remove it."
-            budget = "is not the budget with --data. Give --updates."
-            return reasons | dict.fromkeys(_ONLINE_ONLY, reason) | {"steps": budget}
-        reasons |= dict.fromkeys(_OFFLINE_ONLY, "is used only with --data. Remove it.")
+            reasons |= _needing("online", reason)
+            reasons |= {"agent.explore": reason, "agent.replay.capacity_steps": reason}
+            return reasons | {"steps": "is not the budget with --data. Give --updates."}
+        reasons |= _needing("offline", "is used only with --data. Remove it.")
         if issubclass(agent := chosen["agent"], RolloutAgent):
-            reason = (
-                f"is not used by {agent.choice_name}, which has no replay. Remove it: an update "
-                "takes --agent.segment_steps steps from each of --num_envs environments."
+            reasons |= _needing(
+                "replay",
+                f"is not used by {agent.choice_name}, which has no replay buffer. Remove it: an "
+                "update takes --agent.segment_steps steps from each of --num_envs environments.",
             )
-            reasons |= dict.fromkeys(_REPLAY_ONLY, reason)
             reasons["demos"] = (
-                f"need a replay, and {agent.choice_name} has none. Use an agent such as dqn, or "
-                "clone them with --agent=bc and give that run as --start_from."
+                f"need a replay buffer, and {agent.choice_name} has none. Use an agent such as "
+                "dqn, or clone them with --agent=bc and give that run as --start_from."
             )
         if agent.on_policy:
             reasons["overlap"] = (
@@ -277,31 +341,31 @@ class Config(Settings):
 
     @property
     def run_steps(self) -> int:
-        """The run length that shares such as `"20%"` refer to: `schedule_steps` or `step_limit`."""
+        """The run length that percentages refer to: `schedule_steps`, or else `step_limit`."""
         return self.schedule_steps or self.step_limit
 
     @property
     def step_limit(self) -> int:
         """The count at which the run stops: `updates` with a data set, and otherwise `steps`.
 
-        With a budget in episodes alone, it is the largest count allowed, two billion.
+        If the only budget is in episodes, this is the largest count allowed, two billion.
         """
         return self.updates if self.data else self.steps or MOST_STEPS
 
     @property
     def numerics(self) -> Numerics:
-        """How an accelerator computes the run: `deterministic`, and `matmul_precision` resolved."""
+        """The values of `deterministic` and `matmul_precision`, with `auto` resolved."""
         precision: str = self.matmul_precision
         if precision == "auto":
             precision = jax.default_matmul_precision.value or "tensorfloat32"
         return Numerics(self.deterministic, precision)
 
     def in_steps(self) -> "Config":
-        """A copy in which each share, such as `"20%"`, is that share of `run_steps`, in steps."""
+        """Returns a copy in which each percentage, such as `"20%"`, is a number of steps."""
         return fix_shares(self, self.run_steps)
 
     def split(self, dataset: Dataset) -> tuple[Episodes, Episodes, Episodes]:
-        """The episodes of `dataset` to learn from, to validate on, and to hold out for `ope`."""
+        """Splits a data set into training, validation and held-out episodes."""
         rest, held_out = dataset.split(
             self.holdout, self.data_share, fold=self.fold, by=self.holdout_by
         )
@@ -309,7 +373,7 @@ class Config(Settings):
         return rest.where(~validates), rest.where(validates), held_out
 
     def check_copies(self) -> None:
-        """Tries whether the environment can have as many copies open as training needs.
+        """Checks that the environment can be opened as many times as training needs.
 
         Raises:
           UserError: if it cannot, as with a simulator that allows one connection.
@@ -346,3 +410,19 @@ class Config(Settings):
             pictures=self.pictures,
             masks=self.masks,
         )
+
+
+def read_setting(name: str, given: Mapping[str, Any]) -> Any:
+    """Returns a top-level setting from `given`, converted to its type, or else its default."""
+    field = fields(Config)[name]
+    return field.convert(name, given.get(name, field.default))
+
+
+def names_with_role(*roles: Role) -> list[str]:
+    """Lists the top-level settings that have any of these roles."""
+    return [name for name, field in fields(Config).items() if field.role in roles]
+
+
+def _needing(need: Need, reason: str) -> dict[str, str]:
+    """Maps each top-level setting that has this need to `reason`."""
+    return {name: reason for name, f in fields(Config).items() if need in f.metadata["needs"]}

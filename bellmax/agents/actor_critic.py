@@ -39,23 +39,34 @@ class RecurrentAC(RolloutAgent, AdaptiveAgent, name="recurrent_ac"):
     torso: Torso = Auto(sizes=())
     reward_clip: float | None = 2.0
     memory_size: int | None = setting(
-        512, "The GRU's size; none has no memory.", at_least=1, at_most=MOST_ROWS
+        512, "The GRU's size; none has no memory.", at_least=1, at_most=MOST_ROWS, role="network"
     )
     dense_size: int = setting(
-        128, "The size of the dense layer after the GRU.", at_least=1, at_most=MOST_ROWS
+        128,
+        "The size of the dense layer after the GRU.",
+        at_least=1,
+        at_most=MOST_ROWS,
+        role="network",
     )
-    shared: bool = setting(False, "The critic reads the actor's torso and GRU.")
+    shared: bool = setting(False, "The critic reads the actor's torso and GRU.", role="network")
     epsilon: float = setting(
         0.0, "The share of a uniform choice in the policy.", at_least=0, at_most=1
     )
-    negative_scale: float = setting(1.0, "Multiplies rewards below 0, after clipping.", at_least=0)
+    negative_scale: float = setting(
+        1.0, "Multiplies rewards below 0, after clipping.", at_least=0, role="network"
+    )
     normalize_advantages: bool = setting(False, "Standardise each rollout's advantages.")
     entropy: Entropy = setting(ConstantEntropy(), "The weight of the policy's entropy.")
     novelty: Novelty | None = setting(None, "A bonus for rare categories of observation.")
     prediction_weight: float = setting(
-        0.0, "The weight of a head that predicts the next observation; 0 has none.", at_least=0
+        0.0,
+        "The weight of a head that predicts the next observation; 0 has none.",
+        at_least=0,
+        role="objective",
     )
-    auxiliary: Auxiliary | None = setting(None, "A second loss on the actor's torso's features.")
+    auxiliary: Auxiliary | None = setting(
+        None, "A second loss on the actor's torso's features.", role="objective"
+    )
 
     def bind(self, spec: Spec) -> "ActorCriticLearner":
         return ActorCriticLearner(self, spec)

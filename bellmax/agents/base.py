@@ -54,13 +54,19 @@ class Agent(Part):
     needs_data: ClassVar[bool] = False
     on_policy: ClassVar[bool] = False
 
-    gamma: float = setting(0.99, "The discount per step.", at_least=0, at_most=1)
-    torso: Torso = setting(Auto(), "The hidden layers; any Flax module's class serves too.")
+    gamma: float = setting(0.99, "The discount per step.", at_least=0, at_most=1, role="network")
+    torso: Torso = setting(
+        Auto(), "The hidden layers; any Flax module's class serves too.", role="network"
+    )
     optimizer: Optimizer = setting(Adam(), "The optimizer; any Optax one as optax:name.")
-    normalize: bool = setting(False, "Standardise features and images, from the first data seen.")
-    reward_scale: float = setting(1.0, "Multiplies rewards for learning only.", above=0)
+    normalize: bool = setting(
+        False, "Standardise features and images, from the first data seen.", role="network"
+    )
+    reward_scale: float = setting(
+        1.0, "Multiplies rewards for learning only.", above=0, role="network"
+    )
     reward_clip: float | None = setting(
-        None, "Bounds the size of scaled rewards, for learning only.", above=0
+        None, "Bounds the size of scaled rewards, for learning only.", above=0, role="network"
     )
 
     def build(self, spec: Spec, *, run_steps: int) -> "Learner":
@@ -101,12 +107,17 @@ class AdaptiveAgent(Agent):
         "Rewards are divided by a running unit, so that returns lie within about this of 0. "
         "Atoms, thresholds and temperatures are then in that unit. none does no such thing.",
         above=0,
+        role="network",
     )
     renormalize: bool = setting(
-        False, "With normalize, follow features that begin to vary or leave their first range."
+        False,
+        "With normalize, follow features that begin to vary or leave their first range.",
+        role="network",
     )
     branching: bool = setting(
-        False, "Score each part of a composite action separately, not each combination."
+        False,
+        "Score each part of a composite action separately, not each combination.",
+        role="network",
     )
 
 

@@ -29,7 +29,9 @@ class BC(Agent, name="bc"):
     needs_data = True
 
     gamma: float = setting(0.99, "The discount that `ope` uses by default.", at_least=0, at_most=1)
-    auxiliary: Auxiliary | None = setting(None, "A second loss on the torso's features.")
+    auxiliary: Auxiliary | None = setting(
+        None, "A second loss on the torso's features.", role="objective"
+    )
 
     @classmethod
     def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:

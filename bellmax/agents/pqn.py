@@ -48,8 +48,12 @@ class PQN(RolloutAgent, AdaptiveAgent, name="pqn"):
         1.0, "Multiplies the loss; 2 gives the whole squared error.", above=0
     )
     explore: ActionRule = setting(EpsilonGreedy(), "How actions are chosen in training.")
-    auxiliary: Auxiliary | None = setting(None, "A second loss on the torso's features.")
-    memory: Memory | None = setting(None, "A recurrent layer. Minibatches then split environments.")
+    auxiliary: Auxiliary | None = setting(
+        None, "A second loss on the torso's features.", role="objective"
+    )
+    memory: Memory | None = setting(
+        None, "A recurrent layer. Minibatches then split environments.", role="network"
+    )
 
     @classmethod
     def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:

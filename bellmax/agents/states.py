@@ -13,14 +13,9 @@ from bellmax.errors import UserError
 from bellmax.hardware import keys
 from bellmax.hardware.packing import is_key
 from bellmax.networks import Scaler
-from bellmax.settings import flatten
+from bellmax.settings.base import MOST_ROWS
+from bellmax.settings.tree import walk
 
-_SIZES = (
-    *("sizes", "channels", "pooled_size", "memory_size", "dense_size", "n_step", "epochs"),
-    *("num_atoms", "num_quantiles", "cosines"),
-    *("size", "sequence_steps", "burn_in_steps", "members"),
-    *("prediction_samples", "target_samples", "score_samples"),
-)
 _USUAL_SIZE = 1024
 
 
@@ -128,7 +123,8 @@ def scratch_flags(learner: Learner, flags: str) -> str:
     """`flags`, after any other size of the agent's that is far beyond the usual."""
     large = [
         f"--agent.{name}"
-        for name, value in flatten(learner.agent).items()
-        if name.rpartition(".")[2] in _SIZES and np.max(value or 0) > _USUAL_SIZE
+        for name, field, value in walk(learner.agent)
+        if _USUAL_SIZE < field.metadata.get("at_most", 0) <= MOST_ROWS
+        and np.max(value or 0) > _USUAL_SIZE
     ]
     return " or ".join([*(flag for flag in large if flag not in flags), flags])

@@ -5,27 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bellmax.config import UNKNOWN_SOURCE, Config
+from bellmax.config import UNKNOWN_SOURCE, Config, names_with_role
 from bellmax.errors import UserError
 from bellmax.presets.names import RATE
 from bellmax.settings.base import fields
-from bellmax.settings.tree import walk
+from bellmax.settings.tree import walk, with_former_values
 from bellmax.storage import exports, weights
-from bellmax.storage.folder import UNRECORDED, RunFolder
-from bellmax.training.starting import shapes_network
+from bellmax.storage.folder import RunFolder
 
-_TASK = ("env", "env_args", "max_episode_steps", "wrappers", "frame_stack", "pictures", "masks")
 _HAS_BEGUN = "has begun"  # Marks the settings of the run itself, in place of its source's.
 _RATE_SHARE = 0.02
 _LOGS_SHARE = 0.85
-# What the same agent goes on with, beyond its network.
-_OBJECTIVE = (
-    "agent.risk",
-    "agent.regularizer",
-    "agent.backup",
-    "agent.auxiliary",
-    "agent.imitation",
-)
 
 
 def source_settings(given: Mapping[str, Any], out: str | os.PathLike[str] | None) -> dict[str, Any]:
@@ -39,12 +29,12 @@ def source_settings(given: Mapping[str, Any], out: str | os.PathLike[str] | None
     if not (path := fields(Config)["start_from"].convert("start_from", path)):
         return {}
     if out and (begun := _read(out)).get("start_from") == path:
-        return {**UNRECORDED, **begun, _HAS_BEGUN: True}
+        return with_former_values(Config, begun) | {_HAS_BEGUN: True}
     if settings := _read(path):
-        return {**UNRECORDED, **settings}
+        return with_former_values(Config, settings)
     if given.get("agent"):  # A new run says what is wrong when it reads the weights.
         return {}
-    return {**UNRECORDED, **weights.read(path)[0]["config"]["settings"]}
+    return with_former_values(Config, weights.read(path)[0]["config"]["settings"])
 
 
 def task(given: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,7 +45,8 @@ def task(given: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("env"):
         return found
     if source["env"] not in (None, UNKNOWN_SOURCE):
-        names = [name for name in _TASK if name != "pictures" or not given.get("data")]
+        skipped = ("protocol", "pictures") if given.get("data") else ("protocol",)
+        names = [name for name in names_with_role("task") if name in source and name not in skipped]
         if "protocol" not in given:
             names += [name for name in source if name.startswith("protocol")]
         found |= {name: source[name] for name in names if source[name] != getattr(Config, name, {})}
@@ -72,13 +63,17 @@ def network(base: Config, given: Mapping[str, Any], source: Mapping[str, Any]) -
     """
     if not isinstance(given.get("agent", ""), str | type):
         return {}
-    names = [name for name in source if shapes_network(name)]
-    if base.agent.choice_name == source.get("agent"):
-        names += [
-            name for name in source if f"{name}.".startswith(tuple(f"{n}." for n in _OBJECTIVE))
-        ]
-    elif "agent.head" in names:
-        names.remove("agent.head")  # It is what makes this another agent.
+    is_same_agent = base.agent.choice_name == source.get("agent")
+    roles = ("network", "objective") if is_same_agent else ("network",)
+    selectors = [entry.name for entry in walk(base, given) if entry.field.role in roles]
+    parts = {name: source[name] for name in selectors if name in source}
+    if not is_same_agent:
+        parts.pop("agent.head", None)  # It is what makes this another agent.
+    names = [
+        name
+        for name, field, _ in walk(base, parts | dict(given))
+        if field.role in roles and name in source and (is_same_agent or name != "agent.head")
+    ]
     offered = {name: source[name] for name in names if name not in given}
     if given.get("agent.risk", "neutral") != "neutral":
         offered.pop("agent.head.kappa", None)  # The risk decides.

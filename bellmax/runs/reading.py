@@ -14,7 +14,7 @@ from bellmax.hardware import device
 from bellmax.policies.policy import Policy
 from bellmax.runs import curve, resume
 from bellmax.settings import flatten, override
-from bellmax.settings.tree import walk
+from bellmax.settings.tree import walk, with_former_values
 from bellmax.spaces.spec import Spec
 from bellmax.storage import weights
 from bellmax.storage.checkpoints import Checkpoint
@@ -26,18 +26,10 @@ if TYPE_CHECKING:
 _log = logging.getLogger("bellmax")
 
 # The settings that can differ from training when a finished policy is evaluated.
-EVAL_SETTINGS = (
-    "agent.risk",
-    "env",
-    "env_args",
-    "max_episode_steps",
-    "wrappers",
-    "frame_stack",
-    "masks",
-    "protocol",
-    "eval_stochastic",
-    "num_envs",
-    "eval_episode_steps",
+EVAL_SETTINGS = tuple(
+    entry.name
+    for entry in walk(Config(agent="dqn", env=UNKNOWN_SOURCE))
+    if entry.field.metadata.get("after_training")
 )
 
 
@@ -121,7 +113,7 @@ class Trained(NamedTuple):
 
     def config(self, changes: Mapping[str, Any] | None = None) -> Config:
         """The run's settings, with `changes` by dotted name."""
-        flat = self.header["config"]["settings"]
+        flat = with_former_values(Config, self.header["config"]["settings"])
         if "agent.risk_in_target" in flat:  # No more targets are made, so none can forbid a risk.
             flat = flat | {"agent.risk_in_target": False}
         changes = changes or {}

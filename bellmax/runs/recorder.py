@@ -292,7 +292,8 @@ class Recorder:
         restarted = loop.restore(load_snapshot(checkpoint), checkpoint.load_table)
         checkpoint.load_table("log", self.folder.history)
         self.record |= loop.task_record()  # Where it started from is known only now.
-        self.done_at, self.logged_seconds = own["done_at"], own["logged_seconds"]
+        self.done_at |= own["done_at"]
+        self.logged_seconds = own["logged_seconds"]
         self.evaluations.restore(checkpoint)
         self.saved_time = time.monotonic()
         self.started = self.saved_time - header["seconds"]

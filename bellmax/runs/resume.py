@@ -8,29 +8,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bellmax.config import HARDWARE_SETTINGS, WATCHING_SETTINGS, Config
+from bellmax.config import Config
 from bellmax.datasets import Dataset
 from bellmax.errors import UserError, some
 from bellmax.runs.saved_reading import READING_SETTINGS, keep_reading
 from bellmax.settings import Ref, flatten, override
-from bellmax.settings.tree import walk
+from bellmax.settings.base import fields
+from bellmax.settings.tree import walk, with_former_values
 from bellmax.settings.values import to_text
 from bellmax.storage import files
-from bellmax.storage.folder import UNRECORDED
 
-_BUDGETS = ("steps", "episodes", "updates")
 _SHOWN_DIFFERENCES = 6
-_MAY_CHANGE = (*HARDWARE_SETTINGS, *WATCHING_SETTINGS)
-_NEVER_PRESET = (
-    "agent",
-    "env",
-    "data",
-    "demos",
-    "start_from",
-    "seed",
-    "schedule_steps",
-    *_MAY_CHANGE,
-)
 
 _log = logging.getLogger("bellmax")
 
@@ -67,7 +55,7 @@ def continue_with(
     """
     config = keep_reading(config, record)
     reading = {name: value for name, value in flatten(config).items() if name in READING_SETTINGS}
-    saved = {**UNRECORDED, **reading, **record["settings"]}
+    saved = with_former_values(Config, reading | record["settings"])
     fingerprints = {"data": record.get("fingerprint")}
     fingerprints["demos"] = record.get("demos", {}).get("fingerprint")
     for name, fingerprint in fingerprints.items():
@@ -111,9 +99,9 @@ def continue_with(
 def _changed(config: Config, saved: Mapping[str, Any]) -> list[str]:
     """The settings that differ and must not, less those that follow from a part that does."""
     changed: list[str] = []
-    for name, value in flatten(config).items():
-        old = value if name in _MAY_CHANGE else saved.get(name, value)
-        grown = name in _BUDGETS and old is not None and (value is None or value > old)
+    for name, field, value in walk(config):
+        old = value if field.may_change_on_resume else saved.get(name, value)
+        grown = field.role == "budget" and old is not None and (value is None or value > old)
         if old != value and not grown and not name.startswith(tuple(f"{n}." for n in changed)):
             changed.append(name)
     return changed
@@ -125,7 +113,10 @@ def _with_saved_defaults(
     """`config`, with the saved value of each setting that was given neither `now` nor `then`."""
     if now["preset"] != then["preset"]:
         return config
-    decided = {*now["names"], *then["names"], *_NEVER_PRESET}
+    decided = {*now["names"], *then["names"]}
+    for name, field in fields(Config).items():
+        if field.may_change_on_resume or field.metadata["identifies_run"]:
+            decided.add(name)
     whole_parts = tuple(name for name in decided if name.endswith("."))
     defaults = {
         name: value

@@ -1,4 +1,4 @@
-"""The base classes of all settings."""
+"""The base classes of all settings, and `setting`, which declares one."""
 
 import dataclasses
 import functools
@@ -7,20 +7,22 @@ import operator
 import reprlib
 import typing
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar, dataclass_transform
 
 from bellmax.errors import UserError, suggest
 from bellmax.settings import values
 
 T = TypeVar("T")
 
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 200
+Role: TypeAlias = Literal[
+    "hyperparameter", "network", "objective", "task", "budget", "stopping", "reporting", "hardware"
+]
+Need: TypeAlias = Literal["online", "offline", "replay", "host"]
 
-# The limits of whole numbers. Within them, what does not fit in memory is refused by its size.
+# Upper bounds for integer settings. Below them, the memory check refuses what does not fit.
 MOST_STEPS = 2_000_000_000  # Agents count steps in 32 bits.
-MOST_ROWS = 1_000_000  # Of a layer's units, or of the batches or steps that one call takes.
-MOST_COPIES = 65_536  # Of processes, or of a head's atoms, quantiles, levels and cosines.
+MOST_ROWS = 1_000_000  # For the width of a layer, and the batches or steps in one call.
+MOST_COPIES = 65_536  # For processes, and a head's atoms, quantiles and cosines.
 
 _BOUNDS = {
     "at_least": operator.ge,
@@ -28,10 +30,14 @@ _BOUNDS = {
     "at_most": operator.le,
     "below": operator.lt,
 }
+_PASSED_ON = ("role", "after_training")  # From a parent class's field, and from a part's selector.
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 200
 
 
 class SettingError(UserError):
-    """A bad value. `name` grows into the full flag on the way up the tree."""
+    """A setting has a bad value. Each enclosing part adds its prefix to `name`."""
 
     def __init__(self, name: str, problem: str) -> None:
         super().__init__(f"--{name} {problem}".strip())
@@ -46,38 +52,71 @@ def setting(
     above: float | None = None,
     at_most: float | None = None,
     below: float | None = None,
+    role: Role | None = None,
+    formerly: Any = dataclasses.MISSING,
+    after_training: bool | None = None,
+    identifies_run: bool = False,
+    needs: tuple[Need, ...] = (),
 ) -> T:
-    """Declares a field of a `Settings` class, which is then also a flag.
+    """Declares a field of a `Settings` class, which also makes it a flag.
+
+    The `role` decides what happens to the setting when a run resumes, and whether `start_from`
+    copies it from the source run. A part's settings have the part's role unless they declare one.
+
+    | Role | When a run resumes | `start_from` copies it |
+    |---|---|---|
+    | `hyperparameter`, the default | Fixed | No |
+    | `network`: the weights depend on it | Fixed | Yes |
+    | `objective`: what the agent optimizes | Fixed | If the agent is the same |
+    | `task`: the environment | Fixed | Unless `env` is given |
+    | `budget` | May grow | No |
+    | `stopping`, `reporting`, `hardware` | May change | No |
 
     Args:
-      default: its value unless another is given.
-      help: what `--help` says of it.
+      default: the value that is used unless another is given.
+      help: the text that `--help` shows.
       at_least: the lowest value allowed. Bounds apply to each item of a list.
-      above: a value that it must exceed.
+      above: the value must be greater than this.
       at_most: the highest value allowed.
-      below: a value that it must stay under.
+      below: the value must be less than this.
+      role: what the setting is for, from the table above.
+      formerly: the value to assume for a run that was saved before the setting existed, as
+        `flatten` would list it. It is `default` unless given.
+      after_training: whether it may be changed when a trained policy is evaluated.
+      identifies_run: whether a resumed run must be given it again, as it must its `seed`. Other
+        settings that are left out keep their saved values.
+      needs: the kinds of run in which a field of `Config` applies.
 
     Returns:
       A dataclass field, to assign to an annotated name.
     """
-    limits = zip(_BOUNDS, (at_least, above, at_most, below), strict=True)
-    metadata = {"help": help} | {name: limit for name, limit in limits if limit is not None}
+    optional = {
+        "at_least": at_least,
+        "above": above,
+        "at_most": at_most,
+        "below": below,
+        "role": role,
+        "after_training": after_training,
+    }
+    metadata = {name: value for name, value in optional.items() if value is not None}
+    metadata |= {"help": help, "identifies_run": identifies_run, "needs": needs}
+    metadata["formerly"] = default if formerly is dataclasses.MISSING else formerly
     if isinstance(default, dict):
         return typing.cast(T, dataclasses.field(default_factory=default.copy, metadata=metadata))
     return dataclasses.field(default=default, metadata=metadata)
 
 
 class FieldInfo(NamedTuple):
-    """What a class says about one of its fields."""
+    """A field's type and default, the arguments of its `setting` call, and the declaring class."""
 
     kind: Any
     default: Any
     metadata: Mapping[str, Any]
-    owner: type  # The class that introduced the field.
+    owner: type
 
     @property
     def family(self) -> "type[Part] | None":
-        """The kind of part that this field selects, if it is a selector."""
+        """The family of parts that this field selects from, or None for a plain value."""
         for option in values.members(self.kind):
             if isinstance(option, type) and issubclass(option, Part):
                 return option
@@ -85,15 +124,37 @@ class FieldInfo(NamedTuple):
 
     @property
     def optional(self) -> bool:
+        """Whether the field accepts None."""
         return type(None) in values.members(self.kind)
 
     @property
     def words(self) -> tuple[str, ...]:
-        """The values of a field that takes one of a few words."""
+        """The allowed values of a `Literal` field."""
         return typing.get_args(self.kind) if typing.get_origin(self.kind) is typing.Literal else ()
 
+    @property
+    def role(self) -> Role:
+        """What the setting is for. `setting` lists the roles."""
+        return self.metadata.get("role", "hyperparameter")
+
+    @property
+    def may_change_on_resume(self) -> bool:
+        """Whether a resumed run accepts any new value."""
+        return self.role in ("stopping", "reporting", "hardware")
+
+    @property
+    def formerly(self) -> Any:
+        """The value, as JSON, that a saved run had if its record lacks this setting."""
+        value = self.metadata.get("formerly", self.default)
+        return value.choice_name if isinstance(value, Part) else values.to_json(value)
+
+    def inherit(self, parent: Mapping[str, Any]) -> "FieldInfo":
+        """Returns a copy that takes its role from the metadata `parent`, unless it has its own."""
+        passed_on = {key: parent[key] for key in _PASSED_ON if key in parent}
+        return self._replace(metadata={**passed_on, **self.metadata}) if passed_on else self
+
     def convert(self, name: str, value: Any) -> Any:
-        """`value` in this field's type and within its bounds."""
+        """Converts `value` to this field's type, and checks its bounds."""
         if family := self.family:
             choice = self.select(name, family, value)
             if not isinstance(choice, type):
@@ -117,7 +178,7 @@ class FieldInfo(NamedTuple):
         return parsed
 
     def select(self, name: str, family: "type[Part]", value: Any) -> Any:
-        """The part, or class of part, that `value` stands for."""
+        """Returns the part, or the class of part, that `value` names. `none` gives None."""
         if self.optional and value in (None, "none", "None"):
             return None
         if value is None or isinstance(value, str):
@@ -125,14 +186,7 @@ class FieldInfo(NamedTuple):
             if text.lower() in family.choices:
                 return family.choices[text.lower()]
             if ":" not in text:
-                hint = suggest(text, [*family.choices, *["none"] * self.optional])
-                if text.startswith("--"):
-                    raise SettingError(name, f"needs a value, as in --{name}=NAME. {hint}")
-                if text.isdigit():
-                    hint += f" Its numbers are the settings below it, --{name}.NAME."
-                if "." in text or not family.choices:
-                    hint = "Name one of your own as module:Name, with a colon."
-                raise SettingError(name, f"has no choice {text!r}. {hint}")
+                raise SettingError(name, self._explain_unknown_choice(name, family, text))
             value = _DEFINED.get(text) or values.Ref(text).get()
         cls = value if isinstance(value, type) else type(value)
         if issubclass(cls, family):
@@ -141,15 +195,23 @@ class FieldInfo(NamedTuple):
                 raise SettingError(name, f"cannot be {cls.__name__} until it defines {missing}.")
             return value
         if (adopted := family.adopt(value)) is None:
-            also = getattr(family, "_also_takes", "")
-            raise SettingError(
-                name, f"takes a name or a subclass of {family.__name__}{also}, not {value!r}."
-            )
+            accepted = f"a name or a subclass of {family.__name__}{family._also_takes}"
+            raise SettingError(name, f"takes {accepted}, not {value!r}.")
         return adopted
+
+    def _explain_unknown_choice(self, name: str, family: "type[Part]", text: str) -> str:
+        hint = suggest(text, [*family.choices, "none"] if self.optional else family.choices)
+        if text.startswith("--"):
+            return f"needs a value, as in --{name}=NAME. {hint}"
+        if text.isdigit():
+            hint += f" Its numbers are the settings below it, --{name}.NAME."
+        if "." in text or not family.choices:
+            hint = "Name one of your own as module:Name, with a colon."
+        return f"has no choice {text!r}. {hint}"
 
 
 def fields(cls: type) -> dict[str, FieldInfo]:
-    """A class's fields. One that only changes a default keeps its parent's help and bounds."""
+    """Returns a class's fields. A subclass that only changes a default keeps the declaration."""
     return _fields(cls)
 
 
@@ -162,12 +224,14 @@ def _fields(cls: type) -> dict[str, FieldInfo]:
         for base in cls.__mro__:
             if inherited := vars(base).get("__dataclass_fields__", {}).get(field.name):
                 if inherited not in dataclasses.fields(base):
-                    break  # A ClassVar has dropped it, so any earlier one is another field.
+                    break  # A ClassVar removed the field here, so any earlier one is unrelated.
                 declared.append((base, inherited))
         metadata: Mapping[str, Any] = next((f.metadata for _, f in declared if f.metadata), {})
         factory = field.default_factory
         default = field.default if factory is dataclasses.MISSING else factory()
-        found[field.name] = FieldInfo(kinds[field.name], default, metadata, declared[-1][0])
+        owner, original = declared[-1]
+        info = FieldInfo(kinds[field.name], default, metadata, owner)
+        found[field.name] = info.inherit(original.metadata)
     return found
 
 
@@ -198,19 +262,19 @@ class Settings:
         self.check()
 
     def check(self) -> None:
-        """Raises UserError for a combination of values that makes no sense."""
+        """Raises UserError if the combination of values makes no sense."""
 
     @classmethod
     def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
-        """The settings, by dotted name, that have no effect, each with a sentence on why.
+        """Returns the settings that have no effect, by dotted name, each with the reason.
 
         `chosen` holds the class of each part, and the other fields' values as they were given.
         """
         return {}
 
 
-# Every part by `module:Name`, so that those of a notebook or a function are found again too.
-_DEFINED: dict[str, type] = {}
+# Parts without a short name, by `module:Name`. This finds those from a notebook or a function too.
+_DEFINED: dict[str, type["Part"]] = {}
 
 
 class Part(Settings):
@@ -222,6 +286,7 @@ class Part(Settings):
 
     choices: ClassVar[dict[str, type]]
     choice_name: ClassVar[str]
+    _also_takes: ClassVar[str] = ""  # What `adopt` accepts, for error messages.
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         super().__init_subclass__()
@@ -232,5 +297,10 @@ class Part(Settings):
 
     @classmethod
     def adopt(cls, value: Any) -> "Part | type[Part] | None":
-        """Wraps a foreign object as a part, or a class of them, where the family allows that."""
+        """Wraps another library's object or class as a part, if the family allows that."""
         return None
+
+
+def known_part(family: type[Part], name: str) -> type[Part]:
+    """Looks up a part without importing anything. An unknown part gives the family's base class."""
+    return family.choices.get(name) or _DEFINED.get(name) or family

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from bellmax.errors import UserError, suggest
 from bellmax.settings import synonyms, values
-from bellmax.settings.base import FieldInfo, Part, SettingError, Settings, fields
+from bellmax.settings.base import FieldInfo, Part, SettingError, Settings, fields, known_part
 
 S = TypeVar("S", bound=Settings)
 
@@ -80,6 +80,32 @@ def override(settings: S, changes: Mapping[str, Any]) -> S:
         if name not in entries:
             raise unknown_setting(name, entries, unused(settings, changes))
     return _build(type(settings), _values(settings), changes, "")
+
+
+def with_former_values(cls: type[Settings], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Completes a run's saved settings with the values that newer settings formerly had.
+
+    It imports nothing, so it skips the settings of a user's part that is not loaded.
+    """
+    completed, skipped = dict(saved), set[str]()
+
+    def complete(cls: type[Settings], prefix: str) -> None:
+        own = fields(cls)
+        found = {name: saved.get(prefix + name, field.formerly) for name, field in own.items()}
+        parts = {
+            name: known_part(field.family, found[name])
+            for name, field in own.items()
+            if field.family and found[name]
+        }
+        skipped.update(prefix + name for name in cls.unused(found | parts))
+        for name, value in found.items():
+            if prefix + name not in skipped and value is not dataclasses.MISSING:
+                completed[prefix + name] = value
+                if name in parts:
+                    complete(parts[name], f"{prefix}{name}.")
+
+    complete(cls, "")
+    return completed
 
 
 def fix_shares(settings: S, run_steps: int) -> S:
@@ -169,6 +195,7 @@ def _walk(
     changes: Mapping[str, Any],
     prefix: str,
     reasons: dict[str, str] | None = None,
+    selector: FieldInfo | None = None,
 ) -> Iterator[Entry]:
     """`walk` for a class and its starting values. Records unused settings in `reasons`."""
     reasons = {} if reasons is None else reasons
@@ -184,11 +211,13 @@ def _walk(
         path = prefix + name
         if path in reasons:
             continue
+        if selector:
+            field = field.inherit(selector.metadata)
         if not field.family:
             yield Entry(path, field, values.to_json(start[name]))
         elif child := children[name]:
             yield Entry(path, field, child[0].choice_name)
-            yield from _walk(*child, changes, f"{path}.", reasons)
+            yield from _walk(*child, changes, f"{path}.", reasons, field)
         else:
             yield Entry(path, field, None)
 

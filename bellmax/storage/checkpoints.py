@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from bellmax.errors import RunError, UserError
-from bellmax.storage import files
+from bellmax.storage import files, migrations
 
 _MANIFEST = "manifest.json"
 _PIECE_BYTES = 1 << 24  # Before compression. This bounds the memory that saving and loading take.
@@ -68,7 +68,8 @@ class Checkpoint:
         if not intact:
             raise _DamagedError("its manifest is damaged")
         files.check_version(manifest, folder)
-        return cls(folder, manifest["serial"], manifest["header"], manifest["files"])
+        header = migrations.upgrade_header(manifest["header"])
+        return cls(folder, manifest["serial"], header, manifest["files"])
 
     def verify(self, parts: Collection[str] | None = None) -> None:
         for entry in self.entries:
@@ -77,7 +78,7 @@ class Checkpoint:
 
     def load(self, part: str) -> Any:
         (entry,) = self._of(part)
-        return self._decode(entry)
+        return migrations.upgrade_part(part, self._decode(entry))
 
     def pieces(self, part: str) -> Iterator[tuple[range, Any]]:
         """A table's rows and their content, oldest first. Neighbours may overlap."""

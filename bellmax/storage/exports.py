@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from flax import traverse_util
 
 from bellmax.errors import UserError, describe
-from bellmax.storage import files
+from bellmax.storage import files, migrations
 
 FORMAT_VERSION = 2
 MANIFEST = "policy.json"
@@ -82,11 +81,14 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             raise ValueError(f"{WEIGHTS} fails its checksum")
         with np.load(io.BytesIO(data), allow_pickle=False) as archive:
             stored = dict(archive)
-        if record["format_version"] == 1:  # The names are paths, and there is no layout.
-            return record, {"scaler": None} | traverse_util.unflatten_dict(stored, sep="/")
-        dtypes = record["dtypes"]
-        arrays = {name: files.from_storable(x, dtypes.get(name)) for name, x in stored.items()}
-        return record, unflatten(record["layout"], arrays)
+        if record["format_version"] == 1:
+            weights = migrations.export_weights_from_format_1(stored)
+        else:
+            dtypes = record["dtypes"]
+            arrays = {name: files.from_storable(x, dtypes.get(name)) for name, x in stored.items()}
+            weights = unflatten(record["layout"], arrays)
+        record["config"] = migrations.upgrade_record(record["config"])
+        return record, migrations.upgrade_part("weights", weights)
     except UserError:
         raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:

@@ -12,55 +12,9 @@ from typing import Any
 from bellmax import __version__
 from bellmax.errors import UserError
 from bellmax.settings.values import to_text
-from bellmax.storage import files, locks
+from bellmax.storage import files, locks, migrations
 from bellmax.storage.checkpoints import Checkpoints
 from bellmax.storage.history import History, Record
-
-# What these settings were in a run whose record does not name them.
-UNRECORDED: dict[str, Any] = {
-    "data": None,
-    "start_from": None,
-    "demos": None,
-    "fold": 0,
-    "holdout_by": "random",
-    "validation": None,
-    "eval_stochastic": False,
-    "slowdown_steps": None,
-    **dict.fromkeys(("stop_at_return", "patience", "max_seconds", "track")),
-    "wrappers": [],
-    "frame_stack": 1,
-    "pictures": "auto",
-    "masks": "auto",
-    "agent.auxiliary": None,
-    "agent.backup.online": False,
-    "agent.explore.schedule.asymptotic": False,
-    "agent.explore.stop_steps": None,
-    "agent.head.priority_from": "loss",
-    "agent.head.with_mean": False,
-    "agent.imitation": None,
-    "agent.memory": None,
-    "agent.ensemble": None,
-    "agent.rescale_values": False,
-    "agent.branching": False,
-    "agent.cut_traces": False,
-    "agent.demo_margin": None,
-    "agent.n_step_stop_steps": None,
-    "agent.normalize_returns": None,
-    "agent.renormalize": False,
-    "agent.shared_noise": False,
-    "agent.shared_streams": False,
-    "agent.noise_cut": None,
-    "agent.output_bias": "each",
-    "agent.loss_scale": 1.0,
-    "agent.replay.max_error": None,
-    "agent.replay.uniform_share": 0.0,
-    "agent.torso.init_scheme": "uniform",
-    "agent.torso.norm_whole_maps": False,
-    "agent.torso.padded": False,
-    "agent.torso.centered_pooling": False,
-    "agent.torso.pooled_size": None,
-    "agent.torso.spectral_norm": False,
-}
 
 FOLDS = "folds"  # Holds the copies that `ope` trains.
 VALIDATION = "validation"  # Holds the trials that choose the penalty and the number of updates.
@@ -180,7 +134,7 @@ class RunFolder:
             raise
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             return None
-        return record
+        return migrations.upgrade_record(record)
 
     def require_run(self) -> None:
         """Raises UserError unless the folder holds one run."""

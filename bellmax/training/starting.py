@@ -8,32 +8,12 @@ from typing import Any
 from bellmax.agents.transfer import transfer
 from bellmax.config import Config
 from bellmax.errors import UserError, some
-from bellmax.settings import flatten
+from bellmax.settings.tree import walk, with_former_values
 from bellmax.settings.values import to_text
 from bellmax.spaces.spec import Spec
 from bellmax.storage import weights
-from bellmax.storage.folder import UNRECORDED
-
-# The settings, with those below them, that decide what a network's weights mean.
-_NETWORK = (
-    *("torso", "head", "dueling", "noise", "branching", "memory_size", "dense_size"),
-    *("memory", "ensemble", "rescale_values", "shared_streams", "output_bias"),
-    *("normalize", "renormalize", "normalize_returns", "reward_scale", "reward_clip", "gamma"),
-)
-# Those among them that only say how it learns.
-_OF_LEARNING = (
-    *("sequence_steps", "burn_in_steps", "correct_returns", "priority_from_max", "span_steps"),
-    "mask_chance",
-)
 
 _log = logging.getLogger("bellmax")
-
-
-def shapes_network(name: str) -> bool:
-    """Whether weights that were trained with one value of this setting need that value."""
-    owner, _, rest = name.partition(".")
-    is_in_network = owner == "agent" and rest.split(".")[0] in _NETWORK
-    return is_in_network and rest.rpartition(".")[2] not in _OF_LEARNING
 
 
 def source_of(start_from: str, seed: int) -> str:
@@ -60,7 +40,7 @@ def start(config: Config, spec: Spec, state: Any) -> tuple[Any, dict[str, Any]]:
             f"No layer of {source} fits this network, so nothing would be taken. Keep its agent "
             "and its torso, or leave out --start_from."
         )
-    _note_other_settings(source, {**UNRECORDED, **header["config"]["settings"]}, flatten(config))
+    _note_other_settings(source, with_former_values(Config, header["config"]["settings"]), config)
     _note_other_order(source, Spec.from_json(header["config"]["spec"]), spec)
     return result.state, {
         "from": source,
@@ -83,8 +63,12 @@ def describe(record: Mapping[str, Any]) -> str:
     return text
 
 
-def _note_other_settings(source: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    differing = [n for n in now if shapes_network(n) and then.get(n, now[n]) != now[n]]
+def _note_other_settings(source: str, then: Mapping[str, Any], config: Config) -> None:
+    differing = [
+        name
+        for name, field, value in walk(config)
+        if field.role == "network" and then.get(name, value) != value
+    ]
     if differing:
         _log.warning(
             "%s was trained with %s, so what it has learned may not carry over whole.",

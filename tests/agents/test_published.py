@@ -20,8 +20,8 @@ from bellmax.replay.sampling import priorities_of
 from bellmax.replay.windows import Window
 from bellmax.runs.resume import continue_with
 from bellmax.settings import flatten
+from bellmax.settings.tree import walk
 from bellmax.spaces.steps import Batch
-from bellmax.storage.folder import UNRECORDED
 from tests.agents.test_agents import KEY, build
 
 ACTIONS, SIZE = 6, 2
@@ -300,7 +300,20 @@ def test_cleanrls_pqn():
 def test_a_run_from_before_these_settings_resumes_as_it_began(preset, then, tmp_path):
     given = {"preset": preset, "env": "ALE/Pong-v5"}
     known = flatten(configure(preset))
-    old = {name: value for name, value in UNRECORDED.items() if known.get(name, value) != value}
+    newer = ("eval_stochastic", "shared_noise", "shared_streams", "noise_cut", "output_bias")
+    newer += (
+        "loss_scale",
+        "max_error",
+        "uniform_share",
+        "init_scheme",
+        "norm_whole_maps",
+        "padded",
+    )
+    old = {
+        name: field.formerly
+        for name, field, value in walk(configure(preset))
+        if name.endswith(newer) and value != field.formerly
+    }
     began = configure(preset, **old | then | {"agent.torso.init_scale": 1 / 3})
     settings = {name: x for name, x in flatten(began).items() if name not in old}
     record = {"settings": settings, "given": describe_given(given)}

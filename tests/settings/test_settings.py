@@ -6,8 +6,8 @@ import pytest
 import bellmax
 from bellmax import UserError, agents
 from bellmax.presets import PRESETS
-from bellmax.settings import flatten, override
-from bellmax.settings.tree import walk
+from bellmax.settings import Part, Settings, flatten, override, setting
+from bellmax.settings.tree import walk, with_former_values
 from bellmax.settings.values import to_text
 from bellmax.training import Config
 from tests.helpers import ROOT
@@ -136,3 +136,32 @@ def test_every_setting_of_every_part_has_help():
                         check(changes | {entry.name: name}, entry.name)
 
     check({}, "")
+
+
+class Gadget(Part):
+    width: int = setting(1, "A width.")
+    rate: float = setting(0.5, "A rate.", role="hyperparameter", formerly=0.1)
+
+
+class Small(Gadget, name="small"):
+    pass
+
+
+class Machine(Settings):
+    gadget: Gadget | None = setting(None, "A gadget.", role="network")
+
+
+def test_settings_of_a_part_take_its_role_unless_they_declare_one():
+    roles = {entry.name: entry.field.role for entry in walk(Machine(gadget="small"))}
+    assert roles == {
+        "gadget": "network",
+        "gadget.width": "network",
+        "gadget.rate": "hyperparameter",
+    }
+
+
+def test_older_records_are_completed_with_former_values():
+    assert with_former_values(Machine, {}) == {"gadget": None}
+    completed = with_former_values(Machine, {"gadget": "small"})
+    assert completed == {"gadget": "small", "gadget.width": 1, "gadget.rate": 0.1}
+    assert with_former_values(Machine, {"gadget": "absent:Gadget"})["gadget.rate"] == 0.1

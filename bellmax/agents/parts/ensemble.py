@@ -42,7 +42,7 @@ class Ensemble(Part):
 class Bootstrap(Ensemble, name="bootstrap"):
     """Each member learns from a random share of the steps (Osband et al., 2016)."""
 
-    mask_chance: float = setting(0.5, "That share.", above=0, at_most=1)
+    mask_chance: float = setting(0.5, "That share.", above=0, at_most=1, role="hyperparameter")
 
     def weights(self, key: Array, size: int) -> Array:
         return jax.random.bernoulli(key, self.mask_chance, (size, self.members)) / self.mask_chance

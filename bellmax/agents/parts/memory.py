@@ -19,19 +19,30 @@ class Memory(Part):
 
     size: int = setting(64, "The width of the memory.", at_least=1, at_most=MOST_ROWS)
     sequence_steps: int = setting(
-        16, "Steps in a sequence, through which gradients flow.", at_least=1, at_most=MOST_COPIES
+        16,
+        "Steps in a sequence, through which gradients flow.",
+        at_least=1,
+        at_most=MOST_COPIES,
+        role="hyperparameter",
     )
     burn_in_steps: int = setting(
-        4, "Earlier steps that only refresh the stored memory.", at_least=0, at_most=MOST_COPIES
+        4,
+        "Earlier steps that only refresh the stored memory.",
+        at_least=0,
+        at_most=MOST_COPIES,
+        role="hyperparameter",
     )
     correct_returns: bool = setting(
-        False, "Add back what a window's later actions lost against the backup's own choice."
+        False,
+        "Add back what a window's later actions lost against the backup's own choice.",
+        role="hyperparameter",
     )
     priority_from_max: float = setting(
         0.9,
         "A sequence's priority has this share of its largest error, and the rest of their mean.",
         at_least=0,
         at_most=1,
+        role="hyperparameter",
     )
 
     @abc.abstractmethod
@@ -53,7 +64,10 @@ class GRUMemory(Memory, name="gru"):
     """A gated recurrent unit (Cho et al., 2014)."""
 
     span_steps: int = setting(
-        16, "At first its units forget over spans from 2 steps up to this.", at_least=2
+        16,
+        "At first its units forget over spans from 2 steps up to this.",
+        at_least=2,
+        role="hyperparameter",
     )
 
     def unroll(self, inputs: Array, memory: Array, done: Array, restart: Array) -> Array:

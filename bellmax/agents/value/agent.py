@@ -39,25 +39,46 @@ class ValueAgent(AdaptiveAgent):
     action's prediction to that target. `ValueLearner` holds the update.
     """
 
-    head: Head = setting(Scalar(), "What the network predicts for each action.")
-    loss: Loss | None = setting(None, "A loss of your own, in place of the head's.")
+    head: Head = setting(Scalar(), "What the network predicts for each action.", role="network")
+    loss: Loss | None = setting(
+        None, "A loss of your own, in place of the head's.", role="objective"
+    )
     loss_scale: float = setting(
         1.0, "Multiplies the loss; 2 gives the whole squared error.", above=0
     )
-    backup: Backup = setting(Greedy(), "How the next state's actions become a target.")
-    regularizer: Regularizer | None = setting(None, "A penalty on the action values.")
-    auxiliary: Auxiliary | None = setting(None, "A second loss on the torso's features.")
-    risk: Risk = setting(Neutral(), "How return distributions are scored.")
-    risk_in_target: bool = setting(True, "Risk also picks the target's action, not only acting's.")
+    backup: Backup = setting(
+        Greedy(), "How the next state's actions become a target.", role="objective"
+    )
+    regularizer: Regularizer | None = setting(
+        None, "A penalty on the action values.", role="objective"
+    )
+    auxiliary: Auxiliary | None = setting(
+        None, "A second loss on the torso's features.", role="objective"
+    )
+    risk: Risk = setting(
+        Neutral(), "How return distributions are scored.", role="objective", after_training=True
+    )
+    risk_in_target: bool = setting(
+        True, "Risk also picks the target's action, not only acting's.", role="objective"
+    )
     target: TargetNetwork | None = setting(Hard(), "The target network; none allocates none.")
-    double: bool = setting(False, "The online network picks the target's action.")
-    dueling: bool = setting(False, "Separate streams for the value and the advantages.")
-    shared_streams: bool = setting(False, "They read one last hidden layer, not one each.")
+    double: bool = setting(False, "The online network picks the target's action.", role="objective")
+    dueling: bool = setting(
+        False, "Separate streams for the value and the advantages.", role="network"
+    )
+    shared_streams: bool = setting(
+        False, "They read one last hidden layer, not one each.", role="network"
+    )
     output_bias: Literal["each", "shared", "zero"] = setting(
-        "each", "Whether each output has a bias, all have one that is shared, or it is zero."
+        "each",
+        "Whether each output has a bias, all have one that is shared, or it is zero.",
+        role="network",
     )
     noise: float | None = setting(
-        None, "Makes the last layers noisy, with this first spread; none keeps them plain.", above=0
+        None,
+        "Makes the last layers noisy, with this first spread; none keeps them plain.",
+        above=0,
+        role="network",
     )
     shared_noise: bool = setting(
         False, "One draw of that noise serves all environments, or all steps of a batch."
@@ -80,11 +101,19 @@ class ValueAgent(AdaptiveAgent):
         None, "The lead that the actions of --demos are pushed to have; none adds no loss.", above=0
     )
     demo_weight: float = setting(1.0, "The weight of that margin loss.", above=0)
-    imitation: Imitation | None = setting(None, "Keeps the policy near the data's actions.")
-    memory: Memory | None = setting(None, "A recurrent layer. A batch then counts sequences.")
-    ensemble: Ensemble | None = setting(None, "Several networks; one acts in each episode.")
+    imitation: Imitation | None = setting(
+        None, "Keeps the policy near the data's actions.", role="objective"
+    )
+    memory: Memory | None = setting(
+        None, "A recurrent layer. A batch then counts sequences.", role="network"
+    )
+    ensemble: Ensemble | None = setting(
+        None, "Several networks; one acts in each episode.", role="network"
+    )
     rescale_values: bool = setting(
-        False, "Learn about the root of each return, which tames large ones but favours sure ones."
+        False,
+        "Learn about the root of each return, which tames large ones but favours sure ones.",
+        role="network",
     )
 
     @property

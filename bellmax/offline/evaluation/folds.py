@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.config import WATCHING_SETTINGS, Config
+from bellmax.config import Config, names_with_role
 from bellmax.datasets import Dataset
 from bellmax.errors import UserError
 from bellmax.offline.evaluation import candidates
@@ -35,7 +35,7 @@ def cross_fitted(saved: Saved, dataset: Dataset, count: int, progress: Progress)
         )
     candidates.of_run(saved, dataset)  # Refuses what cannot be judged before any training.
     own, updates = Config.from_flat(record["settings"]), saved.trained.header["steps"]
-    changes: dict[str, Any] = dict.fromkeys(WATCHING_SETTINGS)
+    changes: dict[str, Any] = dict.fromkeys([*names_with_role("stopping"), "track"])
     changes |= {"eval_episodes": 0, "data": str(dataset.path)}
     copies, fold_of = [], np.zeros(len(dataset.episodes), int)
     for fold in range(count):

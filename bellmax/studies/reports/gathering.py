@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bellmax.config import Config
 from bellmax.errors import UserError
+from bellmax.settings.tree import with_former_values
 from bellmax.settings.values import to_text
 from bellmax.storage import studies
-from bellmax.storage.folder import FOLDS, UNRECORDED, VALIDATION, RunFolder, last_line
+from bellmax.storage.folder import FOLDS, VALIDATION, RunFolder, last_line
 
 # These settings make a task what it is. The size and the stacking of frames belong to the agent.
 _RULES = ("protocol.", "env_args", "wrappers", "max_episode_steps", "eval_episode_steps")
@@ -71,7 +73,7 @@ def _unplanned(folder: Path) -> Iterator[Entry]:
 def _read(path: Path, last_words: str) -> Entry:
     folder = RunFolder(path)
     record = folder.read_config() or {}
-    settings: dict[str, Any] = {**UNRECORDED, **record["settings"]} if record else {}
+    settings: dict[str, Any] = with_former_values(Config, record["settings"]) if record else {}
     for name in (record.get("given") or {}).get("chosen", []):  # Each seed validates for itself.
         del settings[name]
     summary, problem = folder.read_summary() or {}, ""

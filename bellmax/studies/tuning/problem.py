@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bellmax import presets
-from bellmax.config import HARDWARE_SETTINGS, Config
+from bellmax.config import Config, names_with_role
 from bellmax.datasets import Dataset
 from bellmax.errors import UserError, some
 from bellmax.presets.resolve import describe_given
@@ -102,7 +102,7 @@ class Problem:
 
     def describe(self) -> dict[str, Any]:
         """All that makes trials comparable, in the types of JSON."""
-        free = (*HARDWARE_SETTINGS, "track")
+        free = (*names_with_role("hardware"), "track")
         settings = {name: value for name, value in flatten(self.start).items() if name not in free}
         for name in ("data", "demos"):  # A data set may move, but not change.
             if settings.get(name):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from bellmax import presets
-from bellmax.config import WATCHING_SETTINGS
+from bellmax.config import names_with_role
 from bellmax.errors import UserError
 from bellmax.settings.base import FieldInfo, Part
 from bellmax.settings.tree import walk
@@ -93,7 +93,7 @@ def parse(wishes: Mapping[str, Any], given: Mapping[str, Any]) -> Space:
     fields = {entry.name: entry.field for entry in walk(base, known)}
     space: Space = {}
     for name in sorted(wishes):  # A part comes before its own settings.
-        if name in (*_YARDSTICK, *WATCHING_SETTINGS) or name.startswith("eval_"):
+        if name in (*_YARDSTICK, *names_with_role("stopping"), "track") or name.startswith("eval_"):
             raise UserError(
                 f"--{name} cannot be searched, since the trials' scores would not be comparable. "
                 "Use `bellmax sweep` for it."
