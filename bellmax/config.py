@@ -11,8 +11,8 @@ from bellmax.agents import Agent
 from bellmax.agents.rollout import RolloutAgent
 from bellmax.datasets import Dataset, Episodes
 from bellmax.envs import Protocol, Task
+from bellmax.envs.backend import Masks
 from bellmax.envs.images import IMAGE_CHOICE_HELP, ImageChoice
-from bellmax.envs.single.masks import Masks
 from bellmax.errors import UserError
 from bellmax.hardware.device import Numerics
 from bellmax.settings import Ref, Settings, Span, override, setting

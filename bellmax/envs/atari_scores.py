@@ -63,12 +63,12 @@ SCORES = {
     "yars_revenge": (3092.9, 54576.9),
     "zaxxon": (32.5, 9173.3),
 }
-# The id of each, such as ALE/MsPacman-v5.
+# The games by their ids, such as ALE/MsPacman-v5.
 GAMES = {f"ALE/{game.title().replace('_', '')}-v5": game for game in SCORES}
 
 
 def human_normalized(env: str, score: float) -> float | None:
-    """The human-normalised score of an Atari game: `(score - random) / (human - random)`.
+    """Computes the human-normalised Atari score: `(score - random) / (human - random)`.
 
     The reference scores are those of random play and of a professional tester under no-op starts,
     as listed by DQN Zoo (Quan and Ostrovski, 2020).

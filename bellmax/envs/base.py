@@ -1,4 +1,4 @@
-"""The interface of a vector environment, and helpers that its implementations share."""
+"""`Envs`, the interface through which loops step a group of environments."""
 
 import abc
 import math
@@ -12,12 +12,14 @@ from bellmax.spaces.spec import Spec
 from bellmax.spaces.steps import Transition
 
 MetricsFn: TypeAlias = Callable[[Any, Mapping[str, Any]], Mapping[str, float]]
+Snapshot: TypeAlias = dict[str, Any]  # Arrays and JSON values that describe one environment.
 
 
 class Envs(abc.ABC):
     """A vector environment: E copies that step together and reset automatically.
 
-    Get one from `make` or `Task.open`. As a context manager, it closes itself on exit.
+    Get one from `make` or `Task.open`. As a context manager, it closes itself on exit. A subclass
+    sets the attributes, and defines `step`, `snapshot`, `restore` and `close`.
 
     Attributes:
       spec: the observations and actions.
@@ -26,6 +28,7 @@ class Envs(abc.ABC):
         is safe to keep.
       mask: the legal actions at `obs`, [E, A], or None if the environment has no masks.
       steps_per_second: the frame rate for a video.
+      steps_in_background: whether a step runs on other threads or processes as soon as it is sent.
     """
 
     spec: Spec
@@ -33,6 +36,7 @@ class Envs(abc.ABC):
     obs: np.ndarray
     mask: np.ndarray | None = None
     steps_per_second: float = 15
+    steps_in_background: bool = False
 
     @abc.abstractmethod
     def step(self, actions: np.ndarray) -> Transition:
@@ -52,25 +56,19 @@ class Envs(abc.ABC):
         """
 
     @abc.abstractmethod
-    def snapshot(self) -> list[dict[str, Any]]:
-        """Records what `restore` needs to bring each environment back to its present state.
+    def snapshot(self) -> list[Snapshot]:
+        """Returns, for each environment, what `restore` needs to recreate its current state.
 
-        The environments themselves are not copied. A record identifies the last seeded reset, and
-        holds the actions since then and a checksum of the observation.
-
-        Returns:
-          One record for each environment.
+        The environments themselves are not copied. A snapshot identifies the last seeded reset,
+        and holds the actions since then and a checksum of the observation.
         """
 
     @abc.abstractmethod
-    def restore(self, snapshots: Sequence[Mapping[str, Any]]) -> np.ndarray:
-        """Returns to a snapshot by repeating its resets and replaying its actions.
+    def restore(self, snapshots: Sequence[Snapshot]) -> np.ndarray:
+        """Recreates the states of `snapshots` by repeating their resets and actions.
 
         This is exact for environments that were opened with the same seed, and that depend only on
-        their seed and actions. One whose replay turns out differently starts a new episode.
-
-        Args:
-          snapshots: the result of `snapshot`.
+        their seed and actions. Any other environment starts a new episode.
 
         Returns:
           Booleans, [E], true for each environment that had to start a new episode.
@@ -80,21 +78,27 @@ class Envs(abc.ABC):
     def close(self) -> None:
         """Closes the environments, and ends any worker processes."""
 
+    def send(self, actions: np.ndarray) -> None:
+        """Starts a step, which `receive` finishes. By default, `receive` does all the work."""
+        self._sent = actions
+
+    def receive(self) -> Transition:
+        """Finishes the step that `send` started, and returns what `step` would."""
+        return self.step(self._sent)
+
+    @property
+    def groups(self) -> "list[tuple[Envs, slice]]":
+        """The groups that can step independently, each with its position among the E copies."""
+        return [(self, slice(0, self.num_envs))]
+
     def retire(self, which: np.ndarray) -> None:  # noqa: B027
-        """Lets some environments rest from now on, as evaluation does once they have finished.
+        """Allows the environments flagged in `which` [E] to stop stepping, to save time.
 
-        They keep their places in every array, but what `step` gives for them means nothing. Atari
-        games that were opened together go on being emulated.
-
-        Args:
-          which: booleans, [E].
+        They keep their rows in every array, but what `step` returns for them is meaningless.
         """
 
     def render(self) -> np.ndarray:
-        """Renders the first environment. It must have been opened with `render=True`.
-
-        Returns:
-          An RGB image with values from 0 to 255, [H, W, 3].
+        """Returns an RGB image [H, W, 3] of the first environment. Open it with `render=True`.
 
         Raises:
           UserError: if the environment can neither render nor has an image in its observations.
@@ -102,14 +106,7 @@ class Envs(abc.ABC):
         raise NotImplementedError
 
     def action_name(self, index: int) -> str:
-        """A label for an action.
-
-        Args:
-          index: the action's index, from 0 to A - 1.
-
-        Returns:
-          Its name for Atari, such as `FIRE`, and otherwise the environment's own action as text.
-        """
+        """Returns a label for an action: its name for Atari, such as `FIRE`, or else its value."""
         return str(self.spec.action(int(index)))
 
     def __enter__(self) -> Self:
@@ -119,35 +116,7 @@ class Envs(abc.ABC):
         self.close()
 
 
-class BackgroundEnvs(Envs):
-    """Environments on threads or processes of their own, which step while the caller works."""
-
-    @abc.abstractmethod
-    def send(self, actions: np.ndarray) -> None:
-        """Begins a step. Call `receive` next."""
-
-    @abc.abstractmethod
-    def receive(self) -> Transition:
-        """Waits for the step that `send` began."""
-
-    def step(self, actions: np.ndarray) -> Transition:
-        self.send(actions)
-        return self.receive()
-
-
-def share_of(num_envs: int, number: int, count: int) -> range:
-    """The indices of the environments that worker `number` of `count` runs."""
-    return range(number * num_envs // count, (number + 1) * num_envs // count)
-
-
-def join_steps(parts: Sequence[Sequence[Any]], obs: np.ndarray) -> Transition:
-    """Concatenates the workers' transitions, and fills in the `obs` that they leave out."""
-    *columns, metrics = zip(*parts, strict=True)
-    joined: list[Any] = [None if c[0] is None else np.concatenate(c) for c in columns]
-    return Transition(*joined)._replace(obs=obs, metrics=[m for part in metrics for m in part])
-
-
-def measure(metrics: MetricsFn, obs: Any, info: Mapping[str, Any]) -> dict[str, float]:
+def measure(metrics: MetricsFn, obs: object, info: Mapping[str, Any]) -> dict[str, float]:
     """Calls a user's metrics function, and checks what it returns."""
     try:
         measured = {str(name): float(value) for name, value in metrics(obs, info).items()}

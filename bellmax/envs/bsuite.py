@@ -17,9 +17,9 @@ PREFIX = "bsuite/"
 
 
 class Experiment(gymnasium.Env):
-    """One setting of an experiment, with flat observations. Each episode follows from its seed.
+    """One setting of an experiment, with flat observations and a seed for each episode.
 
-    bsuite makes every ending a termination, time limits too. The last step's `info` has what the
+    bsuite treats every ending as a termination, even a time limit. The last `info` holds what the
     episode added to each of bsuite's counters, such as `total_regret` and `raw_return`.
 
     Args:
@@ -46,11 +46,11 @@ class Experiment(gymnasium.Env):
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
         step = self._env.step(action)
         is_last = step.last()
-        info = self._added() if is_last else {}
+        info = self._episode_totals() if is_last else {}
         return step.observation.ravel(), float(step.reward), is_last, False, info
 
-    def _added(self) -> dict[str, float]:
-        """Rounded, since the counters' own rounding depends on all earlier episodes."""
+    def _episode_totals(self) -> dict[str, float]:
+        """Returns this episode's counts, rounded so that they do not depend on earlier episodes."""
         return {
             name: round(float(total - self._counters[name]), 6)
             for name, total in self._env.bsuite_info().items()
@@ -59,12 +59,12 @@ class Experiment(gymnasium.Env):
 
 
 def factory(name: str) -> Callable[[], Experiment]:
-    """What builds the environment `bsuite/EXPERIMENT/SETTING`."""
+    """Returns the factory of the environment `bsuite/EXPERIMENT/SETTING`."""
     return functools.partial(Experiment, _checked_id(name))
 
 
 def episode_budget(name: str) -> int:
-    """The number of episodes that bsuite scores on this environment."""
+    """Returns the number of episodes that bsuite scores on this environment."""
     return _sweep().EPISODES[_checked_id(name)]
 
 

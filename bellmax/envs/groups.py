@@ -1,90 +1,90 @@
-"""Groups of environments that can step apart, as one vector environment."""
+"""Several groups of environments, joined into one."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from bellmax.envs.base import BackgroundEnvs, Envs, join_steps, share_of
+from bellmax.envs.base import Envs, Snapshot
 from bellmax.spaces.steps import Transition
 
 
+def share_of(num_envs: int, index: int, count: int) -> range:
+    """Splits `num_envs` environments into `count` even shares, and returns the one at `index`."""
+    return range(index * num_envs // count, (index + 1) * num_envs // count)
+
+
+def join_steps(steps: Sequence[Sequence[Any]], obs: np.ndarray) -> Transition:
+    """Concatenates the transitions of several groups. Their `obs` may be None, to save copying."""
+    joined: dict[str, Any] = {"obs": obs}
+    for name, parts in zip(Transition._fields, zip(*steps, strict=True), strict=True):
+        if name == "metrics":
+            joined[name] = [measured for part in parts for measured in part]
+        elif name != "obs" and parts[0] is not None:
+            joined[name] = np.concatenate(parts)
+    return Transition(**joined)
+
+
 class EnvGroups(Envs):
-    """`num_envs` environments in `count` groups, which play what one group of them all would.
+    """Groups that can step independently, and that together behave as a single group would.
 
-    Args:
-      open_group: starts the environments with the given numbers, as the group with the given index.
-
-    Attributes:
-      groups: each group's environments.
-      parts: each group's place among all.
+    If `groups` is a generator that fails, the groups that it has already opened are closed.
     """
 
-    def __init__(
-        self, open_group: Callable[[range, int], Envs], *, num_envs: int, count: int
-    ) -> None:
-        shares = [share_of(num_envs, index, count) for index in range(count)]
-        self.parts = [slice(share.start, share.stop) for share in shares]
+    def __init__(self, groups: Iterable[Envs]) -> None:
+        self._groups: list[tuple[Envs, slice]] = []
+        self.num_envs = 0
         with contextlib.ExitStack() as opened:
-            self.groups = [
-                opened.enter_context(open_group(share, index)) for index, share in enumerate(shares)
-            ]
-            opened.pop_all()
-        first = self.groups[0]
-        self.spec, self.num_envs = first.spec, num_envs
-        self.steps_per_second = first.steps_per_second
-        self._retired = np.zeros(num_envs, bool)
+            for group in map(opened.enter_context, groups):
+                self._groups.append((group, slice(self.num_envs, self.num_envs + group.num_envs)))
+                self.num_envs += group.num_envs
+            self._opened = opened.pop_all()
+        self._first = self._groups[0][0]
+        self.spec, self.steps_per_second = self._first.spec, self._first.steps_per_second
+        self._retired = np.zeros(self.num_envs, bool)
+        self._last_steps: dict[Envs, Transition] = {}
+
+    @property
+    def groups(self) -> list[tuple[Envs, slice]]:
+        return self._groups
 
     @property
     def obs(self) -> np.ndarray:  # type: ignore[override]
-        return np.concatenate([group.obs for group in self.groups])
+        return np.concatenate([group.obs for group, _ in self._groups])
 
     @property
     def mask(self) -> np.ndarray | None:  # type: ignore[override]
-        masks: list[Any] = [group.mask for group in self.groups]
-        return np.concatenate(masks) if self.spec.masked else None
+        masks = [group.mask for group, _ in self._groups if group.mask is not None]
+        return np.concatenate(masks) if masks else None
 
     def step(self, actions: np.ndarray) -> Transition:
-        obs, steps = self.obs, []
-        resting = [self._retired[part].all() for part in self.parts]
-        for group, part, rests in zip(self.groups, self.parts, resting, strict=True):
-            if isinstance(group, BackgroundEnvs) and not rests:
+        obs, stepping = self.obs, []
+        for group, part in self._groups:
+            # A group whose copies are all retired repeats its last transition.
+            if not (self._last_steps and self._retired[part].all()):
                 group.send(actions[part])
-        for group, part, rests in zip(self.groups, self.parts, resting, strict=True):
-            if rests:
-                steps.append(_standing_still(group, actions[part]))
-            elif isinstance(group, BackgroundEnvs):
-                steps.append(group.receive())
-            else:
-                steps.append(group.step(actions[part]))
-        return join_steps([step._replace(obs=None) for step in steps], obs)
+                stepping.append(group)
+        for group in stepping:
+            self._last_steps[group] = group.receive()
+        return join_steps(list(self._last_steps.values()), obs)
 
     def retire(self, which: np.ndarray) -> None:
         self._retired |= which
-        for group, part in zip(self.groups, self.parts, strict=True):
+        for group, part in self._groups:
             group.retire(which[part])
 
     def render(self) -> np.ndarray:
-        return self.groups[0].render()
+        return self._first.render()
 
     def action_name(self, index: int) -> str:
-        return self.groups[0].action_name(index)
+        return self._first.action_name(index)
 
-    def snapshot(self) -> list[dict[str, Any]]:
-        return [record for group in self.groups for record in group.snapshot()]
+    def snapshot(self) -> list[Snapshot]:
+        return [snapshot for group, _ in self._groups for snapshot in group.snapshot()]
 
-    def restore(self, snapshots: Sequence[Mapping[str, Any]]) -> np.ndarray:
-        pairs = zip(self.groups, self.parts, strict=True)
-        return np.concatenate([group.restore(snapshots[part]) for group, part in pairs])
+    def restore(self, snapshots: Sequence[Snapshot]) -> np.ndarray:
+        return np.concatenate([group.restore(snapshots[part]) for group, part in self._groups])
 
     def close(self) -> None:
-        for group in reversed(self.groups):  # Each restores the working folder that it found.
-            group.close()
-
-
-def _standing_still(envs: Envs, actions: np.ndarray) -> Transition:
-    reward, never = np.zeros(envs.num_envs), np.zeros(envs.num_envs, bool)
-    return Transition(
-        envs.obs, actions, reward, envs.obs, never, never, never, envs.mask, envs.mask
-    )
+        self._opened.close()  # In reverse order, since each restores the folder that it found.

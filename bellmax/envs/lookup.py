@@ -1,4 +1,4 @@
-"""From an environment's name to its registration or its factory."""
+"""Finding the registration, factory or wrapper that a name stands for."""
 
 import functools
 import inspect
@@ -7,21 +7,22 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from bellmax.envs import bsuite
-from bellmax.envs.atari import GAME_ARGUMENTS
-from bellmax.envs.device import FORMS, DeviceEnv
-from bellmax.envs.single.building import factory_of
+from bellmax.envs.device import BUILT_IN, DeviceEnv
+from bellmax.envs.protocols import GAME_ARGUMENTS
 from bellmax.errors import UserError, suggest
 from bellmax.settings import Ref
-from bellmax.settings.values import import_module
+from bellmax.settings.values import Call, import_module
 
+# For each prefix, a function from an id with that prefix to the factory of its environment.
+SUITES: dict[str, Callable[[str], object]] = {bsuite.PREFIX: bsuite.factory}
 _OLDER_ATARI_ID = re.compile(r"(\w+?)(-ram)?(NoFrameskip|Deterministic)?-v[04]")
 
 
 def atari_id(name: str) -> str | None:
-    """The `ALE/` id of the game that an id names, such as `PongNoFrameskip-v4`, or else None."""
+    """Converts any Atari id, such as `PongNoFrameskip-v4`, to its `ALE/` id. Others give None."""
     name = name.rpartition(":")[2]
     if name.startswith("ALE/"):
         return name
@@ -34,12 +35,12 @@ def atari_id(name: str) -> str | None:
 
 
 def is_atari(name: str) -> bool:
-    """Whether `name` is an id of an Atari game."""
+    """Checks whether `name` is the id of an Atari game."""
     return atari_id(name) is not None
 
 
 def takes_protocol(name: str, args: Mapping[str, Any], *, own_rules: bool) -> bool:
-    """Whether an id is played under a protocol if none is asked for.
+    """Decides whether an id is played under a protocol if the user has not chosen.
 
     An `ALE/` id always is. An older one is not if the user has `own_rules`, such as wrappers, or
     gives an argument that only Gymnasium's form of the game takes.
@@ -51,13 +52,15 @@ def takes_protocol(name: str, args: Mapping[str, Any], *, own_rules: bool) -> bo
 
 
 def usual_protocol(name: str) -> str:
-    """The name of the protocol that a game's id stands for: `-v4` has no sticky actions."""
+    """Returns the name of a game's default protocol. A `-v4` id has no sticky actions."""
     return "noop" if name.endswith("-v4") else "sticky"
 
 
 def arguments(env: Ref) -> dict[str, Any]:
-    """The keyword arguments that an environment takes, with their defaults."""
+    """Returns the keyword arguments that an environment takes, with their defaults."""
     source = look_up(env)
+    if not (callable(source) or isinstance(source, EnvSpec)):
+        return {}
     if is_atari(env.name) and "ALE/" in env.name:
         return dict(GAME_ARGUMENTS)
     found = {
@@ -69,37 +72,53 @@ def arguments(env: Ref) -> dict[str, Any]:
 
 
 def look_up(ref: Ref) -> Any:
-    """The Gymnasium registration or the factory that `ref` names."""
+    """Returns the Gymnasium registration, the factory or the object that `ref` names."""
     module, _, name = ref.name.rpartition(":")
     if ref.target is None:
-        if ref.name.startswith(bsuite.PREFIX) and name not in gymnasium.registry:
-            return bsuite.factory(name)
+        for prefix, find_factory in SUITES.items():
+            if ref.name.startswith(prefix) and name not in gymnasium.registry:
+                return find_factory(ref.name)
         if module and "<" not in name:
             import_module(module)
         if name not in gymnasium.registry and (not module or name.startswith("ALE/")):
             import_module("ale_py")  # Registers the games.
         if name in gymnasium.registry:
             return gymnasium.registry[name]
-        if ref.name in FORMS:
+        if ref.name in BUILT_IN:
             return built_in(name)
         if not module or "-" in name or "/" in name:
             raise UserError(f"There is no environment {name!r}. {_hint(name)}")
-    if not callable(factory := ref.get()):
-        raise UserError(
-            f"The environment must be an id or a function that builds one, not a "
-            f"{type(factory).__name__}: training and evaluation each need their own copies."
-        )
-    return factory
+    return ref.get()
+
+
+def find_wrapper(wrapper: Ref) -> Ref:
+    """Imports a wrapper. A name without a module is one of Gymnasium's."""
+    name = wrapper.name
+    if wrapper.target is None and ":" not in name.partition("(")[0]:
+        wrapper = Call(f"gymnasium.wrappers:{name}")
+    if not callable(function := wrapper.get()):
+        raise UserError(f"--wrappers takes classes or functions, and {name} is neither.")
+    return Ref(name, function)
+
+
+def factory_of(source: Any) -> Callable[..., Any]:
+    """Returns the class or function behind a registration, or a stub if it cannot be imported."""
+    source = source.entry_point if isinstance(source, EnvSpec) else source
+    try:
+        return load_env_creator(source) if isinstance(source, str) else source
+    except (gymnasium.error.DependencyNotInstalled, ImportError):
+        return lambda: None
 
 
 def built_in(name: str) -> Callable[..., DeviceEnv]:
-    """The factory of one of Bellmax's JAX environments."""
-    path, arguments = FORMS[name]
+    """Returns the factory of one of Bellmax's JAX environments."""
+    path, arguments = BUILT_IN[name]
     return functools.partial(Ref(f"bellmax.envs.device.{path}").get(), *arguments)
 
 
 def _hint(name: str) -> str:
-    ids = [*_current_ids(), *FORMS]
+    """Suggests the known id that is closest to an unknown one."""
+    ids = [*_current_ids(), *BUILT_IN]
     older = _OLDER_ATARI_ID.fullmatch(name)
     game = older[1] if older else name
     alike = [known for known in ids if known.lower().startswith(f"ale/{game.lower()}-v")]
@@ -109,7 +128,7 @@ def _hint(name: str) -> str:
 
 
 def _current_ids() -> list[str]:
-    """The newest version of each id, with Atari under its `ALE/` names only."""
+    """Lists the newest version of each id, with Atari games under their `ALE/` ids only."""
     newest = {}
     for spec in sorted(gymnasium.registry.values(), key=lambda spec: spec.version or 0):
         if spec.namespace == "ALE" or not _is_from_ale(spec):

@@ -4,14 +4,16 @@ import contextlib
 import os
 import pickle
 import signal
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cloudpickle
 import gymnasium
 import numpy as np
 
-from bellmax.envs.base import BackgroundEnvs, MetricsFn, join_steps, share_of
+from bellmax.envs.backend import Copies
+from bellmax.envs.base import Envs, Snapshot
+from bellmax.envs.groups import join_steps, share_of
 from bellmax.envs.serial import SerialEnvs
 from bellmax.envs.single.player import Reading
 from bellmax.errors import RunError, UserError, describe, ending_signals
@@ -41,24 +43,16 @@ class _EnvWorker(Worker):
         return result
 
 
-class ProcessEnvs(BackgroundEnvs):
+class ProcessEnvs(Envs):
     """Gymnasium environments in worker processes, with the same results as `SerialEnvs`."""
 
-    def __init__(
-        self,
-        make: Callable[[], gymnasium.Env],
-        reading: Reading,
-        *,
-        seed: int,
-        num_envs: int,
-        processes: int,
-        first: int = 0,
-        metrics: MetricsFn | None = None,
-    ) -> None:
-        self.spec, self.num_envs = reading.spec, num_envs
+    steps_in_background = True
+
+    def __init__(self, make: Callable[[], gymnasium.Env], reading: Reading, copies: Copies) -> None:
+        self.spec, self.num_envs, processes = reading.spec, len(copies.indices), copies.processes
         self._workers: list[_EnvWorker] = []
         try:
-            recipe = cloudpickle.dumps((make, reading, seed, metrics))
+            recipe = cloudpickle.dumps((make, reading, copies))
         except Exception as error:
             raise UserError(
                 f"The environment cannot be sent to a worker ({describe(error)}). Build it in a "
@@ -66,10 +60,9 @@ class ProcessEnvs(BackgroundEnvs):
             ) from error
         try:
             for number in range(processes):
-                indices = share_of(num_envs, number, processes)
-                worker = _EnvWorker(indices)
+                worker = _EnvWorker(share_of(self.num_envs, number, processes))
                 self._workers.append(worker)
-                worker.send((recipe, range(first + indices.start, first + indices.stop)))
+                worker.send((recipe, copies.indices[worker.part]))
                 if number == 0:  # Its size tells whether the others will fit in memory.
                     worker.result()
                     each = memory.resident_bytes(worker.process.pid)
@@ -100,6 +93,10 @@ class ProcessEnvs(BackgroundEnvs):
         if self.spec.masked:
             self.mask = np.concatenate([worker.mask for worker in self._workers])
 
+    def step(self, actions: np.ndarray) -> Transition:
+        self.send(actions)
+        return self.receive()
+
     def send(self, actions: np.ndarray) -> None:
         self._ask("step", actions)
 
@@ -110,10 +107,10 @@ class ProcessEnvs(BackgroundEnvs):
     def retire(self, which: np.ndarray) -> None:
         self._call("retire", which)
 
-    def snapshot(self) -> list[dict[str, Any]]:
+    def snapshot(self) -> list[Snapshot]:
         return [snapshot for part in self._call("snapshot") for snapshot in part]
 
-    def restore(self, snapshots: Sequence[Mapping[str, Any]]) -> np.ndarray:
+    def restore(self, snapshots: Sequence[Snapshot]) -> np.ndarray:
         return np.concatenate(self._call("restore", snapshots))
 
     def close(self) -> None:
@@ -133,8 +130,8 @@ def _serve(parent: Channel) -> None:
     with contextlib.suppress(EOFError):
         recipe, indices = parent.receive()
         try:
-            make, reading, seed, metrics = pickle.loads(recipe)
-            with SerialEnvs(make, reading, seed=seed, indices=indices, metrics=metrics) as envs:
+            make, reading, copies = pickle.loads(recipe)
+            with SerialEnvs(make, reading, copies._replace(indices=indices)) as envs:
                 result = None
                 while True:
                     parent.send((result, envs.obs, envs.mask))

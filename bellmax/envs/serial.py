@@ -3,14 +3,15 @@
 import colorsys
 import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from bellmax.envs.base import Envs, MetricsFn, measure
+from bellmax.envs.backend import Copies
+from bellmax.envs.base import Envs, Snapshot, measure
 from bellmax.envs.seeds import derive_seed
 from bellmax.envs.single.building import CRASHES, close_quietly, describe_crash
 from bellmax.envs.single.player import Player, Reading
@@ -21,46 +22,26 @@ from bellmax.spaces.steps import Transition
 
 
 class SerialEnvs(Envs):
-    """Gymnasium environments in this process. `indices` are their numbers within the run.
+    """Gymnasium environments in this process. If they change folder, `close` changes back."""
 
-    If they change the working folder, `close` changes it back.
-    """
-
-    def __init__(
-        self,
-        make: Callable[[], gymnasium.Env],
-        reading: Reading,
-        *,
-        seed: int,
-        indices: range,
-        metrics: MetricsFn | None = None,
-    ) -> None:
-        self.spec, self.num_envs, self._metrics = reading.spec, len(indices), metrics
+    def __init__(self, make: Callable[[], gymnasium.Env], reading: Reading, copies: Copies) -> None:
+        self.spec, self.num_envs, self._metrics = reading.spec, len(copies.indices), copies.metrics
         self.players: list[Player] = []
-        self._opened = contextlib.ExitStack()
-        self._opened.callback(_return_to, Path.cwd())
-        try:
-            self._start(make, reading, seed, indices)
-        except BaseException:
-            self.close()
-            raise
+        with contextlib.ExitStack() as opened:
+            opened.callback(_return_to, Path.cwd())
+            for count, index in enumerate(copies.indices):
+                env = reading.build(make, derive_seed(copies.seed, index, "build"))
+                if count and env.unwrapped is self.players[0].env.unwrapped:
+                    raise RunError("The environment factory must build a new one on each call.")
+                opened.callback(close_quietly, env)
+                self.players.append(Player(env, reading, copies.seed, index))
+                if count == 0:  # The first copy's memory includes imports, so measure from here.
+                    base = memory.resident_bytes()
+                elif count.bit_count() == 1:
+                    each = (memory.resident_bytes() - base) / count
+                    memory.require({"--num_envs": each * (self.num_envs - count - 1)})
+            self._opened = opened.pop_all()
         self._gather()
-
-    def _start(
-        self, make: Callable[[], gymnasium.Env], reading: Reading, seed: int, indices: range
-    ) -> None:
-        base = 0
-        for count, index in enumerate(indices):
-            env = reading.build(make, derive_seed(seed, index, "build"))
-            if any(env.unwrapped is player.env.unwrapped for player in self.players[:1]):
-                raise RunError("The environment factory must build a new one on each call.")
-            self._opened.callback(close_quietly, env)
-            self.players.append(Player(env, reading, seed, index))
-            if count == 0:  # The first copy's memory includes imports, so measure from here.
-                base = memory.resident_bytes()
-            elif count.bit_count() == 1:
-                each = (memory.resident_bytes() - base) / count
-                memory.require({"--num_envs": each * (len(indices) - count - 1)})
 
     def step(self, actions: np.ndarray) -> Transition:
         players, obs, mask = self.players, self.obs, self.mask
@@ -102,22 +83,24 @@ class SerialEnvs(Envs):
             try:
                 return np.asarray(player.env.render())[..., :3]
             except gymnasium.error.DependencyNotInstalled as error:
-                cure = "pip install pygame-ce" if "pygame" in str(error) else str(error)
-                raise UserError(f"--video needs a package that is not installed: {cure}") from error
+                advice = "pip install pygame-ce" if "pygame" in str(error) else str(error)
+                raise UserError(
+                    f"--video needs a package that is not installed: {advice}"
+                ) from error
             except CRASHES as error:
                 raise player.failure(f"crashed in render ({describe_crash(error)})") from error
         for field in player.spec.fields:
             if field.kind == "image":
-                return _in_colour(field, field.find(player.raw))
+                return _to_rgb(field, field.find(player.raw))
         raise UserError(
-            "This environment has no pictures for --video. Give it the render mode rgb_array, and "
+            "This environment has no images for --video. Give it the render mode rgb_array, and "
             "a render method."
         )
 
-    def snapshot(self) -> list[dict[str, Any]]:
+    def snapshot(self) -> list[Snapshot]:
         return [player.snapshot() for player in self.players]
 
-    def restore(self, snapshots: Sequence[Mapping[str, Any]]) -> np.ndarray:
+    def restore(self, snapshots: Sequence[Snapshot]) -> np.ndarray:
         exact = [p.restore(saved) for p, saved in zip(self.players, snapshots, strict=True)]
         self._gather()
         return ~np.array(exact)
@@ -132,8 +115,8 @@ def _return_to(folder: Path) -> None:
         os.chdir(folder)
 
 
-def _in_colour(field: Field, image: Any) -> np.ndarray:
-    """An observed image as RGB. Unless there are three channels, each gets a hue of its own."""
+def _to_rgb(field: Field, image: Any) -> np.ndarray:
+    """Converts an observed image to RGB. Unless there are three channels, each gets its own hue."""
     image = np.asarray(image)[-1] if len(field.shape) == 4 else image  # A stack's newest frame.
     image = np.atleast_3d(np.moveaxis(image, 0, -1) if field.channels_first else image)
     count = image.shape[-1]

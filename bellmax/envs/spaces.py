@@ -23,7 +23,7 @@ def spec_of(
     masked: bool = False,
     pictures: ImageChoice = "auto",
 ) -> Spec:
-    """The Spec of a Gymnasium environment with these spaces."""
+    """Builds the `Spec` of an environment with these Gymnasium spaces."""
     parts = tuple(_action_parts(actions, ()))
     sizes = tuple(size for part in parts for size in part.sizes)
     if max(sizes) > MOST_LISTED_ACTIONS:
@@ -54,12 +54,12 @@ def spec_of(
     )
 
 
-def is_from_gym(value: Any) -> bool:
-    """Whether an environment or a space derives from a class of the old `gym` package."""
+def is_from_gym(value: object) -> bool:
+    """Checks whether an environment or a space derives from a class of the old `gym` package."""
     return any(cls.__module__.partition(".")[0] == "gym" for cls in type(value).__mro__)
 
 
-def _refuse_gym_space(space: Any) -> None:
+def _refuse_gym_space(space: object) -> None:
     if is_from_gym(space):
         raise UserError(
             f"This environment's {type(space).__name__} space is from gym.spaces, of the old Gym "
@@ -89,6 +89,7 @@ def _action_parts(space: spaces.Space, path: tuple[int, ...]) -> Iterator[Field]
 
 
 def _ranges(space: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Returns the lowest value and the number of values of each element of a discrete space."""
     sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
     return tuple(np.ravel(space.start).tolist()), tuple(np.ravel(sizes).tolist())
 

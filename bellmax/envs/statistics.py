@@ -14,7 +14,7 @@ _LOGGED_ENVS = 32
 
 
 def logged_envs(num_envs: int) -> range:
-    """Those with series of their own in the log: all of a few, and an even spread of many."""
+    """Returns the environments that get their own curves in the log: up to 32, evenly spaced."""
     return range(0, num_envs, -(-num_envs // _LOGGED_ENVS)) if num_envs > 1 else range(0)
 
 
@@ -22,9 +22,9 @@ class EpisodeStatistics:
     """Raw whole-episode returns and lengths, and the user's own metrics.
 
     Attributes:
-      episodes: how many have ended.
-      recent: the return and length of the last few.
-      largest_reward: the largest size of a reward so far; huge if a checkpoint did not say.
+      episodes: the number of episodes that have ended.
+      recent: the return and the length of the last 20 episodes.
+      largest_reward: the largest absolute reward so far. It is huge if a checkpoint lacked it.
     """
 
     def __init__(self, num_envs: int) -> None:
@@ -36,7 +36,7 @@ class EpisodeStatistics:
         self._sums: dict[str, list[float]] = {}
 
     def add(self, step: Transition) -> list[tuple[int, float, int]]:
-        """Counts a step. Gives the environment, return and length of each episode that it ends."""
+        """Counts a step. Returns the environment, return and length of each episode that ended."""
         for measured in step.metrics:
             for name, value in measured.items():
                 self._note(f"user/{name}", value)
@@ -68,7 +68,7 @@ class EpisodeStatistics:
             self._returns[env], self._lengths[env] = 0.0, 0
 
     def drain(self) -> dict[str, float]:
-        """The mean of each logged value since the last call, by name."""
+        """Returns the mean of each logged value since the last call, by name."""
         sums, self._sums = self._sums, {}
         return {name: total / count for name, (total, count) in sorted(sums.items())}
 

@@ -1,6 +1,5 @@
 """Scoring a policy on environments of its own."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,6 @@ from bellmax.envs.atari import is_usual_game
 from bellmax.envs.atari_scores import human_normalized
 from bellmax.envs.seeds import derive_seed
 from bellmax.envs.statistics import EpisodeStatistics
-from bellmax.envs.task import open_groups
 from bellmax.errors import RunError
 from bellmax.policies.policy import Policy
 from bellmax.policies.video import VideoRecorder
@@ -62,9 +60,10 @@ def evaluate(
     lengths: list[int] = []
     rng, statistics = np.random.default_rng(derive_seed(seed, "ties")), EpisodeStatistics(num_envs)
     # ALE steps all games of one emulator, so each gets its own, and can stop when it has finished.
-    start = functools.partial(open_groups, task, num_envs) if task.has_protocol else task.open
+    groups = num_envs if task.has_protocol else 1
     try:
-        with start(
+        with task.open(
+            groups=groups,
             num_envs=num_envs,
             seed=derive_seed(seed, "eval"),
             processes=min(config.processes, num_envs),

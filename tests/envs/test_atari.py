@@ -9,6 +9,7 @@ import bellmax
 from bellmax import envs
 from bellmax.envs import atari
 from bellmax.envs.atari_scores import GAMES
+from bellmax.envs.groups import join_steps
 from bellmax.envs.statistics import EpisodeStatistics
 from bellmax.replay import PrioritizedReplay, Replay
 from tests.helpers import assert_identical
@@ -86,9 +87,7 @@ def test_the_replay_rebuilds_the_stacks_that_the_actor_saw():
         steps = [games.step(rng.integers(4, size=2)) for _ in range(300)]
     for step in steps:
         replay.add(step)
-    seen = type(steps[0])(
-        *(np.concatenate(column) for column in list(zip(*steps, strict=True))[:7])
-    )
+    seen = join_steps(steps, np.concatenate([step.obs for step in steps]))
     batch = replay.get(replay.slots())
     assert seen.truncated.any() and (seen.terminated & ~seen.done).any()
     assert (batch.obs == seen.obs).all()

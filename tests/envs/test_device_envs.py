@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import bellmax
 from bellmax import envs
-from bellmax.envs.device import FORMS, classic
+from bellmax.envs.device import BUILT_IN, classic
 from tests import device_tasks
 from tests.helpers import assert_identical
 
@@ -82,7 +82,7 @@ def test_minatar_has_its_published_shapes(game, channels, actions):
 
 
 def test_an_environment_without_a_jax_form_is_told_which_have_one():
-    with pytest.raises(bellmax.UserError, match=", ".join(FORMS)):
+    with pytest.raises(bellmax.UserError, match=", ".join(BUILT_IN)):
         envs.Task("Taxi-v4").on_device(num_envs=1)
 
 

@@ -12,7 +12,6 @@ from gymnasium import spaces
 
 import bellmax
 from bellmax import envs
-from bellmax.envs.task import open_groups
 from tests import tasks
 from tests.envs.scripted import Scripted
 from tests.helpers import assert_identical, train
@@ -156,7 +155,7 @@ class Moving(Scripted):
 
 def test_a_simulator_keeps_its_folder_until_it_closes(tmp_path):
     (tmp_path / "simulator").mkdir()
-    with open_groups(envs.Task(Moving), 2, num_envs=2) as groups:
+    with envs.Task(Moving).open(num_envs=2, groups=2) as groups:
         groups.step(ZEROS)
     assert Path.cwd() == tmp_path
 

@@ -51,7 +51,7 @@ def test_the_choice_can_be_overridden():
     readings = [describe_reading(spec_of(both, TWO, pictures=x)) for x in (False, ("obs.table",))]
     assert readings == [
         "obs.image [16, 16, 3] as plain numbers, obs.table [30, 16] as plain numbers",
-        "obs.image [16, 16, 3] as plain numbers, obs.table [30, 16] as a picture",
+        "obs.image [16, 16, 3] as plain numbers, obs.table [30, 16] as an image",
     ]
     assert imported(TABLE, pictures=True).has_images
     with pytest.raises(bellmax.UserError, match=r"Choose from obs\.image, obs\.table"):
@@ -84,7 +84,7 @@ def camera():
 def test_a_camera_is_announced_and_its_export_acts(cli):
     settings = TINY | {"env": f"{__name__}:camera", "steps": 60, "out": "run"}
     status, _, err = cli("train", *flags(settings))
-    assert status == 0 and "Reading obs.image [16, 16, 3] as a picture" in err
+    assert status == 0 and "Reading obs.image [16, 16, 3] as an image" in err
     bellmax.export("run", out="policy")
     obs = CAMERA.sample()
     assert bellmax.load("policy").act(obs) == bellmax.load("run").act(obs)

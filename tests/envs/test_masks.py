@@ -53,9 +53,8 @@ def test_a_method_is_asked_after_every_step():
 @pytest.mark.parametrize(
     "factory", [in_observation("mask"), scripted(TWO, THREE, info={"mask": OPEN})]
 )
-def test_a_mask_under_another_name_is_pointed_out_and_can_be_named(factory, caplog):
+def test_a_mask_under_another_name_can_be_named(factory):
     assert first_seen(factory)[1] is None
-    assert "--masks=mask" in caplog.text
     assert first_seen(factory, masks="mask")[1] == OPEN
     with pytest.raises(bellmax.UserError, match="has no 'maks'"):
         first_seen(factory, masks="maks")

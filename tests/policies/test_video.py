@@ -71,7 +71,7 @@ def test_the_panel_puts_each_distribution_at_its_value():
         (["--distributions"], "Add --video"),
         (["--video=a.gif", "--distributions"], "no return distribution"),
         (["--video=run/flags.txt/a.gif"], "Cannot write"),
-        (["--video=a.gif", "--env=tests.policies.test_video:unlit"], "no pictures"),
+        (["--video=a.gif", "--env=tests.policies.test_video:unlit"], "no images"),
     ],
 )
 def test_mistakes_are_explained(cli, flags, words):

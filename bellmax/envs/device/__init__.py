@@ -5,8 +5,8 @@ from typing import Any
 
 import gymnasium
 
-# The built-in ones, as module:name in this package, with their arguments.
-FORMS: dict[str, tuple[str, tuple[str, ...]]] = {
+# The built-in JAX environments by id: each one's module:name in this package, and its arguments.
+BUILT_IN: dict[str, tuple[str, tuple[str, ...]]] = {
     "CartPole-v1": ("classic:CartPole", ()),
     "Acrobot-v1": ("classic:Acrobot", ()),
     "MountainCar-v0": ("classic:MountainCar", ()),
@@ -39,14 +39,7 @@ class DeviceEnv(abc.ABC):
 
     @abc.abstractmethod
     def reset(self, key: Any) -> Any:
-        """Starts an episode.
-
-        Args:
-          key: a JAX random key.
-
-        Returns:
-          The episode's first state.
-        """
+        """Returns the first state of an episode. `key` is a JAX random key."""
 
     @abc.abstractmethod
     def step(self, state: Any, action: Any, key: Any) -> tuple[Any, Any, Any]:
@@ -65,23 +58,13 @@ class DeviceEnv(abc.ABC):
 
     @abc.abstractmethod
     def observe(self, state: Any) -> Any:
-        """What the agent sees of a state.
-
-        Args:
-          state: a state from `reset` or `step`.
-
-        Returns:
-          An element of `observation_space`, made of JAX arrays.
-        """
+        """Returns the observation of a state: an element of `observation_space`, as JAX arrays."""
 
     def action_mask(self, state: Any) -> Any:
-        """The legal actions in a state.
-
-        Args:
-          state: a state from `reset` or `step`.
+        """Returns the legal actions in a state.
 
         Returns:
-          Booleans, [A], or a tuple with those of each part of an action. None, the default, means
-            that every action is legal in every state.
+          Booleans, [A], or a tuple with one mask for each action dimension. None, the default,
+            means that every action is legal in every state.
         """
         return None

@@ -73,10 +73,10 @@ class Acrobot(DeviceEnv):
 
     def step(self, state: Array, action: Array, key: Array) -> tuple[Array, Array, Array]:
         seconds, torque = 0.2, action - 1.0
-        slopes = [self._slope(state, torque)]
-        for share in (0.5, 0.5, 1):  # The classical Runge-Kutta method.
-            slopes.append(self._slope(state + share * seconds * slopes[-1], torque))
-        state += seconds / 6 * (slopes[0] + 2 * slopes[1] + 2 * slopes[2] + slopes[3])
+        k = [self._derivative(state, torque)]
+        for part in (0.5, 0.5, 1):  # The classical Runge-Kutta method.
+            k.append(self._derivative(state + part * seconds * k[-1], torque))
+        state += seconds / 6 * (k[0] + 2 * k[1] + 2 * k[2] + k[3])
         angles = state[:2] - 2 * math.pi * jnp.round(state[:2] / (2 * math.pi))
         fastest = self.observation_space.high[4:]
         is_up = -jnp.cos(angles[0]) - jnp.cos(angles.sum()) > 1
@@ -87,8 +87,8 @@ class Acrobot(DeviceEnv):
         return jnp.concatenate([circle.ravel(), state[2:]])
 
     @staticmethod
-    def _slope(state: Array, torque: Array) -> Array:
-        """The equations of motion for links of unit mass, length and inertia."""
+    def _derivative(state: Array, torque: Array) -> Array:
+        """Computes the state's time derivative, for links of unit mass, length and inertia."""
         upper, lower, upper_speed, lower_speed = state
         sin, cos = jnp.sin(lower), jnp.cos(lower)
         inertia, coupling = 3.5 + cos, 1.25 + cos / 2

@@ -13,7 +13,7 @@ from bellmax.spaces.steps import Transition
 
 
 class EnvState(NamedTuple):
-    """The state of E environments, with their observations, masks and steps in this episode."""
+    """The states of E environments, with their observations, masks and current episode lengths."""
 
     state: Any
     obs: Array
@@ -45,18 +45,26 @@ class DeviceEnvs:
         return jax.vmap(self._step)(env_state, actions, jax.random.split(key, self._num_envs))
 
     def _reset(self, key: Array) -> EnvState:
-        return self._look(self._env.reset(key), jnp.zeros((), jnp.int32))
+        return self._observe(self._env.reset(key), jnp.zeros((), jnp.int32))
 
     def _step(self, before: EnvState, index: Array, key: Array) -> tuple[EnvState, Transition]:
         step_key, reset_key = jax.random.split(key)
         state, reward, ends = self._env.step(before.state, self._spec.action(index, jnp), step_key)
-        after = self._look(state, before.time + 1)
+        after = self._observe(state, before.time + 1)
         terminated = jnp.asarray(ends, bool).reshape(())
         truncated = after.time >= self._limit if self._limit else jnp.zeros((), bool)
         done = terminated | truncated
+        reward = jnp.asarray(reward, jnp.float32).reshape(())
         step = Transition(
-            *(before.obs, index, jnp.asarray(reward, jnp.float32).reshape(()), after.obs),
-            *(terminated, truncated, done, before.mask, after.mask),
+            before.obs,
+            index,
+            reward,
+            after.obs,
+            terminated,
+            truncated,
+            done,
+            before.mask,
+            after.mask,
         )
 
         def pick(fresh: Array, old: Array) -> Array:
@@ -66,7 +74,8 @@ class DeviceEnvs:
 
         return jax.tree.map(pick, self._reset(reset_key), after), step
 
-    def _look(self, state: Any, time: Array) -> EnvState:
+    def _observe(self, state: Any, time: Array) -> EnvState:
+        """Packs a state's observation as `Spec.pack` does, and reads its mask."""
         spec, raw, mask = self._spec, self._env.observe(state), self._env.action_mask(state)
         parts = []
         for field in spec.fields:

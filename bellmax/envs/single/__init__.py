@@ -1,1 +1,1 @@
-"""One copy of a Gymnasium environment: building it, trying it out, and reading what it gives."""
+"""One copy of a Gymnasium environment: building it, testing it, and checking what it returns."""

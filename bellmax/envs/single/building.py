@@ -1,105 +1,89 @@
-"""Building copies of an environment, with its arguments, time limit and wrappers."""
+"""Building one copy of an environment, with its arguments, time limit and wrappers."""
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvSpec
 
+from bellmax.envs.backend import Recipe
 from bellmax.envs.device import DeviceEnv
+from bellmax.envs.lookup import factory_of
+from bellmax.envs.seeds import GlobalGenerators
 from bellmax.envs.spaces import is_from_gym
 from bellmax.errors import UserError, describe
-from bellmax.settings.values import Call, Ref
+from bellmax.settings import Ref
 
-# A simulator may call `sys.exit`, which must not end a run as if all were well.
+# A simulator may call `sys.exit`, which must not end a run as if it had succeeded.
 CRASHES = (Exception, SystemExit)
 
 
-@dataclasses.dataclass
 class Maker:
-    """Builds one Gymnasium copy per call. Worker processes get it too.
+    """Builds one Gymnasium environment per call. It is also sent to worker processes.
 
     Attributes:
-      name: the environment's, for messages.
-      source: its registration or its factory.
-      args: their keyword arguments.
-      limit: a time limit in place of its own.
-      wrappers: what to put around it, innermost first.
-      folder: the working folder in which each copy is built, wherever another has moved to.
+      device_env: the `DeviceEnv` that the factory returned, if it returned one. It has no state,
+        so all copies share it and it compiles once.
     """
 
-    name: str
-    source: Any
-    args: Mapping[str, Any]
-    limit: int | None
-    wrappers: Sequence[Ref] = ()
-    folder: Path = dataclasses.field(default_factory=Path.cwd)
-    shared: DeviceEnv | None = None  # Stateless, so the copies share it and compile once.
-
-    def build(self, *, render: bool = False) -> gymnasium.Env | DeviceEnv:
-        """What the registration or the factory gives."""
-        source, args = self.source, self.args
-        if render and _takes_render_mode(source):
-            args = {**args, "render_mode": "rgb_array"}
-        if isinstance(source, EnvSpec):
-            options: dict[str, Any] = {"max_episode_steps": self.limit, "disable_env_checker": True}
-            source = functools.partial(gymnasium.make, source, **options)
-        with _starting_in(self.folder):
-            env = self.shared or call_factory(self.name, source, args)
-        self.shared = env if isinstance(env, DeviceEnv) else None
-        return env
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self._folder = recipe, Path.cwd()
+        self.device_env: DeviceEnv | None = None
 
     def __call__(self, *, cap: int | None = None, render: bool = False) -> gymnasium.Env:
-        env = self.build(render=render)
-        limit = None if isinstance(self.source, EnvSpec) else self.limit
+        """Builds a copy. `cap` is a second time limit, outside all wrappers."""
+        factory, args, limit = self.recipe.source, self.recipe.args, self.recipe.max_episode_steps
+        if render and _takes_render_mode(factory_of(factory)):
+            args = {**args, "render_mode": "rgb_array"}
+        if isinstance(factory, EnvSpec):
+            options: dict[str, Any] = {"max_episode_steps": limit, "disable_env_checker": True}
+            factory, limit = functools.partial(gymnasium.make, factory, **options), None
+        with _starting_in(self._folder):
+            env = self.device_env or call_factory(self.recipe.name, factory, args)
         if isinstance(env, DeviceEnv):
-            from bellmax.envs.device.adapter import Played
+            from bellmax.envs.device.adapter import GymnasiumAdapter
 
-            limit, env = limit or env.max_episode_steps, Played(env)
+            self.device_env, limit = env, limit or env.max_episode_steps
+            env = GymnasiumAdapter(env)
         if limit:
             env = gymnasium.wrappers.TimeLimit(env, limit)
-        for wrapper in self.wrappers:
+        for wrapper in self.recipe.wrappers:
             env = _wrap(env, wrapper)
         return gymnasium.wrappers.TimeLimit(env, cap) if cap else env
 
-
-def find_wrapper(wrapper: Ref) -> Ref:
-    """A wrapper, imported. A name without a module is one of Gymnasium's."""
-    name = wrapper.name
-    if wrapper.target is None and ":" not in name.partition("(")[0]:
-        wrapper = Call(f"gymnasium.wrappers:{name}")
-    if not callable(function := wrapper.get()):
-        raise UserError(f"--wrappers takes classes or functions, and {name} is neither.")
-    return Ref(name, function)
-
-
-def factory_of(source: Any) -> Any:
-    """The class or function behind a registration, or a stub if its packages are missing."""
-    source = source.entry_point if isinstance(source, EnvSpec) else source
-    try:
-        return load_env_creator(source) if isinstance(source, str) else source
-    except (gymnasium.error.DependencyNotInstalled, ImportError):
-        return lambda: None
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[tuple[gymnasium.Env, GlobalGenerators]]:
+        """Builds a temporary copy that leaves the working folder and global generators alone."""
+        generators = GlobalGenerators(0)
+        with contextlib.chdir(Path.cwd()), generators.installed():
+            env = self()
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    yield env, generators
+            finally:
+                close_quietly(env)
 
 
-def call_factory(name: str, factory: Any, args: Mapping[str, Any]) -> gymnasium.Env | DeviceEnv:
-    """What a factory builds, if that is an environment."""
+def call_factory(
+    name: str, factory: Callable[..., object], args: Mapping[str, Any]
+) -> gymnasium.Env | DeviceEnv:
+    """Calls a factory, and raises UserError if it fails or does not return an environment."""
     try:
         env = factory(**args)
     except UserError:
         raise
     except gymnasium.error.DependencyNotInstalled as error:
-        cure = "pip install box2d" if "Box2D" in str(error) else str(error)
-        raise UserError(f"{name} needs a package that is not installed: {cure}") from error
+        advice = "pip install box2d" if "Box2D" in str(error) else str(error)
+        raise UserError(f"{name} needs a package that is not installed: {advice}") from error
     except CRASHES as error:
-        cure = " Check --env_args." if args else ""
-        raise UserError(f"{name} could not be built ({describe_crash(error)}).{cure}") from error
+        advice = " Check --env_args." if args else ""
+        raise UserError(f"{name} could not be built ({describe_crash(error)}).{advice}") from error
     if is_from_gym(env) and not isinstance(env, gymnasium.Env):
         raise UserError(
             f"{name} is a gym.Env, of the old Gym API. Port it to gymnasium.Env, or wrap it in "
@@ -115,14 +99,14 @@ def call_factory(name: str, factory: Any, args: Mapping[str, Any]) -> gymnasium.
 
 
 def describe_crash(error: BaseException) -> str:
-    """`describe`, which also names a call of `sys.exit`."""
+    """Describes an exception in one line, and names a call of `sys.exit` as such."""
     if isinstance(error, SystemExit):
         return f"it called sys.exit({'' if error.code is None else repr(error.code)})"
     return describe(error)
 
 
 def layers(env: gymnasium.Env) -> list[gymnasium.Env]:
-    """An environment's wrappers, outermost first, and then the environment within."""
+    """Lists an environment's wrappers, outermost first, and then the unwrapped environment."""
     found = [env]
     while isinstance(env, gymnasium.Wrapper):
         found.append(env := env.env)
@@ -130,14 +114,14 @@ def layers(env: gymnasium.Env) -> list[gymnasium.Env]:
 
 
 def close_quietly(env: gymnasium.Env) -> None:
-    """Closes an environment. A failure here must not hide an earlier error."""
+    """Closes an environment, and ignores a failure, which could hide an earlier error."""
     with contextlib.suppress(*CRASHES):
         env.close()
 
 
 @contextlib.contextmanager
 def _starting_in(folder: Path) -> Iterator[None]:
-    """Like `contextlib.chdir`, but a simulator that moves on from `folder` stays where it went."""
+    """Works like `contextlib.chdir`, but does not undo a simulator's own change of folder."""
     before = Path.cwd()
     with contextlib.suppress(FileNotFoundError):
         os.chdir(folder)
@@ -166,7 +150,6 @@ def _wrap(env: gymnasium.Env, wrapper: Ref) -> gymnasium.Env:
     return wrapped
 
 
-def _takes_render_mode(source: Any) -> bool:
-    source = factory_of(source)
-    offered = getattr(source, "metadata", {}).get("render_modes", ())
-    return "rgb_array" in offered or "render_mode" in inspect.signature(source).parameters
+def _takes_render_mode(factory: Callable[..., object]) -> bool:
+    offered = getattr(factory, "metadata", {}).get("render_modes", ())
+    return "rgb_array" in offered or "render_mode" in inspect.signature(factory).parameters

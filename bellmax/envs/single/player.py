@@ -1,9 +1,8 @@
-"""Playing one copy of a Gymnasium environment, and checking all that it returns."""
+"""Stepping one copy of a Gymnasium environment, and checking everything that it returns."""
 
 import contextlib
 import dataclasses
 import functools
-import math
 import re
 import zlib
 from collections.abc import Callable, Mapping
@@ -12,12 +11,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from bellmax.envs.seeds import derive_seed
+from bellmax.envs.base import Snapshot
+from bellmax.envs.seeds import GlobalGenerators, OwnGenerators, derive_seed
 from bellmax.envs.single import masks
 from bellmax.envs.single.building import CRASHES, describe_crash
-from bellmax.envs.single.generators import GlobalGenerators, OwnGenerators
-from bellmax.envs.single.stacking import FrameStack, stacked_spec
 from bellmax.errors import RunError, describe
+from bellmax.spaces.fields import Field
 from bellmax.spaces.spec import Spec
 
 _OLD_STEP = (
@@ -31,18 +30,18 @@ _OLD_RESET = (
 
 
 class InterfaceError(RunError):
-    """An environment has not crashed, but does not keep to Gymnasium's interface or its spaces."""
+    """An environment did not crash, but broke Gymnasium's API or its own spaces."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Reading:
-    """How each copy of an environment is read.
+    """How to read each copy of an environment.
 
     Attributes:
-      frame: the observations before any stacking, and the actions.
-      depth: the observations in a stack.
-      mask_names: the keys and attributes that may hold a mask; none if masks are turned off.
-      draws_globally: whether it uses `numpy.random` or `random`.
+      frame: the spec before any frame stacking.
+      depth: the number of observations in a stack.
+      mask_names: the keys and attributes that may hold a mask. It is empty if masks are off.
+      draws_globally: whether the environment draws from `numpy.random` or `random`.
     """
 
     frame: Spec
@@ -52,39 +51,57 @@ class Reading:
 
     @functools.cached_property
     def spec(self) -> Spec:
-        """What an agent sees."""
-        return stacked_spec(self.frame, self.depth)
+        """The spec that an agent sees. Stacking adds a first axis to every field but the mask."""
+        frame, depth = self.frame, self.depth
+        if depth == 1:
+            return frame
+        fields = tuple(f if frame.holds_mask(f) else _stacked(f, depth) for f in frame.fields)
+        is_lone_image = frame.has_images and not frame.packs_bytes  # Its frames are stored once.
+        return dataclasses.replace(frame, fields=fields, frame_stack=depth if is_lone_image else 1)
 
     def build(self, make: Callable[[], gymnasium.Env], seed: int) -> gymnasium.Env:
-        """A copy whose draws from the global generators follow from seeds, this one at first."""
+        """Builds a copy. If it draws from the global generators, it gets its own, seeded ones."""
         if not self.draws_globally:
             return make()
-        generators = GlobalGenerators(seed)
-        with generators.installed():
-            return OwnGenerators(make(), generators)
+        with GlobalGenerators(seed).installed():
+            return OwnGenerators(make())
+
+
+def _stacked(field: Field, depth: int) -> Field:
+    return dataclasses.replace(
+        field,
+        shape=(depth, *field.shape),
+        starts=field.starts * depth,
+        sizes=field.sizes * depth,
+        channels_first=field.channels_first or (field.kind == "image" and len(field.shape) == 2),
+    )
 
 
 class Player:
-    """One environment. Each episode is seeded, so replaying its actions restores its state.
+    """Steps one environment. Each episode is seeded, so replaying its actions restores its state.
 
     Attributes:
-      raw: the newest observation, as the environment gave it.
-      obs: what the agent sees, packed.
+      raw: the latest observation, as the environment gave it.
+      obs: the packed observation that the agent sees.
       mask: the legal actions, [A], if the spec is `masked`.
-      has_shown_mask: whether the environment has given one yet.
+      has_shown_mask: whether the environment has given a mask yet.
     """
 
     def __init__(self, env: gymnasium.Env, reading: Reading, seed: int, index: int) -> None:
         self.env, self.spec, self.seed, self.index = env, reading.frame, seed, index
         self.is_retired = self.has_shown_mask = False
-        self._has_floats = any(field.dtype == "float32" for field in self.spec.fields)
-        self._stack = FrameStack(self.spec, reading.depth) if reading.depth > 1 else None
-        self._mask_names = reading.mask_names
+        self._reading = reading
         self._mask_method: Callable[[], Any] | None = None
+        # The latest observations, newest last, and the part of them that each field contributes.
+        self._frames = np.zeros((reading.depth, self.spec.slices[-1].stop), self.spec.obs_dtype)
+        self._stack = [
+            self._frames[-1 if self.spec.holds_mask(field) else 0 :, part]
+            for field, part in zip(self.spec.fields, self.spec.slices, strict=True)
+        ]
         self.reset(0)
 
     def reset(self, episode: int) -> None:
-        """Begins the episode with this number."""
+        """Starts the episode with this number."""
         self.episode = episode
         self.actions: list[int] = []
         self.score = 0.0
@@ -94,13 +111,12 @@ class Player:
             raise self._crash("reset", error) from error
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         if not is_pair or not (result[1] is None or isinstance(result[1], Mapping)):
-            raise self._misfit(_OLD_RESET.format("returns no info"))
-        if self._stack:
-            self._stack.clear()
+            raise self._invalid(_OLD_RESET.format("returns no info"))
+        self._frames[:] = 0
         self._observe(result[0], result[1], False, False)
 
     def step(self, action: int) -> tuple[float, bool, bool]:
-        """Takes an action by its index. Gives the reward, `terminated` and `truncated`."""
+        """Takes an action by its index. Returns the reward, `terminated` and `truncated`."""
         if self.is_retired:
             return 0.0, False, False
         try:
@@ -112,7 +128,7 @@ class Player:
             reward = given if type(given) is float else _number(given)
             terminated, truncated = bool(ends), bool(cuts)
         except (ValueError, TypeError) as error:
-            raise self._misfit(_explain_step(result)) from error
+            raise self._invalid(_explain_step(result)) from error
         if not abs(reward) < 3e38:  # Beyond this, float32 is infinite.
             raise self.failure(f"returned a non-finite reward ({reward})")
         self.actions.append(action)
@@ -127,23 +143,26 @@ class Player:
         try:
             self.obs = self.spec.pack(raw)
         except (ValueError, TypeError, LookupError) as error:
-            raise self._misfit(
+            raise self._invalid(
                 f"returned a malformed observation ({describe(error)}). Make it fit "
                 "observation_space, or correct that space"
             ) from error
-        if self._has_floats and not self._is_finite():
+        if not self.spec.is_finite(self.obs):
             raise self.failure("returned a non-finite observation")
         if self.spec.masked:
             self.mask = self._read_mask(terminated)
             if not (terminated or truncated or self.spec.allows_any(self.mask)):
                 raise self.failure("allows no action although its episode has not ended")
-        elif info and masks.in_info(info, self._mask_names) is not None:
+        elif info and masks.in_info(info, self._reading.mask_names) is not None:
             raise self.failure(
-                "gave an action_mask only now, and the run has no room for masks. Start it with "
-                "--masks=true, or give a mask from the first reset. --masks=false ignores them"
+                "gave its first action_mask after the run had started without masks. Start with "
+                "--masks=true, or give a mask from the first reset. --masks=false ignores masks"
             )
-        if self._stack:
-            self.obs = self._stack.push(self.obs)
+        if self._reading.depth > 1:
+            self._frames[:-1] = self._frames[1:]
+            self._frames[-1] = self.obs.ravel()
+            stack = np.concatenate([block.ravel() for block in self._stack])
+            self.obs = stack.reshape(self._reading.spec.obs_shape)
 
     def _read_info(self, info: Any) -> Mapping[str, Any]:
         if info is None:
@@ -152,15 +171,15 @@ class Player:
             )
             return {}
         if not isinstance(info, Mapping):
-            raise self._misfit(f"returned a {type(info).__name__} as its info. Return a dict")
+            raise self._invalid(f"returned a {type(info).__name__} as its info. Return a dict")
         return info
 
     def _read_mask(self, terminated: bool) -> np.ndarray:
-        given = masks.in_info(self.info, self._mask_names)
+        given = masks.in_info(self.info, self._reading.mask_names)
         if given is None and not terminated:  # A finished game may not answer any more.
             try:
                 if not self._mask_method and len(self.actions) < 2:  # It may need a first step.
-                    self._mask_method = masks.find_method(self.env, self._mask_names)
+                    self._mask_method = masks.find_method(self.env, self._reading.mask_names)
                 given = self._mask_method() if self._mask_method else None
             except CRASHES as error:
                 raise self._crash("action_masks", error) from error
@@ -170,39 +189,33 @@ class Player:
                 given = self.spec.find_mask(self.raw)
                 legal = legal & self.spec.read_mask(given)
         except ValueError as error:
-            raise self._misfit(
+            raise self._invalid(
                 f"returned an action mask that does not fit its actions ({error}). Correct it, or "
                 "ignore it with --masks=false"
             ) from error
         self.has_shown_mask = self.has_shown_mask or given is not None
         return legal
 
-    def _is_finite(self) -> bool:
-        if self.spec.packs_bytes:
-            return all(np.isfinite(field.read(self.raw)).all() for field in self.spec.fields)
-        # The dot product is the quicker test, but it can overflow on finite numbers.
-        return math.isfinite(np.vdot(self.obs, self.obs)) or bool(np.isfinite(self.obs).all())
-
     def failure(self, what: str) -> RunError:
-        """An error that says what this environment did."""
+        """Returns an error that says what this environment did."""
         return RunError(f"Environment {self.index} {what}.")
 
-    def _misfit(self, what: str) -> InterfaceError:
+    def _invalid(self, what: str) -> InterfaceError:
         return InterfaceError(f"Environment {self.index} {what}.")
 
     def _crash(self, method: str, error: BaseException) -> RunError:
-        """Under a wrapper, the old API shows only as Python's own complaint."""
+        """Returns the error for a crash. Inside a wrapper, the old Gym API also looks like one."""
         if argument := re.search(r"reset\(\) got an unexpected .* '(seed|options)'", str(error)):
-            return self._misfit(_OLD_RESET.format(f"takes no {argument[1]}"))
+            return self._invalid(_OLD_RESET.format(f"takes no {argument[1]}"))
         if method == "step" and "(expected 5, got 4)" in str(error):
-            return self._misfit(_OLD_STEP)
+            return self._invalid(_OLD_STEP)
         crash = f"crashed in {method} ({describe_crash(error)})"
         if method == "reset" and re.search(r"unpack \(expected 2|cannot unpack", str(error)):
             crash += ". If reset returns no info, as in the old Gym API, return (obs, info)"
         return self.failure(crash)
 
-    def snapshot(self) -> dict[str, Any]:
-        """What `restore` needs."""
+    def snapshot(self) -> Snapshot:
+        """Returns what `restore` needs to recreate the current state."""
         return {
             "episode": self.episode,
             "actions": np.array(self.actions, np.int32),
@@ -210,8 +223,8 @@ class Player:
             "obs_crc": zlib.crc32(self.obs.tobytes()),
         }
 
-    def restore(self, snapshot: Mapping[str, Any]) -> bool:
-        """Replays a snapshot's episode, or begins the next and gives False if it differs."""
+    def restore(self, snapshot: Snapshot) -> bool:
+        """Replays a snapshot's episode. If it differs, starts the next one and returns False."""
         with contextlib.suppress(RunError):  # A changed environment may reject the actions.
             self.reset(snapshot["episode"])
             ended = any(any(self.step(action)[1:]) for action in snapshot["actions"].tolist())
@@ -223,14 +236,14 @@ class Player:
 
 
 def _number(reward: Any) -> float:
-    """A number of any type, or the only one in an array or a list."""
+    """Converts a number of any type, or an array or list of one number, to a float."""
     if isinstance(reward, int | np.generic):
         return float(reward)
     return float(reward.item() if hasattr(reward, "item") else np.asarray(reward).item())
 
 
 def _explain_step(result: Any) -> str:
-    """What is wrong with the result of a step."""
+    """Says what is wrong with the result of a step."""
     if not isinstance(result, tuple | list) or len(result) not in (4, 5):
         return "must return (obs, reward, terminated, truncated, info) from step"
     if len(result) == 4:

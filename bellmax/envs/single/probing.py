@@ -1,91 +1,73 @@
-"""Trying one copy of an environment, to find how it must be read."""
+"""Playing a few random steps before training, to find masks and mistakes."""
 
-import contextlib
 import dataclasses
-import warnings
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 
 import gymnasium
 import numpy as np
 
+from bellmax.envs.backend import Masks
 from bellmax.envs.images import ImageChoice
+from bellmax.envs.seeds import GlobalGenerators
 from bellmax.envs.single import masks
-from bellmax.envs.single.building import Maker, close_quietly, layers
-from bellmax.envs.single.generators import GlobalGenerators
+from bellmax.envs.single.building import Maker, layers
 from bellmax.envs.single.player import InterfaceError, Player, Reading
 from bellmax.envs.spaces import spec_of
 from bellmax.errors import RunError, UserError
 from bellmax.spaces.acting import uniform_actions
 from bellmax.spaces.fields import Field
-from bellmax.spaces.spec import Spec
 
-# How long to wait for a mask, or for a draw from the global generators.
-_STEPS = 100
-# The attributes in which the usual wrappers keep running statistics, and what to use instead.
-_RUNNING_STATISTICS = {
-    "obs_rms": "--agent.normalize",
-    "return_rms": "--agent.normalize_returns",
-}
+_STEPS = 100  # How long to wait for a mask, or for a draw from the global generators.
+# The attributes in which the usual wrappers keep running statistics, and the flags to use instead.
+_RUNNING_STATISTICS = {"obs_rms": "--agent.normalize", "return_rms": "--agent.normalize_returns"}
 
 
-@contextlib.contextmanager
-def trial_copy(make: Maker) -> Iterator[tuple[gymnasium.Env, GlobalGenerators]]:
-    """A copy that leaves the working folder and the global generators as they were."""
-    generators = GlobalGenerators(0)
-    with contextlib.chdir(Path.cwd()), generators.installed():
-        env = make()
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                yield env, generators
-        finally:
-            close_quietly(env)
-
-
-def muted(spec: Spec) -> Spec:
-    """A copy of `spec` that only collects its warnings."""
-    spec = dataclasses.replace(spec)
-    spec.notices.is_muted = True
-    return spec
+def trial_reading(env: gymnasium.Env, *, images: ImageChoice, use_masks: Masks) -> Reading:
+    """Returns a `Reading` that looks for masks, and that collects warnings without logging them."""
+    names = masks.names_for(use_masks)
+    frame = spec_of(env.observation_space, env.action_space, pictures=images)
+    frame = masks.with_masks(frame, names)
+    frame.notices.is_muted = True
+    return Reading(frame=frame, mask_names=names)
 
 
 def random_action(player: Player, rng: np.random.Generator) -> int:
-    """The index of a legal action."""
+    """Draws the index of a legal action."""
     mask = player.mask[None] if player.spec.masked else None
     return int(uniform_actions(rng.random(1), player.spec.choices, mask)[0])
 
 
-def probe(
-    make: Maker, *, depth: int, pictures: ImageChoice, use_masks: masks.Masks
-) -> tuple[Reading, list[str]]:
-    """Plays a few legal steps. Gives how to read the environment, and warnings for its user.
+def probe(make: Maker) -> tuple[Reading, list[str]]:
+    """Plays random steps. Returns how to read the environment, and warnings for its user.
 
     Raises:
-      UserError: if it cannot be built, or does not keep to Gymnasium's interface or its spaces.
+      UserError: if it cannot be built, or breaks Gymnasium's API or its own spaces.
     """
-    names = masks.names_for(use_masks)
-    with trial_copy(make) as (env, generators):
-        frame = spec_of(env.observation_space, env.action_space, pictures=pictures)
-        frame = masks.with_masks(frame, names)
-        trial = Reading(frame=muted(frame), mask_names=names)
-        # A JAX environment has masks in every state or in none.
-        has_mask = _play(env, trial, 1 if make.shared else _STEPS)
-        notes = [*trial.frame.notices.given, *_hidden_rules(env)]
-    if depth > 1 and any(field.kind == "image" and len(field.shape) > 3 for field in frame.fields):
-        raise UserError(f"{make.name} already stacks its frames. Remove --frame_stack.")
-    if use_masks == "auto":
-        frame = dataclasses.replace(frame, masked=has_mask)
-    elif isinstance(use_masks, str) and not has_mask:
+    recipe = make.recipe
+    with make.trial() as (env, generators):
+        trial = trial_reading(env, images=recipe.images, use_masks=recipe.masks)
+        # A JAX environment has masks in every state or in none, so one step is enough.
+        has_mask = _play(env, trial, 1 if make.device_env else _STEPS)
+        warnings = [*trial.frame.notices.given, *_find_problems(env, trial, has_mask=has_mask)]
+    frame = trial.frame
+    if recipe.frame_stack > 1 and any(f.kind == "image" and len(f.shape) > 3 for f in frame.fields):
+        raise UserError(f"{recipe.name} already stacks its frames. Remove --frame_stack.")
+    if recipe.masks != "auto" and isinstance(recipe.masks, str) and not has_mask:
         raise UserError(
-            f"{make.name} has no {use_masks!r} in its info, its observation or its methods. "
+            f"{recipe.name} has no {recipe.masks!r} in its info, its observation or its methods. "
             "Correct --masks."
         )
-    draws_globally = generators.state() != GlobalGenerators(0).state()
-    return Reading(frame=frame, depth=depth, mask_names=names, draws_globally=draws_globally), notes
+    reading = Reading(
+        frame=dataclasses.replace(frame, masked=has_mask or recipe.masks is True),
+        depth=recipe.frame_stack,
+        mask_names=trial.mask_names,
+        draws_globally=generators.state() != GlobalGenerators(0).state(),
+    )
+    return reading, warnings
 
 
 def _play(env: gymnasium.Env, reading: Reading, steps: int) -> bool:
-    """Whether the environment shows a mask within so many steps."""
+    """Plays random steps, and returns whether the environment showed an action mask."""
     player, rng = None, np.random.default_rng(0)
     reals = {field: list[np.ndarray]() for field in reading.frame.fields if field.kind == "real"}
     try:
@@ -97,33 +79,37 @@ def _play(env: gymnasium.Env, reading: Reading, steps: int) -> bool:
                 player.reset(player.episode + 1)
     except InterfaceError as error:
         raise UserError(str(error).replace("Environment 0", "The environment")) from error
-    except RunError:  # The real copies will report it, with the step.
-        if player is None:
-            return reading.frame.masked
-    assert player
+    except RunError:  # Training will report it, with the step at which it happens.
+        pass
     for field, seen in reals.items():
-        _note_lost_digits(reading.frame, field, np.array(seen))
-    if reading.frame.masked and not player.has_shown_mask:
-        masks.note_lookalikes(env, reading.frame, player.info)
-    return player.has_shown_mask
+        if warning := _lost_digits(field, np.array(seen)):
+            reading.frame.notices.warn(warning)
+    return player.has_shown_mask if player else reading.frame.masked
 
 
-def _note_lost_digits(spec: Spec, field: Field, seen: np.ndarray) -> None:
-    """Warns of a feature, among those `seen` [T, size], that varies too little for float32."""
+def _lost_digits(field: Field, seen: np.ndarray) -> str | None:
+    """Returns a warning if a feature among those `seen` [T, size] varies too little for float32."""
     if not seen.size or seen.dtype.itemsize < 8 or seen.dtype.kind not in "iuf":
-        return
+        return None
     span, size = np.ptp(seen, axis=0), np.abs(seen).max(axis=0)
-    # Less than the lower bound is the rounding of float64 itself.
-    for index in np.flatnonzero((1e-13 * size < span) & (span < 1e-5 * size))[:1]:
-        name = ".".join(map(str, field.path)) or "the observation"
-        spec.notices.warn(
-            f"Element {index} of {name} varies by {span[index]:g} around {size[index]:g}, which is "
-            "lost in float32. If it matters, subtract its usual value in the environment."
+    is_lost = (1e-13 * size < span) & (span < 1e-5 * size)  # Less is float64's own rounding.
+    if not is_lost[index := is_lost.argmax()]:
+        return None
+    name = ".".join(map(str, field.path)) or "the observation"
+    return (
+        f"Element {index} of {name} varies by {span[index]:g} around {size[index]:g}, which is "
+        "lost in float32. If it matters, subtract its usual value in the environment."
+    )
+
+
+def _find_problems(env: gymnasium.Env, reading: Reading, *, has_mask: bool) -> Iterator[str]:
+    """Yields warnings about what an environment or its wrappers do that its spaces do not show."""
+    inner = getattr(getattr(env.unwrapped, "observation_space", None), "spaces", ())
+    if not has_mask and isinstance(inner, Mapping) and inner.keys() & reading.mask_names:
+        yield (
+            "A wrapper hides the action mask in the observation, so illegal actions will be taken. "
+            "Remove the wrapper, or put the mask in `info`. To ignore the mask, use --masks=false."
         )
-
-
-def _hidden_rules(env: gymnasium.Env) -> Iterator[str]:
-    """Warnings of what an environment does, or lacks, without its spaces showing it."""
     for layer in layers(env):
         for name in _RUNNING_STATISTICS.keys() & vars(layer).keys():
             yield (

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from bellmax.agents import Learner, states
-from bellmax.envs.base import BackgroundEnvs, Envs
+from bellmax.envs.base import Envs
 from bellmax.envs.seeds import derive_seed
 from bellmax.hardware.packing import Packed
 from bellmax.replay.frames import FrameStore
@@ -108,7 +108,7 @@ class Actor:
 
     def start_early(self) -> None:
         """Begins the next step now, if the environments can take it in the background."""
-        if isinstance(self._envs, BackgroundEnvs) and not self._is_stepping:
+        if self._envs.steps_in_background and not self._is_stepping:
             self._envs.send(self._chosen_actions())
             self._is_stepping = True
 

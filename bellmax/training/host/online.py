@@ -12,10 +12,8 @@ from bellmax.agents import states
 from bellmax.agents.base import ReplayLearner
 from bellmax.config import Config
 from bellmax.envs import Envs
-from bellmax.envs.base import join_steps
-from bellmax.envs.groups import EnvGroups
+from bellmax.envs.groups import join_steps
 from bellmax.envs.seeds import derive_seed
-from bellmax.envs.task import open_groups
 from bellmax.errors import RunError, UserError
 from bellmax.hardware import device, hosts, memory
 from bellmax.replay import Replay
@@ -76,10 +74,7 @@ class HostLoop(HostBatchLoop):
         rows = 1 if self._source.frames else max(1, _WAITING_STEPS // config.num_envs)
         self._extras = RunningExtras(learner, config, rows=rows)
         self.envs = self._open_envs()
-        groups = [(self.envs, slice(0, config.num_envs))]
-        if isinstance(self.envs, EnvGroups):
-            groups = list(zip(self.envs.groups, self.envs.parts, strict=True))
-        self._actors = [self._make_actor(envs, part) for envs, part in groups]
+        self._actors = [self._make_actor(envs, part) for envs, part in self.envs.groups]
 
     def _allocate(self, *, on_device: bool) -> None:
         """Makes the source, the agent's state and the launcher, if they fit."""
@@ -117,7 +112,7 @@ class HostLoop(HostBatchLoop):
         if hosts.size() > 1:
             start = functools.partial(SharedEnvs, task)
         elif self._group_count > 1:
-            start = functools.partial(open_groups, task, self._group_count)
+            start = functools.partial(task.open, groups=self._group_count)
         return start(
             num_envs=config.num_envs,
             seed=derive_seed(config.seed, "train"),

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from bellmax.envs import Envs, Task
-from bellmax.envs.base import join_steps, share_of
+from bellmax.envs.groups import join_steps, share_of
 from bellmax.errors import RunError, UserError
 from bellmax.hardware import hosts
 from bellmax.spaces.steps import Transition

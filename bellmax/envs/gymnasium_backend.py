@@ -1,0 +1,75 @@
+"""The backend for all that is built one copy at a time: Gymnasium and JAX environments."""
+
+import functools
+
+from gymnasium.envs.registration import EnvSpec
+
+from bellmax.envs.backend import Backend, Copies, Independence, Recipe
+from bellmax.envs.base import Envs
+from bellmax.envs.device import BUILT_IN, DeviceEnv
+from bellmax.envs.lookup import built_in
+from bellmax.envs.processes import ProcessEnvs
+from bellmax.envs.serial import SerialEnvs
+from bellmax.envs.single.building import Maker, call_factory
+from bellmax.envs.single.independence import examine
+from bellmax.envs.single.player import Reading
+from bellmax.envs.single.probing import probe
+from bellmax.envs.spaces import spec_of
+from bellmax.errors import UserError
+from bellmax.spaces.spec import Spec
+
+
+class GymnasiumBackend(Backend):
+    """Builds each copy from a registration or a factory, in this process or in workers."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self._make = Maker(recipe)
+
+    @staticmethod
+    def accepts(recipe: Recipe) -> bool:
+        return isinstance(recipe.source, EnvSpec) or callable(recipe.source)
+
+    def open(self, copies: Copies) -> Envs:
+        if copies.processes > len(copies.indices):
+            raise UserError(
+                f"--processes={copies.processes} is more than the {len(copies.indices)} "
+                "environment(s) to run. Lower it, or raise --num_envs."
+            )
+        reading, warnings = self._probed
+        for warning in warnings:
+            reading.frame.notices.warn(warning)
+        make = functools.partial(self._make, cap=copies.cap_steps, render=copies.render)
+        if copies.processes and not copies.render:
+            return ProcessEnvs(make, reading, copies)
+        return SerialEnvs(make, reading, copies)
+
+    @functools.cached_property
+    def _probed(self) -> tuple[Reading, list[str]]:
+        return probe(self._make)
+
+    def spec(self) -> Spec:
+        return self._probed[0].spec
+
+    def declared_spec(self) -> Spec:
+        with self._make.trial() as (env, _):
+            return spec_of(env.observation_space, env.action_space, pictures=self.recipe.images)
+
+    def examine(self, *, two_copies: bool) -> Independence:
+        source = self.recipe.source
+        entry_point = str(source.entry_point) if isinstance(source, EnvSpec) else ""
+        if entry_point.startswith("gymnasium.envs.") and not self.recipe.wrappers:
+            return Independence()  # Gymnasium's own environments need no test.
+        return examine(self._make, two_copies=two_copies)
+
+    def device_env(self) -> DeviceEnv | None:
+        recipe = self.recipe
+        if recipe.wrappers or recipe.frame_stack > 1:
+            return None
+        if recipe.name in BUILT_IN:
+            env = call_factory(recipe.name, built_in(recipe.name), recipe.args)
+            return env if isinstance(env, DeviceEnv) else None
+        if isinstance(recipe.source, EnvSpec):
+            return None
+        with self._make.trial():
+            return self._make.device_env
