@@ -1,4 +1,4 @@
-"""Noticing an accelerator that JAX cannot use, and saying how to repair that."""
+"""Detecting an accelerator that JAX cannot use, and saying how to fix that."""
 
 import functools
 import logging
@@ -22,13 +22,13 @@ _log = logging.getLogger("bellmax")
 
 @functools.cache
 def warn_if_unused() -> None:
-    """Logs the `cure`, if there is one, the first time that a process calls this."""
-    if message := cure():
+    """Logs the result of `diagnose`, if there is one, once per process."""
+    if message := diagnose():
         _log.warning("%s", message)
 
 
-def cure() -> str | None:
-    """Why JAX cannot use this machine's accelerator, and the command that repairs it.
+def diagnose() -> str | None:
+    """Explains why JAX cannot use this machine's accelerator, and gives the command that fixes it.
 
     On a machine that has an accelerator, this starts JAX's backends.
 
@@ -40,13 +40,13 @@ def cure() -> str | None:
     if platforms.split(",")[0] == "cpu":
         return None
     if _has_nvidia_gpu():
-        return _cure_for_gpu()
+        return _diagnose_gpu()
     if _has_tpu():
-        return _cure_for_tpu()
+        return _diagnose_tpu()
     return None
 
 
-def _cure_for_gpu() -> str | None:
+def _diagnose_gpu() -> str | None:
     jaxlib = version_of("jaxlib")
     plugins = {
         extra: found for extra in _CUDA_EXTRAS if (found := version_of(f"jax-{extra}-plugin"))
@@ -72,7 +72,7 @@ def _cure_for_gpu() -> str | None:
     )
 
 
-def _cure_for_tpu() -> str | None:
+def _diagnose_tpu() -> str | None:
     if _is_accelerated():
         return None
     cause = "libtpu is not installed"
@@ -85,12 +85,12 @@ def _cure_for_tpu() -> str | None:
 
 
 def _install(extra: str) -> str:
-    """Naming JAX's version keeps pip from replacing it."""
+    """Returns the installation advice. It pins JAX's version, so that pip does not replace it."""
     return f'Run pip install "jax[{extra}]=={version_of("jax")}", then restart Python.'
 
 
 def _has_nvidia_gpu() -> bool:
-    """Whether there is one that the user has not hidden."""
+    """Checks for an NVIDIA GPU that the user has not hidden."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
     if visible.strip().lower() in ("", "-1", "none"):
         return False
@@ -111,5 +111,5 @@ def _has_tpu() -> bool:
 def _is_accelerated() -> bool:
     try:
         return jax.default_backend() != "cpu"
-    except RuntimeError:  # A plug-in is there, and failed to start.
+    except RuntimeError:  # A plug-in is installed, but failed to start.
         return False

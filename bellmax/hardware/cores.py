@@ -7,12 +7,12 @@ _VARIABLES = ("PJRT_NPROC", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "LOKY_MAX
 
 
 def count_cores() -> int:
-    """The cores that the affinity mask, a container's CPU quota and `limit_cores` all allow."""
+    """Counts the cores that the affinity mask, a container's CPU quota and `limit_cores` allow."""
     import joblib  # It takes a moment to import, and most runs never ask.
 
     return joblib.cpu_count()
 
 
 def limit_cores(count: int) -> None:
-    """Keeps the libraries that this process has yet to start to `count` threads each."""
+    """Limits each library that this process has not started yet to `count` threads."""
     os.environ.update(dict.fromkeys(_VARIABLES, str(count)))

@@ -15,13 +15,13 @@ from bellmax.hardware.cores import count_cores
 
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
-    # One sequence of operations: spreading small ones over threads costs more than it saves.
+    # Run operations in sequence: spreading small ones over threads costs more than it saves.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     # YNNPACK's matrix products are quicker than XLA's own; its fused reductions are slower.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
-_OPTIONAL_SHARE = 0.9  # Of the free memory. The rest is for evaluation and for fragments.
+_OPTIONAL_SHARE = 0.9  # Of the free memory. The rest allows for evaluation and fragmentation.
 
 _sharers: contextvars.ContextVar[int] = contextvars.ContextVar("sharers", default=1)
 
@@ -30,8 +30,8 @@ class Numerics(NamedTuple):
     """How an accelerator computes. A CPU is always deterministic, and multiplies in float32.
 
     Attributes:
-      deterministic: whether a GPU keeps to kernels that give the same bits every time.
-      matmul_precision: of float32 products and convolutions, by JAX's name for it.
+      deterministic: whether a GPU uses only kernels that give the same bits every time.
+      matmul_precision: JAX's name for the precision of float32 products and convolutions.
     """
 
     deterministic: bool
@@ -42,19 +42,21 @@ EXACT = Numerics(deterministic=True, matmul_precision="float32")
 
 
 def prepare() -> None:
-    # Handing each call to another thread takes longer than a small network does. JAX reads this
-    # once, when it starts, and it affects only the CPU.
+    """Turns off asynchronous dispatch on a CPU, which costs more than a small network does.
+
+    JAX reads the option only once, when it starts.
+    """
     jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def keep_to_the_cpu() -> None:
-    """Keeps this process, though not those that it starts, from ever opening an accelerator."""
+    """Prevents this process from opening an accelerator. Its child processes still can."""
     jax.config.update("jax_platforms", "cpu")
 
 
 @contextlib.contextmanager
 def without_preallocation() -> Iterator[None]:
-    """If JAX starts in this block, it takes a GPU's memory only as it needs it."""
+    """Makes JAX allocate GPU memory on demand, if it starts inside this block."""
     is_ours = _PREALLOCATE not in os.environ
     os.environ.setdefault(_PREALLOCATE, "false")
     try:
@@ -65,16 +67,16 @@ def without_preallocation() -> Iterator[None]:
 
 
 def claim_process(name: str | None) -> None:
-    """For a process that is Bellmax's alone: if `name` is the CPU, no accelerator is opened."""
+    """Keeps accelerators closed if `name` is the CPU. Bellmax must own the whole process."""
     if _is_cpu(name):
         keep_to_the_cpu()
 
 
 def start(name: str | None) -> None:
-    """Readies JAX for work on the device `name`, in a process that may also do other work.
+    """Starts JAX for work on the device `name`, in a process that may also do other work.
 
-    JAX opens all its platforms together and only once. So for the CPU, an accelerator stays
-    available to the rest of the program, but none of its memory is taken, and it may fail to start.
+    JAX opens all its platforms together, and only once. If `name` is the CPU, an accelerator stays
+    available to the rest of the program, but its memory is not reserved and its failure is ignored.
     """
     prepare()
     if not _is_cpu(name):
@@ -91,7 +93,7 @@ def _is_cpu(name: str | None) -> bool:
 
 
 def select(name: str | None) -> Any:
-    """The device `cpu`, `gpu`, `gpu:1` or `tpu`; by default, JAX's first."""
+    """Returns the device called `cpu`, `gpu`, `gpu:1` or `tpu`, or by default the current one."""
     start(name)
     if name in (None, "auto"):
         return jax.default_device.value or jax.local_devices()[0]
@@ -100,14 +102,14 @@ def select(name: str | None) -> Any:
         return jax.local_devices(backend=kind)[int(index or 0)]
     except (RuntimeError, IndexError, ValueError):
         found = sorted({"cpu:0", *(f"{d.platform}:{d.id}" for d in jax.local_devices())})
-        cure = accelerators.cure() or "For an accelerator, install the cuda or tpu extra."
+        advice = accelerators.diagnose() or "For an accelerator, install the cuda or tpu extra."
         raise UserError(
-            f"There is no device {name!r}; JAX sees {', '.join(found)}. {cure}"
+            f"There is no device {name!r}; JAX sees {', '.join(found)}. {advice}"
         ) from None
 
 
 def using(name: str | None) -> contextlib.AbstractContextManager:
-    """Runs on the device `name`. Without an index, seeds may spread over the default kind."""
+    """Runs a block on the device `name`. Without an index, seeds may use several devices."""
     if name in (None, "auto"):
         prepare()
         accelerators.warn_if_unused()
@@ -117,28 +119,28 @@ def using(name: str | None) -> contextlib.AbstractContextManager:
 
 
 def current() -> Any:
+    """Returns the current device, and starts JAX if necessary."""
     return select(None)
 
 
 def platform() -> str:
-    """The current device's: cpu, gpu or tpu."""
+    """Returns the current device's platform: cpu, gpu or tpu."""
     return current().platform
 
 
 def describe(device: Any) -> str:
+    """Names a device for a run's record, as in "4 x gpu (Tesla T4)"."""
     kind = "cpu" if device.platform == "cpu" else f"{device.platform} ({device.device_kind})"
     return f"{sharding.count()} x {kind}" if sharding.count() > 1 else kind
 
 
 def spread() -> list[Any]:
-    """A device for each share of independent work. A CPU appears once for each of its cores."""
+    """Lists a device for each independent job that can run at once. A CPU counts once per core."""
     device = current()
-    if whole := sharding.sharding():  # They share each piece of work instead.
+    if whole := sharding.sharding():  # The devices share each job instead.
         return [whole]
-    if (
-        len(found := jax.local_devices(backend=device.platform)) > 1
-        and not jax.default_device.value
-    ):
+    found = jax.local_devices(backend=device.platform)
+    if len(found) > 1 and not jax.default_device.value:
         return found
     if device.platform != "cpu":
         return [device]
@@ -154,15 +156,15 @@ def jit(
     small: bool = False,
     **options: Any,
 ) -> Any:
-    """`jax.jit` for the current device.
+    """Calls `jax.jit` with the compiler options that suit the current device.
 
     Args:
       function: what to compile.
       numerics: how an accelerator computes it.
-      tuned: whether a CPU takes the compiler options that measured best.
+      tuned: whether a CPU uses the compiler options that were fastest in benchmarks.
       threads: whether a CPU splits operations over its cores, which for small ones is slower.
       small: whether its arrays are so small that a CPU is quicker to sum each in one pass.
-      **options: those of `jax.jit`.
+      **options: further arguments for `jax.jit`.
     """
     if platform() == "cpu":
         wanted = _cpu_options(threads=threads, small=small) if tuned else {}
@@ -191,9 +193,9 @@ def _cpu_options(*, threads: bool, small: bool) -> dict[str, Any]:
 
 
 def prepare_scratch(compiled: Any) -> int:
-    """Gives the bytes that a call allocates: temporaries, and outputs that replace no input.
+    """Returns the bytes that a call allocates: temporaries, and outputs that reuse no input.
 
-    A CPU reuses the temporaries' memory from now on.
+    On a CPU, it also makes the allocator keep the temporaries' memory between calls.
     """
     if not (usage := compiled.memory_analysis()):
         return 0
@@ -203,14 +205,14 @@ def prepare_scratch(compiled: Any) -> int:
 
 
 def free_bytes() -> float:
-    """What JAX can still allocate on the current accelerator. One that does not say has room."""
+    """Returns the bytes that JAX can still allocate on the accelerator, or infinity if unknown."""
     usage = current().memory_stats() or {}
     return usage.get("bytes_limit", float("inf")) - usage.get("bytes_in_use", 0)
 
 
 @contextlib.contextmanager
 def shared_by(runs: int) -> Iterator[None]:
-    """Says that this many runs share the accelerator, which JAX cannot see for itself."""
+    """Declares that this many runs share the accelerator, which JAX cannot see for itself."""
     token = _sharers.set(runs)
     try:
         yield
@@ -221,9 +223,9 @@ def shared_by(runs: int) -> Iterator[None]:
 def require_memory(
     needs: Mapping[str, float], host_needs: Mapping[str, float], *, optional: bool = False
 ) -> None:
-    """Raises unless `needs` fit on the current device, and `host_needs` on the host.
+    """Raises UserError unless `needs` fit on the current device and `host_needs` on the host.
 
-    Both are bytes by the flags that set them. What is `optional` must leave room for others.
+    Both map the flags that set a size to its bytes. `optional` needs must leave room for others.
     """
     if platform() == "cpu":
         return memory.require(memory.add(host_needs, needs))
@@ -235,7 +237,7 @@ def require_memory(
 
 @functools.cache
 def _is_known(name: str, value: Any) -> bool:
-    """XLA's options come and go between versions, and not every one can keep a barrier."""
+    """Checks that this version of XLA has a compiler option, and can compile a barrier with it."""
     try:
         jax.jit(jax.lax.optimization_barrier, compiler_options={name: value}).lower(0).compile()
     except jax.errors.JaxRuntimeError:

@@ -1,4 +1,4 @@
-"""The hosts that train one agent together."""
+"""Training one agent on several devices or hosts."""
 
 import contextlib
 import logging
@@ -15,7 +15,7 @@ from bellmax.hardware import device, sharding
 from bellmax.settings import Settings, setting
 from bellmax.settings.base import MOST_COPIES
 
-_HEADER = 8  # The bytes that say how long a message is.
+_HEADER = 8  # The number of bytes that hold a message's length.
 _WAIT_SECONDS = 300
 
 
@@ -28,7 +28,7 @@ class Topology(Settings):
     num_hosts: int = setting(
         1, "Processes that share the updates and environments.", at_least=1, at_most=MOST_COPIES
     )
-    host_index: int = setting(0, "This one's number among them. Host 0 writes the run.", at_least=0)
+    host_index: int = setting(0, "This host's index. Host 0 writes the run.", at_least=0)
     coordinator: str | None = setting(None, "ADDRESS:PORT, where host 0 listens for the others.")
 
     def check(self) -> None:
@@ -43,7 +43,7 @@ class Topology(Settings):
 
     @contextlib.contextmanager
     def at_work(self, device_name: str | None) -> Iterator[None]:
-        """Chooses the devices, once the hosts have joined."""
+        """Runs a block on the chosen devices of all hosts. Call `join` first."""
         with device.using(device_name):
             platform = device.current().platform
             found = [jax.local_devices(host, platform) for host in range(self.num_hosts)]
@@ -58,6 +58,7 @@ class Topology(Settings):
                 yield
 
     def join(self) -> None:
+        """Connects to the other hosts, if there are any."""
         if self.num_hosts == 1 or jax.distributed.is_initialized():
             return
         device.prepare()
@@ -73,24 +74,24 @@ class Topology(Settings):
             )
         except (RuntimeError, ValueError) as error:
             raise UserError(
-                f"The hosts did not meet ({describe(error)[:200]}). Check --coordinator, and start "
-                "training before anything else uses JAX."
+                f"The hosts could not connect ({describe(error)[:200]}). Check --coordinator, and "
+                "start training before anything else uses JAX."
             ) from error
 
 
 def size() -> int:
-    """The hosts that share the work now."""
+    """Returns the number of hosts that currently share the work."""
     return jax.process_count() if sharding.count() > 1 else 1
 
 
 class Channel:
-    """Messages of about one size, which all hosts exchange in the same order."""
+    """Exchanges messages of similar size. All hosts must call `gather` in the same order."""
 
     def __init__(self) -> None:
         self._capacity = 256
 
     def gather(self, message: Any) -> list[Any]:
-        """Every host's dict of arrays and JSON values, by the host's number."""
+        """Sends a dict of arrays and JSON values, and returns every host's, in order of index."""
         data = serialization.msgpack_serialize(message)
         while True:
             packet = (len(data).to_bytes(_HEADER) + data)[: self._capacity]

@@ -7,17 +7,17 @@ import jax.numpy as jnp
 from jax import Array
 
 
-def key(word: Array) -> Array:
-    """The random key of a uint32. Each word gives an independent stream, so counters will do."""
+def key(seed: Array) -> Array:
+    """Makes a random key from a uint32. Even consecutive seeds give independent streams."""
     # The default generator, Threefry, compiles to loops on a CPU and costs more than a small MLP.
-    return jax.random.wrap_key_data(word[None], impl="philox2x32")
+    return jax.random.wrap_key_data(seed[None], impl="philox2x32")
 
 
 def from_data(data: Array, dtype: Any) -> Array:
     """Undoes `jax.random.key_data`, for keys of the type `dtype`.
 
-    Data of another width is another generator's, as in a run that has moved between versions of
-    JAX. It seeds new keys, so the run goes on with other random numbers.
+    Data of another width comes from another generator, as when a run has moved between versions of
+    JAX. It is used to seed new keys, so the run continues with different random numbers.
     """
     example = jnp.zeros((), dtype)
     generator = jax.random.key_impl(example)

@@ -1,4 +1,4 @@
-"""The host's memory: refusing what cannot fit before it is allocated, and reusing what does."""
+"""Checking that a run fits in the host's memory before it allocates, and reusing freed blocks."""
 
 import collections
 import contextlib
@@ -30,7 +30,7 @@ class AcceleratorShortageError(UserError):
 
 
 def available_bytes() -> int:
-    """What this process can still allocate, under the machine's, container's and shell's limits."""
+    """Returns the bytes still available under the machine's, container's and shell's limits."""
     room = [psutil.virtual_memory().available, *container_room()]
     if hasattr(psutil, "RLIMIT_AS"):
         process = psutil.Process()
@@ -41,7 +41,7 @@ def available_bytes() -> int:
 
 
 def reuse_blocks(size: int) -> None:
-    """Has glibc keep freed blocks of `size` bytes for the next request, throughout the process.
+    """Makes glibc keep freed blocks of `size` bytes for the next request, throughout the process.
 
     Otherwise a large block is mapped afresh each time, and each of its pages then costs a fault.
     """
@@ -61,7 +61,7 @@ def give_back() -> None:
 
 
 def container_room(root: Path = Path("/")) -> Iterator[int]:
-    """The bytes left under each control group that this process is in."""
+    """Yields the bytes left under each control group that this process is in."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -82,7 +82,7 @@ def container_room(root: Path = Path("/")) -> Iterator[int]:
 
 
 def add(*needs: Mapping[str, float]) -> dict[str, float]:
-    """The sum of bytes by the flags that set them."""
+    """Adds up several mappings from flags to the bytes that they account for."""
     totals: dict[str, float] = collections.defaultdict(float)
     for part in needs:
         for flags, size in part.items():
@@ -91,13 +91,13 @@ def add(*needs: Mapping[str, float]) -> dict[str, float]:
 
 
 def require(needs: Mapping[str, float]) -> None:
-    """Raises unless all of `needs`, bytes by the flags that set them, fit together."""
+    """Raises UserError unless `needs`, which maps flags to bytes, fits in the host's memory."""
     if problem := shortage(needs, available_bytes(), "memory"):
         raise UserError(problem)
 
 
 def shortage(needs: Mapping[str, float], available: float, what: str) -> str | None:
-    """The message for `needs` that do not fit in the `available` bytes of `what`."""
+    """Returns an error message if `needs` do not fit in the `available` bytes of `what`."""
     total = sum(needs.values())
     if total <= available:
         return None
@@ -109,5 +109,5 @@ def shortage(needs: Mapping[str, float], available: float, what: str) -> str | N
 
 
 def resident_bytes(pid: int | None = None) -> int:
-    """The memory that a process, by default this one, holds now."""
+    """Returns the resident memory of a process, by default this one."""
     return int(psutil.Process(pid).memory_info().rss)

@@ -1,4 +1,4 @@
-"""Passing a tree of many small arrays to a compiled function as one."""
+"""Joining a tree's small arrays into one, which is quicker to pass to a compiled function."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,12 +14,12 @@ _SMALL = 1 << 14
 
 
 def is_key(leaf: Any) -> bool:
-    """Whether an array, or its shape and type, is a typed random key, which NumPy cannot hold."""
+    """Checks whether an array or a shape is of a typed random key, which NumPy cannot hold."""
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 class Packed(NamedTuple):
-    """The bits of a tree's small 32-bit arrays, end to end, and its other arrays as they are."""
+    """A tree's small 32-bit arrays, concatenated as uint32, and its other arrays unchanged."""
 
     joined: AnyArray
     alone: Sequence[AnyArray]
@@ -38,13 +38,13 @@ class Packing:
         self.template = jax.eval_shape(self.pack, template)
 
     def pack(self, tree: Any) -> Packed:
-        joined, alone = self._part(tree)
-        words = [jax.lax.bitcast_convert_type(leaf, jnp.uint32).ravel() for leaf in joined]
-        return Packed(jnp.concatenate(words) if words else jnp.zeros(0, jnp.uint32), alone)
+        joined, alone = self._partition(tree)
+        bits = [jax.lax.bitcast_convert_type(leaf, jnp.uint32).ravel() for leaf in joined]
+        return Packed(jnp.concatenate(bits) if bits else jnp.zeros(0, jnp.uint32), alone)
 
     def pack_host(self, tree: Any) -> Packed:
-        """`pack`, for NumPy arrays of exactly the template's types."""
-        joined, alone = self._part(tree)
+        """Packs NumPy arrays, which must have exactly the template's types."""
+        joined, alone = self._partition(tree)
         data = b"".join([leaf.tobytes() for leaf in joined])
         return Packed(np.frombuffer(data, np.uint32), alone)
 
@@ -52,14 +52,14 @@ class Packing:
         leaves, alone, start = [], iter(packed.alone), 0
         for leaf, joins in zip(self._leaves, self._joins, strict=True):
             if joins:
-                words = packed.joined[start : start + leaf.size]
-                leaves.append(words.view(leaf.dtype).reshape(leaf.shape))
+                bits = packed.joined[start : start + leaf.size]
+                leaves.append(bits.view(leaf.dtype).reshape(leaf.shape))
                 start += leaf.size
             else:
                 leaves.append(next(alone))
         return self._structure.unflatten(leaves)
 
-    def _part(self, tree: Any) -> tuple[list[AnyArray], list[AnyArray]]:
+    def _partition(self, tree: Any) -> tuple[list[AnyArray], list[AnyArray]]:
         joined: list[AnyArray] = []
         alone: list[AnyArray] = []
         for leaf, joins in zip(self._structure.flatten_up_to(tree), self._joins, strict=True):

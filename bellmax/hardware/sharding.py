@@ -1,7 +1,7 @@
-"""Sharing one agent's work among devices. Where none are shared, nothing here has any effect.
+"""Data parallelism for one agent. With a single device, these functions have no effect.
 
-The agent's code does not change: it is told which axes are split, and XLA adds the sums across
-devices. Parameters are whole on every device.
+The agent's code does not change: the loops say which axes are sharded, and XLA inserts the sums
+across devices. Parameters are replicated on every device.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ _mesh: contextvars.ContextVar[Mesh | None] = contextvars.ContextVar("mesh", defa
 
 @contextlib.contextmanager
 def over(devices: Sequence[Any]) -> Iterator[None]:
-    """Loops that are made and run in this block share their work among `devices`."""
+    """Makes the loops that are built and run in this block share their work among `devices`."""
     token = _mesh.set(Mesh(np.array(devices), ("batch",)) if len(devices) > 1 else None)
     partitioner = jax.config.values.get(_SHARDY)
     if avoided := partitioner and len(devices) > 1 and _SHARDY_FAILS:
@@ -37,12 +37,13 @@ def over(devices: Sequence[Any]) -> Iterator[None]:
 
 
 def count() -> int:
+    """Returns the number of devices that share the work."""
     mesh = _mesh.get()
     return mesh.size if mesh else 1
 
 
 def sharding(axis: int | None = None) -> NamedSharding | None:
-    """That of an array that is split along `axis`, or else is whole on every device."""
+    """Returns the sharding that splits an array along `axis`, or that replicates it if None."""
     mesh, axes = _mesh.get(), () if axis is None else (*[None] * axis, "batch")
     return NamedSharding(mesh, PartitionSpec(*axes)) if mesh else None
 
@@ -55,7 +56,7 @@ def split(tree: Any, axis: int = 0) -> Any:
 
 
 def split_batch(batch: Any) -> Any:
-    """A `Batch` by its steps, or a `Rollout` by its environments."""
+    """Shards a `Batch` by its transitions, or a `Rollout` by its environments."""
     if isinstance(batch, Rollout):
         steps, log_prob, extras = split((batch.steps, batch.log_prob, batch.extras), axis=1)
         return Rollout(steps, split(batch.memory), split(batch.carry), log_prob, extras)
@@ -63,7 +64,7 @@ def split_batch(batch: Any) -> Any:
 
 
 def place(tree: Any, layout: NamedSharding) -> Any:
-    """Arrays that every host has alike, with only its own share copied to each device."""
+    """Shards arrays that are equal on every host, and copies only its own shard to each device."""
 
     def one(x: np.ndarray) -> jax.Array:
         return jax.make_array_from_callback(x.shape, layout, lambda index: np.array(x[index]))
@@ -72,5 +73,5 @@ def place(tree: Any, layout: NamedSharding) -> Any:
 
 
 def local(tree: Any) -> Any:
-    """Of arrays that are whole on every device, this host's first copy."""
+    """Returns this host's first copy of replicated arrays."""
     return jax.tree.map(lambda x: x.addressable_data(0), tree)

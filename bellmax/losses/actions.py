@@ -7,10 +7,10 @@ from jax.typing import ArrayLike
 
 
 def legal_actions(q: Array, mask: ArrayLike | None) -> Array:
-    """`mask` as booleans of `q`'s shape.
+    """Converts `mask` to booleans of `q`'s shape.
 
-    No mask allows every action. So does a row that allows none, as a terminal state's may, which
-    keeps maxima and softmaxes finite.
+    Every action is legal if the mask is None. That also holds in a row that allows no action, as a
+    terminal state's may, so that maxima and softmaxes stay finite.
     """
     if mask is None:
         return jnp.ones(q.shape, bool)
@@ -20,14 +20,14 @@ def legal_actions(q: Array, mask: ArrayLike | None) -> Array:
 
 
 def hide_illegal(q: Array, mask: ArrayLike | None) -> Array:
-    """`q` with minus infinity for illegal actions."""
+    """Replaces the values of illegal actions by minus infinity."""
     return q if mask is None else jnp.where(legal_actions(q, mask), q, -jnp.inf)
 
 
 def select(values: Array, action: ArrayLike) -> Array:
-    """Each row's entry for its action: [..., A, *rest] and [...] give [..., *rest].
+    """Selects each row's entry for its action: [..., A, *rest] and [...] give [..., *rest].
 
-    Written as a masked sum, whose gradient is far cheaper than a gather's.
+    It is written as a masked sum, whose gradient is far cheaper than a gather's.
     """
     action = jnp.asarray(action)
     chex.assert_type(action.dtype, int)
@@ -38,6 +38,6 @@ def select(values: Array, action: ArrayLike) -> Array:
 
 
 def as_float(x: ArrayLike) -> Array:
-    """`x` as a JAX array of floats. An array that already holds floats keeps its precision."""
+    """Converts `x` to a JAX array of floats. An array of floats keeps its precision."""
     x = jnp.asarray(x)
     return x.astype(jnp.result_type(x, float))

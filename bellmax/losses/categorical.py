@@ -19,8 +19,8 @@ def project(outcomes: ArrayLike, probabilities: ArrayLike, support: ArrayLike) -
 
     Args:
       outcomes: returns, in any order, [..., M].
-      probabilities: those of the outcomes, [..., M].
-      support: the atoms, rising and evenly spaced, [N].
+      probabilities: the probabilities of the outcomes, [..., M].
+      support: the atoms, increasing and evenly spaced, [N].
 
     Returns:
       The probabilities of the atoms, [..., N].
@@ -29,8 +29,8 @@ def project(outcomes: ArrayLike, probabilities: ArrayLike, support: ArrayLike) -
     chex.assert_equal_shape([outcomes, probabilities])
     chex.assert_rank(support, 1)
     last = len(support) - 1
-    place = jnp.clip((outcomes - support[0]) * (last / (support[-1] - support[0])), 0, last)
-    shares = jnp.maximum(1 - jnp.abs(place[..., None] - jnp.arange(last + 1)), 0)
+    position = jnp.clip((outcomes - support[0]) * (last / (support[-1] - support[0])), 0, last)
+    shares = jnp.maximum(1 - jnp.abs(position[..., None] - jnp.arange(last + 1)), 0)
     return jnp.einsum("...m,...mn->...n", probabilities, shares, precision="highest")
 
 

@@ -37,12 +37,12 @@ def large_margin(
     Args:
       q: action values, [..., A].
       action: the demonstrated actions, as integers, [...].
-      margin: the lead that is asked for, in the units of `q`.
+      margin: how far the demonstrated action should lead, in the units of `q`.
       mask: legal actions, [..., A]. The maximum is over these alone.
 
     Returns:
       The loss, [...].
     """
     q = as_float(q)
-    rivals = q + margin * (1 - jax.nn.one_hot(action, q.shape[-1]))
-    return hide_illegal(rivals, mask).max(axis=-1) - select(q, action)
+    with_margin = q + margin * (1 - jax.nn.one_hot(action, q.shape[-1]))
+    return hide_illegal(with_margin, mask).max(axis=-1) - select(q, action)

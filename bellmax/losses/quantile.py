@@ -21,7 +21,7 @@ def quantile_levels(count: int) -> Array:
       count: the number of quantiles, N.
 
     Returns:
-      The levels in rising order, [N].
+      The levels in increasing order, [N].
     """
     return (jnp.arange(count) + 0.5) / count
 
@@ -40,8 +40,8 @@ def cosine_embedding(levels: ArrayLike, size: int = 64, *, first: int = 1) -> Ar
       The features, [..., size].
     """
     half_turns = jnp.arange(first, first + size) * as_float(levels)[..., None]
-    # XLA's cosine is not vectorised on a CPU, and took a quarter of IQN's update. This is the
-    # sine's series after an exact reduction to [-pi / 2, pi / 2], good to 1e-9.
+    # XLA's cosine is not vectorised on a CPU, and would take a quarter of IQN's update. This is
+    # the sine's series after an exact reduction to [-pi / 2, pi / 2], good to 1e-9.
     angle = jnp.pi * (0.5 - jnp.abs(half_turns - 2 * jnp.floor(half_turns / 2 + 0.5)))
     series = jnp.zeros_like(angle)
     for k in reversed(range(7)):
@@ -102,7 +102,7 @@ def _loss_jvp(kappa: float, primals: tuple, tangents: tuple) -> tuple[Array, Arr
 def _loss_and_gradient(
     quantiles: Array, targets: Array, levels: Array, kappa: float
 ) -> tuple[Array, Array]:
-    loss, pull = jax.lax.platform_dependent(
+    loss, grad = jax.lax.platform_dependent(
         quantiles,
         jax.lax.stop_gradient(targets),
         levels,
@@ -110,41 +110,42 @@ def _loss_and_gradient(
         default=functools.partial(_sums_at_once, kappa=kappa),
     )
     scale = 1 / (2 * targets.shape[-1] * (kappa or 1))
-    return scale * loss.sum(axis=-1), -scale * pull
+    return scale * loss.sum(axis=-1), -scale * grad
 
 
 def _terms(error: Array, levels: Array, kappa: float) -> tuple[Array, Array]:
-    """The loss of each prediction-target pair, and its derivative with respect to the error.
+    """Computes each prediction-target pair's loss, and its derivative with respect to the error.
 
     The caller halves both, and divides them by `kappa` unless that is 0.
     """
     clipped = jnp.clip(error, -kappa, kappa) if kappa else jnp.sign(error)
     # Weighted by twice |level - 1[error < 0]|. It is quicker without a comparison.
-    pull = clipped + (2 * levels - 1) * jnp.abs(clipped)
-    return pull * (error - clipped / 2 if kappa else error), pull
+    grad = clipped + (2 * levels - 1) * jnp.abs(clipped)
+    return grad * (error - clipped / 2 if kappa else error), grad
 
 
 def _sums_at_once(
     quantiles: Array, targets: Array, levels: Array, kappa: float
 ) -> tuple[Array, Array]:
-    loss, pull = _terms(targets[..., None, :] - quantiles[..., None], levels[..., None], kappa)
-    return loss.sum(axis=-1), pull.sum(axis=-1)
+    loss, grad = _terms(targets[..., None, :] - quantiles[..., None], levels[..., None], kappa)
+    return loss.sum(axis=-1), grad.sum(axis=-1)
 
 
 def _sums_in_blocks(
     quantiles: Array, targets: Array, levels: Array, kappa: float
 ) -> tuple[Array, Array]:
-    """The same sums without the [..., N, N'] array, which XLA would write out on a CPU.
+    """Computes the sums of `_sums_at_once` without the [..., N, N'] array of all pairs.
 
-    The two sums travel as one complex number, because a CPU kernel has a single output.
+    XLA would write that array to memory on a CPU. The two sums are carried as one complex number,
+    because a CPU kernel has a single output.
     """
 
     def add(sums: Array, block: Array) -> tuple[Array, None]:
-        loss, pull = sums.real, sums.imag
+        loss, grad = sums.real, sums.imag
         for target in block:
-            more_loss, more_pull = _terms(target - quantiles, levels, kappa)
-            loss, pull = loss + more_loss, pull + more_pull
-        return jax.lax.complex(loss, pull), None
+            more_loss, more_grad = _terms(target - quantiles, levels, kappa)
+            loss, grad = loss + more_loss, grad + more_grad
+        return jax.lax.complex(loss, grad), None
 
     columns = jnp.moveaxis(targets, -1, 0)[..., None]
     rest = len(columns) % _BLOCK

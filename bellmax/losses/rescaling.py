@@ -6,16 +6,16 @@ Both functions are written as `x * ratio`, which keeps their precision and their
 import jax.numpy as jnp
 from jax import Array
 
-_SLOPE = 1e-3
+_EPSILON = 1e-3
 
 
 def squash(x: Array) -> Array:
-    """`sign(x) (sqrt(|x| + 1) - 1) + 0.001 x`, for each element."""
-    return x * (1 / (jnp.sqrt(jnp.abs(x) + 1) + 1) + _SLOPE)
+    """Computes `sign(x) (sqrt(|x| + 1) - 1) + 0.001 x` for each element."""
+    return x * (1 / (jnp.sqrt(jnp.abs(x) + 1) + 1) + _EPSILON)
 
 
 def unsquash(x: Array) -> Array:
     """Undoes `squash`."""
-    linear = 1 + 2 * _SLOPE
-    ratio = 2 / (linear + jnp.sqrt(linear**2 + 4 * _SLOPE * jnp.abs(x)))
+    linear = 1 + 2 * _EPSILON
+    ratio = 2 / (linear + jnp.sqrt(linear**2 + 4 * _EPSILON * jnp.abs(x)))
     return x * ratio * (jnp.abs(x) * ratio + 2)

@@ -25,7 +25,7 @@ def lambda_returns(
     At a termination the return is the reward alone. At a truncation, and at the segment's last
     step, it is the one-step target `reward[t] + gamma * next_value[t]`.
 
-    With state values V, `G - V` is the generalised advantage estimate (Schulman et al., 2016,
+    With state values V, `G - V` is the generalised advantage estimate (GAE; Schulman et al., 2016,
     https://arxiv.org/abs/1506.02438). With the largest action value as `next_value`, G is the
     target of Peng's Q(lambda).
 
@@ -35,7 +35,7 @@ def lambda_returns(
         [T, ...].
       terminated: whether the step reached a terminal state, [T, ...].
       truncated: whether the episode was stopped from outside, as by a time limit, [T, ...].
-      gamma: the discount.
+      gamma: the discount factor.
       trace_lambda: from 0, the one-step target, to 1, which bootstraps only where the segment ends
         or is truncated.
 

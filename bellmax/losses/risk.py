@@ -1,4 +1,4 @@
-"""Risk distortions: rising maps of quantile levels that weight some outcomes more than others.
+"""Risk distortions: increasing maps of quantile levels that reweight the outcomes.
 
 The value of a return distribution with quantile function Z under a distortion g is the mean of
 `Z(g(tau))` over uniform tau (Dabney et al., 2018, https://arxiv.org/abs/1806.06923). A distortion
@@ -89,7 +89,7 @@ def risk_weights(probabilities: ArrayLike, distortion: Callable[[Array], Array])
 
     Args:
       probabilities: the probabilities of the outcomes, from the worst to the best, [..., N].
-      distortion: any rising map of levels. It is inverted on a grid, to about 1e-4.
+      distortion: any increasing map of levels. It is inverted on a grid, to about 1e-4.
 
     Returns:
       Weights that sum to 1, [..., N].

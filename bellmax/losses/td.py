@@ -58,7 +58,7 @@ def td_loss(prediction: ArrayLike, target: ArrayLike, *, kappa: float | None = 1
 
     Args:
       prediction: the values to be learned, [...].
-      target: what they should be, [...].
+      target: their bootstrapped targets, [...].
       kappa: the threshold of `huber`, or None for half the squared error.
 
     Returns:

@@ -2,7 +2,7 @@
 
 Accelerators get XLA's own. On a CPU, XLA's own gradients are slow, and inside a compiled loop
 they miss the fast library altogether. There, the stride is first folded into the channels, and
-both gradients are spelt out as operations that the library takes. The parameters are the same.
+both gradients are written out as operations that the library takes. The parameters are the same.
 """
 
 import functools
@@ -14,7 +14,7 @@ from jax import Array
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def convolve(image: Array, kernel: Array, bias: Array, stride: int) -> Array:
-    """Images [B, H, W, C], a kernel [K, K, C, F] and a bias [F] give [B, H', W', F]."""
+    """Convolves images [B, H, W, C] with a kernel [K, K, C, F], and adds a bias [F]."""
     return _forward(image, kernel, bias, stride)[0]
 
 
@@ -28,18 +28,18 @@ def _forward(image: Array, kernel: Array, bias: Array, stride: int) -> tuple[Arr
     return features + bias, (image, kernel)
 
 
-def _backward(stride: int, saved: tuple[Array, Array], slope: Array) -> tuple[Array, ...]:
-    def default(image: Array, kernel: Array, slope: Array) -> tuple[Array, ...]:
-        pull = jax.vjp(functools.partial(_plain, stride=stride), image, kernel)[1]
-        return *pull(slope), slope.sum(axis=(0, 1, 2))
+def _backward(stride: int, saved: tuple[Array, Array], grad: Array) -> tuple[Array, ...]:
+    def default(image: Array, kernel: Array, grad: Array) -> tuple[Array, ...]:
+        vjp = jax.vjp(functools.partial(_plain, stride=stride), image, kernel)[1]
+        return *vjp(grad), grad.sum(axis=(0, 1, 2))
 
-    def cpu(image: Array, kernel: Array, slope: Array) -> tuple[Array, ...]:
+    def cpu(image: Array, kernel: Array, grad: Array) -> tuple[Array, ...]:
         (image, kernel), unfold = jax.vjp(functools.partial(_fold, stride=stride), image, kernel)
-        rows = slope.reshape(-1, slope.shape[-1])
-        slopes = _image_slope(kernel, slope), _kernel_slope(image, slope)
-        return *unfold(slopes), (jnp.ones((1, len(rows)), rows.dtype) @ rows)[0]
+        rows = grad.reshape(-1, grad.shape[-1])
+        grads = _image_gradient(kernel, grad), _kernel_gradient(image, grad)
+        return *unfold(grads), (jnp.ones((1, len(rows)), rows.dtype) @ rows)[0]
 
-    return jax.lax.platform_dependent(*saved, slope, cpu=cpu, default=default)
+    return jax.lax.platform_dependent(*saved, grad, cpu=cpu, default=default)
 
 
 convolve.defvjp(_forward, _backward)
@@ -55,7 +55,7 @@ def _folded(image: Array, kernel: Array, *, stride: int) -> Array:
 
 
 def _fold(image: Array, kernel: Array, *, stride: int) -> tuple[Array, Array]:
-    """The same convolution at stride 1, with each stride's square of pixels as channels."""
+    """Rewrites a strided convolution to stride 1, by turning squares of pixels into channels."""
     size, features = -(-len(kernel) // stride), kernel.shape[-1]
     rows, columns = ((side - len(kernel)) // stride + size for side in image.shape[1:3])
 
@@ -69,17 +69,17 @@ def _fold(image: Array, kernel: Array, *, stride: int) -> tuple[Array, Array]:
     return fold(image, rows, columns), kernel.reshape(size, size, -1, features)
 
 
-def _kernel_slope(image: Array, slope: Array) -> Array:
-    """A convolution over the batch. The barriers keep XLA from merging the transposes into it."""
-    turned = jax.lax.optimization_barrier((image.swapaxes(0, 3), slope.transpose(1, 2, 0, 3)))
+def _kernel_gradient(image: Array, grad: Array) -> Array:
+    """Convolves over the batch. The barriers keep XLA from merging the transposes into that."""
+    turned = jax.lax.optimization_barrier((image.swapaxes(0, 3), grad.transpose(1, 2, 0, 3)))
     return jax.lax.optimization_barrier(_plain(*turned)).transpose(1, 2, 0, 3)
 
 
-def _image_slope(kernel: Array, slope: Array) -> Array:
-    """One matrix product for all of the kernel's offsets, which are then shifted and added."""
+def _image_gradient(kernel: Array, grad: Array) -> Array:
+    """Computes one matrix product for all kernel offsets, then shifts and adds the results."""
     last, (*_, channels, features) = len(kernel) - 1, kernel.shape
-    patches = slope.reshape(-1, features) @ kernel.reshape(-1, features).T
-    patches = patches.reshape(*slope.shape[:3], last + 1, last + 1, channels)
+    patches = grad.reshape(-1, features) @ kernel.reshape(-1, features).T
+    patches = patches.reshape(*grad.shape[:3], last + 1, last + 1, channels)
     shifted = [
         jnp.pad(
             patches[..., top, left, :], [(0, 0), (top, last - top), (left, last - left), (0, 0)]

@@ -20,9 +20,8 @@ from bellmax.errors import PluginError, UserError, describe_in_place
 from bellmax.settings import dependencies
 
 # The usual names of the argument that tells training from acting, and their values in training.
-_MODES = dict.fromkeys(("train", "training", "is_train", "is_training"), True) | {
-    "deterministic": False
-}
+_MODES = dict.fromkeys(("train", "training", "is_train", "is_training"), True)
+_MODES["deterministic"] = False
 _LIKE_A_MODE = re.compile("train|eval|determin|infer|test|running|update_stat")
 _TAKE_TRAIN = (
     "A Flax module's __call__ can take `train`, for BatchNorm(use_running_average=not train), "
@@ -33,23 +32,24 @@ _NNX_GIVEN = ("rngs", "obs")
 _NNX_STATE = "nnx_state"  # The collection of an NNX module's variables other than parameters.
 
 
-def is_module_class(cls: Any) -> bool:
+def is_module_class(cls: object) -> bool:
+    """Checks whether `cls` is the class of a Linen or NNX module."""
     return isinstance(cls, type) and (issubclass(cls, nn.Module) or _is_nnx(cls))
 
 
 def _is_nnx(cls: type) -> bool:
-    nnx = sys.modules.get("flax.nnx")  # Importing it takes time, and whoever uses it has done so.
+    nnx = sys.modules.get("flax.nnx")  # It is slow to import, and its users have imported it.
     return nnx is not None and issubclass(cls, nnx.Module)
 
 
 def constructor_arguments(cls: Any) -> list[inspect.Parameter]:
-    """The arguments of a module's class that are the user's to choose."""
+    """Lists the constructor arguments of a module that the user may choose."""
     given = {*_MODES, *(_NNX_GIVEN if _is_nnx(cls) else ("parent", "name"))}
     return [argument for name, argument in _arguments(cls.__init__).items() if name not in given]
 
 
 def arguments_of(module: Any, flags: Collection[str]) -> dict[str, Any]:
-    """The values that a finished module has for `flags`. Its class must give all the rest."""
+    """Returns a module instance's values for `flags`. Its other arguments must be the defaults."""
     cls = type(module)
     if _is_nnx(cls):
         raise UserError(
@@ -71,13 +71,13 @@ def arguments_of(module: Any, flags: Collection[str]) -> dict[str, Any]:
 
 
 def _arguments(method: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """The named arguments of an unbound method."""
+    """Returns the named arguments of an unbound method."""
     _self, *rest = inspect.signature(method).parameters.values()
     return {p.name: p for p in rest if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
 def _accepted(method: Callable[..., Any], *, train: bool, **others: Any) -> dict[str, Any]:
-    """Those of the mode arguments, and of `others`, that `method` takes."""
+    """Selects the mode arguments, and those of `others`, that `method` takes."""
     offered = {name: train == in_training for name, in_training in _MODES.items()} | others
     return {name: offered[name] for name in _arguments(method) if name in offered}
 
@@ -131,7 +131,7 @@ def explaining_failure(what: str, *, cure: str = "") -> Iterator[None]:
 
 
 class _FromNNX(nn.Module):
-    """An NNX module whose variables are kept as this one's.
+    """Wraps an NNX module, and stores its variables in Linen's collections.
 
     It is built anew in each trace, which gives its random streams that call's key. The arrays that
     its constructor draws are then replaced by the stored ones, so XLA never computes them.
@@ -167,7 +167,7 @@ class _FromNNX(nn.Module):
         return found
 
     def _stored(self, collection: str, fresh: Any) -> Any:
-        """`fresh` with this module's variables as its leaves, which at first are its own."""
+        """Replaces the leaves of `fresh` by the stored variables, which `fresh` initialises."""
         leaves = [
             self.variable(collection, name, lambda value=value: value).value
             for name, value in _named_leaves(fresh).items()
@@ -176,7 +176,7 @@ class _FromNNX(nn.Module):
 
 
 def _mark_arrays_as_data(module: Any) -> None:
-    """NNX keeps a module's plain arrays in its state, but overlooks them while they are traced."""
+    """Marks traced plain arrays as data, since NNX would otherwise leave them out of the state."""
     from flax import nnx
 
     def is_kept(node: Any) -> bool:
@@ -194,6 +194,7 @@ def _mark_arrays_as_data(module: Any) -> None:
 
 
 def _named_leaves(state: Any) -> dict[str, Array]:
+    """Flattens an NNX state into a dict of arrays with dotted names."""
     named = {}
     for path, leaf in jax.tree.leaves_with_path(state):
         # A key may be a path of its own, as in nnx.SpectralNorm.
@@ -208,7 +209,7 @@ def _named_leaves(state: Any) -> dict[str, Array]:
 def refusing_stray_nnx(owner: str) -> Iterator[None]:
     """Raises if Linen code in the block calls an NNX module that has parameters.
 
-    Linen cannot see those, so they would stay at their first values without a word. Nothing in
+    Linen cannot see those parameters, so they would silently never be trained. Nothing in
     Flax reports such a call, so Python's profiling hook watches for it.
     """
     if sys.getprofile():
@@ -239,13 +240,10 @@ def refusing_stray_nnx(owner: str) -> Iterator[None]:
 
 
 def _is_bridged(frame: types.FrameType | None) -> bool:
-    """Whether a caller keeps an NNX module's variables in Linen: this file, or Flax's bridge."""
+    """Checks whether a caller stores the NNX variables, as `_FromNNX` and Flax's bridge do."""
     while frame:
         module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_qualname
-        if module.startswith("flax.nnx.bridge") or (module, name) == (
-            __name__,
-            "_FromNNX.__call__",
-        ):
+        if module.startswith("flax.nnx.bridge") or name == "_FromNNX.__call__":
             return True
         frame = frame.f_back
     return False

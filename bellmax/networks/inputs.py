@@ -1,4 +1,4 @@
-"""From packed observations to a network's inputs."""
+"""Turning packed observations into a network's inputs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -12,8 +12,8 @@ from jax import Array
 from bellmax.spaces.fields import Field, nest
 from bellmax.spaces.spec import Spec
 
-_BACKGROUND_IMAGES = 64  # The most that a background is the median of.
-# How many spreads from its centre a feature may lie: when it is fitted, and later.
+_BACKGROUND_IMAGES = 64  # The background is the median of at most this many images.
+# The largest size of a standardised feature: when the scaler is fitted, and later.
 _FIRST_REACH, _FURTHEST_REACH = 3, 6
 
 Augment: TypeAlias = Callable[[list[Array]], list[Array]]  # Changes images, each [B, H, W, C].
@@ -23,9 +23,9 @@ class Inputs(NamedTuple):
     """A batch of observations in the form that its torso reads.
 
     Attributes:
-      images: for a `Torso`, as `unpack` gives them.
-      vector: likewise.
-      structured: for a plain Flax module, as `structure` gives it.
+      images: the images that `unpack` returns, for a `Torso`.
+      vector: the vector that `unpack` returns, for a `Torso`.
+      structured: the result of `structure`, for a plain Flax module.
     """
 
     images: Sequence[Array] = ()
@@ -38,7 +38,7 @@ class Scaler(NamedTuple):
 
     Attributes:
       shift: each real feature's mean, then each pixel's background, [N].
-      scale: the reciprocals of their spreads, [N].
+      scale: the reciprocals of their standard deviations, [N].
     """
 
     shift: Array
@@ -46,35 +46,35 @@ class Scaler(NamedTuple):
 
     @classmethod
     def identity(cls, spec: Spec) -> "Scaler":
-        """One for `spec`'s observations that changes nothing."""
+        """Returns a scaler that leaves `spec`'s observations unchanged."""
         size = sum(field.size for field in spec.fields if field.kind in ("real", "image"))
         return cls(jnp.zeros(size), jnp.ones(size))
 
     @classmethod
     def fit(cls, spec: Spec, obs: Array) -> "Scaler":
-        """Fits one to a sample of packed observations, [B, ...]. Missing values are left out."""
+        """Fits a scaler to packed observations, [B, ...], ignoring missing values."""
         few = obs[:: -(-len(obs) // _BACKGROUND_IMAGES)]
         parts = [_fit_reals(real_features(spec, obs))]
         parts += [_fit_image(x / f.scale) for f, x in _split(spec, few) if f.kind == "image"]
         return cls(*map(jnp.concatenate, zip(*parts, strict=True)))
 
     def apply(self, x: Array, start: int) -> Array:
-        """Standardises [B, F], whose first column is number `start`."""
+        """Standardises `x` [B, F] with the F statistics from index `start` on."""
         own = slice(start, start + x.shape[-1])
         return (x - self.shift[own]) * self.scale[own]
 
 
 def real_features(spec: Spec, obs: Array) -> Array:
-    """Those of packed observations, [B, ...], end to end and unscaled: [B, F]."""
+    """Concatenates the unscaled real features of packed observations [B, ...] into [B, F]."""
     reals = [value for field, value in _split(spec, obs) if field.kind == "real"]
     return jnp.concatenate([jnp.zeros((len(obs), 0)), *reals], axis=-1)
 
 
 def widen(scaler: Scaler, seen: Array, sample: Array) -> tuple[Scaler, Array]:
-    """Follows the real features that begin to vary, or that go far beyond their first range.
+    """Adapts a scaler to real features that begin to vary, or that go far beyond their range.
 
     Args:
-      scaler: as it has been so far.
+      scaler: the current scaler.
       seen: each feature's lowest and highest value so far, [2, F].
       sample: more values, [B, F].
 
@@ -96,7 +96,7 @@ def widen(scaler: Scaler, seen: Array, sample: Array) -> tuple[Scaler, Array]:
 
 
 def _varies(low: Array, high: Array) -> Array:
-    """Whether a range is wider than rounding."""
+    """Checks whether a range is wider than rounding error."""
     return high - low > 1e-6 * jnp.abs(high) + 1e-12
 
 
@@ -104,24 +104,24 @@ def _fit_reals(sample: Array) -> tuple[Array, Array]:
     mean = jnp.nan_to_num(jnp.nanmean(sample, axis=0))
     # A feature that has hardly moved yet may do so later, and must not be blown up then.
     reach = jnp.nan_to_num(jnp.abs(sample - mean)).max(axis=0)
-    spread = jnp.maximum(jnp.nanstd(sample, axis=0), reach / _FIRST_REACH)
+    std = jnp.maximum(jnp.nanstd(sample, axis=0), reach / _FIRST_REACH)
     varies = _varies(jnp.nanmin(sample, axis=0), jnp.nanmax(sample, axis=0))
-    spread = jnp.where(varies, spread, jnp.maximum(jnp.abs(mean), 1))
+    std = jnp.where(varies, std, jnp.maximum(jnp.abs(mean), 1))
     # Inputs that are all 0 would leave every ReLU at 0, where it has no gradient.
-    return jnp.where(varies.any(), mean, mean - spread), 1 / spread
+    return jnp.where(varies.any(), mean, mean - std), 1 / std
 
 
 def _fit_image(sample: Array) -> tuple[Array, Array]:
-    """Without its background, most of a game's screen is zero, and what moves stands out.
+    """Returns the background, and one scale for all pixels, since a convolution treats them alike.
 
-    All pixels share one scale, since a convolution treats them alike.
+    Without its background, most of a game's screen is zero, and what moves stands out.
     """
     background = jnp.median(sample, axis=0)
     moved = jnp.abs(sample - background)
-    spread = jnp.maximum(jnp.sqrt(jnp.square(moved).mean()), moved.max() / _FIRST_REACH)
-    spread = jnp.maximum(spread, 0.1)
-    background = jnp.where(moved.any(), background, background - spread)  # As in `_fit_reals`.
-    return background, jnp.full_like(background, 1 / spread)
+    std = jnp.maximum(jnp.sqrt(jnp.square(moved).mean()), moved.max() / _FIRST_REACH)
+    std = jnp.maximum(std, 0.1)
+    background = jnp.where(moved.any(), background, background - std)  # As in `_fit_reals`.
+    return background, jnp.full_like(background, 1 / std)
 
 
 def unpack(spec: Spec, obs: Array, scaler: Scaler | None = None) -> tuple[list[Array], Array]:
@@ -167,7 +167,7 @@ def unpack(spec: Spec, obs: Array, scaler: Scaler | None = None) -> tuple[list[A
 
 
 def flat_features(spec: Spec, obs: Array, scaler: Scaler | None = None) -> Array:
-    """All that `unpack` gives, end to end.
+    """Concatenates everything that `unpack` returns into one vector.
 
     Args:
       spec: the task.
@@ -184,7 +184,7 @@ def flat_features(spec: Spec, obs: Array, scaler: Scaler | None = None) -> Array
 def structure(
     spec: Spec, obs: Array, scaler: Scaler | None = None, augment: Augment | None = None
 ) -> Any:
-    """Packed observations, [B, ...], in the environment's own structure and with its own values.
+    """Unpacks observations [B, ...] into the environment's own structure and values.
 
     Categories are int32, and all else is float32. A table has no such structure, and comes as the
     vector of `unpack`.
@@ -193,7 +193,7 @@ def structure(
         return unpack(spec, obs, scaler)[1]
     chex.assert_shape(obs, (None, *spec.obs_shape))
     leaves = {}
-    # Where the next field of each kind begins in the scaler.
+    # The index in the scaler of the next field of each kind.
     starts = {"real": 0, "image": sum(field.size for field in spec.fields if field.kind == "real")}
     for field, stored in _split(spec, obs):
         if field.kind == "category":
@@ -205,15 +205,15 @@ def structure(
             starts[field.kind] += field.size
         leaves[field.path] = value.reshape(len(obs), *field.shape)
     if augment:
-        pictures = [field for field in spec.fields if field.kind == "image"]
-        images = augment([_to_channels_last(field, leaves[field.path]) for field in pictures])
-        for field, image in zip(pictures, images, strict=True):
+        fields = [field for field in spec.fields if field.kind == "image"]
+        images = augment([_to_channels_last(field, leaves[field.path]) for field in fields])
+        for field, image in zip(fields, images, strict=True):
             leaves[field.path] = _from_channels_last(field, image)
     return nest(leaves)
 
 
 def _to_channels_last(field: Field, image: Array) -> Array:
-    """[B, *field.shape] as [B, H, W, C]. A stack's channels follow each other, frame by frame."""
+    """Converts [B, *field.shape] to [B, H, W, C]. Stacked frames become consecutive channels."""
     if image.ndim == 3:
         return image[..., None]
     if field.channels_first:

@@ -10,21 +10,21 @@ import jax.numpy as jnp
 from jax import Array
 
 from bellmax.networks.convolution import convolve
-from bellmax.networks.first_weights import FirstWeights
-from bellmax.networks.products import narrow_product
+from bellmax.networks.initializers import Initializers
+from bellmax.networks.products import bfloat16_matmul
 
-# The collection that holds spectral norm's vectors. They follow from the kernels, not from a batch.
+# The collection of spectral norm's vectors. They depend on the kernels, not on the batch.
 POWER_ITERATION = "power_iteration"
 _FIRST_ITERATIONS = 15
-_USUAL = FirstWeights()
+_DEFAULT = Initializers()
 
 
 class Conv(nn.Module):
     """An unpadded, square convolution that computes in `dtype`.
 
     Attributes:
-      motion: each pixel's mean over the channels is divided by the root of this, and the rest is
-        multiplied by it.
+      motion: weights the differences between channels this many times more than their mean. The
+        mean is divided by sqrt(motion), and the differences are multiplied by it.
       spectral_norm: divide the kernel, as a matrix with a column for each feature, by its largest
         singular value (Miyato et al., 2018). Each call estimates that by one power iteration from
         a stored vector, and a training call stores the next one.
@@ -35,7 +35,7 @@ class Conv(nn.Module):
     stride: int = 1
     motion: float = 1
     dtype: Any = jnp.float32
-    first: FirstWeights = _USUAL
+    first: Initializers = _DEFAULT
     spectral_norm: bool = False
 
     @nn.compact
@@ -65,7 +65,7 @@ class Conv(nn.Module):
 
 
 def _power_iteration(matrix: Array, right: Array) -> tuple[Array, Array]:
-    """Better estimates of the largest singular value of [M, N], and of its `right` vector [N].
+    """Improves the estimates of a matrix's largest singular value and its `right` vector.
 
     The value's gradient treats the singular vectors as constants.
     """
@@ -84,9 +84,9 @@ class NoisyDense(nn.Module):
     stream "shared_noise". Without either, the layer uses its mean weights.
 
     Attributes:
-      noise: the first spread of the weights, times sqrt(fan-in).
-      cut: the normal draws are truncated at this size, if it is given.
-      use_bias: whether the mean has a bias. The spread always does.
+      noise: the initial standard deviation of the weights, times sqrt(fan-in).
+      cut: the size at which the normal draws are truncated, or None.
+      use_bias: whether the mean has a bias. The noise always has one.
     """
 
     features: int
@@ -94,7 +94,7 @@ class NoisyDense(nn.Module):
     cut: float | None = None
     use_bias: bool = True
     dtype: Any = jnp.float32
-    first: FirstWeights = _USUAL
+    first: Initializers = _DEFAULT
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -104,9 +104,9 @@ class NoisyDense(nn.Module):
         stream, rows = ("shared_noise", 1) if self.has_rng("shared_noise") else ("noise", len(x))
         if not (self.has_rng(stream) or self.is_initializing()):
             return mean
-        spread = nn.initializers.constant(self.noise / inputs**0.5)
-        swing = _linear(
-            self.features, kernel_init=spread, bias_init=spread, dtype=self.dtype, name="spread"
+        init = nn.initializers.constant(self.noise / inputs**0.5)
+        sigma = _linear(
+            self.features, kernel_init=init, bias_init=init, dtype=self.dtype, name="spread"
         )
         key, shape = self.make_rng(stream), (rows, *[1] * (x.ndim - 2), inputs + self.features)
         if self.cut is None:
@@ -116,7 +116,7 @@ class NoisyDense(nn.Module):
         # XLA keeps the result of a division. With a product by the sign, it would draw each number
         # again wherever that is broadcast.
         draws = (jnp.sqrt(jnp.abs(draws)) / jnp.where(draws < 0, -1, 1)).astype(self.dtype)
-        return mean + swing(x * draws[..., :inputs]) * draws[..., inputs:]
+        return mean + sigma(x * draws[..., :inputs]) * draws[..., inputs:]
 
 
 def dense(
@@ -125,17 +125,18 @@ def dense(
     *,
     noise: float | None = None,
     noise_cut: float | None = None,
-    first: FirstWeights = _USUAL,
+    first: Initializers = _DEFAULT,
     **options: Any,
 ) -> Array:
-    """`x` through a plain layer, or with `noise` a noisy one."""
+    """Applies a dense layer to `x`, which is a noisy one if `noise` is given."""
     if noise is not None:
         return NoisyDense(features, noise, noise_cut, first=first, **options)(x)
-    starts = {"kernel_init": first.kernel, "bias_init": first.bias(x.shape[-1])}
-    return _linear(features, **starts, **options)(x)
+    return _linear(
+        features, kernel_init=first.kernel, bias_init=first.bias(x.shape[-1]), **options
+    )(x)
 
 
 def _linear(features: int, *, dtype: Any = None, **options: Any) -> nn.Dense:
     if dtype is not None and jnp.dtype(dtype) == jnp.bfloat16:
-        options["dot_general"] = lambda x, kernel, *_, **__: narrow_product(x, kernel)
+        options["dot_general"] = lambda x, kernel, *_, **__: bfloat16_matmul(x, kernel)
     return nn.Dense(features, dtype=dtype, **options)

@@ -16,14 +16,14 @@ import numpy as np
 from jax import Array
 
 _SIZE, _STRIDE = 3, 2
-# A pixel's place in its window is `row * _SPAN + column`. The span is a whole number of strides.
+# A pixel's index in its window is `row * _SPAN + column`. The span is a whole number of strides.
 _SPAN = 2 * _STRIDE
 
 _Padding: TypeAlias = tuple[tuple[int, int], ...]  # Before and after, for each of the four axes.
 
 
 def max_pool(image: Array, *, centered: bool = False) -> Array:
-    """The maxima of 3x3 windows at stride 2.
+    """Takes the maxima of 3x3 windows at stride 2.
 
     Args:
       image: [B, H, W, C].
@@ -45,7 +45,7 @@ def _pool(image: Array, padding: _Padding) -> Array:
 
 
 def _forward(image: Array, padding: _Padding) -> tuple[Array, Array]:
-    """The maxima, and the place of each in its window. A byte for each is all that is kept."""
+    """Returns the maxima and, as the only residual, a byte with each one's index in its window."""
     maxima = _pool(image, padding)
     padded = jnp.pad(image, padding, constant_values=-jnp.inf)
     winners = jnp.zeros(maxima.shape, jnp.int8)
@@ -58,21 +58,21 @@ def _forward(image: Array, padding: _Padding) -> tuple[Array, Array]:
     return maxima, jax.lax.optimization_barrier(winners)
 
 
-def _backward(padding: _Padding, winners: Array, slope: Array) -> tuple[Array]:
-    """Each pixel collects from the windows that it has won.
+def _backward(padding: _Padding, winners: Array, grad: Array) -> tuple[Array]:
+    """Gives each pixel the cotangents of the windows whose maximum it is.
 
     The padded image is cut into cells of 2x2. Four windows reach a cell: the one that starts there,
     and those that start a cell above, a cell to the left, or both. They are added in reading order,
     which rounds as XLA does.
     """
-    batch, rows, columns, channels = slope.shape
+    batch, rows, columns, channels = grad.shape
     inside = np.arange(_STRIDE, dtype=np.int8)
-    total = jnp.zeros((batch, rows + 1, _STRIDE, columns + 1, _STRIDE, channels), slope.dtype)
+    total = jnp.zeros((batch, rows + 1, _STRIDE, columns + 1, _STRIDE, channels), grad.dtype)
     for up, left in itertools.product((1, 0), repeat=2):
         shift = (0, 0), (up, 1 - up), (left, 1 - left), (0, 0)
-        winner, share = (jnp.pad(x, shift)[:, :, None, :, None] for x in (winners, slope))
-        places = (up * _STRIDE + inside[:, None]) * _SPAN + left * _STRIDE + inside
-        total += jnp.where(winner == places[:, None, :, None], share, 0)
+        winner, share = (jnp.pad(x, shift)[:, :, None, :, None] for x in (winners, grad))
+        indices = (up * _STRIDE + inside[:, None]) * _SPAN + left * _STRIDE + inside
+        total += jnp.where(winner == indices[:, None, :, None], share, 0)
     total = total.reshape(batch, (rows + 1) * _STRIDE, (columns + 1) * _STRIDE, channels)
     (top, bottom), (start, end) = padding[1:3]
     # The last cell juts out of the padded image by one pixel.
@@ -83,7 +83,7 @@ _pool.defvjp(_forward, _backward)
 
 
 def adaptive_max_pool(image: Array, size: int) -> Array:
-    """Shrinks images to `size` x `size`, by the maxima of evenly spread windows.
+    """Shrinks images to `size` x `size`, by the maxima of evenly spaced windows.
 
     On a side of n pixels, window i runs from `floor(i n / size)` up to `ceil((i + 1) n / size)`, as
     in PyTorch's `AdaptiveMaxPool2d`. A side that is no longer than `size` stays as it is.
@@ -109,7 +109,7 @@ def _shrink(image: Array, size: int, *, axis: int) -> Array:
     lines = jnp.split(image, side, axis)
 
     def take(offset: int) -> Array:
-        """That line of each window, or its last. Indexing would have a scatter as its gradient."""
+        """Takes each window's line at `offset`, or its last. A gather's gradient would scatter."""
         return jnp.concatenate([lines[i] for i in np.minimum(firsts + offset, lasts)], axis)
 
     best = take(0)

@@ -10,7 +10,7 @@ from jax import Array
 
 from bellmax.errors import UserError
 from bellmax.networks import flax_modules, layers, pooling
-from bellmax.networks.first_weights import FirstWeights, Scheme
+from bellmax.networks.initializers import Initializers, Scheme
 from bellmax.networks.inputs import Inputs
 from bellmax.settings import Part, setting
 from bellmax.settings.arguments import as_setting
@@ -44,12 +44,12 @@ class Torso(Part):
     )
     layer_norm: bool = setting(False, "Apply LayerNorm after each hidden layer.")
     init_scale: float = setting(
-        FirstWeights().scale, "The variance of the first weights, times the fan-in.", above=0
+        Initializers().scale, "The variance of the initial weights, times the fan-in.", above=0
     )
     init_scheme: Scheme = setting(
         "uniform",
-        "How they are drawn. uniform_biases draws the biases too, which otherwise start at 0; "
-        "xavier puts the mean of fan-in and fan-out for the fan-in.",
+        "How the initial weights are drawn. uniform_biases also draws the biases, which otherwise "
+        "start at 0. xavier replaces the fan-in by the mean of fan-in and fan-out.",
     )
     dtype: Literal["float32", "bfloat16"] = setting(
         "float32",
@@ -67,15 +67,15 @@ class Torso(Part):
         return None
 
     @property
-    def _first(self) -> FirstWeights:
-        return FirstWeights(self.init_scheme, self.init_scale)
+    def _first(self) -> Initializers:
+        return Initializers(self.init_scheme, self.init_scale)
 
     @property
     def _options(self) -> dict[str, Any]:
         return {"dtype": self.dtype, "first": self._first}
 
     def convolve(self, image: Array) -> Array:
-        """The layers that one image goes through. By default there are none.
+        """Applies the layers that each image goes through. By default there are none.
 
         Args:
           image: [B, H, W, C], with pixels from 0 to 1 unless they are standardised.
@@ -111,7 +111,7 @@ class Torso(Part):
         noise: float | None = None,
         noise_cut: float | None = None,
     ) -> Array:
-        """Activated dense layers. With `noise` they are noisy ones, whose draws may have a cut."""
+        """Applies dense layers and their activations. With `noise`, they are noisy layers."""
         for size in sizes:
             x = self.activate(
                 layers.dense(x, size, noise=noise, noise_cut=noise_cut, **self._options)
@@ -134,10 +134,10 @@ class Torso(Part):
     def convolutions(
         self, image: Array, shapes: Sequence[tuple[int, int, int]], *, motion: float = 1
     ) -> Array:
-        """Convolutions, each given as (channels, kernel size, stride).
+        """Applies convolutions, each given as (channels, kernel size, stride).
 
-        They are padded only where a stride would otherwise leave the last pixels unseen. In the
-        first, what differs between channels counts `motion` times more than what they share.
+        They are padded only where a stride would otherwise skip the last pixels. The first weights
+        the differences between channels `motion` times more than their mean.
         """
         x = image
         for depth, (channels, kernel, stride) in enumerate(shapes):
@@ -205,7 +205,7 @@ class Small(_Convolutional, name="small"):
     sizes: tuple[int, ...] = (256,)
     motion: float = setting(
         1.0,
-        "How many times more a change between stacked frames counts than what stays; 1 is off.",
+        "Weight the changes between stacked frames this many times more than their mean; 1 is off.",
         at_least=1,
     )
 
@@ -269,7 +269,7 @@ class Grid(_Convolutional, name="grid"):
 
 
 class ModuleTorso(Torso):
-    """A user's plain Flax module. Its own arguments are its settings, in place of a torso's."""
+    """Wraps a user's plain Flax module. The module's arguments replace the torso's settings."""
 
     __annotations__ = dict.fromkeys(fields(Torso), ClassVar)
 
@@ -278,6 +278,7 @@ class ModuleTorso(Torso):
 
 @functools.cache
 def _torso_class(module_class: Any) -> type[ModuleTorso]:
+    """Creates a torso class with one setting for each argument of a Flax module."""
     name, kinds, body = module_class.__name__, {}, {}
     for argument in flax_modules.constructor_arguments(module_class):
         if declared := as_setting(argument, f"An argument of {name}."):
@@ -286,7 +287,7 @@ def _torso_class(module_class: Any) -> type[ModuleTorso]:
             raise UserError(
                 f"No flag can give {name}'s argument {argument.name}. Give it a default."
             )
-    for label in ("__module__", "__qualname__", "__doc__"):  # Runs know it by the module's name.
+    for label in ("__module__", "__qualname__", "__doc__"):  # Runs record the module's name.
         body[label] = getattr(module_class, label)
     return type(
         name, (ModuleTorso,), body | {"__annotations__": kinds, "module_class": module_class}
@@ -294,7 +295,7 @@ def _torso_class(module_class: Any) -> type[ModuleTorso]:
 
 
 def encode(torso: Torso, inputs: Inputs, *, train: bool) -> tuple[Array, Torso]:
-    """The input of the dense layers, [B, F], and the torso that describes those layers."""
+    """Returns the input of the dense layers, [B, F], and the torso that describes those layers."""
     if not isinstance(torso, ModuleTorso):
         return torso.encode(inputs.images, inputs.vector), torso
     if inputs.structured is None:

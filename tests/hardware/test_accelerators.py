@@ -61,8 +61,8 @@ def machine(tmp_path, monkeypatch):
 )
 def test_the_cure_names_the_cause_and_the_command(machine, files, packages, backend, cause, extra):
     machine(files, packages, backend)
-    assert cause in accelerators.cure()
-    assert f'pip install "jax[{extra}]==0.7.2"' in accelerators.cure()
+    assert cause in accelerators.diagnose()
+    assert f'pip install "jax[{extra}]==0.7.2"' in accelerators.diagnose()
 
 
 @pytest.mark.parametrize(
@@ -79,21 +79,21 @@ def test_the_cure_names_the_cause_and_the_command(machine, files, packages, back
 )
 def test_a_sound_machine_needs_no_cure(machine, files, packages, backend):
     machine(files, packages, backend)
-    assert accelerators.cure() is None
+    assert accelerators.diagnose() is None
 
 
 @pytest.mark.parametrize(("platforms", "silent"), [("cpu", True), ("cuda,cpu", False), ("", False)])
 @pytest.mark.parametrize("files", [GPU, TPU])
 def test_choosing_the_cpu_is_no_mistake(machine, files, platforms, silent):
     machine(files, platforms=platforms)
-    assert (accelerators.cure() is None) == silent
+    assert (accelerators.diagnose() is None) == silent
 
 
 @pytest.mark.parametrize(("visible", "silent"), [("", True), ("-1", True), ("1", False)])
 def test_hiding_the_gpu_is_no_mistake(machine, monkeypatch, visible, silent):
     machine(GPU)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert (accelerators.cure() is None) == silent
+    assert (accelerators.diagnose() is None) == silent
 
 
 @pytest.mark.parametrize(("files", "warnings"), [(GPU, 1), ({}, 0)])
@@ -103,4 +103,4 @@ def test_a_process_is_warned_once(machine, monkeypatch, files, warnings):
     monkeypatch.setattr(accelerators._log, "warning", lambda form, text: said.append(form % text))
     accelerators.warn_if_unused()
     accelerators.warn_if_unused()
-    assert said == [accelerators.cure()] * warnings
+    assert said == [accelerators.diagnose()] * warnings

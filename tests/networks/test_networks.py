@@ -9,7 +9,7 @@ from bellmax import UserError
 from bellmax.networks import MLP, Auto, Impala, Small, ValueNetwork
 from bellmax.networks.convolution import convolve
 from bellmax.networks.layers import NoisyDense
-from bellmax.networks.products import narrow_product
+from bellmax.networks.products import bfloat16_matmul
 from bellmax.networks.recurrent import GRU
 
 KEY = jax.random.key(0)
@@ -94,7 +94,7 @@ def test_a_bfloat16_product_and_its_gradients_are_exact_but_for_one_rounding(
     narrow = [rng.integers(-99, 100, shape).astype(jnp.bfloat16) for shape in shapes]
 
     def with_slopes(x, kernel, slope):
-        product, pull = jax.vjp(narrow_product, x, kernel)
+        product, pull = jax.vjp(bfloat16_matmul, x, kernel)
         return product, *pull(slope)
 
     x, kernel, slope = (array.astype(int) for array in narrow)
