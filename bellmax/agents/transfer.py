@@ -1,4 +1,4 @@
-"""Putting a trained network's weights into a fresh state."""
+"""Copies a trained network's weights into a fresh agent state."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,13 +11,13 @@ from bellmax.agents.normalization import INPUTS
 
 
 class Transfer(NamedTuple):
-    """A state with another network's weights, and the names of its layers by where they are from.
+    """The result of `transfer`.
 
     Attributes:
-      state: the agent's.
-      taken: the layers that had the same name and shapes there.
-      fresh: the others.
-      keeps_scaling: whether the input scaling was taken too.
+      state: the agent's state, with the copied weights.
+      taken: the names of the layers that were copied.
+      fresh: the names of the layers that keep their random initialization.
+      keeps_scaling: whether the observation normalization was copied too.
     """
 
     state: Any
@@ -27,50 +27,69 @@ class Transfer(NamedTuple):
 
 
 def transfer(state: Any, trained: Mapping[str, Any]) -> Transfer:
-    """A fresh `state` with each layer that fits it from `trained`, which are plain weights.
+    """Copies each layer that fits from `trained`, which `states.to_plain` made, into `state`.
 
     Whatever began as a copy of the weights, such as a target network, stays a copy of them.
     """
     own = states.to_plain(state.weights)
-    layers: dict[str, bool] = {}
-    params = _merge(own["params"], trained["params"], "", layers)
-    collections = _merge(own["collections"], trained.get("collections"), "", {})
+    copied = _copy_layers(own["params"], trained["params"])
+    _copy_layers(own["collections"], trained.get("collections"))
     keeps_scaling = own["scaler"] is not None and _fits(own["scaler"], trained["scaler"])
-    scaler = trained["scaler"] if keeps_scaling else own["scaler"]
-    if keeps_scaling and INPUTS in (collections or {}) and not collections[INPUTS]["range"].any():
-        # With no range on record, every feature would seem to have just begun to vary.
-        size = collections[INPUTS]["range"].shape[1]
-        shift, spread = scaler["shift"][:size], 1 / scaler["scale"][:size]
-        collections[INPUTS] = {"range": np.stack([shift - spread, shift + spread])}
-    plain = {"params": params, "scaler": scaler, "collections": collections}
-    before, after = state.weights, states.from_plain(state.weights, plain)
-    for old, new in ((before.params, after.params), (before.collections, after.collections)):
-        state = _replace_copies(state, old, new)
-    return Transfer(
-        state._replace(weights=after),
-        taken=[name for name, is_taken in layers.items() if is_taken],
-        fresh=[name for name, is_taken in layers.items() if not is_taken],
-        keeps_scaling=keeps_scaling,
-    )
+    if keeps_scaling:
+        scaler = own["scaler"] = trained["scaler"]
+        inputs = (own["collections"] or {}).get(INPUTS)
+        if inputs and not inputs["range"].any():
+            # Without a recorded range, every feature would seem to have just begun to vary.
+            size = inputs["range"].shape[1]
+            shift, std = scaler["shift"][:size], 1 / scaler["scale"][:size]
+            inputs["range"] = np.stack([shift - std, shift + std])
+    before, after = state.weights, states.from_plain(state.weights, own)
+    state = _replace_copies(state, before.params, after.params)
+    state = _replace_copies(state, before.collections, after.collections)
+    taken = [name for name, is_copied in copied.items() if is_copied]
+    fresh = [name for name, is_copied in copied.items() if not is_copied]
+    return Transfer(state._replace(weights=after), taken, fresh, keeps_scaling)
 
 
-def _merge(own: Any, trained: Any, path: str, layers: dict[str, bool]) -> Any:
-    """A layer is the arrays of one dict, which are taken together or not at all."""
-    if own is None:
-        return None
-    trained = trained if isinstance(trained, dict) else {}
-    arrays = {name: node for name, node in own.items() if not isinstance(node, dict)}
-    if arrays:
-        offered = {name: trained.get(name) for name in arrays}
-        layers[path] = _fits(arrays, offered)
-        if layers[path]:
-            arrays = jax.tree.map(lambda old, new: new.astype(old.dtype), arrays, offered)
-    inner = {
-        name: _merge(node, trained.get(name), f"{path}/{name}".lstrip("/"), layers)
-        for name, node in own.items()
-        if isinstance(node, dict)
-    }
-    return arrays | inner
+def _copy_layers(own: Any, trained: Any) -> dict[str, bool]:
+    """Overwrites the layers of `own` in place, and says for each whether it was copied.
+
+    A layer comes from the same path if it fits. Agents nest their torsos differently, so it may
+    also come from another module whose first layer fits, and which therefore reads the same input.
+    """
+    ours, theirs = _layers(own), _layers(trained)
+    copied = {}
+    for path, layer in ours.items():
+        first = min(other for other in ours if other[:-1] == path[:-1])
+        elsewhere = [
+            other[:-1] + path[-1:]
+            for other in theirs
+            if other[-1:] == first[-1:] and _layer_fits(ours[first], theirs[other])
+        ]
+        matches = [p for p in (path, *elsewhere) if _layer_fits(layer, theirs.get(p, {}))]
+        copied["/".join(path)] = bool(matches)
+        for name, array in _arrays(layer).items() if matches else ():
+            source = theirs[matches[0]][name]
+            layer[name] = jax.tree.map(lambda old, new: new.astype(old.dtype), array, source)
+    return copied
+
+
+def _layers(tree: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], dict[str, Any]]:
+    """Returns each dict within `tree` that directly holds arrays, by its path."""
+    if not isinstance(tree, dict):
+        return {}
+    found = {path: tree} if _arrays(tree) else {}
+    for name, node in tree.items():
+        found |= _layers(node, (*path, name))
+    return found
+
+
+def _arrays(layer: dict[str, Any]) -> dict[str, Any]:
+    return {name: node for name, node in layer.items() if not isinstance(node, dict)}
+
+
+def _layer_fits(layer: dict[str, Any], other: dict[str, Any]) -> bool:
+    return all(_fits(array, other.get(name)) for name, array in _arrays(layer).items())
 
 
 def _fits(own: Any, other: Any) -> bool:
@@ -78,6 +97,7 @@ def _fits(own: Any, other: Any) -> bool:
 
 
 def _replace_copies(state: Any, old: Any, new: Any) -> Any:
+    """Replaces each subtree of `state` that equals `old` with `new`."""
     structure: Any = jax.tree.structure(old)
     leaves = states.to_leaves(old)
 

@@ -9,6 +9,7 @@ from bellmax.agents.value.agent import ValueAgent
 from bellmax.config import Config
 from bellmax.errors import RunError
 from bellmax.hardware import hosts
+from bellmax.presets import PRESETS
 from bellmax.runs import driver
 from bellmax.runs.progress import Progress
 from bellmax.runs.watching.callbacks import Callback
@@ -68,6 +69,6 @@ def _train_one(
 def _may_validate(config: Config, given: Mapping[str, Any]) -> bool:
     """Published presets and the user's own rules for stopping are left as they are."""
     has_own_stop = config.max_seconds or config.patience or config.stop_at_return is not None
-    is_published = "/offline" not in (given["preset"] or "/offline")
+    is_published = given["preset"] and PRESETS[given["preset"]].published
     is_wanted = config.data and config.validation != 0 and isinstance(config.agent, ValueAgent)
     return bool(is_wanted and not has_own_stop and not is_published and hosts.size() == 1)

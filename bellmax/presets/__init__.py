@@ -1,4 +1,4 @@
-"""Tuned settings for each agent and kind of environment, and how they combine with a user's."""
+"""Tuned hyperparameters for each agent and kind of task, and how they combine with the user's."""
 
 from bellmax.presets.resolve import base_config, configure, env_arguments, expand, is_offline
 from bellmax.presets.table import PRESETS, Preset

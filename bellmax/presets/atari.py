@@ -1,6 +1,4 @@
-"""The Atari presets of the agents with a replay: published settings, and one tuned for a CPU."""
-
-from collections.abc import Iterator
+"""Atari presets for the value-based agents: published ones, and one that is tuned for a CPU."""
 
 from bellmax.presets.names import (
     ADAM_EPS,
@@ -15,6 +13,7 @@ from bellmax.presets.names import (
     RATE,
     TARGET,
     Flat,
+    Table,
 )
 
 LONG_RUN: Flat = {
@@ -37,7 +36,7 @@ _LEVELS: Flat = {"agent.head.prediction_samples": 64, "agent.head.target_samples
 _SQUARED: Flat = {"agent.head.kappa": None, "agent.loss_scale": 2}
 _NO_EPS: Flat = {"agent.replay.eps": 1e-10}
 
-# Dopamine's networks. Those that give a distribution start by the fan-in, but for Rainbow's.
+# Dopamine's initializers. Its distributional agents, except Rainbow, scale by the fan-in.
 _XAVIER: Flat = {"agent.torso.padded": True, INIT_SCHEME: "xavier", INIT_SCALE: 1}
 _FAN_IN: Flat = {"agent.torso.padded": True, INIT_SCALE: 3**-0.5}
 _DUELING: Flat = _XAVIER | {"agent.dueling": True, "agent.shared_streams": True}
@@ -132,7 +131,7 @@ _BTR: Flat = (
     }
 )
 
-# Frames of half the size, without their background, and a tenth of the Nature network's arithmetic.
+# This uses half-size frames without their background, and a tenth of the Nature network's FLOPs.
 FOR_A_CPU: Flat = {
     "protocol": "sticky",
     "protocol.frame_size": 42,
@@ -159,7 +158,7 @@ _CPU: Flat = FOR_A_CPU | {
     "agent.head.num_quantiles": 16,
     "agent.dueling": True,
     "agent.n_step": 5,
-    # Without these two, Breakout's network learns the holes in the wall by heart.
+    # Without these two, Breakout's network overfits to the holes in the wall.
     CAPACITY: 500_000,
     "agent.optimizer.weight_decay": 0.1,
     ADAM_EPS: 1e-4,
@@ -167,14 +166,14 @@ _CPU: Flat = FOR_A_CPU | {
     EXPLORE: 30_000,
 }
 
-_PRESETS: dict[str, tuple[str, Flat]] = {
+USUAL: Table = {
     "dqn/atari": (
         "Dopamine's dqn.gin",
         _STICKY | _XAVIER | _SQUARED | {RATE: 6.25e-5, ADAM_EPS: 1.5e-4},
     ),
     "qrdqn/atari": (
         "Dopamine's quantile.gin",
-        # There the importance weights reach only the logged loss.
+        # Dopamine applies the importance weights only to the logged loss.
         _STICKY | _FAN_IN | _QUANTILES | _FIXED_BETA | {"agent.n_step": 3, "agent.replay.beta": 0},
     ),
     "iqn/atari": (
@@ -204,6 +203,8 @@ _PRESETS: dict[str, tuple[str, Flat]] = {
         "online, with the alpha of Kumar et al. (2020) for 10% of the data",
         _STICKY | _QUANTILES | {"agent.regularizer.alpha": 1},
     ),
+}
+GAMES_ONLY: Table = {
     "dqn/atari-paper": (
         "Mnih et al. (2015), as in DQN Zoo",
         _NATURE | {"eval_epsilon": 0.05, FLOOR: 0.1},
@@ -218,7 +219,7 @@ _PRESETS: dict[str, tuple[str, Flat]] = {
         _PAPER | _FAN_IN | {RATE: 2.5e-4},
     ),
     "qrdqn/atari-paper": (
-        "Dabney et al. (2018), with DQN Zoo's first weights and gradient clip",
+        "Dabney et al. (2018), with DQN Zoo's initializer and gradient clip",
         _PAPER | _ZOO | _QUANTILES | {CLIP: 10},
     ),
     "iqn/atari-paper": (
@@ -244,6 +245,9 @@ _PRESETS: dict[str, tuple[str, Flat]] = {
         _DRQ | {"eval_epsilon": 0.05, FLOOR: 0.1},
     ),
     "dqn/atari-100k-eps": ("DrQ with the lower epsilon of Agarwal et al. (2021)", _DRQ),
+    "qrdqn/atari-cpu": ("tuned on Pong and Breakout for time on a laptop", _CPU),
+}
+OFFLINE: Table = {
     "cql/atari-1pct": (
         "Kumar et al. (2020), on 1% of --data",
         _LOGGED | {"data_share": 0.01, "agent.regularizer.alpha": 4},
@@ -252,12 +256,4 @@ _PRESETS: dict[str, tuple[str, Flat]] = {
         "Kumar et al. (2020), on 10% of --data",
         _LOGGED | {"data_share": 0.1, "agent.regularizer.alpha": 1},
     ),
-    "qrdqn/atari-cpu": ("tuned on Pong and Breakout for time on a laptop", _CPU),
 }
-
-
-def presets() -> Iterator[tuple[str, str, str, Flat]]:
-    """Each preset's agent, kind of environment, source and settings."""
-    for name, (source, settings) in _PRESETS.items():
-        agent, kind = name.split("/")
-        yield agent, kind, source, settings

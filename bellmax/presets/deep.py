@@ -1,6 +1,4 @@
-"""The presets for tasks that need a memory or deep exploration."""
-
-from collections.abc import Iterator
+"""Presets for tasks that need an RNN or deep exploration."""
 
 from bellmax.presets.atari import LONG_RUN
 from bellmax.presets.names import (
@@ -15,6 +13,7 @@ from bellmax.presets.names import (
     SIZES,
     TARGET,
     Flat,
+    Table,
 )
 
 _SEQUENCE, _BURN_IN = "agent.memory.sequence_steps", "agent.memory.burn_in_steps"
@@ -43,14 +42,14 @@ _R2D2: Flat = _ANY_UNITS | {
     "steps_per_update": 8,
     "updates_per_cycle": 8,
     "agent.normalize_returns": 100,
-    "agent.rescale_values": False,  # The unit does its work.
-    # These keep the memory from spending itself on what it cannot know, such as an episode's end.
+    "agent.rescale_values": False,  # Return normalization already does that job.
+    # These stop the RNN from wasting capacity on what it cannot know, such as an episode's end.
     "agent.gamma": 0.98,
     "agent.n_step": 2,
     "agent.head.kappa": 4,
     "agent.replay.alpha": 0.5,
     "agent.memory.span_steps": 4,
-    INIT_SCALE: 2,  # With LayerNorm in its place, some seeds never learn to read a speed.
+    INIT_SCALE: 2,  # With LayerNorm instead, some seeds never learn to infer a velocity.
     SIZES: (64,),
     RATE: 2e-3,
     DECAY: "100%",
@@ -77,8 +76,8 @@ _R2D2_ATARI: Flat = LONG_RUN | {
     EXPLORE: 1_000_000,
 }
 
-# All that bsuite's agents have in common, with or without an ensemble and a memory.
-_THRIFTY: Flat = _ANY_UNITS | {
+# These are shared by the bsuite presets, with or without an ensemble and an RNN.
+_SAMPLE_EFFICIENT: Flat = _ANY_UNITS | {
     "steps": 100_000,
     "batch_size": 64,
     "steps_per_update": 2,
@@ -96,7 +95,7 @@ _THRIFTY: Flat = _ANY_UNITS | {
     DECAY: 40_000,
     "agent.optimizer.decay_to": 0.25,
 }
-# New steps are drawn at once, so that a member soon knows what it has tried.
+# Prioritized replay samples new steps at once, so a member soon learns from what it has tried.
 _ENSEMBLE: Flat = {
     "agent.ensemble.members": 8,
     "agent.ensemble.prior_scale": 0.6,
@@ -125,9 +124,9 @@ _SHORT_SEQUENCES: Flat = {
     _BURN_IN: 0,
     SIZES: (64,),
 }
-# With fewer members, some step on a long way to a reward often has none that hopes for it.
-_THOROUGH: Flat = {"agent.ensemble.members": 20, "agent.ensemble.prior_scale": 1}
-_BOOTDQN: Flat = _THRIFTY | _ENSEMBLE | _EARLY_EPSILON
+# With fewer members, there is often a step on a long path that no member is optimistic about.
+_MORE_MEMBERS: Flat = {"agent.ensemble.members": 20, "agent.ensemble.prior_scale": 1}
+_BOOTDQN: Flat = _SAMPLE_EFFICIENT | _ENSEMBLE | _EARLY_EPSILON
 _BOOTDQN_LARGE: Flat = _BOOTDQN | {
     "batch_size": 32,
     "steps_per_update": 4,
@@ -154,22 +153,20 @@ _BOOTDQN_ATARI: Flat = LONG_RUN | {
 
 _NOT_TUNED = "a starting point, not tuned"
 _OWN_BUDGET = "an experiment's own episodes replace the steps"
-_PRESETS: dict[str, tuple[str, Flat]] = {
+PRESETS: Table = {
     "r2d2/default": ("", _R2D2),
     "r2d2/pixels": (_NOT_TUNED, _R2D2_LARGE | _PIXELS),
     "r2d2/minatar": (_NOT_TUNED, _R2D2_LARGE | _MINATAR),
-    "r2d2/atari": (_NOT_TUNED, _R2D2_ATARI),
-    "bootdqn/default": ("", _BOOTDQN | _THOROUGH),
+    "bootdqn/default": ("", _BOOTDQN | _MORE_MEMBERS),
     "bootdqn/pixels": (_NOT_TUNED, _BOOTDQN_LARGE | _PIXELS),
     "bootdqn/minatar": (_NOT_TUNED, _BOOTDQN_LARGE | _MINATAR),
-    "bootdqn/atari": (_NOT_TUNED, _BOOTDQN_ATARI),
     "bootdqn/bsuite": (f"with a memory; {_OWN_BUDGET}", _BOOTDQN | _SHORT_SEQUENCES),
-    "dqn/bsuite": (_OWN_BUDGET, _THRIFTY | {"agent.explore.schedule": "constant", FLOOR: 0.05}),
+    "dqn/bsuite": (
+        _OWN_BUDGET,
+        _SAMPLE_EFFICIENT | {"agent.explore.schedule": "constant", FLOOR: 0.05},
+    ),
 }
-
-
-def presets() -> Iterator[tuple[str, str, str, Flat]]:
-    """Each preset's agent, kind of environment, source and settings."""
-    for name, (source, settings) in _PRESETS.items():
-        agent, kind = name.split("/")
-        yield agent, kind, source, settings
+ATARI: Table = {
+    "r2d2/atari": (_NOT_TUNED, _R2D2_ATARI),
+    "bootdqn/atari": (_NOT_TUNED, _BOOTDQN_ATARI),
+}

@@ -2,7 +2,8 @@
 
 from typing import Any, TypeAlias
 
-Flat: TypeAlias = dict[str, Any]
+Flat: TypeAlias = dict[str, Any]  # Settings by dotted name.
+Table: TypeAlias = dict[str, tuple[str, Flat]]  # Each preset's source and settings, by its name.
 
 RATE = "agent.optimizer.learning_rate"
 ADAM_EPS = "agent.optimizer.eps"

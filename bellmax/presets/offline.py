@@ -2,16 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
 
 from bellmax.config import Config
 from bellmax.datasets import Dataset
-from bellmax.presets.names import BTR_TORSO, Flat
+from bellmax.presets.names import BTR_TORSO, Flat, Table
 from bellmax.settings import flatten
 
 _SCALE = "agent.reward_scale"
 _ALPHA = "agent.regularizer.alpha"
-_RETURN_SPREAD = 7.0
+_RETURN_STD = 7.0
 _PASSES = 15
 _UPDATES_PER_STEP_AHEAD = 300  # Three copies of the target network.
 _FEWEST_UPDATES = 2_000
@@ -64,43 +63,40 @@ _EXCEPTIONS: dict[str, Flat] = {
     "btr/offline-pixels": BTR_TORSO,
     "cql/offline": {_ALPHA: 1.5, "agent.dueling": True, "agent.torso.layer_norm": True},
 }
-
-
-def presets() -> Iterator[tuple[str, str, str, Flat]]:
-    """Each preset's agent, kind of data, source and settings."""
-    for agent, own in _AGENTS.items():
-        for kind, settings in _KINDS.items():
-            yield (
-                agent,
-                kind,
-                "fewer updates for small data" if kind == "offline" else "not tuned",
-                _COMMON | settings | own | _EXCEPTIONS.get(f"{agent}/{kind}", {}),
-            )
+_SOURCES = {"offline": "fewer updates for small data", "offline-pixels": "not tuned"}
+PRESETS: Table = {
+    f"{agent}/{kind}": (
+        _SOURCES[kind],
+        _COMMON | settings | own | _EXCEPTIONS.get(f"{agent}/{kind}", {}),
+    )
+    for agent, own in _AGENTS.items()
+    for kind, settings in _KINDS.items()
+}
 
 
 def fitted(config: Config) -> Flat:
-    """The settings that follow from the training episodes: budget, scale, penalty, sequences."""
+    """Derives the budget, reward scale, penalty and sequence length from the training episodes."""
     assert config.data
     training = dataclasses.replace(config, validation=0).split(Dataset(config.data))[0]
     gamma, given = config.agent.gamma, flatten(config)
     # Values must travel back from as far as the agent looks, but more passes only fit the noise.
     longest = int(training.index["length"].max())
     ahead = min(longest, 1 / max(1 - gamma, 1e-9))
-    has_memory, sequence = bool(getattr(config.agent, "memory", None)), min(longest, _SEQUENCE)
+    has_memory, sequence = bool(given.get("agent.memory")), min(longest, _SEQUENCE)
     batch_steps = config.batch_size * (math.sqrt(sequence) if has_memory else 1)
     wanted = max(_UPDATES_PER_STEP_AHEAD * ahead, _PASSES * training.steps / batch_steps)
     settings: Flat = {"updates": min(config.updates, max(_FEWEST_UPDATES, round(wanted, -3)))}
-    if has_memory:  # Logs hold no stored memory, so a sequence goes back to its episode's start.
+    if has_memory:  # Data sets hold no RNN state, so the burn-in goes back to its episode's start.
         settings["agent.memory.sequence_steps"] = max(sequence, given["agent.n_step"])
         settings["agent.memory.burn_in_steps"] = min(longest - sequence, _LONGEST_BURN_IN)
     if given.get(_SCALE) == 1 and not config.start_from:
         returns = training.at_most(_SAMPLED_STEPS).returns_to_go(gamma)
         # Returns that hardly differ must not be blown up beyond what a network can reach.
-        if (spread := max(returns.std(), abs(returns.mean()) / 5)) > 1e-30:
-            settings[_SCALE] = float(f"{_RETURN_SPREAD / spread:.4g}")
+        if (std := max(returns.std(), abs(returns.mean()) / 5)) > 1e-30:
+            settings[_SCALE] = float(f"{_RETURN_STD / std:.4g}")
     if alpha := given.get(_ALPHA):
-        # More episodes leave less to be wary of, and so do fewer steps for errors to add up over.
+        # More episodes need a smaller penalty, and so does a shorter horizon.
         few = _FEW_EPISODES_PER_ACTION * training.spec.num_actions
-        wariness = min(1, few / len(training)) * min(1, ahead / _FAR_AHEAD)
-        settings[_ALPHA] = float(f"{alpha * math.sqrt(wariness):.3g}")
+        uncertainty = min(1, few / len(training)) * min(1, ahead / _FAR_AHEAD)
+        settings[_ALPHA] = float(f"{alpha * math.sqrt(uncertainty):.3g}")
     return settings

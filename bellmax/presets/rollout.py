@@ -1,6 +1,4 @@
-"""The presets of the agents that learn from rollouts."""
-
-from collections.abc import Iterator
+"""Presets for the agents that learn from rollouts: PQN and the actor-critics."""
 
 from bellmax.presets.atari import FOR_A_CPU, LONG_RUN
 from bellmax.presets.names import (
@@ -16,6 +14,7 @@ from bellmax.presets.names import (
     SEGMENT,
     SIZES,
     Flat,
+    Table,
 )
 
 _ATARI: Flat = LONG_RUN | {
@@ -44,61 +43,23 @@ _PQN_ANY_TASK: Flat = {
     "agent.renormalize": True,
     "agent.cut_traces": True,
 }
-_PQN_KINDS: dict[str, tuple[str, Flat]] = {
-    "default": ("", _PQN | _PQN_ANY_TASK),
-    "cartpole": (
-        "",
-        _PQN
-        | {"steps": 300_000, "agent.reward_scale": 0.1, LAMBDA: 0.95, "agent.cut_traces": True},
-    ),
-    "pixels": ("", _PQN_PIXELS | _PQN_ANY_TASK),
-    "minatar": (
-        "",
-        _PQN_PIXELS
-        | {
-            "steps": 3_000_000,
-            "num_envs": 64,
-            "agent.normalize": False,
-            "agent.torso": "grid",
-            SIZES: (128,),
-            "agent.epochs": 1,
-            "agent.minibatches": 16,
-            RATE: 1e-3,
-            FLOOR: 0.02,
-        },
-    ),
-    "atari": (
-        "after CleanRL's pqn_atari_envpool.py",
-        _ATARI
-        | {
-            "protocol": "noop",
-            "agent.torso.layer_norm": True,
-            "agent.torso.norm_whole_maps": True,
-            INIT_SCHEME: "orthogonal",
-            INIT_SCALE: 2,
-            "agent.loss_scale": 2,
-            "agent.epochs": 4,
-            "agent.minibatches": 4,
-            FLOOR: 0.01,
-            EXPLORE: "10%",
-        },
-    ),
-    "atari-cpu": (
-        "tuned on Pong for time on a laptop; it falls short, scoring 11.8 to qrdqn's 18",
-        FOR_A_CPU
-        | {
-            "steps": 1_500_000,
-            "num_envs": 32,
-            "agent.gamma": 0.98,
-            "agent.torso.layer_norm": True,
-            "agent.epochs": 3,
-            "agent.minibatches": 16,
-            SEGMENT: 32,
-            LAMBDA: 0.9,
-            ADAM_EPS: 1e-5,
-            EXPLORE: 50_000,
-        },
-    ),
+_PQN_CARTPOLE: Flat = {"steps": 300_000, "agent.reward_scale": 0.1, LAMBDA: 0.95}
+_PQN_MINATAR: Flat = {
+    "steps": 3_000_000,
+    "num_envs": 64,
+    "agent.normalize": False,
+    "agent.torso": "grid",
+    SIZES: (128,),
+    "agent.epochs": 1,
+    "agent.minibatches": 16,
+    RATE: 1e-3,
+    FLOOR: 0.02,
+}
+_PQN_KINDS: dict[str, Flat] = {
+    "default": _PQN | _PQN_ANY_TASK,
+    "cartpole": _PQN | _PQN_CARTPOLE | {"agent.cut_traces": True},
+    "pixels": _PQN_PIXELS | _PQN_ANY_TASK,
+    "minatar": _PQN_PIXELS | _PQN_MINATAR,
 }
 
 _ACTOR_CRITIC: Flat = {
@@ -123,7 +84,7 @@ _ACTOR_CRITIC_ANY_TASK: Flat = {
     "agent.renormalize": True,
     "agent.reward_clip": None,
 }
-_ACTOR_CRITIC_KINDS: dict[str, tuple[str, Flat]] = {
+_ACTOR_CRITIC_KINDS: Table = {
     "default": ("", _ACTOR_CRITIC_ANY_TASK),
     "cartpole": ("", {"steps": 200_000, "agent.reward_scale": 0.1}),
     "popgym": ("", {"steps": 200_000}),
@@ -139,10 +100,6 @@ _ACTOR_CRITIC_KINDS: dict[str, tuple[str, Flat]] = {
     ),
     "pixels": ("", _SHARED_PIXELS | _ACTOR_CRITIC_ANY_TASK | {"steps": 1_000_000, SIZES: (256,)}),
     "minatar": ("", _SHARED_PIXELS | {"steps": 5_000_000, "num_envs": 32, SIZES: (128,)}),
-    "atari": (
-        "a starting point, not tuned",
-        _SHARED_PIXELS | _ATARI | {"agent.memory_size": 512, "agent.dense_size": 128},
-    ),
 }
 _EXCEPTIONS: dict[str, Flat] = {
     "recurrent_ac/cartpole": {
@@ -155,13 +112,55 @@ _EXCEPTIONS: dict[str, Flat] = {
     },
     "recurrent_ac/popgym": {"steps": 300_000},
 }
+_ACTOR_CRITIC_ATARI: Flat = (
+    _SHARED_PIXELS | _ATARI | {"agent.memory_size": 512, "agent.dense_size": 128}
+)
 
-
-def presets() -> Iterator[tuple[str, str, str, Flat]]:
-    """Each preset's agent, kind of environment, source and settings."""
-    for kind, (source, settings) in _PQN_KINDS.items():
-        yield "pqn", kind, source, settings
-    for agent, own in _ACTOR_CRITIC_AGENTS.items():
-        for kind, (source, settings) in _ACTOR_CRITIC_KINDS.items():
-            exceptions = _EXCEPTIONS.get(f"{agent}/{kind}", {})
-            yield agent, kind, source, _ACTOR_CRITIC | own | settings | exceptions
+PRESETS: Table = {f"pqn/{kind}": ("", settings) for kind, settings in _PQN_KINDS.items()} | {
+    f"{agent}/{kind}": (
+        source,
+        _ACTOR_CRITIC | own | settings | _EXCEPTIONS.get(f"{agent}/{kind}", {}),
+    )
+    for agent, own in _ACTOR_CRITIC_AGENTS.items()
+    for kind, (source, settings) in _ACTOR_CRITIC_KINDS.items()
+}
+ATARI: Table = {
+    "pqn/atari": (
+        "after CleanRL's pqn_atari_envpool.py",
+        _ATARI
+        | {
+            "protocol": "noop",
+            "agent.torso.layer_norm": True,
+            "agent.torso.norm_whole_maps": True,
+            INIT_SCHEME: "orthogonal",
+            INIT_SCALE: 2,
+            "agent.loss_scale": 2,
+            "agent.epochs": 4,
+            "agent.minibatches": 4,
+            FLOOR: 0.01,
+            EXPLORE: "10%",
+        },
+    ),
+    **{
+        f"{agent}/atari": ("a starting point, not tuned", _ACTOR_CRITIC | own | _ACTOR_CRITIC_ATARI)
+        for agent, own in _ACTOR_CRITIC_AGENTS.items()
+    },
+}
+GAMES_ONLY: Table = {
+    "pqn/atari-cpu": (
+        "tuned on Pong for time on a laptop; it falls short, scoring 11.8 to qrdqn's 18",
+        FOR_A_CPU
+        | {
+            "steps": 1_500_000,
+            "num_envs": 32,
+            "agent.gamma": 0.98,
+            "agent.torso.layer_norm": True,
+            "agent.epochs": 3,
+            "agent.minibatches": 16,
+            SEGMENT: 32,
+            LAMBDA: 0.9,
+            ADAM_EPS: 1e-5,
+            EXPLORE: 50_000,
+        },
+    ),
+}

@@ -1,10 +1,18 @@
-"""The presets of the agents that learn from a replay."""
+"""Presets for the value-based agents, which learn from a replay buffer."""
 
-from collections.abc import Iterator
+from bellmax.presets.names import (
+    BTR_TORSO,
+    CAPACITY,
+    EXPLORE,
+    FLOOR,
+    RATE,
+    SIZES,
+    TARGET,
+    Flat,
+    Table,
+)
 
-from bellmax.presets.names import BTR_TORSO, CAPACITY, EXPLORE, FLOOR, RATE, SIZES, TARGET, Flat
-
-# Vector observations: what all share, then the agent's own, the task's, and their exceptions.
+# A vector preset combines these shared settings, the agent's, the task's, and any exceptions.
 _VECTOR: Flat = {
     "steps": 100_000,
     "updates_per_cycle": 16,
@@ -19,9 +27,9 @@ _VECTOR: Flat = {
     FLOOR: 0.02,
     EXPLORE: "10%",
 }
-# Wide enough for rewards within 1 at a gamma of 0.99.
+# The atoms cover rewards within 1 at a gamma of 0.99.
 _ATOMS: Flat = {"agent.head.num_atoms": 101, "agent.head.low": -100, "agent.head.high": 100}
-_VECTOR_AGENTS: dict[str, Flat] = {
+_AGENTS: dict[str, Flat] = {
     "dqn": {"agent.head.kappa": None},
     "qrdqn": {"agent.head.num_quantiles": 16},
     "iqn": {"agent.head.score_samples": 8, "agent.head.cosines": 32},
@@ -33,7 +41,7 @@ _VECTOR_AGENTS: dict[str, Flat] = {
     "miqn": {"agent.head.score_samples": 8, "agent.head.cosines": 32},
     "btr": {"agent.head.cosines": 32},
 }
-# For a task that no preset was tuned on.
+# These adapt to a task that no preset was tuned on.
 _ANY_TASK: Flat = {
     "agent.normalize_returns": 100,
     "agent.renormalize": True,
@@ -101,7 +109,7 @@ _EXCEPTIONS: dict[str, Flat] = {
     "dqn/taxi": {"agent.head.kappa": 1},
 }
 
-# Pictures from anything but Atari.
+# These are for images from anything but Atari.
 _PIXELS: Flat = {
     "steps": 500_000,
     "num_envs": 4,
@@ -130,10 +138,14 @@ _MINATAR: Flat = _PIXELS | {
 }
 
 
-def presets() -> Iterator[tuple[str, str, str, Flat]]:
-    """Each preset's agent, kind of environment, source and settings."""
-    for agent, own in _VECTOR_AGENTS.items():
-        kinds = {kind: _VECTOR | own | task for kind, task in _VECTOR_TASKS.items()}
-        kinds |= {"pixels": _PIXELS | _ANY_TASK | own, "minatar": _MINATAR | own}
-        for kind, settings in kinds.items():
-            yield agent, kind, "", settings | _EXCEPTIONS.get(f"{agent}/{kind}", {})
+def _kinds(own: Flat) -> dict[str, Flat]:
+    """Returns the settings for each kind of task, for an agent with these settings of its own."""
+    kinds = {kind: _VECTOR | own | task for kind, task in _VECTOR_TASKS.items()}
+    return kinds | {"pixels": _PIXELS | _ANY_TASK | own, "minatar": _MINATAR | own}
+
+
+PRESETS: Table = {
+    f"{agent}/{kind}": ("", settings | _EXCEPTIONS.get(f"{agent}/{kind}", {}))
+    for agent, own in _AGENTS.items()
+    for kind, settings in _kinds(own).items()
+}

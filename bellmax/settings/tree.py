@@ -32,6 +32,11 @@ def walk(settings: Settings, changes: Mapping[str, Any] | None = None) -> Iterat
     return _walk(type(settings), _values(settings), changes or {}, "")
 
 
+def walk_defaults(cls: type[Settings]) -> Iterator[Entry]:
+    """Yields every setting of a class, with its default."""
+    return _walk(cls, _defaults(cls), {}, "")
+
+
 def unused(settings: Settings, changes: Mapping[str, Any] | None = None) -> dict[str, str]:
     """Why each setting that `walk` leaves out has no effect."""
     reasons: dict[str, str] = {}
@@ -140,7 +145,7 @@ def _explain(name: str, entries: Mapping[str, Entry], reasons: Mapping[str, str]
             owners = [
                 choice
                 for choice, cls in entry.field.family.choices.items()
-                if any(e.name == rest for e in _walk(cls, _defaults(cls), {}, ""))
+                if any(e.name == rest for e in walk_defaults(cls))
             ]
             if owners:
                 cure = f"Remove it, or choose one that has it: --{selector}={', '.join(owners)}."

@@ -297,3 +297,22 @@ def test_a_sweep_knows_its_runs_after_their_preset_has_changed(new_defaults):
     train(planned["path"], steps=20)
     new_defaults()
     assert sweep(settings=settings)[0]["status"] == "finished"
+
+
+@pytest.mark.slow
+def test_reporting_and_processes_may_change_without_changing_training():
+    train(steps=200, schedule_steps=400)
+    changes = {"log_steps": 30, "eval_steps": 100, "eval_episodes": 1, "processes": 1}
+    changes |= {"checkpoint_steps": 150, "checkpoint_seconds": 99}
+    run = train(changes=changes)
+    assert changes.items() <= run.settings.items() and run.summary["evaluation"]["steps"] == 400
+    assert_identical(outcome(run)["weights"], outcome(train("whole"))["weights"])
+
+
+@pytest.mark.parametrize(
+    "change", [{"agent.torso.dtype": "bfloat16"}, {"agent.torso.init_scale": 2}, {"overlap": True}]
+)
+def test_a_run_in_format_1_refuses_a_change_to_a_setting_that_it_predates(change):
+    out = shutil.copytree(ROOT / "tests/data/run-format-1", "run")
+    with pytest.raises(UserError, match=f"--{next(iter(change))}: "):
+        bellmax.train(out=out, settings=bellmax.Run(out).settings | change | {"steps": 450})

@@ -165,3 +165,22 @@ def test_older_records_are_completed_with_former_values():
     completed = with_former_values(Machine, {"gadget": "small"})
     assert completed == {"gadget": "small", "gadget.width": 1, "gadget.rate": 0.1}
     assert with_former_values(Machine, {"gadget": "absent:Gadget"})["gadget.rate"] == 0.1
+
+
+def test_a_named_agent_without_presets_inherits_those_of_its_base_class(monkeypatch):
+    monkeypatch.setattr(agents.Agent, "choices", dict(agents.Agent.choices))
+
+    class Heir(agents.IQN, name="heir"):
+        head: agents.Head = agents.Quantile(num_quantiles=3)
+
+    heir, base = configure(agent="heir"), configure()
+    assert heir == dataclasses.replace(base, agent=heir.agent) == configure(agent=Heir)
+    assert (heir.agent.n_step, heir.agent.head) == (base.agent.n_step, Heir.head)
+    assert configure(agent="heir", preset="iqn/cartpole") == heir
+
+
+def test_rules_leave_a_part_that_was_given_as_an_object_alone():
+    given = {"agent": "cql", "data": ROOT / "tests/data/dataset-format-1"}
+    penalty = agents.Conservative(alpha=2)
+    config = bellmax.configure(settings=given | {"agent.regularizer": penalty})
+    assert config.agent.regularizer == penalty

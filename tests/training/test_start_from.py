@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from bellmax import UserError
 from bellmax.agents import states
 from bellmax.settings import flatten
 from bellmax.training import CompiledLoop, HostLoop, OfflineLoop
-from tests.helpers import TINY, TINY_PPO, assert_identical, flags, outcome, train
+from tests.helpers import ROOT, TINY, TINY_PPO, assert_identical, flags, outcome, train
 
 pytestmark = pytest.mark.slow
 
@@ -150,3 +151,73 @@ def test_each_seed_starts_from_its_namesake():
     with pytest.raises(UserError, match="no seed-2"):
         bellmax.train(start_from="many", out="other", seeds=[1, 2], settings=SMALL)
     assert not Path("other").exists()
+
+
+def inherited(source_settings, **given):
+    """The settings of a run that starts from one with `source_settings`, which is not trained."""
+    Path("source").mkdir(exist_ok=True)
+    settings = flatten(bellmax.configure(settings=source_settings))
+    record = {"format_version": 1, "versions": {"bellmax": "0"}, "settings": settings}
+    Path("source/config.json").write_text(json.dumps(record))
+    return flatten(bellmax.configure(start_from="source", settings=given))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "name", "value"),
+    [
+        ("dqn", "bootdqn", "agent.ensemble", "bootstrap"),
+        ("dqn", "r2d2", "agent.memory", "gru"),
+        ("dqn", "rainbow", "agent.noise", 0.5),
+        ("dqn", "btr", "agent.noise", 0.5),
+        ("dqn", "pqn", "agent.torso.layer_norm", True),
+        ("r2d2", "dqn", "agent.memory", None),
+        ("rainbow", "dqn", "agent.head", "scalar"),
+    ],
+)
+def test_another_agent_keeps_what_defines_it(before, after, name, value):
+    settings = inherited(TINY | {"agent": before, "agent.gamma": 0.5}, agent=after)
+    assert settings[name] == value
+    assert (settings["agent.torso.sizes"], settings["agent.gamma"]) == ([16], 0.5)
+
+
+def test_settings_that_the_source_agent_lacks_come_from_the_preset():
+    clone = {"agent": "bc", "data": ROOT / "tests/data/dataset-format-1"}
+    settings = inherited(clone, agent="dqn", env=f"{__name__}:wider", demos="none")
+    assert (settings["agent.normalize_returns"], settings["agent.renormalize"]) == (100, True)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"agent": "recurrent_ppo", "agent.shared": True, "agent.negative_scale": 0.5},
+        {
+            "agent": "iqn",
+            "agent.risk": "cvar",
+            "agent.risk_in_target": False,
+            "agent.double": False,
+        },
+    ],
+)
+def test_the_same_agent_keeps_its_network_and_objective(changes):
+    settings = inherited({"env": "CartPole-v1"} | changes)
+    assert {name: settings[name] for name in changes} == changes
+
+
+@pytest.mark.parametrize(
+    "agent",
+    ["recurrent_ppo", "r2d2"]
+    + [pytest.param(name, marks=pytest.mark.exhaustive) for name in ("rainbow", "bootdqn", "pqn")],
+)
+def test_another_agent_takes_the_torso_of_a_clone(clone, agent):
+    torso = outcome(clone)["weights"]["params"]["Dense_0"]["kernel"]
+    with HostLoop(bellmax.configure(agent=agent, env="CartPole-v1", start_from=clone)) as loop:
+        kernels = jax.tree.leaves(loop.state.weights.params)
+    assert any(np.array_equal(kernel, torso) for kernel in kernels)
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clone")
+    data = bellmax.collect(env="CartPole-v1", steps=100, out=folder / "data", progress=False)
+    settings = {"updates": 1, "agent.torso.sizes": (8, 8)}
+    return bellmax.train("bc", data=data, out=folder / "run", settings=settings, progress=False)

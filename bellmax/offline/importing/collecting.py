@@ -24,7 +24,7 @@ from bellmax.envs.statistics import EpisodeStatistics
 from bellmax.errors import UserError
 from bellmax.offline.importing.scripts import Script
 from bellmax.policies.policy import Policy
-from bellmax.presets.resolve import has_protocol
+from bellmax.presets.choosing import has_protocol
 from bellmax.runs.progress import Progress
 from bellmax.runs.reading import Trained, check_changes, is_eval_setting
 from bellmax.settings import Ref, Settings, flatten, override, setting

@@ -1,0 +1,159 @@
+"""The rules that adjust a preset to the task and to what the user has given.
+
+A rule reads the `Draft` and proposes defaults. The user's settings always win, and so does an
+earlier rule. Proposals are ignored for settings that do not exist, or whose part is an object.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
+
+from bellmax.agents import Categorical, ValueAgent
+from bellmax.config import Config, read_setting
+from bellmax.datasets import Dataset
+from bellmax.envs import bsuite
+from bellmax.networks.torsos import ModuleTorso, Torso
+from bellmax.presets import inherited, offline
+from bellmax.presets.choosing import Draft, is_object, tunable_fields
+from bellmax.presets.names import Flat
+from bellmax.settings import override
+from bellmax.settings.base import fields
+
+Rule: TypeAlias = Callable[[Draft], Flat]
+
+_MOST_JOINT_ACTIONS = 100
+_STEPS_PER_SEQUENCE = 4  # A sequence's steps are correlated, so it is worth only this many.
+_SCHEDULE = "agent.explore.schedule"
+
+
+def keep_reward_units(draft: Draft) -> Flat:
+    """Returns are not normalized if the user has given a scale in the task's own units."""
+    given = draft.given.keys() & {"agent.reward_scale", "agent.head.low", "agent.head.high"}
+    if given or isinstance(draft.given.get("agent.head"), Categorical):
+        return _undo_preset(draft, "normalize_returns")
+    return {}
+
+
+def keep_plain_quantiles(draft: Draft) -> Flat:
+    """A user's loss and static CVaR read only quantiles, so the head has no output for the mean."""
+    is_static = "static" in str(draft.given.get("agent.risk")).lower()
+    return {"agent.head.with_mean": False} if is_static or draft.given.get("agent.loss") else {}
+
+
+def keep_n_step(draft: Draft) -> Flat:
+    """An `n_step` that was chosen holds for the whole run."""
+    return _undo_preset(draft, "n_step_stop_steps") if "agent.n_step" in draft.chosen else {}
+
+
+def keep_raw_observations(draft: Draft) -> Flat:
+    """A user's Flax torso may rely on raw observations, so only tables are normalized for it."""
+    agent, data = draft.base.agent, draft.base.data
+    value = draft.chosen.get("agent.torso", agent.torso)
+    torso = fields(type(agent))["torso"].select("agent.torso", Torso, value)
+    if not issubclass(torso if isinstance(torso, type) else type(torso), ModuleTorso):
+        return {}
+    return {} if data and Dataset(data).spec.columns else _undo_preset(draft, "normalize")
+
+
+def branch_many_actions(draft: Draft) -> Flat:
+    """The presets for any task score the dimensions of a large action space separately."""
+    if not draft.untuned_task or "agent.renormalize" not in draft.preset.settings:
+        return {}
+    spec = draft.untuned_task.declared_spec
+    is_large = len(spec.action_sizes) > 1 and spec.num_actions > _MOST_JOINT_ACTIONS
+    is_open = "branching" in tunable_fields(draft.base.agent, draft.preset)
+    return {"agent.branching": True} if is_large and is_open else {}
+
+
+def use_bsuite_budget(draft: Draft) -> Flat:
+    """A bsuite experiment prescribes its number of episodes."""
+    env, has_budget = draft.base.env, draft.base.data or draft.given.keys() & {"steps", "episodes"}
+    if env and env.name.startswith(bsuite.PREFIX) and not has_budget:
+        return {"episodes": bsuite.episode_budget(env.name)}
+    return {}
+
+
+def count_only_episodes(draft: Draft) -> Flat:
+    """A budget in episodes replaces the preset's steps, which then only set the schedules."""
+    if read_setting("episodes", draft.chosen) and "steps" not in draft.given:
+        return {"steps": None, "schedule_steps": draft.base.steps}
+    return {}
+
+
+def prepare_for_risk(draft: Draft) -> Flat:
+    """Risk needs exact quantiles, and static CVaR needs one-step targets too."""
+    parts, needs = draft.parts(), Flat()
+    risk = parts.get("agent.risk", "neutral")
+    if risk == "neutral" or parts.get("agent.head") not in ("quantile", "implicit"):
+        return needs
+    if not (draft.given.get("preset") and draft.preset.atari):  # That one stays as published.
+        needs["agent.head.kappa"] = 0
+    if risk == "static_cvar":
+        needs |= {"agent.n_step": 1, "agent.head.score_samples": 32}
+        needs["agent.memory.correct_returns"] = False
+    return needs
+
+
+def resize_batch_for_memory(draft: Draft) -> Flat:
+    """Adding or removing an RNN converts the batch size between steps and sequences."""
+    agent, batch_size = draft.base.agent, draft.base.batch_size
+    if not isinstance(agent, ValueAgent) or bool(draft.parts()["agent.memory"]) == bool(
+        agent.memory
+    ):
+        return {}
+    if not agent.memory:
+        return {"batch_size": -(-batch_size // _STEPS_PER_SEQUENCE)}
+    shorter = {"agent.n_step": 1} if agent.memory.correct_returns else {}
+    return {"batch_size": batch_size * _STEPS_PER_SEQUENCE} | shorter
+
+
+def evaluate_often_to_stop_early(draft: Draft) -> Flat:
+    """Early stopping needs frequent evaluations."""
+    stops = any(read_setting(n, draft.given) is not None for n in ("stop_at_return", "patience"))
+    return {"eval_steps": "5%"} if stops and draft.base.eval_steps == Config.eval_steps else {}
+
+
+def start_at_final_epsilon(draft: Draft) -> Flat:
+    """A fine-tuned agent acts by its weights from the first step, unless a schedule is given."""
+    has_schedule = any(name.startswith(_SCHEDULE) for name in draft.given)
+    is_fine_tuned = read_setting("start_from", draft.given) is not None
+    return {_SCHEDULE: "constant"} if is_fine_tuned and not has_schedule else {}
+
+
+def fit_to_data(draft: Draft) -> Flat:
+    """An offline preset takes its budget, reward scale and penalty from the data set."""
+    if not draft.preset.offline or draft.preset.published:
+        return {}
+    return offline.fitted(override(draft.base, draft.changes()))
+
+
+RULES: tuple[Rule, ...] = (
+    keep_reward_units,
+    keep_plain_quantiles,
+    inherited.network,
+    inherited.from_logs,
+    keep_n_step,
+    keep_raw_observations,
+    branch_many_actions,
+    use_bsuite_budget,
+    count_only_episodes,
+    prepare_for_risk,
+    resize_batch_for_memory,
+    evaluate_often_to_stop_early,
+    start_at_final_epsilon,
+    fit_to_data,
+)
+
+
+def apply(draft: Draft, rules: Iterable[Rule] = RULES) -> None:
+    """Adds each rule's proposals to the draft, in order."""
+    objects = tuple(f"{name}." for name, value in draft.given.items() if is_object(value))
+    for rule in rules:
+        for name, value in rule(draft).items():
+            if not name.startswith(objects):
+                draft.defaults.setdefault(name, value)
+
+
+def _undo_preset(draft: Draft, name: str) -> Flat:
+    """Proposes the agent class's own default for one of its fields."""
+    field = fields(type(draft.base.agent)).get(name)
+    return {f"agent.{name}": field.default} if field else {}
