@@ -12,7 +12,7 @@ from bellmax.spaces.spec import Spec
 from bellmax.spaces.steps import Transition
 
 MetricsFn: TypeAlias = Callable[[Any, Mapping[str, Any]], Mapping[str, float]]
-Snapshot: TypeAlias = dict[str, Any]  # Arrays and JSON values that describe one environment.
+Snapshot: TypeAlias = Mapping[str, Any]  # Arrays and JSON values that describe one environment.
 
 
 class Envs(abc.ABC):

@@ -52,7 +52,7 @@ class SharedEnvs(Envs):
         obs = self.obs
         return join_steps(self._everywhere(self._steps, own_step), obs)
 
-    def snapshot(self) -> list[dict[str, Any]]:
+    def snapshot(self) -> list[Mapping[str, Any]]:
         return [one for part in self._everywhere(self._rest, self._own.snapshot) for one in part]
 
     def restore(self, snapshots: Sequence[Mapping[str, Any]]) -> np.ndarray:
