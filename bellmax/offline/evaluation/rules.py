@@ -153,7 +153,7 @@ class _Reader:
         self.unknown: set[Any] = set()
         labels = tuple(_plain(spec.action(index)) for index in range(spec.num_actions))
         self._places = {label: index for index, label in enumerate(labels)}
-        self._respelt = functools.cache(Column(name="action", labels=labels).place)
+        self._respelt = functools.cache(Column(name="action", labels=labels).index)
         self._is_composite = isinstance(labels[0], tuple)
 
     def index(self, answer: Any) -> int:
