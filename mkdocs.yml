@@ -65,6 +65,8 @@ plugins:
 
 nav:
   - Home: index.md
+  - Tutorials:
+      - tutorials/environment.md
   - Guide:
       - Training:
           - configuration.md

@@ -29,11 +29,30 @@ class Scripted(gymnasium.Env):
         return self.obs, self.reward, self.time == 3, False, self.info
 
 
+class Licensed(Scripted):
+    """Allows one open copy per process. This module imports no JAX, so workers start quickly."""
+
+    in_use, steps = False, 0
+
+    def __init__(self):
+        if Licensed.in_use:
+            raise OSError("the only seat is taken")
+        super().__init__()
+        Licensed.in_use = True
+
+    def step(self, action):
+        Licensed.steps += 1
+        return super().step(action)
+
+    def close(self):
+        Licensed.in_use = False
+
+
 def scripted(*arguments, **options):
     return functools.partial(Scripted, *arguments, **options)
 
 
 def first_seen(factory, **options):
-    """The packed observation and the mask that an agent gets first."""
+    """Returns the first packed observation and the first mask."""
     with envs.Task(factory, **options).open() as group:
         return group.obs[0], None if group.mask is None else group.mask[0].tolist()

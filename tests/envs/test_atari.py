@@ -12,6 +12,7 @@ from bellmax.envs.atari_scores import GAMES
 from bellmax.envs.groups import join_steps
 from bellmax.envs.statistics import EpisodeStatistics
 from bellmax.replay import PrioritizedReplay, Replay
+from tests.envs.cases import with_exhaustive
 from tests.helpers import assert_identical
 
 gymnasium.register_envs(ale_py)
@@ -20,10 +21,17 @@ gymnasium.register_envs(ale_py)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "preset",
-    [
-        *("qrdqn/atari", "mellowmax/atari", "cql/atari", "miqn/atari"),
-        *("dqn/atari-paper", "dqn/atari-100k", "rainbow/atari-100k"),
-    ],
+    with_exhaustive(
+        ["dqn/atari-paper"],
+        [
+            "qrdqn/atari",
+            "mellowmax/atari",
+            "cql/atari",
+            "miqn/atari",
+            "dqn/atari-100k",
+            "rainbow/atari-100k",
+        ],
+    ),
 )
 def test_agents_learn_from_pongs_pixels(preset):
     small = {"steps": 48, "warmup_steps": 40, "batch_size": 2, "log_steps": 48}
@@ -45,7 +53,7 @@ def test_the_57_games_have_ids_and_reference_scores():
 
 
 @pytest.mark.slow
-def test_the_picture_shows_the_game_that_the_agent_plays():
+def test_render_shows_the_game_that_the_agent_plays():
     def paddle(row):
         return np.flatnonzero(row[10:-10]).tolist()
 
@@ -73,14 +81,14 @@ def test_data_keeps_its_protocol_and_its_game(caplog):
     assert online.protocol == envs.NoopStarts(frame_size=24)
 
 
-def test_a_step_takes_about_one_frame():
+def test_replay_buffer_stores_about_one_frame_per_step():
     spec = envs.Task("ALE/Pong-v5").spec
     assert 84 * 84 < Replay.step_bytes(spec) < PrioritizedReplay.step_bytes(spec) < 7100
     assert Replay(spec, 100).row_bytes == Replay.step_bytes(spec)
 
 
 @pytest.mark.slow
-def test_the_replay_rebuilds_the_stacks_that_the_actor_saw():
+def test_replay_buffer_rebuilds_the_stacks_that_the_actor_saw():
     task = envs.Task("ALE/Breakout-v5", protocol=envs.NoopStarts(episode_frames=560))
     with task.open(num_envs=2) as games:
         replay, rng = Replay(games.spec, 1000, num_envs=2), np.random.default_rng(0)
@@ -154,7 +162,7 @@ def test_older_ids_get_a_protocol_and_the_atari_preset(name, protocol):
         {"env": "Pong-v4", "protocol": None},
     ],
 )
-def test_a_game_that_loses_the_protocol_says_so(settings, caplog):
+def test_game_without_a_protocol_warns(settings, caplog):
     config = bellmax.configure(agent="dqn", settings=settings)
     with config.task().open() as game:
         assert config.protocol is None and game.spec.obs_shape == (210, 160, 3)
@@ -184,7 +192,7 @@ def test_mode_difficulty_and_ram_equal_gymnasiums():
 
 
 @pytest.mark.slow
-def test_a_variation_is_preprocessed_as_the_usual_game_is():
+def test_game_mode_is_preprocessed_like_the_default_game():
     protocol = envs.NoopStarts(noop_max=0, episode_frames=600)
     usual, explicit = (
         envs.Task("ALE/Breakout-v5", args=args, protocol=protocol) for args in ({}, {"mode": 0})

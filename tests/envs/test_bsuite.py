@@ -12,10 +12,13 @@ from bellmax import UserError
 from bellmax.envs import Task
 from bellmax.envs.bsuite import Experiment
 from bellmax.settings import flatten
+from tests.envs.cases import with_exhaustive
 from tests.helpers import TINY, train_and_resume
 
 bsuite = pytest.importorskip("bsuite")
 scoring = importlib.import_module("benchmarks.bsuite.scoring")
+USUAL = ["catch_noise", "deep_sea"]
+EXPERIMENTS = with_exhaustive(USUAL, [name for name in scoring.EXPERIMENTS if name not in USUAL])
 
 
 def episode(env, seed):
@@ -28,8 +31,8 @@ def episode(env, seed):
             return steps
 
 
-@pytest.mark.parametrize("name", scoring.EXPERIMENTS)
-def test_an_episode_follows_from_its_seed_alone(name):
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_episode_depends_only_on_its_seed(name):
     used, fresh = Experiment(f"{name}/5"), Experiment(f"{name}/5")
     others = [episode(used, seed) for seed in (1, 2, 3, 4)]
     assert episode(used, 0) == episode(fresh, 0)
@@ -37,7 +40,7 @@ def test_an_episode_follows_from_its_seed_alone(name):
     assert any(other != others[0] for other in others) == is_random
 
 
-def test_it_plays_and_counts_as_bsuite_does():
+def test_experiment_matches_bsuites_steps_and_counters():
     ours, theirs = Experiment("deep_sea/3"), bsuite.load_from_id("deep_sea/3")
     rng, bad = np.random.default_rng(0), 0
     for _ in range(20):
@@ -50,7 +53,7 @@ def test_it_plays_and_counts_as_bsuite_does():
     assert bad == theirs.bsuite_info()["total_bad_episodes"]
 
 
-def test_its_budget_is_the_default():
+def test_default_budget_is_bsuites_episode_count():
     def budget(env, **given):
         found = flatten(bellmax.configure(agent="qrdqn", env=f"bsuite/{env}", **given))
         return found["episodes"], found["steps"]
@@ -60,7 +63,7 @@ def test_its_budget_is_the_default():
     assert budget("catch/0", episodes=7) == (7, None)
 
 
-def test_mistakes_name_their_cure(monkeypatch):
+def test_unknown_id_or_missing_package_is_explained(monkeypatch):
     with pytest.raises(UserError, match="deep_sea/0 to bsuite/deep_sea/20"):
         Task("bsuite/deep_sea/21")
     with pytest.raises(UserError, match="deep_sea"):
@@ -90,7 +93,7 @@ MEANS = {"total_regret": (0, 0.9), "total_perfect": (0.4, 0.9), "total_bad_episo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", scoring.EXPERIMENTS)
+@pytest.mark.parametrize("name", EXPERIMENTS)
 def test_scores_agree_with_bsuites_analysis(name, monkeypatch):
     # Its Deep Sea scorer was written for pandas 1.
     monkeypatch.setattr(pd.Series, "append", lambda a, b: pd.concat([a, b]), raising=False)
@@ -117,7 +120,8 @@ def test_scores_agree_with_bsuites_analysis(name, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_benchmark_resumes_a_sea_whose_budget_has_grown(monkeypatch):
+@pytest.mark.exhaustive
+def test_benchmark_resumes_deep_sea_with_a_larger_budget(monkeypatch):
     training = importlib.import_module("benchmarks.bsuite.training")
     monkeypatch.setattr(training, "_STAGES", (10, 20))
     for _ in range(2):

@@ -8,6 +8,7 @@ import bellmax
 from bellmax import envs
 from bellmax.envs.device import BUILT_IN, classic
 from tests import device_tasks
+from tests.envs.cases import with_exhaustive
 from tests.helpers import assert_identical
 
 KEY = jax.random.key(0)
@@ -21,7 +22,7 @@ CLASSIC = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CLASSIC)
-def test_each_step_is_gymnasiums(name):
+def test_classic_control_matches_gymnasium(name):
     theirs, ours, rng = gymnasium.make(name), CLASSIC[name][0](), np.random.default_rng(0)
     assert (ours.observation_space, ours.action_space) == (
         theirs.observation_space,
@@ -52,7 +53,7 @@ def test_each_step_is_gymnasiums(name):
 
 
 @pytest.mark.parametrize("goal", [3, 99])
-def test_the_compiled_group_steps_and_resets_as_the_hosts_does(goal):
+def test_compiled_envs_step_and_reset_like_host_envs(goal):
     task = envs.Task(device_tasks.Track, args={"goal": goal})
     group = task.on_device(num_envs=2)
     playing, step = jax.jit(group.reset)(KEY), jax.jit(group.step)
@@ -67,13 +68,10 @@ def test_the_compiled_group_steps_and_resets_as_the_hosts_does(goal):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("game", "channels", "actions"),
-    [
-        ("Asterix", 4, 5),
-        ("Breakout", 4, 3),
-        ("Freeway", 7, 3),
-        ("Seaquest", 10, 6),
-        ("SpaceInvaders", 6, 4),
-    ],
+    with_exhaustive(
+        [("Breakout", 4, 3)],
+        [("Asterix", 4, 5), ("Freeway", 7, 3), ("Seaquest", 10, 6), ("SpaceInvaders", 6, 4)],
+    ),
 )
 def test_minatar_has_its_published_shapes(game, channels, actions):
     task = envs.Task(f"MinAtar/{game}-v1")
@@ -81,7 +79,7 @@ def test_minatar_has_its_published_shapes(game, channels, actions):
     assert jax.eval_shape(task.on_device(num_envs=2).reset, KEY).obs.dtype == np.uint8
 
 
-def test_an_environment_without_a_jax_form_is_told_which_have_one():
+def test_missing_jax_implementation_error_lists_the_built_in_ones():
     with pytest.raises(bellmax.UserError, match=", ".join(BUILT_IN)):
         envs.Task("Taxi-v4").on_device(num_envs=1)
 

@@ -17,7 +17,7 @@ from tests import tasks
 from tests.helpers import assert_identical, train, vector_spec
 
 TWO = spaces.Discrete(2)
-PICTURE = spaces.Box(0, 255, (24, 28, 3), np.uint8)
+IMAGE = spaces.Box(0, 255, (24, 28, 3), np.uint8)
 
 
 def features(space, obs):
@@ -46,7 +46,7 @@ def test_features_equal_gymnasiums_flattening(space):
         np.testing.assert_allclose(features(space, obs)[1][0], spaces.flatten(space, obs), 1e-6)
 
 
-def test_offsets_and_sizes():
+def test_one_hot_features_respect_start_and_size():
     assert features(spaces.Discrete(19, start=2), 20)[1].argmax() == 18
     blackjack = gymnasium.make("Blackjack-v1").observation_space
     assert features(blackjack, (20, 3, 0))[1].shape == (1, 45)
@@ -57,9 +57,9 @@ def test_the_order_of_dict_keys_does_not_matter():
     assert spec_of(spaces.Dict(b=TWO, a=box), TWO) == spec_of(spaces.Dict(a=box, b=TWO), TWO)
 
 
-def test_a_picture_beside_other_fields_stays_bytes():
-    space = spaces.Dict(view=PICTURE, speed=spaces.Box(-9, 9, (2,)), gear=spaces.Discrete(3))
-    obs = {"view": PICTURE.sample(), "speed": np.float32([-1.5, 7]), "gear": 2}
+def test_image_beside_other_fields_stays_bytes():
+    space = spaces.Dict(view=IMAGE, speed=spaces.Box(-9, 9, (2,)), gear=spaces.Discrete(3))
+    obs = {"view": IMAGE.sample(), "speed": np.float32([-1.5, 7]), "gear": 2}
     (image,), vector = features(space, obs)
     assert spec_of(space, TWO).pack(obs).nbytes == 24 * 28 * 3 + 12
     np.testing.assert_allclose(image[0], obs["view"] / 255, 1e-6)
@@ -67,7 +67,7 @@ def test_a_picture_beside_other_fields_stays_bytes():
 
 
 @pytest.mark.parametrize("shape", [(3, 24, 28), (24, 28, 3), (24, 28)])
-def test_pictures_arrive_channels_last(shape):
+def test_images_arrive_channels_last(shape):
     space = spaces.Box(0, 255, shape, np.uint8)
     assert features(space, space.sample())[0][0].shape[1:3] == (24, 28)
 
@@ -95,7 +95,7 @@ def test_action_indices_cover_the_space(actions, expected):
 
 @pytest.mark.slow
 def test_a_structured_task_trains_and_acts_on_raw_observations(caplog):
-    space = spaces.Dict(view=PICTURE, mission=spaces.Text(9), gear=spaces.Discrete(3, start=4))
+    space = spaces.Dict(view=IMAGE, mission=spaces.Text(9), gear=spaces.Discrete(3, start=4))
     run = train(
         env=lambda: tasks.Spaces(space, spaces.Discrete(3, start=-1)),
         changes={"agent.gamma": 0, "agent.n_step": 1, "agent.optimizer.learning_rate": 0.01},
@@ -166,7 +166,7 @@ def test_a_snapshot_continues_exactly(name):
             assert_identical(first.step(action), second.step(action))
 
 
-def test_module_ids_and_factories(tmp_path):
+def test_env_is_found_by_module_id_or_factory(tmp_path):
     (tmp_path / "my_envs.py").write_text(
         "import gymnasium\nfrom tests.tasks import chain\ngymnasium.register('MyChain-v0', chain)\n"
     )

@@ -13,29 +13,10 @@ from gymnasium import spaces
 import bellmax
 from bellmax import envs
 from tests import tasks
-from tests.envs.scripted import Scripted
+from tests.envs.scripted import Licensed, Scripted
 from tests.helpers import assert_identical, train
 
 ZEROS = np.zeros(2, int)
-
-
-class Licensed(Scripted):
-    """Only one can be open in a process."""
-
-    in_use, steps = False, 0
-
-    def __init__(self):
-        if Licensed.in_use:
-            raise OSError("the only seat is taken")
-        super().__init__()
-        Licensed.in_use = True
-
-    def step(self, action):
-        Licensed.steps += 1
-        return super().step(action)
-
-    def close(self):
-        Licensed.in_use = False
 
 
 class Remote(Scripted):
@@ -72,7 +53,7 @@ def same_object():
     ("factory", "cause"),
     [(Licensed, "only seat"), (same_object(), "same object"), (Remote, "share state")],
 )
-def test_one_copy_of_the_world_is_refused_before_training(factory, cause):
+def test_env_without_independent_copies_is_refused_before_training(factory, cause):
     Licensed.steps = 0
     with pytest.raises(bellmax.UserError, match=f"{cause}.*--num_envs=1 --eval_episodes=0"):
         train(env=factory, eval_episodes=2)
@@ -86,13 +67,13 @@ def test_copies_may_sample_from_one_space(caplog):
 
 
 @pytest.mark.slow
-def test_the_cure_for_one_copy_works():
+def test_single_copy_env_trains_with_one_env_and_no_evaluation():
     run = train(env=Licensed, num_envs=1, eval_episodes=0)
     assert bellmax.evaluate(run, episodes=3)["returns"] == [3, 3, 3]
 
 
 @pytest.mark.slow
-def test_a_worker_for_each_copy_is_a_cure_too():
+def test_single_copy_env_runs_with_one_worker_per_copy():
     task = envs.Task(Licensed)
     task.check_copies(2, in_workers=True)
     with task.open(num_envs=2, processes=2) as group:
@@ -114,7 +95,7 @@ def test_global_generators_follow_the_seed_and_are_left_alone(caplog):
     assert not caplog.text
 
 
-def test_an_episode_of_global_draws_is_restored():
+def test_env_that_uses_global_generators_is_restored():
     with envs.make(Market, num_envs=2) as first, envs.make(Market, num_envs=2) as second:
         for _ in range(17):
             first.step(ZEROS)
@@ -136,7 +117,7 @@ class Unseeded(Scripted):
         (lambda: gymnasium.wrappers.NormalizeReward(Market()), "--agent.normalize_returns"),
     ],
 )
-def test_state_that_a_seed_does_not_fix_is_warned_of(factory, message, caplog):
+def test_unseeded_state_gives_a_warning(factory, message, caplog):
     task = envs.Task(factory)
     task.check_copies(2)
     task.open().close()
@@ -160,7 +141,7 @@ def test_a_simulator_keeps_its_folder_until_it_closes(tmp_path):
     assert Path.cwd() == tmp_path
 
 
-def test_opening_a_task_does_not_undo_the_users_own_move(tmp_path):
+def test_opening_a_task_keeps_the_current_working_folder(tmp_path):
     task = envs.Task(Scripted)
     (tmp_path / "later").mkdir()
     os.chdir("later")
@@ -169,7 +150,7 @@ def test_opening_a_task_does_not_undo_the_users_own_move(tmp_path):
 
 
 @pytest.mark.slow
-def test_output_goes_where_it_was_asked_for(tmp_path):
+def test_output_folder_ignores_a_simulators_chdir(tmp_path):
     (tmp_path / "simulator").mkdir()
     train("run", env=Moving, eval_episodes=1)
     bellmax.collect("run", steps=5, out="data", progress=False)

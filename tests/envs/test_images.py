@@ -42,11 +42,11 @@ def imported(space, **options):
     ],
     ids=str,
 )
-def test_environments_and_imports_agree_on_what_is_a_picture(space, is_image):
+def test_environments_and_imports_agree_on_what_is_an_image(space, is_image):
     assert spec_of(space, TWO).has_images == imported(space).has_images == is_image
 
 
-def test_the_choice_can_be_overridden():
+def test_pictures_flag_overrides_image_detection():
     both = spaces.Dict(table=TABLE, image=CAMERA["image"])
     readings = [describe_reading(spec_of(both, TWO, pictures=x)) for x in (False, ("obs.table",))]
     assert readings == [
@@ -70,9 +70,9 @@ def test_a_stack_of_colour_frames_becomes_channels(channels_first):
 
 
 def test_a_policy_gets_an_array_in_the_form_that_it_was_trained_on():
-    picture, numbers = (spec_of(CAMERA, TWO, pictures=choice) for choice in (True, False))
+    image, numbers = (spec_of(CAMERA, TWO, pictures=choice) for choice in (True, False))
     obs = CAMERA.sample()
-    for source, target in ((picture, numbers), (numbers, picture)):
+    for source, target in ((image, numbers), (numbers, image)):
         assert (Bridge(source, target, "env").obs(source.pack(obs)[None]) == target.pack(obs)).all()
 
 
@@ -81,7 +81,7 @@ def camera():
 
 
 @pytest.mark.slow
-def test_a_camera_is_announced_and_its_export_acts(cli):
+def test_image_field_is_reported_and_its_export_acts(cli):
     settings = TINY | {"env": f"{__name__}:camera", "steps": 60, "out": "run"}
     status, _, err = cli("train", *flags(settings))
     assert status == 0 and "Reading obs.image [16, 16, 3] as an image" in err
@@ -91,6 +91,7 @@ def test_a_camera_is_announced_and_its_export_acts(cli):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_short_run_reserves_only_its_own_steps_and_can_be_extended(monkeypatch):
     expected = outcome(train("roomy", schedule_steps=400, log_steps=200).path)
     config = bellmax.configure(settings=TINY | {"agent.replay.capacity_steps": 10**12})

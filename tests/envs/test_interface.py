@@ -34,7 +34,7 @@ def test_values_that_do_not_fit_their_space_are_refused(space, obs, message):
         envs.make(scripted(space, obs=obs))
 
 
-def test_whole_numbers_of_another_type_are_kept_and_rounding_is_said(caplog):
+def test_float_image_warns_only_if_it_is_rounded(caplog):
     assert (first_seen(scripted(BYTES, obs=np.full(BYTES.shape, 200.0)))[0] == 200).all()
     assert not caplog.text
     first_seen(scripted(BYTES, obs=np.full(BYTES.shape, 200.5)))
@@ -48,7 +48,7 @@ def test_a_reward_may_be_the_one_number_of_an_array(reward):
 
 
 @pytest.mark.parametrize("reward", [np.ones(2), None, {"a": 1}])
-def test_other_rewards_are_refused(reward):
+def test_reward_that_is_not_one_number_is_refused(reward):
     with pytest.raises(bellmax.UserError, match="Give one number"):
         envs.make(scripted(reward=reward))
 
@@ -72,7 +72,7 @@ def test_actions_have_their_spaces_type(actions):
             assert getattr(action, "dtype", None) == actions.dtype or actions.dtype is None
 
 
-def test_a_missing_info_is_named_and_tolerated(caplog):
+def test_info_none_is_accepted_with_a_warning(caplog):
     with envs.make(scripted(info=None)) as group:
         assert group.step(ZERO).reward == 1
     assert caplog.text.count("info=None") == 1
@@ -110,7 +110,7 @@ def test_a_crash_is_not_taken_for_the_old_api():
 
 
 @pytest.mark.parametrize(("start", "warns"), [(1.7e9, True), (1.0, False)])
-def test_a_feature_that_float32_cannot_resolve_is_warned_of(caplog, start, warns):
+def test_feature_lost_in_float32_gives_a_warning(caplog, start, warns):
     def clock():
         env = Scripted()
         space = spaces.Box(0, np.inf, (1,), np.float64)
@@ -122,7 +122,7 @@ def test_a_feature_that_float32_cannot_resolve_is_warned_of(caplog, start, warns
     assert ("varies by 2 around 1.7e+09, which is lost in float32" in caplog.text) == warns
 
 
-def test_a_wrapper_that_hides_a_mask_is_warned_of(caplog):
+def test_wrapper_that_hides_a_mask_gives_a_warning(caplog):
     space = spaces.Dict(place=TWO, action_mask=spaces.MultiBinary(2))
     env = scripted(space, obs={"place": 0, "action_mask": np.int8([1, 0])})
     assert first_seen(lambda: gymnasium.wrappers.FlattenObservation(env()))[1] is None

@@ -35,12 +35,12 @@ def in_observation(key):
         in_observation("action_mask"),
     ],
 )
-def test_masks_are_found_wherever_people_keep_them(factory):
+def test_masks_are_found_in_info_methods_and_observations(factory):
     assert first_seen(factory)[1] == OPEN
     assert first_seen(factory, masks=False)[1] is None
 
 
-def test_a_method_is_asked_after_every_step():
+def test_mask_method_is_called_after_every_step():
     class Turns(Scripted):
         def action_masks(self):
             return np.arange(3) == self.time
@@ -87,7 +87,7 @@ def test_legal_actions_are_those_that_gymnasium_samples(actions, mask):
     assert ours == theirs
 
 
-def test_parts_are_read_without_being_joined():
+def test_read_mask_parts_keeps_dimensions_apart():
     parts = spec_of(TWO, DIALS).read_mask_parts(np.concatenate(PARTS))
     assert [part.tolist() for part in parts] == [part.tolist() for part in PARTS]
 
@@ -100,7 +100,7 @@ def test_a_table_of_flags_is_a_mask_over_combinations():
         spec_of(TWO, DIALS).read_mask(table.T)
 
 
-def test_an_ambiguous_mask_is_said_to_be(caplog):
+def test_ambiguous_mask_gives_a_warning(caplog):
     first_seen(scripted(TWO, spaces.MultiDiscrete([2, 2]), action_masks=lambda: [1, 0, 1, 1]))
     assert "ambiguous" in caplog.text
 
@@ -115,7 +115,7 @@ def test_an_ambiguous_mask_is_said_to_be(caplog):
         (["a", "b", "c"], "true or 1 for a legal action"),
     ],
 )
-def test_a_malformed_mask_is_named(mask, message):
+def test_malformed_mask_is_refused(mask, message):
     with pytest.raises(bellmax.UserError, match=f"action mask.*{message}"):
         envs.make(scripted(TWO, THREE, info={"action_mask": mask}))
 
@@ -138,7 +138,7 @@ def test_a_mask_that_comes_late_stops_the_run_unless_it_was_announced():
 
 
 @pytest.mark.slow
-def test_a_jax_environment_may_mask_each_part_and_pay_in_an_array():
+def test_jax_env_may_give_tuple_masks_and_array_rewards():
     class Dials(envs.DeviceEnv):
         observation_space, action_space = TWO, DIALS
 

@@ -57,7 +57,7 @@ def test_wrappers_apply_innermost_first_and_are_recorded(wrappers):
         ("--frame_stack=0", "at least 1"),
     ],
 )
-def test_a_wrong_wrapper_gets_one_line(cli, flag, message):
+def test_wrong_wrapper_gives_a_one_line_error(cli, flag, message):
     status, _, err = cli("train", *flags(TINY), flag)
     assert (status, err.count("\n")) == (2, 1) and message in err
 
@@ -80,7 +80,7 @@ def test_the_compiled_loop_refuses_what_it_would_ignore(name):
     ],
     ids=str,
 )
-def test_stacks_equal_gymnasiums_and_survive_the_replay(space):
+def test_frame_stacks_match_gymnasium_and_the_replay_buffer(space):
     theirs = gymnasium.wrappers.FrameStackObservation(tasks.Spaces(space), 3, padding_type="zero")
     expected = []
     for episode in range(2):

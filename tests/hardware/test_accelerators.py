@@ -59,7 +59,7 @@ def machine(tmp_path, monkeypatch):
         (TPU, {"libtpu": "0.0.9"}, None, "libtpu 0.0.9 does not match jaxlib 0.7.2", "tpu"),
     ],
 )
-def test_the_cure_names_the_cause_and_the_command(machine, files, packages, backend, cause, extra):
+def test_diagnosis_names_the_cause_and_the_command(machine, files, packages, backend, cause, extra):
     machine(files, packages, backend)
     assert cause in accelerators.diagnose()
     assert f'pip install "jax[{extra}]==0.7.2"' in accelerators.diagnose()
@@ -77,20 +77,20 @@ def test_the_cure_names_the_cause_and_the_command(machine, files, packages, back
         (TPU, {"libtpu": "0.0.21.1"}, "tpu"),
     ],
 )
-def test_a_sound_machine_needs_no_cure(machine, files, packages, backend):
+def test_working_machine_gets_no_diagnosis(machine, files, packages, backend):
     machine(files, packages, backend)
     assert accelerators.diagnose() is None
 
 
 @pytest.mark.parametrize(("platforms", "silent"), [("cpu", True), ("cuda,cpu", False), ("", False)])
 @pytest.mark.parametrize("files", [GPU, TPU])
-def test_choosing_the_cpu_is_no_mistake(machine, files, platforms, silent):
+def test_choosing_the_cpu_gives_no_warning(machine, files, platforms, silent):
     machine(files, platforms=platforms)
     assert (accelerators.diagnose() is None) == silent
 
 
 @pytest.mark.parametrize(("visible", "silent"), [("", True), ("-1", True), ("1", False)])
-def test_hiding_the_gpu_is_no_mistake(machine, monkeypatch, visible, silent):
+def test_hiding_the_gpu_gives_no_warning(machine, monkeypatch, visible, silent):
     machine(GPU)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert (accelerators.diagnose() is None) == silent

@@ -32,7 +32,7 @@ def test_a_limit_on_a_parent_group_counts_and_its_cache_does_not(tmp_path):
     assert list(memory.container_room(tmp_path)) == [500]
 
 
-def test_a_version_1_container_that_sees_only_its_own_group(tmp_path):
+def test_cgroup_v1_limit_is_read_inside_a_container(tmp_path):
     write(
         tmp_path,
         {
@@ -58,7 +58,7 @@ def test_too_many_workers_are_refused_after_trying_a_few(monkeypatch, processes,
 
 
 @pytest.mark.slow
-def test_a_short_trial_needs_no_room_for_a_replay_that_it_will_not_fill(monkeypatch):
+def test_short_run_needs_no_memory_for_an_unfilled_replay_buffer(monkeypatch):
     monkeypatch.setattr(memory, "available_bytes", lambda: 10**9)
     huge = {"agent.replay.capacity_steps": 10**12, "schedule_steps": 400}
     train("run", huge, steps=200)
@@ -69,18 +69,20 @@ def test_a_short_trial_needs_no_room_for_a_replay_that_it_will_not_fill(monkeypa
 
 
 _FAULTS = """
-import resource, sys
+import resource
 import jax, jax.numpy as jnp
 from bellmax.hardware import device
+
+def count_faults():
+    for _ in range(6):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        run(rows).block_until_ready()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
 device.prepare()
 rows = jnp.ones(12_000_000)
 run = jax.jit(lambda x: jnp.cumsum(x.reshape(2, -1) + 1, axis=0)[:, ::1000]).lower(rows).compile()
-size = device.prepare_scratch(run) if sys.argv[1] == "prepared" else 0
-for _ in range(12):
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    run(rows).block_until_ready()
-print(size, resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+print(count_faults(), device.prepare_scratch(run), count_faults())
 """
 
 
@@ -89,11 +91,7 @@ print(size, resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
     not ("glibc", "2.35") <= platform.libc_ver() < ("glibc", "3"), reason="It takes a new glibc."
 )
 def test_large_temporaries_are_not_mapped_afresh_for_each_call():
-    def size_and_faults(mode):
-        command = [sys.executable, "-c", _FAULTS, mode]
-        return map(
-            int, subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}).split()
-        )
-
-    (_, plain), (size, prepared) = size_and_faults("plain"), size_and_faults("prepared")
+    variables = os.environ | {"JAX_PLATFORMS": "cpu"}
+    output = subprocess.check_output([sys.executable, "-c", _FAULTS], env=variables)
+    plain, size, prepared = map(int, output.split())
     assert size > 2**25 and prepared < plain / 10

@@ -1,4 +1,4 @@
-"""One agent on several devices and hosts. Each needs a JAX of its own, so a process too."""
+"""One agent on several devices and hosts. Each test needs a fresh JAX, so it starts processes."""
 
 import json
 import signal
@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import bellmax
+from tests.envs.cases import with_exhaustive
 from tests.helpers import (
     ROOT,
     TINY,
@@ -39,7 +40,7 @@ import jax
 from bellmax.hardware import device
 from bellmax.training import HostLoop
 jax.config.update("jax_transfer_guard_device_to_device", "disallow_explicit")
-settings = json.loads(sys.argv[1])["host"] | {"frame_store": "device"}
+settings = json.loads(sys.argv[2]) | {"frame_store": "device"}
 with device.using("cpu:1"), HostLoop(bellmax.configure(settings=settings)) as loop:
     loop.advance(100)
     updater = loop._updater
@@ -55,16 +56,21 @@ def assert_close(run, settings):
     assert found["records"][-1]["episodes"] == expected["records"][-1]["episodes"]
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, atol=2e-4),
-        *(found["weights"], expected["weights"]),
+        found["weights"],
+        expected["weights"],
     )
 
 
 @pytest.mark.slow
-def test_four_devices_match_one_across_a_resume_and_overlap_keeps_to_its_own(monkeypatch):
+@pytest.mark.parametrize("names", with_exhaustive([["host"]], [["rollout", "compiled"]]))
+def test_four_devices_match_one_and_a_chosen_device_holds_all_arrays(monkeypatch, names):
+    cases = {name: CASES[name] for name in names}
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    subprocess.run([sys.executable, "-c", ON_FOUR, json.dumps(CASES)], check=True)
-    for name, settings in CASES.items():
+    subprocess.run(
+        [sys.executable, "-c", ON_FOUR, json.dumps(cases), json.dumps(CASES["host"])], check=True
+    )
+    for name, settings in cases.items():
         assert (
             json.loads((bellmax.Run(name).path / "config.json").read_text())["device"] == "4 x cpu"
         )

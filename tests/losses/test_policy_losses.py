@@ -39,7 +39,7 @@ theirs = jax.jit(jax.vmap(rlax.lambda_returns, 1, 1))
 
 
 @pytest.mark.slow
-def test_the_helpers_reduce_over_actions_only():
+def test_categorical_functions_reduce_over_actions_only():
     first, second = np.random.default_rng(0).normal(size=(2, 2, 3, 4)) * 3
     p, q, action = (
         scipy.special.softmax(first, -1),

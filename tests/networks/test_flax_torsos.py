@@ -22,8 +22,6 @@ from bellmax.replay.device import Ring
 from bellmax.settings import flatten
 from tests.helpers import ROOT, assert_descends, vector_spec
 
-# Flax 0.12.12 cannot import it on jax 0.12.2.
-
 KEY = jax.random.key(0)
 OBS = np.random.default_rng(0).normal(3, 2, (2, 6, 3)).astype(np.float32)
 BATCH = Batch(OBS[0], np.arange(6) % 2, np.ones(6, np.float32), np.full(6, 0.9, np.float32), OBS[1])
@@ -56,7 +54,7 @@ class NNX(nnx.Module):
 
 
 def named(tree, word):
-    """The leaves whose path holds `word` as its last name."""
+    """Returns the leaves whose path ends in `word`."""
     leaves = jax.tree.leaves_with_path(tree)
     return [x for path, x in leaves if path[-1].key.replace("/", ".").split(".")[-1] == word]
 
@@ -95,7 +93,7 @@ def test_observations_come_in_the_environments_own_structure_and_values():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("torso", [Linen, NNX])
-def test_statistics_move_in_updates_alone_and_the_target_keeps_its_own(torso):
+def test_batch_statistics_change_only_in_updates_and_the_target_has_its_own(torso):
     learner, first = build(agents.DQN, torso, target=agents.Polyak(rate=0.5), double=True)
     update = jax.jit(learner.update)
     second = update(first, BATCH, KEY, 1).state
@@ -184,7 +182,7 @@ def test_an_update_is_gradient_descent_on_the_written_out_loss(torso):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [agents.BC, agents.PQN, agents.RecurrentAC])
-def test_the_other_agents_keep_statistics_too(kind):
+def test_other_agents_update_batch_statistics(kind):
     passes = {agents.PQN: {"epochs": 2, "minibatches": 1}, agents.RecurrentAC: {"memory_size": 4}}
     learner, state = build(kind, Linen, **passes.get(kind, {}))
     batch = BATCH
@@ -293,7 +291,7 @@ def sow(self, obs):
         (nn.Sequential, "No flag can give"),
     ],
 )
-def test_what_would_not_train_as_written_is_refused(torso, words):
+def test_torso_that_would_not_train_is_refused(torso, words):
     with pytest.raises(UserError, match=words):
         learner = agents.DQN(torso=torso).build(vector_spec(), run_steps=9)
         jax.eval_shape(lambda: learner.update(learner.init(KEY), BATCH, KEY, 1))

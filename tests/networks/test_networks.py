@@ -16,7 +16,7 @@ KEY = jax.random.key(0)
 
 
 @pytest.mark.parametrize(("size", "stride"), [(3, 1), (4, 2), (6, 3), (3, 2), (5, 5)])
-def test_the_convolution_and_its_gradients_are_xlas(size, stride):
+def test_convolution_and_its_gradients_match_xla(size, stride):
     rng = np.random.default_rng(0)
     arrays = [rng.normal(size=shape) for shape in ((2, 13, 17, 3), (size, size, 3, 5), (5,))]
 
@@ -79,8 +79,8 @@ def test_bfloat16_keeps_parameters_and_outputs_in_float32(kind):
     inputs = [np.random.default_rng(0).random((2, 6, 6, 2))], jnp.ones((2, 1))
     exact, rough = (ValueNetwork(kind(sizes=[8], dtype=t), 2) for t in ("float32", "bfloat16"))
     found, params = jax.jit(rough.init_with_output)(KEY, *inputs)
-    slopes = jax.jit(jax.grad(lambda params: rough.apply(params, *inputs).sum()))(params)
-    assert {leaf.dtype.name for leaf in jax.tree.leaves((found, params, slopes))} == {"float32"}
+    grads = jax.jit(jax.grad(lambda params: rough.apply(params, *inputs).sum()))(params)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves((found, params, grads))} == {"float32"}
     assert 0 < np.abs(found - jax.jit(exact.apply)(params, *inputs)).max() < 0.01
 
 
@@ -93,13 +93,13 @@ def test_a_bfloat16_product_and_its_gradients_are_exact_but_for_one_rounding(
     shapes = (*batch, inputs), (inputs, outputs), (*batch, outputs)
     narrow = [rng.integers(-99, 100, shape).astype(jnp.bfloat16) for shape in shapes]
 
-    def with_slopes(x, kernel, slope):
+    def with_grads(x, kernel, grad):
         product, pull = jax.vjp(bfloat16_matmul, x, kernel)
-        return product, *pull(slope)
+        return product, *pull(grad)
 
-    x, kernel, slope = (array.astype(int) for array in narrow)
-    exact = x @ kernel, slope @ kernel.T, x.reshape(-1, inputs).T @ slope.reshape(-1, outputs)
-    for found, wanted in zip(jax.jit(with_slopes)(*narrow), exact, strict=True):
+    x, kernel, grad = (array.astype(int) for array in narrow)
+    exact = x @ kernel, grad @ kernel.T, x.reshape(-1, inputs).T @ grad.reshape(-1, outputs)
+    for found, wanted in zip(jax.jit(with_grads)(*narrow), exact, strict=True):
         np.testing.assert_array_equal(found, wanted.astype(jnp.bfloat16), strict=True)
 
 
@@ -114,7 +114,7 @@ def test_convolutions_see_every_pixel(shape):
 
 
 @pytest.mark.slow
-def test_the_gru_is_flaxs():
+def test_gru_matches_flax():
     rng = np.random.default_rng(0)
     inputs, memory, done = (
         rng.normal(size=(6, 2, 3)),
