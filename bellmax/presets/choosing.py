@@ -160,8 +160,8 @@ def _usual_preset(config: Config, given: Mapping[str, Any], untuned: Task | None
         if has_protocol(config.env.name.rpartition(":")[2], given):
             is_ram = read_setting("env_args", given).get("obs_type") == "ram"
             kind = "default" if is_ram else "atari"
-        elif untuned and not (kind == "minatar" and untuned.has_pictures):
-            kind = "pixels" if untuned.has_pictures else "default"
+        elif untuned and not (kind == "minatar" and untuned.declared_spec.has_images):
+            kind = "pixels" if untuned.declared_spec.has_images else "default"
         kinds = [kind, "default"]
     # An agent that derives from none with presets still gets a budget and a batch size.
     stand_in = Agent.choices["pqn" if isinstance(config.agent, RolloutAgent) else "dqn"]()
