@@ -23,7 +23,7 @@ def spec_of(
     masked: bool = False,
     pictures: ImageChoice = "auto",
 ) -> Spec:
-    """Builds the `Spec` of an environment with these Gymnasium spaces."""
+    """Builds the `Spec` of an environment with these spaces. `pictures` is the flag's value."""
     parts = tuple(_action_parts(actions, ()))
     sizes = tuple(size for part in parts for size in part.sizes)
     if max(sizes) > MOST_LISTED_ACTIONS:
@@ -95,16 +95,16 @@ def _ranges(space: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def _fields(
-    space: spaces.Space, path: tuple[str | int, ...], pictures: ImageChoice, *, optional: bool
+    space: spaces.Space, path: tuple[str | int, ...], images: ImageChoice, *, optional: bool
 ) -> Iterator[Field | str]:
     """Yields a `Field` for each leaf of a space, or the name of an unsupported leaf in a Dict."""
     _refuse_gym_space(space)
     if isinstance(space, spaces.Dict):
         for key in sorted(space.spaces, key=str):
-            yield from _fields(space[key], (*path, key), pictures, optional=True)
+            yield from _fields(space[key], (*path, key), images, optional=True)
     elif isinstance(space, spaces.Tuple):
         for index, item in enumerate(space.spaces):
-            yield from _fields(item, (*path, index), pictures, optional=optional)
+            yield from _fields(item, (*path, index), images, optional=optional)
     elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         starts, sizes = _ranges(space)
         yield Field(path=path, kind="category", shape=space.shape or (), starts=starts, sizes=sizes)
@@ -115,7 +115,7 @@ def _fields(
             path=path, kind="binary" if space.dtype == bool else "real", shape=space.shape
         )
         low, high = float(space.low.min(initial=1)), float(space.high.max(initial=0))
-        yield read_array(field, low, high, space.dtype, pictures)
+        yield read_array(field, low, high, space.dtype, images)
     elif optional:
         yield ".".join(map(str, path))
     else:

@@ -8,7 +8,7 @@ from bellmax.losses.actions import as_float, hide_illegal, select
 
 
 def cql_penalty(q: ArrayLike, action: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-    """The conservative Q-learning penalty: `logsumexp(q) - q[action]`.
+    """Computes the conservative Q-learning penalty: `logsumexp(q) - q[action]`.
 
     Minimising it raises the value of the logged action and lowers the values of actions that the
     data lacks. This is CQL(H) for discrete actions (Kumar et al., 2020,
@@ -29,7 +29,7 @@ def cql_penalty(q: ArrayLike, action: ArrayLike, *, mask: ArrayLike | None = Non
 def large_margin(
     q: ArrayLike, action: ArrayLike, margin: float, *, mask: ArrayLike | None = None
 ) -> Array:
-    """The imitation loss of DQfD: `max_a (q[a] + margin * (a != action)) - q[action]`.
+    """Computes the imitation loss of DQfD: `max_a (q[a] + margin * (a != action)) - q[action]`.
 
     It is 0 once the demonstrated action leads every other by `margin` (Hester et al., 2018,
     https://arxiv.org/abs/1704.03732).

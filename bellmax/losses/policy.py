@@ -13,7 +13,7 @@ from bellmax.losses.actions import as_float, hide_illegal, legal_actions, select
 
 
 def mixed_logits(logits: ArrayLike, epsilon: float, *, mask: ArrayLike | None = None) -> Array:
-    """Log-probabilities of a softmax policy mixed with the uniform one.
+    """Computes log-probabilities of a softmax policy mixed with the uniform one.
 
         log((1 - epsilon) * softmax(logits) + epsilon / A)
 
@@ -46,7 +46,7 @@ def categorical_sample(logits: ArrayLike, key: Array) -> Array:
 
 
 def categorical_log_prob(logits: ArrayLike, action: ArrayLike) -> Array:
-    """The log-probability of an action under the policy `softmax(logits)`.
+    """Computes the log-probability of an action under the policy `softmax(logits)`.
 
     Args:
       logits: unnormalised log-probabilities, [..., A].
@@ -59,7 +59,7 @@ def categorical_log_prob(logits: ArrayLike, action: ArrayLike) -> Array:
 
 
 def categorical_entropy(logits: ArrayLike) -> Array:
-    """The entropy of the policy `pi = softmax(logits)`: `-sum(pi * log(pi))`.
+    """Computes the entropy of the policy `pi = softmax(logits)`: `-sum(pi * log(pi))`.
 
     Args:
       logits: unnormalised log-probabilities, [..., A]. An action at minus infinity adds nothing.
@@ -72,7 +72,7 @@ def categorical_entropy(logits: ArrayLike) -> Array:
 
 
 def categorical_kl(logits: ArrayLike, other_logits: ArrayLike) -> Array:
-    """The Kullback-Leibler divergence `KL(pi || other) = sum(pi * log(pi / other))`.
+    """Computes the Kullback-Leibler divergence `KL(pi || other) = sum(pi * log(pi / other))`.
 
     Args:
       logits: the logits of `pi`, [..., A].
@@ -87,7 +87,7 @@ def categorical_kl(logits: ArrayLike, other_logits: ArrayLike) -> Array:
 
 
 def likelihood_ratio(logits: ArrayLike, old_logits: ArrayLike, action: ArrayLike) -> Array:
-    """The importance ratio of an action under two policies: `pi(action) / old(action)`.
+    """Computes the importance ratio of an action under two policies: `pi(action) / old(action)`.
 
     Gradients flow to both sets of logits.
 
@@ -103,7 +103,7 @@ def likelihood_ratio(logits: ArrayLike, old_logits: ArrayLike, action: ArrayLike
 
 
 def clipped_objective(ratio: ArrayLike, advantage: ArrayLike, clip: float) -> Array:
-    """PPO's clipped surrogate objective, to be maximised.
+    """Computes PPO's clipped surrogate objective, which is to be maximised.
 
         min(ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage)
 

@@ -15,7 +15,7 @@ _BLOCK = 20  # Targets per pass over the predictions; the quickest of 4 to 40 on
 
 
 def quantile_levels(count: int) -> Array:
-    """The quantile levels of QR-DQN: the midpoints `(i + 0.5) / count` of equal slices of [0, 1].
+    """Returns QR-DQN's quantile levels: the midpoints `(i + 0.5) / count` of slices of [0, 1].
 
     Args:
       count: the number of quantiles, N.
@@ -27,7 +27,7 @@ def quantile_levels(count: int) -> Array:
 
 
 def cosine_embedding(levels: ArrayLike, size: int = 64, *, first: int = 1) -> Array:
-    """IQN's features of a quantile level tau: `cos(pi * i * tau)` for `size` consecutive i.
+    """Embeds a quantile level tau as IQN does: `cos(pi * i * tau)` for `size` consecutive i.
 
     From Dabney et al. (2018, https://arxiv.org/abs/1806.06923).
 
@@ -56,7 +56,7 @@ def quantile_huber(
     *,
     kappa: float = 1.0,
 ) -> Array:
-    """The quantile Huber loss of QR-DQN and IQN.
+    """Computes the quantile Huber loss of QR-DQN and IQN.
 
         u_ij = targets_j - quantiles_i
         loss = sum_i mean_j |levels_i - 1[u_ij < 0]| * huber(u_ij, kappa) / kappa

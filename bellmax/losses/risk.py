@@ -16,7 +16,7 @@ from bellmax.losses.actions import as_float
 
 
 def cvar(tau: ArrayLike, level: float, *, low: float = 0.0) -> Array:
-    """The distortion for conditional value at risk: `low + (level - low) * tau`.
+    """Computes the distortion for conditional value at risk: `low + (level - low) * tau`.
 
     With `low = 0`, the distorted value is the mean of the worst `level` share of the outcomes.
 
@@ -32,7 +32,7 @@ def cvar(tau: ArrayLike, level: float, *, low: float = 0.0) -> Array:
 
 
 def wang(tau: ArrayLike, eta: float) -> Array:
-    """Wang's distortion: `Phi(Phi^-1(tau) + eta)`, with Phi the standard normal CDF.
+    """Applies Wang's distortion: `Phi(Phi^-1(tau) + eta)`, with Phi the standard normal CDF.
 
     It moves the value of a normal distribution by `eta` standard deviations (Wang, 2000).
 
@@ -63,7 +63,7 @@ def cpw(tau: ArrayLike, eta: float) -> Array:
 
 
 def power(tau: ArrayLike, eta: float) -> Array:
-    """The power distortion of IQN (Dabney et al., 2018, https://arxiv.org/abs/1806.06923).
+    """Computes the power distortion of IQN (Dabney et al., 2018, https://arxiv.org/abs/1806.06923).
 
         tau^(1 / (1 + |eta|))              if eta >= 0
         1 - (1 - tau)^(1 / (1 + |eta|))    otherwise
@@ -81,7 +81,7 @@ def power(tau: ArrayLike, eta: float) -> Array:
 
 
 def risk_weights(probabilities: ArrayLike, distortion: Callable[[Array], Array]) -> Array:
-    """The weight that a distortion puts on each outcome of a discrete distribution.
+    """Computes the weight that a distortion puts on each outcome of a discrete distribution.
 
     With F the cumulative probabilities and g the distortion, outcome i gets
     `g^-1(F[i]) - g^-1(F[i - 1])`. The weighted sum of the outcomes is then the distorted value,

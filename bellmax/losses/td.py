@@ -10,7 +10,7 @@ from bellmax.losses.actions import as_float, select
 
 
 def huber(error: ArrayLike, *, kappa: float = 1.0) -> Array:
-    """Huber loss: error^2 / 2 if |error| <= kappa, and kappa * (|error| - kappa / 2) beyond.
+    """Computes the Huber loss: error^2 / 2 up to kappa, and kappa * (|error| - kappa / 2) beyond.
 
     Its gradient is the error clipped to [-kappa, kappa], so an outlier pulls no harder than an
     error of `kappa` (Huber, 1964, https://doi.org/10.1214/aoms/1177703732).
@@ -31,7 +31,7 @@ def huber(error: ArrayLike, *, kappa: float = 1.0) -> Array:
 def td_error(
     q: ArrayLike, action: ArrayLike, reward: ArrayLike, discount: ArrayLike, next_value: ArrayLike
 ) -> Array:
-    """Temporal-difference error: reward + discount * next_value - q[action].
+    """Computes temporal-difference error: reward + discount * next_value - q[action].
 
     Only `q` gets a gradient (Sutton, 1988, https://doi.org/10.1007/BF00115009).
 
@@ -52,7 +52,7 @@ def td_error(
 
 
 def td_loss(prediction: ArrayLike, target: ArrayLike, *, kappa: float | None = 1.0) -> Array:
-    """Loss of a value against its bootstrapped target: huber(target - prediction).
+    """Computes the loss of a value against its bootstrapped target: huber(target - prediction).
 
     The target gets no gradient (Mnih et al., 2015, https://doi.org/10.1038/nature14236).
 

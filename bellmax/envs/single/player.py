@@ -124,9 +124,9 @@ class Player:
         except CRASHES as error:
             raise self._crash("step", error) from error
         try:
-            obs, given, ends, cuts, info = result
+            obs, given, terminated, truncated, info = result
             reward = given if type(given) is float else _number(given)
-            terminated, truncated = bool(ends), bool(cuts)
+            terminated, truncated = bool(terminated), bool(truncated)
         except (ValueError, TypeError) as error:
             raise self._invalid(_explain_step(result)) from error
         if not abs(reward) < 3e38:  # Beyond this, float32 is infinite.
