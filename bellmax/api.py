@@ -1,4 +1,4 @@
-"""Training, loading and evaluating from Python."""
+"""The Python functions that train, load and evaluate agents."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -107,7 +107,7 @@ def train(
       **named: more flags, such as `steps=50_000`, `start_from="runs/old"` or `data="data/logs"`.
 
     Returns:
-      The run or, with `seeds`, a list of runs in rising order of seed. A dry run gives None.
+      The run or, with `seeds`, a list of runs sorted by seed. A dry run returns None.
 
     Raises:
       UserError: for bad input, before anything is written.
@@ -120,7 +120,7 @@ def train(
     if out is None and topology.num_hosts > 1:
         raise UserError("Several --num_hosts need an --out on a disk that they share.")
     chosen = {name: value for name, value in (("agent", agent), ("env", env)) if value is not None}
-    topology.join()  # Before anything starts JAX, as looking at an environment may.
+    topology.join()  # This must precede anything that starts JAX, as building an environment may.
     start(device)
     watcher = None if callback is None else Callback(callback)
     given = {**chosen, **named, **(settings or {})}
@@ -195,14 +195,14 @@ def evaluate(
       env: the environment; by default the one that it was trained on.
       checkpoint: as in `load`.
       episodes: how many to play.
-      epsilon: the chance of a random action; by default the run's `eval_epsilon`.
+      epsilon: the probability of a random action; by default the run's `eval_epsilon`.
       seed: the seed of the episodes.
       video: a `.gif` or `.mp4` file for the first episode.
       distributions: whether the video shows each action's return distribution.
       settings: changes by dotted name to `agent.risk`, `env`, `env_args`, `max_episode_steps`,
         `wrappers`, `frame_stack`, `masks`, `protocol`, `num_envs` or `eval_episode_steps`.
       device: as in `train`.
-      cvar_level: the share of worst episodes in `cvar`; by default the policy's own, or 0.25.
+      cvar_level: the fraction of worst episodes in `cvar`; by default the policy's own, or 0.25.
 
     Returns:
       The results, by the names above.
@@ -251,18 +251,18 @@ def evaluate(
 
 
 class EvalOptions(Settings):
-    """How a finished policy is evaluated."""
+    """The options of `evaluate`, which are also the flags of `bellmax eval`."""
 
-    episodes: int = setting(10, "Episodes to play.", at_least=1)
+    episodes: int = setting(10, "The number of episodes.", at_least=1)
     epsilon: float | None = setting(
-        None, "The chance of a random action; none takes the run's own.", at_least=0, at_most=1
+        None, "The probability of a random action; none is the run's.", at_least=0, at_most=1
     )
     seed: int = setting(0, "The seed of the episodes.", at_least=0)
     video: str | None = setting(None, "A .gif or .mp4 file to record the first episode in.")
     distributions: bool = setting(False, "The video shows each action's return distribution.")
     cvar_level: float | None = setting(
         None,
-        "The worst share of episodes for the CVaR; none is the policy's, or 0.25.",
+        "The fraction of worst episodes in the CVaR; none is the policy's, or 0.25.",
         above=0,
         at_most=1,
     )

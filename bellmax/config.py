@@ -17,8 +17,8 @@ from bellmax.errors import UserError
 from bellmax.hardware.device import Numerics
 from bellmax.settings import Ref, Settings, Span, override, setting
 from bellmax.settings.base import MOST_COPIES, MOST_ROWS, MOST_STEPS, Need, Role, fields
+from bellmax.settings.references import Call
 from bellmax.settings.tree import fix_shares
-from bellmax.settings.values import Call
 
 UNKNOWN_SOURCE = "unknown"  # The `env` or `data` of a policy that a user's own loop trained.
 _REQUIRED = typing.cast(Any, dataclasses.MISSING)

@@ -1,10 +1,12 @@
 """Errors whose messages are written for users, and helpers for wording them."""
 
+import contextlib
 import difflib
 import linecache
 import signal
+import threading
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 
@@ -17,7 +19,7 @@ class UserError(ValueError):
 
 
 class PluginError(UserError):
-    """A user's own code has raised. The exception is this one's cause."""
+    """A user's own code raised an exception, which is this error's `__cause__`."""
 
 
 class RunError(RuntimeError):
@@ -51,14 +53,26 @@ class Interrupted(KeyboardInterrupt):
 
 
 def ending_signals() -> list[int]:
-    """Those that would end a process without a word: SIGTERM and, except under nohup, SIGHUP."""
+    """Returns the signals that silently kill a process: SIGTERM and, unless ignored, SIGHUP."""
     hang_up = getattr(signal, "SIGHUP", None)  # Windows has none.
     is_heard = hang_up and signal.getsignal(hang_up) is not signal.SIG_IGN
     return [signal.SIGTERM, hang_up] if hang_up and is_heard else [signal.SIGTERM]
 
 
+@contextlib.contextmanager
+def handling(signals: Iterable[int], handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Installs a signal handler for the block. Python allows that only in the main thread."""
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in signals if is_main}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, signal.SIG_DFL if old is None else old)
+
+
 def suggest(name: str, options: Iterable[str], *, prefix: str = "") -> str:
-    """A sentence that offers the nearest option, or all of them if they are few, or nothing."""
+    """Returns a sentence that suggests the closest option or lists a few, or else nothing."""
     by_lower = {option.lower(): option for option in options}
     if nearest := difflib.get_close_matches(name.lower(), by_lower, n=1):
         return f"Did you mean {prefix}{by_lower[nearest[0]]}?"
@@ -68,24 +82,25 @@ def suggest(name: str, options: Iterable[str], *, prefix: str = "") -> str:
 
 
 def some(items: Sequence[str], shown: int = 8) -> str:
-    """The first `shown` items and a count of the rest, as text for a message."""
-    return ", ".join(items[:shown]) + f" and {len(items) - shown:,} more" * (len(items) > shown)
+    """Joins the first `shown` items for a message, and counts the rest."""
+    text = ", ".join(items[:shown])
+    return f"{text} and {len(items) - shown:,} more" if len(items) > shown else text
 
 
 def describe(error: BaseException) -> str:
-    """An exception's type and message on one line, for quoting in another message."""
+    """Puts an exception's type and message on one line, for quoting in another message."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text}".rstrip(":. ")
 
 
 def describe_in_place(error: BaseException, *, module: str = "") -> str:
-    """An exception in one short line, with the line of the user's own code that it came from.
+    """Describes an exception in one line, and quotes the line of the user's code that raised it.
 
-    Their code is what lies in the working folder, and any `module` that is named.
+    The user's code is anything in the working folder, and `module` if that is given.
     """
-    text = (
-        str(error) if isinstance(error, UserError) else describe(error).split(" See http")[0][:300]
-    )
+    text = describe(error).split(" See http")[0][:300]
+    if isinstance(error, UserError):
+        text = str(error)
     if isinstance(error, SyntaxError) and error.filename and error.text:
         place = f"{Path(error.filename).name}, line {error.lineno}: {error.text.strip()}"
         return f"{type(error).__name__}: {error.msg} ({place})"

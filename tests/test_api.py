@@ -20,7 +20,7 @@ def run(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_the_run_folder(run):
+def test_run_folder_holds_config_summary_curve_and_events(run):
     config = json.loads((run.path / "config.json").read_text())
     assert (config["format_version"], config["versions"]["bellmax"]) == (1, bellmax.__version__)
     assert (run.summary["steps"], run.summary["updates"]) == (400, (400 - 50) // 4)

@@ -1,4 +1,4 @@
-"""An agent's state to and from plain trees of NumPy arrays."""
+"""Converts an agent's state to and from plain trees of NumPy arrays, for checkpoints."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,19 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
-from bellmax.agents import Learner, Weights
+from bellmax.agents import Weights
 from bellmax.errors import UserError
 from bellmax.hardware import keys
 from bellmax.hardware.packing import is_key
 from bellmax.networks import Scaler
-from bellmax.settings.base import MOST_ROWS
-from bellmax.settings.tree import walk
-
-_USUAL_SIZE = 1024
 
 
 def to_plain(state: Any) -> Any:
-    """A state as nested dicts of NumPy arrays.
+    """Converts a state to nested dicts of NumPy arrays.
 
     The arrays are copies: a view would keep JAX from reusing the donated buffer. A random key
     becomes its data, and a node that Flax does not know becomes the list of its leaves.
@@ -68,8 +64,6 @@ def _from_array(expected: Any, found: np.ndarray) -> jax.Array:
     if is_key(expected):
         words = jax.ShapeDtypeStruct((*expected.shape, *found.shape[-1:]), jnp.uint32)
         return keys.from_data(_from_array(words, found), expected.dtype)
-    if found.dtype == np.dtype(f"V{expected.dtype.itemsize}"):
-        found = found.view(expected.dtype)  # Bellmax 0.1 saved bfloat16 without its name.
     if found.shape != expected.shape:
         raise ValueError(f"an array of shape {found.shape} should be {expected.shape}")
     if found.dtype != expected.dtype:
@@ -78,7 +72,7 @@ def _from_array(expected: Any, found: np.ndarray) -> jax.Array:
 
 
 def _with_defaults(template: Any, plain: Any) -> Any:
-    """A field that a record gained after it was saved is None, if the template's is."""
+    """Fills in the fields that a named tuple has gained since it was saved, if they are None."""
     if not hasattr(template, "_fields") or not isinstance(plain, Mapping):
         return plain
     unset = {name: None for name, value in template._asdict().items() if value is None}
@@ -87,44 +81,28 @@ def _with_defaults(template: Any, plain: Any) -> Any:
 
 
 def to_leaves(tree: Any) -> list[np.ndarray]:
-    """The plain form of a tree whose nodes Flax does not know. `from_leaves` undoes it."""
+    """Flattens a tree whose nodes Flax does not know into a list of NumPy arrays."""
     return [_to_array(leaf) for leaf in jax.tree.leaves(tree)]
 
 
 def from_leaves(template: Any, leaves: list[np.ndarray]) -> Any:
+    """Undoes `to_leaves`."""
     expected, structure = jax.tree.flatten(template)
     return jax.tree.unflatten(structure, from_plain(expected, to_plain(leaves)))
 
 
 def weights_from_plain(plain: Mapping[str, Any]) -> Weights:
-    """Needs no template, so a policy loads without its optimizer."""
+    """Rebuilds weights without a template, so that a policy loads without its optimizer."""
     plain = jax.tree.map(jnp.array, dict(plain))
     scaler = plain["scaler"] and Scaler(**plain["scaler"])
     return Weights(plain["params"], scaler, plain.get("collections"))
 
 
 def is_finite(plain: Any) -> bool:
+    """Whether no array holds NaN or infinity."""
     return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(plain))
 
 
 def count_bytes(tree: Any) -> int:
+    """Returns the total size of a tree's arrays."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def memory_needs(learner: Learner, template: Any) -> dict[str, float]:
-    """The bytes of a state and of a checkpoint's copies, by the flags that set them."""
-    flags = "--agent.torso.sizes"
-    if getattr(learner.agent, "memory_size", None):
-        flags += " or --agent.memory_size"
-    return {scratch_flags(learner, flags): 4 * count_bytes(template)}
-
-
-def scratch_flags(learner: Learner, flags: str) -> str:
-    """`flags`, after any other size of the agent's that is far beyond the usual."""
-    large = [
-        f"--agent.{name}"
-        for name, field, value in walk(learner.agent)
-        if _USUAL_SIZE < field.metadata.get("at_most", 0) <= MOST_ROWS
-        and np.max(value or 0) > _USUAL_SIZE
-    ]
-    return " or ".join([*(flag for flag in large if flag not in flags), flags])

@@ -12,8 +12,8 @@ from bellmax.envs import DeviceEnv
 from bellmax.errors import UserError, describe_in_place
 from bellmax.networks import Torso, flax_modules
 from bellmax.settings import Part, Ref
+from bellmax.settings.references import import_module
 from bellmax.settings.tree import walk
-from bellmax.settings.values import import_module
 
 # The agents that other kinds of part than DQN's are tried in.
 _HOSTS: dict[type, str] = {

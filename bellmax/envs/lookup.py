@@ -14,7 +14,7 @@ from bellmax.envs.device import BUILT_IN, DeviceEnv
 from bellmax.envs.protocols import GAME_ARGUMENTS
 from bellmax.errors import UserError, suggest
 from bellmax.settings import Ref
-from bellmax.settings.values import Call, import_module
+from bellmax.settings.references import Call, import_module
 
 # For each prefix, a function from an id with that prefix to the factory of its environment.
 SUITES: dict[str, Callable[[str], object]] = {bsuite.PREFIX: bsuite.factory}

@@ -20,7 +20,8 @@ from bellmax.envs.protocols import Protocol
 from bellmax.errors import RunError, UserError
 from bellmax.settings import Ref
 from bellmax.settings.python_values import find_unsaved
-from bellmax.settings.values import Call, parse
+from bellmax.settings.references import Call
+from bellmax.settings.values import parse
 from bellmax.spaces.spec import Spec
 
 if TYPE_CHECKING:

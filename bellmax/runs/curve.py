@@ -18,11 +18,12 @@ _STYLES: tuple[dict[str, Any], ...] = (
 
 
 def title(settings: Mapping[str, Any]) -> str:
+    """Names a run by its agent and its task."""
     return f"{settings['agent']} on {settings.get('data') or settings['env']}"
 
 
 def draw(records: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> "Figure":
-    """Returns against steps. A run on data shows values and losses, and any returns below."""
+    """Plots returns against steps. An offline run also shows its values and losses."""
     from matplotlib.ticker import EngFormatter
 
     panels: dict[str, Sequence[tuple[str, str]]] = {}

@@ -1,4 +1,4 @@
-"""What a run says before its first step."""
+"""The messages and warnings that a run prints before its first step."""
 
 import logging
 from collections.abc import Mapping
@@ -9,8 +9,6 @@ import jax
 import numpy as np
 
 from bellmax.agents.base import ReplayLearner
-from bellmax.agents.parts.exploration import ActionRule
-from bellmax.config import Config
 from bellmax.envs.images import describe_reading
 from bellmax.hardware import device
 from bellmax.runs import curve
@@ -23,13 +21,14 @@ _log = logging.getLogger("bellmax")
 
 
 def count_parameters(loop: Loop) -> int:
+    """Counts the trainable parameters of the loop's agent."""
     return sum(leaf.size for leaf in jax.tree.leaves(loop.state.weights.params))
 
 
 def introduce(
     loop: Loop, record: Mapping[str, Any], folder: Path, progress: Progress, *, together: int
 ) -> None:
-    """Says what is about to be trained, for all the runs that advance `together`."""
+    """Describes what is about to be trained. `together` counts the seeds that share the loop."""
     config, spec = loop.config, loop.learner.spec
     rules = f" ({config.protocol.choice_name} protocol)" if config.protocol else ""
     seeds, where = f"seed {config.seed}", folder
@@ -43,8 +42,8 @@ def introduce(
         flags = (f"--{name}={to_text(value)}" for name, value in execution.items())
         progress.say(f"The accelerator runs with {' '.join(flags)}.")
     if not config.protocol and (reading := describe_reading(spec)):
-        where_to = "Importing with --pictures" if config.data else "--pictures"
-        progress.say(f"Reading {reading}. {where_to} changes that.")
+        flag = "Importing with --pictures" if config.data else "--pictures"
+        progress.say(f"Reading {reading}. {flag} changes that.")
     if used := record.get("data_steps"):
         progress.say("Learning from {training:,} of the {all:,} steps.".format(**used))
     if "start" in record:
@@ -54,15 +53,15 @@ def introduce(
             f"{demos['steps_per_batch']} of each batch's {config.batch_size} steps come from the "
             f"{demos['steps']:,} in {config.demos}."
         )
-    if getattr(config.agent, "branching", False) and len(spec.action_sizes) > 1:
-        progress.say(
-            f"The {len(spec.action_sizes)} parts of an action are scored separately."
-            + " If the best value of one depends on the others, try --agent.branching=false."
-            * spec.lists_actions
-        )
+    if record["settings"].get("agent.branching") and len(spec.action_sizes) > 1:
+        message = f"The {len(spec.action_sizes)} parts of an action are scored separately."
+        if spec.lists_actions:
+            message += " If the best value of one depends on the others, try"
+            message += " --agent.branching=false."
+        progress.say(message)
     for name in spec.left_out:
         _log.warning("The observation's field %r is not numeric, and is left out.", name)
-    _warn_if_nothing_is_random(config)
+    _warn_if_nothing_is_random(loop, record["settings"])
     if not config.data and config.step_limit < (first := loop.schedule.next_cycle(0)):
         replays = isinstance(loop.learner, ReplayLearner)
         _log.warning(
@@ -73,13 +72,11 @@ def introduce(
         )
 
 
-def _warn_if_nothing_is_random(config: Config) -> None:
-    """As when the noise is taken from an agent that explores by it alone."""
-    agent = config.in_steps().agent
-    rule = getattr(agent, "explore", None)
-    if not (isinstance(rule, ActionRule) and rule.is_greedy):
-        return
-    if getattr(agent, "noise", None) or getattr(agent, "ensemble", None):
+def _warn_if_nothing_is_random(loop: Loop, settings: Mapping[str, Any]) -> None:
+    """Warns if the agent is fully greedy, as Rainbow is when its noisy layers are turned off."""
+    config, rule = loop.config, loop.learner.explore
+    has_noise = settings.get("agent.noise") or settings.get("agent.ensemble")
+    if has_noise or not (rule and rule.is_greedy):
         return
     if config.eval_stochastic:
         _log.warning("--eval_stochastic has no effect: this agent has no noise, and is greedy.")

@@ -1,4 +1,4 @@
-"""A run's record of the episodes that it, and any run that it started from, has learned from."""
+"""Records which episodes a run has trained on, including through the runs that it started from."""
 
 import contextlib
 import zipfile
@@ -14,6 +14,7 @@ from bellmax.datasets.episode_ids import EpisodeIds, UnknownOverlapError
 from bellmax.errors import UserError
 from bellmax.spaces.spec import Spec
 from bellmax.storage import files, weights
+from bellmax.storage.folder import fingerprints
 from bellmax.training.starting import source_of
 
 _FILE = "learned_from.npz.zst"
@@ -21,10 +22,10 @@ _FORMAT_VERSION = 2
 
 
 class LearnedFrom(NamedTuple):
-    """All that a policy has learned from.
+    """All the episodes that a policy has trained on.
 
     Attributes:
-      sources: the ids in each data set.
+      sources: the episode ids in each data set.
       lost: the data sets and runs whose episodes are no longer known.
     """
 
@@ -35,7 +36,7 @@ class LearnedFrom(NamedTuple):
     def of(
         cls, record: Mapping[str, Any], folder: Path | None, *, within: tuple[Path, ...] = ()
     ) -> "LearnedFrom":
-        """Reads a run's file or, as for an export, works it out from the run's config `record`."""
+        """Reads a run's file. Without one, as for an export, it derives the ids from `record`."""
         saved = _read(folder / _FILE) if folder else {}
         if "sources" in saved:
             return cls([EpisodeIds(**source) for source in saved["sources"]], [])
@@ -48,12 +49,9 @@ class LearnedFrom(NamedTuple):
             try:
                 source = Path(source_of(start, settings["seed"])).expanduser()
                 if source in within:
-                    raise UserError(
-                        "The runs have been replaced by ones that start from each other."
-                    )
-                earlier = cls.of(
-                    weights.read(source)[0]["config"], source, within=(*within, source)
-                )
+                    raise UserError("These runs start from each other.")
+                source_record = weights.read(source)[0]["config"]
+                earlier = cls.of(source_record, source, within=(*within, source))
             except UserError:
                 earlier = cls([], [start])
             found = cls(found.sources + earlier.sources, found.lost + earlier.lost)
@@ -61,7 +59,7 @@ class LearnedFrom(NamedTuple):
 
     @classmethod
     def keep(cls, record: Mapping[str, Any], folder: Path) -> None:
-        """Writes a run's file, unless it has one, learns from no logs, or some are lost."""
+        """Writes a run's file once, if it trained on data and all of its sources are known."""
         if _read(folder / _FILE):
             return
         found = cls.of(record, None)
@@ -73,7 +71,7 @@ class LearnedFrom(NamedTuple):
         """Flags each episode of `dataset` that was learned from.
 
         Raises:
-          UnknownOverlapError: if that cannot be told.
+          UnknownOverlapError: if that cannot be determined.
         """
         if self.lost:
             raise UnknownOverlapError(
@@ -86,13 +84,9 @@ class LearnedFrom(NamedTuple):
 
 
 def _own_sources(record: Mapping[str, Any]) -> tuple[list[EpisodeIds], list[str]]:
-    """The ids in a run's data and demonstrations, and the paths of any that are gone."""
+    """Returns the ids in a run's data and demonstrations, and the paths of any that are gone."""
     settings, sources, lost = record["settings"], [], []
-    fingerprints = {"data": record.get("fingerprint")}
-    fingerprints["demos"] = record.get("demos", {}).get("fingerprint")
-    for name, fingerprint in fingerprints.items():
-        if not fingerprint:
-            continue
+    for name, fingerprint in fingerprints(record).items():
         dataset = None
         with contextlib.suppress(UserError):
             dataset = Dataset(settings[name])
@@ -107,7 +101,7 @@ def _own_sources(record: Mapping[str, Any]) -> tuple[list[EpisodeIds], list[str]
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """The file's content, or nothing if it is absent or damaged."""
+    """Returns the file's content, or an empty dict if it is absent or damaged."""
     try:
         saved = files.decode(path.read_bytes())
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zstandard.ZstdError):

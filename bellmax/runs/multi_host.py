@@ -1,4 +1,4 @@
-"""Keeping the loops of several hosts in step. Host 0 decides, and the others do as it does."""
+"""Keeps the loops of several hosts in step. Host 0 leads, and the others repeat its calls."""
 
 import contextlib
 import json
@@ -16,38 +16,40 @@ from bellmax.settings import flatten
 from bellmax.storage.checkpoints import Checkpoint
 from bellmax.training.loop import Loop
 
-_SLICE_SECONDS = 0.2
+SLICE_SECONDS = 0.2  # A loop runs for about this long between looks at signals and progress.
 
 
 class Leader:
-    """Host 0's voice."""
+    """Sends host 0's orders to the other hosts."""
 
     def __init__(self) -> None:
         self._channel = hosts.Channel()
 
     def order(self, action: str, **details: Any) -> int:
-        """Gives the number of a signal that another host has had, or 0."""
+        """Sends an order. Returns the number of a signal that another host has received, or 0."""
         heard = self._channel.gather({"action": action, **details})
         for host, message in enumerate(heard):
             if message.get("refusal") and action != "end":
                 raise UserError(f"Host {host}: {message['refusal']}")
         return max(message.get("signal", 0) for message in heard)
 
-    @contextlib.contextmanager
-    def leading(self) -> Iterator[None]:
-        """Tells the others how the block ended, so that they end alike."""
-        try:
-            yield
-        except (UserError, RunError, Interrupted) as error:
-            with contextlib.suppress(RunError):  # They may be what was lost.
-                number = getattr(error, "signal_number", 0)
-                self.order("end", kind=type(error).__name__, text=str(error), number=number)
-            raise
-        self.order("end", kind=None)
+
+@contextlib.contextmanager
+def leading() -> Iterator[Leader]:
+    """Makes this host the leader, and tells the others how the block ended."""
+    leader = Leader()
+    try:
+        yield leader
+    except (UserError, RunError, Interrupted) as error:
+        with contextlib.suppress(RunError):  # The error may be that the others are gone.
+            number = error.signal_number if isinstance(error, Interrupted) else 0
+            leader.order("end", kind=type(error).__name__, text=str(error), number=number)
+        raise
+    leader.order("end", kind=None)
 
 
 class LedLoop:
-    """A loop that the other hosts run too. What moves it is announced first."""
+    """A proxy for the leader's loop. It orders the other hosts to repeat each call that syncs."""
 
     def __init__(
         self,
@@ -69,11 +71,11 @@ class LedLoop:
         self._stop.relay(self._leader.order(action, **details))
 
     def advance(self, until_steps: int, *, pause: Callable[[], bool]) -> None:
-        """Hosts cannot each pause by their own clock, so the leader fixes a slice beforehand."""
+        """Advances by a step count that is fixed in advance, since the hosts' clocks differ."""
         first, started = self._loop.steps, time.monotonic()
         self._order("advance", until_steps=(goal := min(until_steps, first + self._slice_steps)))
         self._loop.advance(goal)
-        fitting = (self._loop.steps - first) * _SLICE_SECONDS / (time.monotonic() - started)
+        fitting = (self._loop.steps - first) * SLICE_SECONDS / (time.monotonic() - started)
         self._slice_steps = max(1, min(int(fitting), 4 * self._slice_steps))
 
     def drain(self) -> dict[str, float]:
@@ -92,7 +94,7 @@ class LedLoop:
 
 
 def follow(make: Callable[[Config], Loop]) -> None:
-    """The life of any other host. It takes its settings from host 0, and writes nothing."""
+    """Runs a host other than host 0. It takes its settings from host 0, and writes nothing."""
     channel, refusal = hosts.Channel(), ""
     with contextlib.ExitStack() as loops, StopRequest() as stop:
         while True:
@@ -113,12 +115,14 @@ def follow(make: Callable[[Config], Loop]) -> None:
                         checkpoint = _open(Path(order["folder"]))
                     case "restore":
                         loop.restore(load_snapshot(checkpoint), checkpoint.load_table)
-                    case action:
-                        getattr(loop, action)()
+                    case "drain":
+                        loop.drain()
+                    case "snapshot":
+                        loop.snapshot()
             except UserError as error:
                 refusal = str(error)
             except RunError:
-                pass  # The leader meets the same error, and says what follows from it.
+                pass  # The leader gets the same error, and decides what happens next.
     if order["kind"] == "Interrupted":
         raise Interrupted(order["text"], order["number"])
     if order["kind"]:

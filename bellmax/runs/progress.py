@@ -1,4 +1,4 @@
-"""What a run tells the person who is waiting for it. All of it goes to standard error."""
+"""Shows a run's progress and messages on standard error."""
 
 import contextlib
 import sys
@@ -17,33 +17,35 @@ _PLOT_SECONDS = 5
 
 
 class Progress:
-    """The speed, the time left and the recent episodes. Silent unless `shown`.
+    """Shows the speed, the time left and the recent returns. It is silent unless `shown`.
 
-    A terminal gets a bar, a notebook a bar and a curve, and a log a plain line now and then.
+    A terminal gets a bar, a notebook a bar and a curve, and a log file a periodic line.
     """
 
     def __init__(self, *, shown: bool) -> None:
         self._shown, self._in_notebook = shown, "ipykernel" in sys.modules
         self._says = shown
         self._bar: Any = None
-        self._picture: Any = None
-        self._last_line: tuple[float, int] | None = None  # Its time and count.
+        self._image: Any = None
+        self._last_line: tuple[float, int] | None = None  # The time and the count of the last line.
         self._plotted_time = time.monotonic()
 
     def bar_only(self) -> "Progress":
-        """One for a run that is only a step on the way. It shows no messages and no curve."""
+        """Returns a `Progress` for a trial run, which shows no messages and no curve."""
         progress = Progress(shown=self._shown)
         progress._says = False
         return progress
 
     def say(self, message: str) -> None:
+        """Prints a message above the bar."""
         if self._says:
-            with contextlib.suppress(OSError):  # A run goes on when its reader has gone.
+            with contextlib.suppress(OSError):  # Training goes on if the pipe is closed.
                 tqdm.write(message, file=sys.stderr)
 
     def show(
         self, counts: dict[str, int], unit: str, total: int, recent: Sequence[tuple[float, int]]
     ) -> None:
+        """Updates the display. `recent` holds the return and the length of recent episodes."""
         if not self._shown:
             return
         count, episodes = min(counts[unit], total), ""
@@ -63,16 +65,16 @@ class Progress:
         from IPython import display
 
         image = display.Image(plotting.to_png(draw()), width=600)
-        if self._picture:
-            self._picture.update(image)
+        if self._image:
+            self._image.update(image)
         else:
-            self._picture = display.display(image, display_id=True)
+            self._image = display.display(image, display_id=True)
         self._plotted_time = time.monotonic()
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
-        self._bar = self._picture = self._last_line = None
+        self._bar = self._image = self._last_line = None
 
     def _move_bar(self, count: int, unit: str, total: int, episodes: str) -> None:
         if self._bar is None:
@@ -96,6 +98,7 @@ class Progress:
             return
         rate = (count - before) / (now - then)
         words = [f"{count:,} of {total:,} {unit}", f"{rate:,.0f} {unit}/s"]
-        words += [f"{tqdm.format_interval((total - count) / rate)} left"] if rate > 0 else []
+        if rate > 0:
+            words.append(f"{tqdm.format_interval((total - count) / rate)} left")
         self.say(", ".join(filter(None, [*words, episodes])))
         self._last_line = now, count

@@ -1,4 +1,4 @@
-"""Reading what training has left on disk."""
+"""Reads runs and trained policies from disk."""
 
 import logging
 import os
@@ -17,7 +17,6 @@ from bellmax.settings import flatten, override
 from bellmax.settings.tree import walk, with_former_values
 from bellmax.spaces.spec import Spec
 from bellmax.storage import weights
-from bellmax.storage.checkpoints import Checkpoint
 from bellmax.storage.folder import RunFolder, summary_of, versions
 
 if TYPE_CHECKING:
@@ -28,13 +27,13 @@ _log = logging.getLogger("bellmax")
 # The settings that can differ from training when a finished policy is evaluated.
 EVAL_SETTINGS = tuple(
     entry.name
-    for entry in walk(Config(agent="dqn", env=UNKNOWN_SOURCE))
+    for entry in walk(Config.from_flat({"agent": "dqn", "env": UNKNOWN_SOURCE}))
     if entry.field.metadata.get("after_training")
 )
 
 
 class Run:
-    """A run folder. Each property reads the disk anew, so it follows a run that is under way.
+    """A run folder. Each property reads from disk, so it also follows a run that is still training.
 
     A `Run` can be given wherever a run's path can.
 
@@ -62,12 +61,12 @@ class Run:
     @property
     def settings(self) -> dict[str, Any]:
         """Every setting, by its dotted name, such as `agent.gamma`."""
-        return (RunFolder(self.path).read_config() or _newest(self).header["config"])["settings"]
+        return (RunFolder(self.path).read_config() or self._header()["config"])["settings"]
 
     @property
     def summary(self) -> dict[str, Any]:
         """The status, the steps and updates done, and the last and the best evaluation."""
-        return RunFolder(self.path).read_summary() or summary_of(_newest(self).header)
+        return RunFolder(self.path).read_summary() or summary_of(self._header())
 
     @property
     def metrics(self) -> list[dict[str, float]]:
@@ -82,12 +81,15 @@ class Run:
         """
         return curve.draw(self.metrics, self.settings)
 
+    def _header(self) -> dict[str, Any]:
+        return RunFolder(self.path).checkpoints.require("weights").header
+
 
 class Trained(NamedTuple):
     """A policy's weights, as plain arrays, with the header of their checkpoint.
 
     Attributes:
-      learner: the functions that they came with, if they are from a `Policy` object.
+      learner: the policy's learner, if the weights came from a `Policy` object.
     """
 
     header: dict[str, Any]
@@ -96,7 +98,7 @@ class Trained(NamedTuple):
 
     @classmethod
     def open(cls, run: str | os.PathLike[str] | Policy, checkpoint: str = "last") -> "Trained":
-        """From a run folder's `last` or `best` checkpoint, an exported policy, or a `Policy`."""
+        """Opens a run's `last` or `best` checkpoint, an exported policy, or a `Policy`."""
         if isinstance(run, str | os.PathLike):
             return cls(*weights.read(run, checkpoint))
         if not isinstance(run, Policy):
@@ -112,14 +114,14 @@ class Trained(NamedTuple):
         return Spec.from_json(self.header["config"]["spec"])
 
     def config(self, changes: Mapping[str, Any] | None = None) -> Config:
-        """The run's settings, with `changes` by dotted name."""
+        """Rebuilds the run's config, with `changes` by dotted name."""
         flat = with_former_values(Config, self.header["config"]["settings"])
-        if "agent.risk_in_target" in flat:  # No more targets are made, so none can forbid a risk.
+        if "agent.risk_in_target" in flat:  # Evaluation computes no targets, so any risk is fine.
             flat = flat | {"agent.risk_in_target": False}
         changes = changes or {}
         env, saw_stacks = str(changes.get("env")), self.spec.fields[0].channels_first
         if not flat["env"] and takes_protocol(env, {}, own_rules=not saw_stacks):
-            # It learned from data alone.
+            # It learned offline, so the protocol comes from its data set.
             flat = flat | {"env": env, "protocol": usual_protocol(env)}
             flat |= self.data_origin.get("protocol", {})
         if not flat["env"] and not flat.get("data"):
@@ -139,12 +141,12 @@ class Trained(NamedTuple):
         return self.header["config"].get("data_origin", {})
 
     def policy(self, config: Config) -> Policy:
-        """The weights as a policy of `config`'s agent."""
+        """Builds a policy of `config`'s agent from the weights."""
         device.current()
         recorded = self.header["config"].get("code", {})
         for name in resume.edited(recorded, resume.own_code(config, with_env=False)):
             _log.warning(
-                "%s has been edited since training, so the policy may act otherwise.", name
+                "%s has been edited since training, so the policy may act differently.", name
             )
         learner = self.learner
         if not learner or flatten(learner.agent) != flatten(config.in_steps().agent):
@@ -158,7 +160,7 @@ class Trained(NamedTuple):
 
 
 def _header_of(learner: Learner) -> dict[str, Any]:
-    """For a policy that no run has made. Its environment and its training are unknown."""
+    """Makes a header for a policy from a user's own loop, whose task and training are unknown."""
     settings = {f"agent.{name}": value for name, value in flatten(learner.agent).items()}
     settings |= {"agent": learner.agent.choice_name, "env": None}
     settings["data"] = UNKNOWN_SOURCE if learner.agent.needs_data else None
@@ -167,7 +169,7 @@ def _header_of(learner: Learner) -> dict[str, Any]:
 
 
 def is_eval_setting(name: str) -> bool:
-    """Whether a setting may differ from training when a finished policy plays."""
+    """Whether a setting may differ from training when a trained policy is evaluated."""
     return any(name == root or name.startswith(f"{root}.") for root in EVAL_SETTINGS)
 
 
@@ -177,9 +179,3 @@ def check_changes(changes: Iterable[str]) -> None:
         if not is_eval_setting(name):
             allowed = ", --".join(EVAL_SETTINGS)
             raise UserError(f"--{name} cannot be changed after training. These can: --{allowed}.")
-
-
-def _newest(run: Run) -> Checkpoint:
-    checkpoint = RunFolder(run.path).checkpoints.scan(required=True, parts=["weights"])
-    assert checkpoint
-    return checkpoint

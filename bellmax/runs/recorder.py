@@ -1,11 +1,11 @@
-"""Logging, evaluating and saving one run while its loop advances."""
+"""Logs, evaluates and saves one run while its loop advances."""
 
 import contextlib
 import copy
 import logging
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,15 +23,15 @@ from bellmax.runs.introduction import count_parameters
 from bellmax.runs.learned_from import LearnedFrom
 from bellmax.runs.progress import Progress
 from bellmax.runs.signals import StopRequest
-from bellmax.runs.watching import tracking
 from bellmax.runs.watching.callbacks import Callback
 from bellmax.runs.watching.evaluations import Evaluations
-from bellmax.runs.watching.stopping import early_stop
+from bellmax.runs.watching.stopping import early_stop, is_finished
+from bellmax.runs.watching.tracking import Tracker
 from bellmax.settings import flatten
 from bellmax.spaces.spec import Spec
 from bellmax.storage import files
 from bellmax.storage.checkpoints import Checkpoint
-from bellmax.storage.folder import RunFolder, summary_of, versions
+from bellmax.storage.folder import RunFolder, versions
 from bellmax.training.loop import Loop
 
 _CURVE_SECONDS = 60
@@ -39,175 +39,146 @@ _CURVE_SECONDS = 60
 _log = logging.getLogger("bellmax")
 
 
-def rebuild(folder: RunFolder, checkpoint: Checkpoint, track: str | None) -> None:
-    """Writes every plain file of a finished run afresh, and completes any tracked copy."""
-    checkpoint.load_table("log", folder.history)
-    folder.write_config(checkpoint.header["config"])
-    LearnedFrom.keep(checkpoint.header["config"], folder.path)
-    folder.history.rewrite()
-    _report(folder, checkpoint.header)
-    if track:
-        tracker = tracking.Tracker(folder, checkpoint.header["config"]["settings"], track)
-        tracker.send(folder.history.records)
-        tracker.end("finished")
-        tracker.wait()
+class Job(NamedTuple):
+    """One seed's run, with the checkpoint to resume from and the settings that began it."""
 
+    config: Config
+    folder: RunFolder
+    checkpoint: Checkpoint | None
+    given: Mapping[str, Any] | None
 
-def load_snapshot(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What the loop's `snapshot` gave. The weights are saved apart, so a policy loads quickly."""
-    snapshot = checkpoint.load("loop")
-    snapshot["agent"]["state"]["weights"] = checkpoint.load("weights")
-    return snapshot
-
-
-def _circumstances(record: dict[str, Any]) -> dict[str, Any]:
-    """What must stay the same, beyond the settings, for a run to go on bit for bit."""
-    return {**record["versions"], "device": record["device"], **record.get("execution", {})}
-
-
-def _report(folder: RunFolder, header: dict[str, Any]) -> None:
-    """Writes the summary and the curve."""
-    files.replace_json(folder.path / "summary.json", summary_of(header))
-    figure = curve.draw(folder.history.records, header["config"]["settings"])
-    files.replace(folder.path / "curve.png", plotting.to_png(figure))
+    @property
+    def is_finished(self) -> bool:
+        """Whether the run needs no more training."""
+        return self.checkpoint is not None and is_finished(self.config, self.checkpoint.header)
 
 
 class Recorder:
-    """One process's stretch of a run. Nothing here touches what the loop computes.
+    """Records one launch of a run. Nothing here affects what the loop computes.
 
     Attributes:
-      first_step: where the stretch begins.
+      first_step: the step at which this launch begins.
+      saved_step: the step of the newest checkpoint.
       status: running, finished, stopped (by the callback), interrupted or failed.
-      callback_error: what the callback raised, if that is why it stopped.
-      problems: what seems to have gone wrong, once the run has finished.
+      failure: the error, if the run has failed.
+      callback_error: what the callback raised, if that stopped the run.
+      problems: the warnings of `diagnose`, once the run has finished.
     """
 
     def __init__(
         self,
-        config: Config,
-        folder: RunFolder,
-        checkpoint: Checkpoint | None,
-        given: Mapping[str, Any] | None,
+        job: Job,
         loop: Loop,
         policy: Policy,
         progress: Progress,
         stop: StopRequest,
         callback: Callback | None = None,
     ) -> None:
-        self.config, self.folder, self.checkpoint = config, folder, checkpoint
+        self.config, self.folder, self.checkpoint, given = job
         self.loop, self.policy, self.progress, self.stop = loop, policy, progress, stop
-        self.first_step = checkpoint.header["steps"] if checkpoint else 0
+        self.first_step = self.saved_step = job.checkpoint.header["steps"] if job.checkpoint else 0
         self.status, self.problems = "running", list[str]()
+        self.failure: RunError | None = None
         self.callback_error: Exception | None = None
-        self._callback, self._is_called_off = callback, False
+        self._callback, self._callback_stops = callback, False
         self._stopped_by: str | None = None
-        self._tracker: tracking.Tracker | None = None
+        self._tracker: Tracker | None = None
         self.parameters = count_parameters(loop)
         self.record: dict[str, Any] = {
             "format_version": files.FORMAT_VERSION,
             "versions": versions(),
             "device": device.describe(device.current()),
             "execution": loop.execution(),
-            "settings": flatten(config),
+            "settings": flatten(self.config),
             "given": given,
-            "code": resume.own_code(config),
+            "code": resume.own_code(self.config),
             **loop.task_record(),
         }
-        fixed = loop.config
-        self.periods = {
-            "log": int(fixed.log_steps),
-            "save": int(fixed.checkpoint_steps),
-            **({"eval": int(fixed.eval_steps)} if config.eval_episodes and loop.task else {}),
-        }
-        self.done_at = dict.fromkeys(self.periods, 0)  # The step count when each was last done.
+        self.periods = {"log": loop.config.log_steps, "save": loop.config.checkpoint_steps}
+        if self.config.eval_episodes and loop.task:
+            self.periods["eval"] = loop.config.eval_steps
+        self.done_at = dict.fromkeys(self.periods, 0)  # The step at which each was last done.
         self.evaluations = Evaluations()
         self.started = self.saved_time = self.drawn_time = time.monotonic()
         self.logged_seconds = 0.0
 
     def begin(self) -> None:
+        """Restores the checkpoint or saves the first one, and writes the folder's other files."""
         if self.checkpoint:
             self._restore(self.checkpoint)
-            # First of all, so that an extended run that is killed does not pass for finished.
-            files.replace_json(self.folder.path / "summary.json", summary_of(self._header()))
+            # This comes first, so that an extended run that is killed does not look finished.
+            self.folder.write_summary(self._header())
         self.folder.write_config(self.record)
         if not self.checkpoint:
             self._save()
-        LearnedFrom.keep(self.record, self.folder.path)
-        self.folder.history.rewrite()
-        if self.config.track:
-            settings = self.record["settings"]
-            self._tracker = tracking.Tracker(self.folder, settings, self.config.track)
-            self._tracker.send(self.folder.history.records)
+        self._tracker = _publish_history(self.folder, self.record, self.config.track)
+
+    def attend(self, *, stopping: bool) -> None:
+        """Does whatever is due, and ends the launch if the run is over or `stopping` is set."""
+        self.loop.check()
+        self._log_and_evaluate()
+        if not self.loop.finished and (setting := early_stop(self.config, self._header())):
+            self._stopped_by = setting
+            self._log_and_evaluate()
+        is_cut_short = self._is_due("eval")  # A signal has interrupted the evaluation.
+        if self._is_over and not is_cut_short:
+            self.status = "finished"
+        elif stopping or is_cut_short:
+            self.status = "interrupted"
+        elif self._callback_stops:
+            self.status = "stopped"
+        if self.status != "running":
+            _write_summary_and_curve(self.folder, self._save())
+            if self.status == "finished":
+                self.problems = diagnose(self.loop, self.policy, self.folder.history.records)
+            return
+        is_overdue = time.monotonic() - self.saved_time >= self.config.checkpoint_seconds
+        if self._is_due("save") or is_overdue:
+            self._save()
+        if time.monotonic() - self.drawn_time >= _CURVE_SECONDS:
+            _write_summary_and_curve(self.folder, self._header())
+            self.drawn_time = time.monotonic()
+
+    def next_due(self) -> int:
+        """Returns the next step at which the run must log, evaluate or save."""
+        periods = map(int, self.periods.values())
+        return min((self.loop.steps // period + 1) * period for period in periods)
+
+    @contextlib.contextmanager
+    def catching_failure(self) -> Iterator[None]:
+        """Marks the run as failed if the block raises RunError, so that other seeds can go on."""
+        try:
+            yield
+        except RunError as error:
+            self.status, self.failure = "failed", error
+            with contextlib.suppress(RunError):
+                _write_summary_and_curve(self.folder, self._header() | {"error": str(error)})
 
     @staticmethod
     def close_all(recorders: Sequence["Recorder"]) -> None:
-        """Ends the tracked runs side by side, so that a service that is down is waited for once."""
+        """Ends all tracked runs at once, so that a service that is down is waited for only once."""
         trackers = {one._tracker: one.status for one in recorders if one._tracker}
         for tracker, status in trackers.items():
             tracker.end(status)
         for tracker in trackers:
             tracker.wait()
 
-    def attend(self, *, stopping: bool) -> None:
-        """Does what is due, and ends the stretch if the run is over or it is `stopping`."""
-        self.loop.check()
-        self._log_and_evaluate()
-        if not self.loop.finished and (setting := early_stop(self.config, self._header())):
-            self._stopped_by = setting
-            self._log_and_evaluate()
-        is_cut_short = self._is_due("eval")  # By a signal.
-        if self._is_over and not is_cut_short:
-            self.status = "finished"
-        elif stopping or is_cut_short:
-            self.status = "interrupted"
-        elif self._is_called_off:
-            self.status = "stopped"
-        if self.status != "running":
-            self._save()
-            _report(self.folder, self._latest().header)
-            if self.status == "finished":
-                self.problems = diagnose(self.loop, self.policy, self.folder.history.records)
-            return
-        overdue = time.monotonic() - self.saved_time >= self.config.checkpoint_seconds
-        if self._is_due("save") or overdue:
-            self._save()
-        if time.monotonic() - self.drawn_time >= _CURVE_SECONDS:
-            _report(self.folder, self._header())
-            self.drawn_time = time.monotonic()
-
-    def next_due(self) -> int:
-        """The step count at which something next falls due."""
-        return min((self.loop.steps // period + 1) * period for period in self.periods.values())
-
-    def note_failure(self, error: RunError) -> None:
-        self.status = "failed"
-        with contextlib.suppress(RunError):
-            _report(self.folder, self._header() | {"error": str(error)})
-
-    def explain(self, error: RunError, *, named: bool) -> RunError:
-        """The error with what was kept, and with the seed if it is to be `named`."""
-        seed = f"Seed {self.config.seed}: " if named else ""
-        steps = self._latest().header["steps"]
-        explained = RunError(f"{seed}{error} The checkpoint of step {steps:,} is intact.")
-        explained.__cause__ = error.__cause__
-        return explained
-
     @property
     def _is_over(self) -> bool:
         return self.loop.finished or self._stopped_by is not None
+
+    def _is_due(self, job: str) -> bool:
+        """Whether the step count has crossed a multiple of the job's period, or the run is over."""
+        if job not in self.periods:
+            return False
+        period, last, steps = int(self.periods[job]), self.done_at[job], self.loop.steps
+        return steps // period > last // period or (self._is_over and steps > last)
 
     def _log_and_evaluate(self) -> None:
         if self._is_due("log"):
             self._log()
         if self._is_due("eval"):
             self._evaluate()
-
-    def _is_due(self, job: str) -> bool:
-        """Whether the step count has crossed a multiple of the chore's period, or the run ends."""
-        if job not in self.periods:
-            return False
-        period, last, steps = self.periods[job], self.done_at[job], self.loop.steps
-        return steps // period > last // period or (self._is_over and steps > last)
 
     def _log(self) -> None:
         seconds, steps = time.monotonic() - self.started, self.loop.steps
@@ -229,23 +200,19 @@ class Recorder:
             self._append(loop.counts() | scores)
 
     def _append(self, record: dict[str, Any]) -> None:
+        """Passes a record to the log files, the tracker and the callback."""
         timings = {"seconds": round(time.monotonic() - self.started, 4), "time": time.time()}
         self.folder.history.append(record := record | timings)
         if self._tracker:
             self._tracker.send(self.folder.history.records)
         if self._callback and not self.callback_error:
-            self._call_back(self._callback, record)
+            try:
+                self._callback_stops |= self._callback(record, self._copy_policy, self.config.seed)
+            except Exception as error:  # The run is saved before this is raised again.
+                self.callback_error, self._callback_stops = error, True
 
-    def _call_back(self, callback: Callback, record: dict[str, Any]) -> None:
-        """Whatever the user's code does, the run is saved before it ends."""
-        try:
-            offers = {"policy": self._current_policy, "seed": lambda: self.config.seed}
-            self._is_called_off |= callback.stops(record, **offers)
-        except Exception as error:
-            self.callback_error, self._is_called_off = error, True
-
-    def _current_policy(self) -> Policy:
-        """One that the callback may keep. It shares the compiled programs, and nothing else."""
+    def _copy_policy(self) -> Policy:
+        """Returns a policy that the callback may keep. It shares only the compiled programs."""
         policy = copy.copy(self.policy)
         policy.weights = jax.tree.map(jnp.array, self.loop.state.weights)
         policy._header = self._header()
@@ -262,7 +229,8 @@ class Recorder:
             "config": self.record,
         }
 
-    def _save(self) -> None:
+    def _save(self) -> dict[str, Any]:
+        """Saves a checkpoint, and returns its header."""
         self.done_at["save"] = self.loop.steps
         snapshot = self.loop.snapshot()
         parts = {
@@ -271,32 +239,25 @@ class Recorder:
             "driver": {"done_at": self.done_at, "logged_seconds": self.logged_seconds},
             **self.evaluations.parts(),
         }
-        tables = {"log": self.folder.history, **self.loop.tables}
-        self.folder.checkpoints.save(self._header(), parts, tables)
-        self.saved_time = time.monotonic()
+        header = self._header()
+        self.folder.checkpoints.save(
+            header, parts, {"log": self.folder.history, **self.loop.tables}
+        )
+        self.saved_step, self.saved_time = self.loop.steps, time.monotonic()
+        return header
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        header, loop = checkpoint.header, self.loop
-        then = header["config"]
-        if Spec.from_json(then["spec"]) != loop.learner.spec:
-            raise UserError(
-                "The environment's observations or actions have changed since "
-                f"{self.folder.path} was saved. Change them back, or use another --out."
-            )
-        before, now = _circumstances(then), _circumstances(self.record)
-        if changes := [f"{k} {v} -> {now.get(k)}" for k, v in before.items() if now.get(k) != v]:
-            _log.warning("The run goes on, but not bit for bit: %s.", ", ".join(changes))
-        for name in resume.edited(then.get("code", {}), self.record["code"]):
-            _log.warning("%s has been edited since this run began, which goes on with it.", name)
-        own = checkpoint.load("driver")
+        loop = self.loop
+        _compare_with_saved(self.record, checkpoint.header["config"], loop, self.folder)
         restarted = loop.restore(load_snapshot(checkpoint), checkpoint.load_table)
         checkpoint.load_table("log", self.folder.history)
-        self.record |= loop.task_record()  # Where it started from is known only now.
+        self.record |= loop.task_record()  # Only now does the loop know where it started from.
+        own = checkpoint.load("driver")
         self.done_at |= own["done_at"]
         self.logged_seconds = own["logged_seconds"]
         self.evaluations.restore(checkpoint)
         self.saved_time = time.monotonic()
-        self.started = self.saved_time - header["seconds"]
+        self.started = self.saved_time - checkpoint.header["seconds"]
         self.progress.say(
             f"Resumed at step {loop.steps:,} in {self.folder.path}: restored parameters, "
             f"optimizer, schedules, random streams, logs, {loop.describe_restored(restarted)}."
@@ -305,11 +266,62 @@ class Recorder:
             _log.warning("This run has kept no best checkpoint so far. It does so from now on.")
         if restarted:
             _log.warning(
-                "%d environment(s) did not follow from their seed and actions, and begin a new "
-                "episode. The replay stays valid, but the run is no longer exact.",
+                "%d environment(s) could not be restored from their seed and actions, and begin a "
+                "new episode. The stored steps stay valid, but the resume is not exact.",
                 restarted,
             )
 
-    def _latest(self) -> Checkpoint:
-        assert self.folder.checkpoints.latest
-        return self.folder.checkpoints.latest
+
+def rebuild(folder: RunFolder, checkpoint: Checkpoint, track: str | None) -> None:
+    """Rewrites a finished run's files from its checkpoint, and completes any tracked run."""
+    checkpoint.load_table("log", folder.history)
+    folder.write_config(checkpoint.header["config"])
+    _write_summary_and_curve(folder, checkpoint.header)
+    if tracker := _publish_history(folder, checkpoint.header["config"], track):
+        tracker.end("finished")
+        tracker.wait()
+
+
+def load_snapshot(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Reads the loop's snapshot. Its weights are a separate part, so that a policy loads fast."""
+    snapshot = checkpoint.load("loop")
+    snapshot["agent"]["state"]["weights"] = checkpoint.load("weights")
+    return snapshot
+
+
+def _publish_history(
+    folder: RunFolder, record: dict[str, Any], track: str | None
+) -> Tracker | None:
+    """Writes the episode ids and the logs so far, and starts a tracker if `track` names one."""
+    LearnedFrom.keep(record, folder.path)
+    folder.history.rewrite()
+    if not track:
+        return None
+    tracker = Tracker(folder, record["settings"], track)
+    tracker.send(folder.history.records)
+    return tracker
+
+
+def _write_summary_and_curve(folder: RunFolder, header: dict[str, Any]) -> None:
+    folder.write_summary(header)
+    figure = curve.draw(folder.history.records, header["config"]["settings"])
+    files.replace(folder.path / "curve.png", plotting.to_png(figure))
+
+
+def _compare_with_saved(
+    record: dict[str, Any], saved: dict[str, Any], loop: Loop, folder: RunFolder
+) -> None:
+    """Refuses other spaces, and warns of other versions, hardware or user code."""
+    if Spec.from_json(saved["spec"]) != loop.learner.spec:
+        raise UserError(
+            f"The environment's observations or actions have changed since {folder.path} was "
+            "saved. Change them back, or use another --out."
+        )
+    before, now = (
+        {**one["versions"], "device": one["device"], **one.get("execution", {})}
+        for one in (saved, record)
+    )
+    if changes := [f"{k} {v} -> {now.get(k)}" for k, v in before.items() if now.get(k) != v]:
+        _log.warning("The run goes on, but not bit for bit: %s.", ", ".join(changes))
+    for name in resume.edited(saved["code"], record["code"]):
+        _log.warning("%s has been edited since this run began. The new code is used.", name)

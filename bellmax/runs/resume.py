@@ -1,4 +1,4 @@
-"""Deciding whether a command continues the run in its folder."""
+"""Decides whether a command resumes the run in its folder, and with which settings."""
 
 import contextlib
 import dataclasses
@@ -10,21 +10,24 @@ from typing import Any
 
 from bellmax.config import Config
 from bellmax.datasets import Dataset
+from bellmax.envs.images import choice_of
 from bellmax.errors import UserError, some
-from bellmax.runs.saved_reading import READING_SETTINGS, keep_reading
-from bellmax.settings import Ref, flatten, override
+from bellmax.settings import Ref, flatten, override, python_values
 from bellmax.settings.base import fields
 from bellmax.settings.tree import walk, with_former_values
 from bellmax.settings.values import to_text
-from bellmax.storage import files
+from bellmax.spaces.spec import Spec
+from bellmax.storage import files, migrations
+from bellmax.storage.folder import fingerprints
 
 _SHOWN_DIFFERENCES = 6
+_READING = ("pictures", "masks")  # Their `auto` may be decided differently by a later release.
 
 _log = logging.getLogger("bellmax")
 
 
 def own_code(config: Config, *, with_env: bool = True) -> dict[str, str]:
-    """A checksum of the source of each of the user's own parts and environment, by its name."""
+    """Returns a checksum of the source code of each of the user's parts and environment."""
     found = {}
     for name, field, value in walk(config):
         is_code = field.family or (with_env and name == "env")
@@ -36,7 +39,7 @@ def own_code(config: Config, *, with_env: bool = True) -> dict[str, str]:
 
 
 def edited(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """The names whose `own_code` differs."""
+    """Returns the names whose checksums differ between two results of `own_code`."""
     return [name for name, checksum in before.items() if now.get(name, checksum) != checksum]
 
 
@@ -48,18 +51,24 @@ def continue_with(
     given: Mapping[str, Any] | None = None,
     cure: str = "",
 ) -> Config:
-    """`config` as the run's `record` has it, if only a budget has grown.
+    """Returns the config with which the run in `folder` resumes.
 
-    With `given`, as `presets.resolve.describe_given` makes it, a default that has changed since the
-    run began keeps its saved value.
+    Args:
+      config: what the command asks for.
+      record: the run's `config.json`.
+      folder: the run's folder, for messages.
+      given: the result of `describe_given`. With it, a default that has changed since the run
+        began keeps its saved value.
+      cure: advice to give in place of the usual one.
+
+    Raises:
+      UserError: if a setting differs that must not change.
     """
-    config = keep_reading(config, record)
-    reading = {name: value for name, value in flatten(config).items() if name in READING_SETTINGS}
+    config = _read_env_as_saved(config, record)
+    reading = {name: value for name, value in flatten(config).items() if name in _READING}
     saved = with_former_values(Config, reading | record["settings"])
-    fingerprints = {"data": record.get("fingerprint")}
-    fingerprints["demos"] = record.get("demos", {}).get("fingerprint")
-    for name, fingerprint in fingerprints.items():
-        if (path := getattr(config, name)) and saved[name]:  # It may move, but not change.
+    for name, fingerprint in fingerprints(record).items():
+        if path := vars(config)[name]:  # A data set may move, but not change.
             if Dataset(path).fingerprint != fingerprint:
                 raise UserError(
                     f"{path} does not hold the data that {folder} was trained on. Give that data "
@@ -68,89 +77,26 @@ def continue_with(
             saved[name] = path
     if config.schedule_steps is None:
         config = dataclasses.replace(config, schedule_steps=saved["schedule_steps"])
-    # A record from before `given` was kept cannot tell a new default budget from an extension.
-    if given and (record.get("given") or _changed(config, saved)):
-        kept = _with_saved_defaults(config, saved, given, record.get("given") or given)
-        if kept != config and not _changed(kept, saved):
-            if "chosen" not in (record.get("given") or {}):  # By validation, as is to be expected.
-                _note_kept(config, kept, folder)
+    # Without its own `given`, a record cannot tell a new default budget from an extension.
+    given_then = record.get("given") or {}
+    if given and (given_then or _conflicts(config, saved)):
+        kept = _with_saved_defaults(config, saved, given, given_then or given)
+        if kept != config and not _conflicts(kept, saved):
+            if "chosen" not in given_then:  # What validation has chosen is expected to differ.
+                _warn_of_kept_defaults(config, kept, folder)
             config = kept
-    if changed := _changed(config, saved):
-        wanted = flatten(config)
-        # The rest follows from these.
-        changed = [name for name in changed if name in ("agent", "env", "data")] or changed
-        lines = [f"  --{n}: {to_text(saved[n])} -> {to_text(wanted[n])}" for n in changed]
-        if (more := len(lines) - _SHOWN_DIFFERENCES) > 0:
-            lines[_SHOWN_DIFFERENCES:] = [f"  and {more} more"]
-        raise UserError(
-            "\n".join(
-                [
-                    f"{folder} holds a run with other settings, and only its budget may grow:",
-                    *lines,
-                    cure
-                    or f"Use another --out, or continue it with --flagfile={folder / 'flags.txt'}. "
-                    f"To change them and keep its weights, add --start_from={folder} to a new run.",
-                ]
-            )
+    if conflicts := _conflicts(config, saved):
+        cure = cure or (
+            f"Use another --out, or continue it with --flagfile={folder / 'flags.txt'}. "
+            f"To change them and keep its weights, add --start_from={folder} to a new run."
         )
+        problem = f"{folder} holds a run with other settings, and only its budget may grow:"
+        raise UserError("\n".join([problem, *_list_conflicts(conflicts, saved), cure]))
     return config
 
 
-def _changed(config: Config, saved: Mapping[str, Any]) -> list[str]:
-    """The settings that differ and must not, less those that follow from a part that does."""
-    changed: list[str] = []
-    for name, field, value in walk(config):
-        old = value if field.may_change_on_resume else saved.get(name, value)
-        grown = field.role == "budget" and old is not None and (value is None or value > old)
-        if old != value and not grown and not name.startswith(tuple(f"{n}." for n in changed)):
-            changed.append(name)
-    return changed
-
-
-def _with_saved_defaults(
-    config: Config, saved: Mapping[str, Any], now: Mapping[str, Any], then: Mapping[str, Any]
-) -> Config:
-    """`config`, with the saved value of each setting that was given neither `now` nor `then`."""
-    if now["preset"] != then["preset"]:
-        return config
-    decided = {*now["names"], *then["names"]}
-    for name, field in fields(Config).items():
-        if field.may_change_on_resume or field.metadata["identifies_run"]:
-            decided.add(name)
-    whole_parts = tuple(name for name in decided if name.endswith("."))
-    defaults = {
-        name: value
-        for name, value in saved.items()
-        if name not in decided and not name.startswith(whole_parts)
-    }
-    current = flatten(config)
-    try:
-        names = [entry.name for entry in walk(config, defaults)]
-        changes = {name: defaults[name] for name in names if name in defaults}
-        changes = {k: v for k, v in changes.items() if k not in current or current[k] != v}
-        # Another part would bring its own defaults, so the values below it are all given.
-        below = tuple(f"{name}." for name in changes)
-        values = current | defaults
-        changes |= {
-            name: values[name] for name in names if name.startswith(below) and name in values
-        }
-        return override(config, changes)
-    except UserError:  # They do not go with what was given, so the caller shows the difference.
-        return config
-
-
-def _note_kept(config: Config, kept: Config, folder: Path) -> None:
-    new, old = flatten(config), flatten(kept)
-    flags = [f"--{k}={to_text(v)}" for k, v in old.items() if k in new and new[k] != v]
-    _log.warning(
-        "%s keeps the settings that it began with, where a new run would have others: %s.",
-        folder,
-        some(flags, _SHOWN_DIFFERENCES),
-    )
-
-
 def spent_rate(config: Config) -> str | None:
-    """A warning for a run that is extended past the end of its learning rate's decay."""
+    """Returns a warning if a run is extended past the end of its learning rate decay."""
     optimizer = config.in_steps().agent.optimizer
     span = optimizer.decay_steps
     if span is None or not float(span) <= config.run_steps < config.step_limit:
@@ -158,4 +104,83 @@ def spent_rate(config: Config) -> str | None:
     return (
         f"beyond its first budget, the learning rate stays at {optimizer.decay_to:.0%} of its "
         "start. To stretch the decay over the new budget, use another --out."
+    )
+
+
+def _read_env_as_saved(config: Config, record: Mapping[str, Any]) -> Config:
+    """Replaces `auto` in `pictures` and `masks` with what the run has been using."""
+    saved = dict(record["settings"])
+    if not config.env or config.env.name != saved["env"]:
+        return config
+    args = config.env_args
+    if python_values.encode(args) != saved["env_args"] == migrations.env_args_from_release_1(args):
+        config = dataclasses.replace(config, env_args=saved["env_args"])
+    if config.data:
+        return config
+    if "masks" not in saved and not config.protocol:  # An older record tells only by its spec.
+        then, now = Spec.from_json(record["spec"]), config.task().spec
+        if choice_of(now) != choice_of(then):
+            saved["pictures"] = choice_of(then)
+        if now.masked and not then.masked:
+            saved["masks"] = False
+            _log.warning(
+                "This run began without the environment's action masks, and goes on without them. "
+                "To use them, start a new run with another --out."
+            )
+    left_open = [name for name in _READING if vars(config)[name] == "auto"]
+    return override(config, {name: saved[name] for name in left_open if name in saved})
+
+
+def _conflicts(config: Config, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings that have changed but must not. A changed part hides its settings."""
+    conflicts: dict[str, Any] = {}
+    for name, field, value in walk(config):
+        old = value if field.may_change_on_resume else saved.get(name, value)
+        grown = field.role == "budget" and old is not None and (value is None or value > old)
+        if old != value and not grown and not name.startswith(tuple(f"{n}." for n in conflicts)):
+            conflicts[name] = value
+    return conflicts
+
+
+def _list_conflicts(conflicts: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
+    # Another agent or task brings another preset, which explains all the other differences.
+    names = [name for name in conflicts if name in ("agent", "env", "data")] or list(conflicts)
+    lines = [f"  --{n}: {to_text(saved[n])} -> {to_text(conflicts[n])}" for n in names]
+    if (more := len(lines) - _SHOWN_DIFFERENCES) > 0:
+        lines[_SHOWN_DIFFERENCES:] = [f"  and {more} more"]
+    return lines
+
+
+def _with_saved_defaults(
+    config: Config, saved: Mapping[str, Any], now: Mapping[str, Any], then: Mapping[str, Any]
+) -> Config:
+    """Restores the saved value of each setting that was given neither `now` nor `then`."""
+    if now["preset"] != then["preset"]:
+        return config
+    decided = {*now["names"], *then["names"]}
+    for name, field in fields(Config).items():
+        if field.may_change_on_resume or field.metadata["identifies_run"]:
+            decided.add(name)
+    objects = tuple(name for name in decided if name.endswith("."))
+    defaults = {k: v for k, v in saved.items() if k not in decided and not k.startswith(objects)}
+    current, changes = flatten(config), dict[str, Any]()
+    values = current | defaults
+    try:
+        for name, _, _ in walk(config, defaults):
+            # A part that is replaced would bring its own defaults, so all its values are set.
+            is_in_new_part = name.startswith(tuple(f"{changed}." for changed in changes))
+            if name in values and (is_in_new_part or (name, values[name]) not in current.items()):
+                changes[name] = values[name]
+        return override(config, changes)
+    except UserError:  # They do not go with what was given, so the caller shows the difference.
+        return config
+
+
+def _warn_of_kept_defaults(config: Config, kept: Config, folder: Path) -> None:
+    new = flatten(config)
+    flags = [f"--{k}={to_text(v)}" for k, v in flatten(kept).items() if new.get(k, v) != v]
+    _log.warning(
+        "%s keeps the settings that it began with, although the defaults have changed: %s.",
+        folder,
+        some(flags, _SHOWN_DIFFERENCES),
     )

@@ -1,41 +1,33 @@
-"""Turning Ctrl-C, SIGTERM and a closed terminal into a request to stop."""
+"""Turns Ctrl-C, SIGTERM and a closed terminal into a request to stop."""
 
+import contextlib
 import signal
-import threading
 import time
-from typing import Any, Self
+from typing import Self
 
-from bellmax.errors import ending_signals
+from bellmax.errors import ending_signals, handling
 
 
-class StopRequest:
-    """While entered, notes the first signal. A later one interrupts at once.
+class StopRequest(contextlib.ExitStack):
+    """Records the first signal while it is entered. A second signal interrupts at once.
 
     Attributes:
-      signal_number: that first signal, or 0.
+      signal_number: the first signal, or 0.
     """
 
-    def __init__(self) -> None:
-        self.signal_number = 0
-        self._first_time: float | None = None
-        self._previous: dict[int, Any] = {}
+    signal_number = 0
+    _first_time: float | None = None
 
     def __call__(self) -> bool:
         return self.signal_number != 0
 
-    def relay(self, number: int) -> None:
-        """Takes on a signal that another process has had. 0 is none."""
-        self.signal_number = self.signal_number or number
-
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, *ending_signals()):
-                self._previous[number] = signal.signal(number, self._note)
+        self.enter_context(handling([signal.SIGINT, *ending_signals()], self._note))
         return self
 
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    def relay(self, number: int) -> None:
+        """Records a signal that another process has received. 0 means none."""
+        self.signal_number = self.signal_number or number
 
     def _note(self, number: int, _: object) -> None:
         # `timeout` and other wrappers deliver one signal twice, a moment apart.

@@ -1,7 +1,8 @@
 """Frozen, validated settings, addressed by the dotted names that are also their flags."""
 
 from bellmax.settings.base import Part, Settings, setting
+from bellmax.settings.references import Ref
 from bellmax.settings.tree import flatten, override
-from bellmax.settings.values import Ref, Span
+from bellmax.settings.values import Span
 
 __all__ = ["Part", "Ref", "Settings", "Span", "flatten", "override", "setting"]

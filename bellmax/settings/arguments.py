@@ -1,4 +1,4 @@
-"""Settings from the arguments of a user's own class."""
+"""Turns the constructor arguments of a user's class into settings."""
 
 import dataclasses
 import inspect
@@ -11,14 +11,13 @@ _SCALARS = {"bool": bool, "int": int, "float": float, "str": str}
 
 
 def as_setting(argument: inspect.Parameter, help: str) -> tuple[Any, Any] | None:
-    """The type and the field of an argument that a flag can give, or None for any other."""
+    """Returns the type and the field for an argument, or None if no flag can give it."""
     required = argument.default is argument.empty
     kind = _from_annotation(argument.annotation) or _from_default(argument.default)
     if kind is None and required and argument.annotation is argument.empty:
         kind = int | float
-    if kind is None or not (
-        required or argument.default is None or _from_default(argument.default)
-    ):
+    has_plain_default = argument.default is None or _from_default(argument.default)
+    if kind is None or not (required or has_plain_default):
         return None
     default = tuple(argument.default) if isinstance(argument.default, list) else argument.default
     if kind is int and isinstance(default, float):
@@ -29,7 +28,7 @@ def as_setting(argument: inspect.Parameter, help: str) -> tuple[Any, Any] | None
 
 
 def _from_annotation(annotation: Any) -> Any:
-    """Goes by its text, since it may be a string whose names cannot be looked up."""
+    """Reads the type from the annotation's text, since its names may not be resolvable."""
     text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
     words = set(re.findall(r"(\w+)(?![\w.])", text))
     optional, listed = {"None", "NoneType", "Optional"}, {"tuple", "Tuple", "list", "Sequence"}
@@ -42,6 +41,7 @@ def _from_annotation(annotation: Any) -> Any:
 
 
 def _from_default(default: Any) -> Any:
+    """Infers the type from a default value."""
     if isinstance(default, tuple | list):
         kinds = {_from_default(item) for item in default}
         if kinds <= {int | float, float}:

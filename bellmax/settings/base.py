@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar, datac
 
 from bellmax.errors import UserError, suggest
 from bellmax.settings import values
+from bellmax.settings.references import Ref
 
 T = TypeVar("T")
 
@@ -90,7 +91,7 @@ def setting(
     Returns:
       A dataclass field, to assign to an annotated name.
     """
-    optional = {
+    optional: dict[str, Any] = {
         "at_least": at_least,
         "above": above,
         "at_most": at_most,
@@ -187,7 +188,7 @@ class FieldInfo(NamedTuple):
                 return family.choices[text.lower()]
             if ":" not in text:
                 raise SettingError(name, self._explain_unknown_choice(name, family, text))
-            value = _DEFINED.get(text) or values.Ref(text).get()
+            value = _DEFINED.get(text) or Ref(text).get()
         cls = value if isinstance(value, type) else type(value)
         if issubclass(cls, family):
             if inspect.isabstract(cls):
@@ -292,7 +293,7 @@ class Part(Settings):
         super().__init_subclass__()
         if Part in cls.__bases__:
             cls.choices = {}
-        cls.choice_name = name or values.Ref.to(cls).name
+        cls.choice_name = name or Ref.to(cls).name
         (cls.choices if name else _DEFINED)[cls.choice_name] = cls
 
     @classmethod

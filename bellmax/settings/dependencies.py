@@ -1,4 +1,4 @@
-"""Importing other packages, and naming the `pip` line that repairs one that does not import."""
+"""Imports other packages, and gives the `pip` command that repairs a missing or broken one."""
 
 import importlib
 import importlib.metadata
@@ -18,12 +18,7 @@ _NO_TELEMETRY = {
     "ray": {"RAY_USAGE_STATS_ENABLED": "0"},
     "wandb": {"WANDB_ERROR_REPORTING": "false"},
 }
-_PIP_NAMES = {
-    "absl": "absl-py",
-    "jaxlib": "jax",
-    "PIL": "pillow",
-    "sklearn": "scikit-learn",
-}
+_PIP_NAMES = {"absl": "absl-py", "jaxlib": "jax", "PIL": "pillow", "sklearn": "scikit-learn"}
 
 
 def require(module: str, *, extra: str, needed_by: str) -> Any:
@@ -77,7 +72,7 @@ def _describe_failure(package: str, error: BaseException, own: list["Requirement
 
 
 def _requirements(extra: str = "") -> list["Requirement"]:
-    """What an extra adds on this version of Python or, without one, what Bellmax always needs."""
+    """Returns the requirements of an extra or, without one, those that Bellmax always needs."""
     from packaging.requirements import Requirement
 
     def applies(requirement: Requirement, extra: str) -> bool:
@@ -101,7 +96,7 @@ def _unmet(requirement: "Requirement") -> bool:
 
 
 def version_of(package: str) -> str | None:
-    """The installed version of a package, by its name for `pip`, or None."""
+    """Returns the installed version of a package, by its `pip` name, or None."""
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:

@@ -1,6 +1,6 @@
-"""Python values in a run's JSON record, so that they are read back as they were given.
+"""Stores Python values in a run's JSON record, so that they are read back unchanged.
 
-What JSON lacks is written as `{"$python": kind, "value": ...}`. Reading runs no code.
+A type that JSON lacks is written as `{"$python": kind, "value": ...}`. Reading runs no code.
 """
 
 import dataclasses
@@ -16,13 +16,13 @@ _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozens
 
 @dataclasses.dataclass(frozen=True)
 class Unsaved:
-    """Stands for an object of which a record holds only a description."""
+    """A placeholder for an object that could be saved only as a description."""
 
     name: str
 
 
 def encode(value: Any) -> Any:
-    """`value` in the types of JSON."""
+    """Converts `value` to JSON types."""
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
@@ -70,7 +70,7 @@ def decode(value: Any) -> Any:
 
 
 def find_unsaved(value: Any) -> Unsaved | None:
-    """The first stand-in within a decoded value, if it has one."""
+    """Returns the first placeholder within a decoded value, if there is one."""
     if isinstance(value, dict):
         value = [*value, *value.values()]
     if type(value) in (list, tuple, set, frozenset):

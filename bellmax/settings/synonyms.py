@@ -52,6 +52,6 @@ IN_OTHER_AGENTS = {
 
 
 def ours(name: str) -> list[str]:
-    """The settings that go by `name` elsewhere, the most particular first."""
+    """Returns the settings that another library calls `name`, the most specific first."""
     word = name.lower().replace("-", "_")
     return [own for own, others in reversed(_OURS.items()) if word in others.split()]

@@ -38,7 +38,7 @@ def walk_defaults(cls: type[Settings]) -> Iterator[Entry]:
 
 
 def unused(settings: Settings, changes: Mapping[str, Any] | None = None) -> dict[str, str]:
-    """Why each setting that `walk` leaves out has no effect."""
+    """Returns the reason why each setting that `walk` leaves out has no effect."""
     reasons: dict[str, str] = {}
     list(_walk(type(settings), _values(settings), changes or {}, "", reasons))
     return reasons
@@ -54,7 +54,7 @@ def flatten(settings: Settings) -> dict[str, Any]:
       settings: any settings object, such as an agent or a `Config`.
 
     Returns:
-      The values by dotted name, in the types of JSON. `override` accepts them.
+      The values by dotted name, as JSON types. `override` accepts them.
     """
     return {entry.name: entry.value for entry in walk(settings)}
 
@@ -114,7 +114,7 @@ def with_former_values(cls: type[Settings], saved: Mapping[str, Any]) -> dict[st
 
 
 def fix_shares(settings: S, run_steps: int) -> S:
-    """A copy in which each share of the run has become a number of steps."""
+    """Returns a copy in which each percentage of the run is a number of steps."""
     shares = {e.name: e.value for e in walk(settings) if isinstance(e.value, values.Share)}
     return override(settings, {name: share.of(run_steps) for name, share in shares.items()})
 
@@ -122,7 +122,7 @@ def fix_shares(settings: S, run_steps: int) -> S:
 def unknown_setting(
     name: str, entries: Mapping[str, Entry], reasons: Mapping[str, str]
 ) -> UserError:
-    """The error for a name that is no setting: why it is unused, or else a similar name."""
+    """Makes the error for an unknown name. It says why that is unused, or suggests another."""
     return UnknownSettingError(name, _explain(name, entries, reasons))
 
 
@@ -160,8 +160,12 @@ def _explain(name: str, entries: Mapping[str, Entry], reasons: Mapping[str, str]
     hint = f"Did you mean --{nested[0]}?" if nested else ""
     if part in entries and entries[part].field.family and "." in part:
         chosen = values.to_text(entries[part].value)
-        hint = f"--{part}={chosen} has none{'; a field needs a type annotation' * (':' in chosen)}."
-        hint = suggest(last, beside, prefix=f"--{part}.") if beside else hint
+        if beside:
+            hint = suggest(last, beside, prefix=f"--{part}.")
+        elif ":" in chosen:
+            hint = f"--{part}={chosen} has none; a field needs a type annotation."
+        else:
+            hint = f"--{part}={chosen} has none."
     hint = hint or suggest(name, names, prefix="--")
     return f"There is no setting --{name}. {hint or 'Add --helpfull to list them.'}"
 
@@ -177,7 +181,7 @@ def _defaults(cls: type) -> dict[str, Any]:
 def _child(
     path: str, field: FieldInfo, current: Any, changes: Mapping[str, Any]
 ) -> tuple[type[Part], dict[str, Any]] | None:
-    """The class and starting values of the part at `path`, without building it."""
+    """Returns the class and the starting values of the part at `path`, without building it."""
     assert field.family
     choice = field.select(path, field.family, changes.get(path, current))
     if choice is None:
@@ -202,7 +206,7 @@ def _walk(
     reasons: dict[str, str] | None = None,
     selector: FieldInfo | None = None,
 ) -> Iterator[Entry]:
-    """`walk` for a class and its starting values. Records unused settings in `reasons`."""
+    """Implements `walk` for a class and its starting values. Adds unused settings to `reasons`."""
     reasons = {} if reasons is None else reasons
     children = {
         name: _child(prefix + name, field, start[name], changes)

@@ -1,146 +1,41 @@
-"""Reading a setting's value from text, JSON or Python, and writing it back."""
+"""Parses a setting's value from text, JSON or Python, and writes it back."""
 
-import ast
 import contextlib
-import dataclasses
 import decimal
-import functools
-import importlib
 import itertools
 import json
 import math
 import numbers
 import os
 import re
-import sys
 import types
 import typing
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from bellmax.errors import UserError, describe, describe_in_place, suggest
-from bellmax.settings import dependencies, python_values
+from bellmax.errors import UserError
+from bellmax.settings import python_values
+from bellmax.settings.references import Call, Ref
 
 _MOST_NESTING = 64
 _MOST_SEEDS = 512  # Each holds a lock, and systems commonly allow 1,024 open files.
 
 
 class Share(str):
-    """A share of the run, written as a percentage: "20%"."""
+    """A percentage of the run's length, such as "20%"."""
 
     def of(self, steps: int) -> int:
-        """This share of `steps`, rounded to a whole number of at least 1."""
+        """Returns this percentage of `steps`, rounded to a whole number of at least 1."""
         return max(1, round(steps * float(self[:-1]) / 100))
 
 
 Span: TypeAlias = int | str
-"""The type of a setting that is a number of steps, or a share of the run such as `"20%"`.
+"""The type of a setting that is a number of steps, or a percentage of the run such as `"20%"`.
 
-`Agent.build` and `Config.in_steps` convert shares to steps, so a learner sees only integers.
+`Agent.build` and `Config.in_steps` convert percentages to steps, so a learner sees only integers.
 """
-
-
-@dataclasses.dataclass(frozen=True)
-class Ref:
-    """A reference to a Python object by the name `module:name`, imported only when needed.
-
-    It is the type of a setting that holds a user's function or class. A run saves only the name,
-    and two references are equal if their names are.
-
-    Attributes:
-      name: `module:name`. For an environment, it may also be a Gymnasium id.
-      target: the object itself, if the reference was made from one, and otherwise None.
-    """
-
-    name: str
-    target: Any = dataclasses.field(default=None, compare=False, repr=False)
-
-    @classmethod
-    def to(cls, target: Any) -> "Ref":
-        """Makes a reference to an object that is already at hand.
-
-        Args:
-          target: a function or a class. Any other object is named after its class.
-
-        Returns:
-          A reference that keeps the object, so that `get` works even if it cannot be imported.
-        """
-        named = target if hasattr(target, "__qualname__") else type(target)
-        return cls(f"{named.__module__}:{named.__qualname__}", target)
-
-    def get(self) -> Any:
-        """The object that is referred to, imported if need be.
-
-        Its module must be installed, or lie in the working folder.
-
-        Returns:
-          `target` if there is one, and otherwise the object that `name` leads to.
-
-        Raises:
-          UserError: if the name is malformed, is that of a lambda or a local function, or cannot be
-            imported.
-        """
-        if self.target is not None:
-            return self.target
-        module, _, path = self.name.partition(":")
-        if not path:
-            raise UserError(f"{self.name!r} is not of the form module:name.")
-        if "<" in path:
-            raise UserError(
-                f"{self.name} has no importable name. Pass the object again from Python, or "
-                "define it at the top level of a module."
-            )
-        found = import_module(module)
-        for name in path.split("."):
-            if not hasattr(found, name) and module == "__main__":
-                raise UserError(
-                    f"{path} was defined in a script or a notebook, which this process cannot "
-                    "import. Use the run from there or, for new runs, move it into a module."
-                )
-            if not hasattr(found, name):
-                hint = suggest(name, (n for n in dir(found) if not n.startswith("_")))
-                raise UserError(f"Module {module} has no {path}. {hint}".strip())
-            found = getattr(found, name)
-        return found
-
-
-class Call(Ref):
-    """A `Ref` to a function or a class, whose name may end in arguments: `module:name(size=3)`."""
-
-    @classmethod
-    def to(cls, target: Any) -> Ref:
-        """As `Ref.to`, but a `functools.partial` is named after its function and keywords."""
-        if not isinstance(target, functools.partial) or target.args:
-            return super().to(target)
-        written = [f"{key}={_literal(value)}" for key, value in target.keywords.items()]
-        return cls(f"{Ref.to(target.func).name}({', '.join(written)})", target)
-
-    def get(self) -> Any:
-        """A function that passes on its own arguments, followed by those in the name."""
-        if self.target is not None or "<" in self.name:
-            return super().get()
-        name, bracket, rest = self.name.partition("(")
-        function = Ref(name.strip()).get()
-        try:
-            call: Any = ast.parse(f"f{bracket}{rest}" if bracket else "f()", mode="eval").body
-            values = [ast.literal_eval(node) for node in call.args]
-            named = {node.arg: ast.literal_eval(node.value) for node in call.keywords}
-        except (SyntaxError, ValueError, AttributeError, RecursionError, MemoryError):
-            raise UserError(
-                f"The arguments in {self.name} must be plain values, as in name(size=3, mode='a')."
-            ) from None
-        return lambda *first: function(*first, *values, **named)
-
-
-def _literal(value: Any) -> str:
-    """Text that `ast.literal_eval` reads as `value`, or else a placeholder."""
-    with contextlib.suppress(SyntaxError, ValueError):
-        ast.literal_eval(repr(value))
-        return repr(value)
-    return f"<{type(value).__name__}>"
 
 
 def _split_calls(text: str) -> list[str]:
@@ -154,40 +49,14 @@ def _split_calls(text: str) -> list[str]:
     return calls
 
 
-def import_module(name: str) -> Any:
-    """Imports an installed module, or one in the working folder."""
-    if name.endswith(".py") or "/" in name or os.sep in name:
-        dotted = ".".join(Path(name).with_suffix("").parts[-2:])
-        raise UserError(
-            f"{name} is a file's name. Give its module's, such as {dotted.strip('./')}, from the "
-            "working folder."
-        )
-    if (folder := str(Path.cwd())) not in sys.path:
-        sys.path.append(folder)
-    if name not in sys.modules:
-        importlib.invalidate_caches()  # A notebook may have written the file a moment ago.
-    try:
-        return importlib.import_module(name)
-    except (Exception, SystemExit) as error:
-        dependencies.raise_if_broken(error)
-        is_missing = isinstance(error, ModuleNotFoundError)
-        if is_missing and f"{name}.".startswith(f"{getattr(error, 'name', None)}."):
-            cure = "It must be installed, or lie in the working folder."
-            raise UserError(f"Cannot import {name} ({describe(error)}). {cure}") from error
-        raise UserError(
-            f"Cannot import {name}: {describe_in_place(error, module=name)}. Correct that, or "
-            "install what it needs."
-        ) from error
-
-
 def members(kind: Any) -> tuple[Any, ...]:
-    """The alternatives of a union, or the type alone."""
+    """Returns the members of a union type, or else the type itself."""
     is_union = typing.get_origin(kind) in (typing.Union, types.UnionType)
     return typing.get_args(kind) if is_union else (kind,)
 
 
 def parse(value: Any, kind: Any) -> Any:
-    """`value` as the type `kind`. Raises ValueError with what was expected."""
+    """Converts `value` to the type `kind`. A ValueError says what was expected instead."""
     options = members(kind)
     if type(None) in options and (value is None or _word(value) in ("none", "null")):
         return None
@@ -201,6 +70,7 @@ def parse(value: Any, kind: Any) -> Any:
 
 
 def _word(value: Any) -> str | None:
+    """Normalizes text for comparison. Anything else gives None."""
     return value.strip().lower() if isinstance(value, str) else None
 
 
@@ -228,7 +98,7 @@ def _parse_as(value: Any, kind: Any) -> Any:
             value = value.strip("[]() ").replace(",", " ").split()
         items = value if isinstance(value, Iterable) else [value]
         return tuple(parse(item, arguments[0]) for item in items)
-    elif kind is dict:  # Plain JSON. A `dict[str, Any]` keeps Python's own values.
+    elif kind is dict:  # This holds only JSON, while `dict[str, Any]` keeps Python values.
         value = read_json(value if isinstance(value, str) else json.dumps(value, default=_plain))
         if isinstance(value, dict):
             return value
@@ -248,7 +118,7 @@ def _parse_as(value: Any, kind: Any) -> Any:
 
 
 def read_json(text: str) -> Any:
-    """JSON from a flag. Raises ValueError if it is malformed, or nested beyond reason."""
+    """Parses JSON from a flag. Raises ValueError if it is malformed or nested too deeply."""
     brackets = re.findall(r"[][{}]", re.sub(r'"(?:[^"\\]|\\.)*"', "", text))
     depths = itertools.accumulate(1 if bracket in "[{" else -1 for bracket in brackets)
     if max(depths, default=0) > _MOST_NESTING:
@@ -273,18 +143,15 @@ def _expected(kind: Any) -> str:
         int: "a whole number",
         float: "a number",
         str: "text",
-        Share: "a share of the run such as 20%",
+        Share: "a percentage of the run such as 20%",
         dict: f'a JSON object such as {{"key": 1}}, at most {_MOST_NESTING} levels deep',
     }.get(origin, f"a {origin.__name__}")
 
 
 def parse_seeds(seeds: Any) -> list[int]:
-    """Distinct seeds in rising order, from numbers or from text such as "0-3,7"."""
-    text = (
-        ",".join(map(str, seeds))
-        if isinstance(seeds, Iterable) and not isinstance(seeds, str)
-        else str(seeds)
-    )
+    """Returns sorted, distinct seeds from numbers, or from text such as "0-3,7"."""
+    is_list = isinstance(seeds, Iterable) and not isinstance(seeds, str)
+    text = ",".join(map(str, seeds)) if is_list else str(seeds)
     found: set[int] = set()
     for item in text.split(","):
         span = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", item)
@@ -299,7 +166,7 @@ def parse_seeds(seeds: Any) -> list[int]:
 
 
 def to_json(value: Any) -> Any:
-    """A parsed value in the types of JSON."""
+    """Converts a parsed value to JSON types."""
     if isinstance(value, Ref):
         return value.name
     if isinstance(value, dict):
@@ -308,7 +175,7 @@ def to_json(value: Any) -> Any:
 
 
 def to_text(value: Any) -> str:
-    """A JSON value as it is typed in a flag."""
+    """Writes a JSON value as it is typed in a flag."""
     if isinstance(value, list):
         return ",".join(to_text(item) for item in value)
     if value is None:

@@ -2,8 +2,8 @@
 
 Saves alternate between the folders `a` and `b`. New files get new names, and renaming the
 manifest commits them, so a save that fails at any point leaves both generations as they were.
-Long tables, such as the replay, are kept in pieces, and a save adds only the rows that its own
-folder lacks. Sharing pieces would halve that cost, but one bad byte would then ruin both.
+Long tables, such as the replay buffer, are kept in pieces, and a save adds only the rows that its
+own folder lacks. Sharing pieces would halve that cost, but one bad byte would then ruin both.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import dataclasses
 import json
 import logging
 import os
+import typing
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -21,7 +22,7 @@ from bellmax.storage import files, migrations
 _MANIFEST = "manifest.json"
 _PIECE_BYTES = 1 << 24  # Before compression. This bounds the memory that saving and loading take.
 _SMALL_PIECE_BYTES = 1 << 16  # A smaller last piece is written again with the new rows.
-_UNSETTLED_ROWS = 2
+_UNSETTLED_ROWS = 2  # A table's last rows may still change, so they are always saved again.
 
 _log = logging.getLogger("bellmax")
 
@@ -42,12 +43,12 @@ class _DamagedError(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """One generation.
+    """One generation of a run's checkpoints.
 
     Attributes:
-      folder: where it lies.
-      serial: its number among the run's saves.
-      header: what the run says of it in plain JSON: the step count and the settings.
+      folder: the folder that holds it.
+      serial: the number of the save that wrote it.
+      header: plain JSON with the counters, the evaluations and the run's record.
       entries: for each file, its name, part, size and checksum, and the rows of a piece.
     """
 
@@ -58,6 +59,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
+        """Reads and verifies the manifest."""
         try:
             manifest = json.loads((folder / _MANIFEST).read_bytes())
             intact = manifest.pop("sha256") == _checksum(manifest)
@@ -72,24 +74,27 @@ class Checkpoint:
         return cls(folder, manifest["serial"], header, manifest["files"])
 
     def verify(self, parts: Collection[str] | None = None) -> None:
+        """Verifies the checksums of all files, or only those of `parts`."""
         for entry in self.entries:
             if parts is None or entry["part"] in parts:
                 self._read(entry)
 
     def load(self, part: str) -> Any:
+        """Reads a part that is not a table, such as `weights`."""
         (entry,) = self._of(part)
         return migrations.upgrade_part(part, self._decode(entry))
 
     def pieces(self, part: str) -> Iterator[tuple[range, Any]]:
-        """A table's rows and their content, oldest first. Neighbours may overlap."""
+        """Yields a table's row ranges with their content, oldest first. Ranges may overlap."""
         for entry in self._of(part):
             yield range(*entry["rows"]), self._decode(entry)
 
     def count_rows(self, part: str) -> int:
-        """How many rows had been added to a table."""
+        """Returns how many rows had been added to a table."""
         return max((entry["rows"][1] for entry in self._of(part)), default=0)
 
     def load_table(self, part: str, table: Table) -> None:
+        """Writes the saved rows into `table`."""
         for rows, piece in self.pieces(part):
             table.write_rows(rows, piece)
 
@@ -121,16 +126,16 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._slots = (folder / "a", folder / "b")
-        self._whole: list[Checkpoint] = []  # Newest first.
+        self._intact: list[Checkpoint] = []  # Newest first.
         self._serial = 0
 
     @property
     def latest(self) -> Checkpoint | None:
-        """The newest one that is known to be whole."""
-        return self._whole[0] if self._whole else None
+        """The newest checkpoint that has been verified or saved."""
+        return self._intact[0] if self._intact else None
 
     def newest(self) -> Checkpoint | None:
-        """The newest whose manifest is whole. Its files are not checked, and nothing is said."""
+        """Returns the newest checkpoint with an intact manifest, without verifying its files."""
         found = []
         for slot in self._slots:
             with contextlib.suppress(_DamagedError):
@@ -138,11 +143,11 @@ class Checkpoints:
         return max(found, key=lambda checkpoint: checkpoint.serial, default=None)
 
     def scan(self, *, required: bool, parts: Collection[str] | None = None) -> Checkpoint | None:
-        """Checks every generation, or only their `parts`, and returns the newest whole one.
+        """Verifies both generations, or only their `parts`, and returns the newest intact one.
 
-        Gives None only if no save was ever completed and none is `required`.
+        Returns None only if no save was ever completed and none is `required`.
         """
-        whole, problems = [], []
+        verified, problems = [], []
         for slot in self._slots:
             names = [path.name for path in slot.glob("[!.]*")]
             if not names:
@@ -152,10 +157,10 @@ class Checkpoints:
                 checkpoint = Checkpoint.open(slot)
                 self._serial = max(self._serial, checkpoint.serial)
                 checkpoint.verify(parts)
-                whole.append(checkpoint)
+                verified.append(checkpoint)
             except _DamagedError as damage:
                 problems.append(f"{slot} cannot be used: {damage}")
-        self._whole = sorted(whole, key=lambda checkpoint: -checkpoint.serial)
+        self._intact = sorted(verified, key=lambda checkpoint: -checkpoint.serial)
         if self.latest and problems:
             steps = f"{self.latest.header['steps']:,}"
             _log.warning("%s. Falling back to the checkpoint of step %s.", problems[0], steps)
@@ -167,12 +172,16 @@ class Checkpoints:
             )
         return self.latest
 
+    def require(self, part: str) -> Checkpoint:
+        """Returns the newest checkpoint in which `part` is intact, or raises UserError."""
+        return typing.cast(Checkpoint, self.scan(required=True, parts=[part]))
+
     def save(
         self, header: dict[str, Any], parts: Mapping[str, Any], tables: Mapping[str, Table]
     ) -> None:
         """Replaces the older generation."""
         slot = next(s for s in self._slots if not self.latest or s != self.latest.folder)
-        old = next((checkpoint for checkpoint in self._whole if checkpoint.folder == slot), None)
+        old = next((checkpoint for checkpoint in self._intact if checkpoint.folder == slot), None)
         self._serial += 1
         entries: list[dict[str, Any]] = []
 
@@ -205,13 +214,13 @@ class Checkpoints:
         except RunError:
             _remove(list(slot.glob(f"{self._serial:06d}-*")))  # Gives a full disk its space back.
             raise
-        self._whole = [Checkpoint(slot, self._serial, header, entries), *self._whole[:1]]
+        self._intact = [Checkpoint(slot, self._serial, header, entries), *self._intact[:1]]
         needed = {_MANIFEST, *(entry["name"] for entry in entries)}
         _remove([path for path in slot.iterdir() if path.name not in needed])
 
 
 def _reusable(old: Checkpoint, part: str, live: range) -> list[dict[str, Any]]:
-    """The pieces of an old generation that still hold live rows."""
+    """Returns the pieces of an old generation that still hold live rows."""
     kept = [entry for entry in old._of(part) if entry["rows"][1] > live.start]
     for index, entry in enumerate(kept):
         path = old.folder / entry["name"]

@@ -1,4 +1,4 @@
-"""Making a folder whole or not at all."""
+"""Creates a folder atomically: either all of it appears, or none."""
 
 import contextlib
 import filecmp
@@ -8,19 +8,18 @@ import platform
 import secrets
 import shutil
 import signal
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-from bellmax.errors import Interrupted, UserError, ending_signals
+from bellmax.errors import Interrupted, UserError, ending_signals, handling
 from bellmax.storage import files
 
 
 @contextlib.contextmanager
 def drafting(out: str | os.PathLike[str], manifest: str) -> Iterator[Path]:
-    """An empty folder that becomes `out` if the block succeeds, and is removed if it fails.
+    """Yields an empty folder that becomes `out` if the block succeeds, and is removed otherwise.
 
     Nothing is overwritten. `out` may exist if it is empty, or if its `manifest` comes out the
     same, as it does when a notebook cell is run again.
@@ -32,6 +31,13 @@ def drafting(out: str | os.PathLike[str], manifest: str) -> Iterator[Path]:
     prefix = f".{path.name[:100]}.draft-{files.checksum(platform.node().encode())[:8]}"
     draft = path.with_name(f"{prefix}-{os.getpid()}-{secrets.token_hex(4)}")
     created = [folder for folder in path.parents if not folder.exists()]
+    fatal = [number for number in ending_signals() if signal.getsignal(number) is signal.SIG_DFL]
+
+    def interrupt(number: int, _: object) -> None:
+        """Raises as Ctrl-C does, so that the draft is removed."""
+        name = signal.Signals(number).name
+        raise Interrupted(f"Stopped by {name}. {out} was not written.", number)
+
     try:
         try:
             occupied = path.exists() and (not path.is_dir() or any(path.iterdir()))
@@ -43,7 +49,7 @@ def drafting(out: str | os.PathLike[str], manifest: str) -> Iterator[Path]:
             raise UserError(
                 f"Cannot write to {out}: {error.strerror}. Use another --out."
             ) from error
-        with _raising_on_signals(out), files.writing(Path(out)):
+        with handling(fatal, interrupt), files.writing(Path(out)):
             yield draft
             if not occupied:
                 with contextlib.suppress(FileNotFoundError):
@@ -59,28 +65,8 @@ def drafting(out: str | os.PathLike[str], manifest: str) -> Iterator[Path]:
 
 
 def _remove_orphans(folder: Path, prefix: str) -> None:
-    """The drafts of this machine's processes that were killed outright."""
+    """Removes the drafts that killed processes on this machine left behind."""
     for draft in folder.glob(f"{glob.escape(prefix)}-*-*"):
         owner = draft.name.split("-")[-2]
         if owner.isdigit() and not psutil.pid_exists(int(owner)):
             shutil.rmtree(draft, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def _raising_on_signals(out: str | os.PathLike[str]) -> Iterator[None]:
-    """Makes a signal that would end the process at once unwind it, as Ctrl-C does."""
-
-    def interrupt(number: int, _: object) -> None:
-        raise Interrupted(
-            f"Stopped by {signal.Signals(number).name}. {out} was not written.", number
-        )
-
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = [n for n in ending_signals() if is_main and signal.getsignal(n) is signal.SIG_DFL]
-    for number in numbers:
-        signal.signal(number, interrupt)
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""The weights and the manifest of an exported policy."""
+"""Reads and writes the weights and the manifest of an exported policy."""
 
 import io
 import json
@@ -23,7 +23,7 @@ def holds(folder: Path) -> bool:
 
 
 def flatten(weights: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Parts nested dicts of arrays into their structure and their content.
+    """Splits nested dicts of arrays into their structure and their arrays.
 
     Returns:
       The layout, which is `weights` with a name in place of each array, and the arrays by name.
@@ -72,7 +72,7 @@ def write(
 
 
 def read(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The manifest and the weights. The folder's code and programs are not touched."""
+    """Returns the manifest and the weights. None of the folder's code is run."""
     try:
         record = json.loads((folder / MANIFEST).read_bytes())
         files.check_version(record, folder, FORMAT_VERSION)
@@ -96,5 +96,5 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _escape(key: str) -> str:
-    """A key without "/", which parts the keys, and without ".", since NumPy adds ".npy"."""
+    """Escapes "/", which separates keys, and ".", since NumPy appends ".npy" to names."""
     return urllib.parse.quote(key, safe="").replace(".", "%2E")

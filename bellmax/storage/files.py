@@ -1,4 +1,4 @@
-"""Durable writes, and a checksummed, pickle-free form for trees of arrays."""
+"""Durable file writes, and a format for trees of arrays that needs no pickle."""
 
 import contextlib
 import hashlib
@@ -20,6 +20,7 @@ _ARRAY = "$array"
 
 
 def check_version(record: Mapping[str, Any], path: Path, newest: int = FORMAT_VERSION) -> None:
+    """Raises UserError if a later release wrote `record`."""
     if record["format_version"] > newest:
         raise UserError(
             f"{path} is in format {record['format_version']}, and this Bellmax reads up to "
@@ -74,7 +75,7 @@ def checksum(data: bytes) -> str:
 
 
 def to_storable(array: Any) -> tuple[np.ndarray, str | None]:
-    """An array in a type that an NPY file can name.
+    """Converts an array to a dtype that an NPY file can store.
 
     Returns:
       The array and None or, for a type that JAX adds to NumPy's such as bfloat16, its bits as
@@ -97,7 +98,7 @@ def from_storable(array: np.ndarray, dtype: str | None) -> np.ndarray:
 
 
 def encode(tree: Any) -> bytes:
-    """JSON values with arrays among them, as a zstd-compressed NPZ archive."""
+    """Packs a JSON tree that may hold arrays into a zstd-compressed NPZ archive."""
     arrays: dict[str, Any] = {}
 
     def set_aside(array: Any) -> dict[str, str]:

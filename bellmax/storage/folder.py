@@ -14,26 +14,25 @@ from bellmax.errors import UserError
 from bellmax.settings.values import to_text
 from bellmax.storage import files, locks, migrations
 from bellmax.storage.checkpoints import Checkpoints
+from bellmax.storage.flagfiles import flag_line
 from bellmax.storage.history import History, Record
 
 FOLDS = "folds"  # Holds the copies that `ope` trains.
 VALIDATION = "validation"  # Holds the trials that choose the penalty and the number of updates.
-SELECTION = "selection.json"  # Beside the runs that `select` trains.
+SELECTION = "selection.json"  # `select` writes this beside its runs.
 _OWN_NAMES = ("config.json", "flags.txt", "metrics.jsonl", "summary.json", "curve.png")
 _LONGEST_LINE = 1 << 15
-# What a flagfile takes for padding, quotes, a comment, another flag or a line's continuation.
-_NEEDS_QUOTES = re.compile(r"""^[ "'\u201c\u2018]|#|(^| )--|[ \\]$""")
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "gymnasium", "ale-py")
 
 
 def versions() -> dict[str, str]:
-    """Of everything that can change a run's numbers."""
+    """Returns the versions of the packages that can change a run's results."""
     found = {name: importlib.metadata.version(name) for name in _PACKAGES}
     return {"bellmax": __version__, "python": platform.python_version(), **found}
 
 
 def summary_of(header: Mapping[str, Any]) -> dict[str, Any]:
-    """The content of `summary.json`, from a checkpoint's header."""
+    """Builds the content of `summary.json` from a checkpoint's header."""
     settings = header["config"]["settings"]
     summary = {name: settings[name] for name in ("agent", "env", "seed")}
     summary |= {"data": settings["data"]} if settings.get("data") else {}
@@ -41,8 +40,14 @@ def summary_of(header: Mapping[str, Any]) -> dict[str, Any]:
     return {"format_version": files.FORMAT_VERSION, **summary}
 
 
+def fingerprints(record: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the fingerprints of a run's `data` and `demos`, for those that it has."""
+    found = {"data": record.get("fingerprint"), "demos": record.get("demos", {}).get("fingerprint")}
+    return {name: fingerprint for name, fingerprint in found.items() if fingerprint}
+
+
 def fresh_path(*words: str) -> Path:
-    """A folder under `runs/` that is named after `words` and does not exist yet."""
+    """Returns a path under `runs/` that is named after `words` and does not exist yet."""
     name = re.sub(r"[^\w.]+", "-", "-".join(words)).strip("-.")[:120]
     path, number = Path("runs", name), 1
     while path.exists():
@@ -52,7 +57,7 @@ def fresh_path(*words: str) -> Path:
 
 
 def last_line(path: Path) -> str:
-    """Of a text file that may be long or absent."""
+    """Returns the last line of a text file, which may be long or absent."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - _LONGEST_LINE))
@@ -61,17 +66,8 @@ def last_line(path: Path) -> str:
         return ""
 
 
-def flag_line(name: str, text: str) -> str:
-    """A flagfile's line that reads back as exactly `text`."""
-    if not text.isprintable():
-        return f"--{name}:={json.dumps(text)}"
-    if _NEEDS_QUOTES.search(text):
-        return f'--{name}="{text}"'  # Only the outermost quotes count, so none is escaped.
-    return f"--{name}={text}"
-
-
 class RunFolder:
-    """One run on disk. It stays where it is if the working folder changes."""
+    """One run on disk. It still finds its files if the working folder changes."""
 
     def __init__(self, path: str | Path) -> None:
         self._given = Path(path).expanduser()
@@ -81,7 +77,7 @@ class RunFolder:
 
     @property
     def path(self) -> Path:
-        """The folder as it was named, or in full once that name leads elsewhere."""
+        """The path as it was given, or the absolute path if the working folder has changed."""
         with contextlib.suppress(FileNotFoundError):
             if self._given.absolute() == self._absolute:
                 return self._given
@@ -106,7 +102,7 @@ class RunFolder:
                     folder.rmdir()
 
     def _lock(self, created: list[Path]) -> contextlib.AbstractContextManager:
-        """Adds the folders that it has to make to `created`."""
+        """Takes the lock, and adds any folders that it has to create to `created`."""
         try:
             for folder in (*reversed(self.path.parents), self.path):
                 if not folder.is_dir():
@@ -124,7 +120,7 @@ class RunFolder:
             ) from error
 
     def read_config(self) -> dict[str, Any] | None:
-        """The content of `config.json`, if Bellmax wrote it and it can be read."""
+        """Reads `config.json`. Returns None unless Bellmax wrote it and it is readable."""
         path = self.path / "config.json"
         try:
             record = json.loads(path.read_bytes())
@@ -155,7 +151,7 @@ class RunFolder:
         raise UserError(f"{self.path} {what}. Give the folder that training wrote to (--out).")
 
     def read_summary(self) -> dict[str, Any] | None:
-        """`summary.json`, or the same from the checkpoint if that is further on or is all there is.
+        """Reads `summary.json`, or the checkpoint's summary if that is newer or the only one.
 
         A run counts as finished only if nothing was logged after the step that it names.
         """
@@ -171,26 +167,25 @@ class RunFolder:
         return summary
 
     def read_records(self) -> list[Record]:
-        """Those of `metrics.jsonl`, or of the checkpoint if that file is lost, short or damaged."""
+        """Reads `metrics.jsonl`, or the checkpoint's copy if the file is lost or damaged."""
         records: list[Record] = []
-        saved = self.checkpoints.newest()  # First, since a live run's file is ahead of it.
+        saved = self.checkpoints.newest()  # Read this first: a live run's file is ahead of it.
         with contextlib.suppress(OSError, ValueError):
             *lines, _unfinished = self.history.path.read_bytes().split(b"\n")
             records = [json.loads(line) for line in lines]
         if saved and len(records) < saved.count_rows("log"):
-            whole = self.checkpoints.scan(required=True, parts=["log"])
-            assert whole
-            whole.load_table("log", history := History(self.path))
+            self.checkpoints.require("log").load_table("log", history := History(self.path))
             return history.records
         return records
 
     def logged_steps(self) -> int:
-        """The step count of the newest record, or 0 if none can be read just now."""
+        """Returns the step count of the newest record, or 0 if none can be read."""
         with contextlib.suppress(ValueError, LookupError, TypeError):
             return json.loads(last_line(self.history.path))["steps"]
         return 0
 
     def refuse_foreign_files(self) -> None:
+        """Raises UserError if a new run would overwrite files that are not its own."""
         if any((self.path / name).exists() for name in ("dataset.json", "policy.json")):
             raise UserError(f"{self.path} holds a data set or a policy. Use another --out.")
         for name in _OWN_NAMES:
@@ -205,7 +200,12 @@ class RunFolder:
         with files.writing(self.path):
             finished.checkpoints.folder.rename(self.checkpoints.folder)
 
+    def write_summary(self, header: Mapping[str, Any]) -> None:
+        """Writes `summary.json` from a checkpoint's header."""
+        files.replace_json(self.path / "summary.json", summary_of(header))
+
     def write_config(self, record: Mapping[str, Any]) -> None:
+        """Writes `config.json` and `flags.txt`."""
         files.replace_json(self.path / "config.json", record)
         lines = ["# To repeat this run: bellmax train --flagfile=flags.txt"]
         if (step := record.get("start", {}).get("steps")) is not None:

@@ -24,6 +24,7 @@ class History:
         self._events = folder / _EVENTS
 
     def append(self, record: Record) -> None:
+        """Adds a record to the list and to both files."""
         self.records.append(record)
         for path, data in ((self.path, _lines([record])), (self._events, _events([record]))):
             with files.writing(path), path.open("ab") as file:
@@ -32,8 +33,9 @@ class History:
     def rewrite(self) -> None:
         """Makes the files hold exactly `records`."""
         files.replace(self.path, _lines(self.records))
-        # A running TensorBoard reads each file once, so one that is out of date gets a successor.
-        written, data = sorted(self.path.parent.glob(f"{_EVENTS}*")), _events(self.records, True)
+        # A running TensorBoard reads each file once, so an outdated one is followed by a new file.
+        written = sorted(self.path.parent.glob(f"{_EVENTS}*"))
+        data = _events(self.records, is_start=True)
         if written and written[-1].read_bytes() == data:
             self._events = written[-1]
             return
@@ -57,12 +59,12 @@ def _lines(records: Iterable[Record]) -> bytes:
     return "".join(json.dumps(record) + "\n" for record in records).encode()
 
 
-def _events(records: Iterable[Record], header: bool = False) -> bytes:
+def _events(records: Iterable[Record], *, is_start: bool = False) -> bytes:
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from tensorboard.summary.writer.record_writer import RecordWriter
 
     events = []
-    if header:  # A start at step 0 makes TensorBoard drop what earlier files have told it.
+    if is_start:  # This makes TensorBoard discard what it read from earlier files.
         start = SessionLog(status=SessionLog.START)
         events = [Event(file_version="brain.Event:2"), Event(step=0, session_log=start)]
     for record in records:

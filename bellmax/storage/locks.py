@@ -1,4 +1,4 @@
-"""Keeping two processes out of one folder, on any file system."""
+"""File locks that stop two processes from using one folder, on any file system."""
 
 import contextlib
 import errno
@@ -14,10 +14,10 @@ class Held(Exception):
 
 
 def acquire(path: Path, *, wait_seconds: float = 0) -> contextlib.AbstractContextManager:
-    """Takes the lock at `path`, until the result's block ends.
+    """Takes the lock at `path`, and returns a context manager that releases it.
 
-    It is the operating system's, which dies with its process. Some network drives have none. There
-    it is a file that names its owner, which a later process on the same machine can find dead.
+    It uses the operating system's lock, which ends with its process. On a network drive without
+    locks, it uses a file that names its owner, so a process on that machine can see if it is stale.
     """
     try:
         try:

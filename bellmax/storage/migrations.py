@@ -4,6 +4,8 @@ Every reader of a run folder or an export calls these functions, so the rest of 
 current formats. A new setting needs no migration: see `formerly` in `bellmax.settings.setting`.
 """
 
+import contextlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,13 +21,20 @@ def upgrade_record(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def upgrade_header(header: Mapping[str, Any]) -> dict[str, Any]:
     """Upgrades the header of a checkpoint. Release 0.1 kept no best evaluation."""
-    added = {"best": None, "stale_evaluations": 0}
-    return {**added, **header, "config": upgrade_record(header["config"])}
+    added = {"best": header.get("best"), "stale_evaluations": header.get("stale_evaluations", 0)}
+    return {**header, **added, "config": upgrade_record(header["config"])}
 
 
 def upgrade_part(part: str, tree: Any) -> Any:
     """Upgrades a checkpoint's `weights`, `best`, `loop` or `driver`, or an export's `weights`."""
-    return tree if part == "driver" else _name_bfloat16(tree)
+    return _name_bfloat16(tree)
+
+
+def env_args_from_release_1(args: Mapping[str, Any]) -> Any:
+    """Returns `env_args` as release 0.1 saved and used them, with lists for tuples and arrays."""
+    with contextlib.suppress(AttributeError, TypeError, ValueError):
+        return json.loads(json.dumps(args, default=lambda array: array.tolist()))
+    return None
 
 
 def export_weights_from_format_1(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:

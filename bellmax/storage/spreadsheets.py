@@ -1,4 +1,4 @@
-"""Writing CSV files that are safe to open in a spreadsheet."""
+"""Writes CSV files that are safe to open in a spreadsheet."""
 
 import csv
 import io
@@ -8,12 +8,12 @@ from typing import Any
 
 
 def to_csv(rows: Iterable[Sequence[Any]]) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    """Formats rows as CSV, with an apostrophe before any cell that would run as a formula."""
 
-    def quiet(cell: Any) -> Any:
+    def escape(cell: Any) -> Any:
         risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
         return f"'{cell}" if risky and not re.fullmatch(r"-\d+([.,]\d+)?", cell) else cell
 
     buffer = io.StringIO()
-    csv.writer(buffer).writerows([quiet(cell) for cell in row] for row in rows)
+    csv.writer(buffer).writerows([escape(cell) for cell in row] for row in rows)
     return buffer.getvalue()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from bellmax.errors import UserError, describe
 from bellmax.settings.values import to_text
 from bellmax.storage import files
-from bellmax.storage.folder import flag_line
+from bellmax.storage.flagfiles import flag_line
 
 FORMAT_VERSION = 1
 MANIFEST = "sweep.json"

@@ -1,4 +1,4 @@
-"""The weights in a run folder or an exported policy."""
+"""Reads the weights of a run folder or an exported policy."""
 
 import os
 from typing import Any
@@ -11,7 +11,7 @@ from bellmax.storage.folder import RunFolder
 def read(
     path: str | os.PathLike[str], checkpoint: str = "last"
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The header and the plain weights of the `last` checkpoint, or of the `best` evaluation."""
+    """Returns the header and the weights of the `last` checkpoint or the `best` evaluation."""
     if checkpoint not in ("last", "best"):
         raise UserError(f"--checkpoint must be last or best, not {checkpoint!r}.")
     folder = RunFolder(os.fspath(path))
@@ -21,11 +21,10 @@ def read(
         return exports.read(folder.path)
     folder.require_run()
     part = "weights" if checkpoint == "last" else "best"
-    saved = folder.checkpoints.scan(required=True, parts=[part])
-    assert saved
+    saved = folder.checkpoints.require(part)
     if checkpoint == "last":
         return saved.header, saved.load(part)
-    if not (best := saved.header.get("best")):
+    if not (best := saved.header["best"]):
         cause = "no evaluation has been saved yet"
         settings = saved.header["config"]["settings"]
         if saved.header["evaluation"]:

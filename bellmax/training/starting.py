@@ -1,4 +1,4 @@
-"""`--start_from`: a new run's first state, from the weights of another."""
+"""Implements `--start_from`: initializes a new run with the weights of another."""
 
 import logging
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _log = logging.getLogger("bellmax")
 
 
 def source_of(start_from: str, seed: int) -> str:
-    """In a folder of several seeds, each seed starts from its namesake."""
+    """Returns the run to start from. In a folder of several seeds, it has the same seed."""
     folder = Path(start_from).expanduser()
     if not any(folder.glob("seed-*/config.json")):
         return start_from
@@ -30,7 +30,7 @@ def source_of(start_from: str, seed: int) -> str:
 
 
 def start(config: Config, spec: Spec, state: Any) -> tuple[Any, dict[str, Any]]:
-    """A fresh `state` with the weights of `config.start_from`, and a record of what was taken."""
+    """Copies the source's weights into a fresh `state`, and returns it with a record of that."""
     assert config.start_from
     source = source_of(config.start_from, config.seed)
     header, trained = weights.read(source, config.start_checkpoint)
@@ -40,8 +40,10 @@ def start(config: Config, spec: Spec, state: Any) -> tuple[Any, dict[str, Any]]:
             f"No layer of {source} fits this network, so nothing would be taken. Keep its agent "
             "and its torso, or leave out --start_from."
         )
-    _note_other_settings(source, with_former_values(Config, header["config"]["settings"]), config)
-    _note_other_order(source, Spec.from_json(header["config"]["spec"]), spec)
+    _warn_of_other_settings(
+        source, with_former_values(Config, header["config"]["settings"]), config
+    )
+    _warn_of_other_order(source, Spec.from_json(header["config"]["spec"]), spec)
     return result.state, {
         "from": source,
         "steps": header["steps"],
@@ -52,18 +54,19 @@ def start(config: Config, spec: Spec, state: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def describe(record: Mapping[str, Any]) -> str:
-    """What `start` took, in a sentence or two."""
+    """Summarizes the record that `start` returned."""
     taken, fresh = record["taken"], record["fresh"]
     layers = f"{len(taken)} of {len(taken) + len(fresh)}" if fresh else f"all {len(taken)}"
     step = "" if record["steps"] is None else f" at step {record['steps']:,}"
     text = f"Starting from {record['from']}{step}: took {layers} layers"
-    text += " and the input scaling." if record["keeps_scaling"] else "."
+    text += " and the observation normalization." if record["keeps_scaling"] else "."
     if fresh:
-        text += f" Of other shapes, and so fresh: {some(fresh)}."
+        text += f" These do not fit, and start afresh: {some(fresh)}."
     return text
 
 
-def _note_other_settings(source: str, then: Mapping[str, Any], config: Config) -> None:
+def _warn_of_other_settings(source: str, then: Mapping[str, Any], config: Config) -> None:
+    """Warns if a setting that the weights depend on differs from the source's."""
     differing = [
         name
         for name, field, value in walk(config)
@@ -71,20 +74,22 @@ def _note_other_settings(source: str, then: Mapping[str, Any], config: Config) -
     ]
     if differing:
         _log.warning(
-            "%s was trained with %s, so what it has learned may not carry over whole.",
+            "%s was trained with %s, so what it has learned may not fully carry over.",
             source,
             some([f"--{name}={to_text(then[name])}" for name in differing]),
         )
 
 
-def _note_other_order(source: str, then: Spec, now: Spec) -> None:
-    """Layers of the same shape are taken, though their rows may now stand for something else."""
+def _warn_of_other_order(source: str, then: Spec, now: Spec) -> None:
+    """Warns if inputs or actions have the same shapes as the source's, but other meanings."""
     if then.lists_actions and then.num_actions == now.num_actions:
         before, after = ([str(s.action(i)) for i in range(s.num_actions)] for s in (then, now))
         if before != after:
             _log.warning(
                 "%s has the actions %s, which are taken to be %s, in that order.",
-                *(source, some(before), some(after)),
+                source,
+                some(before),
+                some(after),
             )
     is_comparable = bool(then.columns) == bool(now.columns) and then.obs_shape == now.obs_shape
     if is_comparable and _input_names(then) != _input_names(now):

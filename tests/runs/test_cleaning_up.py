@@ -32,7 +32,15 @@ def replays(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("changes", [{}, {"agent.replay": "prioritized", "frame_store": "device"}])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        pytest.param(
+            {"agent.replay": "prioritized", "frame_store": "device"}, marks=pytest.mark.exhaustive
+        ),
+    ],
+)
 def test_a_replay_buffer_is_freed_although_a_traceback_holds_its_run(replays, changes):
     def fail(_):
         raise ValueError(len(replays))
@@ -52,7 +60,10 @@ def test_a_users_own_loop_frees_its_replay_buffer_with_its_last_reference(replay
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("changes", [{"loop": "compiled"}, {"frame_store": "device"}])
+@pytest.mark.parametrize(
+    "changes",
+    [{"frame_store": "device"}, pytest.param({"loop": "compiled"}, marks=pytest.mark.exhaustive)],
+)
 def test_a_replay_buffer_on_the_device_is_freed(replays, changes):
     def is_on_device():
         return any(array.size > 77_000 for array in jax.live_arrays() if id(array) not in before)

@@ -1,4 +1,4 @@
-"""A run that has gone wrong in a known way says so, and a sound one says nothing."""
+"""A run that has gone wrong in a known way says so, and a healthy one gets no warning."""
 
 import flax.linen as nn
 import pytest
@@ -38,16 +38,19 @@ def warnings_of(caplog, changes):
         ({"agent.optimizer.learning_rate": 1e6, "agent.torso.sizes": []}, "values have diverged"),
     ],
 )
-def test_a_fault_is_named(caplog, changes, words):
+def test_known_problem_gets_a_warning(caplog, changes, words):
     assert any(words in warning for warning in warnings_of(caplog, changes))
 
 
-def test_a_dead_network_is_named(caplog, monkeypatch):
+def test_dead_network_gets_a_warning(caplog, monkeypatch):
     monkeypatch.delitem(TINY, "agent.torso.sizes")
     (warning,) = warnings_of(caplog, {"agent.torso": Dead, "loop": "compiled"})
     assert warning.startswith("The network is dead")
 
 
-@pytest.mark.parametrize("changes", [{}, {"agent": "c51", "env": tasks.chain}])
-def test_a_sound_run_gets_no_warning(caplog, changes):
+@pytest.mark.parametrize(
+    "changes",
+    [{}, pytest.param({"agent": "c51", "env": tasks.chain}, marks=pytest.mark.exhaustive)],
+)
+def test_healthy_run_gets_no_warning(caplog, changes):
     assert warnings_of(caplog, changes) == []

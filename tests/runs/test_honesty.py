@@ -1,4 +1,4 @@
-"""A run never claims what did not happen, however it ends."""
+"""A run's status, logs and locks stay correct, however it ends."""
 
 import errno
 import fcntl
@@ -69,7 +69,15 @@ def test_a_killed_extension_is_not_finished():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("damage", ["short", "missing", "garbled", "no summary"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "short",
+        "no summary",
+        pytest.param("missing", marks=pytest.mark.exhaustive),
+        pytest.param("garbled", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_damaged_log_is_read_from_the_checkpoint_or_left_out(damage):
     run, log = train(changes=EVALUATED), Path("run/metrics.jsonl")
     records, score, lines = run.metrics, final_score(run), log.read_text().splitlines(True)
@@ -98,7 +106,7 @@ def test_a_running_tensorboard_follows_a_resume():
 
 
 @pytest.mark.slow
-def test_a_run_outlives_its_reader_and_saves_when_its_terminal_closes():
+def test_run_survives_a_closed_pipe_and_saves_on_sighup():
     settings = TINY | {"steps": 10**8, "processes": 1}
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be under nohup.
     process = start(
@@ -119,7 +127,8 @@ def test_a_run_outlives_its_reader_and_saves_when_its_terminal_closes():
 
 
 @pytest.mark.slow
-def test_kills_change_nothing_with_a_source_demonstrations_and_the_best_checkpoint():
+@pytest.mark.exhaustive
+def test_killed_fine_tuning_with_demonstrations_resumes_exactly():
     source = train("source")
     demos = bellmax.collect(source, steps=100, out="demos", progress=False)
     settings = EVALUATED | {"start_from": source.path, "demos": demos.path, "steps": 900}
@@ -161,7 +170,14 @@ def test_the_draft_of_a_killed_process_is_removed_and_a_live_one_is_not():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flock")
-@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP])
+@pytest.mark.parametrize(
+    "number",
+    [
+        errno.ENOLCK,
+        pytest.param(errno.ENOSYS, marks=pytest.mark.exhaustive),
+        pytest.param(errno.ENOTSUP, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_drive_without_locks_still_keeps_a_second_process_out(number, monkeypatch):
     def flock(*_):
         raise OSError(number, os.strerror(number))

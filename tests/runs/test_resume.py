@@ -45,7 +45,8 @@ PONG = {
 BTR = PONG | {"agent": "btr", "agent.torso": "impala", "agent.torso.channels": "8,8"}
 BTR |= {"num_envs": 4, "steps_per_update": 8, "overlap": True}
 IN_TURNS = {"env_groups": 2, "frame_store": "device"}
-FIRST = pytest.mark.accelerator(0)
+EXHAUSTIVE = pytest.mark.exhaustive
+FIRST = [pytest.mark.accelerator(0), EXHAUSTIVE]
 
 
 def wait_until(condition, process=None):
@@ -68,16 +69,20 @@ def is_gone(process):
     "changes",
     [
         pytest.param(TINY | BTR | IN_TURNS, marks=pytest.mark.accelerator(0, only=True)),
-        TINY | BUSY | {"processes": 2, "env_groups": 2},
-        TINY | {"env": "LunarLander-v3", "agent": "iqn"},
-        TINY | BUSY | {"agent": "r2d2", "agent.ensemble": "bootstrap", "slowdown_steps": 500},
+        TINY | BUSY,
+        pytest.param(TINY | BUSY | {"processes": 2, "env_groups": 2}, marks=EXHAUSTIVE),
+        pytest.param(TINY | {"env": "LunarLander-v3", "agent": "iqn"}, marks=EXHAUSTIVE),
+        pytest.param(
+            TINY | BUSY | {"agent": "r2d2", "agent.ensemble": "bootstrap", "slowdown_steps": 500},
+            marks=EXHAUSTIVE,
+        ),
         pytest.param(TINY | PONG | BUSY | IN_TURNS, marks=FIRST),
-        pytest.param(TINY_PPO | IN_TURNS, marks=pytest.mark.accelerator(3)),
+        pytest.param(TINY_PPO | IN_TURNS, marks=[pytest.mark.accelerator(3), EXHAUSTIVE]),
         pytest.param(TINY | BUSY | {"loop": "compiled", "steps": 3000}, marks=FIRST),
     ],
-    ids=["btr", "CartPole", "LunarLander", "r2d2", "Pong", "recurrent", "compiled"],
+    ids=["btr", "CartPole", "workers", "LunarLander", "r2d2", "Pong", "recurrent", "compiled"],
 )
-def test_a_killed_run_ends_as_an_unbroken_one(changes):
+def test_killed_run_resumes_exactly(changes):
     if device.platform() == "tpu":
         pytest.skip("Only one process can open a TPU.")
     settings = changes | {"checkpoint_steps": 70, "eval_episodes": 1, "eval_steps": "50%"}
@@ -97,8 +102,8 @@ def test_a_killed_run_ends_as_an_unbroken_one(changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
-def test_a_signal_saves_the_very_step(name):
+@pytest.mark.parametrize("name", ["SIGINT", pytest.param("SIGTERM", marks=EXHAUSTIVE)])
+def test_signal_saves_the_current_step(name):
     handler, env = signal.getsignal(signal.SIGINT), functools.partial(tasks.Faulty, name, 123)
     with pytest.raises(Interrupted, match=f"{name} and saved at step 123"):
         train(env=env)
@@ -109,7 +114,7 @@ def test_a_signal_saves_the_very_step(name):
 
 
 @pytest.mark.slow
-def test_a_live_run_holds_its_folder_and_leaves_cleanly_with_its_whole_job():
+def test_live_run_locks_its_folder_and_saves_when_its_job_is_terminated():
     settings = TINY | {"steps": 10**8, "processes": 1}
     process = start("train", *flags(settings), "--out=run")
     wait_until(lambda: logged_steps("run"), process)
@@ -125,6 +130,7 @@ def test_a_live_run_holds_its_folder_and_leaves_cleanly_with_its_whole_job():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_stuck_worker_does_not_outlive_its_parent():
     settings = TINY | {"env": "tests.tasks:Faulty", "env_args": '{"fault": "hang"}', "processes": 1}
     process = start("train", *flags(settings))
@@ -140,9 +146,19 @@ def test_a_stuck_worker_does_not_outlive_its_parent():
     ("fault", "processes", "message"),
     [
         ("reward", 0, r"Step 250: Environment 0 returned a non-finite reward \(nan\)"),
-        ("observation", 1, "Step 250: Environment 0 returned a non-finite observation"),
+        pytest.param(
+            "observation",
+            1,
+            "Step 250: Environment 0 returned a non-finite observation",
+            marks=EXHAUSTIVE,
+        ),
         ("raise", 0, "Step 250: Environment 0 crashed in step .OSError: the simulator is gone"),
-        ("raise", 1, "Step 250: Environment 0 crashed in step .OSError: the simulator is gone"),
+        pytest.param(
+            "raise",
+            1,
+            "Step 250: Environment 0 crashed in step .OSError: the simulator is gone",
+            marks=EXHAUSTIVE,
+        ),
         ("die", 1, "Step 250: The worker of environment 0 was killed by signal 9"),
         ("huge", 0, r"The loss became NaN or infinite in the update of step 2\d\d"),
     ],
@@ -182,7 +198,7 @@ def test_a_larger_budget_extends_a_run_and_stretches_no_schedule():
 
 
 @pytest.mark.slow
-def test_an_extension_says_when_the_learning_rate_is_spent(cli):
+def test_extended_run_warns_that_the_learning_rate_has_decayed(cli):
     command = ["train", *flags(TINY | {"agent.optimizer.decay_steps": "100%"}), "--out=run"]
     assert "learning rate" not in cli(*command)[2]
     assert "learning rate stays at 2%" in cli(*command, "--steps=500")[2]
@@ -212,7 +228,7 @@ def test_someone_elses_files_are_not_overwritten():
 
 
 @pytest.mark.slow
-def test_an_environment_that_cannot_be_restored_begins_anew(caplog):
+def test_unrestorable_environment_starts_a_new_episode(caplog):
     settings = {"env": tasks.Unseeded, "agent.n_step": 3, "agent.gamma": 0.5}
     for steps in (101, 200, 300):
         run = train("run", settings, steps=steps)
@@ -230,7 +246,7 @@ def test_an_environment_that_cannot_be_restored_begins_anew(caplog):
 
 
 @pytest.mark.slow
-def test_a_rollout_is_cut_where_its_environment_begins_anew():
+def test_rollout_is_truncated_where_its_environment_restarts():
     for steps in (9, 12):
         run = bellmax.train(out="run", **TINY_PPO | {"env": tasks.Unseeded, "steps": steps})
     saved = outcome(run)["loop"]["rollout"]["steps"]

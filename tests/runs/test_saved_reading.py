@@ -26,7 +26,7 @@ def configure(**named):
     return bellmax.configure(**given | named)
 
 
-def test_an_earlier_run_keeps_its_pictures_its_lack_of_masks_and_its_lists(caplog):
+def test_older_run_reads_images_masks_and_env_args_as_before(caplog):
     new = ("wrappers", "frame_stack", "pictures", "masks")
     settings = {name: value for name, value in flatten(configure()).items() if name not in new}
     spec = spec_of(TABLE, TWO, pictures=True)

@@ -105,6 +105,7 @@ def test_records_are_sent_in_order_once_a_failed_service_is_back(monkeypatch):
     assert json.loads(Path("tracking.json").read_text())["flaky"] == {"id": "run", "sent": 3}
 
 
+@pytest.mark.exhaustive
 def test_processes_that_start_together_share_one_new_store(client):
     script = (
         "import pathlib, sys; from bellmax.runs.watching import services; import mlflow; "

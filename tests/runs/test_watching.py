@@ -47,7 +47,7 @@ def params(policy):
     return jax.device_get(policy.weights.params)
 
 
-@pytest.mark.parametrize("loop", ["host", "compiled"])
+@pytest.mark.parametrize("loop", ["host", pytest.param("compiled", marks=pytest.mark.exhaustive)])
 def test_the_best_checkpoint_has_the_weights_that_scored_best(loop, scores, cli):
     scores(1, 2, 9, 3, 4, 5, 6, 7)
     status, printed, _ = cli("train", "--out=run", f"--loop={loop}", *flags(WATCHED))
@@ -71,9 +71,13 @@ def test_a_run_without_evaluations_has_no_best():
 
 @pytest.mark.parametrize(
     ("rule", "steps"),
-    [({"stop_at_return": 5}, 200), ({"patience": 2}, 300), ({"patience": 1}, 150)],
+    [
+        ({"stop_at_return": 5}, 200),
+        ({"patience": 2}, 300),
+        pytest.param({"patience": 1}, 150, marks=pytest.mark.exhaustive),
+    ],
 )
-def test_a_rule_ends_a_run_which_goes_on_exactly_without_it(rule, steps, scores):
+def test_early_stop_ends_a_run_which_then_resumes_exactly(rule, steps, scores):
     scores(1, 3, 2, 5, 5, 4, 9, 9)
     summary = watch(**rule).summary
     assert [summary[key] for key in ("status", "stopped_by", "steps")] == ["finished", *rule, steps]
@@ -82,7 +86,7 @@ def test_a_rule_ends_a_run_which_goes_on_exactly_without_it(rule, steps, scores)
     assert bellmax.Run("run").summary["stopped_by"] is None
 
 
-def test_seeds_that_run_together_stop_each_by_itself():
+def test_compiled_seeds_stop_independently():
     runs = watch(seeds=[0, 1], loop="compiled", callback=lambda r, seed: r["steps"] >= 100 * seed)
     assert [(run.summary["status"], run.summary["steps"]) for run in runs] == [
         ("stopped", 50),
@@ -101,7 +105,7 @@ def test_a_time_budget_counts_all_launches_and_ends_with_an_evaluation(monkeypat
     assert watch(max_seconds=1000, eval_steps=400).summary["steps"] == 400
 
 
-def test_a_callback_gets_every_record_and_the_policy_of_its_time():
+def test_callback_gets_every_record_and_the_current_policy():
     seen, policies = [], {}
 
     def callback(record, policy):
@@ -124,7 +128,7 @@ def test_a_callback_that_stops_or_fails_loses_nothing():
     assert_identical(outcome(watch()), outcome(watch("whole")))
 
 
-def test_a_policy_object_serves_wherever_its_run_does():
+def test_policy_object_works_in_place_of_its_run():
     run = train()
     loaded = bellmax.load(run)
     own = bellmax.Policy(loaded.learner, loaded.weights)
@@ -140,7 +144,7 @@ def test_a_policy_object_serves_wherever_its_run_does():
     assert first.fingerprint == second.fingerprint
 
 
-def test_a_notebook_gets_one_picture_that_is_kept_up_to_date(monkeypatch):
+def test_notebook_shows_one_curve_that_is_updated(monkeypatch):
     display = pytest.importorskip("IPython.display")
     shown = []
 
@@ -170,7 +174,7 @@ def test_a_log_gets_plain_lines_and_no_bar(monkeypatch, capsys):
     )
 
 
-def test_a_clone_from_a_loop_of_ones_own_can_be_evaluated():
+def test_bc_policy_from_a_users_loop_can_be_evaluated():
     data = bellmax.collect(env="CartPole-v1", steps=50, out="data", progress=False)
     run = bellmax.train("bc", data=data, updates=1, progress=False)
     loaded, options = bellmax.load(run), {"env": "CartPole-v1", "episodes": 2}
@@ -181,6 +185,6 @@ def test_a_clone_from_a_loop_of_ones_own_can_be_evaluated():
 
 
 @pytest.mark.parametrize("callback", [[print], lambda local_names, global_names: True])
-def test_another_librarys_kind_of_callback_is_refused_at_once(callback):
+def test_callback_with_another_signature_is_refused(callback):
     with pytest.raises(UserError, match="one function of a logged record"):
         watch(callback=callback)

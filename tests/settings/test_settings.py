@@ -86,7 +86,7 @@ def test_a_preset_carries_its_agent_and_budget():
     assert (type(config.agent), config.steps) == (agents.QRDQN, 50_000_000)
 
 
-def test_an_agent_object_is_taken_whole():
+def test_agent_object_keeps_all_its_values():
     agent = agents.IQN(gamma=0.5)
     config = configure(agent=agent)
     assert (config.agent, config.steps) == (agent, configure().steps)
@@ -117,8 +117,8 @@ def test_settings_are_frozen_even_under_a_users_own_decorator():
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_survives_json_and_flags(name):
-    env = PRESETS[name].env or ("ALE/Pong-v5" if "atari" in name else "CartPole-v1")
-    data = ROOT / "tests/data/dataset-format-1" if "updates" in PRESETS[name].settings else None
+    env = PRESETS[name].env or ("ALE/Pong-v5" if PRESETS[name].atari else "CartPole-v1")
+    data = ROOT / "tests/data/dataset-format-1" if PRESETS[name].offline else None
     config = bellmax.configure(preset=name, env=env, data=data)
     flat = json.loads(json.dumps(flatten(config)))
     assert Config.from_flat(flat) == config

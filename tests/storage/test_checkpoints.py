@@ -30,7 +30,7 @@ class PowerCut(BaseException):
 @pytest.fixture(autouse=True)
 def no_drawing(monkeypatch):
     monkeypatch.setattr("bellmax.runs.curve.draw", lambda *_: None)
-    monkeypatch.setattr("bellmax.figures.plotting.to_png", lambda _: b"a picture")
+    monkeypatch.setattr("bellmax.figures.plotting.to_png", lambda _: b"an image")
 
 
 @pytest.fixture(scope="module")
@@ -63,8 +63,12 @@ def fail_at(patch, number, error):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("full_disk", [False, True], ids=["power cut", "full disk"])
-def test_a_failure_at_each_write_and_rename(runs, full_disk):
+@pytest.mark.parametrize(
+    "full_disk",
+    [False, pytest.param(True, marks=pytest.mark.exhaustive)],
+    ids=["power cut", "full disk"],
+)
+def test_run_resumes_after_a_failure_at_any_write_or_rename(runs, full_disk):
     whole, part = runs
     error = OSError(errno.ENOSPC, "No space left on device") if full_disk else PowerCut()
     for number in itertools.count():
@@ -82,7 +86,8 @@ def test_a_failure_at_each_write_and_rename(runs, full_disk):
 
 
 @pytest.mark.slow
-def test_a_power_cut_before_the_first_checkpoint_is_whole(runs):
+@pytest.mark.exhaustive
+def test_run_restarts_after_a_power_cut_during_its_first_save(runs):
     for number in (0, 1, 2, 4, 7, 9, 10):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(PowerCut):
             fail_at(patch, number, PowerCut())
@@ -101,8 +106,15 @@ def flip(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("damage", [shorten, flip, Path.unlink])
-def test_damage_to_any_one_file(runs, damage, caplog):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        flip,
+        pytest.param(shorten, marks=pytest.mark.exhaustive),
+        pytest.param(Path.unlink, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_run_resumes_after_damage_to_any_one_file(runs, damage, caplog):
     whole, part = runs
     newest = RunFolder(part).checkpoints.scan(required=True).folder.name
     for number, name in enumerate(contents(part)):
@@ -120,7 +132,7 @@ def test_damage_to_any_one_file(runs, damage, caplog):
 
 
 @pytest.mark.parametrize("pattern", ["*/manifest.json", "*/*weights*", "*/*"])
-def test_a_run_never_starts_over(runs, pattern):
+def test_run_without_a_loadable_checkpoint_is_refused(runs, pattern):
     out = Path(shutil.copytree(runs[1], "run"))
     for path in (out / "checkpoints").glob(pattern):
         path.unlink()

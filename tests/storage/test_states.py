@@ -18,7 +18,7 @@ from bellmax.agents import states
 from bellmax.checking import agent as agent_trials
 from bellmax.hardware import keys
 from bellmax.hardware.packing import Packing
-from bellmax.storage import files
+from bellmax.storage import files, migrations
 from tests.helpers import TINY, assert_identical, train, train_and_resume
 
 
@@ -36,7 +36,7 @@ def test_arrays_keep_their_type_and_bits(name):
 
 
 @pytest.mark.parametrize("generator", ["threefry2x32", "rbg", "philox2x32"])
-def test_a_key_goes_on_as_it_would_have(generator):
+def test_saved_key_gives_the_same_random_bits(generator):
     state = {"keys": jax.random.split(jax.random.key(7, impl=generator), 3)}
     packing = Packing(state)
     on_host = packing.unpack(packing.pack_host(jax.device_get(state)))
@@ -55,7 +55,7 @@ def test_the_keys_of_another_generator_seed_distinct_new_ones(words, shape):
         states.from_plain(template, {"keys": data[None]})
 
 
-def test_a_words_key_is_philox():
+def test_key_from_an_integer_seed_uses_philox():
     found = keys.key(jnp.uint32(2**32 - 1))
     assert jax.random.key_data(found).tolist()[-1] == 2**32 - 1
     assert jax.random.key_impl(found) == "philox2x32"
@@ -68,7 +68,7 @@ def test_an_archive_holds_its_arrays_alone():
 
 def test_bfloat16_that_was_saved_without_its_name_opens():
     array = np.array([1.5, -3], ml_dtypes.bfloat16)
-    assert states.from_plain({"x": array}, {"x": array.view("V2")})["x"].tolist() == [1.5, -3]
+    assert migrations.upgrade_part("loop", {"x": [array.view("V2")]})["x"][0].tolist() == [1.5, -3]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_bfloat16_that_was_saved_without_its_name_opens():
         ({}, "does not fit"),
     ],
 )
-def test_another_state_is_refused(plain, message):
+def test_state_that_does_not_fit_is_refused(plain, message):
     with pytest.raises(UserError, match=message):
         states.from_plain({"x": jnp.zeros(2)}, plain)
 
@@ -125,9 +125,12 @@ ODD = {"agent.optimizer": f"{__name__}:odd"}
     "changes",
     [
         ODD,
-        ODD | {"overlap": True},
-        ODD | {"loop": "compiled"},
-        {"agent.optimizer": "optax:noisy_sgd", "agent.optimizer.args": {"key": 0}},
+        pytest.param(ODD | {"overlap": True}, marks=pytest.mark.exhaustive),
+        pytest.param(ODD | {"loop": "compiled"}, marks=pytest.mark.exhaustive),
+        pytest.param(
+            {"agent.optimizer": "optax:noisy_sgd", "agent.optimizer.args": {"key": 0}},
+            marks=pytest.mark.exhaustive,
+        ),
     ],
     ids=["host", "overlap", "compiled", "noisy_sgd"],
 )
@@ -136,14 +139,16 @@ def test_an_optimizers_state_resumes_bit_for_bit(changes):
 
 
 @pytest.mark.slow
-def test_it_resumes_offline():
+@pytest.mark.exhaustive
+def test_unusual_optimizer_state_resumes_offline():
     data = bellmax.collect(env="CartPole-v1", steps=60, out="data", progress=False)
     settings = {"agent": "bc", "data": data, "updates": 60, "checkpoint_steps": 40}
     train_and_resume(settings | ODD | {"agent.torso.sizes": 8, "log_steps": 20})
 
 
 @pytest.mark.slow
-def test_it_passes_the_probe_of_check():
+@pytest.mark.exhaustive
+def test_unusual_optimizer_passes_bellmax_check():
     trials = dict(agent_trials.trials({"agent": "dqn", **ODD}, agents.Optimizer))
     for name in ("shapes", "jit", "finite gradients", "vmap"):
         assert trials[name]()

@@ -49,7 +49,7 @@ def test_each_loop_begins_with_the_weights_and_keeps_their_scaling(source, kind)
     assert (later["params"]["actions"]["kernel"] != trained["params"]["actions"]["kernel"]).any()
 
 
-def test_its_first_steps_are_the_policys_own(source):
+def test_fine_tuning_acts_by_the_source_policy_from_the_first_step(source):
     config = bellmax.configure(start_from=source, settings=SMALL | {"agent.explore.floor": 0})
     with HostLoop(config) as loop:
         loop.advance(40)
@@ -57,11 +57,11 @@ def test_its_first_steps_are_the_policys_own(source):
     assert batch.action.tolist() == bellmax.load(source).predict(batch.obs).actions.tolist()
 
 
-def test_only_layers_of_other_shapes_are_fresh_and_it_says_which(source, cli):
+def test_layers_that_do_not_fit_start_afresh_and_are_listed(source, cli):
     settings = SMALL | {"steps": 10, "env": f"{__name__}:wider", "start_from": source.path}
     status, _, said = cli("train", "--out=run", *flags(settings))
     assert status == 0
-    assert "took 2 of 3 layers. Of other shapes, and so fresh: Dense_0." in said
+    assert "took 2 of 3 layers. These do not fit, and start afresh: Dense_0." in said
     old, new = (outcome(run)["weights"]["params"] for run in (source, "run"))
     assert_identical([new["actions"], new["value"]], [old["actions"], old["value"]])
     assert new["Dense_0"]["kernel"].shape == (5, 16)
@@ -83,7 +83,7 @@ def test_the_network_and_the_task_are_the_sources_unless_given(source):
     assert settings(**{"agent.explore.schedule.start": 0.3})["agent.explore.schedule"] == "linear"
 
 
-@pytest.mark.parametrize("loop", ["host", "compiled"])
+@pytest.mark.parametrize("loop", ["host", pytest.param("compiled", marks=pytest.mark.exhaustive)])
 def test_a_run_resumes_once_its_source_is_gone(source, loop, cli):
     shutil.copytree(source.path, "source")
     command = ["train", "--start_from=source", f"--loop={loop}", *flags(SMALL)]
@@ -95,7 +95,7 @@ def test_a_run_resumes_once_its_source_is_gone(source, loop, cli):
     assert_identical(outcome("run"), outcome("whole"))
 
 
-def test_the_best_checkpoint_an_export_and_a_recurrent_agent_serve(source):
+def test_source_can_be_a_best_checkpoint_an_export_or_a_recurrent_agent(source):
     def first_weights(**settings):
         with HostLoop(bellmax.configure(settings=settings)) as loop:
             return jax.device_get(loop.state.weights.params)
@@ -109,7 +109,7 @@ def test_the_best_checkpoint_an_export_and_a_recurrent_agent_serve(source):
     assert_identical(first_weights(start_from=recurrent), expected)
 
 
-def test_a_source_that_gives_nothing_is_refused(source):
+def test_unusable_source_is_refused(source):
     for settings, message in (
         ({"start_from": "nowhere"}, "nowhere does not exist"),
         ({"start_from": "nowhere", **TINY}, "nowhere does not exist"),
@@ -121,7 +121,7 @@ def test_a_source_that_gives_nothing_is_refused(source):
             bellmax.train(out="run", settings=settings, progress=False)
 
 
-def test_other_units_are_pointed_out(source, caplog):
+def test_changed_reward_scale_gets_a_warning(source, caplog):
     settings = SMALL | {"agent.reward_scale": 3}
     bellmax.train(start_from=source, settings=settings, dry_run=True, progress=False)
     assert "was trained with --agent.reward_scale=1.0" in caplog.text
@@ -144,7 +144,7 @@ def test_going_online_keeps_the_logs_in_each_batch_and_resumes_without_the_sourc
     assert status == 0 and "Note" not in said
 
 
-def test_each_seed_starts_from_its_namesake():
+def test_each_seed_starts_from_the_same_seed_of_the_source():
     train("many", seeds=[0, 1], steps=10)
     runs = bellmax.train(start_from="many", out="run", seeds=[1], settings=SMALL | {"steps": 10})
     assert_identical(outcome(runs[0])["weights"], outcome("many/seed-1")["weights"])
@@ -205,8 +205,8 @@ def test_the_same_agent_keeps_its_network_and_objective(changes):
 
 @pytest.mark.parametrize(
     "agent",
-    ["recurrent_ppo", "r2d2"]
-    + [pytest.param(name, marks=pytest.mark.exhaustive) for name in ("rainbow", "bootdqn", "pqn")],
+    ["recurrent_ppo"]
+    + [pytest.param(name, marks=pytest.mark.exhaustive) for name in ("r2d2", "rainbow", "bootdqn")],
 )
 def test_another_agent_takes_the_torso_of_a_clone(clone, agent):
     torso = outcome(clone)["weights"]["params"]["Dense_0"]["kernel"]

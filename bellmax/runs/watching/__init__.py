@@ -1,1 +1,1 @@
-"""Who hears of a run as it goes, and what ends it early."""
+"""Monitoring a run: evaluations, early stopping, callbacks and experiment trackers."""

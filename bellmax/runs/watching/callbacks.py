@@ -1,4 +1,4 @@
-"""A user's function that hears each record, and may stop the run."""
+"""Calls a user's function with each logged record."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -7,18 +7,17 @@ from typing import Any
 import numpy as np
 
 from bellmax.errors import UserError
-
-_OFFERED = ("policy", "seed")
+from bellmax.policies.policy import Policy
 
 
 class Callback:
-    """Calls `function(record)`, with those of `policy` and `seed` that it has parameters for."""
+    """Calls `function(record)`, and adds `policy` and `seed` if it has such parameters."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._wanted = function, list[str]()
+        self._function, self._wanted = function, set[str]()
         try:
             signature = inspect.signature(function)
-            self._wanted = [name for name in list(signature.parameters)[1:] if name in _OFFERED]
+            self._wanted = set(list(signature.parameters)[1:]) & {"policy", "seed"}
             signature.bind({}, **dict.fromkeys(self._wanted))
         except TypeError:
             raise UserError(
@@ -28,7 +27,8 @@ class Callback:
         except ValueError:
             pass  # Some built-in functions, such as `print`, have no signature.
 
-    def stops(self, record: Mapping[str, Any], **offers: Callable[[], Any]) -> bool:
-        """Whether it asks to stop. Each of `offers` makes its argument, if that is wanted."""
-        answer = self._function(dict(record), **{name: offers[name]() for name in self._wanted})
+    def __call__(self, record: Mapping[str, Any], policy: Callable[[], Policy], seed: int) -> bool:
+        """Returns whether the function asks to stop. The policy is copied only if it is wanted."""
+        arguments = {name: policy() if name == "policy" else seed for name in self._wanted}
+        answer = self._function(dict(record), **arguments)
         return isinstance(answer, bool | np.bool_) and bool(answer)

@@ -1,4 +1,4 @@
-"""What a run keeps of its evaluations: the last, the best, and the weights that played that one."""
+"""Keeps a run's last evaluation, its best one, and the best weights."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,12 +8,12 @@ from bellmax.storage.checkpoints import Checkpoint
 
 
 class Evaluations:
-    """It is saved inside each checkpoint, so a resumed run agrees with it.
+    """A run's evaluations so far. They are saved in each checkpoint.
 
     Attributes:
       last: the latest result, with its `steps`; or None.
-      best: the `steps`, `updates` and `mean_return` of the best, or of the latest among equals.
-      stale: how many have followed since the best return last rose, once learning has begun.
+      best: the `steps`, `updates` and `mean_return` of the best one. A tie goes to the latest.
+      stale: the number of evaluations since the best return rose, once learning has begun.
     """
 
     def __init__(self) -> None:
@@ -23,7 +23,7 @@ class Evaluations:
         self._best_weights: Any = None
 
     def add(self, result: Mapping[str, Any], counts: Mapping[str, int], weights: Weights) -> None:
-        """Takes the result of `weights`, which have had the training that `counts` gives."""
+        """Records the evaluation of `weights`, which were taken at the loop's `counts`."""
         score = result["mean_return"]
         record = self.best["mean_return"] if self.best else -float("inf")
         self.last = {"steps": counts["steps"], **result}
@@ -34,15 +34,16 @@ class Evaluations:
             self._best_weights = states.to_plain(weights)
 
     def header(self) -> dict[str, Any]:
-        """Its entries in a checkpoint's header and in the summary."""
+        """Returns the entries for a checkpoint's header and the summary."""
         return {"evaluation": self.last, "best": self.best, "stale_evaluations": self.stale}
 
     def parts(self) -> dict[str, Any]:
-        """Its parts of a checkpoint."""
+        """Returns the checkpoint part that holds the best weights, if there are any."""
         return {"best": self._best_weights} if self.best else {}
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        """Undoes `header` and `parts`."""
         header = checkpoint.header
-        self.last, self.best = header["evaluation"], header.get("best")
-        self.stale = header.get("stale_evaluations", 0)
+        self.last, self.best = header["evaluation"], header["best"]
+        self.stale = header["stale_evaluations"]
         self._best_weights = checkpoint.load("best") if self.best else None

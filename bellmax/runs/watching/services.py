@@ -1,4 +1,4 @@
-"""The calls to Weights & Biases and MLflow that keep a copy of a run. They may block or fail."""
+"""Clients for Weights & Biases and MLflow. Any of their calls may block or fail."""
 
 import abc
 import os
@@ -23,14 +23,14 @@ class Service(abc.ABC):
 
     @abc.abstractmethod
     def open(self, folder: Path, settings: Mapping[str, Any], known: dict[str, Any]) -> None:
-        """Begins a tracked run, or continues the one whose `id` is `known`.
+        """Starts a tracked run, or resumes the one with the `id` in `known`.
 
-        It leaves the run's `id` in `known`, and as `sent` the number of records that the run has.
+        It updates `known` with the `id`, and with the number of records already `sent`.
         """
 
     @abc.abstractmethod
     def send(self, first: int, records: Sequence[Record]) -> None:
-        """Adds the run's records from number `first` on."""
+        """Uploads records, the first of which has the index `first`."""
 
     @abc.abstractmethod
     def close(self, status: str) -> None:
@@ -55,7 +55,7 @@ class _WeightsAndBiases(Service):
         )
         run.config.update(dict(settings), allow_val_change=True)
         run.define_metric("*", step_metric="steps")
-        # Offline there is nobody to ask, so only what an orderly end has written counts as sent.
+        # Offline mode has no server to ask, so the count from the last clean exit is used.
         known.update(id=run.id, sent=known.get("sent", 0) if run.offline else run.step)
 
     def send(self, first: int, records: Sequence[Record]) -> None:
@@ -71,7 +71,7 @@ class _WeightsAndBiases(Service):
 class _MLflow(Service):
     def __init__(self) -> None:
         self._mlflow = require("mlflow")
-        # The first client creates a local store, and others fail if they meet it half made.
+        # The first client creates a local store, and others fail if they find it incomplete.
         store = files.checksum(f"{Path.home()} {self._mlflow.get_tracking_uri()}".encode())
         lock = Path(tempfile.gettempdir(), f"bellmax-mlflow-{store[:16]}.lock")
         with locks.acquire(lock, wait_seconds=_STORE_SECONDS):
@@ -108,14 +108,11 @@ class _MLflow(Service):
 
     def send(self, first: int, records: Sequence[Record]) -> None:
         make = self._mlflow.entities.Metric
-        metrics = [
-            make(
-                re.sub(r"[^\w./ -]", "_", name), value, int(1000 * record["time"]), record["steps"]
-            )
-            for record in records
-            for name, value in record.items()
-            if name not in ("time", "steps")
-        ]
+        metrics = []
+        for record in records:
+            when = int(1000 * record["time"]), record["steps"]
+            for name in record.keys() - {"time", "steps"}:
+                metrics.append(make(re.sub(r"[^\w./ -]", "_", name), record[name], *when))
         self._client.log_batch(self._id, metrics=metrics)
 
     def close(self, status: str) -> None:

@@ -1,4 +1,4 @@
-"""When a run has ended: its budget is spent, or a rule stops it early."""
+"""Decides when a run is over: its budget is spent, or a rule stops it early."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from bellmax.config import Config
 
 
 def early_stop(config: Config, header: Mapping[str, Any]) -> str | None:
-    """The setting that ends a run in the state of `header`: a checkpoint's, or a summary."""
+    """Returns the setting that stops a run, given its checkpoint's header or its summary."""
     last = header.get("evaluation")
     if last and last["steps"] == header["steps"]:
         if config.stop_at_return is not None and last["mean_return"] >= config.stop_at_return:
@@ -28,7 +28,9 @@ def is_finished(config: Config, header: Mapping[str, Any]) -> bool:
     return is_spent or early_stop(config, header) is not None
 
 
-def name_budget(config: Config) -> str:
-    """The flags that set a run's budget."""
-    names = ["updates"] if config.data else ["steps", "episodes"]
-    return " or ".join(f"--{name}" for name in names if getattr(config, name))
+def name_limit(config: Config, header: Mapping[str, Any]) -> str:
+    """Returns the flags that a finished run must raise to train further."""
+    if setting := early_stop(config, header):
+        return f"--{setting}"
+    budgets = ["updates"] if config.data else ["steps", "episodes"]
+    return " or ".join(f"--{name}" for name in budgets if vars(config)[name])

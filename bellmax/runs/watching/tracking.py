@@ -1,4 +1,4 @@
-"""`--track`: a live copy of a run's records, sent by a thread that training never waits for."""
+"""Implements `--track`: a background thread sends a run's records, so training never waits."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ from bellmax.storage.history import Record
 _FILE = "tracking.json"
 _PATIENCE_SECONDS = 30  # A call that takes longer than this counts as a failure of the service.
 _RETRY_SECONDS = 10
-_GATHER_SECONDS = 3  # Each request takes the interpreter from training, so records go together.
+_GATHER_SECONDS = 3  # Each request holds the GIL, so records are sent in batches.
 _BATCH_RECORDS = 100
 
 _log = logging.getLogger("bellmax")
@@ -49,21 +49,21 @@ class Tracker:
         self._saved = _read(self._path)
         self._known: dict[str, Any] = self._saved.setdefault(name, {})
         self._records: Sequence[Record] = []
-        self._status: str | None = None  # The run's, once it has ended.
-        self._call_began: float | None = None  # When the call that is under way began.
+        self._status: str | None = None  # It is set once the run has ended.
+        self._call_began: float | None = None  # The start time of the current call.
         self._is_open = self._has_warned = self._is_abandoned = False
         self._has_news, self._has_ended = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._work, name=f"bellmax-{name}", daemon=True)
         self._thread.start()
 
     def send(self, records: Sequence[Record]) -> None:
-        """Takes all of the run's records so far, and returns at once. The list may only grow."""
+        """Hands over all of the run's records so far, without waiting. The list may only grow."""
         self._records = records
         self._has_news.set()
         self._is_stuck()
 
     def end(self, status: str) -> None:
-        """Says how the run has ended, and returns at once."""
+        """Sets the status with which the run has ended, without waiting."""
         self._status = status
         self._has_ended.set()
         self._has_news.set()
@@ -93,7 +93,7 @@ class Tracker:
                 return
 
     def _catch_up(self, status: str | None) -> None:
-        """Opens the tracked run if need be, sends what it lacks, and closes it given a `status`."""
+        """Opens the tracked run, sends the missing records, and closes it if `status` is set."""
         known = self._known
         if not self._is_open:
             self._call_began = time.monotonic()
@@ -117,7 +117,7 @@ class Tracker:
             files.replace_json(self._path, self._saved | {"format_version": files.FORMAT_VERSION})
 
     def _is_stuck(self) -> bool:
-        """Whether the call under way has taken too long. If so, it warns."""
+        """Whether the current call has taken too long, in which case it also warns."""
         began = self._call_began
         if began is None or time.monotonic() - began < _PATIENCE_SECONDS:
             return False

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bellmax.agents import states
+from bellmax.agents import sizes, states
 from bellmax.config import Config
 from bellmax.errors import RunError
 from bellmax.hardware import device, memory
@@ -197,7 +197,7 @@ class _SeedGroup:
         needs = {
             program.source.size_flag: states.count_bytes((training.ring, training.source)),
             "--num_envs": 4 * states.count_bytes(training.actors),
-            **states.memory_needs(program.learner, training.state),
+            **sizes.memory_needs(program.learner, training.state),
         }
         more = " or --seeds" if len(self._loops) > 1 else ""
         needs = {flag + more: count * size for flag, size in needs.items()}
@@ -211,7 +211,7 @@ class _SeedGroup:
         scratch = max(
             shard.compile(program.planner.plan(0, 0, 1), windows) for shard in self._shards
         )
-        flags = states.scratch_flags(program.learner, program.source.batch_flag)
+        flags = sizes.scratch_flags(program.learner, program.source.batch_flag)
         needs = memory.add(needs, {flags + more: count * scratch})
         device.require_memory(needs, {})
         for shard in self._shards:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bellmax.agents import states
+from bellmax.agents import sizes, states
 from bellmax.hardware import device, memory
 from bellmax.training.demonstrations import MixedSource, mix
 from bellmax.training.host.overlap import OverlappingUpdater
@@ -66,13 +66,13 @@ class HostBatchLoop(Loop):
             batches = jax.eval_shape(mix, batches, demos)
         needs = memory.add(
             device_needs or {},
-            states.memory_needs(self.learner, updater.template),
+            sizes.memory_needs(self.learner, updater.template),
             {flag: 2 * states.count_bytes(batches)},
         )
         device.require_memory(needs, host_needs, optional=optional)
         if batches is not None:
             scratch = {
-                states.scratch_flags(self.learner, flag): (compile or updater.compile)(batches)
+                sizes.scratch_flags(self.learner, flag): (compile or updater.compile)(batches)
             }
             needs = memory.add(needs, scratch)
         if compile_acting:  # An update and the acting that is queued behind it both hold theirs.

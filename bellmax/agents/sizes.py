@@ -1,0 +1,28 @@
+"""Names the flags to lower when an agent does not fit in memory."""
+
+from typing import Any
+
+import numpy as np
+
+from bellmax.agents import Learner
+from bellmax.agents.states import count_bytes
+from bellmax.settings.base import MOST_ROWS
+from bellmax.settings.tree import walk
+
+_USUAL_SIZE = 1024
+
+
+def memory_needs(learner: Learner, template: Any) -> dict[str, float]:
+    """Returns the bytes for a state and a checkpoint's copies of it, by the flags that set them."""
+    return {scratch_flags(learner, "--agent.torso.sizes"): 4 * count_bytes(template)}
+
+
+def scratch_flags(learner: Learner, flags: str) -> str:
+    """Puts the agent's unusually large sizes in front of `flags`. Their bounds mark the sizes."""
+    large = [
+        f"--agent.{name}"
+        for name, field, value in walk(learner.agent)
+        if _USUAL_SIZE < field.metadata.get("at_most", 0) <= MOST_ROWS
+        and np.max(value or 0) > _USUAL_SIZE
+    ]
+    return " or ".join([*(flag for flag in large if flag not in flags), flags])
