@@ -1,4 +1,4 @@
-"""Data sets on disk: the format, and batches from it."""
+"""Data sets on disk: their format, writing them, and reading batches from them."""
 
 from bellmax.datasets.bridge import Bridge
 from bellmax.datasets.dataset import Dataset

@@ -1,4 +1,4 @@
-"""Running a policy on observations and actions that were described for someone else."""
+"""Converting observations and actions between a policy's spec and another one."""
 
 import dataclasses
 import logging
@@ -13,10 +13,10 @@ from bellmax.spaces.spec import Spec
 
 
 class Bridge:
-    """From an environment or a data set, the `source`, to a policy that was made for `target`.
+    """Connects an environment or a data set, the `source`, to a policy made for `target`.
 
     Two tables are matched by their column names and labels. An environment's numbers fill a
-    table's columns in order. An array that only one side takes for a picture is converted.
+    table's columns in order. An array that only one side treats as an image is converted.
 
     Attributes:
       actions: the source's index of each of the policy's actions. It is -1 where a data set
@@ -25,15 +25,15 @@ class Bridge:
 
     def __init__(self, source: Spec, target: Spec, name: str, *, logged: bool = False) -> None:
         self._source, self._target = source, target
-        self._picks = list(range(len(target.columns)))
+        self._source_columns = list(range(len(target.columns)))
         names = [column.name for column in source.columns]
-        self._name, self._repacks = name, _differ_in_pictures(source, target)
+        self._name, self._repacks = name, _differ_in_images(source, target)
         if source.columns and target.columns:
             if absent := [column.name for column in target.columns if column.name not in names]:
                 raise UserError(f"{name} lacks the policy's column {absent[0]!r}. Import it too.")
-            self._picks = [names.index(column.name) for column in target.columns]
-            for pick, column in zip(self._picks, target.columns, strict=True):
-                if bool(source.columns[pick].labels) != bool(column.labels):
+            self._source_columns = [names.index(column.name) for column in target.columns]
+            for index, column in zip(self._source_columns, target.columns, strict=True):
+                if bool(source.columns[index].labels) != bool(column.labels):
                     raise UserError(
                         f"{column.name!r} holds categories in only one of {name} and the training "
                         "data. Import both with the same --categorical."
@@ -55,7 +55,7 @@ class Bridge:
             raise UserError(f"{name} lacks the policy's action {label!r}. Give one that has it.")
 
     def obs(self, obs: np.ndarray) -> np.ndarray:
-        """The source's packed observations, [B, ...], as the target's."""
+        """Converts the source's packed observations, [B, ...], to the target's."""
         source, target = self._source, self._target
         if self._repacks:
             return self._repack(obs)
@@ -68,8 +68,8 @@ class Bridge:
             return np.array(columns, np.float32).T - _starts(target)
         obs = obs + _starts(source)
         columns = [
-            _recode(obs[:, pick], source.columns[pick] if source.columns else None, column)
-            for pick, column in zip(self._picks, target.columns, strict=True)
+            _recode(obs[:, index], source.columns[index] if source.columns else None, column)
+            for index, column in zip(self._source_columns, target.columns, strict=True)
         ]
         return np.array(columns, np.float32).T
 
@@ -78,7 +78,7 @@ class Bridge:
         for field, values in zip(target.fields, self._source.split(obs), strict=True):
             if field.loses(values).any():
                 raise UserError(
-                    f"The policy takes pictures of whole numbers from 0 to {field.scale:g}, and "
+                    f"The policy takes images of whole numbers from 0 to {field.scale:g}, and "
                     f"{self._name} has other observations. Give one that matches."
                 )
             target.note_rounding(field, values)
@@ -86,11 +86,11 @@ class Bridge:
         return np.concatenate(parts, axis=1).reshape(len(obs), *target.obs_shape)
 
     def action(self, indices: np.ndarray) -> np.ndarray:
-        """The source's indices of the policy's, [B]."""
+        """Converts the policy's action indices, [B], to the source's."""
         return self.actions[indices] if self._target.lists_actions else indices
 
     def mask(self, mask: np.ndarray | None) -> np.ndarray | None:
-        """The source's masks, [B, A], over the policy's actions. If none is legal, all are."""
+        """Converts the source's masks, [B, A], to the policy's. If none is legal, all are."""
         if mask is None or not self._target.lists_actions:
             return mask
         legal = mask[:, self.actions] & (self.actions >= 0)
@@ -98,28 +98,29 @@ class Bridge:
 
 
 def have_same_spaces(source: Spec, target: Spec) -> bool:
-    """Whether two specs differ in nothing but their masks and what they take for a picture."""
+    """Returns whether two specs differ only in their masks and in which arrays are images."""
     ignored = ["masked", "left_out", "frame_stack"]
-    ignored += ["fields"] * _differ_in_pictures(source, target)
+    if _differ_in_images(source, target):
+        ignored.append("fields")
     return dataclasses.replace(source, **{n: getattr(target, n) for n in ignored}) == target
 
 
 def note_other_env(origin: Mapping[str, Any], name: str) -> None:
-    """Matching shapes do not make it the task that a data set was collected on."""
+    """Warns if a policy is evaluated on another environment than its data came from."""
     if origin.get("env", name) != name:
         logging.getLogger("bellmax").warning(
             "The data came from %s, but the policy is evaluated on %s.", origin["env"], name
         )
 
 
-def _differ_in_pictures(source: Spec, target: Spec) -> bool:
-    """Whether their fields are the same, except that some are pictures in only one of them."""
+def _differ_in_images(source: Spec, target: Spec) -> bool:
+    """Returns whether the fields are the same, except that some are images on one side only."""
     if len(source.fields) != len(target.fields) or source.fields == target.fields:
         return False
     for one, other in zip(source.fields, target.fields, strict=True):
-        is_reread = (one.kind == "image") != (other.kind == "image")
+        differs_in_kind = (one.kind == "image") != (other.kind == "image")
         is_same_array = (one.path, one.shape, one.sizes) == (other.path, other.shape, other.sizes)
-        if one != other and not (is_reread and is_same_array):
+        if one != other and not (differs_in_kind and is_same_array):
             return False
     return True
 
@@ -140,7 +141,7 @@ def _labels(spec: Spec) -> list[Any]:
 
 
 def _starts(spec: Spec) -> np.ndarray:
-    """What packing subtracted from each element."""
+    """Returns the offset that packing subtracted from each element."""
     starts = [field.starts or (0,) * field.size for field in spec.fields]
     return np.concatenate(starts).astype(np.float32)
 

@@ -31,7 +31,7 @@ class Dataset:
     Attributes:
       path: the folder.
       spec: the observations and actions.
-      fingerprint: a hash of the transitions, whatever the order or the file that they came in.
+      fingerprint: a hash of the transitions, which does not depend on their order or file format.
       origin: where the data came from; after an import, the rows read, used and dropped.
 
     Raises:
@@ -116,15 +116,13 @@ class Dataset:
         return training.at_most(round(share * training.steps)), self.episodes.where(held)
 
     def held_out(self, holdout: float, fold: int = 0, *, by: str = "random") -> np.ndarray:
-        """A flag for each episode that `split` holds out."""
+        """Flags the episodes that `split` holds out."""
         if by == "time" and "times" not in self._episode_extras:
-            raise UserError(
-                f"--holdout_by=time needs times. Import {self.path} with --time=COLUMN."
-            )
+            raise UserError(f"--holdout_by=time needs {self.path} imported with --time=COLUMN.")
         return self.episodes.pick(holdout, fold, latest=by == "time")
 
     def held_out_by(self, settings: Mapping[str, Any]) -> np.ndarray:
-        """A flag for each episode that a run with these flat `settings` holds out for `ope`."""
+        """Flags the episodes that a run with these flat `settings` holds out for `ope`."""
         by = settings.get("holdout_by", "random")
         return self.held_out(settings["holdout"], settings.get("fold", 0), by=by)
 

@@ -16,28 +16,28 @@ from bellmax.datasets.episodes import Episodes
 from bellmax.errors import UserError
 from bellmax.spaces.spec import Spec
 
-_MOST_STEPS = 5_000_000
-_MOST_NUMBERS = 1_000_000_000
+_MAX_STEPS = 5_000_000
+_MAX_NUMBERS = 1_000_000_000
 _CHUNK_NUMBERS = 1 << 22
-_NEGLIGIBLE_SHARE = 0.02  # Of the episodes. Leaving out so few hardly changes who the rest are.
+_NEGLIGIBLE_SHARE = 0.02  # Leaving out this share of the episodes hardly biases the rest.
 
 
 class UnknownOverlapError(Exception):
-    """It cannot be told which episodes were learned from. The message says why."""
+    """The ids cannot show which episodes were learned from. The message says why."""
 
 
 class EpisodeIds(NamedTuple):
     """One data set that a run has learned from, with N steps in E episodes.
 
     Attributes:
-      fingerprint: the data set's, or None if it is not known.
+      fingerprint: the data set's fingerprint, or None if it is not known.
       learned: flags the episodes that were learned from, [E].
-      spec: that of the run, which decides the columns that the hashes cover.
+      spec: the run's spec, which decides the columns that the hashes cover.
       steps: a hash of each step's observation and action, [N]. None if the data was too large.
-      lengths: the episodes', [E].
+      lengths: the episodes' lengths, [E].
       names: the episodes' hashed names, [E], or None.
       clusters: their hashed clusters, [E], or None.
-      last_time: when the latest of them began, if they have times.
+      last_time: when the latest episode began, if they have times.
     """
 
     fingerprint: str | None
@@ -89,7 +89,7 @@ class EpisodeIds(NamedTuple):
     def _find(self, episodes: Episodes) -> np.ndarray:
         try:
             new = EpisodeIds._of(episodes, None, np.zeros(0), Spec.from_json(self.spec))
-        except UserError as error:  # A run that the policy started from read other columns.
+        except UserError as error:  # The policy started from a run that read other columns.
             raise UnknownOverlapError("it also learned from data with other columns") from error
         if self.steps is None or new.steps is None:
             raise UnknownOverlapError("the data is too large to compare")
@@ -97,21 +97,21 @@ class EpisodeIds(NamedTuple):
         return self._find_named(new) if is_named else self._find_unnamed(new)
 
     def _find_named(self, new: "EpisodeIds") -> np.ndarray:
-        """An episode is the same if one of its two versions has grown from the other."""
+        """Matches episodes by name and content. One version may be a prefix of the other."""
         old_ids, new_ids = self._ids_so_far(self.names), new._ids_so_far(new.names)
         has_grown = np.isin(new_ids, old_ids[self._lasts[self.learned]])
         is_start = np.isin(new_ids[new._lasts], old_ids[self.learned.repeat(self.lengths)])
         return is_start | np.logical_or.reduceat(has_grown, new._lasts - new.lengths + 1)
 
     def _find_unnamed(self, new: "EpisodeIds") -> np.ndarray:
-        """Without names, two equal episodes may be one and the same, or equal by chance."""
+        """Matches episodes by content alone, and refuses if matches could be coincidences."""
         old_ids, so_far = self._ids_so_far(None)[self._lasts], new._ids_so_far(None)
         new_ids, firsts = so_far[new._lasts], new._lasts - new.lengths + 1
         seen = np.logical_or.reduceat(np.isin(so_far, old_ids[self.learned]), firsts)
         repeats = 1 - len(np.unique(old_ids)) / len(old_ids)
         if min(seen.mean(), repeats) <= _NEGLIGIBLE_SHARE:
             return seen
-        # Logs that have grown hold every old episode. Of equal ones, it is all the same which go.
+        # Logs that have grown hold every old episode. Equal episodes are interchangeable.
         if np.isin(_numbered(old_ids), _numbered(new_ids)).all():
             return np.isin(_numbered(new_ids), _numbered(old_ids[self.learned]))
         raise UnknownOverlapError(
@@ -124,7 +124,7 @@ class EpisodeIds(NamedTuple):
         return self.lengths.cumsum() - 1
 
     def _ids_so_far(self, names: np.ndarray | None) -> np.ndarray:
-        """The id that each step's episode would have if it ended there, [N]."""
+        """Returns the id that each step's episode would have if it ended there, [N]."""
         assert self.steps is not None
         time = layout.counting(self.lengths)
         terms = layout.hash_rows(self.steps, time)
@@ -134,7 +134,7 @@ class EpisodeIds(NamedTuple):
 
 
 def _numbered(ids: np.ndarray) -> np.ndarray:
-    """Makes equal ids differ, by hashing each with its number among them."""
+    """Makes equal ids differ, by hashing each with the number of equal ones before it."""
     order = ids.argsort(kind="stable")
     numbers = np.zeros(len(ids), int)
     numbers[order] = layout.counting(np.unique(ids, return_counts=True)[1])
@@ -144,7 +144,7 @@ def _numbered(ids: np.ndarray) -> np.ndarray:
 def _hash_steps(episodes: Episodes, spec: Spec) -> np.ndarray | None:
     """Hashes each step as a policy for `spec` reads it, unless there is too much to read."""
     width = int(np.prod(episodes.spec.obs_shape))
-    if episodes.steps > min(_MOST_STEPS, _MOST_NUMBERS / width):
+    if episodes.steps > min(_MAX_STEPS, _MAX_NUMBERS / width):
         return None
     bridge = Bridge(episodes.spec, spec, "The data", logged=True)
     own_actions = np.full(episodes.spec.num_actions + 1, spec.num_actions)

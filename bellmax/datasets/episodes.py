@@ -16,8 +16,8 @@ _SPAN_ROWS = 1 << 15
 _SPAN_STEPS = 2_000_000
 
 
-class Place(NamedTuple):
-    """Where steps lie: their row, their episode, and its steps before them and from them on."""
+class Location(NamedTuple):
+    """Each step's row and episode, its time there, and the steps left, itself included."""
 
     row: np.ndarray
     episode: np.ndarray
@@ -26,16 +26,15 @@ class Place(NamedTuple):
 
 
 class Episodes:
-    """Episodes of a data set. A step's rank counts through them, from 0 to `steps`.
+    """Episodes of a data set. Their steps are numbered from 0 to `steps` - 1, by `rank`.
 
     Attributes:
       spec: the observations and actions.
-      arrays: the whole data set's rows, by name, and any `extras` of an agent's. An import may
-        add `proposed`, each state's proposed action or -1, and `assumed`, which marks the final
-        states that only repeat the state before, since the source lacked the true one.
+      arrays: the whole data set's arrays by name, as docs/data.md lists them, and any `extras`
+        that an agent stores for each step.
       index: each episode's `start`, `length`, `terminated` and `opens`.
       extras: each episode's `names`, `clusters` and `times`, where the import was given them.
-      steps: the number of their transitions.
+      steps: the number of transitions.
     """
 
     def __init__(
@@ -59,24 +58,29 @@ class Episodes:
 
     @property
     def units(self) -> np.ndarray:
-        """A number for each episode that is equal for those that are not independent, [E].
+        """Each episode's unit, [E]. Only episodes of different units are independent.
 
-        Those are the episodes of one cluster or, without clusters, the pieces of one episode.
+        A unit is a cluster or, without clusters, an episode with all its pieces.
         """
         return self.extras.get("clusters", self.extras.get("names", self.index["start"]))
+
+    @property
+    def num_independent_units(self) -> int:
+        """The number of units that have the start of an episode, which is the sample size."""
+        return len(np.unique(self.units[self.index["opens"]]))
 
     def pick(self, share: float, fold: int = 0, *, latest: bool = False) -> np.ndarray:
         """Flags the `fold`-th `share` of the clusters or, without clusters, of the episodes.
 
-        Their order is a fixed random one, or starts from the `latest`. At least one is left.
+        They are in a fixed random order or, with `latest`, newest first. One is always left over.
         """
         groups = self.extras.get("clusters", np.arange(len(self)))
         keys, group = np.unique(groups, return_inverse=True)
         order = layout.mix(keys).argsort()
         if latest:
-            began = np.full(len(keys), np.inf)
-            np.minimum.at(began, group, self.extras["times"])
-            order = order[np.argsort(-began[order], kind="stable")]
+            first_times = np.full(len(keys), np.inf)
+            np.minimum.at(first_times, group, self.extras["times"])
+            order = order[np.argsort(-first_times[order], kind="stable")]
         first = round(fold * share * len(keys))
         stop = min(round((fold + 1) * share * len(keys)), first + len(keys) - 1)
         is_picked = np.zeros(len(keys), bool)
@@ -84,24 +88,24 @@ class Episodes:
         return is_picked[group]
 
     def at_most(self, steps: int) -> "Episodes":
-        """A fixed random choice of whole episodes, or clusters, with about `steps` steps."""
+        """Returns a fixed random sample of episodes, or clusters, with about `steps` steps."""
         if self.steps <= steps:
             return self
         draws = layout.mix(layout.mix(self.extras.get("clusters", np.arange(len(self)))))
         return self.where(draws <= max(draws.min(), np.uint64(2**64 * steps // self.steps)))
 
     def sample(self, count: int) -> np.ndarray:
-        """The same `count` random ranks each time."""
+        """Returns `count` random ranks, which are the same each time."""
         return (layout.mix(np.arange(count)) % np.uint64(self.steps)).astype(np.intp)
 
-    def locate(self, ranks: np.ndarray) -> Place:
+    def locate(self, ranks: np.ndarray) -> Location:
         episode = ranks if self.steps == len(self) else self._ends.searchsorted(ranks, "right")
         left = self._ends[episode] - ranks
         time = self.index["length"][episode] - left
-        return Place(self.index["start"][episode] + time, episode, time, left)
+        return Location(self.index["start"][episode] + time, episode, time, left)
 
-    def places(self) -> Iterator[Place]:
-        """Every step, in chunks."""
+    def locate_all(self) -> Iterator[Location]:
+        """Yields the location of every step, in chunks."""
         for first in range(0, self.steps, _CHUNK_STEPS):
             yield self.locate(np.arange(first, min(first + _CHUNK_STEPS, self.steps)))
 
@@ -114,12 +118,12 @@ class Episodes:
         return self.arrays["mask"].take(rows, axis=0) if self.spec.masked else None
 
     def spec_with_spans(self) -> Spec:
-        """The spec, with the range that each of a table's numeric columns has in these episodes."""
+        """Returns the spec with the range that each numeric column has in these episodes."""
         if not self.spec.columns:
             return self.spec
         lows, highs = [], []
-        for place in self.at_most(_SPAN_STEPS).places():
-            for rows in np.array_split(place.row, len(place.row) // _SPAN_ROWS + 1):
+        for location in self.at_most(_SPAN_STEPS).locate_all():
+            for rows in np.array_split(location.row, len(location.row) // _SPAN_ROWS + 1):
                 obs = self.obs(rows)
                 lows.append(np.fmin.reduce(obs))
                 highs.append(np.fmax.reduce(obs))
@@ -131,36 +135,36 @@ class Episodes:
         return dataclasses.replace(self.spec, columns=columns)
 
     def windows(self, ranks: np.ndarray, **options: Any) -> Batch:
-        """The windows that start at `ranks`, as a replay gives them. `options` are a `Window`'s."""
+        """Returns the batch at `ranks`, as a replay buffer would. `options` go to `Window`."""
         return Window(**options).gather(_EpisodeSteps(self), ranks)
 
     def returns(self, gamma: float = 1.0, horizon: float = np.inf) -> np.ndarray:
-        """Each episode's discounted sum of its first `horizon` rewards."""
+        """Returns each episode's discounted sum of its first `horizon` rewards."""
         totals = np.zeros(len(self))
-        for row, episode, time, _ in self.places():
+        for row, episode, time, _ in self.locate_all():
             terms = self.arrays["reward"][row] * np.float64(gamma) ** time * (time < horizon)
             totals[episode[0] : episode[-1] + 1] += np.bincount(episode - episode[0], terms)
         return totals
 
     def returns_to_go(self, gamma: float) -> np.ndarray:
-        """The discounted sum of the rewards from each step on."""
-        place = self.locate(np.arange(self.steps))
-        totals, span = self.arrays["reward"][place.row].astype(np.float64), 1
-        while gamma and len(more := np.flatnonzero(place.left > span)):
+        """Returns the discounted sum of the rewards from each step on."""
+        location = self.locate(np.arange(self.steps))
+        totals, span = self.arrays["reward"][location.row].astype(np.float64), 1
+        while gamma and len(more := np.flatnonzero(location.left > span)):
             totals[more] += gamma**span * totals[more + span]
             span *= 2
         return totals
 
 
 class _EpisodeSteps(Steps):
-    """Episodes as a window reads them. A step's slot is its rank."""
+    """Lets a `Window` read episodes. A step's slot is its rank."""
 
     def __init__(self, episodes: Episodes) -> None:
         self._episodes = episodes
-        self._located: tuple[np.ndarray, Place] | None = None
+        self._located: tuple[np.ndarray, Location] | None = None
 
-    def _locate(self, slots: np.ndarray) -> Place:
-        """A window reads several columns at the same slots, and one search serves them all."""
+    def _locate(self, slots: np.ndarray) -> Location:
+        """Caches the last search, since a window reads several arrays at the same slots."""
         if self._located is None or self._located[0] is not slots:
             self._located = slots, self._episodes.locate(slots)
         return self._located[1]
@@ -185,7 +189,7 @@ class _EpisodeSteps(Steps):
         return stored.take(rows, axis=0)
 
     def outcome(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
-        episodes, place = self._episodes, self._locate(slots)
-        terminated = episodes.index["terminated"][place.episode] & (place.left == 1)
-        next_rows = place.row + 1 - terminated  # No state is stored after a termination.
+        episodes, location = self._episodes, self._locate(slots)
+        terminated = episodes.index["terminated"][location.episode] & (location.left == 1)
+        next_rows = location.row + 1 - terminated  # No state is stored after a termination.
         return episodes.obs(next_rows), episodes.mask(next_rows), terminated

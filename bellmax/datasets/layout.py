@@ -5,16 +5,17 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bellmax.spaces.spec import Spec
 
 FORMAT_VERSION = 1
 MANIFEST = "dataset.json"
 
-# `start` is the row of an episode's first step. It `opens` unless it goes on after a gap.
+# `start` is the row of an episode's first step. `opens` is false if it continues after a gap.
 EPISODE = np.dtype([("start", "<i8"), ("length", "<i8"), ("terminated", "?"), ("opens", "?")])
 
-# Arrays that a data set may have beside those of `columns`. They are no part of the fingerprint,
+# Arrays that a data set may have beside those of `columns`. They are not part of the fingerprint,
 # and a version that does not know one ignores it.
 EXTRAS = {"proposed": np.int32, "assumed": np.bool_}
 
@@ -25,7 +26,7 @@ EPISODE_EXTRAS = {"names": np.uint64, "clusters": np.uint64, "times": np.float64
 
 
 def columns(spec: Spec, *, propensities: bool) -> dict[str, tuple[tuple[int, ...], Any]]:
-    """The shape of one row, and the type, of each array."""
+    """Returns each array's row shape and dtype, by name."""
     spec.require_listed("A data set can have")
     return {
         "obs": (spec.obs_shape[1:] if spec.frame_stack > 1 else spec.obs_shape, spec.obs_dtype),
@@ -36,8 +37,18 @@ def columns(spec: Spec, *, propensities: bool) -> dict[str, tuple[tuple[int, ...
     }
 
 
+def episode_index(
+    start: ArrayLike, length: ArrayLike, terminated: ArrayLike = False, opens: ArrayLike = True
+) -> np.ndarray:
+    """Makes the rows of `episodes.npy`, [E]."""
+    index = np.zeros(np.size(length), EPISODE)
+    index["start"], index["length"] = start, length
+    index["terminated"], index["opens"] = terminated, opens
+    return index
+
+
 def mix(words: np.ndarray) -> np.ndarray:
-    """SplitMix64 (Steele et al., 2014). NumPy does not promise to keep its own random streams."""
+    """Hashes integers with SplitMix64 (Steele et al., 2014), which NumPy upgrades cannot change."""
     x = (words.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -45,7 +56,7 @@ def mix(words: np.ndarray) -> np.ndarray:
 
 
 def hash_rows(*arrays: np.ndarray) -> np.ndarray:
-    """64 bits for each row of arrays [N, ...]."""
+    """Hashes each row of the arrays, [N, ...], to 64 bits."""
     total = np.zeros(len(arrays[0]), np.uint64)
     for array in arrays:
         if array.dtype.kind == "f":  # Zero and NaN each have several bit patterns.
@@ -63,5 +74,5 @@ def hash_texts(texts: Iterable[str]) -> np.ndarray:
 
 
 def counting(lengths: np.ndarray) -> np.ndarray:
-    """0, 1, ..., n - 1 for each n of `lengths`, end to end."""
+    """Concatenates `arange(n)` for each n of `lengths`."""
     return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)

@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ class Stream:
 
     Args:
       opens: whether the first step of each environment is the start of an episode.
-      names: gives each episode its hashed name, in the order in which they end.
+      names: yields the episodes' hashed ids, in the order in which the episodes end.
     """
 
     def __init__(
@@ -28,9 +27,7 @@ class Stream:
     ) -> None:
         self._names = names
         self._writer, self._opens = writer, [opens] * num_envs
-        self._running: list[dict[str, list[Any]]] = [
-            collections.defaultdict(list) for _ in range(num_envs)
-        ]
+        self._running = [collections.defaultdict[str, list](list) for _ in range(num_envs)]
 
     def add(self, step: Transition, propensity: np.ndarray | None = None) -> None:
         stacked = self._writer.spec.frame_stack > 1
@@ -38,9 +35,8 @@ class Stream:
             if not episode:
                 episode["obs"] += list(step.obs[env]) if stacked else [step.obs[env]]
                 episode["mask"].append(None if step.mask is None else step.mask[env])
-            episode["obs"].append(
-                np.array(step.next_obs[env, -1] if stacked else step.next_obs[env])
-            )
+            newest = step.next_obs[env, -1] if stacked else step.next_obs[env]
+            episode["obs"].append(np.array(newest))
             values = {"action": step.action, "reward": step.reward, "mask": step.next_mask}
             for name, value in (values | {"propensity": propensity}).items():
                 episode[name].append(None if value is None else value[env])
@@ -49,7 +45,7 @@ class Stream:
                 self._opens[env] = bool(step.done[env])
 
     def close(self) -> None:
-        """Keeps the running episodes, as cut off."""
+        """Writes the episodes that are still running, as truncated ones."""
         for env, episode in enumerate(self._running):
             if episode:
                 self._end(env, terminated=False)

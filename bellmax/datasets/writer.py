@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from bellmax.datasets import layout
 from bellmax.errors import UserError
@@ -18,24 +19,24 @@ from bellmax.spaces.spec import Spec
 from bellmax.storage import files
 
 
-def require_disk(folder: Path, size: float, cure: str) -> None:
+def require_disk(folder: Path, size: float, advice: str) -> None:
     """Raises unless `size` more bytes fit on the disk of `folder`."""
     if size > (free := shutil.disk_usage(folder).free):
         raise UserError(
-            f"This needs {size / 1e9:,.3g} GB of disk, and {free / 1e9:,.3g} GB is free. {cure}, "
+            f"This needs {size / 1e9:,.3g} GB of disk, and {free / 1e9:,.3g} GB is free. {advice}, "
             "or put --out on another disk."
         )
 
 
-def is_drawn(numbers: np.ndarray, share: float) -> np.ndarray:
-    """Which of the episodes with these numbers are among a fixed, random `share` of all."""
+def is_sampled(numbers: np.ndarray, share: float) -> np.ndarray:
+    """Flags the episode numbers that fall in a fixed random `share` of all numbers."""
     return layout.mix(~layout.mix(numbers)) / 2.0**64 <= share
 
 
-class _Array:
+class _GrowingArray:
     """A `.npy` file that grows. NumPy leaves room in the header for a longer first axis."""
 
-    def __init__(self, path: Path, shape: tuple[int, ...], dtype: Any) -> None:
+    def __init__(self, path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> None:
         self.path, self.shape, self.dtype = path, shape, np.dtype(dtype)
         self.rows = self.checksum = 0
         path.touch()
@@ -60,12 +61,12 @@ class Writer:
     """Fills an empty folder with a data set.
 
     Args:
-      extras: the names of those of `layout.EXTRAS` that the rows have.
-      share: of the episodes that `add_episode` gets, how many are kept. A caller of `add`
-        draws its own, with `is_drawn`.
+      extras: the arrays of `layout.EXTRAS` that the rows have. Other names are ignored.
+      share: the share of its episodes that `add_episode` keeps. A caller of `add` samples the
+        episodes itself, with `is_sampled`.
 
     Attributes:
-      left_out: the steps of the episodes that were not kept.
+      left_out: the number of steps in the episodes that were not kept.
     """
 
     def __init__(
@@ -80,9 +81,9 @@ class Writer:
         self.spec, self._folder, self._share = spec, folder, share
         self.left_out = self._offered = 0
         columns = layout.columns(spec, propensities=propensities)
-        columns |= {name: ((), layout.EXTRAS[name]) for name in extras}
+        columns |= {name: ((), kind) for name, kind in layout.EXTRAS.items() if name in extras}
         self._arrays = {
-            name: _Array(folder / f"{name}.npy", *column) for name, column in columns.items()
+            name: _GrowingArray(folder / f"{name}.npy", *column) for name, column in columns.items()
         }
         self._episodes: list[np.ndarray] = []
         self._hashes: list[np.ndarray] = []
@@ -94,30 +95,29 @@ class Writer:
         row_bytes = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
         size = self._share * rows * row_bytes
         fitting = 0.9 * shutil.disk_usage(self._folder).free / max(size, 1)
-        cure = f"Keep fewer episodes, as with --share={self._share * fitting:.2g}"
-        require_disk(self._folder, size, cure)
+        advice = f"Keep fewer episodes, as with --share={self._share * fitting:.2g}"
+        require_disk(self._folder, size, advice)
 
     def add(
         self,
         rows: Mapping[str, np.ndarray],
-        length: Any,
-        terminated: Any,
-        opens: Any = True,
-        **episode_extras: Any,
+        length: ArrayLike,
+        terminated: ArrayLike,
+        opens: ArrayLike = True,
+        **episode_extras: ArrayLike,
     ) -> None:
-        """Adds episodes whose rows lie end to end.
+        """Adds episodes whose rows are concatenated.
 
         Each has `frame_stack - 1` rows of earlier frames, a row for each step and, unless it is
         terminated, a row for the state that it stopped in. `episode_extras` are among
         `layout.EPISODE_EXTRAS`, with an entry for each episode. Every call must give the same ones.
         """
-        lead = self.spec.frame_stack - 1
-        episodes = np.zeros(np.size(length), layout.EPISODE)
-        episodes["length"], episodes["terminated"], episodes["opens"] = length, terminated, opens
-        sizes = lead + episodes["length"] + ~episodes["terminated"]
+        earlier = self.spec.frame_stack - 1
+        episodes = layout.episode_index(0, length, terminated, opens)
+        sizes = earlier + episodes["length"] + ~episodes["terminated"]
         firsts, time = sizes.cumsum() - sizes, layout.counting(sizes)
-        episodes["start"] = self._arrays["obs"].rows + firsts + lead
-        is_step = (time >= lead) & (time < np.repeat(lead + episodes["length"], sizes))
+        episodes["start"] = self._arrays["obs"].rows + firsts + earlier
+        is_step = (time >= earlier) & (time < np.repeat(earlier + episodes["length"], sizes))
         block = {}
         for name, array in self._arrays.items():
             is_of_state = name in ("obs", "mask", *layout.EXTRAS)
@@ -136,34 +136,41 @@ class Writer:
         self._episodes.append(episodes)
 
     def add_episode(
-        self, steps: Mapping[str, Any], *, terminated: bool, opens: bool, **episode_extras: Any
+        self,
+        steps: Mapping[str, Any],
+        *,
+        terminated: bool,
+        opens: bool,
+        **episode_extras: ArrayLike,
     ) -> None:
         """Adds T steps. `obs` starts with the earlier frames; it and `mask` have T + 1 states."""
-        lead, length = self.spec.frame_stack - 1, len(steps["action"])
+        earlier, length = self.spec.frame_stack - 1, len(steps["action"])
         self._offered += 1
-        if self._share < 1 and not is_drawn(np.array([self._offered]), self._share)[0]:
+        if self._share < 1 and not is_sampled(np.array([self._offered]), self._share)[0]:
             self.left_out += length
             return
-        size, rows = lead + length + (not terminated), {}
+        size, rows = earlier + length + (not terminated), {}
         for name, array in self._arrays.items():
-            first = 0 if name == "obs" else lead
+            first = 0 if name == "obs" else earlier
             values = np.asarray(steps[name])[: size - first]
             rows[name] = np.zeros((size, *array.shape), array.dtype)
             rows[name][first : first + len(values)] = values.reshape(-1, *array.shape)
         self.add(rows, length, terminated, opens, **episode_extras)
 
     def finish(self, origin: Mapping[str, Any]) -> None:
-        """Lists the episodes by their hashes, so that the order they came in has no effect."""
+        """Writes the manifest. Episodes are sorted by hash, so their order has no effect."""
         if not self._episodes:
             raise UserError("There is no transition to keep. Check the source and the flags.")
         hashes = np.concatenate(self._hashes)
         order = hashes.argsort(kind="stable")
         episodes = np.concatenate(self._episodes)[order]
-        index = _Array(self._folder / "episodes.npy", (), layout.EPISODE)
+        index = _GrowingArray(self._folder / "episodes.npy", (), layout.EPISODE)
         index.append(episodes)
         arrays = self._arrays | {"episodes": index}
         for name, blocks in self._episode_extras.items():
-            arrays[name] = _Array(self._folder / f"{name}.npy", (), layout.EPISODE_EXTRAS[name])
+            arrays[name] = _GrowingArray(
+                self._folder / f"{name}.npy", (), layout.EPISODE_EXTRAS[name]
+            )
             arrays[name].append(np.concatenate(blocks)[order])
         for array in arrays.values():
             array.finish()

@@ -12,8 +12,7 @@ from bellmax.launch.flags import CommandLine, option
 from bellmax.launch.train import JSON
 from bellmax.offline.importing import ImportOptions, import_data
 from bellmax.offline.importing.inspecting import inspect_data, plot_data
-from bellmax.offline.importing.tables.options import RowOptions, TableOptions
-from bellmax.offline.importing.tables.report import reasons
+from bellmax.offline.importing.rows import reasons
 from bellmax.settings.tree import walk
 from bellmax.storage import files
 
@@ -45,7 +44,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _import(line: CommandLine) -> None:
-    options = [*walk(TableOptions()), *walk(RowOptions()), *walk(ImportOptions())]
+    options = walk(ImportOptions())
     line.define([option("out", None, "A new folder for the data set."), *options, JSON])
     if line.read(_IMPORT, subject="what to import"):
         out, as_json = line.take_out(), line.take("json")

@@ -1,46 +1,40 @@
-"""From a network's action values to what held-out logs show them to be worth.
+"""Scoring rows with a policy, and calibrating its values against held-out logs.
 
-A network's lead of one action over another is largely noise that it has fitted, and a penalty
+A network's lead of one action over another is largely fitted noise, and a conservative penalty
 distorts it further. So each held-out step gets a doubly robust estimate of the true value and lead,
-and those are regressed on the network's own (Chernozhukov et al., 2018,
+and those are regressed on the network's (Chernozhukov et al., 2018,
 https://arxiv.org/abs/1712.04802).
 """
 
-from typing import NamedTuple
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
-from bellmax.offline.evaluation.estimation.estimator import Estimator
-from bellmax.offline.evaluation.estimation.logs import Choices
+from bellmax.datasets import Bridge, Dataset, Episodes, layout
+from bellmax.offline.evaluation import is_random_split
+from bellmax.offline.evaluation.estimation.estimator import MIN_UNITS, Estimator
+from bellmax.offline.evaluation.estimation.logs import Choices, Question
+from bellmax.policies.logged import predict_at
+from bellmax.policies.policy import Policy
 
-FEWEST_UNITS = 20
 _KNOTS = (2, 3, 5)
 
 
-class Claims(NamedTuple):
-    """What a policy says of B rows, [B] each. Where no second action is allowed, `second` is -1."""
+class Scores(NamedTuple):
+    """A policy's uncalibrated output for B rows, [B] each. A `second` action of -1 means none."""
 
     action: np.ndarray
     second: np.ndarray
     value: np.ndarray
     lead: np.ndarray
 
-    @classmethod
-    def of(
-        cls, action: np.ndarray, scores: np.ndarray, q: np.ndarray | None, allowed: np.ndarray
-    ) -> "Claims":
-        """From the policy's `scores` and action values `q`, and the `allowed` actions, [B, A]."""
-        each, others = np.arange(len(action)), np.where(allowed, scores, -np.inf)
-        others[each, action] = -np.inf
-        second = np.where(allowed.sum(axis=1) > 1, others.argmax(axis=1), -1)
-        q = np.full(scores.shape, np.nan) if q is None else q
-        value = q[each, action]
-        return cls(action, second, value, np.where(second >= 0, value - q[each, second], np.nan))
-
 
 class Calibrated(NamedTuple):
-    """For B rows, [B] each: the value, the lead, and the 95% interval of such rows' mean lead."""
+    """The value, the lead, and the 95% interval of the mean lead of similar rows, [B] each."""
 
     value: np.ndarray
     lead: np.ndarray
@@ -48,30 +42,75 @@ class Calibrated(NamedTuple):
     lead_high: np.ndarray
 
 
+def score_rows(
+    policy: Policy, obs: np.ndarray, allowed: np.ndarray, order: np.ndarray, lengths: np.ndarray
+) -> Scores:
+    """Scores packed observations, which in this `order` form episodes of these `lengths`."""
+    index = layout.episode_index(lengths.cumsum() - lengths, lengths)
+    arrays = {"obs": obs[order], "mask": allowed[order], "reward": np.zeros(len(obs))}
+    episodes = Episodes(dataclasses.replace(policy.learner.spec, masked=True), arrays, index)
+    return _score(policy, episodes, order.argsort())[0]
+
+
+def _score(
+    policy: Policy, episodes: Episodes, rows: np.ndarray
+) -> tuple[Scores, np.ndarray | None]:
+    """Returns the policy's scores and its RNN state at these `rows` of `episodes`."""
+    wanted = ["indices", "scores", "memory"] + (["q_values"] if policy.has_values else [])
+    bridge = Bridge(episodes.spec, episodes.spec, "The table")
+    found, mask = predict_at(policy, episodes, rows, bridge, wanted), episodes.mask(rows)
+    each, action = np.arange(len(rows)), found["indices"]
+    allowed = np.ones(found["scores"].shape, bool) if mask is None else mask
+    others = np.where(allowed, found["scores"], -np.inf)
+    others[each, action] = -np.inf
+    second = np.where(allowed.sum(axis=1) > 1, others.argmax(axis=1), -1)
+    q = np.full(others.shape, np.nan) if found.get("q_values") is None else found["q_values"]
+    lead = np.where(second >= 0, q[each, action] - q[each, second], np.nan)
+    return Scores(action, second, q[each, action], lead), found["memory"]
+
+
 def calibrate(
-    estimator: Estimator, held_out: Claims, memory: np.ndarray | None, new: Claims
+    policy: Policy, record: Mapping[str, Any], dataset: Dataset, new: Scores
+) -> dict[str, np.ndarray]:
+    """Returns the fields of `Calibrated` for a run's `new` scores, or nothing if it cannot."""
+    if np.isnan(new.value).all():
+        return {}
+    is_held_out = dataset.held_out_by(record["settings"])
+    held_out = dataset.episodes.where(is_held_out)
+    if held_out.num_independent_units < MIN_UNITS:
+        message = "Too few episodes are held out to estimate values. Use a larger --holdout."
+        logging.getLogger("bellmax").warning(message)
+        return {}
+    question = Question.of(dataset.episodes, policy.learner.agent.gamma, None)
+    others = dataset.episodes.where(~is_held_out & is_random_split(record, dataset))
+    estimator = Estimator.of(held_out, question, 0, others)
+    scores, memory = _score(policy, held_out, estimator.logs.rows)
+    return _calibrate(estimator, scores, memory, new)._asdict()
+
+
+def _calibrate(
+    estimator: Estimator, held_out: Scores, memory: np.ndarray | None, new: Scores
 ) -> Calibrated:
-    """Calibrates `new` claims by the policy's claims in the estimator's `held_out` states."""
+    """Calibrates `new` scores by the policy's `held_out` scores in the estimator's states."""
     logs, count = estimator.logs, len(estimator.logs)
     terms = estimator.terms(Choices(held_out.action, memory))
     targets = terms.values[:count] + terms.errors
-    is_one_step = estimator.question.horizon == 1
 
     def doubly_robust(action: np.ndarray, ratio: np.ndarray) -> np.ndarray:
-        guess = terms.values[:count]
-        if is_one_step:
-            guess = estimator.models.outcomes[np.arange(count), action[:count]]
-        return guess + ratio * (targets - guess)
+        predicted = terms.values[:count]
+        if estimator.question.horizon == 1:
+            predicted = estimator.models.outcomes[np.arange(count), action[:count]]
+        return predicted + ratio * (targets - predicted)
 
     ratio = estimator.ratios(held_out.second)
     first = doubly_robust(held_out.action, terms.ratio)
     lead = first - doubly_robust(held_out.second, ratio)
-    counts = logs.time[:count] < estimator.question.horizon
-    value, _ = _regress(held_out.value[:count], first, logs.unit[:count], counts, new.value)
-    counts &= held_out.second[:count] >= 0
-    lead, margin = _regress(held_out.lead[:count], lead, logs.unit[:count], counts, new.lead)
-    # Where the logs never took one of the two actions, its outcome could be any.
-    shares = counts / max(counts.sum(), 1)
+    used = logs.time[:count] < estimator.question.horizon
+    value, _ = _regress(held_out.value[:count], first, logs.unit[:count], used, new.value)
+    used &= held_out.second[:count] >= 0
+    lead, margin = _regress(held_out.lead[:count], lead, logs.unit[:count], used, new.lead)
+    # Where the logs never took one of the two actions, its outcome could be anything.
+    shares = used / max(used.sum(), 1)
     unsupported = estimator.unsupported(held_out.action, terms.ratio, shares)
     unsupported += estimator.unsupported(held_out.second, ratio, shares)
     margin += min(unsupported, 1) * np.ptp(targets)
@@ -81,17 +120,17 @@ def calibrate(
 def _regress(
     x: np.ndarray, y: np.ndarray, unit: np.ndarray, which: np.ndarray, new: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A piecewise linear fit of `y` on `x`, at `new`, and its 95% margin with errors by `unit`.
+    """Fits `y` as piecewise linear in `x`, and returns the fit at `new` with its 95% margin.
 
-    The Bayesian information criterion chooses the number of pieces.
+    Errors are clustered by `unit`. The Bayesian information criterion chooses the knots.
     """
     x, y, unit = x[which], y[which], np.unique(unit[which], return_inverse=True)[1]
-    if (units := len(np.unique(unit))) < FEWEST_UNITS:
+    if (units := len(np.unique(unit))) < MIN_UNITS:
         return np.full(len(new), np.nan), np.full(len(new), np.nan)
     fits = []
     for count in _KNOTS:
         knots = np.unique(np.quantile(x, np.linspace(0.02, 0.98, count)))
-        design = _hats(x, knots)
+        design = _linear_basis(x, knots)
         solver = np.linalg.pinv(design)
         leverage = np.einsum("nk,kn->n", design, solver).clip(max=0.99)
         errors = (y - design @ (solver @ y)) / (1 - leverage)
@@ -99,12 +138,12 @@ def _regress(
         fits.append((criterion, knots, solver, errors))
     _, knots, solver, errors = min(fits, key=lambda fit: fit[0])
     influence = np.array([np.bincount(unit, row * errors) for row in solver])
-    design = _hats(new, knots)
+    design = _linear_basis(new, knots)
     variance = np.einsum("nk,kl,nl->n", design, influence @ influence.T, design)
     return design @ (solver @ y), special.stdtrit(units - 1, 0.975) * np.sqrt(variance)
 
 
-def _hats(x: np.ndarray, knots: np.ndarray) -> np.ndarray:
-    """The basis of linear interpolation between the `knots`, which is flat beyond them, [n, K]."""
+def _linear_basis(x: np.ndarray, knots: np.ndarray) -> np.ndarray:
+    """Returns the basis of linear interpolation between `knots`, flat beyond them, [n, K]."""
     basis = np.column_stack([np.interp(x, knots, row) for row in np.eye(len(knots))])
     return np.where(np.isnan(x)[:, None], np.nan, basis)

@@ -41,19 +41,19 @@ def select(
     """Trains several agents on logs, and picks the one that `ope` finds best.
 
     Each agent is trained as `train` would, with its own validation. The best single action competes
-    with them. A clone of the logs is always trained too, and is picked if nothing is shown to be
-    better than the logs. The same call again continues where it stopped.
+    with them. Behaviour cloning (`bc`) is always trained too, and is picked if nothing is shown to
+    be better than the logs. Repeating the call continues where it stopped.
 
     Args:
       data: the data set.
       out: a folder for the runs, `selection.json` and the page `index.html`.
-      agents: names, in a list or with commas.
+      agents: the agents' names, in a list or separated by commas.
       folds: as in `ope`. None evaluates on the held-out episodes alone, which is quicker.
-      settings: flags of `train` by dotted name, for every agent that has them.
+      settings: flags of `train` by dotted name. Each applies to every agent that has it.
       progress: whether to name each run on standard error.
 
     Returns:
-      What `ope` returns for all of them, with the name that was `picked`, its `run` folder, the
+      The results of `ope` for all the agents, with the name that was `picked`, its `run` folder, the
       `advice` in words, and the `page`. For the single action, `run` is an exported policy.
 
     Raises:
@@ -62,7 +62,7 @@ def select(
     folder, bar = Path(out).expanduser(), Progress(shown=progress)
     override(OpeOptions(), {"folds": folds})
     plan = _plan(data, agents.split(",") if isinstance(agents, str) else agents, settings or {})
-    _claim(folder, out)
+    _claim_folder(folder, out)
     for number, (name, given) in enumerate(plan.items(), 1):
         bar.say(f"Training {name}, {number} of {len(plan)}")
         config = presets.configure(given, folder / name)
@@ -84,18 +84,14 @@ def select(
 
 
 def _pick(result: Mapping[str, Any]) -> tuple[str, str]:
-    """The name of what to use, and the advice in words."""
+    """Returns the name of the policy to use, and the advice in words."""
     single, model = (result["baselines"][name] for name in ("single_action", "simple_model"))
     best = result["candidates"][0]
-    picked, advice = (
-        _CLONE,
-        f"Nothing is shown to beat the logs, so use {_CLONE}, which copies them.",
-    )
-    if best["verdict"] == "better":
+    picked = _CLONE
+    advice = f"Nothing is shown to beat the logs, so use {_CLONE}, which copies them."
+    if agent_wins := best["verdict"] == "better":
         picked, advice = best["name"], f"Use {best['name']}, the best of those that beat the logs."
-    if single["verdict"] == "better" and (
-        best["verdict"] != "better" or single["gain"] >= best["gain"]
-    ):
+    if single["verdict"] == "better" and (not agent_wins or single["gain"] >= best["gain"]):
         picked = SINGLE_ACTION
         advice = f"Use one action, {single['name']}. It beats the logs, and no agent does better."
     leads = [one["gain_over_simple_model_interval"] for one in result["candidates"]]
@@ -109,11 +105,11 @@ def _pick(result: Mapping[str, Any]) -> tuple[str, str]:
 
 
 def _export_single_action(clone: Path, ranking: Sequence[str], out: Path) -> Path:
-    """Exports the clone with a last layer that prefers the actions in this order in every state."""
+    """Exports `bc` with a last layer that prefers the actions in this order in every state."""
     trained = Trained.open(clone)
     spec, layer = trained.spec, trained.weights["params"]["actions"]
-    places = [ranking.index(str(spec.action(index))) for index in range(spec.num_actions)]
-    layer["kernel"], layer["bias"] = np.zeros_like(layer["kernel"]), -np.array(places, np.float32)
+    ranks = [ranking.index(str(spec.action(index))) for index in range(spec.num_actions)]
+    layer["kernel"], layer["bias"] = np.zeros_like(layer["kernel"]), -np.array(ranks, np.float32)
     shutil.rmtree(out, ignore_errors=True)  # An earlier call may have found another order.
     export(trained.policy(trained.config()), out=out)
     return out
@@ -122,7 +118,7 @@ def _export_single_action(clone: Path, ranking: Sequence[str], out: Path) -> Pat
 def _plan(
     data: str | os.PathLike[str], agents: Sequence[str], settings: Mapping[str, Any]
 ) -> dict[str, dict[str, Any]]:
-    """The settings of each run, by the name of its folder."""
+    """Returns each run's settings, by the name of its folder."""
     if "agent" in settings:
         raise UserError("select trains several agents. Name them with --agents=cql,iql.")
     plan: dict[str, dict[str, Any]] = {}
@@ -131,13 +127,13 @@ def _plan(
         own = {entry.name for entry in walk(base_config(given), settings)}
         given |= {k: v for k, v in settings.items() if k in own or not k.startswith("agent.")}
         plan[agent.replace(":", "-")] = given
-        presets.configure(given)  # Says what is wrong before anything is trained.
+        presets.configure(given)  # Raises for bad settings before anything is trained.
     if unused := {k: v for k, v in settings.items() if not any(k in run for run in plan.values())}:
-        presets.configure(next(iter(plan.values())) | unused)  # Says what is wrong with them.
+        presets.configure(next(iter(plan.values())) | unused)  # Raises, and names them.
     return plan
 
 
-def _claim(folder: Path, out: str | os.PathLike[str]) -> None:
+def _claim_folder(folder: Path, out: str | os.PathLike[str]) -> None:
     if not str(out).strip():
         raise UserError("--out is empty. Name a folder.")
     if (folder / SELECTION).is_file():

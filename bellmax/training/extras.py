@@ -109,7 +109,7 @@ def of_episodes(learner: Learner, episodes: Episodes, seed: int) -> dict[str, np
     rows, first_word = len(arrays["action"]), derive_seed(seed, "extras")
     require({"--data's size, or the agent's extras": rows * states.count_bytes(previous)})
     columns = jax.tree.map(lambda x: np.zeros((rows, *x.shape[1:]), x.dtype), previous)
-    for place in episodes.places():
+    for place in episodes.locate_all():
         step = arrays["action"][place.row], arrays["reward"][place.row], place.left == 1
         words = (first_word + np.arange(len(place.row))).astype(np.uint32)
         previous, found = scan(previous, tuple(x[:, None] for x in step), None, words)

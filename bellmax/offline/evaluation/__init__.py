@@ -27,11 +27,11 @@ class OpeOptions(Settings):
     """What is estimated. Each field is also a flag of `bellmax ope`."""
 
     gamma: float | None = setting(
-        None, "The discount; none takes the run's, or 0.99.", at_least=0, at_most=1
+        None, "The discount factor; none takes the run's, or 0.99.", at_least=0, at_most=1
     )
     horizon_steps: int | None = setting(
         None,
-        "The steps that a return covers; none takes the logs' time limit, if they have one.",
+        "The number of steps in a return; none takes the logs' time limit, if they have one.",
         at_least=1,
         at_most=LONGEST_HORIZON,
     )
@@ -43,7 +43,7 @@ class OpeOptions(Settings):
         at_most=20,
     )
     new_episodes: bool = setting(
-        False, "No run has learned from any episode of --data, even where they look the same."
+        False, "Declares that no run has learned from --data, even if episodes look the same."
     )
 
 
@@ -75,18 +75,18 @@ def ope(
         `data` proposes, which is the default.
       data: the logs; by default those that the runs learned from. Episodes that any of them has
         learned from are left out.
-      gamma: the discount of all values; by default the runs', or 0.99.
-      horizon_steps: the steps that they cover; by default the logs' time limit, if they have one.
+      gamma: the discount factor of all values; by default the runs', or 0.99.
+      horizon_steps: the number of steps in a return; by default the logs' time limit, if any.
       seed: the seed of the fitted models.
-      folds: trains this many copies of each run, each without one share of the episodes, so that
-        all of them count. The copies are kept in the run's folder.
+      folds: trains this many copies of each run, each without one fold of the episodes, so that
+        every episode can be evaluated on. The copies are kept in the run's folder.
       out: an `.html` file, for a page with the results and their plots.
       progress: whether to name each copy on standard error.
-      new_episodes: says that no run has learned from any episode of `data`. It is needed only
-        where their ids cannot tell.
+      new_episodes: declares that no run has learned from any episode of `data`. It is needed only
+        where the episode ids cannot tell.
 
     Returns:
-      Plain values by name, for the best candidate. `verdict` is "better", "worse" or "cannot tell",
+      A dict of results for the best candidate. `verdict` is "better", "worse" or "cannot tell",
       and `reason` says why. `policy_value` and `logged_value` are mean discounted returns, with the
       95% intervals `interval` and `logged_interval`. `candidates` lists every one's results, best
       first, and `baselines` those of the best single action and of a simple model. docs/ope.md
@@ -102,8 +102,8 @@ def ope(
     runs = {name: one for name, one in opened.items() if isinstance(one, Saved)}
     if options.folds and not runs:
         raise UserError("--folds trains copies of a run, and no run is named. Leave it out.")
-    dataset = Dataset(data or _own_data(runs))
-    gamma = _own_gamma(runs) if options.gamma is None else options.gamma
+    dataset = Dataset(data or _training_data(runs))
+    gamma = _training_gamma(runs) if options.gamma is None else options.gamma
     evaluated = {
         name: _candidate(name, one, dataset, options, Progress(shown=progress))
         for name, one in opened.items()
@@ -114,7 +114,7 @@ def ope(
             f"No whole episode of {dataset.path} was held out from training. Add --folds=5, train "
             "with a larger --holdout, or give other --data."
         )
-    # Held-out episodes are a random part of all. Those that came later than others are not.
+    # Only a random split lets the training episodes stand in for the held-out ones.
     is_random = all(is_random_split(one.trained.header["config"], dataset) for one in runs.values())
     whole = dataset.episodes.where(dataset.episodes.index["opens"] & (unseen | is_random))
     estimator = Estimator.of(
@@ -133,16 +133,15 @@ def ope(
 
 
 def is_random_split(record: Mapping[str, Any], dataset: Dataset) -> bool:
-    """Whether the run of `record` learned from `dataset`, and held out a random part of it."""
+    """Returns whether a run learned from `dataset` and held out a random part of it."""
     is_own = record.get("fingerprint") == dataset.fingerprint
     return is_own and record["settings"].get("holdout_by") != "time"
 
 
-def _own_data(runs: Mapping[str, Saved]) -> str:
+def _training_data(runs: Mapping[str, Saved]) -> str:
     records = [one.trained.header["config"] for one in runs.values()]
-    paths = {
-        r.get("fingerprint"): r["settings"]["data"] for r in records if r["settings"].get("data")
-    }
+    offline = [record for record in records if record["settings"].get("data")]
+    paths = {record.get("fingerprint"): record["settings"]["data"] for record in offline}
     if len(paths) == 1:
         return paths.popitem()[1]
     cause = f"{next(iter(runs))} did not learn from a data set." if runs else "No run is named."
@@ -150,10 +149,10 @@ def _own_data(runs: Mapping[str, Saved]) -> str:
     raise UserError(f"{cause} Name the logs with --data.")
 
 
-def _own_gamma(runs: Mapping[str, Saved]) -> float:
+def _training_gamma(runs: Mapping[str, Saved]) -> float:
     gammas = {one.trained.config().agent.gamma for one in runs.values()} or {Agent.gamma}
     if len(gammas) > 1:
-        raise UserError("The runs have different discounts. Say which counts, with --gamma.")
+        raise UserError("The runs have different discount factors. Choose one with --gamma.")
     return gammas.pop()
 
 
@@ -163,7 +162,7 @@ def _candidate(
     if isinstance(opened, str):
         return candidates.of_proposals(dataset)
     if not isinstance(opened, Saved):
-        return candidates.of_rule(opened, name, dataset, options.seed)
+        return candidates.of_user_policy(opened, name, dataset, options.seed)
     if options.folds:
         return cross_fitted(opened, dataset, options.folds, progress)
     return candidates.of_run(opened, dataset, are_new=options.new_episodes)

@@ -9,11 +9,11 @@ from bellmax.offline.evaluation.estimation.logs import Choices
 
 
 class Baselines(NamedTuple):
-    """Each one's actions in the logged states.
+    """Each baseline's actions in the logged states.
 
     Attributes:
-      likeliest: takes the action that the logs would most likely take.
-      single_action: takes the first of `ranking` that is allowed.
+      likeliest: takes the action that the logging policy most likely takes.
+      single_action: takes the first allowed action of `ranking`.
       simple_model: takes the action with the best predicted outcome, among those that the logs
         take in such states.
       ranking: the actions by their mean predicted outcome, best first, [A].
@@ -44,5 +44,5 @@ class Baselines(NamedTuple):
 
 
 def rare_probability(num_actions: int) -> float:
-    """Below this probability, the logs hardly take an action."""
+    """Returns the propensity below which an action counts as hardly ever taken."""
     return min(0.02, 0.2 / num_actions)

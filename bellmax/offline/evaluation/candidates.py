@@ -1,4 +1,4 @@
-"""What is evaluated: runs, the user's functions and models, and a column of proposed actions."""
+"""The policies to evaluate: runs, the user's functions and models, and proposed actions."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from bellmax.datasets import Bridge, Dataset, Episodes
 from bellmax.datasets.episode_ids import UnknownOverlapError
 from bellmax.errors import UserError
-from bellmax.offline.evaluation import rules
+from bellmax.offline.evaluation import user_policies
 from bellmax.offline.evaluation.estimation.logs import Choices, Logs
 from bellmax.policies.logged import greedy_at
 from bellmax.policies.policy import Policy
@@ -22,13 +22,13 @@ PROPOSED = "proposed"
 
 
 class Candidate(NamedTuple):
-    """A policy on one data set.
+    """A policy that is to be evaluated on one data set.
 
     Attributes:
-      choose: gives its actions in the states of some episodes.
-      unseen: a flag for each of the data set's episodes that it did not learn from.
-      warnings: what may make its estimate wrong.
-      error_factor: how much larger its sampling error is than the episodes alone show.
+      choose: returns its actions in the logged states.
+      unseen: flags the data set's episodes that it did not learn from.
+      warnings: the reasons why its estimate may be wrong.
+      error_factor: multiplies its standard error.
     """
 
     choose: Callable[[Logs], Choices]
@@ -45,20 +45,16 @@ class Saved(NamedTuple):
 
 
 def by_name(given: Any) -> dict[str, Any]:
-    """One candidate, a list or a dict of them, as `Saved`, `PROPOSED`, functions and models."""
-    if isinstance(given, Mapping):
-        pairs = [(str(name), one) for name, one in given.items()]
-    else:
-        listed = (
-            given if isinstance(given, list | tuple) else [PROPOSED if given is None else given]
-        )
-        pairs = [(_name(one), one) for one in listed]
+    """Names and opens the candidates. Each becomes a `Saved`, `PROPOSED`, a function or a model."""
+    if not isinstance(given, Mapping | list | tuple):
+        given = [PROPOSED if given is None else given]
+    pairs = given.items() if isinstance(given, Mapping) else [(_name(one), one) for one in given]
     if not pairs:
-        raise UserError("There is no candidate to judge. Name a run, a function or a model.")
+        raise UserError("There is no candidate to evaluate. Name a run, a function or a model.")
     found: dict[str, Any] = {}
     for name, one in pairs:
-        unique = name if name not in found else f"{name} ({len(found) + 1})"
-        found[unique] = _opened(one)
+        unique = str(name) if str(name) not in found else f"{name} ({len(found) + 1})"
+        found[unique] = _open(one)
     return found
 
 
@@ -68,7 +64,7 @@ def _name(given: Any) -> str:
     return getattr(given, "__name__", type(given).__name__)
 
 
-def _opened(given: Any) -> Any:
+def _open(given: Any) -> Any:
     if isinstance(given, str) and not Path(given).expanduser().exists():
         if given == PROPOSED:
             return PROPOSED
@@ -85,14 +81,14 @@ def _opened(given: Any) -> Any:
         return Saved(Trained.open(given), None)
     if not callable(given) and not hasattr(given, "predict"):
         raise UserError(
-            f"A {type(given).__name__} cannot be judged. Give a run, a function of a row, or a "
+            f"A {type(given).__name__} cannot be evaluated. Give a run, a function of a row, or a "
             "model with `predict`."
         )
     return given
 
 
 def of_run(saved: Saved, dataset: Dataset, *, are_new: bool = False) -> Candidate:
-    """If the episodes `are_new`, the user vouches that the run has learned from none of them."""
+    """Makes a candidate of a run. `are_new` declares that it learned from no episode here."""
     trained, episodes = saved.trained, dataset.episodes
     policy = trained.policy(trained.config())
     choose = chooser(policy, episodes, str(dataset.path))
@@ -117,7 +113,7 @@ def of_run(saved: Saved, dataset: Dataset, *, are_new: bool = False) -> Candidat
 
 
 def chooser(policy: Policy, episodes: Episodes, name: str) -> Callable[[Logs], Choices]:
-    """Gives the policy's greedy actions in the states of some of `episodes`."""
+    """Returns a function from logs of these `episodes` to the policy's greedy actions."""
     bridge = Bridge(episodes.spec, policy.learner.spec, name, logged=True)
 
     def choose(logs: Logs) -> Choices:
@@ -128,24 +124,20 @@ def chooser(policy: Policy, episodes: Episodes, name: str) -> Callable[[Logs], C
 
 
 def of_proposals(dataset: Dataset) -> Candidate:
-    """A row without a proposal counts as an action that the logs never took."""
+    """Makes a candidate of the proposed actions. An empty one counts as an unlogged action."""
     proposed = dataset.episodes.arrays.get("proposed")
     if proposed is None:
-        raise UserError(f"Name a run to judge, or import {dataset.path} with --proposed=COLUMN.")
-    return _fixed(lambda logs: proposed[logs.rows], dataset)
+        raise UserError(f"Name a run to evaluate, or import {dataset.path} with --proposed=COLUMN.")
+    unseen = np.ones(len(dataset.episodes), bool)
+    return Candidate(lambda logs: Choices(proposed[logs.rows]), unseen)
 
 
-def of_rule(rule: Any, name: str, dataset: Dataset, seed: int) -> Candidate:
-    """A function or a model of the user's own."""
-    candidate = _fixed(lambda logs: rules.actions(rule, name, dataset, logs.rows, seed), dataset)
-    if not hasattr(rule, "predict"):
-        return candidate
-    warning = "If it was fitted to these episodes, its estimate flatters it. Judge it on others."
-    return candidate._replace(warnings=[warning])
+def of_user_policy(policy: Any, name: str, dataset: Dataset, seed: int) -> Candidate:
+    """Makes a candidate of a user's own function or model."""
 
-
-def _fixed(actions: Callable[[Logs], np.ndarray], dataset: Dataset) -> Candidate:
     def choose(logs: Logs) -> Choices:
-        return Choices(actions(logs))
+        return Choices(user_policies.actions(policy, name, dataset, logs.rows, seed))
 
-    return Candidate(choose, np.ones(len(dataset.episodes), bool))
+    warning = "If it was fitted to these episodes, its estimate is too high. Evaluate it on others."
+    unseen = np.ones(len(dataset.episodes), bool)
+    return Candidate(choose, unseen, [warning] if hasattr(policy, "predict") else [])

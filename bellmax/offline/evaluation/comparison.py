@@ -1,4 +1,4 @@
-"""Comparing candidates with the logs and with the baselines, as the results of `ope`."""
+"""Comparing the candidates with the logs and the baselines, which gives the results of `ope`."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bellmax.datasets import Dataset, Episodes
-from bellmax.offline.evaluation import mimic
+from bellmax.offline.evaluation import decision_tree
 from bellmax.offline.evaluation.baselines import Baselines
 from bellmax.offline.evaluation.candidates import Candidate
 from bellmax.offline.evaluation.estimation import verdict
@@ -19,12 +19,14 @@ from bellmax.spaces.spec import Spec
 def compare(
     candidates: Mapping[str, Candidate], estimator: Estimator, whole: Episodes, dataset: Dataset
 ) -> dict[str, Any]:
-    """Estimates and ranks the candidates. The logs' own value is that of the `whole` episodes."""
+    """Estimates and ranks the candidates. The logging policy's value comes from `whole`."""
     logs, spec, count = estimator.logs, dataset.spec, len(estimator.episodes)
     warnings, estimates, chosen = list(dataset.origin.get("warnings", [])), {}, {}
     for name, candidate in candidates.items():
         chosen[name] = choices = candidate.choose(logs)
-        warnings += [f"{name}: {text}" for text in (*candidate.warnings, *_barred(choices, logs))]
+        warnings += [
+            f"{name}: {text}" for text in (*candidate.warnings, *_mask_warnings(choices, logs))
+        ]
         estimate = estimator.estimate(choices)
         facts = estimate.facts | {"action_shares": _shares(choices.action[: len(logs)], spec)}
         estimates[name] = dataclasses.replace(
@@ -36,31 +38,21 @@ def compare(
     result = verdict.rank(estimates, logged, simple, episodes=count)
 
     ranking = [spec.action(index) for index in baselines.ranking.tolist()]
-    # If these very episodes chose the best action, its interval must hold for every action.
+    # If the same episodes chose the best action, its interval gets a Bonferroni correction.
     level = 1 - (1 - verdict.LEVEL) / (1 if estimator.has_others else len(ranking))
     single = verdict.results(simple["single_action"], logged, level, count)
     model = verdict.results(simple["simple_model"], logged, verdict.LEVEL, count)
     likeliest = verdict.results(simple["likeliest"], logged, verdict.LEVEL, count)
-    rows = mimic.sample(len(logs))
-    obs = dataset.episodes.obs(logs.rows[: len(logs)][rows])
-    headers = dataset.origin.get("keys", {}).get("obs") if spec.columns else None
     is_given = np.isfinite(logs.propensity)
+    estimated = "partly estimated" if is_given.any() else "estimated"
+    single |= {"name": f"always {ranking[0]}", "ranking": list(map(str, ranking))}
+    model["name"] = "a simple model for each action"
     return result | {
-        "baselines": {
-            "single_action": single
-            | {"name": f"always {ranking[0]}", "ranking": list(map(str, ranking))},
-            "simple_model": model | {"name": "a simple model for each action"},
-        },
+        "baselines": {"single_action": single, "simple_model": model},
         "likeliest_value": None if likeliest["refused"] else likeliest["policy_value"],
         "likeliest_interval": None if likeliest["refused"] else likeliest["interval"],
-        "tree": mimic.describe(
-            spec, headers, obs, chosen[result["name"]].action[: len(logs)][rows]
-        ),
-        "propensities": "given"
-        if is_given.all()
-        else "partly estimated"
-        if is_given.any()
-        else "estimated",
+        "tree": decision_tree.describe(dataset, logs, chosen[result["name"]].action),
+        "propensities": "given" if is_given.all() else estimated,
         "logged_action_shares": _shares(logs.action, spec),
         "model": "table" if logs.is_table else "smooth",
         "gamma": estimator.question.gamma,
@@ -71,7 +63,7 @@ def compare(
     }
 
 
-def _barred(choices: Choices, logs: Logs) -> Iterator[str]:
+def _mask_warnings(choices: Choices, logs: Logs) -> Iterator[str]:
     if logs.mask is not None:
         is_allowed = logs.mask[np.arange(len(logs.rows)), choices.action]
         if count := (~is_allowed & (choices.action >= 0)).sum():
@@ -79,7 +71,9 @@ def _barred(choices: Choices, logs: Logs) -> Iterator[str]:
 
 
 def _shares(actions: np.ndarray, spec: Spec) -> dict[str, float]:
-    """Of the steps that take each action, by its label."""
+    """Returns the share of the steps that take each action, by its label."""
     indices, counts = np.unique(actions, return_counts=True)
-    labels = [str(spec.action(i)) if i >= 0 else mimic.NOT_IN_LOGS for i in indices.tolist()]
+    labels = [
+        str(spec.action(i)) if i >= 0 else decision_tree.NOT_IN_LOGS for i in indices.tolist()
+    ]
     return dict(zip(labels, (counts / len(actions)).tolist(), strict=True))

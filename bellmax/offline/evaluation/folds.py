@@ -1,4 +1,4 @@
-"""Cross-fitting: each episode is judged by a copy of the run that has not learned from it."""
+"""Cross-fitting a run: each episode is evaluated with a copy that has not learned from it."""
 
 import dataclasses
 from typing import Any
@@ -16,7 +16,7 @@ from bellmax.runs.progress import Progress
 from bellmax.runs.reading import Trained
 from bellmax.storage.folder import FOLDS, RunFolder
 
-# One fold's luck shapes the others' policies, which the episodes' own errors do not show.
+# Each fold's noise also affects the other folds' policies, which the standard error leaves out.
 _ERROR_FACTOR = 1.2
 
 
@@ -24,16 +24,14 @@ def cross_fitted(saved: Saved, dataset: Dataset, count: int, progress: Progress)
     """Trains the copies inside the run's folder, where a later call finds them."""
     record, name = saved.trained.header["config"], saved.path or "The policy"
     if not saved.path or not RunFolder(saved.path).checkpoints.folder.is_dir():
-        raise UserError(
-            f"--folds trains copies of a run. {name} is none, so name its run's folder."
-        )
+        raise UserError(f"--folds trains copies of a run, and {name} is not one. Name its run.")
     if dataset.fingerprint != record.get("fingerprint"):
         raise UserError(f"{name} did not learn from {dataset.path}. Leave out --folds or --data.")
     if record["settings"].get("holdout_by") == "time":
         raise UserError(
             f"{name} holds out the latest episodes, and folds would mix them in. Leave out --folds."
         )
-    candidates.of_run(saved, dataset)  # Refuses what cannot be judged before any training.
+    candidates.of_run(saved, dataset)  # Raises before training if it cannot be evaluated.
     own, updates = Config.from_flat(record["settings"]), saved.trained.header["steps"]
     changes: dict[str, Any] = dict.fromkeys([*names_with_role("stopping"), "track"])
     changes |= {"eval_episodes": 0, "data": str(dataset.path)}
@@ -62,7 +60,7 @@ def cross_fitted(saved: Saved, dataset: Dataset, count: int, progress: Progress)
             found.action[folds == fold] = part.action
         if part.memory is None:
             return found
-        # Each copy's memory has axes of its own, so one of them describes all the histories.
+        # The copies' RNN states are not comparable, so the first copy's serve for all episodes.
         return found._replace(memory=copies[0].choose(logs).memory)
 
     return Candidate(choose, unseen, copies[0].warnings, _ERROR_FACTOR)

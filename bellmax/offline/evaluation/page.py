@@ -1,4 +1,4 @@
-"""The results of `ope` as one page, for a reader who knows the business and not the method."""
+"""The results of `ope` as an HTML page, for a reader who does not know the method."""
 
 import os
 import textwrap
@@ -24,10 +24,10 @@ _SHOWN_ACTIONS = 12
 
 
 def checked_path(out: str | os.PathLike[str]) -> Path:
-    """Refuses, before any work, a place where the page cannot go."""
+    """Refuses an output path that holds anything but an earlier page."""
     path = Path(out).expanduser()
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-        raise UserError("--out is a page. Name a file such as verdict.html.")
+        raise UserError("--out must be an HTML file, such as verdict.html.")
     if path.exists() and _MARK.encode() not in path.read_bytes():
         raise UserError(f"{out} already holds something else. Use another --out, or remove it.")
     return path
@@ -36,15 +36,15 @@ def checked_path(out: str | os.PathLike[str]) -> Path:
 def write(path: Path, result: Mapping[str, Any], data: str, *, advice: str = "") -> None:
     import matplotlib
 
-    judged = [one for one in result["candidates"] if not one["refused"]]
+    estimated = [one for one in result["candidates"] if not one["refused"]]
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figures = {"actions": _actions(result)}
-        if judged:
-            figures["logs"] = _gains(judged, "gain", "Gain for each episode, over the logs")
-        if judged and result["likeliest_value"] is not None:
+        if estimated:
+            figures["logs"] = _gains(estimated, "gain", "Gain for each episode, over the logs")
+        if estimated and result["likeliest_value"] is not None:
             title = "Gain for each episode, over the usual action"
-            figures["likeliest"] = _gains(judged, "gain_over_likeliest", title)
+            figures["likeliest"] = _gains(estimated, "gain_over_likeliest", title)
         drawings = {name: to_svg(figure) for name, figure in figures.items()}
     filters = {"number": "{:,.4g}".format, "signed": "{:+,.3g}".format}
     values = {"result": result, "data": data, "advice": advice}
@@ -57,13 +57,13 @@ def write(path: Path, result: Mapping[str, Any], data: str, *, advice: str = "")
 def _gains(candidates: Sequence[Mapping[str, Any]], name: str, title: str) -> "Figure":
     figure = new_figure(8, 0.9 + 0.4 * len(candidates))
     tidy(axes := figure.subplots())
-    for place, one in enumerate(candidates):
+    for row, one in enumerate(candidates):
         low, high = one[f"{name}_interval"]
         colour = _COLOURS["better" if low > 0 else "worse" if high < 0 else "cannot tell"]
-        axes.plot([low, high], [place, place], color=colour, linewidth=3)
-        axes.plot(one[name], place, "o", color=colour, markersize=9)
+        axes.plot([low, high], [row, row], color=colour, linewidth=3)
+        axes.plot(one[name], row, "o", color=colour, markersize=9)
     axes.axvline(0, color="black", linewidth=1)
-    axes.set_yticks(range(len(candidates)), [_short(one["name"]) for one in candidates])
+    axes.set_yticks(range(len(candidates)), [_wrap(one["name"]) for one in candidates])
     axes.set(xlabel=title, ylim=(len(candidates) - 0.5, -0.5))
     return figure
 
@@ -72,19 +72,19 @@ def _actions(result: Mapping[str, Any]) -> "Figure":
     logged, own = result["logged_action_shares"], result["action_shares"]
     labels = sorted(logged | own, key=lambda label: -logged.get(label, 0) - own.get(label, 0))
     labels = labels[:_SHOWN_ACTIONS]
-    figure, places = new_figure(8, 1.2 + 0.45 * len(labels)), np.arange(len(labels))
+    figure, rows = new_figure(8, 1.2 + 0.45 * len(labels)), np.arange(len(labels))
     tidy(axes := figure.subplots())
     for offset, shares, colour, name in (
         (-0.2, logged, "#bbbbbb", "The logs"),
         (0.2, own, BLUE, "The best candidate"),
     ):
         widths = [100 * shares.get(label, 0) for label in labels]
-        axes.barh(places + offset, widths, 0.4, color=colour, label=name)
-    axes.set_yticks(places, list(map(_short, labels)))
+        axes.barh(rows + offset, widths, 0.4, color=colour, label=name)
+    axes.set_yticks(rows, list(map(_wrap, labels)))
     axes.set(xlabel="Share of the logged decisions, in percent", ylim=(len(labels) - 0.5, -0.5))
     figure.legend(loc="outside upper right", ncols=2)
     return figure
 
 
-def _short(name: str) -> str:
+def _wrap(name: str) -> str:
     return "\n".join(textwrap.wrap(name[-60:], 30))

@@ -1,33 +1,29 @@
-"""From other people's files and arrays to a data set."""
+"""Importing logs from tables, arrays and other libraries' formats as a data set."""
 
 import contextlib
 import json
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from bellmax.datasets import Dataset, layout
-from bellmax.envs.images import IMAGE_CHOICE_HELP, ImageChoice
+from bellmax.envs.images import ImageChoice
 from bellmax.errors import UserError
 from bellmax.offline.importing import arrays, dqn_replay, minari, replays
-from bellmax.offline.importing.tables import table
-from bellmax.offline.importing.tables.options import RowOptions, TableOptions
-from bellmax.settings import Settings, override, setting
-from bellmax.settings.base import fields
+from bellmax.offline.importing.options import ImportOptions
+from bellmax.offline.importing.tables import importer
+from bellmax.settings import flatten, override
 from bellmax.storage.drafts import drafting
 
-_log = logging.getLogger("bellmax")
-
-
-class ImportOptions(Settings):
-    """What is not for tables alone. Each field is also a flag of `bellmax data import`."""
-
-    pictures: ImageChoice = setting("auto", IMAGE_CHOICE_HELP)
-    share: float = setting(
-        1.0, "The random share of the episodes or clusters to keep.", above=0, at_most=1
-    )
+_Importer = Callable[[Any, Path, ImportOptions], None]
+_ROW_FLAGS = "last_row missing_reward missing_action reward_for gaps check_propensities"
+# The flags that are not for tables alone, with the sources that take each one.
+_TAKEN_BY = dict.fromkeys(_ROW_FLAGS.split(), ("tables", "arrays")) | {
+    "pictures": ("arrays", "Minari data sets"),
+    "share": ("tables", "arrays", "Minari data sets", "replay buffers"),
+}
 
 
 def import_data(
@@ -41,28 +37,23 @@ def import_data(
 ) -> Dataset:
     """Makes a data set from logs, for offline training and off-policy evaluation.
 
-    A table's row holds an observation, the action taken there and the reward that followed. What
-    is ambiguous is refused rather than guessed, and no row is dropped unless a flag says so.
-    Notes, such as which encoding was taken for a file
-    that is not Unicode, go to the `bellmax` logger.
+    Each row of a table holds an observation, the action taken there and the reward that followed.
+    Ambiguous input is refused, and no row is dropped unless an option says so. Notes, such as which
+    encoding was detected, go to the `bellmax` logger.
 
     Args:
       source: a table (a CSV, TSV or JSON Lines file, which may be `.gz`, `.bz2` or `.xz`, a
         workbook, a Parquet file, a folder of any of these, a data frame, or a dict of columns);
         arrays under D4RL's names (a dict or an NPZ file); or the folder of a Minari data set, of
-        DQN Replay shards, or of a run, whose replay is taken.
+        DQN Replay shards, or of a run, whose replay buffer is imported.
       out: a new folder, or one that holds the result of the same import.
-      pictures: for arrays and Minari data, which observations are pictures, as in `envs.Task`.
-      last_row: what an unfinished episode's last row is, if the next observation is unknown: a
-        "step" that is taken to leave the state as it was, or only a "state" to bootstrap from.
-      share: the share of the episodes to keep, or of the clusters if there are any. They are drawn
-        at random, but alike each time.
-      **columns: the other flags of `bellmax data import`. A table needs `obs`, `action` and
-        `reward`, and may have `episode`, `step`, `time`, `cluster`, `terminated`, `truncated`,
-        `propensity`, `mask`, `proposed`, `categorical` and `next_obs`. Its files are read by
-        `separator`, `headerless`, `decimal`, `date_format`, `encoding`, `sheet` and `files`. Rows
-        that are no plain steps are settled by `missing_reward`, `missing_action`, `missing_id`,
-        `duplicates`, `reward_for`, `gaps` and `check_propensities`.
+      pictures: for arrays and Minari data, which observations are images, as in `envs.Task`.
+      last_row: how to use an unfinished episode's last row if its next observation is unknown: as a
+        "step" that leaves the state unchanged, or only as a "state" to bootstrap from.
+      share: the share of the episodes, or of the clusters, to keep. The sample is random, but the
+        same each time.
+      **columns: the other flags of `bellmax data import`, which docs/data.md lists. A table needs
+        `obs`, `action` and `reward`. Sequences of decisions also need `episode` and `step`.
 
     Returns:
       The data set in `out`. Its `origin` says how many rows were read, used and dropped, and why.
@@ -71,72 +62,52 @@ def import_data(
       UserError: if the source cannot be read, is ambiguous, or would not fit on the disk.
         Nothing is left in `out`.
     """
-    of_rows = {name: columns.pop(name) for name in fields(RowOptions) if name in columns}
-    rules = override(RowOptions(), of_rows | {"last_row": last_row})
-    options = override(TableOptions(), columns)
-    general = override(ImportOptions(), {"pictures": pictures, "share": share})
-    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
-    if path and not path.exists():
-        path = minari.find(str(source))
-    reader = _reader(path or source, options)
-    given: dict[str, Any] = {"share": general.share}
-    if reader is table.write:
-        given["options"] = options
-    elif flags := [name for name, value in columns.items() if value is not None]:
-        raise UserError(f"--{flags[0]} is for tables, and {source} is not one. Remove it.")
-    if general.pictures != "auto":
-        if reader not in (arrays.write, arrays.write_npz, minari.write):
-            raise UserError("--pictures is for arrays and Minari data sets. Remove it.")
-        given["pictures"] = general.pictures
-    if reader in (arrays.write, arrays.write_npz, table.write):
-        given["rules"] = rules
-    elif rules != RowOptions():
-        flag = "last_row" if last_row else next(iter(of_rows))
-        raise UserError(f"--{flag} is for tables and arrays. Remove it.")
+    given = columns | {"pictures": pictures, "last_row": last_row, "share": share}
+    options, defaults = override(ImportOptions(), given), flatten(ImportOptions())
+    flags = [flag for flag in given if getattr(options, flag) != defaults[flag]]
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        source = path if path.exists() else minari.find(str(source))
+    kind, write = _choose_importer(source, names_columns=bool(set(flags) - set(_TAKEN_BY)))
+    for flag in flags:
+        if kind not in (kinds := _TAKEN_BY.get(flag, ("tables",))):
+            raise UserError(f"--{flag} is for {' and '.join(kinds)}, not {kind}. Remove it.")
     with drafting(out, layout.MANIFEST) as folder:
-        reader(path or source, folder, **given)
-        origin = _keep_earlier_report(Path(out).expanduser(), folder, options)
-    for note in origin["notes"] + origin["warnings"]:
-        _log.warning(note)
+        write(source, folder, options)
+        manifest = json.loads((folder / layout.MANIFEST).read_bytes())
+        _keep_earlier_manifest(manifest, Path(out).expanduser(), folder, options)
+    for note in manifest["origin"]["notes"] + manifest["origin"]["warnings"]:
+        logging.getLogger("bellmax").warning(note)
     return Dataset(out)
 
 
-def _reader(source: Any, options: TableOptions) -> Any:
-    """The function that writes a data set from `source`."""
-    has_columns = options != TableOptions()
-    if not isinstance(source, Path):
-        return arrays.write if isinstance(source, Mapping) and not has_columns else table.write
-    if source.suffix.lower() == ".npz":
-        return arrays.write_npz
-    if not source.is_dir():
-        return table.write
-    for module in (replays, dqn_replay):
-        if module.holds(source):
-            return module.write
-    # A folder of parts may have a metadata.json too.
-    if minari.holds(source) and not has_columns:
-        return minari.write
-    if (source / layout.MANIFEST).is_file():
-        raise UserError(f"{source} is a data set already. Train on it with --data.")
-    if has_columns:
-        return table.write
-    raise UserError(
-        f"{source} holds no run, Minari data set or DQN Replay shards. If it holds the parts of a "
-        "table, give --obs, --action and --reward."
-    )
+def _choose_importer(source: Any, *, names_columns: bool) -> tuple[str, _Importer]:
+    """Returns the kind of source, and the function that imports that kind."""
+    if isinstance(source, Mapping) and not names_columns:
+        return "arrays", arrays.write
+    if isinstance(source, Path) and source.suffix.lower() == ".npz":
+        return "arrays", arrays.write_npz
+    if isinstance(source, Path) and source.is_dir():
+        for module in (replays, dqn_replay):
+            if module.is_in(source):
+                return "replay buffers", module.write
+        if minari.is_in(source) and not names_columns:  # A table may have a metadata.json too.
+            return "Minari data sets", minari.write
+        if (source / layout.MANIFEST).is_file():
+            raise UserError(f"{source} is a data set already. Train on it with --data.")
+        if not names_columns:
+            raise UserError(
+                f"{source} holds no run, Minari data set or DQN Replay shards. If it holds the "
+                "parts of a table, give --obs, --action and --reward."
+            )
+    return "tables", importer.write
 
 
-def _keep_earlier_report(out: Path, draft: Path, options: TableOptions) -> dict[str, Any]:
-    """Lets an import be repeated where `out` has the same data, stored by an earlier release.
-
-    Returns:
-      The new import's origin.
-    """
-    new = json.loads((draft / layout.MANIFEST).read_bytes())
+def _keep_earlier_manifest(new: dict, out: Path, draft: Path, options: ImportOptions) -> None:
+    """Lets an import be repeated if `out` has the same data, written by an earlier release."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         old = json.loads(saved := (out / layout.MANIFEST).read_bytes())
-        same = old | {"origin": new["origin"], "crc32": new["crc32"] | old["crc32"]} == new
-        unasked = {"names"} if options.time else {"names", "times"}
-        if same and new["crc32"].keys() - old["crc32"].keys() <= unasked:
+        is_same = old | {"origin": new["origin"], "crc32": new["crc32"] | old["crc32"]} == new
+        may_be_absent = {"names"} if options.time else {"names", "times"}
+        if is_same and new["crc32"].keys() - old["crc32"].keys() <= may_be_absent:
             (draft / layout.MANIFEST).write_bytes(saved)
-    return new["origin"]

@@ -1,4 +1,4 @@
-"""Arrays under D4RL's names, from a dict or an NPZ file."""
+"""Importing arrays under D4RL's names, from a dict or an NPZ file."""
 
 import dataclasses
 import zipfile
@@ -14,14 +14,13 @@ from gymnasium import spaces
 from bellmax.envs.images import ImageChoice, is_image
 from bellmax.envs.spaces import spec_of
 from bellmax.errors import UserError, describe
-from bellmax.hardware import memory
-from bellmax.offline.importing.tables import actions, rows, table
-from bellmax.offline.importing.tables.cells import Cells
-from bellmax.offline.importing.tables.options import RowOptions
-from bellmax.offline.importing.tables.report import Report
+from bellmax.offline.importing import actions, episodes
+from bellmax.offline.importing.cells import MAX_CATEGORIES, Cells
+from bellmax.offline.importing.options import ImportOptions
+from bellmax.offline.importing.rows import Report, Rows, require_memory
 from bellmax.spaces.spec import Spec
 
-# Each array's usual name first.
+# The accepted names of each array, with D4RL's first.
 _NAMES = (
     ("observations", "obs"),
     ("actions",),
@@ -35,15 +34,11 @@ _NAMES = (
 )
 
 
-def write_npz(path: Path, folder: Path, **options: Any) -> None:
-    """`options` are those of `write`."""
+def write_npz(path: Path, folder: Path, options: ImportOptions) -> None:
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(item.file_size for item in archive.infolist())
-        if 2 * size > memory.available_bytes():
-            raise UserError(
-                f"{path} unpacks to {size / 1e9:,.1f} GB, too much for the memory here."
-            )
+        require_memory(2 * size, f"Unpacking {path}", "Split the file")
         with np.load(path, allow_pickle=False) as arrays:
             found = _pick(arrays)
     except UserError:
@@ -53,53 +48,35 @@ def write_npz(path: Path, folder: Path, **options: Any) -> None:
         raise UserError(
             f"{path} cannot be read ({cause}). Save plain arrays with numpy.savez."
         ) from error
-    write(found, folder, **options)
+    write(found, folder, options)
 
 
-def write(
-    source: Mapping[str, Any],
-    folder: Path,
-    *,
-    rules: RowOptions,
-    pictures: ImageChoice = "auto",
-    share: float = 1.0,
-) -> None:
-    """Fills `folder` from arrays with one entry for each step."""
+def write(source: Mapping[str, Any], folder: Path, options: ImportOptions) -> None:
+    """Writes a data set from arrays that have one entry for each step."""
     arrays = _pick(source)
     count = len(arrays["actions"])
+    report, numbers = Report("arrays", count), np.arange(count)
 
     def cells(name: str) -> Cells:
         values = arrays[name]
         if values.size != count:
-            cure = "Give each step's action as one index." if name == "actions" else "Flatten it."
-            raise UserError(f"{name} has shape {values.shape}, not one value a step. {cure}")
-        return Cells(
-            name,
-            pa.chunked_array(
-                [pa.array(values.ravel().tolist() if values.dtype.kind in "OU" else values.ravel())]
-            ),
-            np.arange(count),
-        )
+            advice = "Give each step's action as one index." if name == "actions" else "Flatten it."
+            raise UserError(f"{name} has shape {values.shape}, not one value a step. {advice}")
+        flat = values.ravel().tolist() if values.dtype.kind in "OU" else values.ravel()
+        return Cells(name, pa.chunked_array([pa.array(flat)]), numbers)
 
-    report = Report("arrays", count)
     reward = cells("rewards").numbers()
-    kept = rows.kept_without_action(reward, rules)
-    action, labels = actions.read_labels([cells("actions")], keep_empty=kept)
-    described = actions.describe_labels(labels)
-    spec = dataclasses.replace(_observation_spec(arrays, pictures), **described)
-    values = {"action": action, "reward": reward}
+    action, labels = actions.read_logged([cells("actions")], reward, options)
     if "infos/action_log_probs" in arrays:
         arrays.setdefault("propensities", np.exp(cells("infos/action_log_probs").numbers()))
-    if "propensities" in arrays:
-        values["propensity"] = table.read_propensities(cells("propensities"))
-    if "action_masks" in arrays:
-        values["mask"], index = arrays["action_masks"].astype(bool), cells("actions").numbers()
-        width = values["mask"].shape[-1]
-        if values["mask"].ndim != 2 or not np.isin(index, np.arange(width)).all():
+    if (mask := arrays.get("action_masks")) is not None:
+        mask, action = mask.astype(bool), cells("actions").numbers()
+        if mask.ndim != 2 or not np.isin(action, np.arange(mask.shape[1])).all():
             raise UserError("action_masks must be [steps, actions], and actions indices into it.")
-        values["action"] = index.astype(np.int32)
-        cells("actions").refuse(~values["mask"][np.arange(count), values["action"]], "is masked.")
-        spec = dataclasses.replace(spec, action_sizes=(width,), action_labels=(), masked=True)
+        action, labels = action.astype(np.int32), list(range(mask.shape[1]))
+        cells("actions").refuse(~mask[numbers, action], "is masked.")
+    spec = _observation_spec(arrays, options.pictures)
+    spec = dataclasses.replace(spec, masked=mask is not None, **actions.spec_entries(labels))
     terminated, truncated = (
         cells(name).flags() if name in arrays else np.zeros(count, bool)
         for name in ("terminals", "timeouts")
@@ -107,22 +84,24 @@ def write(
     if not arrays.keys() & {"terminals", "timeouts"}:
         terminated = ~terminated
         report.notes.append("There are no terminals or timeouts, so each row is an episode.")
-    values["obs"] = arrays["observations"].reshape(count, *spec.obs_shape)
-    if (next_obs := arrays.get("next_observations")) is not None:
-        next_obs = next_obs.reshape(values["obs"].shape)
-    first = np.append(True, (terminated | truncated)[:-1])
-    found = rows.Rows(
-        values=values,
-        numbers=np.arange(count),
-        first=first,
+    shape, next_obs = (count, *spec.obs_shape), arrays.get("next_observations")
+    rows = Rows(
+        obs=arrays["observations"].reshape(shape),
+        next_obs=None if next_obs is None else next_obs.reshape(shape),
+        action=action,
+        reward=reward,
+        propensity=cells("propensities").probabilities() if "propensities" in arrays else None,
+        mask=mask,
+        first=np.append(True, (terminated | truncated)[:-1]),
         terminated=terminated,
         truncated=truncated,
-        next_obs=next_obs,
+        numbers=numbers,
     )
-    rows.write(found, spec, report, folder, rules=rules, share=share)
+    episodes.write(rows, spec, report, folder, options)
 
 
 def _pick(source: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the known arrays under D4RL's names, and checks that they have one length."""
     arrays = {}
     for names in _NAMES:
         if name := next((name for name in names if name in source), None):
@@ -140,9 +119,7 @@ def _pick(source: Mapping[str, Any]) -> dict[str, Any]:
     count = len(arrays["actions"])
     for name, array in arrays.items():
         if len(array) != count or not count:
-            raise UserError(
-                f"{name} has {len(array):,} rows and actions {count:,}. Give one a step."
-            )
+            raise UserError(f"{name} has {len(array):,} rows for {count:,} actions. Give one each.")
     return arrays
 
 
@@ -159,10 +136,8 @@ def _observation_spec(arrays: Mapping[str, np.ndarray], pictures: ImageChoice) -
     if pictures == "auto":  # The values stand in for the bounds of a space.
         pictures = not gaps and bool(low >= 0) and is_image(obs.shape[1:], low, high, obs.dtype)
     elif pictures and gaps:
-        raise UserError(
-            "ImageChoice cannot hold NaN. Correct the observations, or remove --pictures."
-        )
-    if obs.ndim == 1 and obs.dtype.kind in "iu" and low >= 0 and high < table.MOST_CATEGORIES:
+        raise UserError("Images cannot hold NaN. Correct the observations, or remove --pictures.")
+    if obs.ndim == 1 and obs.dtype.kind in "iu" and low >= 0 and high < MAX_CATEGORIES:
         space = spaces.Discrete(int(high) + 1)
     elif obs.ndim > 2 and low >= 0 and high <= 255 and not gaps:
         kind = np.float32 if obs.dtype.kind == "f" else np.uint8

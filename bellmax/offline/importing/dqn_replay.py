@@ -1,4 +1,4 @@
-"""DQN Replay shards (Agarwal et al., 2020): Dopamine's replay buffers, as gzipped arrays."""
+"""Importing DQN Replay shards (Agarwal et al., 2020), which are Dopamine's replay buffers."""
 
 import gzip
 import itertools
@@ -10,19 +10,20 @@ import numpy as np
 
 from bellmax.datasets import Writer
 from bellmax.errors import UserError, describe
-from bellmax.offline.importing.tables.report import LEFT_OUT, Report
+from bellmax.offline.importing.options import ImportOptions
+from bellmax.offline.importing.rows import Report
 from bellmax.spaces.fields import Field
 from bellmax.spaces.spec import Spec
 
 _STACK = 4
-_LEAD = _STACK - 1
+_EARLIER_FRAMES = _STACK - 1
 
 
-def holds(folder: Path) -> bool:
+def is_in(folder: Path) -> bool:
     return bool(_observation_files(folder))
 
 
-def write(source: Path, folder: Path, *, share: float = 1.0) -> None:
+def write(source: Path, folder: Path, options: ImportOptions) -> None:
     """Reads one episode's frames at a time. The pickle file beside the arrays is never opened."""
     paths, report = _observation_files(source), Report("DQN Replay")
     try:
@@ -31,19 +32,14 @@ def write(source: Path, folder: Path, *, share: float = 1.0) -> None:
         screen = Field(kind="image", shape=shape, dtype="uint8", scale=255.0, channels_first=True)
         actions = max(_load(path, "$store$_action")[: _bounds(path)[-1]].max() for path in paths)
         spec = Spec(fields=(screen,), action_sizes=(int(actions) + 1,), frame_stack=_STACK)
-        writer = Writer(folder, spec, propensities=False, share=share)
+        writer = Writer(folder, spec, propensities=False, share=options.share)
         writer.require_room(sum(_bounds(path)[-1] for path in paths))
         for path in paths:
             _add_shard(writer, path, report)
     except (FileNotFoundError, gzip.BadGzipFile, ValueError, EOFError, zlib.error) as error:
-        raise UserError(
-            f"{source} has a broken shard ({describe(error)}). Copy it again."
-        ) from error
-    report.notes.append(
-        "Rewards are clipped, and time limits look like ends, as the shards have them."
-    )
-    report.drop(LEFT_OUT, writer.left_out)
-    writer.finish(report.origin())
+        raise UserError(f"{source} has a bad shard ({describe(error)}). Copy it again.") from error
+    report.notes.append("The shards clip rewards, and record time limits as terminations.")
+    report.finish(writer)
 
 
 def _observation_files(folder: Path) -> list[Path]:
@@ -65,16 +61,14 @@ def _read_header(file: gzip.GzipFile) -> tuple[int, ...]:
 
 
 def _bounds(shard: Path) -> list[int]:
-    """The edges of the stretches of rows that were written in order. Later rows hold rubbish."""
+    """Returns the edges of the runs of rows that were written in order. Later rows are unused."""
     added, capacity = int(_load(shard, "add_count")), len(_load(shard, "$store$_terminal"))
     return [0, added] if added < capacity else [0, added % capacity, capacity]
 
 
 def _add_shard(writer: Writer, shard: Path, report: Report) -> None:
-    action, reward, terminal = (
-        _load(shard, f"$store$_{n}") for n in ("action", "reward", "terminal")
-    )
-    bounds = _bounds(shard)
+    action, reward = _load(shard, "$store$_action"), _load(shard, "$store$_reward")
+    terminal, bounds = _load(shard, "$store$_terminal"), _bounds(shard)
     edges = sorted({*bounds, *(np.flatnonzero(terminal[: bounds[-1]]) + 1).tolist()})
     report.rows_read += bounds[-1]
     with gzip.open(shard) as file:
@@ -82,15 +76,18 @@ def _add_shard(writer: Writer, shard: Path, report: Report) -> None:
         for low, high in itertools.pairwise(edges):
             data = file.read((high - low) * math.prod(shape))
             frames = np.frombuffer(data, np.uint8).reshape(high - low, *shape)
-            padded = not frames[:_LEAD].any()
+            padded = not frames[:_EARLIER_FRAMES].any()
             opens, ends = padded or low not in bounds, bool(terminal[high - 1])
-            first = low + _LEAD
+            first = low + _EARLIER_FRAMES
             if opens and not padded:
-                frames, first = np.concatenate([np.zeros((_LEAD, *shape), np.uint8), frames]), low
+                frames, first = (
+                    np.concatenate([np.zeros((_EARLIER_FRAMES, *shape), np.uint8), frames]),
+                    low,
+                )
             steps = slice(first, high - (not ends))
             if steps.start >= steps.stop:
                 report.drop("too short a piece of an episode", high - low)
                 continue
-            report.drop("padding", _LEAD * padded)
+            report.drop("padding", _EARLIER_FRAMES * padded)
             episode = {"obs": frames, "action": action[steps], "reward": reward[steps]}
             writer.add_episode(episode, terminated=ends, opens=opens)

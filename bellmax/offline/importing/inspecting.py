@@ -1,4 +1,4 @@
-"""What a data set holds, and what may go wrong with it."""
+"""Summarising and plotting a data set, with warnings about what may mislead training."""
 
 import os
 from collections.abc import Iterator
@@ -39,15 +39,18 @@ def inspect_data(data: str | os.PathLike[str]) -> dict[str, Any]:
     dataset = Dataset(data)
     dataset.verify()
     spec, episodes = dataset.spec, dataset.episodes
-    returns, lengths = _episode_totals(episodes)
+    statistics = {
+        f"{kind}_{name}": reduce(values).item()
+        for name, values in _episode_totals(episodes).items()
+        for kind, reduce in (("mean", np.mean), ("std", np.std), ("min", np.min), ("max", np.max))
+    }
     counts, rewarded = _count(episodes)
     labels = [np.asarray(spec.action(index)).tolist() for index in range(spec.num_actions)]
     found = {
         "transitions": len(dataset),
         "episodes": len(episodes),
         "terminated_episodes": int(episodes.index["terminated"].sum()),
-        **_spread("return", returns),
-        **_spread("length", lengths),
+        **statistics,
         "observation_shape": list(spec.obs_shape),
         "columns": _columns(episodes),
         "actions": labels,
@@ -75,14 +78,11 @@ def plot_data(data: str | os.PathLike[str]) -> "Figure":
 
     dataset, figure = Dataset(data), plotting.new_figure(10, 3.4)
     panels, episodes = figure.subplots(1, 3), dataset.episodes
-    for axes, values, name in zip(
-        panels, _episode_totals(episodes), ("return", "length"), strict=False
-    ):
+    for axes, (name, values) in zip(panels, _episode_totals(episodes).items(), strict=False):
         distinct, counts = np.unique(values, return_counts=True)
         if len(distinct) <= 8:
-            axes.bar_label(
-                axes.bar([f"{x:.4g}" for x in distinct], counts, color=plotting.BLUE), fmt="{:,.0f}"
-            )
+            bars = axes.bar([f"{x:.4g}" for x in distinct], counts, color=plotting.BLUE)
+            axes.bar_label(bars, fmt="{:,.0f}")
         else:
             axes.hist(values, 30, color=plotting.BLUE)
         axes.set(xlabel=f"episode {name}", ylabel="episodes")
@@ -107,42 +107,36 @@ def plot_data(data: str | os.PathLike[str]) -> "Figure":
     return figure
 
 
-def _episode_totals(episodes: Episodes) -> tuple[np.ndarray, np.ndarray]:
-    """The returns and lengths of those whose start is in the data, or of all if none's is."""
+def _episode_totals(episodes: Episodes) -> dict[str, np.ndarray]:
+    """Returns the return and length of each episode, without those that follow a gap."""
     opens = episodes.index["opens"]
     whole = episodes.where(opens) if opens.any() and not opens.all() else episodes
-    return whole.returns(), whole.index["length"]
+    return {"return": whole.returns(), "length": whole.index["length"]}
 
 
 def _count(episodes: Episodes) -> tuple[np.ndarray, int]:
-    """The steps with each action, and those with a reward."""
+    """Counts the steps with each action, and the steps with a reward."""
     counts, rewarded = np.zeros(episodes.spec.num_actions, int), 0
-    for place in episodes.places():
-        counts += np.bincount(episodes.arrays["action"][place.row], minlength=len(counts))
-        rewarded += int(np.count_nonzero(episodes.arrays["reward"][place.row]))
+    for steps in episodes.locate_all():
+        counts += np.bincount(episodes.arrays["action"][steps.row], minlength=len(counts))
+        rewarded += int(np.count_nonzero(episodes.arrays["reward"][steps.row]))
     return counts, rewarded
 
 
 def _columns(episodes: Episodes) -> list[dict[str, Any]]:
-    """Of a table: each column's missing share, and its number of categories or its range."""
+    """Describes each of a table's columns: its missing share, and its categories or its range."""
     found: list[dict[str, Any]] = []
     for index, column in enumerate(episodes.spec.columns):
         values, labels = episodes.arrays["obs"][:, index], column.labels
         missing = values == labels.index(None) if None in labels else np.isnan(values)
-        found.append(
-            {"name": column.name, "missing": float(missing.mean()), "categories": len(labels)}
-        )
+        entry: dict[str, Any] = {"name": column.name, "missing": float(missing.mean())}
+        entry["categories"] = len(labels)
+        found.append(entry)
         if not labels and not missing.all():
-            found[-1] |= {"min": float(np.nanmin(values)), "max": float(np.nanmax(values))}
+            entry |= {"min": float(np.nanmin(values)), "max": float(np.nanmax(values))}
             if column.date_format:
-                found[-1]["dates"] = [column.show(found[-1][end]) for end in ("min", "max")]
+                entry["dates"] = [column.show(entry[end]) for end in ("min", "max")]
     return found
-
-
-def _spread(name: str, values: np.ndarray) -> dict[str, float]:
-    return {
-        f"{kind}_{name}": getattr(values, kind)().item() for kind in ("mean", "std", "min", "max")
-    }
 
 
 def _warnings(found: dict[str, Any], episodes: Episodes, rewarded: int) -> Iterator[str]:
@@ -152,10 +146,8 @@ def _warnings(found: dict[str, Any], episodes: Episodes, rewarded: int) -> Itera
         yield f"With {count} episode(s), few can be held out, and `ope` cannot tell much."
     if cut := count - found["terminated_episodes"]:
         yield f"{cut:,} of {count:,} episodes are cut off, so their returns are partial."
-    if (
-        "assumed" in episodes.arrays
-        and (share := episodes.arrays["assumed"].sum() / found["transitions"]) > _MANY_ASSUMED
-    ):
+    share = np.sum(episodes.arrays.get("assumed", 0)) / found["transitions"]
+    if share > _MANY_ASSUMED:
         yield (
             f"The next state of {share:.0%} of the steps is unknown, and is taken to be unchanged. "
             "That hides what their actions do to later states: import with --next_obs if you can."
@@ -172,18 +164,14 @@ def _warnings(found: dict[str, Any], episodes: Episodes, rewarded: int) -> Itera
     if not found["propensities"]:
         yield "There are no propensities, so `ope` has to estimate them."
     elif (episodes.arrays["propensity"][rows] > 0.999).all():
-        yield "The logging policy never explored, so other actions cannot be judged."
-    traits: dict[str, list[str]] = {}
-    for column in found["columns"]:
-        for trait, holds in (
-            ("are missing in over a fifth of the steps", column["missing"] > 0.2),
-            ("look like ids", column["categories"] > max(20, found["transitions"] / 5)),
-            (
-                "never change",
-                column["categories"] == 1 or column.get("min", 0) == column.get("max"),
-            ),
-        ):
-            if holds:
-                traits.setdefault(trait, []).append(column["name"])
-    for trait, names in traits.items():
-        yield f"{len(names)} column(s) {trait}: {some(names)}."
+        yield "The logging policy never explored, so other actions cannot be evaluated."
+    columns, many = found["columns"], max(20, found["transitions"] / 5)
+    constant = [c for c in columns if c["categories"] == 1 or c.get("min", 0) == c.get("max")]
+    traits = {
+        "are missing in over a fifth of the steps": [c for c in columns if c["missing"] > 0.2],
+        "look like ids": [c for c in columns if c["categories"] > many],
+        "never change": constant,
+    }
+    for trait, matches in traits.items():
+        if matches:
+            yield f"{len(matches)} column(s) {trait}: {some([c['name'] for c in matches])}."

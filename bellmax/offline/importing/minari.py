@@ -1,36 +1,36 @@
-"""Minari data sets that are on this machine. Nothing is downloaded."""
+"""Importing a Minari data set that is on this machine. Nothing is downloaded."""
 
 import json
 import os
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from bellmax.datasets import Writer
-from bellmax.envs.images import ImageChoice
 from bellmax.envs.single import masks
 from bellmax.envs.spaces import spec_of
 from bellmax.errors import UserError, describe
-from bellmax.offline.importing.tables.report import LEFT_OUT, Report
+from bellmax.offline.importing.options import ImportOptions
+from bellmax.offline.importing.rows import Report
 from bellmax.spaces.spec import Spec
 
 
 def find(name: str) -> Path:
-    """The folder of the local data set with this id."""
+    """Returns the folder of the local data set with this id."""
     root = Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets")
-    if not name or not holds(root / name):
+    if not name or not is_in(root / name):
         raise UserError(f"There is no file, folder or local Minari data set {name!r}.")
     return root / name
 
 
-def holds(folder: Path) -> bool:
-    return any((place / "metadata.json").is_file() for place in (folder, folder / "data"))
+def is_in(folder: Path) -> bool:
+    return any((path / "metadata.json").is_file() for path in (folder, folder / "data"))
 
 
-def write(
-    source: Path, folder: Path, *, pictures: ImageChoice = "auto", share: float = 1.0
-) -> None:
+def write(source: Path, folder: Path, options: ImportOptions) -> None:
+    report = Report("Minari")
     data = source if (source / "metadata.json").is_file() else source / "data"
     try:
         from minari.dataset.minari_storage import MinariStorage
@@ -40,11 +40,11 @@ def write(
         if not {"observation_space", "action_space"} <= metadata.keys():
             raise UserError(f"{source} does not state its spaces. Save it with a newer Minari.")
         storage = MinariStorage.read(data)
-        spec = spec_of(storage.observation_space, storage.action_space, pictures=pictures)
+        spec = spec_of(storage.observation_space, storage.action_space, pictures=options.pictures)
         infos = next(iter(storage.get_episodes([0]))).get("infos") or {}
         if (masked := masks.with_masks(spec)).mask_path or masks.in_info(infos) is not None:
             spec = masked
-        writer, report = Writer(folder, spec, propensities=False, share=share), Report("Minari")
+        writer = Writer(folder, spec, propensities=False, share=options.share)
         writer.require_room(storage.total_steps + storage.total_episodes)
         for episode in storage.get_episodes(range(storage.total_episodes)):
             _add(writer, episode)
@@ -57,9 +57,8 @@ def write(
     except UserError:
         raise
     except (OSError, ValueError, LookupError, AssertionError, StopIteration) as error:
-        raise UserError(f"{source} is not a whole Minari data set ({describe(error)}).") from error
-    report.drop(LEFT_OUT, writer.left_out)
-    writer.finish(report.origin())
+        raise UserError(f"{source} is not a valid Minari data set ({describe(error)}).") from error
+    report.finish(writer)
 
 
 def _add(writer: Writer, episode: dict[str, Any]) -> None:
@@ -78,11 +77,7 @@ def _add(writer: Writer, episode: dict[str, Any]) -> None:
 
 
 def _at(observations: Any, time: int) -> Any:
-    if isinstance(observations, dict):
-        return {key: _at(item, time) for key, item in observations.items()}
-    if isinstance(observations, tuple):
-        return tuple(_at(item, time) for item in observations)
-    return observations[time]
+    return jax.tree.map(lambda x: x[time], observations, is_leaf=lambda x: isinstance(x, list))
 
 
 def _indices(spec: Spec, actions: Any) -> np.ndarray:

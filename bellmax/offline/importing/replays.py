@@ -1,4 +1,4 @@
-"""The replay in a run's newest checkpoint."""
+"""Importing the replay buffer in a run's newest checkpoint."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +9,8 @@ import jax
 from bellmax.datasets import Writer
 from bellmax.datasets.stream import Stream
 from bellmax.errors import UserError
-from bellmax.offline.importing.tables.report import LEFT_OUT, Report
+from bellmax.offline.importing.options import ImportOptions
+from bellmax.offline.importing.rows import Report
 from bellmax.replay import Replay
 from bellmax.replay.device import Ring
 from bellmax.spaces.spec import Spec
@@ -20,18 +21,19 @@ from bellmax.storage.folder import RunFolder
 _CHUNK_STEPS = 1024
 
 
-def holds(folder: Path) -> bool:
+def is_in(folder: Path) -> bool:
     return (folder / "checkpoints").is_dir()
 
 
-def write(source: Path, folder: Path, *, share: float = 1.0) -> None:
+def write(source: Path, folder: Path, options: ImportOptions) -> None:
     checkpoint = RunFolder(source).checkpoints.scan(required=True)
     assert checkpoint
     record, steps = checkpoint.header["config"], checkpoint.header["steps"]
     settings, spec = record["settings"], Spec.from_json(record["spec"])
     if not (capacity := settings.get("agent.replay.capacity_steps")):
-        raise UserError(f"{source} has no replay. Record its policy with: bellmax collect {source}")
-    num_envs, writer = settings["num_envs"], Writer(folder, spec, propensities=False, share=share)
+        raise UserError(f"{source} has no replay buffer. Record it with: bellmax collect {source}")
+    num_envs = settings["num_envs"]
+    writer = Writer(folder, spec, propensities=False, share=options.share)
     writer.require_room(min(steps, capacity))
     stream, report = Stream(writer, num_envs, opens=steps <= capacity), Report("replay")
     read = _host_steps if settings.get("loop", "host") == "host" else _compiled_steps
@@ -39,8 +41,7 @@ def write(source: Path, folder: Path, *, share: float = 1.0) -> None:
         stream.add(step)
         report.rows_read += num_envs
     stream.close()
-    report.drop(LEFT_OUT, writer.left_out)
-    writer.finish(report.origin())
+    report.finish(writer)
 
 
 def _host_steps(
@@ -51,14 +52,19 @@ def _host_steps(
     checkpoint.load_table("replay", replay)
     slots, chunk = replay.slots().reshape(-1, num_envs), _CHUNK_STEPS // num_envs + 1
     for first in range(0, len(slots), chunk):
-        batch, done = (
-            replay.get(slots[first : first + chunk]),
-            replay.ended(slots[first : first + chunk]),
-        )
+        part = slots[first : first + chunk]
+        batch, done = replay.get(part), replay.ended(part)
         terminated = batch.discount == 0
         yield from _rows(
-            *(batch.obs, batch.action, batch.reward, batch.next_obs),
-            *(terminated, done & ~terminated, done, batch.mask, batch.next_mask),
+            batch.obs,
+            batch.action,
+            batch.reward,
+            batch.next_obs,
+            terminated,
+            done & ~terminated,
+            done,
+            batch.mask,
+            batch.next_mask,
         )
 
 

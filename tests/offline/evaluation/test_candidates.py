@@ -52,7 +52,7 @@ def test_a_scikit_learn_model_gets_the_columns_that_it_was_fitted_on(decades, ca
     data = shop.load(decades.assign(club=decades.index % 2), obs="club,Age")
     found = bellmax.ope({"model": model, "rule": shop.by_age}, data=data)
     assert len({one["policy_value"] for one in found["candidates"]}) == 1
-    assert "flatters" in found["warnings"][0] and "one action" not in caplog.text
+    assert "too high" in found["warnings"][0] and "one action" not in caplog.text
     bellmax.ope(model.fit(pd.DataFrame({"Age": [4, 5]}), ["mail", "call"]), data=data)
     assert "one action in every row" in caplog.text
 
@@ -148,7 +148,7 @@ def test_the_episodes_that_it_asks_for_settle_it_four_times_in_five():
         (lambda row: {"call": 0.5, "mail": 0.2}, "do not add up"),
         (lambda rows: ["call"], "1 actions for 3,000 rows"),
         ("model.pkl", "never unpickles"),
-        (3, "cannot be judged"),
+        (3, "cannot be evaluated"),
         ([], "no candidate"),
     ],
 )

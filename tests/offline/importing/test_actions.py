@@ -1,5 +1,7 @@
 """Allowed, proposed and compound actions, against the lists that they were written from."""
 
+import contextlib
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -7,12 +9,20 @@ import pytest
 
 import bellmax
 from bellmax import UserError
-from bellmax.offline.importing.tables.reading import read_masks
+from bellmax.offline.importing.options import FileOptions
+from bellmax.offline.new_rows import NewRows
+from bellmax.spaces.spec import Spec
 from tests.helpers import episodes_of
 
 ROLES = {"obs": "x", "action": "a", "reward": "r"}
 TABLE = {"x": [0, 1, 2], "a": ["call", "email", "no call"], "r": [1, 2, 3]}
 MASKS = [[1, 1, 0], [0, 1, 1], [0, 0, 1]]
+
+
+def read_masks(table, columns, labels):
+    spec = Spec(fields=(), action_sizes=(len(labels),), action_labels=tuple(labels))
+    with contextlib.closing(NewRows(table, FileOptions(), spec)) as rows:
+        return rows.allowed(columns, {})
 
 
 def load(columns, out="data", **options):
@@ -40,7 +50,7 @@ def test_each_spelling_of_a_mask(mask, columns):
     assert [column.name for column in data.spec.columns] == ["x"]
     assert data.episodes.mask(np.arange(3)).tolist() == MASKS
     assert set(data.origin["mask"]) == set(columns)
-    backwards = read_masks(pa.table(columns), data.origin["mask"], TABLE["a"][::-1])
+    backwards = read_masks(TABLE | columns, data.origin["mask"], TABLE["a"][::-1])
     assert backwards[:, ::-1].tolist() == MASKS
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import bellmax
-from bellmax.offline.importing.tables import doubts
+from bellmax.offline.importing.propensities import contradiction
 
 
 def play(actions, sharpness, count=4_000, seed=0):
@@ -27,7 +27,7 @@ def test_true_propensities_raise_no_doubt(actions):
     for seed, sharpness in enumerate([0, 0.3, 1, 5] * 3):
         x, chances, action = play(actions, sharpness, [20, 500, 5_000][seed % 3], seed)
         for given in (own(chances, action), own(chances, action).round(2).clip(0.01)):
-            assert doubts.why_impossible(given, action, range(actions), None, x[:, None]) is None
+            assert contradiction(given, action, range(actions), None, x[:, None]) is None
 
 
 @pytest.mark.parametrize("actions", [2, 5])
@@ -84,9 +84,9 @@ def test_the_columns_of_a_rewards_arithmetic_must_be_named_or_left_out():
 def test_a_mask_explains_chances_above_an_even_share():
     action = np.arange(1_000) % 4
     mask, halves = np.arange(4) // 2 == action[:, None] // 2, np.full(1_000, 0.5)
-    assert "--mask" in doubts.why_impossible(halves, action, range(4), None)
-    assert doubts.why_impossible(halves, action, range(4), mask) is None
-    assert doubts.why_impossible(halves / 2, action, range(4), mask)
+    assert "--mask" in contradiction(halves, action, range(4), None)
+    assert contradiction(halves, action, range(4), mask) is None
+    assert contradiction(halves / 2, action, range(4), mask)
 
 
 def test_a_pattern_that_takes_in_what_follows_the_action_is_refused():

@@ -1,11 +1,13 @@
 """Workbooks, JSON Lines and folders, against the plain table that they were written from."""
 
+import contextlib
 import datetime
 import gzip
 import json
 import uuid
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,9 +15,10 @@ import pytest
 
 import bellmax
 from bellmax import UserError
-from bellmax.offline.importing.tables.reading import read_table
-from bellmax.policies.frames import pack_table
+from bellmax.offline.importing.options import FileOptions
+from bellmax.offline.new_rows import NewRows
 from bellmax.spaces.columns import Column
+from bellmax.spaces.spec import Spec
 from tests.helpers import episodes_of
 
 ROLES = {"episode": "id", "step": "t", "obs": "x", "action": "a", "reward": "r"}
@@ -186,18 +189,27 @@ def test_ids_may_be_uuids_or_bytes(kind, clean):
     assert load("logs.parquet").fingerprint == clean
 
 
-def test_a_policy_whose_column_holds_flags_scores_rows_of_yes_and_no():
+def read_new_rows(path, *columns):
+    spec = Spec(fields=(), columns=columns, action_sizes=(2,))
+    with contextlib.closing(NewRows(path, FileOptions(), spec)) as rows:
+        return rows.observations(), dict(rows.other_columns())
+
+
+def test_new_rows_may_spell_a_flag_as_yes_or_no():
     Path("today.csv").write_text("id,vip\n1,yes\n2,No\n3,1\n4,0\n5,F\n")
-    table = read_table("today.csv", numbers=["vip"])
-    assert pack_table([Column(name="vip", filler=0.5)], table)[:, 0].tolist() == [1, 0, 1, 0, 0]
+    obs, _ = read_new_rows("today.csv", Column(name="vip", filler=0.5))
+    assert obs[:, 0].tolist() == [1, 0, 1, 0, 0]
 
 
-def test_rows_to_score_are_read_as_the_importer_reads_them():
+def test_new_rows_are_read_as_the_importer_reads_them():
     text = "Today\n\nWho;X;city\n007;1,5;Köln\n;;\nWho;X;city\n008;NA;Bonn\n"
     Path("today.csv").write_bytes(text.encode("cp1252"))
-    found = read_table("today.csv", expected=["city"], numbers=["x"])
-    assert found.to_pydict() == {"Who": ["007", "008"], "X": [1.5, None], "city": ["Köln", "Bonn"]}
+    x, city = Column(name="x"), Column(name="city", labels=("Bonn", "Köln"))
+    obs, others = read_new_rows("today.csv", x, city)
+    np.testing.assert_equal(obs, [[1.5, 1], [np.nan, 0]])
+    assert others == {"Who": ["007", "008"]}
     Path("today.jsonl").write_text(lines([{"x": 1, "ok": ["a", "b"]}]))
-    assert read_table("today.jsonl").to_pylist() == [{"x": 1, "ok": ["a", "b"]}]
+    obs, others = read_new_rows("today.jsonl", x)
+    assert (obs.tolist(), others) == ([[1]], {"ok": [["a", "b"]]})
     with pytest.raises(UserError, match=r"Cannot read absent\.csv"):
-        read_table("absent.csv")
+        read_new_rows("absent.csv", x)

@@ -11,8 +11,8 @@ import pytest
 
 import bellmax
 from bellmax import UserError
+from bellmax.offline.importing.cells import Cells
 from bellmax.offline.importing.tables import times
-from bellmax.offline.importing.tables.cells import Cells
 
 
 def column(texts):
@@ -51,7 +51,7 @@ def test_each_spelling_gives_its_moments(form):
     zones = [datetime.timezone(datetime.timedelta(hours=hour)) for hour in hours]
     moments = map(datetime.datetime.fromtimestamp, seconds, zones)
     cells = column([moment.strftime(form) for moment in moments])
-    assert times.certain(cells, times.read_dates(cells, None))[1].tolist() == seconds
+    assert times.only_reading(cells, times.read_dates(cells, None))[1].tolist() == seconds
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_labels_that_hold_no_full_date_stay_categories(cells):
 
 def test_dates_in_an_unknown_format_do_not_become_categories():
     cells = [f"0{day}/Jan/1970:12:00" for day in (1, 2, 3)]
-    with pytest.raises(UserError, match=r"seems a date.*--date_format"):
+    with pytest.raises(UserError, match=r"looks like a date.*--date_format"):
         import_dates(cells)
     data = import_dates(cells, date_format="%d/%b/%Y:%H:%M")
     assert data.episodes.arrays["obs"][:, 0].tolist() == [0.5, 1.5, 2.5]

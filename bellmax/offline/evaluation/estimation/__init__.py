@@ -1,1 +1,1 @@
-"""The statistics of off-policy evaluation, which know nothing of runs."""
+"""The statistics of off-policy evaluation. Nothing here depends on runs."""

@@ -38,8 +38,8 @@ class CrossFit:
     def propensity_error(self) -> float:
         """How far the propensity model is from having learned the logging policy, in nats.
 
-        That cannot be seen. It is taken to be what the model's held-out log loss gained from the
-        last two thirds of its data, beyond the noise. A small table's errors are only noise.
+        That cannot be observed. The proxy is how much the last two thirds of the data improved the
+        held-out log loss, beyond noise. A small table's errors are only noise, so it gets 0.
         """
         logs, steps = self._logs, np.arange(len(self._logs))
         if logs.is_table and len(np.unique(logs.state)) <= models.SMALL_TABLE:
@@ -55,7 +55,7 @@ class CrossFit:
         predicted = np.zeros((len(logs.point), logs.num_actions), np.float32)
         for fold in np.unique(logs.fold):
             rest = self._steps.fold != fold
-            steps = self._steps.take(rest) if rest.any() else self._steps  # One unit is refused.
+            steps = self._steps.take(rest) if rest.any() else self._steps  # Refused later.
             model = _fit_model(fit, steps, logs, checking=(fold + 1) % FOLDS, thinning=thinning)
             predicted[logs.fold == fold] = model(self._states.take(logs.fold == fold))
         return predicted
@@ -64,14 +64,13 @@ class CrossFit:
 def _fit_model(
     fit: Callable[..., Model], steps: Rows, logs: Logs, *, checking: int = 0, thinning: int = 1
 ) -> Model:
-    """Calls one of the `models` functions, which chooses among its models on the fold `checking`.
+    """Calls `fit_rewards` or `fit_propensities`, with the fold `checking` as validation data.
 
-    With `thinning`, the models get only one in so many of the rows that they would otherwise.
+    With `thinning`, the models are fitted to only 1 / `thinning` of their usual rows.
     """
     fitted = check = steps  # With very few units, none can be spared.
     if 0 < (is_checked := steps.fold == checking).mean() < 1:
         fitted, check = steps.take(~is_checked), steps.take(is_checked)
-    check = check.take(slice(None, None, len(check.action) // models.MOST_ROWS + 1))
     if thinning > 1:
-        fitted = fitted.take(slice(min(len(fitted.action), models.MOST_ROWS) // thinning + 1))
-    return fit(fitted, check, logs.num_actions, is_table=logs.is_table)
+        fitted = fitted.take(slice(min(len(fitted.action), models.MAX_ROWS) // thinning + 1))
+    return fit(fitted, check.strided(), logs.num_actions, is_table=logs.is_table)

@@ -6,19 +6,20 @@ often it is in a state than the logs are. Unlike a product of ratios, that weigh
 with time (Kallus and Uehara, 2020, https://arxiv.org/abs/1908.08526).
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from bellmax.offline.evaluation.estimation.logs import Logs, Question
-from bellmax.offline.evaluation.estimation.state_features import inverse, weighted_products
+from bellmax.offline.evaluation.estimation.state_features import Matrix, inverse, weighted_products
 
-_PERIODS = 16  # Spans of time whose steps share one value function, in the correction.
+_PERIODS = 16  # The correction splits time into this many periods, each with one value function.
 _RIDGES = (0.1, 1.0, 10.0, 100.0)
 _WEIGHT_RIDGE = 1.0
-_BORROWED_STEPS = 2  # In a table, what the steps with other actions count for in a state's value.
-_BORROWED_WEIGHT = 0.02  # The same for each such step, on smooth features.
+_BORROWED_STEPS = 2  # In a table, a state's steps with other actions weigh this much in total.
+_BORROWED_WEIGHT = 0.02  # On smooth features, each such step has this weight.
 _SMALL = 200  # Up to this many states, a dense matrix is quicker.
 _LARGEST = 1e15
 
@@ -29,7 +30,7 @@ class Fit(NamedTuple):
     Attributes:
       values: the return from each state's own time up to the horizon, [S].
       visits: each step's share of the policy's discounted visits from `first_time` on, [N].
-      corrections: each step's TD error times that share, before its action's ratio, [N].
+      corrections: each step's TD error times that share, without its importance ratio, [N].
     """
 
     values: np.ndarray
@@ -38,17 +39,19 @@ class Fit(NamedTuple):
 
 
 class _Sums(NamedTuple):
-    """Weighted sums over some steps, of their features times: themselves, the reward, the next."""
+    """Weighted sums of steps' features times their features, reward and next features."""
 
-    gram: Any
+    gram: Matrix
     reward: np.ndarray
-    onward: Any
+    onward: Matrix
 
-    def less(self, other: "_Sums") -> "_Sums":
+    def minus(self, other: "_Sums") -> "_Sums":
         return _Sums(*(own - part for own, part in zip(self, other, strict=True)))
 
 
-def fit(logs: Logs, question: Question, features: Any, ratio: np.ndarray, first_time: int) -> Fit:
+def fit(
+    logs: Logs, question: Question, features: Matrix, ratio: np.ndarray, first_time: int
+) -> Fit:
     """Evaluates the policy under which step i is `ratio[i]` times as likely as in the logs."""
     gamma, horizon, limit = question
     count, fold = len(logs), logs.fold[: len(logs)]
@@ -73,7 +76,7 @@ def fit(logs: Logs, question: Question, features: Any, ratio: np.ndarray, first_
         for parts in zip(*by_fold.values(), strict=True)
     ]
     others = {
-        k: [total.less(own) for total, own in zip(totals, parts, strict=True)]
+        k: [total.minus(own) for total, own in zip(totals, parts, strict=True)]
         for k, parts in by_fold.items()
     }
     ridge = _best_ridge([(others[k][0], by_fold[k][0]) for k in by_fold], totals, horizon)
@@ -102,49 +105,49 @@ def fit(logs: Logs, question: Question, features: Any, ratio: np.ndarray, first_
 
 
 class _Model:
-    """The reward and the next state's discounted features, as linear in a state's features."""
+    """A linear model of the reward and of the next state's discounted features."""
 
     def __init__(self, sums: list[_Sums], ridge: float, horizon: int) -> None:
         solvers, self._horizon = [inverse(one.gram, ridge) for one in sums], horizon
         self._reward, self._last_reward = (solvers[i] @ sums[i].reward for i in (0, -1))
-        self._moves = solvers[0] @ sums[0].onward
-        if sparse.issparse(self._moves) and self._moves.shape[0] <= _SMALL:
-            self._moves = self._moves.toarray()
+        self._transition = solvers[0] @ sums[0].onward
+        if isinstance(self._transition, sparse.sparray) and self._transition.shape[0] <= _SMALL:
+            self._transition = self._transition.toarray()
 
     def visits(self, start: np.ndarray, edges: np.ndarray) -> np.ndarray:
-        """The discounted sum of the features that the policy meets between the `edges`, [K, D]."""
-        found, now, onward = np.zeros((len(edges), len(start))), start, self._moves.T
+        """Returns the policy's expected discounted feature sums between the `edges`, [K, D]."""
+        found, now, onward = np.zeros((len(edges), len(start))), start, self._transition.T
         for period, span in enumerate(np.diff(edges, prepend=0)):
             for _ in range(span):
                 found[period] += now
                 now = (onward @ now).clip(-_LARGEST, _LARGEST)
         return found[1:]
 
-    def coefficients(self) -> Any:
-        """Yields each time from the last to 0, with the value's coefficients then and next."""
+    def coefficients(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Yields each time from last to first, with the value's coefficients at it and after it."""
         later, now = np.zeros_like(self._reward), self._last_reward
         for time in reversed(range(self._horizon)):
             yield time, now, later
-            later, now = now, (self._reward + self._moves @ now).clip(-_LARGEST, _LARGEST)
+            later, now = now, (self._reward + self._transition @ now).clip(-_LARGEST, _LARGEST)
 
     def values(
-        self, features: Any, states: np.ndarray, state_times: np.ndarray, times: np.ndarray
+        self, features: Matrix, states: np.ndarray, state_times: np.ndarray, times: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The values of `states`, and the coefficients at `times` and one step later, [K, D]."""
+        """Returns the values of `states`, and the coefficients at `times` and after, [K, D]."""
         order = state_times[states].argsort(kind="stable")
         bounds = np.append(0, np.bincount(state_times[states], minlength=self._horizon).cumsum())
         found, kept = np.zeros(len(states)), np.zeros((2, len(times), features.shape[1]))
-        places = {time: place for place, time in enumerate(times.tolist())}
+        indices = {time: index for index, time in enumerate(times.tolist())}
         for time, now, later in self.coefficients():
             if len(own := order[bounds[time] : bounds[time + 1]]):
                 found[own] = features[states[own]] @ now
-            if time in places:
-                kept[:, places[time]] = now, later
+            if time in indices:
+                kept[:, indices[time]] = now, later
         return found, kept[0], kept[1]
 
 
 def _best_ridge(splits: list[tuple[_Sums, _Sums]], totals: list[_Sums], horizon: int) -> float:
-    """The ridge with the least held-out squared error, on the Bellman targets of a first fit."""
+    """Chooses the ridge penalty by held-out squared error on the Bellman targets of a first fit."""
     if sparse.issparse(totals[0].gram):
         return 0.0
     *_, (_, _, later) = _Model(totals, _RIDGES[2], min(horizon, 100)).coefficients()
@@ -156,21 +159,20 @@ def _best_ridge(splits: list[tuple[_Sums, _Sums]], totals: list[_Sums], horizon:
     return min(_RIDGES, key=lambda ridge: sum(error(ridge, *split) for split in splits))
 
 
-def _regression_weights(features: Any, ratio: np.ndarray) -> np.ndarray:
-    """Where few steps took the policy's action, the others stand in. The correction undoes that."""
+def _regression_weights(features: Matrix, ratio: np.ndarray) -> np.ndarray:
+    """Weights the steps. Other actions get a little weight, which the correction undoes."""
     if sparse.issparse(features):
         steps = features[: len(ratio)]
         return (ratio > 0) + _BORROWED_STEPS / (steps @ steps.sum(axis=0))
     matches = ratio > 0
-    return (
-        np.sqrt(ratio) / (np.sqrt(ratio[matches]).mean() if matches.any() else 1) + _BORROWED_WEIGHT
-    )
+    scale = np.sqrt(ratio[matches]).mean() if matches.any() else 1
+    return np.sqrt(ratio) / scale + _BORROWED_WEIGHT
 
 
-def _continuation(logs: Logs, features: Any) -> np.ndarray:
-    """The weight of each step's successor: 1, or 0 after a termination, [N].
+def _continuation(logs: Logs, features: Matrix) -> np.ndarray:
+    """Returns the weight of each step's successor: usually 1, and 0 after a termination, [N].
 
-    A step whose successor is unknown went on as those like it did, so theirs count for it.
+    A step whose successor is unknown gets 0, and similar steps get more weight in its index.
     """
     goes_on = logs.successor >= 0
     is_seen = goes_on & ~logs.is_assumed

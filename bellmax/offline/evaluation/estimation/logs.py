@@ -1,4 +1,4 @@
-"""The episodes that a policy is evaluated on, as plain arrays, and what is asked of them."""
+"""The episodes that a policy is evaluated on, as flat arrays, and the return to estimate."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ from bellmax.offline.evaluation.estimation.models import FOLDS, Rows
 LONGEST_HORIZON = 100_000
 _DIMENSIONS = 256
 _MEMORY_DIMENSIONS = 8
-_LEAST_SPREAD = 0.3  # Of the widest direction of a memory. Narrower ones count for less.
+_MIN_STD = 0.3  # No component of an RNN state is scaled up beyond this share of the first.
 _CHUNK = 512
 _SCALER_STATES = 4096
 _STEPS_PER_CELL = 10
@@ -32,7 +32,7 @@ class Question(NamedTuple):
     """The return that is estimated: that of the first `horizon` steps, discounted by `gamma`.
 
     Attributes:
-      limit: a length at which every episode is terminated, which says nothing of its state.
+      limit: a time limit at which every episode is terminated, whatever its state.
     """
 
     gamma: float
@@ -41,14 +41,14 @@ class Question(NamedTuple):
 
     @classmethod
     def of(cls, episodes: Episodes, gamma: float, horizon: int | None) -> "Question":
-        """Logs have a time limit if several episodes stop at their greatest length."""
+        """Chooses the horizon. Logs have a time limit if several episodes share the top length."""
         lengths = episodes.index["length"]
         longest = int(lengths.max())
         ends = episodes.index["terminated"][lengths == longest]
         limited = len(ends) >= max(2, len(lengths) / 50) or (len(ends) > 1 and not ends.any())
         if horizon is None:
             horizon = longest if limited else min(10 * longest, LONGEST_HORIZON)
-            if gamma < 1:  # What lies further off is less than a ten-thousandth.
+            if gamma < 1:  # Later rewards are discounted to less than a ten-thousandth.
                 horizon = min(horizon, math.ceil(math.log(1e-4) / math.log(max(gamma, 1e-9))))
         has_limit = limited and ends.all() and horizon <= longest
         return cls(gamma, horizon, longest if has_limit else None)
@@ -58,8 +58,8 @@ class Choices(NamedTuple):
     """What a policy does in each of S states.
 
     Attributes:
-      action: its index in the data set, or -1 if the data has no such action, [S].
-      memory: what it remembers of the episode there, [S, M], or None.
+      action: the action's index in the data set, or -1 if it has no such action, [S].
+      memory: the policy's RNN state, [S, M], or None.
     """
 
     action: np.ndarray
@@ -68,25 +68,25 @@ class Choices(NamedTuple):
 
 @dataclasses.dataclass(kw_only=True)
 class Logs:
-    """N steps and S states. Step i starts in state i; the later states are where episodes were cut.
+    """N steps and S states. Step i starts in state i. The other states end truncated episodes.
 
     Attributes:
       episode: each step's episode, [N].
-      action: [N].
-      reward: [N].
+      action: the logged action's index, [N].
+      reward: the logged reward, [N].
       propensity: the logged action's probability, or NaN, [N].
       successor: the state that follows, or -1 after a termination, [N].
-      is_assumed: the episode went on, but its successor is only a copy of its state, [N].
+      is_assumed: flags the steps whose successor is unknown, and is a copy of their state, [N].
       starts: the states that whole episodes begin in.
       rows: each state's row in the data set, [S].
-      time: the steps before each state in its episode, [S].
+      time: the number of earlier steps in each state's episode, [S].
       mask: the allowed actions, [S, A], or None.
       state: a hash that is equal for equal states, [S].
       unit: each state's cluster or, without clusters, its episode, counted from 0, [S].
-      fold: that of its unit, for cross-fitting, [S].
+      fold: each state's cross-fitting fold, which is the same throughout a unit, [S].
       point: a state's standardised features, [S, D].
-      project: gives the points of any packed observations.
-      num_actions: A.
+      project: computes `point` for any packed observations.
+      num_actions: the number of actions, A.
     """
 
     episode: np.ndarray
@@ -108,7 +108,7 @@ class Logs:
 
     @classmethod
     def of(cls, episodes: Episodes, seed: int = 0, project: _Projection | None = None) -> "Logs":
-        """`seed` draws the folds. `project` is that of other logs, whose models are to be used."""
+        """Flattens the episodes. `seed` draws the folds, and `project` may come from other logs."""
         steps, index = episodes.locate(np.arange(episodes.steps)), episodes.index
         count, last = episodes.steps, steps.left == 1
         cut = np.flatnonzero(last & ~index["terminated"][steps.episode])
@@ -149,22 +149,22 @@ class Logs:
         )
 
     def with_memory(self, memory: np.ndarray) -> "Logs":
-        """The same steps, in states that include a policy's `memory`, [S, M].
+        """Adds the principal components of a policy's RNN state, [S, M], to each state.
 
-        Its later actions depend on that, so an observation alone would have no one value.
+        A recurrent policy's later actions depend on it, so the observation does not fix the value.
         """
         sample = slice(None, None, len(memory) // _SCALER_STATES + 1)
-        # What the observation already shows would only count twice.
+        # Regress out what the observation already shows, so that it does not count twice.
         known = np.column_stack([np.ones(len(memory), np.float32), self.point])
         rest = memory - known @ np.linalg.lstsq(known[sample], memory[sample])[0]
         _, sizes, axes = np.linalg.svd(rest[sample], full_matrices=False)
-        spreads = sizes[:_MEMORY_DIMENSIONS] / math.sqrt(len(rest[sample]))
-        scales = np.maximum(spreads, max(_LEAST_SPREAD * spreads[0], 1e-4))
-        remembered = (rest @ axes[:_MEMORY_DIMENSIONS].T / scales).clip(-6, 6)
+        stds = sizes[:_MEMORY_DIMENSIONS] / math.sqrt(len(rest[sample]))
+        scales = np.maximum(stds, max(_MIN_STD * stds[0], 1e-4))
+        components = (rest @ axes[:_MEMORY_DIMENSIONS].T / scales).clip(-6, 6)
         return dataclasses.replace(
             self,
             state=layout.hash_rows(self.state, memory.round(4)),
-            point=np.column_stack([self.point, remembered.astype(np.float32)]),
+            point=np.column_stack([self.point, components.astype(np.float32)]),
         )
 
     def __len__(self) -> int:
@@ -175,7 +175,7 @@ class Logs:
         return int(self.unit.max()) + 1
 
     def steps(self, outcome: np.ndarray) -> Rows:
-        """The steps as the reward and propensity models read them."""
+        """Returns the steps in the form that the reward and propensity models take."""
         states = Rows(self.point, self.state, self.mask, fold=self.fold).take(slice(len(self)))
         return states._replace(action=self.action, outcome=outcome)
 
@@ -186,29 +186,29 @@ class Logs:
 
 
 def _projection(episodes: Episodes, rows: np.ndarray) -> _Projection:
-    """From packed observations to a few standardised numbers, which roughly keep distances."""
+    """Returns a function that standardises observations, and randomly projects wide ones."""
     spec = episodes.spec
     sample = episodes.obs(rows[:: len(rows) // _SCALER_STATES + 1])
     scaler = jax.jit(Scaler.fit, static_argnums=0)(spec, sample)
     width = jax.eval_shape(lambda obs: flat_features(spec, obs), sample[:1]).shape[1]
-    mixer = np.eye(min(width, _DIMENSIONS), dtype=np.float32)
+    matrix = np.eye(min(width, _DIMENSIONS), dtype=np.float32)
     if width > _DIMENSIONS:
-        mixer = np.random.default_rng(0).standard_normal((width, _DIMENSIONS), np.float32)
+        matrix = np.random.default_rng(0).standard_normal((width, _DIMENSIONS), np.float32)
 
     @device.jit
-    def mix(mixer: Array, obs: Array) -> Array:
-        return jnp.clip(flat_features(spec, obs, scaler), -5, 5) @ mixer
+    def multiply(matrix: Array, obs: Array) -> Array:
+        return jnp.clip(flat_features(spec, obs, scaler), -5, 5) @ matrix
 
-    def mixed(obs: np.ndarray) -> np.ndarray:
+    def projected(obs: np.ndarray) -> np.ndarray:
         chunks = _in_chunks(len(obs), _CHUNK)
-        return np.concatenate([mix(mixer, obs[chunk]) for chunk in chunks])[: len(obs)]
+        return np.concatenate([multiply(matrix, obs[chunk]) for chunk in chunks])[: len(obs)]
 
-    seen = mixed(sample)
-    # A rare flag would dwarf all else if it were scaled to a spread of 1.
-    centre, spread = seen.mean(axis=0), np.maximum(seen.std(axis=0), 0.3)
-    return lambda obs: ((mixed(obs) - centre) / spread).clip(-6, 6)
+    seen = projected(sample)
+    # A rare flag would dwarf all else if it were scaled to a standard deviation of 1.
+    centre, std = seen.mean(axis=0), np.maximum(seen.std(axis=0), 0.3)
+    return lambda obs: ((projected(obs) - centre) / std).clip(-6, 6)
 
 
 def _in_chunks(count: int, size: int) -> np.ndarray:
-    """The numbers below `count` in rows of `size`. The last is repeated, to keep one shape."""
+    """Splits `arange(count)` into rows of `size`, repeating the last index to fill them."""
     return np.arange(-(-count // size) * size).clip(max=count - 1).reshape(-1, size)

@@ -11,23 +11,23 @@ from sklearn import ensemble, exceptions, linear_model
 from bellmax.datasets import layout
 
 FOLDS = 5
-MOST_ROWS = 20_000  # That one model is fitted to.
-_MOST_MODELLED_ACTIONS = 64  # Rarer actions get only their mean reward and their frequency.
-_FEWEST_ROWS = 8  # Of an action, for a model of its own.
+MAX_ROWS = 20_000  # One model is fitted to at most this many rows.
+_MAX_MODELLED_ACTIONS = 64  # Rarer actions get only their mean reward and their frequency.
+_MIN_ROWS = 8  # An action needs this many rows to get a model of its own.
 SMALL_TABLE = 1_000  # With at most this many distinct states, a table is all that is fitted.
 _BLEND_PARTS = 10
 _TREES = 30
-_LEAST_PROBABILITY = 1e-6
+_MIN_PROBABILITY = 1e-6
 
 
 class Rows(NamedTuple):
-    """What the models read of N logged steps, or of N states, which have only the first three.
+    """The models' inputs for N logged steps. States alone have only the first three fields.
 
     Attributes:
       point: standardised features, [N, D].
       state: a hash that is equal for equal observations, [N].
       mask: the allowed actions, [N, A], or None.
-      action: [N].
+      action: the logged action's index, [N].
       outcome: what the reward model predicts: the reward, or the return from this step on, [N].
       fold: from 0 to `FOLDS` - 1, and the same throughout an episode or a cluster, [N].
     """
@@ -39,29 +39,28 @@ class Rows(NamedTuple):
     outcome: Any = None
     fold: Any = None
 
-    def take(self, which: Any) -> "Rows":
+    def take(self, which: np.ndarray | slice) -> "Rows":
         return Rows._make(None if column is None else column[which] for column in self)
 
+    def strided(self) -> "Rows":
+        """Takes at most `MAX_ROWS` evenly spaced rows."""
+        return self.take(slice(None, None, len(self.action) // MAX_ROWS + 1))
+
     def thinned(self) -> "Rows":
-        """At most `MOST_ROWS` of them, among which rare actions keep all of their rows."""
+        """Samples at most `MAX_ROWS` rows, keeping all the rows of rare actions."""
         order = layout.mix(np.arange(len(self.action))).argsort()
         counts = np.bincount(self.action)
-        most = next(
-            n
-            for n in (counts.max() * 0.9 ** np.arange(200))
-            if counts.clip(max=n).sum() <= MOST_ROWS
-        )
+        caps = counts.max() * 0.9 ** np.arange(200)
+        most = next(cap for cap in caps if counts.clip(max=cap).sum() <= MAX_ROWS)
         by_action = order[self.action[order].argsort(kind="stable")]
         return self.take(by_action[layout.counting(counts) < most])
 
 
-Model: TypeAlias = Callable[
-    [Rows], np.ndarray
-]  # From N states to a number for each action, [N, A].
+Model: TypeAlias = Callable[[Rows], np.ndarray]  # Maps N states to a number per action, [N, A].
 
 
 def fit_rewards(fit: Rows, check: Rows, num_actions: int, *, is_table: bool) -> Model:
-    """A model of each action's mean outcome. Its parts see `fit`, and `check` weighs them."""
+    """Fits models of each action's mean outcome to `fit`, and blends them on `check`."""
     counts = np.bincount(fit.action, minlength=num_actions)
     means = (np.bincount(fit.action, fit.outcome, num_actions) + fit.outcome.mean()) / (counts + 1)
     models: list[Model] = [lambda rows: np.tile(means, (len(rows.point), 1))]
@@ -83,26 +82,24 @@ def fit_rewards(fit: Rows, check: Rows, num_actions: int, *, is_table: bool) -> 
 
 
 def fit_propensities(fit: Rows, check: Rows, num_actions: int, *, is_table: bool) -> Model:
-    """A model of the logging policy's probabilities. The arguments are those of `fit_rewards`."""
+    """Fits models of the logging policy's probabilities to `fit`, and blends them on `check`."""
     shares = (np.bincount(fit.action, minlength=num_actions) + 0.01) / len(fit.action)
     scores: list[Model] = [lambda rows: np.tile(shares, (len(rows.point), 1))]
     if is_table:
         scores.append(_Table(fit, num_actions).action_counts(shares))
     if not is_table or len(np.unique(fit.state)) > SMALL_TABLE:
-        scores += _classifiers(
-            fit.take(slice(None, None, len(fit.action) // MOST_ROWS + 1)), shares
-        )
+        scores += _classifiers(fit.strided(), shares)
 
     def log_loss(predicted: np.ndarray) -> float:
-        return float(-np.log(predicted + _LEAST_PROBABILITY).mean())
+        return float(-np.log(predicted + _MIN_PROBABILITY).mean())
 
     return _blend([_normalized(model) for model in scores], check, log_loss)
 
 
 def _blend(models: Sequence[Model], check: Rows, loss: Callable[[np.ndarray], float]) -> Model:
-    """The average of models that has the least `loss` on the logged actions of `check`.
+    """Returns the weighted mean of models with the least `loss` on the actions of `check`.
 
-    It is built greedily, one part at a time (Caruana et al., 2004).
+    It is built by greedy ensemble selection (Caruana et al., 2004).
     """
     each = np.array([model(check)[np.arange(len(check.action)), check.action] for model in models])
     counts, blends = np.zeros(len(models)), []
@@ -116,7 +113,7 @@ def _blend(models: Sequence[Model], check: Rows, loss: Callable[[np.ndarray], fl
 
 
 class _Table:
-    """Sums over the steps of each distinct state and action. A new state has none."""
+    """Counts and outcome sums for each distinct state and action. A new state has zeros."""
 
     def __init__(self, rows: Rows, num_actions: int) -> None:
         self._states, cells = np.unique(rows.state, return_inverse=True)
@@ -125,7 +122,7 @@ class _Table:
         self._sums = sparse.csr_array((rows.outcome, where), shape)
 
     def mean_outcomes(self, means: np.ndarray, prior: float) -> Model:
-        """Each cell's mean, as if it also had `prior` steps with its action's overall mean."""
+        """Predicts each cell's mean, shrunk towards its action's mean by `prior` pseudo-steps."""
         return lambda rows: (
             (self._read(self._sums, rows) + prior * means)
             / (self._read(self._counts, rows) + prior)
@@ -134,15 +131,15 @@ class _Table:
     def action_counts(self, shares: np.ndarray) -> Model:
         return lambda rows: self._read(self._counts, rows) + shares
 
-    def _read(self, table: Any, rows: Rows) -> np.ndarray:
+    def _read(self, table: sparse.csr_array, rows: Rows) -> np.ndarray:
         cells = self._states.searchsorted(rows.state).clip(max=len(self._states) - 1)
         return table[np.where(self._states[cells] == rows.state, cells, -1)].toarray()
 
 
 def _common_actions(action: np.ndarray) -> np.ndarray:
     counts = np.bincount(action)
-    common = np.argsort(-counts, kind="stable")[:_MOST_MODELLED_ACTIONS]
-    return common[counts[common] >= _FEWEST_ROWS]
+    common = np.argsort(-counts, kind="stable")[:_MAX_MODELLED_ACTIONS]
+    return common[counts[common] >= _MIN_ROWS]
 
 
 def _forest(kind: type, **options: Any) -> Any:
@@ -165,7 +162,7 @@ def _for_each_action(make: Callable[[], Any], fit: Rows, means: np.ndarray) -> M
 
 
 def _boosted(fit: Rows, means: np.ndarray) -> Model:
-    """One model for all actions, which learns what they have in common from all their rows."""
+    """Fits one gradient boosting model for all actions, so that they share what they learn."""
     common = _common_actions(fit.action)
     codes = np.full(len(means), len(common))
     codes[common] = np.arange(len(common))
@@ -190,7 +187,7 @@ def _boosted(fit: Rows, means: np.ndarray) -> Model:
 
 
 def _classifiers(fit: Rows, shares: np.ndarray) -> Iterator[Model]:
-    """Logistic regression and a forest, and each made sharper, for logs that are nearly greedy."""
+    """Yields logistic regression and a forest, each also sharpened for nearly greedy logs."""
     fit = fit.take(np.isin(fit.action, _common_actions(fit.action)))
     if len(np.unique(fit.action)) < 2:
         return
@@ -216,10 +213,10 @@ def _probabilities(model: Any, shares: np.ndarray, power: float) -> Model:
 
 
 def _normalized(scores: Model) -> Model:
-    """Probabilities over the allowed actions, in proportion to the `scores`."""
+    """Turns a model of `scores` into one of probabilities over the allowed actions."""
 
     def predict(rows: Rows) -> np.ndarray:
-        allowed = (scores(rows) + _LEAST_PROBABILITY) * (1 if rows.mask is None else rows.mask)
+        allowed = (scores(rows) + _MIN_PROBABILITY) * (1 if rows.mask is None else rows.mask)
         return allowed / allowed.sum(axis=1, keepdims=True).clip(1e-300)
 
     return predict

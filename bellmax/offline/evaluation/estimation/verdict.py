@@ -1,4 +1,4 @@
-"""From estimates on the same episodes to paired intervals, verdicts and a ranking."""
+"""Turning estimates from the same episodes into paired intervals, verdicts and a ranking."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,8 +11,8 @@ from bellmax.offline.evaluation.estimation.estimator import Estimate
 
 LEVEL = 0.95
 _DRAWS = 20_000
-_POWER = 2.0  # This many times the episodes that just reach a margin do so four times in five.
-_MOST_MORE = 1_000
+_POWER = 2.0  # Twice the sample at which a gain just equals its margin gives 80% power.
+_MAX_FACTOR = 1_000
 
 
 def rank(
@@ -22,13 +22,13 @@ def rank(
     *,
     episodes: int,
 ) -> dict[str, Any]:
-    """The best candidate's results, with every one's under `candidates`, best first.
+    """Returns the best candidate's results, with all results under `candidates`, best first.
 
     The best is the one whose gain over the logs has the highest lower bound, so that a lucky
     estimate with a wide interval does not win. Each is also compared with the `baselines`.
     """
     rivals = [one for one in candidates.values() if not one.refusal]
-    level, optimism = _choosing_among(rivals, logged)
+    level, optimism = _correct_for_selection(rivals, logged)
     rows: list[dict[str, Any]] = []
     for name, own in candidates.items():
         rows.append({"name": name} | results(own, logged, level, episodes) | own.facts)
@@ -49,7 +49,7 @@ def rank(
 
 
 def results(own: Estimate, logged: Estimate, level: float, episodes: int) -> dict[str, Any]:
-    """One policy's value, its gain over the logs, and the verdict on that."""
+    """Returns one policy's value, its gain over the logs, and the verdict on that gain."""
     gain, (low, high) = own.value - logged.value, interval(own, logged, level)
     verdict, reason, needed = "cannot tell", own.refusal, None
     if not reason and (low > 0 or high < 0):
@@ -58,13 +58,12 @@ def results(own: Estimate, logged: Estimate, level: float, episodes: int) -> dic
     elif not reason:
         reason = "The gap to the logs is within its uncertainty."
         side = 0 if gain > 0 else 1
-        if (
-            more := _times_more(gain, abs((low, high)[side] - gain), own.unseen[side])
-        ) < _MOST_MORE:
+        more = _sample_factor(gain, abs((low, high)[side] - gain), own.unseen[side])
+        if more < _MAX_FACTOR:
             needed = int(float(f"{episodes * more:.2g}"))
             reason += f" If it is real, about {needed:,} episodes would show it, not {episodes:,}."
         else:
-            reason += f" It is so small that {_MOST_MORE:,} times the episodes might not show it."
+            reason += f" It is so small that {_MAX_FACTOR:,} times the episodes might not show it."
     return {
         "verdict": verdict,
         "reason": reason,
@@ -77,28 +76,31 @@ def results(own: Estimate, logged: Estimate, level: float, episodes: int) -> dic
     }
 
 
-def _times_more(gain: float, margin: float, unseen: float) -> float:
-    """The margin for unseen outcomes falls with the episodes, and the rest with their root."""
+def _sample_factor(gain: float, margin: float, unseen: float) -> float:
+    """Returns how many times more episodes would show the gain.
+
+    The margin for unseen outcomes falls as 1 / n, and the rest as 1 / sqrt(n).
+    """
     if not gain:
         return math.inf
     return _POWER * (max(margin**2 - unseen**2, 0) / gain**2 + unseen / abs(gain))
 
 
 def interval(own: Estimate, other: Estimate | None, level: float) -> list[float]:
-    """Of a value, or of its lead over `other`, where the errors that they share cancel."""
+    """Returns the confidence interval of a value, or the paired one of its lead over `other`."""
     other = other or Estimate(value=0, influence=np.zeros(1))
     units = max(len(own.influence), 2)
     variance = np.square(own.influence - other.influence).sum() * units / (units - 1)
     variance += own.other_variance + other.other_variance
     sampling = special.stdtrit(units - 1, (1 + level) / 2) * math.sqrt(variance) * own.error_factor
-    random = np.sqrt(sampling**2 + own.unseen**2 + other.unseen[::-1] ** 2)
-    below, above = random + own.bias + other.bias[::-1]
+    noise = np.sqrt(sampling**2 + own.unseen**2 + other.unseen[::-1] ** 2)
+    below, above = noise + own.bias + other.bias[::-1]
     lead = own.value - other.value
     return [float(lead - below), float(lead + above)]
 
 
-def _choosing_among(rivals: Sequence[Estimate], logged: Estimate) -> tuple[float, float]:
-    """The level at which all their intervals hold at once, and the luck to expect of the winner."""
+def _correct_for_selection(rivals: Sequence[Estimate], logged: Estimate) -> tuple[float, float]:
+    """Returns the level that makes the intervals simultaneous, and the winner's expected bias."""
     if len(rivals) < 2:
         return LEVEL, 0.0
     influences = np.array([one.influence - logged.influence for one in rivals])
@@ -109,10 +111,10 @@ def _choosing_among(rivals: Sequence[Estimate], logged: Estimate) -> tuple[float
     )
     scores = np.abs(errors) / np.sqrt(covariance.diagonal()).clip(1e-300)
     level = 2 * special.ndtr(np.quantile(scores.max(axis=1), LEVEL)) - 1
-    # Noise has spread the estimates further apart than the true values are.
+    # Noise spreads the estimates further apart than the true values, so shrink them.
     values = np.array([one.value for one in rivals])
     noise = errors.var(axis=1).mean()
     values *= math.sqrt(max(0, 1 - noise / max(values.var(), 1e-300)))
     winners = (values + errors).argmax(axis=1)
-    luck = errors[np.arange(_DRAWS), winners] - errors.mean(axis=1)
-    return float(np.clip(level, LEVEL, 1 - 1e-6)), float(max(luck.mean(), 0))
+    optimism = errors[np.arange(_DRAWS), winners] - errors.mean(axis=1)
+    return float(np.clip(level, LEVEL, 1 - 1e-6)), float(max(optimism.mean(), 0))

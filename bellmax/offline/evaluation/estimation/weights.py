@@ -1,4 +1,4 @@
-"""Importance weights: of each step's action, and of each episode's actions so far."""
+"""Importance weights of single steps and of trajectories."""
 
 from collections.abc import Callable
 
@@ -7,15 +7,15 @@ from sklearn import isotonic
 
 from bellmax.offline.evaluation.estimation.logs import Logs
 
-_FEWEST_EFFECTIVE = 100
-_LEAST_EFFECTIVE_SHARE = 1 / 30
-_MOST_CUT_SHARE = 0.02
+_MIN_EFFECTIVE = 100
+_MIN_EFFECTIVE_SHARE = 1 / 30
+_MAX_CUT_SHARE = 0.02
 
 
 def action_ratios(
     logs: Logs, action: np.ndarray, propensities: Callable[[], np.ndarray]
 ) -> np.ndarray:
-    """1 / propensity in each step that took the policy's `action` [S], and 0 in the others, [N].
+    """Returns 1 / propensity where a step took the policy's `action` [S], and otherwise 0, [N].
 
     A propensity that the logs lack comes from the model's `propensities` [S, A]. Isotonic
     regression first calibrates them to how often the logs really took the policy's action (van der
@@ -31,15 +31,15 @@ def action_ratios(
 
 
 class TrajectoryWeights:
-    """The product of the action ratios along each whole episode (Precup et al., 2000).
+    """The product of the importance ratios along each whole episode (Precup et al., 2000).
 
     Its variance grows exponentially with time, so it serves only for the first `reliable_steps`.
 
     Attributes:
       rows: the steps of whole episodes, within the horizon, [n].
-      before: the product over the earlier steps of each one's episode, [n].
-      after: the same with its own ratio, [n].
-      reliable_steps: until when enough episodes keep some weight.
+      before: the product of the ratios of the episode's earlier steps, [n].
+      after: the same product, including the step's own ratio, [n].
+      reliable_steps: the number of first steps in which enough episodes keep some weight.
     """
 
     def __init__(self, logs: Logs, ratio: np.ndarray, horizon: int) -> None:
@@ -61,22 +61,22 @@ class TrajectoryWeights:
         # An episode that was cut off has no later steps to correct the model with.
         cut = np.bincount(self._time, logs.successor[self.rows] >= len(logs))
         unknown = np.bincount(self._time, logs.is_assumed[self.rows] & (self._time + 1 < horizon))
-        is_reliable = effective >= np.maximum(_FEWEST_EFFECTIVE, _LEAST_EFFECTIVE_SHARE * running)
+        is_reliable = effective >= np.maximum(_MIN_EFFECTIVE, _MIN_EFFECTIVE_SHARE * running)
         is_reliable[0] = True
-        is_reliable &= cut.cumsum() - cut + unknown <= _MOST_CUT_SHARE * running[0]
+        is_reliable &= cut.cumsum() - cut + unknown <= _MAX_CUT_SHARE * running[0]
         self.reliable_steps = int(np.append(is_reliable, False).argmin())
 
     def effective_episodes(self) -> float:
-        """Kish's effective sample size, from the weights of whole episodes."""
+        """Returns Kish's effective sample size, from the weights of whole episodes."""
         final = self.after[self._is_last]
         return float(final.sum() ** 2 / (final**2).sum()) if final.any() else 0.0
 
     def mean_weight(self) -> float:
-        """Of whole episodes. It is near 1, unless the long ones never act as the policy does."""
+        """Returns the episodes' mean weight, which is near 1 unless long ones never match."""
         return float(self.after[self._is_last].mean())
 
     def self_normalized(self, terms: np.ndarray, gamma: float) -> float:
-        """The discounted sum over time of the weighted means of `terms` [N]."""
+        """Returns the discounted sum over time of the weighted means of `terms` [N]."""
         time, size, last = self._time, self._time.max() + 1, self._is_last
         # An episode that has ended keeps its weight, and adds no more terms.
         ended = np.bincount(time[last] + 1, self.after[last], size + 1)[:size].cumsum()

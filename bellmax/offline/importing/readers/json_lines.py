@@ -1,6 +1,6 @@
-"""JSON Lines, or one JSON array of objects.
+"""Reading JSON Lines, or one JSON array of objects.
 
-Arrow's reader is quicker, but it rounds long ids, takes labels for times, and refuses a field that
+Arrow's reader is quicker, but it rounds long ids, reads labels as times, and refuses a field that
 is a number in one row and text in another.
 """
 
@@ -8,7 +8,7 @@ import collections
 import io
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +17,20 @@ import pyarrow as pa
 
 from bellmax.errors import UserError
 from bellmax.hardware import memory
-from bellmax.offline.importing.readers import text_files
-from bellmax.offline.importing.readers.base import Request, Source, Table, column_of, stacked
+from bellmax.offline.importing import text
+from bellmax.offline.importing.readers.base import Request, Source, Table, column_of, concatenate
 
 _BLOCK_ROWS = 20_000
-_ARRAY_GROWTH = 10  # Bytes of Python's objects for each byte of a JSON array.
-_CURE = 'Write one object on each line, such as {"x": 1, "action": "call"}.'
+_ARRAY_GROWTH = 10  # Parsing a JSON array takes this many times its size in memory.
+_ADVICE = 'Write one object on each line, such as {"x": 1, "action": "call"}.'
 
 
 def read(path: Path, request: Request) -> Source:
-    """The columns are the keys of all the objects. A nested object gives `outer.inner`."""
+    """Makes a column of each key of any object. A nested object gives `outer.inner`."""
     blocks: list[dict[str, pa.ChunkedArray]] = []
     numbers: list[np.ndarray] = []
-    encoding, room = text_files.codec(path, request.options.encoding), memory.available_bytes()
-    with text_files.opened(path) as file:
+    encoding, room = text.codec(path, request.options.encoding), memory.available_bytes()
+    with text.opened(path) as file:
         records = _records(path, io.TextIOWrapper(file, encoding))
         while block := list(itertools.islice(records, _BLOCK_ROWS)):
             lines, objects = zip(*block, strict=True)
@@ -41,24 +41,21 @@ def read(path: Path, request: Request) -> Source:
                 raise _too_large(path)
     header = list(dict.fromkeys(name for columns in blocks for name in columns))
     if not header:
-        raise UserError(f"{path} is empty. {_CURE}")
+        raise UserError(f"{path} is empty. {_ADVICE}")
 
-    def read_column(place: int) -> pa.ChunkedArray:
-        return stacked(
-            [
-                columns.get(header[place], pa.chunked_array([pa.nulls(len(lines))]))
-                for columns, lines in zip(blocks, numbers, strict=True)
-            ]
-        )
+    def read_column(index: int) -> pa.ChunkedArray:
+        nulls = (pa.chunked_array([pa.nulls(len(lines))]) for lines in numbers)
+        pairs = zip(blocks, nulls, strict=True)
+        return concatenate([columns.get(header[index], empty) for columns, empty in pairs])
 
-    return Source(header, lambda _: Table(read_column, np.concatenate(numbers)))
+    return Source.of(Table(header, read_column, np.concatenate(numbers)))
 
 
-def _records(path: Path, text: io.TextIOWrapper) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object, with the number of its line or its place in the array."""
-    decoder = json.JSONDecoder(object_pairs_hook=_object)
+def _records(path: Path, lines: io.TextIOWrapper) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields each object, after its line number or its position in the array."""
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeated_keys)
     is_first = True
-    for number, raw in enumerate(text, 1):
+    for number, raw in enumerate(lines, 1):
         # Files that were joined end to end have a byte-order mark at each join.
         if not (line := raw.strip("\ufeff\x1a\x1e \t\r\n")):
             continue
@@ -66,22 +63,22 @@ def _records(path: Path, text: io.TextIOWrapper) -> Iterator[tuple[int, dict[str
         if is_array and _ARRAY_GROWTH * path.stat().st_size > memory.available_bytes():
             raise _too_large(path)
         try:
-            found = decoder.decode(raw + text.read() if is_array else line)
+            found = decoder.decode(raw + lines.read() if is_array else line)
         except json.JSONDecodeError as error:
             raise UserError(
                 f"Line {number + error.lineno - 1} of {path} is not JSON ({error.msg}, at "
-                f"character {error.colno}). {_CURE}"
+                f"character {error.colno}). {_ADVICE}"
             ) from None
         except (ValueError, RecursionError) as error:
             raise UserError(f"Line {number} of {path} cannot be read: {error}.") from None
-        for place, record in enumerate(found, 1) if is_array else [(number, found)]:
+        for row, record in enumerate(found, 1) if is_array else [(number, found)]:
             if not isinstance(record, dict):
-                raise UserError(f"Row {place} of {path} is not an object. {_CURE}")
-            yield place, record
+                raise UserError(f"Row {row} of {path} is not an object. {_ADVICE}")
+            yield row, record
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON would let the last of two equal keys win."""
+def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Refuses an object that has a key twice, where JSON would silently keep the last value."""
     found = dict(pairs)
     if len(found) < len(pairs):
         ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
@@ -89,7 +86,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _columns(path: Path, objects: Any, prefix: str = "") -> dict[str, pa.ChunkedArray]:
+def _columns(path: Path, objects: Sequence[dict], prefix: str = "") -> dict[str, pa.ChunkedArray]:
     columns: dict[str, pa.ChunkedArray] = {}
     for key in dict.fromkeys(itertools.chain.from_iterable(objects)):
         values = [record.get(key) for record in objects]
@@ -103,13 +100,9 @@ def _columns(path: Path, objects: Any, prefix: str = "") -> dict[str, pa.Chunked
             raise UserError(
                 f"{path} has half of a \\u escape in the field {key!r}. Complete or remove it."
             ) from None
-    # A null in place of an object is no column of its own.
+    # A null in row of an object is not a column of its own.
     parents = {name.rpartition(".")[0] for name in columns}
-    return {
-        name: cells
-        for name, cells in columns.items()
-        if cells.type != pa.null() or name not in parents
-    }
+    return {k: x for k, x in columns.items() if x.type != pa.null() or k not in parents}
 
 
 def _too_large(path: Path) -> UserError:

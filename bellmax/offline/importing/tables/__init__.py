@@ -1,1 +1,1 @@
-"""Tables of logs, as people save them, read into episodes."""
+"""Interpreting a table's columns as observations, actions, rewards and episodes."""

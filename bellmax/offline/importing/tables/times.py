@@ -1,4 +1,4 @@
-"""Dates and times, which pandas reads, and the order that they give to an episode's rows."""
+"""Reading dates and times with pandas, and sorting an episode's rows by them."""
 
 import contextlib
 import re
@@ -9,25 +9,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bellmax.errors import UserError
-from bellmax.offline.importing.tables.cells import Cells
+from bellmax.offline.importing.cells import Cells
 from bellmax.spaces.columns import ISO_DATES
 
-_CURE = "Correct it, or give its format with --date_format, as in --date_format='%d/%m/%Y %H:%M'."
+NUMBERS = "numbers"  # Stands in for the date format of steps that are plain numbers.
+_ADVICE = "Correct it, or give its format, as in --date_format='%d/%m/%Y %H:%M'."
 _MONTH_FORMATS = ("%Y/%m", "%m/%Y", "%m.%Y", "%m-%Y", "%b %Y", "%b-%Y", "%B %Y")
 _DOTTED_MONTH = r"^(0?[1-9]|1[0-2])\.(19|20)\d\d$"  # As numbers, these would sort by the month.
 _WITH_YEAR = r"^\d\d?[-./ ]+[\pL\d]+[-./ ]+(19|20)\d\d\b|^(19|20)\d\d[-./年]\d\d?\D\d"
 _PERIOD = r"^(\d{4})[-/ _]?[QWMHqwmh](\d\d?)$"
 
 
-def read_dates(cells: Cells, given: str | None, cure: str = _CURE) -> dict[str, np.ndarray]:
-    """Gives seconds since 1970, or NaN where missing, under each format that fits every cell.
+def read_dates(cells: Cells, given: str | None, advice: str = _ADVICE) -> dict[str, np.ndarray]:
+    """Returns seconds since 1970, or NaN where missing, for each format that fits every cell.
 
     The result is empty if the column holds no dates. A time without a zone counts as UTC.
 
     Args:
       cells: the column.
       given: the user's format, which is the only one tried if it fits most cells.
-      cure: ends the refusal of a cell that is no date, among others that are.
+      advice: ends the message about a cell that is not a date, among others that are.
     """
     if cells.is_time:
         stamps = cells.raw.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
@@ -41,12 +42,11 @@ def read_dates(cells: Cells, given: str | None, cure: str = _CURE) -> dict[str, 
     found = {form: _parse(distinct.to_pylist(), form)[codes] for form in fitting}
     if not found:
         if (dated := known.matches(_WITH_YEAR)).sum() > len(dated) / 2:
-            known.refuse(dated, f"seems a date, but no one format fits the column. {cure}")
+            known.refuse(dated, f"looks like a date, but no one format fits the column. {advice}")
         return {}
-    known.refuse(
-        min(map(np.isnan, found.values()), key=np.sum), f"is not a date like the others. {cure}"
-    )
-    # 24-01-30 may have the year first. That is rare, so it counts only if the log gets shorter.
+    unread = min(map(np.isnan, found.values()), key=np.sum)
+    known.refuse(unread, f"is not a date like the others. {advice}")
+    # 24-01-30 may have the year first. That is rare, so it needs the shortest time span.
     found = {form: seconds for form, seconds in found.items() if not np.isnan(seconds).any()}
     shortest = min(found, key=lambda form: np.ptp(found[form]))
     positions = np.cumsum(~cells.missing) - 1
@@ -57,8 +57,8 @@ def read_dates(cells: Cells, given: str | None, cure: str = _CURE) -> dict[str, 
     }
 
 
-def certain(cells: Cells, readings: dict[str, np.ndarray]) -> tuple[str, np.ndarray]:
-    """Gives the format and the seconds of `read_dates`, and refuses if its readings differ."""
+def only_reading(cells: Cells, readings: dict[str, np.ndarray]) -> tuple[str, np.ndarray]:
+    """Returns the format and the values of a column, and refuses if its readings disagree."""
     (form, seconds), *others = readings.items()
     for other, different in others:
         _refuse_ambiguous(cells, (seconds != different) & ~cells.missing, form, other)
@@ -66,31 +66,26 @@ def certain(cells: Cells, readings: dict[str, np.ndarray]) -> tuple[str, np.ndar
 
 
 def read_steps(cells: Cells, given: str | None) -> dict[str, np.ndarray]:
-    """Gives a column of times as `read_dates` does, and one of numbers under the format ""."""
-    if (
-        cells.is_text
-        and not given
-        and cells.first(1).matches(_PERIOD)[0]
-        and cells.matches(_PERIOD).all()
-    ):
+    """Reads times as `read_dates` does, and numbers, quarters or weeks under `NUMBERS`."""
+    starts_with_period = cells.is_text and not given and cells.first(1).matches(_PERIOD)[0]
+    if starts_with_period and cells.matches(_PERIOD).all():
         year, part = (pc.replace_substring_regex(cells.text, _PERIOD, x) for x in (r"\1", r"\2"))
-        return {"": 100 * np.asarray(year.cast(pa.int64())) + np.asarray(part.cast(pa.int64()))}
+        return {NUMBERS: 100 * np.asarray(year.cast("int64")) + np.asarray(part.cast("int64"))}
     if not cells.is_time:
         with contextlib.suppress(pa.ArrowInvalid):  # Nanoseconds would not survive as floats.
-            return {"": np.asarray((cells.text if cells.is_text else cells.raw).cast(pa.int64()))}
+            return {NUMBERS: np.asarray((cells.text if cells.is_text else cells.raw).cast("int64"))}
     may_be_dates = cells.is_time or cells.is_text or cells.matches(_DOTTED_MONTH).all()
-    return (may_be_dates and read_dates(cells, given)) or {
-        "": cells.numbers(f"Nor is it a full date. {_CURE}")
-    }
+    dates = read_dates(cells, given) if may_be_dates else {}
+    return dates or {NUMBERS: cells.numbers(f"Nor is it a full date. {_ADVICE}")}
 
 
 def order_rows(
     episode: np.ndarray, columns: list[Cells], readings: list[dict[str, np.ndarray]]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Sorts the rows by episode and step, and marks those that share both with the row before.
+    """Sorts the rows by episode and step, and flags those that share both with the row before.
 
-    Of several columns, such as a year and a month, the first counts most. `readings` are what
-    `read_steps` gave for each. Dates are refused if the order depends on how they are read.
+    Of several columns, such as a year and a month, the first sorts first. `readings` are what
+    `read_steps` returned for each. Dates are refused if the order depends on how they are read.
     """
     steps = [next(iter(found.values())) for found in readings]
     order = np.lexsort((*steps[::-1], episode))
@@ -113,7 +108,7 @@ def _refuse_ambiguous(cells: Cells, which: np.ndarray, form: str, other: str) ->
 
 
 def _guess_formats(text: str) -> list[str]:
-    """Lists the formats that a date like this one may have."""
+    """Lists the formats that a date like `text` may have."""
     if re.match(r"\d{4}-\d\d(-\d\d([T ][-+\d:.Z]+)?)?$", text):
         return [ISO_DATES]
     if re.fullmatch(r"[A-Za-z]{3}-\d\d", text):
@@ -138,12 +133,12 @@ def _guess_formats(text: str) -> list[str]:
 
 
 def _fits(texts: list[str], form: str) -> bool:
-    """Says whether the format reads at least half of the texts."""
+    """Returns whether the format can read at least half of the texts."""
     return bool(texts) and bool(np.isnan(_parse(texts, form)).mean() <= 0.5)
 
 
 def _parse(texts: list[str], form: str) -> np.ndarray:
-    """Gives seconds since 1970, or NaN for a text that does not have the format."""
+    """Returns seconds since 1970, or NaN for a text that does not have the format."""
     import pandas as pd
 
     texts = ["" if text in ("now", "today") else text for text in texts]  # pandas would read them.

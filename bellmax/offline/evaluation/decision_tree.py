@@ -1,24 +1,25 @@
-"""A shallow decision tree that says roughly what a policy does, in the table's own column names."""
+"""A shallow decision tree that approximates a policy, in the table's own column names."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn import tree
 
+from bellmax.datasets import Dataset
+from bellmax.offline.evaluation.estimation.logs import Logs
 from bellmax.spaces.columns import Column
-from bellmax.spaces.spec import Spec
 
-_MOST_ROWS = 20_000
-_MOST_LABELS = 30  # Of a column's categories, the commonest that the tree may ask about.
-_MOST_FEATURES = 2_000
+_MAX_ROWS = 20_000
+_MAX_LABELS = 30  # The tree may split only on a column's commonest categories.
+_MAX_FEATURES = 2_000
 _DEPTH = 3
-_LEAST_LEAF_SHARE = 0.01
+_MIN_LEAF_SHARE = 0.01
 NOT_IN_LOGS = "(not in the logs)"
 
 
 class _Feature(NamedTuple):
-    """A number of a column, or whether it holds one category."""
+    """A numeric column, or a flag for one of a column's categories."""
 
     name: str
     column: Column
@@ -26,7 +27,7 @@ class _Feature(NamedTuple):
     category: int | None = None
 
     def conditions(self, threshold: float, missing_goes_left: bool) -> tuple[str, str]:
-        """In words, the rows that go left and those that go right."""
+        """Describes the rows that go left at a split, and those that go right."""
         if self.category is not None:
             label = self.column.labels[self.category]
             label = "empty" if label is None else label
@@ -40,29 +41,24 @@ class _Feature(NamedTuple):
         return (f"{left} or empty", right) if missing_goes_left else (left, f"{right} or empty")
 
 
-def describe(
-    spec: Spec, headers: list[str] | None, obs: np.ndarray, action: np.ndarray
-) -> dict[str, Any] | None:
-    """Fits a tree to half of the rows, and measures on the others how often it agrees.
-
-    Args:
-      spec: the logs'.
-      headers: the columns' names as the table spells them, if they are known.
-      obs: packed observations, [B, ...].
-      action: the policy's in each, or -1, [B].
+def describe(dataset: Dataset, logs: Logs, action: np.ndarray) -> dict[str, Any] | None:
+    """Fits a tree to a policy's `action` [S] in half of the steps, and tests it on the others.
 
     Returns:
       The `agreement`, and `rules` that each have their `conditions`, their `action` and their
       `share` of the rows. None for images, or for too few rows.
     """
+    sample, spec = slice(None, len(logs), len(logs) // _MAX_ROWS + 1), dataset.spec
+    obs, action = dataset.episodes.obs(logs.rows[sample]), action[sample]
+    headers = dataset.origin.get("keys", {}).get("obs") if spec.columns else None
     obs = obs.reshape(len(obs), -1)
-    if spec.has_images or obs.shape[1] > _MOST_FEATURES or len(obs) < 4:
+    if spec.has_images or obs.shape[1] > _MAX_FEATURES or len(obs) < 4:
         return None
     columns = spec.columns or [Column(name=f"obs[{index}]") for index in range(obs.shape[1])]
     features = list(_features(columns, headers or [one.name for one in columns], obs))
     x = np.column_stack([feature.values for feature in features])
     model = tree.DecisionTreeClassifier(
-        max_depth=_DEPTH, min_samples_leaf=_LEAST_LEAF_SHARE, random_state=0
+        max_depth=_DEPTH, min_samples_leaf=_MIN_LEAF_SHARE, random_state=0
     ).fit(x[::2], action[::2])
     nodes = model.tree_
 
@@ -82,16 +78,11 @@ def describe(
     return {"agreement": float(model.score(x[1::2], action[1::2])), "rules": rules(0, [])}
 
 
-def sample(count: int) -> slice:
-    """Which of `count` rows are enough for `describe`."""
-    return slice(None, None, count // _MOST_ROWS + 1)
-
-
-def _features(columns: Any, names: list[str], obs: np.ndarray) -> Iterator[_Feature]:
+def _features(columns: Sequence[Column], names: list[str], obs: np.ndarray) -> Iterator[_Feature]:
     for column, name, values in zip(columns, names, obs.T, strict=True):
         if not column.labels:
             yield _Feature(name, column, values)
             continue
         categories, counts = np.unique(values.astype(int), return_counts=True)
-        for category in categories[np.argsort(-counts, kind="stable")][:_MOST_LABELS].tolist():
+        for category in categories[np.argsort(-counts, kind="stable")][:_MAX_LABELS].tolist():
             yield _Feature(name, column, values == category, category)

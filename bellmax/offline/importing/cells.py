@@ -1,9 +1,9 @@
-"""What a column's cells mean: numbers, flags or labels."""
+"""Reading a column's cells as numbers, flags, ids or labels."""
 
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -13,55 +13,37 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from bellmax.errors import UserError
-from bellmax.offline.importing.readers.base import row_name
 from bellmax.spaces.columns import ERROR_CELLS, FALSE_WORDS, MISSING_WORDS, TRUE_WORDS, plain_text
 
+MAX_CATEGORIES = 20_000  # Over all columns.
 _SPACES = " '\u2019\u00a0\u202f"
 _MINUS = "\u2212"
 _WITH_UNIT = r"^[-+]?[$€£¥]?\s*[-+]?\d[\d.,]*\s*[%$€£¥]?$"
 _ROUNDED_ID = r"^\d([.,]\d{1,5})?E\+\d\d$"
-_ONES, _ZEROS = (
-    ("true", "1", "1.0", "1,0", "1.00", "1,00"),
-    ("false", "0", "0.0", "0,0", "0.00", "0,00"),
-)
+_ONES = ("true", "1", "1.0", "1,0", "1.00", "1,00")
+_ZEROS = ("false", "0", "0.0", "0,0", "0.00", "0,00")
 _NULLS = [word.lower() for word in pyarrow.csv.ConvertOptions().null_values]
 # A spreadsheet may write -3.62 as (3.62) or as 3.62-.
 _ACCOUNTING = rf"^\(\s*([\d.,][\d.,{_SPACES}]*)\)$|^([\d.,][\d.,{_SPACES}]*)[-{_MINUS}]$"
-_LARGEST = float(np.finfo(np.float32).max)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-def _number(mark: str) -> str:
+def _number_pattern(mark: str) -> str:
     point, other = (r"\.", ",") if mark == "point" else (",", ".")
     whole = rf"(\d+|[1-9]\d{{0,2}}([{other}{_SPACES}]\d{{3}})+)"
     return rf"^[-+{_MINUS}]?({whole}({point}\d*)?|{point}\d+)([eE][-+]?\d+)?$"
 
 
-_NUMBERS = {mark: _number(mark) for mark in ("point", "comma")}
+_NUMBERS = {mark: _number_pattern(mark) for mark in ("point", "comma")}
 
 
-def flags_of(cells: Any) -> np.ndarray:
-    """Arrow's booleans as NumPy's, with false for null."""
+def flags_of(cells: pa.ChunkedArray) -> np.ndarray:
+    """Converts Arrow's booleans to NumPy's. Null becomes false."""
     return np.array(pc.fill_null(cells, False), bool)
 
 
-def combinations(codes: Sequence[np.ndarray]) -> np.ndarray:
-    """An index for each row that is equal where all of `codes` are, and that sorts as they do."""
-    joint, *others = codes
-    for other in others:
-        distinct, ranks = np.unique(other, return_inverse=True)
-        joint = np.unique(joint.astype(np.int64) * len(distinct) + ranks, return_inverse=True)[1]
-    return joint
-
-
-def find_decimal_mark(columns: Iterable["Cells"]) -> str | None:
-    """The mark of all the columns whose first rows can be read in only one way."""
-    marks = set()
-    for column in columns:
-        start = column.first(20_000)
-        if column.is_text and start.matches("[.,]").any():
-            fitting = [mark for mark, fits in start.fits.items() if (fits | start.missing).all()]
-            marks |= set(fitting) if len(fitting) == 1 else set()
-    return marks.pop() if len(marks) == 1 else None
+def is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind)
 
 
 @dataclasses.dataclass
@@ -73,14 +55,14 @@ class Cells:
       raw: its cells, as text or in their own type.
       rows: each cell's row number.
       decimal: the file's decimal mark, if that is known.
-      parts: the files that the rows are in, if there are several.
+      name_row: writes a row number for a message.
     """
 
     name: str
     raw: pa.ChunkedArray
     rows: np.ndarray
     decimal: str | None = None
-    parts: tuple[str, ...] = ()
+    name_row: Callable[[int], str] = str
 
     def __post_init__(self) -> None:
         kind = self.raw.type
@@ -88,12 +70,8 @@ class Cells:
             raise UserError(
                 f"Column {self.name!r} holds {kind} values. Give each number a column of its own."
             )
-        numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
-        self.is_text = not numeric and not pa.types.is_duration(kind) and not self.is_time
-
-    @property
-    def is_time(self) -> bool:
-        return pa.types.is_timestamp(self.raw.type) or pa.types.is_date(self.raw.type)
+        self.is_time = pa.types.is_timestamp(kind) or pa.types.is_date(kind)
+        self.is_text = not (is_number(kind) or pa.types.is_duration(kind) or self.is_time)
 
     def first(self, count: int) -> "Cells":
         return dataclasses.replace(self, raw=self.raw[:count], rows=self.rows[:count])
@@ -101,19 +79,19 @@ class Cells:
     def where(self, kept: np.ndarray) -> "Cells":
         return dataclasses.replace(self, raw=self.raw.filter(kept), rows=self.rows[kept])
 
-    def row(self, place: int | np.integer) -> str:
-        return row_name(self.rows[place], self.parts)
+    def row(self, index: int | np.integer) -> str:
+        return self.name_row(self.rows[index])
 
     def refuse(self, which: np.ndarray, problem: str) -> None:
-        """Raises for the first of the cells marked in `which`, if there is one."""
+        """Raises an error that quotes the first cell flagged in `which`, if there is one."""
         if which.any():
-            place = int(which.argmax())
-            cell = self.text[place].as_py()[:60]
-            raise UserError(f"Row {self.row(place)}, column {self.name!r}: {cell!r} {problem}")
+            index = int(which.argmax())
+            cell = self.text[index].as_py()[:60]
+            raise UserError(f"Row {self.row(index)}, column {self.name!r}: {cell!r} {problem}")
 
     @cached_property
     def text(self) -> pa.ChunkedArray:
-        """The cells without outer spaces. A spreadsheet's error, such as #DIV/0!, is empty."""
+        """The cells as trimmed text. A spreadsheet's error, such as #DIV/0!, becomes empty."""
         text = pc.fill_null(pc.utf8_trim_whitespace(self.raw.cast(pa.string())), "")
         if pc.any(pc.starts_with(text, "#")).as_py():
             return pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(ERROR_CELLS)), "", text)
@@ -121,7 +99,7 @@ class Cells:
 
     @cached_property
     def _signed(self) -> "Cells":
-        """The cells, with a leading minus on each negative number."""
+        """The same column, with negative numbers such as (3.62) rewritten as -3.62."""
         if not self.matches(f"[-){_MINUS}]$").any():
             return self
         signed = pc.replace_substring_regex(self.text, _ACCOUNTING, r"-\1\2")
@@ -135,12 +113,12 @@ class Cells:
 
     @cached_property
     def missing(self) -> np.ndarray:
-        """The cells that hold no value if the column holds numbers."""
+        """Flags the cells that count as missing among numbers, such as empty ones and NA."""
         return self.is_one_of(MISSING_WORDS) if self.is_text else self.empty
 
     @cached_property
     def fits(self) -> dict[str, np.ndarray]:
-        """For each decimal mark, the cells that are numbers under it."""
+        """Flags the cells that are valid numbers, for each decimal mark."""
         return {mark: self._signed.matches(pattern) for mark, pattern in _NUMBERS.items()}
 
     def is_one_of(self, words: Iterable[str]) -> np.ndarray:
@@ -149,33 +127,47 @@ class Cells:
     def matches(self, pattern: str) -> np.ndarray:
         return flags_of(pc.match_substring_regex(self.text, pattern))
 
-    def numbers(self, cure: str = "Correct it, or empty the cell.") -> np.ndarray:
+    def repeats_header(self) -> np.ndarray:
+        # Files that were joined end to end have a byte-order mark before each header.
+        text = pc.utf8_ltrim(pc.utf8_lower(self.text), "\ufeff")
+        return flags_of(pc.equal(text, self.name.lower().lstrip("\ufeff")))
+
+    def decimal_mark(self) -> str | None:
+        """Returns "point" or "comma", if the first rows are numbers with only that decimal mark."""
+        start = self.first(20_000)
+        if not self.is_text or not start.matches("[.,]").any():
+            return None
+        marks = [mark for mark, fits in start.fits.items() if (fits | start.missing).all()]
+        return marks[0] if len(marks) == 1 else None
+
+    def probabilities(self) -> np.ndarray:
+        values = self.numbers()
+        self.refuse((values <= 0) | (values > 1 + 1e-6), "is not a probability in (0, 1].")
+        return values
+
+    def numbers(self, advice: str = "Correct it, or empty the cell.") -> np.ndarray:
         """Reads a column that must hold numbers or flags, as float64 with NaN where missing."""
         if self.is_time:
             self.refuse(~self.empty, "is a time, and a number is needed. Check the column.")
-        if (
-            self.is_text
-            and self.first(100).is_one_of(TRUE_WORDS + FALSE_WORDS).any()
-            and self.holds_flags()
-        ):
+        has_words = self.is_text and self.first(100).is_one_of(TRUE_WORDS + FALSE_WORDS).any()
+        if has_words and self.holds_flags():
             return np.where(self.missing, np.nan, self.flags())
-        if (values := self.numbers_unless_text(cure)) is None:
-            self.refuse(
-                ~self.missing & ~self.fits[self.decimal or "point"], f"is not a number. {cure}"
-            )
+        if (values := self.numbers_unless_text(advice)) is None:
+            is_text = ~self.missing & ~self.fits[self.decimal or "point"]
+            self.refuse(is_text, f"is not a number. {advice}")
             return np.full(len(self.rows), np.nan)
         return values
 
-    def numbers_unless_text(self, cure: str) -> np.ndarray | None:
-        """Gives None for dates and for text. A little text among numbers is refused."""
+    def numbers_unless_text(self, advice: str) -> np.ndarray | None:
+        """Reads numbers, or returns None for dates and text. Text among numbers is refused."""
         if self.is_time:
             return None
-        values = self._read_text(cure) if self.is_text else _floats(self.raw)
+        values = self._read_text(advice) if self.is_text else _floats(self.raw)
         if values is not None:
-            self.refuse(np.abs(values) > _LARGEST, f"is infinite or too large. {cure}")
+            self.refuse(np.abs(values) > _FLOAT32_MAX, f"is infinite or too large. {advice}")
         return values
 
-    def _read_text(self, cure: str) -> np.ndarray | None:
+    def _read_text(self, advice: str) -> np.ndarray | None:
         if self.decimal != "comma":
             with contextlib.suppress(pa.ArrowInvalid):
                 return _floats(self.text)
@@ -183,11 +175,11 @@ class Cells:
         if not known.any() and not self.is_one_of(_NULLS).all():
             return None  # Without a number beside them, words such as "none" are labels.
         text = pc.if_else(known, self._signed.text, None)
-        if self.decimal != "comma" or not flags_of(pc.match_substring(text, ".")).any():
-            with contextlib.suppress(pa.ArrowInvalid):
-                return _floats(
-                    pc.replace_substring(text, ",", ".") if self.decimal == "comma" else text
-                )
+        with contextlib.suppress(pa.ArrowInvalid):  # Arrow is quick, if no digits are grouped.
+            if self.decimal != "comma":
+                return _floats(text)
+            if not flags_of(pc.match_substring(text, ".")).any():
+                return _floats(pc.replace_substring(text, ",", "."))
         if self.is_one_of(("true", "1", "false", "0"))[known].all():
             return np.where(known, self.is_one_of(_ONES), np.nan)
         marks = [mark for mark, fits in self.fits.items() if fits[known].all()]
@@ -197,21 +189,20 @@ class Cells:
             if 2 * np.any([*self.fits.values(), unit], axis=0).sum() <= known.sum():
                 return None
             self.refuse(unit, "is not a number: it has a unit. Remove the units from the column.")
-            self.refuse(known & ~usual, f"is not a number like the column's others. {cure}")
+            self.refuse(known & ~usual, f"is not a number like the column's others. {advice}")
         mark = marks[0] if len(marks) == 1 else self.decimal
         if mark is None:
             self.refuse(
                 self.matches(","),
                 "may have a decimal comma or a thousands comma. Add --decimal=comma or point.",
             )
-        text = pc.replace_substring_regex(
-            text, f"^\\+|[{'.' if mark == 'comma' else ','}{_SPACES}]", ""
-        )
+        thousands = "." if mark == "comma" else ","
+        text = pc.replace_substring_regex(text, rf"^\+|[{thousands}{_SPACES}]", "")
         return _floats(pc.replace_substring(pc.replace_substring(text, ",", "."), _MINUS, "-"))
 
     @cached_property
     def _truths(self) -> tuple[np.ndarray, np.ndarray]:
-        """The true cells and the false ones. Of pairs such as yes and no, only one may occur."""
+        """Flags the true cells and the false ones. Only one pair like yes and no may occur."""
         words = pc.unique(pc.ascii_lower(self.text)).to_pylist()
         pairs = zip(TRUE_WORDS[1:], FALSE_WORDS[1:], strict=True)
         yes, no = max(pairs, key=lambda pair: sum(word in words for word in pair))
@@ -226,32 +217,30 @@ class Cells:
         return bool(np.any(self._truths, axis=0).all())
 
     def codes(self) -> tuple[np.ndarray, pa.Array]:
-        """Each cell's index among the distinct texts, and those."""
+        """Returns each cell's index among the distinct texts, and those texts."""
         encoded = self.text.cast(pa.large_string()).combine_chunks().dictionary_encode()
         return np.asarray(encoded.indices), encoded.dictionary
 
     def ids(self) -> tuple[pa.ChunkedArray, np.ndarray]:
-        """Gives each id's text, which is alike in every file format, and marks the missing ids."""
+        """Returns each id as text that is the same in every file format, and flags missing ids."""
         text = self.text
         if pa.types.is_floating(self.raw.type):  # Arrow would write a long id with an exponent.
             with contextlib.suppress(pa.ArrowInvalid):
                 whole = pc.if_else(self.empty, None, self.raw).cast(pa.int64())
                 text = pc.fill_null(whole.cast(pa.string()), "")
-        self.refuse(
-            self.matches(_ROUNDED_ID),
-            "is an id that a spreadsheet has rounded. Export the column as text.",
-        )
-        void = self.is_one_of((*MISSING_WORDS, "undefined", "(null)"))
-        if self.matches(r"^[A-Za-z]{1,4}$")[~void].all():  # Among such codes, NA is one too.
-            void &= ~self.is_one_of(["na"])
+        rounded = self.matches(_ROUNDED_ID)
+        self.refuse(rounded, "is an id that a spreadsheet has rounded. Export the column as text.")
+        missing = self.is_one_of((*MISSING_WORDS, "undefined", "(null)"))
+        if self.matches(r"^[A-Za-z]{1,4}$")[~missing].all():  # Among short codes, NA is a code.
+            missing &= ~self.is_one_of(["na"])
         # A column with gaps is often saved as floats, so one file may have 7 and another 7.0.
         text = pc.replace_substring_regex(text, r"^(-?\d+)\.0$", r"\1")
         if self.is_time or self.first(100).matches(r"^\d{4}-\d\d-\d\d[ T]").any():
             text = pc.replace_substring_regex(text, r"([ T]00:00:00)?(\.0+)?$", "")
-        return text, void
+        return text, missing
 
-    def labels(self, limit: int, cure: str) -> tuple[np.ndarray, list[Any]]:
-        """Each cell's index among the sorted labels, and those. None, for no value, comes last.
+    def labels(self, limit: int, advice: str) -> tuple[np.ndarray, list[Any]]:
+        """Returns each cell's index among the sorted labels, and the labels, with None last.
 
         The labels are numbers if all the cells are, and otherwise text.
         """
@@ -259,18 +248,17 @@ class Cells:
             codes, texts = self.codes()
             if len(texts) <= 2 * limit:
                 firsts = np.maximum.accumulate(codes).searchsorted(np.arange(len(texts)))
-                found = _as_labels(
-                    Cells(self.name, pa.chunked_array([texts]), self.rows[firsts], self.decimal)
-                )
+                distinct = pa.chunked_array([texts])
+                found = _as_labels(dataclasses.replace(self, raw=distinct, rows=self.rows[firsts]))
                 labels = [*sorted(set(found) - {None}), *({None} & set(found))]
                 if len(labels) <= limit:
-                    places = {label: place for place, label in enumerate(labels)}
-                    return np.array([places[label] for label in found], np.int32)[codes], labels
-        raise UserError(f"Column {self.name!r} has more than {limit:,} different values. {cure}")
+                    indices = {label: index for index, label in enumerate(labels)}
+                    return np.array([indices[label] for label in found], np.int32)[codes], labels
+        raise UserError(f"Column {self.name!r} has more than {limit:,} different values. {advice}")
 
 
 def _as_labels(distinct: Cells) -> list[Any]:
-    """Gives numbers if all the texts are numbers that differ from each other, or else the texts."""
+    """Returns numbers if all the texts are different numbers, and otherwise the texts."""
     texts, known = distinct.text.to_pylist(), ~distinct.is_one_of(_NULLS)
     numeric = known.any() and not distinct.matches(rf"^0\d|{_ACCOUNTING}").any()
     if marks := [mark for mark, fits in distinct.fits.items() if numeric and fits[known].all()]:

@@ -1,0 +1,245 @@
+"""Reading the logged, the allowed and the proposed actions."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import ArrayLike
+
+from bellmax.errors import UserError, some
+from bellmax.offline.importing.cells import Cells, flags_of
+from bellmax.offline.importing.options import ImportOptions
+from bellmax.offline.importing.rows import Report, require_memory
+from bellmax.spaces.columns import plain_name, plain_text
+
+_log = logging.getLogger("bellmax")
+
+MAX_ACTIONS = 10_000
+NO_ACTION = "none"  # The label of an empty cell, under --missing_action=keep.
+_JOINT = "+"  # Joins the parts of an action that has several columns.
+_SEPARATORS = "|;,\n"  # The first of these that occurs separates the labels in a mask's cells.
+_ADVICE = "Actions must be discrete: group them, or check the column."
+
+
+def read_logged(
+    columns: Sequence[Cells], reward: np.ndarray, options: ImportOptions
+) -> tuple[np.ndarray, list[Any]]:
+    """Returns each row's index among the sorted action labels, or -1 for none, and the labels."""
+    # A row with neither an action nor a reward only shows a state.
+    has_reward = ~np.isnan(reward) | (options.missing_reward == "zero")
+    return _read_labels(columns, keep_empty=has_reward & (options.missing_action == "keep"))
+
+
+def _read_labels(columns: Sequence[Cells], keep_empty: ArrayLike) -> tuple[np.ndarray, list[Any]]:
+    """Reads the labels. In the rows that `keep_empty` flags, an empty cell is the action "none"."""
+    parts = [_one_column(cells) for cells in columns]
+    codes, labels = parts[0] if len(parts) == 1 else _combine(columns, parts)
+    if (kept := np.logical_and(codes < 0, keep_empty)).any():
+        ordered = sorted({*labels, NO_ACTION}, key=lambda label: (isinstance(label, str), label))
+        indices = {label: index for index, label in enumerate(ordered)}
+        moved = np.array([indices[label] for label in (*labels, NO_ACTION)], np.int32)
+        return np.where(kept | (codes >= 0), moved[codes], -1), ordered
+    return codes, labels
+
+
+def spec_entries(labels: Sequence[Any]) -> dict[str, Any]:
+    """Returns the fields of a `Spec` that describe these actions."""
+    named = () if list(labels) == list(range(len(labels))) else tuple(labels)
+    return {"action_sizes": (len(labels),), "action_labels": named}
+
+
+def _one_column(cells: Cells) -> tuple[np.ndarray, list]:
+    codes, labels = cells.labels(MAX_ACTIONS, _ADVICE)
+    if labels[-1:] == [None]:
+        codes[codes == len(labels) - 1] = -1
+        labels.pop()
+    if sum(isinstance(label, float) for label in labels) > max(20, len(codes) // 10):
+        raise UserError(f"Column {cells.name!r} holds continuous numbers. {_ADVICE}")
+    return codes, labels
+
+
+def _combine(columns: Sequence[Cells], parts: list[tuple]) -> tuple[np.ndarray, list]:
+    """Makes an action of each combination of labels that occurs, such as `email+10`."""
+    names = some([repr(cells.name) for cells in columns])
+    codes = np.zeros(len(parts[0][0]), np.int64)
+    for part, labels in parts:
+        codes = np.unique(codes * (len(labels) + 1) + part + 1, return_inverse=True)[1]
+    examples = np.unique(codes, return_index=True)[1]
+    if len(examples) > MAX_ACTIONS:
+        raise UserError(f"Columns {names} have more than {MAX_ACTIONS:,} combinations. {_ADVICE}")
+    found = []
+    for row in examples:
+        words = ["" if part[row] < 0 else str(labels[part[row]]) for part, labels in parts]
+        found.append(_JOINT.join(words) if any(words) else "")
+    if len(set(found)) < len(found):
+        raise UserError(
+            f"Two different actions of {names} read alike when joined by {_JOINT!r}. Rename the "
+            "labels that hold one."
+        )
+    labels = sorted(filter(None, found))
+    indices = {label: index for index, label in enumerate(labels)}
+    return np.array([indices.get(label, -1) for label in found], np.int32)[codes], labels
+
+
+class _Finder:
+    """Finds an action by its label, whatever the case or the spelling of a number."""
+
+    def __init__(self, labels: Sequence[Any]) -> None:
+        self._indices = {label: index for index, label in enumerate(labels)}
+        self._texts = {plain_text(label): index for index, label in enumerate(labels)}
+        self._folded: dict[str, int] = {}
+        for index, name in enumerate(map(plain_name, labels)):
+            self._folded[name] = -1 if name in self._folded else index
+
+    def __call__(self, label: Any) -> int:
+        """Returns the action's index, or -1 if there is no such action."""
+        text = plain_text(label)
+        for spelling in (text, text.strip("\"' ")):
+            if spelling in self._texts:
+                return self._texts[spelling]
+        text = text.strip("\"' ")
+        with contextlib.suppress(ValueError):
+            if float(text) in self._indices:
+                return self._indices[float(text)]
+        return self._folded.get(plain_name(text), -1)
+
+
+def read_proposed(
+    columns: Sequence[Cells],
+    labels: Sequence[Any],
+    logged: Mapping[str, np.ndarray],
+    options: ImportOptions,
+    report: Report,
+) -> np.ndarray:
+    """Returns each row's proposed action, or -1, and warns where it cannot be evaluated."""
+    codes, own = _read_labels(columns, keep_empty=options.missing_action == "keep")
+    indices = np.array([*map(_Finder(labels), own), -1], np.int32)
+    if indices.max() < 0:
+        raise UserError(
+            f"Column {columns[0].name!r} holds none of the logged actions "
+            f"({some([repr(label) for label in labels], 5)}). Spell its labels as theirs."
+        )
+    proposed = indices[codes]
+    if count := ((logged["action"] >= 0) & (proposed < 0)).sum():
+        unknown = some([repr(own[index]) for index in np.flatnonzero(indices[:-1] < 0)], 5)
+        examples = f" ({unknown})" if unknown else ""
+        report.warnings.append(
+            f"In {count:,} row(s), --proposed is empty or an action that the logs never "
+            f"took{examples}. The logs cannot tell what it is worth there."
+        )
+    if "mask" in logged and (forbidden := _is_forbidden(proposed, logged["mask"])).any():
+        report.warnings.append(
+            f"In {forbidden.sum():,} row(s), such as row {columns[0].row(forbidden.argmax())}, "
+            "--proposed is an action that --mask does not allow."
+        )
+    return proposed
+
+
+def read_logged_masks(columns: Sequence[Cells], action: np.ndarray, labels: list) -> np.ndarray:
+    """Reads the masks as `read_allowed` does, and refuses one that forbids its row's action."""
+    mask = read_allowed(columns, labels)
+    if (forbidden := _is_forbidden(action, mask)).any():
+        row = forbidden.argmax()
+        allowed = [repr(labels[index]) for index in np.flatnonzero(mask[row])]
+        raise UserError(
+            f"Row {columns[0].row(row)} took {labels[action[row]]!r}, but --mask allows "
+            f"{some(allowed, 5) or 'nothing'} there. {forbidden.sum():,} row(s) are like this. "
+            "A mask must list every allowed action, including the one that was taken."
+        )
+    mask[~mask.any(axis=1)] = True  # A row without an action need not have a mask.
+    return mask
+
+
+def _is_forbidden(action: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    return (action >= 0) & ~mask[np.arange(len(action)), action]
+
+
+def read_allowed(columns: Sequence[Cells], labels: Sequence[Any]) -> np.ndarray:
+    """Reads the actions that each row allows, [N, A], from a column of lists or from flags."""
+    size = 3 * len(columns[0].rows) * len(labels)
+    require_memory(size, f"Masking {len(labels):,} actions", "Use fewer rows or actions")
+    owners = _actions_of_flags([cells.name for cells in columns], labels)
+    if len(columns) == 1 and not (owners[0] >= 0 and columns[0].holds_flags()):
+        return _from_lists(columns[0], labels)
+    return _from_flags(columns, owners, labels)
+
+
+def _from_lists(cells: Cells, labels: Sequence[Any]) -> np.ndarray:
+    codes, texts = cells.codes()
+    find = _Finder(labels)
+    texts = pc.replace_substring_regex(texts, r"(?s)^(?:\[(.*)\]|\{(.*)\})$", r"\1\2")
+    # A label may itself hold a separator, so a cell that is exactly a label is not split.
+    known = pa.array([plain_text(label) for label in labels], texts.type)
+    is_label = flags_of(pc.is_in(texts, known))
+    lists = texts.filter(~is_label)
+    separator = next((s for s in _SEPARATORS if pc.any(pc.match_substring(lists, s)).as_py()), " ")
+    items = pc.split_pattern(pc.if_else(is_label, None, texts), separator)
+    words = pc.utf8_trim_whitespace(pc.list_flatten(items)).dictionary_encode()
+    distinct = words.dictionary.to_pylist()
+    indices = np.array([find(word) for word in distinct], int)
+    if unknown := [repr(w) for w, at in zip(distinct, indices, strict=True) if w and at < 0]:
+        _log.warning(
+            f"Column {cells.name!r} lists {some(unknown, 5)}, which the logs never took. "
+            "Only actions that were taken can be chosen."
+        )
+    allowed = np.zeros((len(texts), len(labels) + 1), bool)  # The last is for unknown labels.
+    allowed[np.asarray(pc.list_parent_indices(items)), indices[np.asarray(words.indices)]] = True
+    allowed[is_label, np.asarray(pc.index_in(texts.filter(is_label), known))] = True
+    return allowed[:, :-1][codes]
+
+
+def _from_flags(columns: Sequence[Cells], owners: list[int], labels: Sequence[Any]) -> np.ndarray:
+    allowed = np.ones((len(columns[0].rows), len(labels)), bool)
+    pairs = list(zip(columns, owners, strict=True))
+    unmatched = [repr(cells.name) for cells, owner in pairs if owner < 0]
+    free = [repr(label) for index, label in enumerate(labels) if index not in owners]
+    if unmatched and free:
+        raise UserError(
+            f"The mask's column {unmatched[0]} names no action, and the action {free[0]} has no "
+            "column. Put each action's label in its column's name, as in can_call."
+        )
+    for cells, owner in pairs:
+        if owner < 0:
+            continue
+        if owners.count(owner) > 1:
+            names = some([repr(other.name) for other, same in pairs if same == owner])
+            raise UserError(f"The mask's columns {names} name one action. Give --mask only one.")
+        allowed[:, owner] = cells.flags()
+    if unmatched:
+        _log.warning(
+            f"The logs never took the actions of {some(unmatched, 5)}, so these are ignored."
+        )
+    if free:
+        _log.warning(f"The mask has no column for {some(free, 5)}, so they are always allowed.")
+    return allowed
+
+
+def _actions_of_flags(names: Sequence[str], labels: Sequence[Any]) -> list[int]:
+    """Returns each flag column's action, or -1. `can_call` and `Call allowed` both mean `call`.
+
+    Once the words that all the names share are removed, each name must be a label. A lone name
+    only has to start or end with a label.
+    """
+    known = [_words(label) for label in labels]
+    split = [_words(name) for name in names]
+    width = max(map(len, split))
+    best = [-1] * len(names)
+    for before, after in sorted(np.ndindex(width, width), key=sum):
+        cores = [words[before : max(before, len(words) - after)] for words in split]
+        frames = {(words[:before], words[len(words) - after :]) for words in split}
+        found = [known.index(core) if core and known.count(core) == 1 else -1 for core in cores]
+        is_inside = len(names) == 1 and before and after
+        if len(frames) == 1 and not is_inside and found.count(-1) < best.count(-1):
+            best = found
+    return best
+
+
+def _words(text: Any) -> tuple[str, ...]:
+    """Splits a name into words, the same way for `canCall`, `can call` and `can_call`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", plain_text(text))
+    return tuple(re.findall(r"(?:(?<![^\W_])-)?\d+|[^\W\d_]+", spaced.casefold()))
