@@ -53,8 +53,8 @@ def select(
       progress: whether to name each run on standard error.
 
     Returns:
-      The results of `ope` for all the agents, with the name that was `picked`, its `run` folder, the
-      `advice` in words, and the `page`. For the single action, `run` is an exported policy.
+      The results of `ope` for all the agents, with the name that was `picked`, its `run` folder,
+      the `advice` in words, and the `page`. For the single action, `run` is an exported policy.
 
     Raises:
       UserError: for bad input, before anything is trained.

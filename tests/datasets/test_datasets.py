@@ -26,7 +26,7 @@ D4RL = {
 }
 
 
-def test_d4rl_arrays_with_and_without_next_observations():
+def test_d4rl_arrays_import_with_and_without_next_observations():
     np.savez("logs.npz", **D4RL)
     assert episodes_of(bellmax.import_data("logs.npz", out="a", last_row="state")) == [
         ([((0,), 0, 1), ((1,), 2, 2)], ()),
@@ -56,14 +56,14 @@ def test_d4rl_arrays_with_and_without_next_observations():
         ({"action_masks": np.eye(4)[[0] * 6]}, "Row 1, column 'actions': '2' is masked"),
     ],
 )
-def test_bad_arrays(changes, message):
+def test_bad_arrays_are_refused(changes, message):
     np.savez("logs.npz", **D4RL | changes)
     with pytest.raises(UserError, match=message):
         bellmax.import_data("logs.npz", out="data")
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_data_set_written_by_minari(monkeypatch):
+def test_a_minari_data_set_keeps_its_episodes(monkeypatch):
     minari = pytest.importorskip("minari")
 
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path("minari").resolve()))
@@ -95,7 +95,7 @@ def write_shard(values):
             np.save(file, array)
 
 
-def test_shards_beyond_the_disk_are_refused_with_a_share_that_fits(monkeypatch):
+def test_shards_too_large_for_the_disk_are_refused_with_a_share_that_fits(monkeypatch):
     write_shard([0, 0, 0, 1, 2] * 200)  # A row takes 10 bytes.
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=5_000))
     with pytest.raises(UserError, match=r"1e-05 GB of disk, and 5e-06 GB is free.*--share=0.45"):
@@ -106,14 +106,14 @@ def test_shards_beyond_the_disk_are_refused_with_a_share_that_fits(monkeypatch):
     assert len(data) == 2 * len(data.episodes) == data.origin["rows_used"]
 
 
-def test_arrays_beyond_the_disk_are_refused(monkeypatch):
+def test_arrays_too_large_for_the_disk_are_refused(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=50))
     with pytest.raises(UserError, match=r"GB of disk.*--share"):
         bellmax.import_data(D4RL, out="data", last_row="state")
 
 
 @pytest.mark.parametrize("padding", [3, 0])
-def test_dqn_replay_shards(padding):
+def test_dqn_replay_shards_become_episodes_of_frame_stacks(padding):
     """An episode of two steps, and one that the shard cuts."""
     write_shard([0] * padding + [1, 2] + [0] * padding + [3, 4, 5])
 
@@ -133,7 +133,7 @@ def transitions(batch):
 
 
 @pytest.mark.slow
-def test_a_runs_replay_becomes_a_data_set():
+def test_a_runs_replay_buffer_becomes_a_data_set():
     changes = {
         "num_envs": 3,
         "agent.replay.capacity_steps": 90,
@@ -149,7 +149,7 @@ def test_a_runs_replay_becomes_a_data_set():
 
 
 @pytest.mark.slow
-def test_a_compiled_runs_replay_follows_the_rules_of_its_environment():
+def test_a_compiled_runs_replay_buffer_holds_the_environments_transitions():
     run = train(
         changes={"loop": "compiled", "agent.replay.capacity_steps": 90, "checkpoint_steps": 70}
     )
@@ -165,7 +165,7 @@ def test_a_compiled_runs_replay_follows_the_rules_of_its_environment():
 
 
 @pytest.mark.slow
-def test_collected_propensities_are_the_chances_of_the_actions():
+def test_collected_propensities_are_the_probabilities_of_the_actions():
     run = train()
     policy, data = (
         bellmax.load(run),
@@ -181,9 +181,9 @@ def test_collected_propensities_are_the_chances_of_the_actions():
 def test_random_play_keeps_to_the_masks():
     data = bellmax.collect(env=tasks.masked, episodes=50, out="data", progress=False)
     batch = data.episodes.windows(ranks := np.arange(len(data)))
-    chances = data.episodes.arrays["propensity"][data.episodes.locate(ranks).row]
+    probabilities = data.episodes.arrays["propensity"][data.episodes.locate(ranks).row]
     assert batch.mask[ranks, batch.action].all()
-    assert_allclose(chances, 1 / batch.mask.sum(axis=1))
+    assert_allclose(probabilities, 1 / batch.mask.sum(axis=1))
     assert_array_equal(batch.next_mask[batch.discount > 0], [[1, 0, 1]] * 50)
 
 
@@ -209,7 +209,7 @@ def test_the_split_is_by_whole_episodes():
     assert training.steps + held_out.steps == len(data)
 
 
-def test_inspection(cli):
+def test_inspect_reports_counts_warnings_and_a_plot(cli):
     bellmax.import_data(D4RL, out="data", last_row="state")
     found = json.loads(cli("data", "inspect", "data", "--json")[1])
     assert (found["transitions"], found["episodes"], found["mean_return"]) == (4, 3, 23 / 3)

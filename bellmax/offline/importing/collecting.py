@@ -1,4 +1,4 @@
-"""Recording a policy's play as a data set."""
+"""Recording a policy's episodes as a data set."""
 
 import contextlib
 import dataclasses
@@ -35,13 +35,10 @@ from bellmax.storage.drafts import drafting
 class CollectOptions(Settings):
     """What is recorded. Each field is also a flag of `bellmax collect`."""
 
-    steps: int | None = setting(None, "Steps to record; the last episode is cut.", at_least=1)
+    steps: int | None = setting(None, "Steps to record, cutting the last episode.", at_least=1)
     episodes: int | None = setting(None, "Whole episodes to record.", at_least=1)
     epsilon: float | None = setting(
-        None,
-        "The chance of a random action; none is 0.1, or 0 for a script.",
-        at_least=0,
-        at_most=1,
+        None, "The exploration rate; none is 0.1, or 0 for a script.", at_least=0, at_most=1
     )
     seed: int = setting(0, "The seed of the episodes and the actions.", at_least=0)
 
@@ -65,21 +62,20 @@ def collect(
 ) -> Dataset:
     """Records a trained policy, a script or, with neither, random play.
 
-    Each action's chance is recorded too, except with a script, whose chances are unknown.
+    Each action's propensity is recorded too, except for a script, where it is unknown.
 
     Args:
       run: a run folder, a `Policy`, or a script: a function, or its `module:name`, from a raw
-        observation to an action. It also gets any of `info`, `mask` and `env` that it names.
+        observation to an action. It also gets `info`, `mask` or `env` if it has such a parameter.
       out: a new folder for the data set.
       env: the environment; by default the run's.
-      steps: how many steps to record. The last episode is cut.
+      steps: how many steps to record. The last episode is truncated.
       episodes: how many whole episodes to record, in place of `steps`.
-      epsilon: the chance of a random action in place of the best; by default 0.1, and 0 for a
-        script.
+      epsilon: the probability of a random action; by default 0.1, and 0 for a script.
       seed: the seed of the episodes and the actions.
       settings: changes to the risk or the environment, as in `evaluate`.
       progress: whether to report on standard error.
-      checkpoint: as in `load`.
+      checkpoint: which of the run's checkpoints to use, as in `load`.
 
     Returns:
       The new data set.
@@ -108,7 +104,7 @@ def collect(
         raise UserError("--epsilon needs a run: without one, every action is random. Remove it.")
     else:
         name = str(changes["env"])
-        if "ALE/" not in name and has_protocol(name, changes):  # An `ALE/` id needs no telling.
+        if "ALE/" not in name and has_protocol(name, changes):  # `ALE/` ids have a default.
             changes = {"protocol": usual_protocol(name)} | changes
         config = Config.from_flat({"agent": "dqn", **changes})
         epsilon = (options.epsilon or 0.0) if script else 1.0
@@ -123,15 +119,15 @@ def collect(
         options = dataclasses.replace(options, epsilon=epsilon)
         names = _episode_names(config, policy, script, options)
         _record(envs, policy, script, bridge, options, Stream(writer, 1, names=names), bar)
-        played = config.agent.choice_name if policy else script.name if script else "random"
-        rules = {k: v for k, v in flatten(config).items() if v is not None and "protocol" in k}
-        origin = {"source": "collect", "env": task.name, "policy": played, "epsilon": epsilon}
-        writer.finish(origin | ({"protocol": rules} if rules else {}))
+        policy_name = config.agent.choice_name if policy else script.name if script else "random"
+        protocol = {k: v for k, v in flatten(config).items() if v is not None and "protocol" in k}
+        origin = {"source": "collect", "env": task.name, "policy": policy_name, "epsilon": epsilon}
+        writer.finish(origin | ({"protocol": protocol} if protocol else {}))
     return Dataset(out)
 
 
 def as_script(run: Any) -> Script | None:
-    """The script that `run` is or names, unless it is a trained policy."""
+    """Returns the script that `run` is or names, or None if `run` is a trained policy."""
     if isinstance(run, str) and ":" in run and not Path(run).expanduser().exists():
         run = Ref(run).get()
     return Script(run) if callable(run) else None
@@ -140,7 +136,7 @@ def as_script(run: Any) -> Script | None:
 def _episode_names(
     config: Config, policy: Policy | None, script: Script | None, options: CollectOptions
 ) -> Iterator[int]:
-    """Names each episode by its number, the environment, the policy and the seed."""
+    """Yields an id for each episode, hashed from its number, environment, policy and seed."""
     settings = {name: value for name, value in flatten(config).items() if is_eval_setting(name)}
     settings.pop("num_envs", None)
     player = [script and script.identity(), options.epsilon, options.seed]
@@ -173,11 +169,11 @@ def _record(
             scores[:, bridge.actions], memory = prediction.scores, prediction.memory
         elif script:
             scores[0, script.choose(envs)] = 0
-        # The action is drawn from the very chances that are recorded.
-        (chances,) = action_probabilities(scores, envs.mask, options.epsilon)
-        bounds = chances.cumsum()
+        # The action is sampled from exactly the probabilities that are recorded.
+        (probabilities,) = action_probabilities(scores, envs.mask, options.epsilon)
+        bounds = probabilities.cumsum()
         action = bounds.searchsorted(rng.random(1) * bounds[-1], "right")
-        stream.add(step := envs.step(action), None if script else chances[action])
+        stream.add(step := envs.step(action), None if script else probabilities[action])
         if policy:
             memory = policy.remember(step.reward, memory)
         if statistics.add(step):

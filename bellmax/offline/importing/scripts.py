@@ -29,10 +29,10 @@ class Script:
             self._wanted = list(inspect.signature(function).parameters)[1:]
 
     def identity(self) -> str:
-        """Describes the function's code and the values that are bound to it, alike in each run."""
+        """Describes the function's code and bound values, the same way in every process."""
         function = self._function
         parts = [self.name, getattr(function, "args", None), getattr(function, "keywords", None)]
-        function = getattr(function, "func", function)  # That of a `functools.partial`.
+        function = getattr(function, "func", function)  # Unwraps a `functools.partial`.
         parts += [getattr(getattr(function, "__self__", function), "__dict__", None)]
         if code := getattr(function, "__code__", None):
             parts += [code.co_code, code.co_names, function.__defaults__, function.__kwdefaults__]
@@ -41,7 +41,7 @@ class Script:
         return re.sub(r" at 0x\w+", "", repr(parts))
 
     def choose(self, envs: Envs) -> int:
-        """The index of its action in the first environment."""
+        """Returns the index of the action that the function takes in the first environment."""
         mask = None if envs.mask is None else envs.mask[0]
         obs = envs.obs[0]
         offered: dict[str, Any] = {"mask": mask, "info": {}, "env": None}
@@ -55,7 +55,7 @@ class Script:
         index = _index_of(envs.spec, action)
         if index is None:
             raise UserError(
-                f"{self.name} returned {action!r:.60}, which is no action of this environment. "
+                f"{self.name} returned {action!r:.60}, which is not an action of this environment. "
                 f"Return one such as {envs.spec.action(0)!r}."
             )
         if mask is not None and not mask[index]:

@@ -31,14 +31,21 @@ def test_every_form_of_a_rule_gets_the_plain_mean(decades):
     def for_all(rows):
         return np.where(rows["Age"] > 50, "call", "mail")
 
-    def chances(df):
+    def probabilities(df):
         return pd.DataFrame({"mail": 1.0 * (df["Age"] <= 50), "call": 1.0 * (df["Age"] > 50)})
 
     def moved(rows):
         return pd.Series(for_all(rows)).sort_values()
 
     data = shop.load(decades.assign(rule=for_all(decades)), proposed="rule")
-    forms = [shop.by_age, for_all, chances, moved, lambda row: {shop.by_age(row): 1}, "proposed"]
+    forms = [
+        shop.by_age,
+        for_all,
+        probabilities,
+        moved,
+        lambda row: {shop.by_age(row): 1},
+        "proposed",
+    ]
     found = bellmax.ope([*forms, "tests.offline.evaluation.shop:by_age"], data=data)
     values = [one["policy_value"] for one in found["candidates"]]
     assert len(set(values)) == 1
@@ -115,7 +122,7 @@ def test_the_tree_recovers_a_rule_in_the_tables_own_names(decades):
     assert calls["share"] == pytest.approx(1 / 6, abs=0.03)
 
 
-def test_the_best_of_eight_equals_is_seldom_called_better_and_is_not_flattered():
+def test_ranking_eight_equal_candidates_corrects_for_selection():
     rng, results = np.random.default_rng(0), []
     logged = Estimate(value=0, influence=np.zeros(100))
     for _ in range(100):
@@ -131,7 +138,7 @@ def test_the_best_of_eight_equals_is_seldom_called_better_and_is_not_flattered()
     assert abs(np.mean([result["gain"] for result in results])) < 0.03
 
 
-def test_the_episodes_that_it_asks_for_settle_it_four_times_in_five():
+def test_episodes_needed_gives_80_percent_power():
     """A gain of 0.1 with a deviation of 1 takes (1.96 + 0.84)^2 / 0.1^2 = 784 episodes."""
     own = Estimate(value=0.1, influence=np.full(100, 0.01))
     logged = Estimate(value=0, influence=np.zeros(100))
@@ -171,7 +178,7 @@ def test_a_rule_gets_the_mask_and_is_refused_if_it_breaks_it(decades):
 
 
 @pytest.mark.slow
-def test_the_page_keeps_names_as_text_and_overwrites_nothing_else(decades, cli):
+def test_the_page_escapes_names_and_overwrites_no_other_file(decades, cli):
     data = shop.load(decades)
     bellmax.ope({"<script>$x_$": shop.by_age, "b": lambda row: "call"}, data=data, out="page.html")
     page = Path("page.html").read_text(encoding="utf-8")

@@ -23,7 +23,7 @@ def skewed(size, seed=0):
     return table.assign(p=np.where(table["offer"] == "call", calls, 1 - calls))
 
 
-def test_at_a_horizon_of_one_it_is_augmented_inverse_propensity_weighting(monkeypatch):
+def test_the_estimate_equals_aipw_at_a_horizon_of_one(monkeypatch):
     def badly_wrong(*_, **__):
         return lambda rows: np.tile([3.0, -1.0], (len(rows.point), 1))
 
@@ -36,7 +36,7 @@ def test_at_a_horizon_of_one_it_is_augmented_inverse_propensity_weighting(monkey
     assert np.linalg.norm(found.influence) == pytest.approx(scores.sem(ddof=0), rel=1e-5)
 
 
-def test_over_two_steps_it_is_unbiased_whatever_the_value_model(monkeypatch):
+def test_a_two_step_estimate_is_unbiased_whatever_the_value_model(monkeypatch):
     """The logs hold each of the four pairs of actions in exactly its expected share."""
 
     def badly_wrong(logs, *_):
@@ -85,7 +85,8 @@ def test_splits_and_intervals_go_by_cluster():
 
 
 @pytest.mark.slow
-def test_a_worse_policy_is_not_flattered_by_logs_that_hardly_explore():
+@pytest.mark.exhaustive
+def test_a_worse_policy_is_not_overestimated_on_nearly_greedy_logs():
     """Ten labels, a logger that knows 70% of them, and a candidate that knows half."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(4_000, 12))

@@ -12,7 +12,7 @@ from tests.problems import Problem
 
 
 @pytest.fixture
-def judge(monkeypatch):
+def evaluate(monkeypatch):
     """`ope` for the policy whose scores are the network's inputs times `kernel`."""
 
     def run(data, kernel, gamma, **options):
@@ -44,8 +44,8 @@ def two_states(second_actions):
     ]
 
 
-def test_two_states_in_a_row(judge):
-    found = judge(load(two_states([0, 1])), [[1, 0], [0, 1]], 0.9)
+def test_a_two_step_policy_gets_its_exact_value(evaluate):
+    found = evaluate(load(two_states([0, 1])), [[1, 0], [0, 1]], 0.9)
     for name in ("policy_value", "importance_sampling", "doubly_robust"):
         assert found[name] == pytest.approx(0.9, abs=1e-4)
     assert (found["verdict"], found["logged_value"]) == ("better", pytest.approx(0.45))
@@ -53,26 +53,26 @@ def test_two_states_in_a_row(judge):
         pytest.approx(100),
         "estimated",
     )
-    assert judge(load(two_states([0, 1])), [[1, 0], [1, 0]], 0.9)["verdict"] == "worse"
+    assert evaluate(load(two_states([0, 1])), [[1, 0], [1, 0]], 0.9)["verdict"] == "worse"
 
 
-def test_without_the_policys_pair_it_cannot_tell(judge):
-    found = judge(load(two_states([0])), [[1, 0], [0, 1]], 0.9)
+def test_a_policy_whose_action_is_never_logged_gets_no_verdict(evaluate):
+    found = evaluate(load(two_states([0])), [[1, 0], [0, 1]], 0.9)
     assert (found["verdict"], found["doubly_robust"]) == ("cannot tell", None)
     assert "hardly ever took its action" in found["reason"]
 
 
-def test_the_logging_policy_itself_is_no_better_when_its_episodes_are_cut(judge):
+def test_the_logging_policy_itself_is_no_better_when_its_episodes_are_cut(evaluate):
     """Each step pays 1. Bootstrapping only the policy's value would call it better."""
     rows = [(e, t, 0, 0, 1, t == n) for e in range(100) for n in [3 + e % 3] for t in range(n + 1)]
     data = load(rows, last_row="state")
     for options, worth in (({"gamma": 1}, 5), ({"gamma": 0.9, "horizon_steps": 500}, 10)):
-        found = judge(data, [[1]], **options)
+        found = evaluate(data, [[1]], **options)
         assert (found["policy_value"], found["logged_value"]) == pytest.approx((worth, worth))
         assert found["verdict"] == "cannot tell"
 
 
-def test_a_survivors_unknown_successor_is_not_taken_for_a_stay(judge):
+def test_an_assumed_final_state_does_not_count_as_a_self_loop(evaluate):
     """State 0 pays 1 and leads to state 1, which leads back. Half of the logs end in state 0."""
     rows = [
         (e, t, t % 2, 0, 1 - t % 2, t == n)
@@ -80,34 +80,34 @@ def test_a_survivors_unknown_successor_is_not_taken_for_a_stay(judge):
         for n in [2 + e % 2]
         for t in range(n + 1)
     ]
-    found = judge(load(rows, last_row="step"), [[1], [1]], 0.5, horizon_steps=40)
+    found = evaluate(load(rows, last_row="step"), [[1], [1]], 0.5, horizon_steps=40)
     assert found["policy_value"] == pytest.approx(1 / (1 - 0.25), abs=0.002)
 
 
 @pytest.mark.parametrize("seed", range(2000, 2006))
-def test_random_problems(judge, seed):
+def test_estimates_on_random_mdps_are_near_the_true_values(evaluate, seed):
     rng = np.random.default_rng(seed)
     problem = Problem.random(rng)
     policy = np.eye(problem.pay.shape[1])[problem.pay.argmax(axis=1)]
-    found = judge(problem.data(3000, rng, "data"), policy, problem.gamma)
+    found = evaluate(problem.data(3000, rng, "data"), policy, problem.gamma)
     (low, high), truth = found["interval"], problem.value(policy)
     assert abs(found["policy_value"] - truth) < 0.75 * (high - low) < 0.5 * truth
     assert found["logged_value"] == pytest.approx(problem.value(problem.logger), rel=0.05)
     assert found["verdict"] == "better"
 
 
-def contexts(chance_of_one, rng, size=4000):
+def contexts(probability_of_one, rng, size=4000):
     """Action 1 pays x and action 0 pays nothing, so taking 1 where x > 0 is worth 0.25."""
     x = rng.uniform(-1, 1, size)
-    action = rng.random(size) < chance_of_one(x)
+    action = rng.random(size) < probability_of_one(x)
     table = {"x": x, "a": 1 * action, "r": action * x + rng.normal(0, 0.3, size)}
     return bellmax.import_data(table, obs="x", action="a", reward="r", out="data")
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
-def test_continuous_states_with_estimated_propensities(judge):
-    found = judge(contexts(lambda x: 0.5 - 0.4 * x, np.random.default_rng(0)), [[0, 1]], 1)
+def test_estimated_propensities_work_on_continuous_states(evaluate):
+    found = evaluate(contexts(lambda x: 0.5 - 0.4 * x, np.random.default_rng(0)), [[0, 1]], 1)
     assert (found["verdict"], found["model"]) == ("better", "smooth")
     for name in ("policy_value", "importance_sampling", "doubly_robust"):
         assert found[name] == pytest.approx(0.25, abs=0.03)
@@ -115,18 +115,18 @@ def test_continuous_states_with_estimated_propensities(judge):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
-def test_a_region_where_the_action_was_never_taken(judge):
-    found = judge(contexts(lambda x: 0.5 * (x < 0.3), np.random.default_rng(0)), [[0, 1]], 1)
+def test_a_region_without_the_action_counts_as_unsupported(evaluate):
+    found = evaluate(contexts(lambda x: 0.5 * (x < 0.3), np.random.default_rng(0)), [[0, 1]], 1)
     assert (found["verdict"], found["unsupported"]) == ("cannot tell", pytest.approx(0.35, abs=0.1))
 
 
 @pytest.mark.parametrize("clicks", [0, 1, 2])
-def test_a_few_clicks_decide_nothing(judge, clicks):
+def test_a_few_rare_rewards_give_no_verdict(evaluate, clicks):
     """The policy's action has 25 of the 2,000 rows, and the others have 8 clicks."""
     rows = [
         (i, 0, 0, i % 80, (i < 80 * clicks and i % 80 == 0) or i % 250 == 1) for i in range(2000)
     ]
-    found = judge(load(rows), np.eye(80)[:1], 1)
+    found = evaluate(load(rows), np.eye(80)[:1], 1)
     assert found["policy_value"] == pytest.approx(clicks / 25, abs=0.005)
     assert found["verdict"] == "cannot tell"
 
@@ -138,7 +138,7 @@ def test_a_run_without_held_out_episodes_is_refused():
         bellmax.ope(run)
 
 
-def test_a_column_of_proposed_actions_is_judged_as_the_same_policy_is(judge):
+def test_proposed_actions_get_the_estimate_of_the_same_policy(evaluate):
     names = ("episode", "step", "state", "action", "reward")
     table = dict(zip(names, zip(*two_states([0, 1]), strict=True), strict=True))
     roles = {name: name for name in names if name != "state"}
@@ -146,35 +146,35 @@ def test_a_column_of_proposed_actions_is_judged_as_the_same_policy_is(judge):
     options = {"obs": "state", "categorical": "state", "proposed": "rule", "out": "data"}
     data = bellmax.import_data(table, **roles, **options)
     found = bellmax.ope(data=data, gamma=0.9)
-    assert found["interval"] == judge(data, [[1, 0], [0, 1]], 0.9)["interval"]
+    assert found["interval"] == evaluate(data, [[1, 0], [0, 1]], 0.9)["interval"]
     assert found["policy_value"] == pytest.approx(0.9, abs=1e-4)
 
 
-def test_importance_sampling_on_a_few_episodes_gives_no_number(judge):
-    found = judge(load([(i, 0, 0, i % 80, 1) for i in range(400)]), np.eye(80)[:1], 1)
+def test_importance_sampling_on_a_few_episodes_gives_no_number(evaluate):
+    found = evaluate(load([(i, 0, 0, i % 80, 1) for i in range(400)]), np.eye(80)[:1], 1)
     assert found["effective_sample_size"] == pytest.approx(5)
     assert (found["importance_sampling"], found["doubly_robust"]) == (None, None)
 
 
-def test_importance_sampling_gives_no_number_if_it_misses_the_long_episodes(judge):
+def test_importance_sampling_gives_no_number_if_it_misses_the_long_episodes(evaluate):
     """Half of the episodes last one step. None of the others keeps to one action."""
     rows = [(e, 0, 0, e % 2, 0) for e in range(400)]
     rows += [(e, t, 1 + t, (e + t) % 2, t == 11) for e in range(400, 800) for t in range(12)]
-    found = judge(load(rows), [[1, 0]] * 13, 1)
+    found = evaluate(load(rows), [[1, 0]] * 13, 1)
     assert (found["effective_sample_size"], found["policy_value"]) == pytest.approx((200, 0.5))
     assert (found["importance_sampling"], found["doubly_robust"]) == (None, None)
 
 
-def test_two_steps_with_the_policys_action_give_a_wide_interval_around_their_mean(judge):
+def test_two_steps_with_the_policys_action_give_a_wide_interval_around_their_mean(evaluate):
     rows = [(i, 0, 0, i < 2, i < 2) for i in range(100)]
     rows += [(i, 0, 1, i % 2, 0) for i in range(100, 400)]
-    found = judge(load([(*row[:3], int(row[3]), row[4]) for row in rows]), [[0, 1]] * 2, 1)
+    found = evaluate(load([(*row[:3], int(row[3]), row[4]) for row in rows]), [[0, 1]] * 2, 1)
     low, high = found["interval"]
     assert low < 0.05 and high > 0.25
 
 
-def test_one_step_that_stays_in_its_state_does_not_keep_the_policy_there(judge):
+def test_one_logged_self_loop_does_not_trap_the_policy(evaluate):
     """Every episode pays 1 in the end. Action 1 was logged once, and happened to stay."""
     rows = [(0, 0, 0, 1, 0), (0, 1, 0, 0, 1)]
     rows += [(e, t, 0, 0, t == e % 3) for e in range(1, 300) for t in range(e % 3 + 1)]
-    assert judge(load(rows), [[0, 1]], 1, horizon_steps=100)["policy_value"] == pytest.approx(1)
+    assert evaluate(load(rows), [[0, 1]], 1, horizon_steps=100)["policy_value"] == pytest.approx(1)

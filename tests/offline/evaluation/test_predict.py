@@ -53,7 +53,7 @@ def test_a_lead_that_is_only_fitted_noise_is_calibrated_away():
     assert np.mean(found["lead_low"]) < 0 < np.mean(found["lead_high"])
 
 
-def test_an_agent_with_a_memory_scores_each_row_after_its_episodes_earlier_ones():
+def test_a_recurrent_agent_scores_each_row_after_its_episodes_earlier_rows():
     """The first row's cue says which offer pays in the second row, which looks the same always."""
     rng = np.random.default_rng(0)
     rows = [
@@ -85,7 +85,7 @@ def test_an_action_that_the_logs_never_took_in_such_rows_is_not_supported():
     assert bellmax.predict(run, today[["Age"]], mask="all")["action"] == ["call"] * 2 + ["mail"] * 2
 
 
-def test_the_default_counts_a_rare_large_reward():
+def test_the_default_agent_values_a_rare_large_reward():
     """A sale of 200 in 1.5% of the rows is worth 3, and a sure one of 1 is worth 1."""
     offer = np.tile(["premium", "cheap"], 2_000)
     sale = np.where(offer == "cheap", 1, 200 * (np.arange(4_000) % 400 < 6))

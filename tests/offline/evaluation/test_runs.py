@@ -1,4 +1,4 @@
-"""Which episodes judge a trained policy: folds and overlapping logs. And choosing among agents."""
+"""Which episodes a run is evaluated on, with folds and overlapping logs; and `select`."""
 
 import json
 import shutil
@@ -17,7 +17,7 @@ from tests.offline.evaluation import shop
 pytestmark = pytest.mark.slow
 
 
-def test_with_folds_every_episode_is_judged_by_a_copy_that_never_saw_it():
+def test_folds_evaluate_each_episode_with_a_copy_that_never_saw_it():
     data = shop.load()
     run = shop.learn(data)
     assert bellmax.ope(run)["episodes"] == 400
@@ -32,7 +32,7 @@ def test_with_folds_every_episode_is_judged_by_a_copy_that_never_saw_it():
     assert contents("run") == before
 
 
-def test_episodes_that_it_learned_from_are_known_again_in_other_logs():
+def test_training_episodes_are_recognised_in_other_logs():
     old, new = shop.rows(), shop.rows(100, seed=1)
     run = shop.learn(shop.load(old))
     both = shop.load(pd.concat([new, old]).sample(frac=1, random_state=0), "both")
@@ -46,7 +46,7 @@ def test_episodes_that_it_learned_from_are_known_again_in_other_logs():
         bellmax.ope("exported", data=both)
 
 
-def test_old_rows_are_known_again_where_rows_also_repeat_by_chance():
+def test_training_rows_are_recognised_where_rows_also_repeat_by_chance():
     old, new = (shop.rows(size, seed).round({"Age": -1}) for size, seed in ((2_000, 0), (900, 1)))
     run = shop.learn(shop.load(old))
     assert bellmax.ope(run, data=shop.load(pd.concat([old, new]), "both"))["episodes"] == 1_300
@@ -63,7 +63,7 @@ def test_rows_that_began_after_the_training_data_are_new_although_they_repeat():
     assert bellmax.ope(run, data=both)["episodes"] == 600
 
 
-def test_a_run_knows_the_episodes_of_the_run_that_it_started_from_once_that_is_gone():
+def test_a_run_remembers_the_training_episodes_of_its_deleted_parent():
     parts = [shop.rows(500, seed).assign(id=np.arange(500) + 500 * seed) for seed in range(3)]
     first = shop.learn(shop.load(parts[0], "first", episode="id"), out="parent", holdout=0)
     run = shop.learn(shop.load(parts[1], episode="id"), start_from=first, holdout=0)
@@ -77,7 +77,7 @@ def test_a_run_knows_the_episodes_of_the_run_that_it_started_from_once_that_is_g
     assert bellmax.ope(run, data=renumbered)["episodes"] == 500
 
 
-def test_the_format_1_record_of_a_runs_episodes_still_serves_once_its_data_is_gone():
+def test_a_format_1_record_of_training_episodes_works_without_the_data():
     old = shop.rows(500)
     run = shop.learn(shop.load(old))
     saved = files.decode(Path("run/learned_from.npz.zst").read_bytes())["sources"][0]
@@ -116,7 +116,7 @@ def test_select_picks_an_agent_that_beats_the_logs(cli):
     assert f"Name one: {found['run']}" in cli("ope", "all")[2]
 
 
-def test_select_falls_back_to_the_clone_if_actions_do_nothing():
+def test_select_falls_back_to_bc_if_actions_do_nothing():
     data = shop.load(shop.rows().assign(bought=shop.rows(seed=1)["bought"]))
     options = {"agents": "cql", "folds": None, "settings": shop.SMALL, "progress": False}
     found = bellmax.select(data, out="all", **options)
@@ -134,8 +134,8 @@ def test_select_picks_the_single_action_when_no_agent_does_better():
     assert bellmax.predict(found["run"], {"Age": [25, 75]})["action"] == ["mail", "mail"]
 
 
-@pytest.mark.parametrize("decimals", [6, 0])
-def test_episodes_that_begin_alike_and_have_grown_are_known_again(decimals):
+@pytest.mark.parametrize("decimals", [pytest.param(6, marks=pytest.mark.exhaustive), 0])
+def test_training_episodes_are_recognised_after_they_have_grown(decimals):
     rng = np.random.default_rng(0)
     rows = [
         (case, month, month * rng.normal(), rng.choice(["call", "mail"]), rng.integers(2))

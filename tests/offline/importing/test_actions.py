@@ -45,7 +45,7 @@ def load(columns, out="data", **options):
         ),
     ],
 )
-def test_each_spelling_of_a_mask(mask, columns):
+def test_every_spelling_of_a_mask_gives_the_same_flags(mask, columns):
     data = load(columns, mask=mask, obs="*")
     assert [column.name for column in data.spec.columns] == ["x"]
     assert data.episodes.mask(np.arange(3)).tolist() == MASKS
@@ -54,7 +54,7 @@ def test_each_spelling_of_a_mask(mask, columns):
     assert backwards[:, ::-1].tolist() == MASKS
 
 
-def test_masks_of_numbers_and_a_lone_flag():
+def test_masks_may_list_numbers_or_be_one_flag_column():
     table = pa.table({"ok": ["0|10", "2.5|10.0", "", "7"], "can_10": [1, 0, 0, 1]})
     assert read_masks(table, "ok", [0, 2.5, 10]).tolist() == [[1, 0, 1], [0, 1, 1], *[[0] * 3] * 2]
     assert read_masks(table, "can_10", [0, 10]).tolist() == [[1, 1], [1, 0], [1, 0], [1, 1]]
@@ -70,7 +70,7 @@ def test_masks_of_numbers_and_a_lone_flag():
         ("nothing", {}, "no column 'nothing' for --mask"),
     ],
 )
-def test_bad_masks(mask, columns, message):
+def test_bad_masks_are_refused(mask, columns, message):
     with pytest.raises(UserError, match=message):
         load(columns, mask=mask)
 
@@ -103,7 +103,7 @@ def test_training_does_not_count_on_an_action_that_is_not_allowed():
     assert policy.act({"x": 1}, mask=[False, True]) == "wait"
 
 
-def test_proposed_actions_are_carried_and_leave_the_fingerprint():
+def test_proposed_actions_are_stored_without_changing_the_fingerprint():
     data = load({"new": ["No Call", "visit", "call"]}, proposed="new", obs="*")
     data.verify()
     assert data.episodes.arrays["proposed"].tolist() == [2, -1, 0]
@@ -114,7 +114,7 @@ def test_proposed_actions_are_carried_and_leave_the_fingerprint():
         load({"new": [0, 1, 2]}, "other", proposed="new")
 
 
-def test_ids_steps_and_actions_of_several_columns():
+def test_ids_steps_and_actions_may_span_several_columns():
     table = pd.DataFrame(
         [
             (1, 23, 2024, 1, 2, "email", 10.0, 2),

@@ -42,13 +42,13 @@ def labels_in(content, name="logs.csv", **options):
         ("cp950", ["打電話給客戶", "發送郵件", "不採取行動"]),
     ],
 )
-def test_a_code_page_is_found_and_named(encoding, labels, caplog):
+def test_a_code_page_is_detected_and_reported(encoding, labels, caplog):
     assert labels_in(table(labels).encode(encoding)) == set(labels)
     assert f"read as {encoding}, which gives '{labels[0].split()[0]}" in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
-def test_unicode_is_no_guess(encoding, caplog):
+def test_unicode_is_read_without_a_warning(encoding, caplog):
     labels = {"Łódź", "東京", "\U0001f600"}
     assert labels_in(table(labels).encode(encoding)) == labels
     assert "read as" not in caplog.text
@@ -84,7 +84,7 @@ def test_a_named_encoding_is_taken_and_checked():
 
 
 @pytest.mark.parametrize("suffix", PACKERS)
-def test_packed_files_are_read_and_broken_ones_refused(suffix):
+def test_compressed_files_are_read_and_broken_ones_refused(suffix):
     plain, name = table(["go", "niño"] * 500).encode("cp1252"), f"logs [1].csv.{suffix}"
     packed = PACKERS[suffix](plain)
     for broken in (packed[:-20], plain):
@@ -93,7 +93,7 @@ def test_packed_files_are_read_and_broken_ones_refused(suffix):
     assert labels_in(packed, name) == {"go", "niño"}
 
 
-def test_an_archive_is_not_read_in_part():
+def test_a_zip_archive_is_refused():
     with zipfile.ZipFile("logs.zip", "w") as archive:
         for name in ("may.csv", "june.csv"):
             archive.writestr(name, table(["go"]))
@@ -107,7 +107,7 @@ def test_rows_are_numbered_as_in_a_spreadsheet_below_a_title_of_two_lines():
 
 
 @pytest.mark.parametrize(("mark", "separator"), [(" ", None), (" ", "space"), ("~", "~")])
-def test_cells_may_be_divided_by_any_character(mark, separator):
+def test_any_character_may_be_the_separator(mark, separator):
     content = table(['"no call"', "go"]).replace(",", mark).encode()
     assert labels_in(content, separator=separator) == {"no call", "go"}
 
@@ -139,6 +139,6 @@ def test_a_row_is_never_taken_for_a_title_or_a_remark(content, message):
         labels_in(content)
 
 
-def test_an_unknown_separator_gets_the_name_of_the_flag():
+def test_the_error_for_an_unknown_separator_names_the_flag():
     with pytest.raises(UserError, match=r"one cell, 'x~a~r'.*--separator"):
         labels_in(b"x~a~r\n1~go~1\n")

@@ -49,7 +49,7 @@ def workbook(sheets, merged=()):
     return "logs.xlsx"
 
 
-def test_a_workbook_as_people_lay_it_out(clean):
+def test_a_workbook_may_have_titles_remarks_and_merged_cells(clean):
     day = datetime.datetime(2024, 1, 31)
     rows = [
         ["Logs of May"],
@@ -74,7 +74,7 @@ def test_an_ambiguous_workbook_needs_its_sheet(clean):
     assert load(path, sheet="may").fingerprint == clean
 
 
-def test_a_workbooks_number_is_never_read_by_the_mark_of_its_text():
+def test_a_workbook_with_mixed_decimal_marks_or_damage_is_refused():
     path = workbook({"May": [HEADER, ROWS[0], [7, 1, "2,5", "mail", 1]]})
     with pytest.raises(UserError, match=r"Row 3, column 'x'"):
         load(path)
@@ -101,12 +101,12 @@ def lines(records):
     ],
     ids=["plain", "blank lines", "packed", "an array", "gaps and text"],
 )
-def test_json_in_each_form(name, content, clean):
+def test_every_form_of_json_gives_the_same_data_set(name, content, clean):
     Path(name).write_bytes(content)
     assert load(name).fingerprint == clean
 
 
-def test_nested_objects_and_long_ids():
+def test_nested_objects_become_columns_and_long_ids_stay_distinct():
     records = [{"id": 2**70 + i, "t": 0, "s": {"u": i, "v": 5}, "a": 0, "r": 1} for i in (0, 1)]
     Path("logs.jsonl").write_text(lines(records))
     expected = [([((i, 5), 0, 1)], ()) for i in (0, 1)]
@@ -120,7 +120,7 @@ def test_nested_objects_and_long_ids():
     ("last", "message"),
     [('{"id": 9, "t"', "Line 4 .* not JSON"), ("5", "Row 4 .* object"), ('{"r":1,"r":2}', "twice")],
 )
-def test_bad_json(last, message):
+def test_bad_json_is_refused(last, message):
     Path("logs.jsonl").write_text(lines(RECORDS) + last)
     with pytest.raises(UserError, match=message):
         load("logs.jsonl")
@@ -153,7 +153,7 @@ def test_no_file_is_left_out_for_its_name():
     assert set(load(folder(files)).spec.action_labels) == set(names)
 
 
-def test_parquet_parts_whose_types_differ_and_whose_folders_are_columns(clean):
+def test_parquet_parts_may_differ_in_type_and_have_partition_folders(clean):
     files = {
         "id=7/t=0/part.parquet": {"x": [1.125], "a": ["call"], "r": [1]},
         "id=7/t=1/part.parquet": {"x": [None], "a": pa.array(["mail"], "large_string"), "r": [2.5]},
@@ -176,7 +176,7 @@ PART = "id,t,x,a,r\n1,0,1,go,1\n"
         ({"metadata/v1.metadata.json": "{}"}, "Iceberg"),
     ],
 )
-def test_bad_folders(files, message):
+def test_bad_folders_are_refused(files, message):
     with pytest.raises(UserError, match=message):
         load(folder({"a.csv": PART} | files))
 
@@ -213,3 +213,20 @@ def test_new_rows_are_read_as_the_importer_reads_them():
     assert (obs.tolist(), others) == ([[1]], {"ok": [["a", "b"]]})
     with pytest.raises(UserError, match=r"Cannot read absent\.csv"):
         read_new_rows("absent.csv", x)
+
+
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        ("logs.npz", {"obs": "x"}),
+        ("logs.csv", ROLES | {"pictures": True}),
+        ("logs.csv", ROLES | {"sheet": "May"}),
+        ("run", {"last_row": "step"}),
+    ],
+)
+def test_a_flag_for_another_kind_of_source_is_refused(source, options):
+    Path("logs.csv").write_text(PART)
+    Path("logs.npz").touch()
+    Path("run/checkpoints").mkdir(parents=True)
+    with pytest.raises(UserError, match=f"--{list(options)[-1]} is for"):
+        bellmax.import_data(source, out="data", **options)

@@ -53,6 +53,6 @@ def test_a_propensity_may_be_a_constant(propensity):
         ({"reward": "after", "propensity": 25}, "'25' is not a"),
     ],
 )
-def test_other_text_is_refused(options, message):
+def test_bad_arithmetic_is_refused(options, message):
     with pytest.raises(UserError, match=message):
         load(**options)

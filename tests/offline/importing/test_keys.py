@@ -31,7 +31,7 @@ def hashed(*texts):
     return dict(zip((3, 10, 20), hash_texts(texts).tolist(), strict=True))
 
 
-def test_an_id_has_one_name_in_every_format():
+def test_an_id_has_the_same_hash_in_every_format():
     frame = pd.DataFrame(TABLE)
     frame.to_csv("logs.csv")
     frame.to_parquet("logs.parquet")

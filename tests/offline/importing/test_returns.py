@@ -48,7 +48,7 @@ def test_an_outcome_may_follow_the_end_flag_but_never_joins_another_id():
     assert "is 9, and the source's is 6.5" in data.origin["warnings"][-1]
 
 
-def test_those_who_stay_keep_their_last_step_and_do_not_end():
+def test_unfinished_episodes_keep_their_last_step_without_terminating():
     data = load(WINDOW, terminated="left", last_row="step")
     batch = data.episodes.windows(np.arange(8), gamma=1)
     second = batch.obs[:, 0] == 2
@@ -138,7 +138,7 @@ def test_rows_without_an_id_are_dropped_only_on_request(void):
     assert (len(data), data.origin["dropped"]) == (1, {"no episode": 2})
 
 
-def test_na_is_an_id_among_codes_and_a_float_is_its_whole_number():
+def test_ids_may_be_na_among_codes_or_floats_but_not_rounded():
     assert len(load("id,t,x,a,r\nNA,1,1,a,1\nDE,1,1,b,2\n").episodes) == 2
     assert len(load("id,t,x,a,r\n7,1,1,a,1\n7.0,2,1,b,2\n", "floats").episodes) == 1
     with pytest.raises(bellmax.UserError, match=r"Row 2.*rounded"):
@@ -168,3 +168,10 @@ def test_the_command_prints_both_returns(cli):
         "data", "import", "logs.csv", *flags, "--terminated=left", "--last_row=step", "--out=data"
     )[1]
     assert "Mean return: 17.5 imported, 17.5 in the source" in printed
+
+
+def test_importing_arrays_leaves_the_callers_rewards_unchanged():
+    rewards = np.array([1.0, 2.0])
+    arrays = {"observations": [0.0, 1], "actions": [0, np.nan], "rewards": rewards}
+    data = bellmax.import_data(arrays | {"terminals": [0, 1]}, out="data")
+    assert (mean_return(data), rewards.tolist()) == (3, [1, 2])

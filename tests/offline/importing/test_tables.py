@@ -27,8 +27,12 @@ TIME_FORMS = ["%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%S+02:00", "%d.%m.%Y %H:%M", 
 
 quarters = st.integers(-20_000, 20_000).map(lambda n: n / 4)
 steps = st.tuples(
-    *(quarters, st.none() | quarters, st.sampled_from(CITIES), st.booleans()),
-    *(st.sampled_from(["NA", "go", "stop"]), quarters),
+    quarters,
+    st.none() | quarters,
+    st.sampled_from(CITIES),
+    st.booleans(),
+    st.sampled_from(["NA", "go", "stop"]),
+    quarters,
 )
 logs = st.lists(
     st.tuples(st.lists(steps, min_size=2, max_size=4), st.booleans()), min_size=1, max_size=4
@@ -157,7 +161,7 @@ def test_with_no_end_column_the_last_row_ends_the_episode():
     assert any("last row ends it" in note for note in data.origin["notes"])
 
 
-def test_with_no_episode_each_row_is_one_in_any_order():
+def test_without_episode_ids_each_row_is_an_episode_in_any_order():
     first = load("x,a,r\n1,0,1\n2,3,0\n1,0,1\n", episode=None, step=None)
     assert episodes_of(first) == [([((1,), 0, 1)], ())] * 2 + [([((2,), 3, 0)], ())]
     second = load("x,a,r\n2,3.0,0\n1,0,1\n1,0,1\n", "other", episode=None, step=None)
@@ -219,7 +223,7 @@ def test_empty_rewards_must_be_explained():
     assert drop["warnings"][0].startswith("50% of the rows")
 
 
-def test_a_placeholder_among_numbers_is_pointed_out():
+def test_an_outlier_gets_a_warning():
     text = "".join(f"{i},0,{-999999 if i == 7 else i},0,1\n" for i in range(200))
     found = bellmax.inspect_data(load("id,t,x,a,r\n" + text))
     assert "-999999 in row 9" in found["warnings"][0]
@@ -243,7 +247,7 @@ def test_the_files_other_columns_settle_a_thousands_mark():
     )
 
 
-def test_parquet_frames_and_packed_files_agree():
+def test_parquet_frames_and_compressed_files_agree():
     times = pd.to_datetime(["2024-01-02", "2024-01-01", "2024-01-01"])
     frame = pd.DataFrame(
         {"id": [1, 1, 2], "t": times, "x": [0.1, None, 3], "r": [True, False, True]}
@@ -304,13 +308,13 @@ GOOD = "id,t,x,a,r\n1,0,1,0,1\n1,1,2,1,0\n"
     ],
     ids=lambda value: value[-25:] if isinstance(value, str) else "",
 )
-def test_a_bad_table_is_refused_with_its_place_and_leaves_nothing(text, changes, message):
+def test_a_bad_table_is_refused_with_its_row_and_leaves_no_files(text, changes, message):
     with pytest.raises(UserError, match=message):
         load(text, "new/data", **changes)
     assert [path.name for path in Path().iterdir()] == ["logs.csv"]
 
 
-def test_a_table_beyond_the_memory_is_refused(monkeypatch):
+def test_a_table_too_large_for_memory_is_refused(monkeypatch):
     monkeypatch.setattr(memory, "available_bytes", lambda: 100)
     with pytest.raises(UserError, match="GB of memory"):
         load(GOOD)

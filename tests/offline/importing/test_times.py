@@ -44,7 +44,7 @@ def order(texts, date_format=None):
         "%Y%m%dT%H%M%S",
     ],
 )
-def test_each_spelling_gives_its_moments(form):
+def test_every_date_format_gives_the_right_seconds(form):
     rng = random.Random(0)
     seconds = [rng.randrange(920_000_000, 980_000_000) for _ in range(100)]  # 1999 to 2001.
     hours = [rng.randint(-8, 8) if "%z" in form else 0 for _ in seconds]
@@ -82,7 +82,7 @@ def test_partial_times_keep_their_order(rising):
         (["March", "April", "May"], "%B"),
     ],
 )
-def test_what_is_ambiguous_or_has_no_year_needs_its_format(rising, date_format):
+def test_ambiguous_or_yearless_dates_need_a_format(rising, date_format):
     with pytest.raises(UserError, match="--date_format"):
         order(rising[::-1])
     assert order(rising[::-1], date_format) == [2, 1, 0]
@@ -101,7 +101,7 @@ def test_what_is_ambiguous_or_has_no_year_needs_its_format(rising, date_format):
         (["Dec-30", "Dec-31", "Jan-01"], "which number is the day"),
     ],
 )
-def test_what_has_no_certain_order_is_refused(texts, message):
+def test_steps_without_a_certain_order_are_refused(texts, message):
     with pytest.raises(UserError, match=message):
         order(texts)
 

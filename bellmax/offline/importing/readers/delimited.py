@@ -67,10 +67,7 @@ def _find_layout(lines: list[str], request: Request) -> _Layout | None:
             expected, filled = request.score(cells)
             # Titles and names hold spaces too, so any other separator that fits as well wins.
             score = (expected, separator != " " and filled > 1, filled)
-            # A row of data may happen to hold an expected name.
-            if score > best_score and not (
-                index and looks_like_data(cells) and looks_like_data(rows[index - 1][0])
-            ):
+            if score > best_score and not _is_among_data(rows, index):
                 best, best_score = (separator, rows, index), score
     if best is None:
         return None
@@ -86,6 +83,11 @@ def _find_layout(lines: list[str], request: Request) -> _Layout | None:
         )
     is_aligned = separator == " " and any(map(_PADDING.search, lines[line:]))
     return _Layout(header[:width], separator, index + 1 if line else 0, line, width, is_aligned)
+
+
+def _is_among_data(rows: list[tuple[list[str], int]], index: int) -> bool:
+    """Recognises a row of data that happens to hold an expected name."""
+    return index > 0 and all(looks_like_data(cells) for cells, _ in rows[index - 1 : index + 1])
 
 
 def _first_rows(lines: list[str], separator: str) -> list[tuple[list[str], int]]:

@@ -1,4 +1,4 @@
-"""Checks on propensities and leaks, on logs whose true chances and causes are known."""
+"""The checks on propensities and leakage, on logs whose true probabilities are known."""
 
 import re
 
@@ -10,23 +10,27 @@ from bellmax.offline.importing.propensities import contradiction
 
 
 def play(actions, sharpness, count=4_000, seed=0):
-    """The state, each action's chance, and the action that was drawn."""
+    """The state, each action's probability, and the action that was drawn."""
     rng = np.random.default_rng(seed)
     x = rng.normal(size=count)
-    chances = np.exp(sharpness * (x[:, None] + 0.5) * np.linspace(-1, 1, actions))
-    chances /= chances.sum(axis=1, keepdims=True)
-    return x, chances, (rng.random((count, 1)) > chances.cumsum(axis=1)[:, :-1]).sum(axis=1)
+    probabilities = np.exp(sharpness * (x[:, None] + 0.5) * np.linspace(-1, 1, actions))
+    probabilities /= probabilities.sum(axis=1, keepdims=True)
+    return (
+        x,
+        probabilities,
+        (rng.random((count, 1)) > probabilities.cumsum(axis=1)[:, :-1]).sum(axis=1),
+    )
 
 
-def own(chances, action):
-    return chances[np.arange(len(action)), action]
+def own(probabilities, action):
+    return probabilities[np.arange(len(action)), action]
 
 
 @pytest.mark.parametrize("actions", [2, 5, 25])
-def test_true_propensities_raise_no_doubt(actions):
+def test_true_propensities_pass_the_check(actions):
     for seed, sharpness in enumerate([0, 0.3, 1, 5] * 3):
-        x, chances, action = play(actions, sharpness, [20, 500, 5_000][seed % 3], seed)
-        for given in (own(chances, action), own(chances, action).round(2).clip(0.01)):
+        x, probabilities, action = play(actions, sharpness, [20, 500, 5_000][seed % 3], seed)
+        for given in (own(probabilities, action), own(probabilities, action).round(2).clip(0.01)):
             assert contradiction(given, action, range(actions), None, x[:, None]) is None
 
 
@@ -34,17 +38,17 @@ def test_true_propensities_raise_no_doubt(actions):
 @pytest.mark.parametrize(
     "wrong",
     [
-        lambda chances: chances[:, -1],
-        lambda chances: chances.max(axis=1),
-        lambda chances: np.full(len(chances), 0.1),
-        lambda chances: np.full(len(chances), 0.9),
-        lambda chances: np.random.default_rng(1).random(len(chances)),
+        lambda probabilities: probabilities[:, -1],
+        lambda probabilities: probabilities.max(axis=1),
+        lambda probabilities: np.full(len(probabilities), 0.1),
+        lambda probabilities: np.full(len(probabilities), 0.9),
+        lambda probabilities: np.random.default_rng(1).random(len(probabilities)),
     ],
     ids=["a fixed action's", "the likeliest's", "epsilon", "one less epsilon", "a score"],
 )
-def test_other_probabilities_are_refused_unless_the_check_is_off(actions, wrong):
-    x, chances, action = play(actions, 0.5)
-    table = {"x": x, "a": action, "r": x**2, "p": wrong(chances)}
+def test_wrong_propensities_are_refused_unless_the_check_is_off(actions, wrong):
+    x, probabilities, action = play(actions, 0.5)
+    table = {"x": x, "a": action, "r": x**2, "p": wrong(probabilities)}
     roles = {"obs": "x", "action": "a", "reward": "r", "propensity": "p", "out": "data"}
     with pytest.raises(bellmax.UserError, match=r"propensities cannot be.*--nocheck_propensities"):
         bellmax.import_data(table, **roles)
@@ -81,7 +85,7 @@ def test_the_columns_of_a_rewards_arithmetic_must_be_named_or_left_out():
     assert bellmax.import_data(table, out="data", **roles).origin["keys"]["obs"] == ["before"]
 
 
-def test_a_mask_explains_chances_above_an_even_share():
+def test_a_mask_explains_propensities_above_uniform():
     action = np.arange(1_000) % 4
     mask, halves = np.arange(4) // 2 == action[:, None] // 2, np.full(1_000, 0.5)
     assert "--mask" in contradiction(halves, action, range(4), None)
@@ -89,8 +93,8 @@ def test_a_mask_explains_chances_above_an_even_share():
     assert contradiction(halves / 2, action, range(4), mask)
 
 
-def test_a_pattern_that_takes_in_what_follows_the_action_is_refused():
-    x, chances, action = play(3, 0.5)
+def test_leaking_columns_matched_by_a_pattern_are_refused():
+    x, probabilities, action = play(3, 0.5)
     rng = np.random.default_rng(2)
     episode = np.cumsum(rng.random(len(x)) < 0.3)
     sold = rng.random(len(x)) < 0.2
@@ -104,7 +108,7 @@ def test_a_pattern_that_takes_in_what_follows_the_action_is_refused():
         "total": np.bincount(episode, reward)[episode],
         "gone": np.append(np.diff(episode) > 0, True),
         "cost": 2.5 * action,
-        "p": own(chances, action),
+        "p": own(probabilities, action),
         "next_x": rng.random(len(x)),
     }
     fair = {"x": x, "u": rng.uniform(0.2, 1, len(x)), "last_reward": np.roll(reward, 1)}
@@ -116,7 +120,7 @@ def test_a_pattern_that_takes_in_what_follows_the_action_is_refused():
     assert {column.name for column in data.spec.columns} == {*fair, "p"}
 
 
-def test_a_flag_for_leaving_is_refused_though_those_who_stay_end_too():
+def test_a_churn_flag_is_refused_even_with_truncated_episodes():
     rng = np.random.default_rng(0)
     lengths = rng.geometric(0.1, 300)
     rows = [(e, t, t + 1 == n) for e, n in enumerate(lengths) for t in range(min(n, 6))]
