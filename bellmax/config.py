@@ -1,6 +1,7 @@
 """Every setting of a run."""
 
 import dataclasses
+import functools
 import typing
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -23,6 +24,11 @@ from bellmax.settings.tree import fix_shares
 UNKNOWN_SOURCE = "unknown"  # The `env` or `data` of a policy that a user's own loop trained.
 _REQUIRED = typing.cast(Any, dataclasses.MISSING)
 
+# Three kinds of setting that recur below.
+_task = functools.partial(setting, role="task", after_training=True)
+_count = functools.partial(setting, at_least=1, at_most=MOST_STEPS)
+_offline = functools.partial(setting, needs=("offline",))
+
 
 class Config(Settings):
     """Every setting of a run: the agent, the environment or data set, the budget and the logging.
@@ -33,12 +39,8 @@ class Config(Settings):
     """
 
     agent: Agent = setting(_REQUIRED, "The learning algorithm.", identifies_run=True)
-    env: Ref | None = setting(
-        None,
-        "The environment: a Gymnasium id, module:Id, or a module:function that builds one.",
-        role="task",
-        after_training=True,
-        identifies_run=True,
+    env: Ref | None = _task(
+        None, "A Gymnasium id, module:Id, or module:function that builds one.", identifies_run=True
     )
     data: str | None = setting(
         None, "A data set for offline RL. --env then only evaluates.", identifies_run=True
@@ -51,43 +53,21 @@ class Config(Settings):
         None, "Demonstrations to mix into each batch.", identifies_run=True, needs=("replay",)
     )
     demo_share: float = setting(0.25, "The fraction of each batch from --demos.", above=0, below=1)
-    env_args: dict[str, Any] = setting(
-        {}, "Keyword arguments for the environment, as JSON.", role="task", after_training=True
+    env_args: dict[str, Any] = _task({}, "Keyword arguments for the environment, as JSON.")
+    max_episode_steps: int | None = _task(
+        None, "A time limit in place of the environment's.", at_least=1, at_most=2**31 - 1
     )
-    max_episode_steps: int | None = setting(
-        None,
-        "A time limit that replaces the environment's own.",
-        at_least=1,
-        at_most=2**31 - 1,
-        role="task",
-        after_training=True,
+    wrappers: tuple[Call, ...] = _task(
+        (), "Wrappers, innermost first: module:Name, or Gymnasium's Name(size=3).", needs=("host",)
     )
-    wrappers: tuple[Call, ...] = setting(
-        (),
-        "Environment wrappers, innermost first: module:Name, or Gymnasium's Name(size=3).",
-        role="task",
-        after_training=True,
-        needs=("host",),
-    )
-    frame_stack: int = setting(
-        1,
-        "How many of the latest observations are stacked into one.",
-        at_least=1,
-        at_most=128,
-        role="task",
-        after_training=True,
-        needs=("host",),
+    frame_stack: int = _task(
+        1, "How many recent observations are stacked.", at_least=1, at_most=128, needs=("host",)
     )
     pictures: ImageChoice = setting("auto", IMAGE_CHOICE_HELP, role="task", needs=("online",))
-    masks: Masks = setting(
-        "auto",
-        "Whether to use action masks: auto, true, false, or the name of your mask.",
-        role="task",
-        after_training=True,
+    masks: Masks = _task(
+        "auto", "Whether to use action masks: auto, true, false, or the name of your mask."
     )
-    protocol: Protocol | None = setting(
-        None, "The rules and preprocessing of an Atari game.", role="task", after_training=True
-    )
+    protocol: Protocol | None = _task(None, "The rules and preprocessing of an Atari game.")
     metrics: Ref | None = setting(
         None,
         "A module:function that maps (obs, info) to a dict of numbers. Their means are logged.",
@@ -97,13 +77,8 @@ class Config(Settings):
     loop: Literal["host", "compiled"] = setting(
         "host", "Run the loop in Python, or compile it with a JAX environment.", needs=("online",)
     )
-    num_envs: int = setting(
-        1,
-        "The number of parallel environments.",
-        at_least=1,
-        at_most=MOST_STEPS,
-        after_training=True,
-        needs=("online",),
+    num_envs: int = _count(
+        1, "The number of parallel environments.", after_training=True, needs=("online",)
     )
     processes: int = setting(
         0,
@@ -115,12 +90,8 @@ class Config(Settings):
     )
     seed: int = setting(0, "The seed of every random stream.", at_least=0, identifies_run=True)
 
-    steps: int | None = setting(
-        100_000,
-        "The training budget in steps, summed over all environments.",
-        at_least=1,
-        at_most=MOST_STEPS,
-        role="budget",
+    steps: int | None = _count(
+        100_000, "The training budget in steps, summed over all environments.", role="budget"
     )
     episodes: int | None = setting(
         None, "A training budget in episodes.", at_least=1, role="budget", needs=("online", "host")
@@ -134,51 +105,32 @@ class Config(Settings):
     patience: int | None = setting(
         None, "Stop after this many evaluations without a new best.", at_least=1, role="stopping"
     )
-    updates: int = setting(
-        20_000,
-        "The training budget with --data, where each update counts as a step.",
-        at_least=1,
-        at_most=MOST_STEPS,
-        role="budget",
-        needs=("offline",),
+    updates: int = _count(
+        20_000, "The budget with --data, in updates.", role="budget", needs=("offline",)
     )
-    holdout: float = setting(
-        0.2,
-        "The fraction of the episodes in --data that is held out for off-policy evaluation.",
-        at_least=0,
-        below=1,
-        needs=("offline",),
+    holdout: float = _offline(
+        0.2, "The fraction of episodes held out for off-policy evaluation.", at_least=0, below=1
     )
-    holdout_by: Literal["random", "time"] = setting(
-        "random", "Hold out random episodes, or the latest ones.", needs=("offline",)
+    holdout_by: Literal["random", "time"] = _offline(
+        "random", "Hold out random episodes, or the latest ones."
     )
-    fold: int = setting(
-        0, "The index of the held-out fold.", at_least=0, at_most=MOST_COPIES, needs=("offline",)
-    )
-    validation: float | None = setting(
+    fold: int = _offline(0, "The index of the held-out fold.", at_least=0, at_most=MOST_COPIES)
+    validation: float | None = _offline(
         None,
         "The fraction of the remaining episodes on which the penalty and the number of updates are "
         "tuned, unless you give them. none takes 0.15 if there are enough, and 0 turns it off.",
         at_least=0,
         below=1,
-        needs=("offline",),
     )
-    data_share: float = setting(
-        1.0, "Train on this fraction of the other episodes.", above=0, at_most=1, needs=("offline",)
+    data_share: float = _offline(
+        1.0, "Train on this fraction of the other episodes.", above=0, at_most=1
     )
-    schedule_steps: int | None = setting(
-        None,
-        "The run length that percentages such as 20% refer to; none takes the first --steps.",
-        at_least=1,
-        at_most=MOST_STEPS,
+    schedule_steps: int | None = _count(
+        None, "The run length that percentages such as 20% refer to; none takes the first --steps."
     )
 
-    batch_size: int = setting(
-        64,
-        "The batch size, in steps. With an RNN it counts sequences.",
-        at_least=1,
-        at_most=MOST_STEPS,
-        needs=("replay",),
+    batch_size: int = _count(
+        64, "The batch size, in steps. With an RNN it counts sequences.", needs=("replay",)
     )
     steps_per_update: float = setting(
         4.0,
@@ -187,11 +139,9 @@ class Config(Settings):
         at_most=MOST_STEPS,
         needs=("online", "replay"),
     )
-    slowdown_steps: int | None = setting(
+    slowdown_steps: int | None = _count(
         None,
         "Lowers the replay ratio over time, by dividing it by sqrt(1 + steps / this).",
-        at_least=1,
-        at_most=MOST_STEPS,
         needs=("online", "replay"),
     )
     updates_per_cycle: int | None = setting(

@@ -16,6 +16,7 @@ from bellmax.presets.names import (
     Table,
 )
 
+NOT_TUNED = "a starting point, not tuned"
 LONG_RUN: Flat = {
     "log_steps": 10_000,
     "eval_steps": 250_000,
@@ -194,7 +195,7 @@ USUAL: Table = {
     ),
     "btr/atari": ("Clark et al. (2025)", _BTR),
     "mellowmax/atari": (
-        "a starting point, not tuned",
+        NOT_TUNED,
         _STICKY
         | {"warmup_steps": 50_000, "eval_epsilon": 0.01, "agent.backup.omega": 100}
         | {CAPACITY: 100_000, RATE: 1e-4, ADAM_EPS: 1e-8, FLOOR: 0.05},

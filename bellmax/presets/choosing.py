@@ -37,8 +37,8 @@ class Draft:
     preset: Preset
     given: Flat
     untuned_task: Task | None
-    source: Flat = dataclasses.field(default_factory=dict)
-    has_begun: bool = False
+    source: Flat
+    has_begun: bool
     defaults: Flat = dataclasses.field(default_factory=dict)
 
     @property
@@ -57,7 +57,7 @@ class Draft:
         return {name: value for name, value in changes.items() if name not in ("preset", "agent")}
 
 
-def start_draft(given: Mapping[str, Any]) -> Draft:
+def start_draft(given: Mapping[str, Any], source: Flat, has_begun: bool = False) -> Draft:
     """Applies the preset that `given` names, or else the one for its agent and task."""
     name, data = given.get("preset"), read_setting("data", given)
     named = None if name is None else _find(name, given.get("agent"))
@@ -86,13 +86,14 @@ def start_draft(given: Mapping[str, Any]) -> Draft:
     settings = {}
     for key, value in preset.settings.items():
         owner, *below = key.split(".")
-        if below[0] in tunable if owner == "agent" else (owner != "protocol" or keeps_protocol):
+        is_agents_own = owner == "agent" and below[0] not in tunable
+        if not is_agents_own and (owner != "protocol" or keeps_protocol):
             settings[key] = value
     if config.env and has_protocol(config.env.name, given):
         settings.setdefault("protocol", usual_protocol(config.env.name))
         if data:
             settings |= Dataset(data).origin.get("protocol", {})
-    return Draft(override(config, settings), preset, dict(given), task)
+    return Draft(override(config, settings), preset, dict(given), task, source, has_begun)
 
 
 def is_object(value: Any) -> bool:

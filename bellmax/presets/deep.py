@@ -1,20 +1,7 @@
 """Presets for tasks that need an RNN or deep exploration."""
 
-from bellmax.presets.atari import LONG_RUN
-from bellmax.presets.names import (
-    ADAM_EPS,
-    CAPACITY,
-    CLIP,
-    DECAY,
-    EXPLORE,
-    FLOOR,
-    INIT_SCALE,
-    RATE,
-    SIZES,
-    TARGET,
-    Flat,
-    Table,
-)
+from bellmax.presets.atari import LONG_RUN, NOT_TUNED
+from bellmax.presets.names import CAPACITY, DECAY, EXPLORE, FLOOR, RATE, SIZES, TARGET, Flat, Table
 
 _SEQUENCE, _BURN_IN = "agent.memory.sequence_steps", "agent.memory.burn_in_steps"
 _ANY_UNITS: Flat = {"agent.normalize": True, "agent.renormalize": True}
@@ -49,7 +36,7 @@ _R2D2: Flat = _ANY_UNITS | {
     "agent.head.kappa": 4,
     "agent.replay.alpha": 0.5,
     "agent.memory.span_steps": 4,
-    INIT_SCALE: 2,  # With LayerNorm instead, some seeds never learn to infer a velocity.
+    "agent.torso.init_scale": 2,  # With LayerNorm instead, some seeds never infer a velocity.
     SIZES: (64,),
     RATE: 2e-3,
     DECAY: "100%",
@@ -70,7 +57,7 @@ _R2D2_ATARI: Flat = LONG_RUN | {
     _BURN_IN: 8,
     CAPACITY: 1_000_000,
     RATE: 1e-4,
-    CLIP: 40,
+    "agent.optimizer.clip_norm": 40,
     TARGET: 1_200 * 320,
     FLOOR: 0.01,
     EXPLORE: 1_000_000,
@@ -145,21 +132,20 @@ _BOOTDQN_ATARI: Flat = LONG_RUN | {
     "agent.explore": "epsilon_greedy",
     CAPACITY: 1_000_000,
     RATE: 6.25e-5,
-    ADAM_EPS: 1.5e-4,
+    "agent.optimizer.eps": 1.5e-4,
     TARGET: 8_000,
     FLOOR: 0.01,
     EXPLORE: 250_000,
 }
 
-_NOT_TUNED = "a starting point, not tuned"
 _OWN_BUDGET = "an experiment's own episodes replace the steps"
 PRESETS: Table = {
     "r2d2/default": ("", _R2D2),
-    "r2d2/pixels": (_NOT_TUNED, _R2D2_LARGE | _PIXELS),
-    "r2d2/minatar": (_NOT_TUNED, _R2D2_LARGE | _MINATAR),
+    "r2d2/pixels": (NOT_TUNED, _R2D2_LARGE | _PIXELS),
+    "r2d2/minatar": (NOT_TUNED, _R2D2_LARGE | _MINATAR),
     "bootdqn/default": ("", _BOOTDQN | _MORE_MEMBERS),
-    "bootdqn/pixels": (_NOT_TUNED, _BOOTDQN_LARGE | _PIXELS),
-    "bootdqn/minatar": (_NOT_TUNED, _BOOTDQN_LARGE | _MINATAR),
+    "bootdqn/pixels": (NOT_TUNED, _BOOTDQN_LARGE | _PIXELS),
+    "bootdqn/minatar": (NOT_TUNED, _BOOTDQN_LARGE | _MINATAR),
     "bootdqn/bsuite": (f"with a memory; {_OWN_BUDGET}", _BOOTDQN | _SHORT_SEQUENCES),
     "dqn/bsuite": (
         _OWN_BUDGET,
@@ -167,6 +153,6 @@ PRESETS: Table = {
     ),
 }
 ATARI: Table = {
-    "r2d2/atari": (_NOT_TUNED, _R2D2_ATARI),
-    "bootdqn/atari": (_NOT_TUNED, _BOOTDQN_ATARI),
+    "r2d2/atari": (NOT_TUNED, _R2D2_ATARI),
+    "bootdqn/atari": (NOT_TUNED, _BOOTDQN_ATARI),
 }

@@ -1,4 +1,4 @@
-"""Short names for the settings that many presets share."""
+"""Short names for the settings that many presets share, and a way to combine them."""
 
 from typing import Any, TypeAlias
 
@@ -15,8 +15,6 @@ EXPLORE = "agent.explore.schedule.decay_steps"
 SIZES = "agent.torso.sizes"
 INIT_SCALE, INIT_SCHEME = "agent.torso.init_scale", "agent.torso.init_scheme"
 CAPACITY = "agent.replay.capacity_steps"
-SEGMENT = "agent.segment_steps"
-LAMBDA = "agent.trace_lambda"
 
 BTR_TORSO: Flat = {
     "agent.torso": "impala",
@@ -24,3 +22,12 @@ BTR_TORSO: Flat = {
     "agent.torso.centered_pooling": True,
     "agent.torso.pooled_size": 6,
 }
+
+
+def cross(agents: dict[str, Flat], kinds: Table, exceptions: dict[str, Flat]) -> Table:
+    """Makes a preset for each agent and kind. An agent overrides a kind, and an exception both."""
+    return {
+        f"{agent}/{kind}": (source, settings | own | exceptions.get(f"{agent}/{kind}", {}))
+        for agent, own in agents.items()
+        for kind, (source, settings) in kinds.items()
+    }

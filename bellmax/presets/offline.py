@@ -5,7 +5,7 @@ import math
 
 from bellmax.config import Config
 from bellmax.datasets import Dataset
-from bellmax.presets.names import BTR_TORSO, Flat, Table
+from bellmax.presets.names import BTR_TORSO, RATE, SIZES, Flat, Table, cross
 from bellmax.settings import flatten
 
 _SCALE = "agent.reward_scale"
@@ -26,13 +26,11 @@ _COMMON: Flat = {
     "agent.normalize": True,
     "agent.optimizer.decay_steps": "100%",
 }
-_KINDS: dict[str, Flat] = {
-    "offline": {"batch_size": 64, "agent.optimizer.learning_rate": 1e-3},
-    "offline-pixels": {
-        "batch_size": 32,
-        "agent.torso.sizes": (512,),
-        "agent.optimizer.learning_rate": 1e-4,
-    },
+_VECTORS: Flat = {"batch_size": 64, RATE: 1e-3}
+_PIXELS: Flat = {"batch_size": 32, SIZES: (512,), RATE: 1e-4}
+_KINDS: Table = {
+    "offline": ("fewer updates for small data", _COMMON | _VECTORS),
+    "offline-pixels": ("not tuned", _COMMON | _PIXELS),
 }
 # Clipped gradients, like a Huber loss, would hardly count a rare, large reward.
 _MEANS: Flat = {"agent.optimizer.clip_norm": None}
@@ -63,15 +61,7 @@ _EXCEPTIONS: dict[str, Flat] = {
     "btr/offline-pixels": BTR_TORSO,
     "cql/offline": {_ALPHA: 1.5, "agent.dueling": True, "agent.torso.layer_norm": True},
 }
-_SOURCES = {"offline": "fewer updates for small data", "offline-pixels": "not tuned"}
-PRESETS: Table = {
-    f"{agent}/{kind}": (
-        _SOURCES[kind],
-        _COMMON | settings | own | _EXCEPTIONS.get(f"{agent}/{kind}", {}),
-    )
-    for agent, own in _AGENTS.items()
-    for kind, settings in _KINDS.items()
-}
+PRESETS = cross(_AGENTS, _KINDS, _EXCEPTIONS)
 
 
 def fitted(config: Config) -> Flat:

@@ -28,18 +28,17 @@ def configure(given: Mapping[str, Any], out: Folder = None) -> Config:
             raise UserError(
                 f"{name}= takes a data set, not a {type(data).__name__}. Make one with import_data."
             )
-    given, source, has_begun = _spell_out(given, out)
-    draft = start_draft(given)
-    draft.source, draft.has_begun = source, has_begun
-    if "epsilon" in given:
-        draft.given |= _constant_epsilon(draft.given.pop("epsilon"), given, draft.base)
+    draft = start_draft(*_spell_out(given, out))
+    if "epsilon" in draft.given:
+        epsilon = draft.given.pop("epsilon")
+        draft.given |= _constant_epsilon(epsilon, draft.given, draft.base)
     rules.apply(draft)
     return override(draft.base, draft.changes())
 
 
 def base_config(given: Mapping[str, Any]) -> Config:
     """Returns the config before any rule or any of the user's settings is applied."""
-    return start_draft(given).base
+    return start_draft(given, {}).base
 
 
 def expand(given: Mapping[str, Any], out: Folder = None) -> Flat:
@@ -47,8 +46,7 @@ def expand(given: Mapping[str, Any], out: Folder = None) -> Flat:
     given, source, has_begun = _spell_out(given, out)
     if not source or not (given.get("env") or given.get("data")):
         return given
-    draft = start_draft(given)
-    draft.source, draft.has_begun = source, has_begun
+    draft = start_draft(given, source, has_begun)
     rules.apply(draft, [inherited.network, inherited.from_logs])
     return draft.changes() | given
 

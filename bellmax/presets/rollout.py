@@ -1,26 +1,12 @@
 """Presets for the agents that learn from rollouts: PQN and the actor-critics."""
 
-from bellmax.presets.atari import FOR_A_CPU, LONG_RUN
-from bellmax.presets.names import (
-    ADAM_EPS,
-    CLIP,
-    DECAY,
-    EXPLORE,
-    FLOOR,
-    INIT_SCALE,
-    INIT_SCHEME,
-    LAMBDA,
-    RATE,
-    SEGMENT,
-    SIZES,
-    Flat,
-    Table,
-)
+from bellmax.presets.atari import FOR_A_CPU, LONG_RUN, NOT_TUNED
+from bellmax.presets.names import DECAY, EXPLORE, FLOOR, RATE, SIZES, Flat, Table, cross
 
 _ATARI: Flat = LONG_RUN | {
     "steps": 10_000_000,
     "num_envs": 8,
-    SEGMENT: 128,
+    "agent.segment_steps": 128,
     RATE: 2.5e-4,
     DECAY: "100%",
 }
@@ -30,7 +16,7 @@ _PQN: Flat = {
     "num_envs": 16,
     "agent.normalize": True,
     SIZES: (64, 64),
-    SEGMENT: 32,
+    "agent.segment_steps": 32,
     "agent.minibatches": 4,
     RATE: 2e-3,
     DECAY: "100%",
@@ -43,7 +29,7 @@ _PQN_ANY_TASK: Flat = {
     "agent.renormalize": True,
     "agent.cut_traces": True,
 }
-_PQN_CARTPOLE: Flat = {"steps": 300_000, "agent.reward_scale": 0.1, LAMBDA: 0.95}
+_PQN_CARTPOLE: Flat = {"steps": 300_000, "agent.reward_scale": 0.1, "agent.trace_lambda": 0.95}
 _PQN_MINATAR: Flat = {
     "steps": 3_000_000,
     "num_envs": 64,
@@ -55,11 +41,11 @@ _PQN_MINATAR: Flat = {
     RATE: 1e-3,
     FLOOR: 0.02,
 }
-_PQN_KINDS: dict[str, Flat] = {
-    "default": _PQN | _PQN_ANY_TASK,
-    "cartpole": _PQN | _PQN_CARTPOLE | {"agent.cut_traces": True},
-    "pixels": _PQN_PIXELS | _PQN_ANY_TASK,
-    "minatar": _PQN_PIXELS | _PQN_MINATAR,
+_PQN_PRESETS: Table = {
+    "pqn/default": ("", _PQN | _PQN_ANY_TASK),
+    "pqn/cartpole": ("", _PQN | _PQN_CARTPOLE | {"agent.cut_traces": True}),
+    "pqn/pixels": ("", _PQN_PIXELS | _PQN_ANY_TASK),
+    "pqn/minatar": ("", _PQN_PIXELS | _PQN_MINATAR),
 }
 
 _ACTOR_CRITIC: Flat = {
@@ -69,35 +55,33 @@ _ACTOR_CRITIC: Flat = {
     "agent.normalize_advantages": True,
     "agent.memory_size": 64,
     "agent.dense_size": 64,
-    LAMBDA: 0.95,
-    CLIP: 1,
+    "agent.trace_lambda": 0.95,
+    "agent.optimizer.clip_norm": 1,
     RATE: 2e-3,
     DECAY: "100%",
 }
 _ACTOR_CRITIC_AGENTS: dict[str, Flat] = {
-    "recurrent_ac": {SEGMENT: 16},
-    "recurrent_ppo": {SEGMENT: 32, "agent.minibatches": 2},
+    "recurrent_ac": {"agent.segment_steps": 16},
+    "recurrent_ppo": {"agent.segment_steps": 32, "agent.minibatches": 2},
 }
-_SHARED_PIXELS: Flat = {"agent.shared": True, "agent.memory_size": 128, RATE: 5e-4}
+_SHARED_PIXELS: Flat = _ACTOR_CRITIC | {"agent.shared": True, "agent.memory_size": 128, RATE: 5e-4}
 _ACTOR_CRITIC_ANY_TASK: Flat = {
     "agent.normalize_returns": 20,
     "agent.renormalize": True,
     "agent.reward_clip": None,
 }
+_NOVELTY: Flat = {
+    "steps": 400_000,
+    "agent.memory_size": None,
+    "agent.reward_scale": 0.1,
+    "agent.novelty": "hash",
+    "agent.novelty.scale": 0.5,
+}
 _ACTOR_CRITIC_KINDS: Table = {
-    "default": ("", _ACTOR_CRITIC_ANY_TASK),
-    "cartpole": ("", {"steps": 200_000, "agent.reward_scale": 0.1}),
-    "popgym": ("", {"steps": 200_000}),
-    "mountaincar": (
-        "with the novelty bonus",
-        {
-            "steps": 400_000,
-            "agent.memory_size": None,
-            "agent.reward_scale": 0.1,
-            "agent.novelty": "hash",
-            "agent.novelty.scale": 0.5,
-        },
-    ),
+    "default": ("", _ACTOR_CRITIC | _ACTOR_CRITIC_ANY_TASK),
+    "cartpole": ("", _ACTOR_CRITIC | {"steps": 200_000, "agent.reward_scale": 0.1}),
+    "popgym": ("", _ACTOR_CRITIC | {"steps": 200_000}),
+    "mountaincar": ("with the novelty bonus", _ACTOR_CRITIC | _NOVELTY),
     "pixels": ("", _SHARED_PIXELS | _ACTOR_CRITIC_ANY_TASK | {"steps": 1_000_000, SIZES: (256,)}),
     "minatar": ("", _SHARED_PIXELS | {"steps": 5_000_000, "num_envs": 32, SIZES: (128,)}),
 }
@@ -107,7 +91,7 @@ _EXCEPTIONS: dict[str, Flat] = {
         "num_envs": 8,
         "agent.memory_size": 32,
         "agent.reward_scale": 0.02,
-        SEGMENT: 32,
+        "agent.segment_steps": 32,
         RATE: 5e-3,
     },
     "recurrent_ac/popgym": {"steps": 300_000},
@@ -116,14 +100,7 @@ _ACTOR_CRITIC_ATARI: Flat = (
     _SHARED_PIXELS | _ATARI | {"agent.memory_size": 512, "agent.dense_size": 128}
 )
 
-PRESETS: Table = {f"pqn/{kind}": ("", settings) for kind, settings in _PQN_KINDS.items()} | {
-    f"{agent}/{kind}": (
-        source,
-        _ACTOR_CRITIC | own | settings | _EXCEPTIONS.get(f"{agent}/{kind}", {}),
-    )
-    for agent, own in _ACTOR_CRITIC_AGENTS.items()
-    for kind, (source, settings) in _ACTOR_CRITIC_KINDS.items()
-}
+PRESETS: Table = _PQN_PRESETS | cross(_ACTOR_CRITIC_AGENTS, _ACTOR_CRITIC_KINDS, _EXCEPTIONS)
 ATARI: Table = {
     "pqn/atari": (
         "after CleanRL's pqn_atari_envpool.py",
@@ -132,8 +109,8 @@ ATARI: Table = {
             "protocol": "noop",
             "agent.torso.layer_norm": True,
             "agent.torso.norm_whole_maps": True,
-            INIT_SCHEME: "orthogonal",
-            INIT_SCALE: 2,
+            "agent.torso.init_scheme": "orthogonal",
+            "agent.torso.init_scale": 2,
             "agent.loss_scale": 2,
             "agent.epochs": 4,
             "agent.minibatches": 4,
@@ -141,10 +118,8 @@ ATARI: Table = {
             EXPLORE: "10%",
         },
     ),
-    **{
-        f"{agent}/atari": ("a starting point, not tuned", _ACTOR_CRITIC | own | _ACTOR_CRITIC_ATARI)
-        for agent, own in _ACTOR_CRITIC_AGENTS.items()
-    },
+    "recurrent_ac/atari": (NOT_TUNED, _ACTOR_CRITIC_ATARI),
+    "recurrent_ppo/atari": (NOT_TUNED, _ACTOR_CRITIC_ATARI | {"agent.minibatches": 2}),
 }
 GAMES_ONLY: Table = {
     "pqn/atari-cpu": (
@@ -157,9 +132,9 @@ GAMES_ONLY: Table = {
             "agent.torso.layer_norm": True,
             "agent.epochs": 3,
             "agent.minibatches": 16,
-            SEGMENT: 32,
-            LAMBDA: 0.9,
-            ADAM_EPS: 1e-5,
+            "agent.segment_steps": 32,
+            "agent.trace_lambda": 0.9,
+            "agent.optimizer.eps": 1e-5,
             EXPLORE: 50_000,
         },
     ),

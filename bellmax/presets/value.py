@@ -10,9 +10,10 @@ from bellmax.presets.names import (
     TARGET,
     Flat,
     Table,
+    cross,
 )
 
-# A vector preset combines these shared settings, the agent's, the task's, and any exceptions.
+# A vector preset combines these shared settings, the task's, the agent's, and any exceptions.
 _VECTOR: Flat = {
     "steps": 100_000,
     "updates_per_cycle": 16,
@@ -137,15 +138,6 @@ _MINATAR: Flat = _PIXELS | {
     FLOOR: 0.01,
 }
 
-
-def _kinds(own: Flat) -> dict[str, Flat]:
-    """Returns the settings for each kind of task, for an agent with these settings of its own."""
-    kinds = {kind: _VECTOR | own | task for kind, task in _VECTOR_TASKS.items()}
-    return kinds | {"pixels": _PIXELS | _ANY_TASK | own, "minatar": _MINATAR | own}
-
-
-PRESETS: Table = {
-    f"{agent}/{kind}": ("", settings | _EXCEPTIONS.get(f"{agent}/{kind}", {}))
-    for agent, own in _AGENTS.items()
-    for kind, settings in _kinds(own).items()
-}
+_KINDS: Table = {kind: ("", _VECTOR | task) for kind, task in _VECTOR_TASKS.items()}
+_KINDS |= {"pixels": ("", _PIXELS | _ANY_TASK), "minatar": ("", _MINATAR)}
+PRESETS = cross(_AGENTS, _KINDS, _EXCEPTIONS)

@@ -48,7 +48,7 @@ def test_mlflow_gets_each_record_once_through_a_kill_an_outage_and_an_extension(
             time.sleep(0.01)
         live.append(len(sent()[1]))
 
-    monkeypatch.setattr(tracking, "_GATHER_SECONDS", 0)
+    monkeypatch.setattr(tracking, "_GATHER_SECONDS", 0.01)
     live = []
     settings = TINY | {"track": "mlflow", "checkpoint_steps": 300}
     bellmax.train(out="run", settings=settings, callback=count_once_sent)
@@ -94,7 +94,7 @@ def test_records_are_sent_in_order_once_a_failed_service_is_back(monkeypatch):
             taken.append(status)
 
     monkeypatch.setitem(services.SERVICES, "flaky", Flaky)
-    for name, value in (("_RETRY_SECONDS", 0.01), ("_GATHER_SECONDS", 0), ("_BATCH_RECORDS", 1)):
+    for name, value in (("_RETRY_SECONDS", 0.01), ("_GATHER_SECONDS", 0.01), ("_BATCH_RECORDS", 1)):
         monkeypatch.setattr(tracking, name, value)
     tracker = tracking.Tracker(RunFolder(Path.cwd()), {}, "flaky")
     tracker.send([{"steps": steps} for steps in (10, 20, 30)])

@@ -52,21 +52,19 @@ class Tracker:
         self._status: str | None = None  # It is set once the run has ended.
         self._call_began: float | None = None  # The start time of the current call.
         self._is_open = self._has_warned = self._is_abandoned = False
-        self._has_news, self._has_ended = threading.Event(), threading.Event()
+        self._has_ended = threading.Event()
         self._thread = threading.Thread(target=self._work, name=f"bellmax-{name}", daemon=True)
         self._thread.start()
 
     def send(self, records: Sequence[Record]) -> None:
         """Hands over all of the run's records so far, without waiting. The list may only grow."""
         self._records = records
-        self._has_news.set()
         self._is_stuck()
 
     def end(self, status: str) -> None:
         """Sets the status with which the run has ended, without waiting."""
         self._status = status
         self._has_ended.set()
-        self._has_news.set()
 
     def wait(self) -> None:
         """After `end`, waits for the remaining records for as long as the service answers."""
@@ -75,22 +73,17 @@ class Tracker:
         self._is_abandoned = True
 
     def _work(self) -> None:
-        while True:
-            self._has_news.clear()
-            status = self._status
+        while not self._is_abandoned:
+            status, pause = self._status, _GATHER_SECONDS
             try:
                 self._catch_up(status)
             except Exception as error:
                 self._warn(describe(error)[:300])
-                self._call_began = None
-                self._has_ended.wait(_RETRY_SECONDS)
-            else:
-                self._call_began = None
-                if not status:
-                    self._has_news.wait()
-                    self._has_ended.wait(_GATHER_SECONDS)
-            if status or self._is_abandoned:
+                pause = _RETRY_SECONDS
+            self._call_began = None
+            if status:
                 return
+            self._has_ended.wait(pause)
 
     def _catch_up(self, status: str | None) -> None:
         """Opens the tracked run, sends the missing records, and closes it if `status` is set."""
