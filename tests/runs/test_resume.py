@@ -177,7 +177,8 @@ def test_a_fault_stops_the_run_and_keeps_the_last_checkpoint(fault, processes, m
 
 
 @pytest.mark.slow
-def test_a_finished_run_is_not_trained_again(monkeypatch):
+@pytest.mark.parametrize("no_curves", [None])  # This overrides the fixture.
+def test_a_finished_run_is_not_trained_again(monkeypatch, no_curves):
     before = contents(train().path)
     monkeypatch.setattr(HostLoop, "__init__", None)
     after = contents(train().path)

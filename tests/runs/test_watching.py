@@ -144,7 +144,8 @@ def test_policy_object_works_in_place_of_its_run():
     assert first.fingerprint == second.fingerprint
 
 
-def test_notebook_shows_one_curve_that_is_updated(monkeypatch):
+@pytest.mark.parametrize("no_curves", [None])  # This overrides the fixture.
+def test_notebook_shows_one_curve_that_is_updated(monkeypatch, no_curves):
     display = pytest.importorskip("IPython.display")
     shown = []
 

@@ -125,10 +125,11 @@ def test_every_preset_survives_json_and_flags(name):
     assert bellmax.configure(settings={k: to_text(v) for k, v in flat.items()}) == config
 
 
-@pytest.mark.slow
 def test_every_setting_of_every_part_has_help():
+    config = configure()
+
     def check(changes, below):
-        for entry in walk(configure(), changes):
+        for entry in walk(config, changes):
             assert entry.field.metadata["help"], entry.name
             if entry.field.family and entry.name.rpartition(".")[0] == below:
                 for name, cls in entry.field.family.choices.items():
