@@ -14,7 +14,7 @@ def render(
     filters: Mapping[str, Callable[..., str]],
     **values: Any,
 ) -> str:
-    """Fills in one of a package's `templates`. It gets the SVG `drawings` as `images`, by name."""
+    """Renders a Jinja template from a package's `templates`, with SVG `drawings` as `images`."""
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(
             [jinja2.PackageLoader(name) for name in (package, "bellmax.figures")]

@@ -25,7 +25,7 @@ import psutil
 def _reduce_array(array: np.ndarray) -> Any:
     """Pickles a plain array as its bytes, which for a small one is faster than NumPy's way."""
     if array.dtype.isbuiltin == 1 and array.dtype.kind in "biuf" and array.flags.c_contiguous:
-        return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(array))
+        return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(array.data))
     return array.__reduce_ex__(5)
 
 

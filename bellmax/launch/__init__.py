@@ -1,1 +1,1 @@
-"""The command line."""
+"""The command line. Each command has a module, whose docstring is its usage text."""

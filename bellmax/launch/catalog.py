@@ -1,4 +1,7 @@
-"""`bellmax list`."""
+"""Usage: bellmax list [AGENT] [--all] [--json]
+
+Shows the agents and the kinds of preset, or the presets of one agent.
+"""
 
 import inspect
 import json
@@ -7,22 +10,14 @@ from collections.abc import Sequence
 
 from bellmax.agents import Agent
 from bellmax.errors import UserError, suggest
-from bellmax.launch.flags import CommandLine, option
-from bellmax.launch.train import JSON
+from bellmax.launch.flags import CommandLine
+from bellmax.launch.options import JSON, option
 from bellmax.presets import PRESETS
-
-_USAGE = """
-    Usage: bellmax list [AGENT] [--all] [--json]
-
-    Shows the agents and the kinds of preset, or one agent's presets.
-"""
 
 
 def main(arguments: Sequence[str]) -> None:
-    line = CommandLine(arguments)
-    line.define([option("all", False, "Show every preset."), JSON])
-    if not line.read(_USAGE, subject=None):
-        return
+    line = CommandLine(arguments, __doc__, [option("all", False, "Show every preset.", bool), JSON])
+    options = line.read()
     agents = {
         name: (inspect.getdoc(cls) or "").partition("\n")[0] for name, cls in Agent.choices.items()
     }
@@ -31,7 +26,7 @@ def main(arguments: Sequence[str]) -> None:
             raise UserError(f"There is no agent {name!r}. {suggest(name, agents)}")
         agents = {name: agents[name]}
     presets = {name: preset for name, preset in PRESETS.items() if preset.agent in agents}
-    if line.take("json"):
+    if line.wants_json:
         plain = {name: preset._asdict() for name, preset in presets.items()}
         print(json.dumps({"agents": agents, "presets": plain}))
         return
@@ -39,11 +34,11 @@ def main(arguments: Sequence[str]) -> None:
     for name, summary in agents.items():
         print(f"  {name:<15}{summary}")
     print("Presets (--preset=AGENT/KIND; the agent and the environment choose one if you do not)")
-    if line.take("all") or line.positional:
+    if options.get("all") or line.positional:
         for name, preset in presets.items():
             unit = "updates" if "updates" in preset.settings else "steps"
             print(f"  {name:<26}{preset.settings[unit]:>11,} {unit:<9}{preset.source}")
         return
     kinds = sorted({name.partition("/")[2] for name in presets})
     print(textwrap.fill(", ".join(kinds), 100, initial_indent="  ", subsequent_indent="  "))
-    print(f"`bellmax list AGENT` shows an agent's, and `bellmax list --all` all {len(presets)}.")
+    print(f"`bellmax list AGENT` shows one agent's presets. --all shows all {len(presets)}.")

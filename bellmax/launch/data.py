@@ -1,15 +1,15 @@
-"""`bellmax data import` and `bellmax data inspect`."""
+"""The commands `bellmax data import` and `bellmax data inspect`."""
 
-import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from bellmax.datasets import Dataset
 from bellmax.errors import RunError, UserError, some, suggest
 from bellmax.figures import plotting
-from bellmax.launch.flags import CommandLine, option
-from bellmax.launch.train import JSON
+from bellmax.launch.flags import CommandLine
+from bellmax.launch.options import JSON, option, parameters
 from bellmax.offline.importing import ImportOptions, import_data
 from bellmax.offline.importing.inspecting import inspect_data, plot_data
 from bellmax.offline.importing.rows import reasons
@@ -18,16 +18,16 @@ from bellmax.storage import files
 
 _SHOWN_COLUMNS = 20
 _IMPORT = """
-    Usage: bellmax data import SOURCE --out=FOLDER [--obs=COLUMNS --action=COLUMN --reward=COLUMN]
+Usage: bellmax data import SOURCE --out=FOLDER [--obs=COLUMNS --action=COLUMN --reward=COLUMN]
 
-    Makes a data set from a table (CSV, TSV, XLSX, JSON Lines, Parquet, or a folder of such parts),
-    an NPZ file with D4RL's names, a local Minari data set, a folder of DQN Replay shards, or a
-    run's replay. The column flags are for tables.
+Makes a data set from a table (CSV, TSV, XLSX, JSON Lines, Parquet, or a folder of such parts),
+an NPZ file with D4RL's names, a local Minari data set, a folder of DQN Replay shards, or a
+run's replay buffer. The column flags are for tables.
 """
 _INSPECT = """
-    Usage: bellmax data inspect FOLDER [--json] [--plot=FILE]
+Usage: bellmax data inspect FOLDER [--json] [--plot=FILE]
 
-    Checks a data set, and shows its counts, returns, action coverage and warnings.
+Checks a data set, and shows its counts, returns, action coverage and warnings.
 """
 
 
@@ -35,7 +35,7 @@ def main(arguments: Sequence[str]) -> None:
     name, *rest = arguments or ["--help"]
     commands = {"import": _import, "inspect": _inspect}
     if name in commands:
-        commands[name](CommandLine(rest))
+        commands[name](rest)
     elif name in ("--help", "-h"):
         print("\n".join(usage.strip().splitlines()[0] for usage in (_IMPORT, _INSPECT)))
         print("\nAdd --help to either for its flags.")
@@ -43,30 +43,26 @@ def main(arguments: Sequence[str]) -> None:
         raise UserError(f"There is no command 'data {name}'. {suggest(name, commands)}")
 
 
-def _import(line: CommandLine) -> None:
-    options = walk(ImportOptions())
-    line.define([option("out", None, "A new folder for the data set."), *options, JSON])
-    if line.read(_IMPORT, subject="what to import"):
-        out, as_json = line.take_out(), line.take("json")
-        report(import_data(line.positional[0], out=out, **line.given), as_json=as_json)
+def _import(arguments: Sequence[str]) -> None:
+    line = CommandLine(arguments, _IMPORT, parameters(import_data, "out"), [JSON])
+    line.define(walk(ImportOptions()))
+    options = line.read("what to import")
+    print_dataset(line, import_data(line.positional[0], **options, **line.given))
 
 
-def report(dataset: Dataset, *, as_json: bool) -> None:
+def print_dataset(line: CommandLine, dataset: Dataset) -> None:
     """Prints what a new data set holds."""
     origin, episodes = dataset.origin, len(dataset.episodes)
-    if as_json:
+    if line.wants_json:
         counts = {"transitions": len(dataset), "episodes": episodes}
-        print(
-            json.dumps(
-                {"out": str(dataset.path), **counts, "fingerprint": dataset.fingerprint, **origin}
-            )
-        )
+        identity = {"out": str(dataset.path), "fingerprint": dataset.fingerprint}
+        print(json.dumps(identity | counts | origin))
         return
     if "rows_read" in origin:
         why = reasons(origin["dropped"])
         print(
             f"{origin['rows_read']:,} rows read = {origin['rows_used']:,} used + "
-            f"{origin['rows_dropped']:,} dropped{f' ({why})' * bool(why)}"
+            f"{origin['rows_dropped']:,} dropped{f' ({why})' if why else ''}"
         )
     if returns := origin.get("mean_return"):
         print("Mean return: {imported:.6g} imported, {source:.6g} in the source".format(**returns))
@@ -76,26 +72,29 @@ def report(dataset: Dataset, *, as_json: bool) -> None:
     )
 
 
-def _inspect(line: CommandLine) -> None:
-    line.define(
-        [option("plot", None, "A PNG file for the plot; none is FOLDER/overview.png."), JSON]
-    )
-    if not line.read(_INSPECT, subject="the data set"):
-        return
-    found, wanted = inspect_data(folder := line.positional[0]), line.take("plot")
-    plot, found["plot"] = Path(wanted or Path(folder, "overview.png")).expanduser(), None
+def _inspect(arguments: Sequence[str]) -> None:
+    own = option("plot", None, "A PNG file for the plot. By default it is FOLDER/overview.png.")
+    line = CommandLine(arguments, _INSPECT, [own, JSON])
+    wanted, folder = line.read("the data set").get("plot"), line.positional[0]
+    found = inspect_data(folder) | {"plot": None}
+    plot = Path(wanted or Path(folder, "overview.png")).expanduser()
     if plot.suffix.lower() != ".png" or not plot.parent.is_dir():
         raise UserError(f"--plot must be a .png file in a folder that exists, not {plot}.")
-    with contextlib.suppress(*(() if wanted else (RunError,))):  # The data may be read-only.
+    try:
         files.replace(plot, plotting.to_png(plot_data(folder)))
         found["plot"] = str(plot)
-    if line.take("json"):
-        print(json.dumps(found))
-        return
+    except RunError:
+        if wanted:  # Otherwise the data set may simply be read-only.
+            raise
+    line.print_result(found, lambda _: _print_inspection(folder, found))
+
+
+def _print_inspection(folder: str, found: Mapping[str, Any]) -> None:
     print(f"{folder}: {found['transitions']:,} transitions in {found['episodes']:,} episodes")
     for name in ("return", "length"):
         mean, std, low, high = (found[f"{kind}_{name}"] for kind in ("mean", "std", "min", "max"))
-        print(f"  {name:<14}mean {mean:.4g}, deviation {std:.4g}, from {low:.4g} to {high:.4g}")
+        spread = f"standard deviation {std:.4g}, from {low:.4g} to {high:.4g}"
+        print(f"  {name:<14}mean {mean:.4g}, {spread}")
     shares = sorted(zip(found["action_counts"], found["actions"], strict=True), key=lambda x: -x[0])
     actions = [f"{label}: {count / found['transitions']:.1%}" for count, label in shares]
     rows = {

@@ -1,177 +1,177 @@
-"""One absl flag for each setting.
+"""The flags of one command.
 
-Which flags exist depends on the parts chosen, so a command defines those that it knows, parses,
-and defines more until no new ones appear. Values stay text here: the settings classes convert
-and check them, the same for flags as for Python.
+Which flags exist depends on the parts that are chosen. So a command defines the flags that it
+knows, parses the arguments, and defines more until no new ones appear.
 """
 
 import dataclasses
-import difflib
+import json
 import shutil
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 from absl import flags
 
 from bellmax.errors import UserError
-from bellmax.launch import flagfile
-from bellmax.settings import synonyms
-from bellmax.settings.base import FieldInfo
+from bellmax.launch.parser import Parser, expand_flagfiles
 from bellmax.settings.tree import Entry, unknown_setting
 from bellmax.settings.values import to_text
 
-_HELP = {"--help", "-h", "--helpfull"}
+T = TypeVar("T")
 
 
-def option(name: str, default: Any, help: str) -> Entry:
-    """A flag of a command that is no setting of a run."""
-    kind = bool if isinstance(default, bool) else str
-    return Entry(name, FieldInfo(kind, default, {"help": help}, object), default)
+class HelpShown(Exception):
+    """The command has printed its help, and has nothing more to do."""
 
 
 def as_settings(arguments: Iterable[str]) -> dict[str, str]:
-    """Flags for runs that are not known yet, by name. Each is checked when a run is configured."""
+    """Reads flags without definitions. Each is checked later, when a run is configured."""
     settings = {}
     for argument in arguments:
         name, equals, text = argument.lstrip("-").partition("=")
         if not argument.startswith("-"):
             raise UserError(f"Unexpected argument {argument!r}. Write flags as --name=value.")
-        if not equals:
-            name, text = name.removeprefix("no"), "false" if name.startswith("no") else "true"
-        settings[name] = text
+        if equals:
+            settings[name] = text
+        else:
+            settings[name.removeprefix("no")] = "false" if name.startswith("no") else "true"
     return settings
 
 
+def take_group(settings: dict[str, str], group: str, example: str) -> dict[str, str]:
+    """Removes the flags `--GROUP.NAME` from `settings`, and returns them by NAME."""
+    for name in settings.keys() & {group, f"{group}s"}:
+        raise UserError(f"There is no flag --{name}. Write --{group}.{example}.")
+    names = [name for name in settings if name.startswith(f"{group}.")]
+    return {name.removeprefix(f"{group}."): settings.pop(name) for name in names}
+
+
 class CommandLine:
-    """The arguments of one command.
+    """Parses the arguments of one command.
+
+    Args:
+      arguments: what follows the command's name.
+      usage: the text at the top of the help.
+      options: the command's own flags, which `read` returns. Flags that `define` adds later are
+        settings of a run.
 
     Attributes:
-      given: the flags that were found, by name, with their text.
-      wants_help: whether `--help` or `--helpfull` is among them.
-      wants_full_help: whether the second is.
+      entries: the flags that are defined, by name.
+      given: the text of each defined flag that was found. `read` removes the options from it.
+      positional: the arguments that are not flags.
+      unknown: the flags that were found but are not defined.
     """
 
-    def __init__(self, arguments: Sequence[str]) -> None:
-        self._arguments = list(flagfile.expand(arguments))
-        self.wants_help = bool(_HELP & set(self._arguments))
-        self.wants_full_help = "--helpfull" in self._arguments
+    def __init__(
+        self, arguments: Sequence[str], usage: str | None, *options: Iterable[Entry]
+    ) -> None:
+        expanded = expand_flagfiles(arguments)
+        self._arguments = [a for a in expanded if a not in ("--help", "-h", "--helpfull")]
+        self.wants_help = self._arguments != expanded
+        self.wants_full_help = "--helpfull" in expanded
+        self.is_seed_typed = any(a.split("=")[0] == "--seed" for a in arguments)  # Not in a file.
+        self.usage = (usage or "See --help.").strip()  # `python -OO` drops docstrings.
+        self.entries: dict[str, Entry] = {}
         self.given: dict[str, Any] = {}
-        self._entries: dict[str, Entry] = {}
-        self._rest: list[str] = []
+        self.define(entry for group in options for entry in group)
+        self._options = dict(self.entries)
 
     def define(self, entries: Iterable[Entry]) -> None:
         """Adds flags, and parses the arguments again."""
-        self._entries |= {entry.name: entry for entry in entries}
-        values = flags.FlagValues()
-        for entry in self._entries.values():
-            parser: flags.ArgumentParser[str] = flags.ArgumentParser()
-            serializer: flags.ArgumentSerializer[str] = flags.ArgumentSerializer()
-            boolean = entry.field.kind is bool
-            flag = flags.Flag(parser, serializer, entry.name, None, _help(entry), boolean=boolean)
-            flags.DEFINE_flag(flag, values, module_name=__name__)
+        self.entries |= {entry.name: entry for entry in entries}
+        parser = Parser()
+        for name, entry in self.entries.items():
+            parser.add(name, is_boolean=entry.field.kind is bool)
         try:
-            self._rest = values(["bellmax", *self._arguments], known_only=True)[1:]
+            rest = parser(["bellmax", *self._arguments], known_only=True)[1:]
         except (flags.Error, ValueError) as error:
             raise UserError(f"{str(error).rstrip('.')}. Write flags as --name=value.") from error
-        self.given = {name: values[name].value for name in self._entries if values[name].present}
+        self.given = {name: parser[name].value for name in self.entries if parser[name].present}
+        self.positional = [argument for argument in rest if not argument.startswith("-")]
+        self.unknown = [argument for argument in rest if argument.startswith("-")]
 
     def define_tree(self, entries_for: Callable[[Mapping[str, Any]], Iterable[Entry]]) -> None:
-        """Defines the flags of a tree of settings, following each selector that is given."""
-        fixed, chosen = dict(self._entries), None
-        while chosen != (chosen := self._selectors()):
-            self._entries = dict(fixed)
+        """Defines a tree of settings. `entries_for` lists them for the parts chosen so far."""
+        fixed, previous = dict(self.entries), None
+        while True:
+            chosen = {n: text for n, text in self.given.items() if self.entries[n].field.family}
+            if chosen == previous:
+                return
+            self.entries, previous = dict(fixed), chosen
             self.define(entries_for(chosen))
 
-    def _selectors(self) -> dict[str, Any]:
-        return {name: text for name, text in self.given.items() if self._entries[name].field.family}
-
     @property
-    def positional(self) -> list[str]:
-        return [argument for argument in self._rest if not argument.startswith("-")]
+    def first(self) -> str | None:
+        """The first argument that is not a flag, if there is one."""
+        return next(iter(self.positional), None)
 
-    def refuse_the_rest(
-        self, *, positional: int = 0, reasons: Mapping[str, str] | None = None
-    ) -> None:
-        """Raises for any unknown flag, and for more than `positional` other arguments."""
-        for argument in self._rest:
-            if argument.startswith("-") and argument not in _HELP:
-                name = argument.lstrip("-").partition("=")[0]
-                raise unknown_setting(name, self._entries, reasons or {})
-        if extra := self.positional[positional:]:
+    def take_unknown(self) -> dict[str, str]:
+        """Removes the flags that are not defined, and returns them as settings for runs."""
+        settings, self.unknown = as_settings(self.unknown), []
+        for name in settings:
+            if "-" in name and (own := name.replace("-", "_")) in self.entries:
+                raise UserError(f"There is no flag --{name}. Write --{own}.")
+        return settings
+
+    def refuse_the_rest(self, positional: int | None, reasons: Mapping[str, str]) -> None:
+        """Raises UserError for an unknown flag, or for more than `positional` other arguments."""
+        for argument in self.unknown:
+            raise unknown_setting(argument.lstrip("-").partition("=")[0], self.entries, reasons)
+        if positional is not None and (extra := self.positional[positional:]):
             raise UserError(f"Unexpected argument {extra[0]!r}. Write flags as --name=value.")
 
-    def refuse_misspelt(self, names: Iterable[str]) -> None:
-        """Raises for an unknown flag that is close to one of `names`."""
-        for argument in self._rest:
-            name = argument.lstrip("-").partition("=")[0]
-            near = difflib.get_close_matches(name.lower(), list(names), cutoff=0.42)
-            if meant := synonyms.ours(name):
-                near = [own for own in meant if own in names]
-            if near and argument.startswith("-") and "." not in name and name != "help":
-                raise UserError(f"There is no setting --{name}. Did you mean --{near[0]}?")
+    def read(self, subject: str | None = None, *, positional: int | None = 1) -> dict[str, Any]:
+        """Checks the arguments once all flags are defined, and returns the options that were given.
 
-    def take(self, name: str) -> Any:
-        """Removes a command's own option from `given`, and gives its value."""
-        entry = self._entries[name]
-        return (
-            entry.field.convert(name, self.given.pop(name)) if name in self.given else entry.value
-        )
+        Args:
+          subject: what the first positional argument names. Without it, that one is optional.
+          positional: the most positional arguments that the command takes, or None for any number.
 
-    def undefined(self) -> dict[str, str]:
-        """The flags that are not defined, as `as_settings` gives them."""
-        return as_settings(a for a in self._rest if a.startswith("-") and a not in _HELP)
-
-    def take_the_rest(self) -> dict[str, str]:
-        """Removes the flags that are not defined, and gives them."""
-        rest, self._rest = self.undefined(), self.positional
-        return rest
-
-    def read(self, usage: str, *, subject: str | None, several: bool = False) -> bool:
-        """Checks a command whose flags are all defined, or prints its help and gives False.
-
-        `subject` asks for the one other argument, or `several`; None makes that optional.
+        Raises:
+          HelpShown: if the user asked for help.
         """
-        self.refuse_the_rest(positional=len(self._rest) if several else 1)
+        self.refuse_the_rest(positional, {})
         if self.wants_help:
-            self.print_help(usage)
-        elif subject and not self.positional:
-            raise UserError(f"Name {subject}. {textwrap.dedent(usage).strip().splitlines()[0]}")
-        return not self.wants_help
+            self.show_help(self.entries, {})
+        if subject and not self.positional:
+            raise UserError(f"Name {subject}. {self.usage.splitlines()[0]}")
+        return self.take_options()
 
-    def take_out(self) -> str:
-        if (out := self.take("out")) is None:
-            raise UserError("Name a new folder for the result, with --out=FOLDER.")
-        return out
+    def take_options(self) -> dict[str, Any]:
+        """Removes the command's own options from `given`, and returns their converted values."""
+        options = {}
+        for name, entry in self._options.items():
+            if name in self.given:
+                options[name] = entry.field.convert(name, self.given.pop(name))
+            elif entry.value is dataclasses.MISSING:
+                raise UserError(f"Add --{name}=FOLDER. {_help(entry)}")
+        self.wants_json = options.pop("json", False)
+        return options
 
-    def hide(self, names: Iterable[str]) -> None:
-        """Leaves flags out of the help."""
-        for name in names:
-            self._entries.pop(name, None)
+    def print_result(self, result: T, print_text: Callable[[T], None]) -> None:
+        """Prints the result as JSON if `--json` was given, and otherwise with `print_text`."""
+        if self.wants_json:
+            print(json.dumps(result))
+        else:
+            print_text(result)
 
-    def keep_only(self, names: Iterable[str]) -> int:
-        """Leaves all other flags out of the help, and gives their number."""
-        kept = {name: self._entries[name] for name in names if name in self._entries}
-        others, self._entries = len(self._entries) - len(kept), kept
-        return others
-
-    def print_help(self, usage: str, shown: Mapping[str, Any] | None = None) -> None:
-        """Lists the flags with their values: the `shown` ones, or else their defaults."""
-        print(textwrap.dedent(usage).strip(), end="\n\n")
+    def show_help(self, names: Iterable[str], values: Mapping[str, Any], end: str = "") -> NoReturn:
+        """Prints the usage and these flags, each with its entry in `values` or else its default."""
+        print(self.usage, end="\n\n")
         width = min(shutil.get_terminal_size().columns, 100)
-        for name, entry in self._entries.items():
-            value = (shown or {}).get(name, entry.value)
+        for name in names:
+            value = values.get(name, self.entries[name].value)
             print(f"  --{name}={'' if value is dataclasses.MISSING else to_text(value)}")
-            print(
-                textwrap.fill(
-                    _help(entry), width, initial_indent=" " * 6, subsequent_indent=" " * 6
-                )
-            )
+            print(textwrap.indent(textwrap.fill(_help(self.entries[name]), width - 6), " " * 6))
+        print(end, end="")
+        raise HelpShown
 
 
 def _help(entry: Entry) -> str:
-    text = entry.field.metadata.get("help", f"A setting of {entry.field.owner.__name__}.")
-    if family := entry.field.family:
-        optional = ["none"] if entry.field.optional else []
-        return f"{text} One of {', '.join([*family.choices, *optional])} or module:Name."
-    return f"{text} One of {', '.join(entry.field.words)}." if entry.field.words else text
+    field = entry.field
+    text = field.metadata.get("help", f"A setting of {field.owner.__name__}.")
+    if field.family:
+        choices = [*field.family.choices, "none"] if field.optional else field.family.choices
+        return f"{text} One of {', '.join(choices)} or module:Name."
+    return f"{text} One of {', '.join(field.words)}." if field.words else text

@@ -13,18 +13,19 @@ from typing import Any, TextIO
 
 from bellmax import __version__
 from bellmax.errors import RunError, UserError, suggest
+from bellmax.launch.flags import HelpShown
 from bellmax.settings import dependencies
 
-_READER_GONE = (errno.EPIPE, errno.EIO, errno.EINVAL)  # Windows gives the last for a closed pipe.
+_READER_GONE = (errno.EPIPE, errno.EIO, errno.EINVAL)  # On Windows, a closed pipe gives EINVAL.
 
-# Each command's module, and what it does.
+# The module and the summary of each command.
 _COMMANDS = {
     "train": ("train", "Train an agent, or continue the run in --out."),
     "eval": ("evaluate", "Play episodes with a trained policy."),
     "sweep": ("sweep", "Train many agents, environments, seeds and settings."),
-    "tune": ("tune", "Search for better settings, and confirm them on fresh seeds."),
+    "tune": ("tune", "Search for better hyperparameters, and test them on fresh seeds."),
     "report": ("report", "Compare runs: statistics, figures and tables."),
-    "check": ("check", "Try a network, loss, part, agent, preset or environment of your own."),
+    "check": ("check", "Test a network, loss, part, agent, preset or environment of your own."),
     "collect": ("collect", "Record a data set from a trained, scripted or random policy."),
     "data": ("data", "Import logs as a data set, or inspect one."),
     "ope": ("ope", "Off-policy evaluation: estimate and rank policies from logs alone."),
@@ -43,7 +44,7 @@ def main() -> None:
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Runs a command line, and gives its exit status."""
+    """Runs a command line, and returns its exit status."""
     notices, log = _Notices(), logging.getLogger("bellmax")
     log.addHandler(notices)
     log.propagate = False
@@ -85,6 +86,8 @@ def _dispatch(arguments: Sequence[str]) -> None:
     else:
         try:
             importlib.import_module(f"bellmax.launch.{_COMMANDS[name][0]}").main(rest)
+        except HelpShown:
+            pass
         except Exception as error:
             if not isinstance(error, UserError | RunError):
                 dependencies.raise_if_broken(error)
@@ -92,7 +95,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
 
 
 def _forgiving(stream: TextIO, numbers: Sequence[int]) -> TextIO:
-    """A stream whose reader, such as `head` or a terminal, may go without stopping the work."""
+    """Wraps a stream so that these errors, such as a closed pipe to `head`, do not stop a run."""
 
     class Pipe(io.FileIO):
         def write(self, data: Any) -> int:
@@ -111,5 +114,7 @@ def _forgiving(stream: TextIO, numbers: Sequence[int]) -> TextIO:
 
 
 class _Notices(logging.Handler):
+    """Prints the warnings of Bellmax to standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         print(f"Note: {record.getMessage()}", file=sys.stderr)

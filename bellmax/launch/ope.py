@@ -1,49 +1,37 @@
-"""`bellmax ope`."""
+"""Usage: bellmax ope CANDIDATE... [--data=FOLDER] [--folds=5] [--out=page.html] [--flag=value ...]
 
-import json
+Off-policy evaluation: estimates from logs alone whether policies beat the logging policy, and ranks
+them. A candidate is a run, a function or model as module:name, or `proposed` for the column that
+was imported with --proposed. With --data and no candidate, that column is evaluated.
+"""
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bellmax.errors import some
-from bellmax.launch.flags import CommandLine, option
-from bellmax.launch.train import JSON, PROGRESS
+from bellmax.launch.flags import CommandLine
+from bellmax.launch.options import JSON, parameters
 from bellmax.offline.evaluation import OpeOptions, ope
 from bellmax.settings.tree import walk
 from bellmax.studies.reports.tables import to_text
 
-_USAGE = """
-    Usage: bellmax ope CANDIDATE... [--data=FOLDER] [--folds=5] [--out=page.html] [--flag=value ...]
-
-    Estimates from logs alone whether policies are better than the one that made them, and ranks
-    them. A candidate is a run, a function or a model as module:name, or `proposed` for the column
-    that was imported as --proposed. With --data and no candidate, it is that column.
-"""
 _SHOWN_ACTIONS = 5
 _UNCOVERED = "the logs do not cover it"
-_DATA = option("data", None, "The logs; none takes those that the runs learned from.")
-_OUT = option("out", None, "An .html file for a page with plots.")
 
 
 def main(arguments: Sequence[str]) -> None:
-    line = CommandLine(arguments)
-    line.define([_DATA, _OUT, *walk(OpeOptions()), PROGRESS, JSON])
-    subject = None if "data" in line.given else "the run to evaluate"
-    if not line.read(_USAGE, subject=subject, several=True):
-        return
-    as_json = line.take("json")
-    options = {name: line.take(name) for name in ("data", "out", "progress")}
-    found = ope(line.positional or None, **options, **line.given)
-    if as_json:
-        print(json.dumps(found))
-        return
-    print_results(found)
-    if options["out"]:
+    own = [*parameters(ope, "data", "out", "progress"), *walk(OpeOptions()), JSON]
+    line = CommandLine(arguments, __doc__, own)
+    options = line.read(None if "data" in line.given else "the run to evaluate", positional=None)
+    line.print_result(ope(line.positional or None, **options), print_results)
+    if "out" in options and not line.wants_json:
         print(f"The page: {options['out']}")
 
 
 def print_results(found: Mapping[str, Any]) -> None:
+    """Prints the verdict, a table of all candidates and baselines, and the caveats."""
     several = len(found["candidates"]) > 1
-    whose = f" for the best, {found['name']}" * several
+    whose = f" for the best, {found['name']}" if several else ""
     print(f"Verdict{whose}: {found['verdict']}. {found['reason']}\n")
     rows = [["", "Value (95% interval)", "Over the logs", "Over their likeliest action", "Verdict"]]
     for one in found["candidates"]:
@@ -63,10 +51,10 @@ def print_results(found: Mapping[str, Any]) -> None:
         value = _cell(found[f"{name}_value"], found[f"{name}_interval"])
         rows.append([title, value or _UNCOVERED, "", "", ""])
     print(to_text(rows), end="\n\n")
-    for place, one in enumerate(found["candidates"]):
+    for rank, one in enumerate(found["candidates"]):
         shares = sorted(one["action_shares"].items(), key=lambda pair: -pair[1])
         takes = some([f"{label} in {share:.0%}" for label, share in shares], _SHOWN_ACTIONS)
-        why = f" {one['reason']}" if place and one["refused"] else ""
+        why = f" {one['reason']}" if rank and one["refused"] else ""
         print(f"{one['name']} takes {takes}.{why}")
     for key, one in found["baselines"].items():
         lead = found[f"gain_over_{key}_interval"]

@@ -1,28 +1,26 @@
-"""`bellmax predict`."""
+"""Usage: bellmax predict RUN TABLE --out=FILE.csv [--flag=value ...]
+
+Chooses an action for each row of a table. It also writes the action's value, its lead over the next
+best action, and whether the logs support it. Values are calibrated on the run's held-out episodes.
+"""
 
 import collections
 from collections.abc import Sequence
 
 from bellmax.errors import UserError
-from bellmax.launch.flags import CommandLine, option
+from bellmax.launch.flags import CommandLine
+from bellmax.launch.options import parameters
 from bellmax.offline.predicting import PredictOptions, predict
 from bellmax.settings.tree import walk
 
-_USAGE = """
-    Usage: bellmax predict RUN TABLE --out=FILE.csv [--flag=value ...]
-
-    Writes an action for each row of a table, with its value, its lead over the next best, and
-    whether the logs support it. Values and leads are calibrated on the run's held-out episodes.
-"""
 _SHOWN_ACTIONS = 10
 
 
 def main(arguments: Sequence[str]) -> None:
-    line = CommandLine(arguments)
-    line.define([option("out", None, "The CSV file to write."), *walk(PredictOptions())])
-    if not line.read(_USAGE, subject="a run and a table", several=True):
-        return
-    if len(line.positional) != 2 or (out := line.take("out")) is None:
+    line = CommandLine(arguments, __doc__, parameters(predict, "out"))
+    line.define(walk(PredictOptions()))
+    out = line.read("a run and a table", positional=None).get("out")
+    if len(line.positional) != 2 or out is None:
         raise UserError("Name a run, a table and a file: bellmax predict RUN new.csv --out=out.csv")
     run, table = line.positional
     found = predict(run, table, out=out, **line.given)

@@ -1,67 +1,35 @@
-"""`bellmax sweep`."""
+"""Usage: bellmax sweep --agents=A,B --envs=ID,ID --seeds=0-4 --out=FOLDER [--flag=value ...]
 
-import json
+Trains every method on every environment with every seed. Running the same command again skips the
+finished runs, and resumes the rest. Any flag of `bellmax train` applies to all runs.
+
+  --grid.SETTING=1,3,5
+      Runs each method that has this setting with each value. Semicolons separate lists.
+  --variant.NAME='--flag=value ...'
+      Adds a method: a change to each of --agents or, if it has its own --agent, a new one.
+"""
+
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from bellmax.errors import RunError, UserError
 from bellmax.hardware import device
-from bellmax.launch import flagfile
-from bellmax.launch.flags import CommandLine, as_settings, option
-from bellmax.launch.train import DEVICE, JSON, PROGRESS
-from bellmax.settings.base import fields
-from bellmax.settings.tree import walk
-from bellmax.studies.sweeping import SweepOptions, sweep
-
-_USAGE = """
-    Usage: bellmax sweep --agents=A,B --envs=ID,ID --seeds=0-4 --out=FOLDER [--flag=value ...]
-
-    Trains every method on every environment with every seed. The same command again skips what
-    has finished, and continues the rest. Any flag of `bellmax train` applies to all runs.
-
-      --grid.SETTING=1,3,5
-          Runs each method that has the setting with each value. Semicolons separate lists.
-      --variant.NAME='--flag=value ...'
-          One more method: a change to each of --agents, or with its own --agent a new one.
-"""
-_OPTIONS = (
-    option("agents", "", "Agents, with commas."),
-    option("envs", "", "Environments, with commas."),
-    option("seeds", "0", "Which seeds, such as 0-4 or 0,3,7."),
-    DEVICE,
-    PROGRESS,
-)
+from bellmax.launch.flags import CommandLine, as_settings, take_group
+from bellmax.launch.options import JSON, parameters
+from bellmax.launch.parser import expand_flagfiles
+from bellmax.studies.sweeping import sweep
 
 
 def main(arguments: Sequence[str]) -> None:
     device.keep_to_the_cpu()  # Looking at an environment may start JAX.
-    line = CommandLine(arguments)
-    out = option("out", None, "The folder of the sweep.")
-    line.define([*_OPTIONS, out, *walk(SweepOptions()), JSON])
-    settings = line.take_the_rest()
-    line.refuse_the_rest()
-    if not line.read(_USAGE, subject=None):
-        return
-    for name in settings.keys() & {"dry-run", "grid", "variant", "variants"}:
-        form = {"d": "--dry_run", "g": "--grid.SETTING=1,2", "v": "--variant.NAME='--flag=value'"}
-        raise UserError(f"There is no flag --{name}. Write {form[name[0]]}.")
-    grid, variants = (
-        {n.removeprefix(start): settings.pop(n) for n in list(settings) if n.startswith(start)}
-        for start in ("grid.", "variant.")
-    )
-    names = [*(entry.name for entry in _OPTIONS), *fields(SweepOptions)]
-    runs = sweep(
-        out=line.take_out(),
-        grid=grid,
-        variants={name: _parse(name, text) for name, text in variants.items()},
-        settings=settings,
-        **{name: line.take(name) for name in names},
-    )
-    if line.take("json"):
-        print(json.dumps(runs))
-    else:
-        for run in runs:
-            print(f"{run['status']:<12}{run['path']}  {run.get('error', '')}".rstrip())
+    own = [*parameters(sweep, "agents", "envs"), *parameters(sweep), JSON]
+    line = CommandLine(arguments, __doc__, own)
+    settings = line.take_unknown()
+    grid = take_group(settings, "grid", "SETTING=1,2")
+    texts = take_group(settings, "variant", "NAME='--flag=value'")
+    variants = {name: _parse_variant(name, text) for name, text in texts.items()}
+    runs = sweep(grid=grid, variants=variants, settings=settings, **line.read(positional=0))
+    line.print_result(runs, _print)
     if failed := sum(run["status"] == "failed" for run in runs):
         raise RunError(
             f"{failed} of {len(runs)} run(s) failed. Each has a log beside its folder. The same "
@@ -69,8 +37,13 @@ def main(arguments: Sequence[str]) -> None:
         )
 
 
-def _parse(name: str, text: str) -> dict[str, str]:
+def _parse_variant(name: str, text: str) -> dict[str, str]:
     try:
-        return as_settings(flagfile.expand(shlex.split(text)))
+        return as_settings(expand_flagfiles(shlex.split(text)))
     except ValueError as error:
         raise UserError(f"In --variant.{name}: {error}") from error
+
+
+def _print(runs: Sequence[Mapping[str, str]]) -> None:
+    for run in runs:
+        print(f"{run['status']:<12}{run['path']}  {run.get('error', '')}".rstrip())

@@ -1,70 +1,55 @@
-"""`bellmax train`."""
+"""Usage: bellmax train --agent=NAME --env=ID [--out=FOLDER] [--flag=value ...]
+       bellmax train --agent=NAME --data=FOLDER [--updates=N] [--env=ID] [--flag=value ...]
 
-import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+Trains an agent. Running the same command with the same --out continues the run.
+The values below are for {title}. Add --agent, --env or a part to see theirs.
+"""
+
+import difflib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
 
 from bellmax import api, presets
 from bellmax.config import Config
+from bellmax.errors import UserError
 from bellmax.hardware import device
 from bellmax.hardware.hosts import Topology
-from bellmax.launch.flags import CommandLine, option
+from bellmax.launch.evaluate import describe_returns, show_return
+from bellmax.launch.flags import CommandLine, as_settings
+from bellmax.launch.options import JSON, option, parameters
 from bellmax.runs import curve
-from bellmax.settings import flatten
+from bellmax.settings import flatten, synonyms
 from bellmax.settings.base import fields
 from bellmax.settings.tree import Entry, unused, walk
 
-DEVICE = option("device", "auto", "Where the network runs: auto, cpu, gpu, gpu:1 or tpu.")
-PROGRESS = option("progress", True, "Report progress on standard error.")
-JSON = option("json", False, "Print the result as JSON.")
-
-_USAGE = """
-    Usage: bellmax train --agent=NAME --env=ID [--out=FOLDER] [--flag=value ...]
-           bellmax train --agent=NAME --data=FOLDER [--updates=N] [--env=ID] [--flag=value ...]
-
-    Trains an agent. The same command with the same --out continues the run.
-    The values below are those of {title}. Add --agent, --env or a part to see theirs.
-"""
-_OPTIONS = (
-    option("out", None, "The run folder; none makes a new one under runs/."),
-    option("seeds", None, "Several seeds, such as 0-15 or 0,3,7, each in FOLDER/seed-N."),
-    option("preset", None, "From `bellmax list`, or a dict as module:NAME; none is the usual one."),
-    option("epsilon", None, "A constant epsilon, in place of the schedule."),
+_SHORTCUTS = (
+    option("preset", None, "A preset from `bellmax list`, or your own dict as module:NAME."),
+    option("epsilon", None, "A constant epsilon, in place of the exploration schedule."),
     option("flagfile", None, "A file of more flags, one per line. Later flags win."),
-    option("dry_run", False, "Build everything and trace the loss, but train and write nothing."),
-    DEVICE,
-    *walk(Topology()),
-    PROGRESS,
-    JSON,
 )
-_LAUNCH = ("out", "seeds", "device", "progress", "dry_run", *fields(Topology))
-_COMMON = (
-    *("agent", "env", "data", "out", "steps", "updates", "seed", "num_envs", "start_from"),
-    *("stop_at_return", "track", "batch_size", "agent.optimizer.learning_rate", "agent.gamma"),
-    *("agent.torso.sizes", "agent.replay.capacity_steps", "agent.segment_steps"),
-)
-# The settings of these parts are common too.
-_OWN_PARTS = ("agent.backup.", "agent.regularizer.", "agent.risk.")
+# --help shows only these flags, and the settings of the parts that define an algorithm.
+_COMMON = """
+    agent env data out steps updates seed num_envs start_from stop_at_return track batch_size
+    agent.optimizer.learning_rate agent.gamma agent.torso.sizes agent.replay.capacity_steps
+    agent.segment_steps
+"""
+_DEFINING_PARTS = ("agent.backup.", "agent.regularizer.", "agent.risk.")
 
 
 def main(arguments: Sequence[str]) -> None:
-    line = CommandLine(arguments)
-    top = [Entry(name, field, field.default) for name, field in fields(Config).items()]
-    line.define([*top[:2], *_OPTIONS, *top[2:]])
+    own = parameters(api.train, "out", "seeds", "dry_run", "device", "progress")
+    line = CommandLine(arguments, __doc__, own, walk(Topology()), [JSON])
+    line.define(
+        [*_SHORTCUTS, *(Entry(n, field, field.default) for n, field in fields(Config).items())]
+    )
     device.claim_process(line.given.get("device"))
-    topology = Topology(**{name: line.take(name) for name in fields(Topology)})
-    if not line.wants_help:
-        topology.join()  # Before anything starts JAX, as looking at an environment may.
-    first, out = dict(line.given), line.given.get("out")
-    known = presets.expand(first, out)
-    example = {"agent": "dqn", "env": "CartPole-v1"}
-    if "preset" in known:
-        del example["agent"]
-    if presets.is_offline(known):
-        del example["env"]
-    if missing := {name: value for name, value in example.items() if name not in known}:
-        # A misspelt --agent or --env is better news than a missing one.
-        line.refuse_misspelt(missing)
+    if not line.wants_help:  # Hosts must join before JAX starts, and an environment may start it.
+        Topology(**{n: text for n, text in line.given.items() if n in fields(Topology)}).join()
+    top_level = {n: text for n, text in line.given.items() if n not in fields(Topology)}
+    out = line.given.get("out")
+    known = presets.expand(top_level, out)
+    missing = _missing_flags(known)
+    _refuse_misspelt(as_settings(line.unknown), missing)
     assumed = missing if line.wants_help else {}
     base = presets.base_config(assumed | known)
     line.define(
@@ -72,80 +57,79 @@ def main(arguments: Sequence[str]) -> None:
         for name, default in presets.env_arguments(assumed | known).items()
     )
 
-    def with_parts(chosen: Mapping[str, Any]) -> dict[str, Any]:
-        """What is taken from --start_from depends on the parts that are chosen."""
-        return (
-            presets.expand({**first, **chosen}, out)
-            if known.get("start_from")
-            else {**known, **chosen}
-        )
+    def entries_for(chosen: Mapping[str, Any]) -> Iterable[Entry]:
+        if known.get("start_from"):  # What is copied from that run depends on the chosen parts.
+            return walk(base, presets.expand({**top_level, **chosen}, out))
+        return walk(base, {**known, **chosen})
 
-    line.define_tree(lambda chosen: walk(base, with_parts(chosen)))
+    line.define_tree(entries_for)
     reasons = unused(base, known | line.given)
+    unused_names = set(reasons)
     if base.protocol:
-        reasons["env"] = (
-            "is not taken by Atari games. Use the --protocol flags, which --helpfull lists."
-        )
-    line.refuse_the_rest(reasons=reasons)
-    options = {name: line.take(name) for name in _LAUNCH}
-    as_json = line.take("json")
-    if options["seeds"] is not None and not any(a.split("=")[0] == "--seed" for a in arguments):
-        line.given.pop("seed", None)  # Every run's flagfile has one.
+        reasons["env"] = "is not taken by Atari games. --helpfull lists the --protocol flags."
+    line.refuse_the_rest(0, reasons)
+    options = line.take_options()
+    if "seeds" in options and not line.is_seed_typed:
+        line.given.pop("seed", None)  # Every run's flagfile has a --seed.
     if line.wants_help:
-        line.hide(reasons.keys() - {"env"})
-        _print_help(line, line.given | flatten(presets.configure(assumed | line.given)))
-        return
+        _show_help(line, flatten(presets.configure(assumed | line.given)), unused_names)
 
     result = api.train(settings=line.given, **options)
     if result is None:
-        print(json.dumps({"dry_run": True}) if as_json else "The dry run found nothing wrong.")
-        return
-    runs = result if isinstance(result, list) else [result]
-    summaries = [{"out": str(run.path), **run.summary} for run in runs]
-    if as_json:
-        print(json.dumps(summaries if isinstance(result, list) else summaries[0]))
-        return
-    for summary in summaries:
-        _print_summary(summary)
-
-
-def _print_help(line: CommandLine, shown: Mapping[str, Any]) -> None:
-    line.hide(fields(Config).keys() - shown.keys())
-    own = [name for name in shown if name.startswith(_OWN_PARTS)]
-    others = 0 if line.wants_full_help else line.keep_only([*_COMMON, *own, *line.given])
-    line.print_help(_USAGE.format(title=curve.title(shown)), shown)
-    if others:
-        print(f"\n--helpfull lists {others} more.")
-
-
-def _print_summary(summary: Mapping[str, Any]) -> None:
-    steps = "" if "data" in summary else f"{summary['steps']:,} steps and "
-    early = f", ended by --{summary['stopped_by']}" if summary.get("stopped_by") else ""
-    done = f"{steps}{summary['updates']:,} updates in {summary['seconds']:.0f} s{early}"
-    print(f"{summary['out']}: {done}")
-    if last := summary["evaluation"]:
-        print(describe_returns(last))
-    if (best := summary.get("best")) and best["steps"] != last["steps"]:
-        when = f"step {best['steps']:,}" + " (before any update)" * (not best["updates"])
-        print(
-            f"That is the last checkpoint. The best, of {when}, scored "
-            f"{show_return(best['mean_return'])}, and --checkpoint=best selects it."
+        line.print_result({"dry_run": True}, lambda _: print("The dry run found nothing wrong."))
+    elif isinstance(result, list):
+        summaries = [{"out": str(run.path), **run.summary} for run in result]
+        line.print_result(summaries, lambda _: print(*map(_describe, summaries), sep="\n"))
+    else:
+        line.print_result(
+            {"out": str(result.path), **result.summary}, lambda s: print(_describe(s))
         )
 
 
-def describe_returns(result: dict) -> str:
-    text = (
-        f"Mean return {show_return(result['mean_return'])} "
-        f"(standard deviation {show_return(result['std_return'])}) "
-        f"over {len(result['returns'])} evaluation episode(s)"
-    )
-    if cut := result.get("cut_episodes"):
-        text += f", {cut} of them cut by --eval_episode_steps"
-    if "human_normalized" in result:
-        text += f"; human-normalised {result['human_normalized']:.1%}"
+def _missing_flags(known: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the required flags that were not given, each with an example for the help."""
+    missing = {}
+    if "agent" not in known and "preset" not in known:
+        missing["agent"] = "dqn"
+    if "env" not in known and not presets.is_offline(known):
+        missing["env"] = "CartPole-v1"
+    return missing
+
+
+def _refuse_misspelt(unknown: Iterable[str], missing: Collection[str]) -> None:
+    """Reports a misspelt --agent or --env, which is more helpful than reporting a missing one."""
+    for name in unknown:
+        near = difflib.get_close_matches(name.lower(), list(missing), cutoff=0.42)
+        if meant := synonyms.ours(name):
+            near = [own for own in meant if own in missing]
+        if near and "." not in name:
+            raise UserError(f"There is no setting --{name}. Did you mean --{near[0]}?")
+
+
+def _show_help(line: CommandLine, settings: Mapping[str, Any], hidden: set[str]) -> NoReturn:
+    values = {**line.given, **settings}
+    hidden = hidden | (fields(Config).keys() - values.keys())
+    names = [name for name in dict.fromkeys(["agent", "env", *line.entries]) if name not in hidden]
+    line.usage = line.usage.format(title=curve.title(values))
+    if line.wants_full_help:
+        line.show_help(names, values)
+    defining = [name for name in values if name.startswith(_DEFINING_PARTS)]
+    short = [n for n in dict.fromkeys([*_COMMON.split(), *defining, *line.given]) if n in names]
+    line.show_help(short, values, f"\n--helpfull lists {len(names) - len(short)} more.\n")
+
+
+def _describe(summary: Mapping[str, Any]) -> str:
+    """Describes a finished run in a few lines."""
+    steps = "" if "data" in summary else f"{summary['steps']:,} steps and "
+    text = f"{summary['out']}: {steps}{summary['updates']:,} updates in {summary['seconds']:.0f} s"
+    if summary.get("stopped_by"):
+        text += f", ended by --{summary['stopped_by']}"
+    if last := summary["evaluation"]:
+        text += f"\n{describe_returns(last)}"
+    if (best := summary.get("best")) and best["steps"] != last["steps"]:
+        untrained = "" if best["updates"] else " (before any update)"
+        text += (
+            f"\nThat is the last checkpoint. The best, of step {best['steps']:,}{untrained}, "
+            f"scored {show_return(best['mean_return'])}, and --checkpoint=best selects it."
+        )
     return text
-
-
-def show_return(value: float) -> str:
-    """Two decimals, or three digits of a return that is smaller than 1."""
-    return f"{value:.3g}" if 0 < abs(value) < 1 else f"{value:.2f}"

@@ -1,23 +1,24 @@
-"""A sweep's list of the runs that should exist, and a search's record of its trials."""
+"""The files of a sweep, which list its runs, and of a search, which record its trials."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from bellmax.errors import UserError, describe
 from bellmax.settings.values import to_text
-from bellmax.storage import files
+from bellmax.storage import files, locks
 from bellmax.storage.flagfiles import flag_line
 
 FORMAT_VERSION = 1
 MANIFEST = "sweep.json"
 
 SEARCH_FORMAT_VERSION = 1
-# What the folder of a search holds.
+# The files and folders of a search.
 SEARCH, TRIALS, CONFIRMATION = "tune.json", "trials", "confirmation"
 FLAGFILE, PAGE = "best.flags", "index.html"
 
@@ -26,7 +27,7 @@ Curve: TypeAlias = list[tuple[int, float]]
 
 
 class Planned(NamedTuple):
-    """One run. Its `folder` is relative to the study's."""
+    """One run of a sweep or a search. Its `folder` is relative to the study's folder."""
 
     method: str
     env: str
@@ -38,31 +39,31 @@ class Planned(NamedTuple):
         return cls(method, env, seed, f"{_file_name(method)}/{_file_name(env)}/seed-{seed}")
 
     @classmethod
-    def of_trial(cls, stage: str, number: int, env: str, seed: int) -> "Planned":
-        return cls(f"trial {number}", env, seed, f"{stage}/trial-{number}/seed-{seed}")
+    def of_trial(cls, stage: str, number: int, seed: int) -> "Planned":
+        return cls(f"trial {number}", "", seed, f"{stage}/trial-{number}/seed-{seed}")
 
     @property
     def title(self) -> str:
         return f"{self.method} on {self.env}, seed {self.seed}"
 
     def log(self, study: Path) -> Path:
-        """What the run has printed. Its last line says why it failed."""
+        """Returns the file with the run's output. If the run failed, the last line says why."""
         return study / f"{self.folder}.log"
 
 
 @dataclasses.dataclass
 class Trial:
-    """One choice of settings in a search.
+    """One choice of hyperparameters in a search.
 
     Attributes:
-      number: its place in the search. Trial 0 is the starting point.
-      point: the value that was drawn for each searched setting.
-      values: those of them that its parts have.
+      number: the trial's index. Trial 0 is the starting point.
+      point: the value that was drawn for each hyperparameter of the space.
+      values: the values of `point` that apply to the parts that this trial chose.
       state: running, finished, pruned or failed.
-      score: once it has finished, the mean over the seeds of each run's last evaluation.
-      curves: once it has ended, the evaluations of each seed.
-      error: why it failed.
-      retry: whether that was not for training's own sake, so that a rerun tries it again.
+      score: for a finished trial, its runs' last evaluations averaged over the seeds.
+      curves: for a trial that has ended, the evaluations of each seed.
+      error: why the trial failed.
+      retry: whether a process was lost, so that the next launch tries the trial again.
     """
 
     number: int
@@ -76,72 +77,62 @@ class Trial:
 
 
 class SearchRecord(NamedTuple):
-    """What a search was asked, and its trials so far."""
+    """The definition of a search, and its trials so far."""
 
     problem: dict[str, Any]
     trials: list[Trial]
 
 
-def _file_name(text: str) -> str:
-    """Harmless on any system. A hash keeps apart the names that lose characters."""
-    plain = re.sub(r"[/: ]", "-", text)
-    safe = re.sub(r"[^A-Za-z0-9_+=,.-]", "_", plain).strip(".-=+")[:80]
-    if safe == plain != MANIFEST:
-        return safe
-    return f"{safe or '_'}-{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"
+def lock(study: Path, kind: str) -> contextlib.AbstractContextManager:
+    """Creates the folder of a sweep or a search, and keeps other processes out of it."""
+    try:
+        study.mkdir(parents=True, exist_ok=True)
+        # A process that was killed a moment ago may still hold the lock.
+        return locks.acquire(study / ".sweep.lock", wait_seconds=5)
+    except locks.Held as held:
+        message = f"Another {kind} is running in {study}. Wait for it, or stop it.{held}"
+        raise UserError(message) from None
+    except OSError as error:
+        raise UserError(f"Cannot write to {study}: {error.strerror}. Use another --out.") from error
 
 
-def read(study: Path) -> list[Planned]:
+def read_sweep(study: Path) -> list[Planned]:
+    """Returns the runs that were planned in this folder, if any."""
     if not (path := study / MANIFEST).is_file():
         return []
-    try:
-        record = json.loads(path.read_bytes())
-        files.check_version(record, study, FORMAT_VERSION)
+    cure = "Remove it and run the sweep again, which keeps the runs."
+    with _reading(path, FORMAT_VERSION, cure) as record:
         return [Planned(**run) for run in record["runs"]]
-    except UserError:
-        raise
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise UserError(
-            f"{path} is damaged ({describe(error)}). Remove it and run the sweep again, which "
-            "keeps the runs."
-        ) from error
 
 
-def merged(study: Path, runs: Iterable[Planned]) -> list[Planned]:
-    """The runs that earlier sweeps into `study` planned, and then the new ones."""
+def with_earlier_runs(study: Path, runs: Iterable[Planned]) -> list[Planned]:
+    """Returns the runs that earlier sweeps planned in this folder, followed by the new ones."""
     by_folder: dict[str, Planned] = {}
-    for run in (*read(study), *runs):
+    for run in (*read_sweep(study), *runs):
         if (other := by_folder.setdefault(run.folder.casefold(), run)) != run:
             raise UserError(f"{run.title} and {other.title} would share a folder. Rename one.")
     return list(by_folder.values())
 
 
-def write(study: Path, runs: Iterable[Planned]) -> None:
+def write_sweep(study: Path, runs: Iterable[Planned]) -> None:
     record = {"format_version": FORMAT_VERSION, "runs": [run._asdict() for run in runs]}
     files.replace_json(study / MANIFEST, record)
 
 
 def read_search(study: Path) -> SearchRecord | None:
-    """None if a search can begin in this folder."""
+    """Returns the search in this folder, or None if a new search can begin in it."""
     if not (path := study / SEARCH).is_file():
         for name in (TRIALS, CONFIRMATION, FLAGFILE, PAGE, MANIFEST, "config.json"):
             if (study / name).exists():
                 raise UserError(f"{study} holds {name}, but no search. Use another --out.")
         return None
-    try:
-        record = json.loads(path.read_bytes())
-        files.check_version(record, study, SEARCH_FORMAT_VERSION)
+    cure = "Restore it from a copy, or use another --out."
+    with _reading(path, SEARCH_FORMAT_VERSION, cure) as record:
         problem = {name: record["problem"][name] for name in ("seeds", "space", "settings", "code")}
         trials = [Trial(**trial) for trial in record["trials"]]
         for trial in trials:
             trial.curves = [[(steps, score) for steps, score in curve] for curve in trial.curves]
         return SearchRecord(problem, trials)
-    except UserError:
-        raise
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise UserError(
-            f"{path} is damaged ({describe(error)}). Restore it from a copy, or use another --out."
-        ) from error
 
 
 def write_search(study: Path, search: SearchRecord) -> None:
@@ -154,3 +145,25 @@ def write_flagfile(path: Path, settings: Mapping[str, Any], comment: str) -> Non
     lines = [f"# {' '.join(comment.split())}"]
     lines += [flag_line(name, to_text(value)) for name, value in settings.items()]
     files.replace(path, "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
+
+
+@contextlib.contextmanager
+def _reading(path: Path, version: int, cure: str) -> Iterator[dict[str, Any]]:
+    """Yields the content of a JSON file, and reports any error in the block as damage to it."""
+    try:
+        record = json.loads(path.read_bytes())
+        files.check_version(record, path.parent, version)
+        yield record
+    except UserError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({describe(error)}). {cure}") from error
+
+
+def _file_name(text: str) -> str:
+    """Makes a name that is safe on any file system. A hash is added if characters were lost."""
+    plain = re.sub(r"[/: ]", "-", text)
+    safe = re.sub(r"[^A-Za-z0-9_+=,.-]", "_", plain).strip(".-=+")[:80]
+    if safe == plain != MANIFEST:
+        return safe
+    return f"{safe or '_'}-{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"

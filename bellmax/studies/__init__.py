@@ -1,1 +1,1 @@
-"""Sweeps and searches: many runs from one command."""
+"""Sweeps, hyperparameter searches, and reports that compare their runs."""

@@ -1,131 +1,107 @@
-"""Where a study's runs happen."""
+"""The interface of a pool of workers, and the pool of processes on this machine."""
 
-import abc
 import contextlib
-import json
+import functools
 import math
 import os
 import shutil
 import subprocess
-import sys
-import tempfile
-from collections.abc import Sequence
-from typing import IO, NamedTuple, Self
+from typing import NamedTuple, Protocol
 
 from bellmax.hardware import memory
-from bellmax.hardware.cores import count_cores
-from bellmax.studies.worker import ANSWER, Order
-
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[1:-1]; "
-    "import bellmax.studies.worker as worker; worker.main()"
-)
+from bellmax.hardware.cores import count_cores, thread_limits
+from bellmax.hardware.workers import Worker
+from bellmax.studies.worker import SAVE_SECONDS, Order, serve
 
 
-class Pool(abc.ABC):
-    """Runs up to `size` orders at a time, each known by a number."""
+class Needs(NamedTuple):
+    """The resources that one run needs."""
+
+    cores: int
+    memory_bytes: float
+    uses_gpu: bool
+
+
+class Handle(Protocol):
+    """A run that a pool has started."""
+
+    def is_done(self) -> bool:
+        """Returns whether the run has ended, without waiting."""
+
+    def error(self) -> str | None:
+        """Once the run has ended, returns why it failed, or None if it finished."""
+
+    def interrupt(self) -> None:
+        """Asks the run to save and stop."""
+
+    def kill(self) -> None:
+        """Ends the run without saving it."""
+
+
+class Pool(Protocol):
+    """Trains up to `size` runs at a time."""
 
     size: int
 
-    @abc.abstractmethod
-    def count_sharers(self, orders: int) -> int:
-        """The most of so many orders that will use one accelerator at a time."""
+    def runs_per_gpu(self, runs: int) -> int:
+        """Returns how many of `runs` pending runs may share one GPU at a time."""
 
-    @abc.abstractmethod
-    def start(self, number: int, order: Order) -> None:
-        """Returns at once."""
-
-    @abc.abstractmethod
-    def ended(self) -> dict[int, str | None]:
-        """Those that have ended since the last call.
-
-        Each has None if it finished, and otherwise the reason.
-        """
-
-    @abc.abstractmethod
-    def cancel(self, number: int) -> None:
-        """Ends one order without saving it. `ended` does not list it."""
-
-    @abc.abstractmethod
-    def interrupt(self) -> None:
-        """Asks all running orders to save and stop."""
-
-    @abc.abstractmethod
-    def close(self) -> None:
-        """Ends whatever still runs."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def start(self, order: Order) -> Handle:
+        """Starts a run, without waiting for it."""
 
 
-class _Worker(NamedTuple):
-    process: subprocess.Popen
-    gpu: str | None
-    answer: IO[bytes]  # Its standard output, where it says how its run has ended.
+class LocalPool:
+    """Starts a process for each run. By default, as many run at once as cores and memory allow."""
 
-    def reap(self) -> str | None:
-        """Waits for the process, and gives what `Pool.ended` does."""
-        self.process.communicate()
-        code = self.process.returncode
-        with self.answer:
-            self.answer.seek(0)
-            _, marker, answer = self.answer.read().rpartition(ANSWER)
-        if marker and answer.endswith(b"\n"):
-            return json.loads(answer)
-        if code < 0:
-            return f"Its process was killed by signal {-code}."
-        return f"Its process exited with status {code}."
+    def __init__(self, workers: int | None, needs: Needs) -> None:
+        by_memory = math.floor(memory.available_bytes() / needs.memory_bytes)
+        self.size = workers or max(1, min(count_cores() // needs.cores, by_memory))
+        self._cores = needs.cores
+        self._gpus = _visible_gpus() if needs.uses_gpu else []
+        self._runs: list[LocalRun] = []
 
+    def runs_per_gpu(self, runs: int) -> int:
+        return math.ceil(min(self.size, runs) / max(1, len(self._gpus)))
 
-class LocalPool(Pool):
-    """Processes on this machine: by default as many as its cores and its memory take."""
-
-    def __init__(self, workers: int | None, *, cores: int, run_bytes: float, gpus: bool) -> None:
-        fitting = min(count_cores() // cores, math.floor(memory.available_bytes() / run_bytes))
-        self.size = workers or max(1, fitting)
-        self._gpus = _visible_gpus() if gpus else []
-        self._running: dict[int, _Worker] = {}
-
-    def count_sharers(self, orders: int) -> int:
-        return math.ceil(min(self.size, orders) / max(1, len(self._gpus)))
-
-    def start(self, number: int, order: Order) -> None:
-        in_use = [worker.gpu for worker in self._running.values()]
-        gpu = min(self._gpus, key=in_use.count, default=None)
-        answer = tempfile.TemporaryFile()  # noqa: SIM115 (`reap` closes it.)
-        process = subprocess.Popen(
-            [sys.executable, "-c", _BOOT, *sys.path, json.dumps(order)],
-            stdin=subprocess.PIPE,  # The worker stops if this is written to, or if it closes.
-            stdout=answer,
-            env=os.environ | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}),
+    def start(self, order: Order) -> Handle:
+        self._runs = [run for run in self._runs if run.process.is_alive()]
+        in_use = [run.gpu for run in self._runs]
+        self._runs.append(
+            LocalRun(order, self._cores, min(self._gpus, key=in_use.count, default=""))
         )
-        self._running[number] = _Worker(process, gpu, answer)
+        return self._runs[-1]
 
-    def ended(self) -> dict[int, str | None]:
-        numbers = [n for n, worker in self._running.items() if worker.process.poll() is not None]
-        return {number: self._running.pop(number).reap() for number in numbers}
 
-    def cancel(self, number: int) -> None:
-        worker = self._running.pop(number)
-        worker.process.kill()
-        worker.reap()
+class LocalRun(Worker):
+    """The `Handle` of a run in a process on this machine."""
+
+    def __init__(self, order: Order, cores: int, gpu: str) -> None:
+        variables = thread_limits(cores) | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
+        target = functools.partial(serve, order)
+        super().__init__(target, variables=variables, grace_seconds=SAVE_SECONDS)
+        self.gpu = gpu
+        self._answers: list[str | None] = []
+
+    def is_done(self) -> bool:
+        has_ended = not self.process.is_alive()
+        with contextlib.suppress(EOFError, OSError):
+            if self.connection.poll():
+                self._answers.append(self.receive())
+        return has_ended
+
+    def error(self) -> str | None:
+        self.stop()
+        return self._answers[0] if self._answers else f"The run's process {self.describe_exit()}."
 
     def interrupt(self) -> None:
-        for worker in self._running.values():
-            assert worker.process.stdin
-            with contextlib.suppress(OSError):  # It has ended already.
-                os.write(worker.process.stdin.fileno(), b"stop")  # On Windows a signal would kill.
+        self.send("stop")  # On Windows, a signal would kill the process at once.
 
-    def close(self) -> None:
-        for number in list(self._running):
-            self.cancel(number)
+    def kill(self) -> None:
+        self.stop(wait_seconds=0)
 
 
-def _visible_gpus() -> Sequence[str]:
-    """Found without JAX, which would take their memory for this process."""
+def _visible_gpus() -> list[str]:
+    """Lists the GPUs without JAX, which would reserve their memory for this process."""
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for name in chosen.split(",") if name]
     if not shutil.which("nvidia-smi"):

@@ -1,4 +1,4 @@
-"""Running a sweep: many training runs in parallel, on this machine or on a Ray cluster."""
+"""Runs a sweep: many training runs in parallel, on this machine or on a Ray cluster."""
 
 import contextlib
 import os
@@ -9,19 +9,14 @@ from typing import Any
 from bellmax.errors import UserError
 from bellmax.hardware.device import without_preallocation
 from bellmax.runs.progress import Progress
-from bellmax.settings import override, setting
 from bellmax.settings.values import parse_seeds
 from bellmax.storage import studies
 from bellmax.storage.folder import RunFolder
 from bellmax.studies import plan
-from bellmax.studies.dispatch import Dispatcher, PoolOptions, dispatching, locked
-from bellmax.studies.plan import listed
-
-
-class SweepOptions(PoolOptions):
-    """Where the runs happen. Each field is also a flag of `bellmax sweep`."""
-
-    dry_run: bool = setting(False, "Only list the runs, and trace each method's loss.")
+from bellmax.studies.arguments import listed
+from bellmax.studies.dispatch import Dispatcher
+from bellmax.studies.jobs import Job
+from bellmax.training.tracing import trace
 
 
 @without_preallocation()
@@ -45,95 +40,88 @@ def sweep(
     """Trains every method on every environment with every seed, in parallel processes.
 
     A method is an agent with particular settings. Calling this again with the same `out` skips the
-    finished runs and resumes the others. A run that fails does not stop the rest. `report` compares
-    the results.
+    finished runs and resumes the others. A run that fails does not stop the rest. Use `report` to
+    compare the results.
 
     ```python
     bellmax.sweep(["dqn", "iqn"], ["CartPole-v1"], seeds=range(5), out="runs/study")
     ```
 
     Args:
-      agents: agent names or `module:Name`, as a list or separated by commas. Each is a method.
-      envs: environment ids or `module:Name`, in the same form.
+      agents: the agents to train, such as `dqn,iqn` or `module:Name`. Each is a method.
+      envs: the environments, such as `CartPole-v1,Acrobot-v1` or `module:Name`.
       out: the folder of the sweep.
-      seeds: the seeds, such as `range(16)` or `"0-3,7"`.
-      grid: values to try, by dotted name. Each method runs with each combination of those settings
-        that it has and does not fix itself.
-      variants: more methods, each a name and its settings. One without an `agent` or a `preset` of
-        its own is applied to each of `agents`.
+      seeds: the seeds, such as `0-4` or `0,3,7`.
+      grid: the values to try, by the setting's dotted name. Each method runs with every combination
+        of the settings that it has and does not fix itself.
+      variants: more methods, each with a name and settings. A variant that names no `agent` or
+        `preset` is applied to each of `agents`.
       settings: flags of `bellmax train` for all runs, by dotted name.
-      workers: runs at a time; by default as many as the cores and the memory allow.
-      cores: cores for each run.
+      workers: how many runs train at a time. By default, as many as the cores and memory allow.
+      cores: the CPU cores for each run.
       ray: the address of a Ray cluster to run on, or `auto`.
       dry_run: whether to only list the runs and trace each method's loss, without training.
-      device: as for `train`.
-      progress: whether to report on standard error.
+      device: where the networks run: `cpu`, `gpu`, `gpu:1` or `tpu`. By default, JAX chooses.
+      progress: whether to report progress on standard error.
       **named: more flags for all runs, such as `steps=50_000`.
 
     Returns:
       A dict for each run, with its `method`, `env`, `seed`, `path` and `status`. The status is
-        `finished`, or `failed` with an `error`; in a dry run it may also be `new` or `unfinished`.
+        `finished`, or `failed` with an `error`. In a dry run it may also be `new` or `unfinished`.
 
     Raises:
       UserError: for invalid settings, or if `out` holds a single run or is in use by another sweep.
       Interrupted: after a signal, once the runs in progress are saved.
     """
-    given = {"workers": workers, "cores": cores, "ray": ray, "dry_run": dry_run}
-    options, study = override(SweepOptions(), given), Path(out).expanduser()
+    study, bar = Path(out).expanduser(), Progress(shown=progress)
+    dispatcher = Dispatcher(study, bar, workers=workers, cores=cores, ray=ray, device=device)
     if not str(out).strip() or RunFolder(study).read_config() or (study / studies.SEARCH).exists():
         raise UserError("A sweep needs a folder of its own. Use another --out.")
-    jobs = plan.jobs(
+    jobs = plan.list_jobs(
         study,
-        agents=listed(agents),
-        envs=listed(envs),
-        seeds=parse_seeds(seeds),
-        grid={name: listed(values) for name, values in (grid or {}).items()},
-        variants=variants or {},
-        common={**named, **(settings or {})},
+        plan.list_methods(listed(agents), variants or {}),
+        listed(envs),
+        parse_seeds(seeds),
+        {name: listed(values) for name, values in (grid or {}).items()},
+        {**named, **(settings or {})},
     )
-    planned, errors = studies.merged(study, (job.run for job in jobs)), {}
-    if options.dry_run:
-        plan.trace_methods(jobs)
-    else:
-        with locked(study, "sweep"), contextlib.closing(Progress(shown=progress)) as bar:
-            studies.write(study, planned)
-            left = [job for job in jobs if job.state != "finished"]
-            bar.say(f"{len(jobs)} run(s) in {study}, of which {len(left)} are left to train.")
-            if left:
-                marker = study / studies.MANIFEST
-                kinds = list({job.run[:2]: job.config for job in left}.values())
-                with dispatching(
-                    marker, options, kinds, runs=len(left), device=device, validates=True
-                ) as queue:
-                    errors = _drive(queue, left, study, bar)
-    return [
-        {"method": run.method, "env": run.env, "seed": run.seed, "path": str(study / run.folder)}
-        | {"status": state if options.dry_run else "failed" if run in errors else "finished"}
-        | ({"error": errors[run]} if run in errors else {})
-        for run, _, _, state, _ in jobs
-    ]
+    planned = studies.with_earlier_runs(study, (job.run for job in jobs))
+    if dry_run:
+        _trace_each_method(jobs)
+        return [_describe(job, job.state) for job in jobs]
+    with studies.lock(study, "sweep"), contextlib.closing(bar):
+        studies.write_sweep(study, planned)
+        left = [job for job in jobs if job.state != "finished"]
+        bar.say(f"{len(jobs)} run(s) in {study}, of which {len(left)} are left to train.")
+        if left:
+            _train(dispatcher, left, bar)
+    return [_describe(job, "finished", dispatcher.errors.get(job.run)) for job in jobs]
 
 
-def _drive(
-    dispatcher: Dispatcher, jobs: Sequence[plan.Job], study: Path, bar: Progress
-) -> dict[studies.Planned, str]:
-    """Runs the jobs until all have ended. Returns the error of each that failed."""
-    sizes = {job.run: job.config.run_steps for job in jobs}
-    total_steps = sum(sizes.values())
-    errors, ended, ended_steps = {}, 0, 0
-    for job in jobs:
-        dispatcher.submit(job)
-    while ended < len(jobs):
-        for run, reason in dispatcher.poll().items():
-            ended, ended_steps = ended + 1, ended_steps + sizes[run]
-            if reason is not None:
-                errors[run] = reason
-            outcome = _score(study, run) if reason is None else f"FAILED. {reason}"
-            bar.say(f"[{ended}/{len(jobs)}] {run.title}: {outcome}")
-        bar.show({"steps": ended_steps + dispatcher.count_steps()}, "steps", total_steps, ())
-    return errors
+def _trace_each_method(jobs: Iterable[Job]) -> None:
+    """Raises UserError if a method's first update would fail. Each is tried on one environment."""
+    for job in {job.run.method: job for job in jobs}.values():
+        try:
+            trace(job.config)
+        except UserError as error:
+            raise UserError(f"{job.run.method} on {job.run.env}: {error}") from error
 
 
-def _score(study: Path, run: studies.Planned) -> str:
-    evaluation = (RunFolder(study / run.folder).read_summary() or {}).get("evaluation")
-    return f"mean return {evaluation['mean_return']:.4g}" if evaluation else "finished"
+def _train(dispatcher: Dispatcher, jobs: Sequence[Job], bar: Progress) -> None:
+    """Trains the jobs, and prints a line about each when it ends."""
+    configs = {(job.run.method, job.run.env): job.config for job in jobs}.values()
+    with dispatcher.open(studies.MANIFEST, configs, max_runs=len(jobs), validates=True):
+        for number, job in enumerate(dispatcher.run_all(jobs), start=1):
+            if job.run in dispatcher.errors:
+                outcome = f"FAILED. {dispatcher.errors[job.run]}"
+            elif evaluation := (RunFolder(job.folder).read_summary() or {}).get("evaluation"):
+                outcome = f"mean return {evaluation['mean_return']:.4g}"
+            else:
+                outcome = "finished"
+            bar.say(f"[{number}/{len(jobs)}] {job.run.title}: {outcome}")
+
+
+def _describe(job: Job, status: str, error: str | None = None) -> dict[str, Any]:
+    run = {"method": job.run.method, "env": job.run.env, "seed": job.run.seed}
+    outcome = {"status": "failed", "error": error} if error else {"status": status}
+    return {**run, "path": str(job.folder), **outcome}

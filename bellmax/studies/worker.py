@@ -1,70 +1,104 @@
-"""One run of a study, in a fresh process. Importing this module does not import JAX."""
+"""Trains one run of a sweep or a search in a worker. JAX is imported only when training starts."""
 
 import contextlib
-import json
 import os
 import platform
 import signal
 import sys
 import tempfile
 import threading
-import time
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bellmax.errors import Interrupted, RunError, UserError, describe
-from bellmax.hardware.cores import limit_cores
+from bellmax.hardware.workers import Channel
 from bellmax.storage import locks
 
-ANSWER = b"\0answer: "  # Precedes what `run` gave, as a line of JSON, on standard output.
-STOPPED = "It was asked to stop, and is saved."
-
-_SAVE_SECONDS = 60  # What a worker whose parent has died gets to save in.
-_LOCK_SECONDS = _SAVE_SECONDS + 10
+STOPPED = "The run was asked to stop, and is saved."
+SAVE_SECONDS = 60  # A worker whose parent has died has this long to save its run.
 
 
 class Order(NamedTuple):
-    """What a worker needs, in the types of JSON."""
+    """Everything that a worker needs to train one run."""
 
     settings: dict[str, Any]
-    given: dict[str, Any]
-    out: str
-    log: str
-    device: str | None
-    cores: int
-    sharers: int = 1  # The runs that use its accelerator at one time.
-    validates: bool = False  # Whether an offline run chooses its own penalty and budget.
+    given: Mapping[str, Any]
+    out: Path
+    log: Path
+    device: str | None = None
+    runs_per_gpu: int = 1
+    validates: bool = False  # Whether an offline run tunes its own penalty and budget.
 
 
-def run(order: Order) -> str | None:
-    """Trains, with all output in the order's log. Gives why the run did not finish, or None."""
-    limit_cores(order.cores)
-    with _output_to(Path(order.log)):
+def serve(order: Order, parent: Channel) -> None:
+    """Trains in a local worker, and sends the parent the result of `_run`."""
+    signals = (signal.SIGINT, signal.SIGTERM)
+
+    def answer(error: str | None) -> None:
+        for number in signals:
+            signal.signal(number, lambda *_: None)
+        parent.send(error)
+
+    def stop_at_once(*_: object) -> None:
+        # Training installs a handler that saves. Before and after it, there is nothing to save.
+        answer(STOPPED)
+        os._exit(1)
+
+    def stop_on_request() -> None:
+        with contextlib.suppress(EOFError):  # The parent's death counts as a request too.
+            parent.receive()
+        signal.raise_signal(signal.SIGTERM)
+
+    for number in signals:
+        signal.signal(number, stop_at_once)
+    threading.Thread(target=stop_on_request, daemon=True).start()
+    answer(_run(order))
+
+
+def run_remotely(order: Order, modules: Mapping[str, bytes], marker: str) -> str | None:
+    """Trains in a Ray worker, with the user's `modules` by path. Returns the result of `_run`."""
+    if not Path(marker).exists():
+        return f"{platform.node()} cannot see {marker}. Put --out on a disk that all nodes share."
+    with tempfile.TemporaryDirectory() as folder:
+        for name, source in modules.items():
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(source)
+        sys.path.insert(0, folder)
+        return _run(order)
+
+
+def _run(order: Order) -> str | None:
+    """Trains, with all output in the log. Returns why the run failed, or None if it finished."""
+    order.log.parent.mkdir(parents=True, exist_ok=True)
+    log = order.log.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
+    for stream in (1, 2):
+        os.dup2(log.fileno(), stream)
+    with log, contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
         try:
-            _wait_for_predecessor(Path(order.out))
+            _wait_for_lock(order.out)
             _train(order)
         except Interrupted:
             return STOPPED
         except (UserError, RunError, KeyboardInterrupt) as error:
-            return " ".join(str(error).split()) or "It was interrupted before it could save."
+            return " ".join(str(error).split()) or "The run was interrupted before it could save."
         except (Exception, SystemExit) as error:
             print(f"\n{traceback.format_exc()}", file=sys.stderr)
             return describe(error)
     return None
 
 
-def _wait_for_predecessor(out: Path) -> None:
-    """The run's last worker may still be saving, or its lock may take a moment to go."""
+def _wait_for_lock(out: Path) -> None:
+    """Waits for the worker of a killed sweep, which may still be saving this run."""
     if not out.is_dir():
         return
-    with contextlib.suppress(locks.Held, OSError):  # Training then says what is wrong.
+    with contextlib.suppress(locks.Held, OSError):  # Training will report what is wrong.
         try:
             lock = locks.acquire(out / ".lock")
         except locks.Held:
             print(f"Waiting for another process to leave {out}.", file=sys.stderr)
-            lock = locks.acquire(out / ".lock", wait_seconds=_LOCK_SECONDS)
+            lock = locks.acquire(out / ".lock", wait_seconds=SAVE_SECONDS + 10)
         with lock:
             pass
 
@@ -80,62 +114,9 @@ def _train(order: Order) -> None:
     device.claim_process(order.device)
     with (
         device.without_preallocation(),
-        device.shared_by(order.sharers),
+        device.shared_by(order.runs_per_gpu),
         device.using(order.device),
     ):
         config = presets.configure(order.settings, order.out)
         train = training.train if order.validates else driver.train
         train(config, {config.seed: RunFolder(order.out)}, Progress(shown=True), order.given)
-
-
-def run_remotely(order: Order, modules: Mapping[str, bytes], marker: str) -> str | None:
-    """`run` on another machine, with the user's `modules` by path. Gives what `Pool.ended` does."""
-    if not Path(marker).exists():
-        return f"{platform.node()} cannot see {marker}. Put --out on a disk that all nodes share."
-    with tempfile.TemporaryDirectory() as folder:
-        for name, source in modules.items():
-            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(folder, name).write_bytes(source)
-        sys.path.insert(0, folder)
-        return run(order)
-
-
-@contextlib.contextmanager
-def _output_to(path: Path) -> Iterator[None]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace") as log:
-        for stream in (1, 2):
-            os.dup2(log.fileno(), stream)
-        with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
-            yield
-
-
-def _follow_parent(pipe: int) -> None:
-    """Has the run save and stop, once the parent writes to the pipe or dies."""
-    os.read(pipe, 1)
-    signal.raise_signal(signal.SIGTERM)
-    while os.read(pipe, 64):  # Nothing is left to read once the parent has died.
-        pass
-    time.sleep(_SAVE_SECONDS)  # Nobody else could end a run that is stuck.
-    os._exit(1)
-
-
-def main() -> None:
-    """A worker of a `LocalPool`."""
-    pipe, answer = os.dup(0), os.dup(1)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-
-    def report(reason: str | None) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: None)
-        os.write(answer, ANSWER + json.dumps(reason).encode() + b"\n")
-
-    def stop_at_once(*_: object) -> None:
-        """Training has a handler of its own. Before and after it, there is nothing to save."""
-        report(STOPPED)
-        os._exit(1)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop_at_once)
-    threading.Thread(target=_follow_parent, args=(pipe,), daemon=True).start()
-    report(reason := run(Order(*json.loads(sys.argv.pop()))))
-    sys.exit(reason is not None)

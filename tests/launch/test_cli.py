@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import bellmax
-from bellmax.launch.train import show_return
+from bellmax.launch.evaluate import show_return
 from tests.helpers import TINY, assert_identical, flags, outcome, start
 
 TRAIN = ["train", *flags(TINY)]
@@ -12,7 +12,7 @@ PQN = ["train", "--agent=pqn", "--env=CartPole-v1"]
 
 
 @pytest.mark.slow
-def test_the_real_command_beside_modules_with_our_packages_names():
+def test_command_runs_beside_files_named_like_our_packages():
     for name in ("agents", "networks", "losses", "replay", "launch"):
         Path(f"{name}.py").write_text("raise SystemExit('the wrong module was imported')")
     process = start(*TRAIN, "--eval_episodes=1", "--processes", "1")
@@ -108,7 +108,7 @@ def test_a_users_part_brings_its_own_flags(cli):
     ],
     ids=lambda value: value[-1] if isinstance(value, list) else "",
 )
-def test_a_mistake_gets_one_line_and_leaves_nothing(cli, arguments, message):
+def test_mistake_gets_one_line_and_writes_nothing(cli, arguments, message):
     status, out, err = cli(*arguments)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
@@ -127,3 +127,11 @@ def test_help_follows_the_chosen_agent(cli):
 
 def test_a_small_return_keeps_its_digits():
     assert list(map(show_return, (0, 0.003851, -500))) == ["0.00", "0.00385", "-500.00"]
+
+
+def test_help_and_defaults_come_from_the_python_function(cli):
+    text = " ".join(cli("tune", "--help")[1].split())
+    assert "--trials=30 How many trials to run, including the starting point." in text
+    assert "--settings" not in text
+    assert "Add --out=FOLDER" in cli("tune", "--agent=dqn", "--env=CartPole-v1")[2]
+    assert "Write --dry_run" in cli("tune", "--dry-run")[2]

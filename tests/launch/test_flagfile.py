@@ -7,26 +7,27 @@ from pathlib import Path
 import pytest
 
 import bellmax
-from bellmax.launch import flagfile
-from bellmax.launch.flags import CommandLine, option
+from bellmax.launch.flags import CommandLine
+from bellmax.launch.options import option
+from bellmax.launch.parser import expand_flagfiles
 from bellmax.storage.folder import RunFolder
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
-def test_flagfiles_as_people_write_them(encoding):
-    Path("inner").write_text("--seed=1")
+def test_flagfile_may_have_comments_quotes_includes_and_any_usual_encoding(encoding):
+    Path("inner").write_text("--seed=1", encoding=encoding)
     lines = [
         "# Caf\xe9",
         "",
-        "  --agent = dqn  # the baseline",
-        "--steps 1e3 \\",
+        "  --agent=dqn  # the baseline",
+        "--steps=1e3",
         '--out="my runs/#1"',
         '--env_args={"a": "b #c"}',
         "--noprogress # quiet",
         "--flagfile=inner",
     ]
     Path("outer").write_bytes("\r\n".join(lines).encode(encoding))
-    assert list(flagfile.expand(["--flagfile=outer", "--last"])) == [
+    assert expand_flagfiles(["--flagfile=outer", "--last"]) == [
         "--agent=dqn",
         "--steps=1e3",
         "--out=my runs/#1",
@@ -39,17 +40,22 @@ def test_flagfiles_as_people_write_them(encoding):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("steps=5", "Line 1"), ("\n--a=1 --b=2", "Line 2"), ("--flagfile=bad", "includes itself")],
+    [
+        ("steps=5", "Line 1"),
+        ("\n--a=1 --b=2", "Line 2"),
+        ("--steps 5", "Line 1"),
+        ("--flagfile=bad", "includes itself"),
+    ],
 )
-def test_bad_flagfiles(text, message):
+def test_malformed_flagfile_is_refused(text, message):
     Path("bad").write_text(text)
     with pytest.raises(bellmax.UserError, match=message):
-        list(flagfile.expand(["--flagfile=bad"]))
+        expand_flagfiles(["--flagfile=bad"])
 
 
 def read(content):
     Path("flags").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(flagfile.expand(["--flagfile=flags"]))
+    return expand_flagfiles(["--flagfile=flags"])
 
 
 @pytest.mark.parametrize(
@@ -111,7 +117,7 @@ def test_every_value_survives_a_runs_flagfile():
     texts = PIECES + ["".join(rng.choices(PIECES, k=rng.randint(2, 6))) for _ in range(20_000)]
     values = texts + [{text: [text]} for text in texts[:2_000]]
     written({f"v{place}": value for place, value in enumerate(values)})
-    found = list(flagfile.expand(["--flagfile=flags.txt"]))
+    found = expand_flagfiles(["--flagfile=flags.txt"])
     for place, (value, flag) in enumerate(zip(values, found, strict=True)):
         name, _, text = flag.partition("=")
         assert (name, text if isinstance(value, str) else json.loads(text)) == (
@@ -120,9 +126,9 @@ def test_every_value_survives_a_runs_flagfile():
         )
 
 
-def test_the_values_reach_the_command():
+def test_flagfile_values_reach_the_command():
     settings = {f"v{place}": piece for place, piece in enumerate(PIECES)}
     written(settings)
-    line = CommandLine(["--flagfile=flags.txt"])
+    line = CommandLine(["--flagfile=flags.txt"], "Usage")
     line.define([option(name, None, "A value.") for name in settings])
     assert line.given == settings

@@ -12,7 +12,7 @@ from tests.helpers import TINY, flags
 TRAIN = ["train", "--agent=dqn", "--env=CartPole-v1"]
 
 
-def test_help_and_the_list_fit_a_screen_and_give_the_rest_on_request(cli):
+def test_help_and_list_are_short_unless_the_full_form_is_asked_for(cli):
     short, full = (cli(*TRAIN, flag)[1] for flag in ("--help", "--helpfull"))
     count = [len(re.findall(r"^  --", text, re.M)) for text in (short, full)]
     assert len(short.splitlines()) < 50 and "--agent.optimizer.learning_rate=" in short
@@ -89,7 +89,7 @@ def test_a_dry_run_traces_the_loss_and_writes_nothing(cli, monkeypatch):
     ],
     ids=lambda flag: flag[:30],
 )
-def test_a_value_past_any_limit_is_refused_by_its_own_name(cli, flag):
+def test_value_over_its_limit_is_refused_with_its_flag_named(cli, flag):
     status, _, said = cli(*TRAIN, "--agent=iqn", flag)
     assert (
         status == 2 and said.startswith(f"Error: {flag.split('=')[0]} must be") and len(said) < 400
@@ -100,7 +100,7 @@ def test_a_value_past_any_limit_is_refused_by_its_own_name(cli, flag):
 @pytest.mark.parametrize(
     "change", [{"updates_per_cycle": 10**6}, {"agent.head.num_quantiles": 60_000}]
 )
-def test_a_lack_of_memory_names_the_size_that_is_unusual(change, monkeypatch):
+def test_memory_error_names_the_unusually_large_setting(change, monkeypatch):
     monkeypatch.setattr("bellmax.hardware.memory.available_bytes", lambda: 3e7)
     with pytest.raises(UserError, match=f"Lower --{next(iter(change))}"):
         bellmax.train(settings=TINY | {"agent": "qrdqn"} | change, dry_run=True)
@@ -108,7 +108,8 @@ def test_a_lack_of_memory_names_the_size_that_is_unusual(change, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("loop", ["host", "compiled"])
-def test_a_whole_number_without_a_limit_may_be_any_size(loop):
+@pytest.mark.exhaustive
+def test_unbounded_integer_settings_accept_huge_values(loop):
     config = bellmax.configure(settings=TINY | {"agent.replay": "prioritized", "loop": loop})
     unlimited = {
         entry.name: 10**30
@@ -146,7 +147,7 @@ CURE = ["--agent.explore=epsilon_greedy", "--agent.explore.floor=0.01"]
         (["--agent.noise=none", "--agent.explore=boltzmann", "--eval_stochastic"], None),
     ],
 )
-def test_rainbow_without_its_noise_is_warned_about(cli, changes, warning):
+def test_rainbow_without_noise_gets_an_exploration_warning(cli, changes, warning):
     status, _, err = cli("train", "--agent=rainbow", "--env=CartPole-v1", "--dry_run", *changes)
     assert status == 0
     for text in ("Nothing explores", "--eval_stochastic has no effect"):

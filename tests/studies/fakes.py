@@ -1,10 +1,9 @@
 """A pool that trains nothing, but leaves in each run's folder what training would."""
 
 import json
-from pathlib import Path
+import math
 
 from bellmax.storage.folder import RunFolder
-from bellmax.studies.pool import Pool
 
 EVALUATIONS = 5
 
@@ -13,51 +12,50 @@ class Killed(BaseException):
     """Stands for `kill -9`: nothing in Bellmax handles it."""
 
 
-class FakePool(Pool):
-    """Each call of `ended` takes every run to its next evaluation.
+class FakePool:
+    """Takes a run to its next evaluation whenever it is asked whether the run is done.
 
     Attributes:
-      score: from a run's settings and the share of it that is done to its return. Text is the
-        error of a run that diverges, and None loses its process.
+      score: maps a run's settings and the fraction of it that is done to its return. Text is the
+        error of a run that diverges, and None loses the run's process.
       evaluated: the folder and step count of each evaluation so far.
-      polls_left: how many calls of `ended` there are before `Killed`.
+      evaluations_left: how many more evaluations there are before `Killed` is raised.
     """
 
     size = 1
 
-    def __init__(self):
-        self.score, self.evaluated, self.polls_left, self.running = None, [], float("inf"), {}
+    def __init__(self, score):
+        self.score, self.evaluated, self.evaluations_left, self.running = score, [], math.inf, []
 
-    def count_sharers(self, orders):
+    def runs_per_gpu(self, runs):
         return 1
 
-    def start(self, number, order):
+    def start(self, order):
         assert len(self.running) < self.size
-        self.running[number] = order
-        Path(order.out, "checkpoints").mkdir(parents=True, exist_ok=True)
-        settings = order.settings | {"schedule_steps": order.settings["steps"]}
+        (order.out / "checkpoints").mkdir(parents=True, exist_ok=True)
+        settings = order.settings | {"schedule_steps": order.settings.get("steps")}
         record = {"format_version": 1, "versions": {"bellmax": "1"}, "settings": settings}
-        Path(order.out, "config.json").write_text(json.dumps(record))
+        (order.out / "config.json").write_text(json.dumps(record))
+        self.running.append(FakeRun(self, order))
+        return self.running[-1]
 
-    def ended(self):
-        results = {number: self.advance(order) for number, order in self.running.items()}
-        self.polls_left -= 1
-        if self.polls_left == 0:
-            raise Killed
-        found = {number: result for number, result in results.items() if result != "running"}
-        for number in found:
-            del self.running[number]
-        return found
 
-    def advance(self, order):
-        budget, folder = order.settings["steps"], RunFolder(order.out)
+class FakeRun:
+    def __init__(self, pool, order):
+        self.pool, self.order, self.failure = pool, order, None
+
+    def is_done(self):
+        pool, settings, folder = self.pool, self.order.settings, RunFolder(self.order.out)
+        budget = settings.get("steps") or settings["updates"]
         steps = folder.logged_steps() + budget // EVALUATIONS
-        score = self.score(order.settings, steps / budget)
-        self.evaluated.append((order.out, steps))
+        score = pool.score(settings, steps / budget)
+        pool.evaluated.append((self.order.out, steps))
         if score is None:
-            return "Its process was killed by signal 9."
+            self.failure = "The run's process was killed by signal 9."
+            return True
         summary = {"status": "running", "steps": steps, "episodes": 1, "evaluation": None}
         if isinstance(score, str):
+            self.failure = score
             summary |= {"status": "failed", "error": score}
         else:
             with folder.history.path.open("a") as file:
@@ -65,13 +63,14 @@ class FakePool(Pool):
             if steps == budget:
                 summary |= {"status": "finished", "evaluation": {"mean_return": score}}
         (folder.path / "summary.json").write_text(json.dumps(summary))
-        return {"running": "running", "finished": None, "failed": score}[summary["status"]]
+        pool.evaluations_left -= 1
+        if pool.evaluations_left == 0:
+            raise Killed
+        return summary["status"] != "running"
 
-    def cancel(self, number):
-        del self.running[number]
+    def error(self):
+        self.kill()
+        return self.failure
 
-    def interrupt(self):
-        pass
-
-    def close(self):
-        self.running.clear()
+    def kill(self):
+        self.pool.running.remove(self)

@@ -27,7 +27,7 @@ PAIRS = [
 
 
 @pytest.mark.parametrize(("ours", "theirs"), PAIRS)
-def test_aggregates_are_rliables_and_their_intervals_scipys(ours, theirs):
+def test_aggregates_match_rliable_and_intervals_match_scipy(ours, theirs):
     found = statistics.estimate(ours, list(FIRST.T), resamples=2000)
     expected = scipy.stats.bootstrap(
         list(FIRST.T),
@@ -40,7 +40,7 @@ def test_aggregates_are_rliables_and_their_intervals_scipys(ours, theirs):
     assert_allclose(found[1:], expected.confidence_interval, atol=0.02)
 
 
-def test_profiles_and_improvement():
+def test_profiles_and_improvement_match_their_definitions():
     thresholds = np.linspace(0, 2, 11)
     expected = [np.mean(threshold < FIRST) for threshold in thresholds]
     assert_allclose(statistics.profile(list(FIRST.T), thresholds), expected)
@@ -48,14 +48,14 @@ def test_profiles_and_improvement():
     assert_allclose(found, metrics.probability_of_improvement(FIRST, SECOND))
 
 
-def test_a_task_with_more_seeds_counts_no_more():
+def test_every_task_counts_equally_whatever_its_seeds():
     few, many = np.array([0.0, 1]), np.array([2.0, 2, 7, 7, 2, 7])
     for statistic, _ in PAIRS:
         assert statistic([few, many]) == pytest.approx(statistic([few, np.array([2.0, 7])]))
 
 
 def write_run(path, evaluations, *, status="finished", **settings):
-    """What training leaves of a run, without its checkpoints."""
+    """Writes the files that training would, except for the checkpoints."""
     folder = RunFolder(path)
     folder.path.mkdir(parents=True)
     config = bellmax.configure(settings={"agent": "dqn", "env": "CartPole-v1"} | settings)
@@ -80,7 +80,7 @@ def report(*runs, **options):
 
 
 @pytest.mark.slow
-def test_the_last_evaluation_counts_unless_another_is_asked_for():
+def test_score_option_chooses_final_best_or_training_return():
     write_run("runs/a", [10, 400, 200])
     write_run("runs/b", [10, 30, 100], seed=1)
     for score, expected in (("final", 150), ("best", 250), ("training", 149)):
@@ -105,12 +105,13 @@ def test_atari_is_human_normalised_and_protocols_are_not_mixed():
 @pytest.mark.parametrize(
     "game", [{"env": "ALE/Pong-v5", "env_args": {"mode": 1}}, {"env": "Pong-v4", "protocol": None}]
 )
-def test_another_form_of_a_game_is_not_human_normalised(game):
+@pytest.mark.exhaustive
+def test_modified_game_is_not_human_normalised(game):
     write_run("runs/a", [-3], **game)
     assert value_of(report("runs"), "Mean", "dqn") == 1
 
 
-def test_other_limits_and_repeated_seeds_are_refused():
+def test_different_time_limits_and_repeated_seeds_are_refused():
     write_run("runs/a", [1])
     write_run("again/a", [1], log_steps=7)
     write_run("short/a", [1], agent="iqn", max_episode_steps=50)
@@ -144,14 +145,14 @@ class Text(html.parser.HTMLParser):
 
 
 @pytest.mark.slow
-def test_bad_seeds_are_named_and_names_stay_text():
+def test_failed_seeds_are_listed_and_names_are_escaped():
     names = ["<script>alert(1)</script>", "=1+1", r"_%&$\x^"]
     planned = [studies.Planned.of(name, "CartPole-v1", s) for name in names for s in range(2)]
     for run, status in zip(
         planned, ["finished", "failed", "finished", "running", "finished"], strict=False
     ):
         write_run(f"study/{run.folder}", [5, 9], status=status, seed=run.seed)
-    studies.write(Path("study"), planned)
+    studies.write_sweep(Path("study"), planned)
     made = report("study")
     for name, fate in zip(
         names, ["crashed: It overflowed", "is unfinished", "is missing"], strict=True
@@ -168,9 +169,9 @@ def test_bad_seeds_are_named_and_names_stay_text():
     assert [text.get_text() for text in made.figures["curves"].legends[0].get_texts()] == names
 
 
-def test_latex_spells_accents_and_symbols_and_guards_the_start_of_a_row():
+def test_latex_escapes_accents_symbols_and_the_start_of_a_row():
     names = ["[a]", "*b", "caf\xe9 \u03b3|\n<", "\u0436 \u6771"]
-    comparison = SimpleNamespace(options=SimpleNamespace(score="final"), notes=[])
+    comparison = SimpleNamespace(score="final", notes=[])
     lines = tables.to_latex([["Method"], *([name] for name in names)], comparison).splitlines()
     assert lines[5:-2] == [
         r"{[}a] \\",

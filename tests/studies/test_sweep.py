@@ -2,7 +2,6 @@ import contextlib
 import json
 import os
 import signal
-import threading
 import time
 from pathlib import Path
 
@@ -12,9 +11,7 @@ import pytest
 import bellmax
 from bellmax.runs.progress import Progress
 from bellmax.storage.folder import RunFolder
-from bellmax.studies.cluster import RayPool, forwarded_variables
-from bellmax.studies.pool import LocalPool
-from bellmax.studies.worker import Order
+from bellmax.studies.pool import LocalRun
 from tests.helpers import (
     ROOT,
     TINY,
@@ -59,7 +56,7 @@ def test_a_grid_applies_to_the_methods_that_have_its_setting():
 
 
 @pytest.mark.slow
-def test_a_new_loss_goes_from_a_file_to_a_figure_past_a_crash(cli):
+def test_sweep_trains_a_plug_in_survives_a_crash_and_is_reported(cli):
     Path("new_loss.py").write_text((ROOT / "examples/loss.py").read_text())
     command = [*SWEEP, "--agents=qrdqn", "--eval_episodes=1", "--eval_steps=100%", "--workers=1"]
     command += ["--variant.wild=--agent.optimizer.learning_rate=1e30"]
@@ -81,7 +78,8 @@ def test_a_new_loss_goes_from_a_file_to_a_figure_past_a_crash(cli):
 
 
 @pytest.mark.slow
-def test_a_stopped_sweep_resumes_exactly():
+@pytest.mark.exhaustive
+def test_stopped_sweep_resumes_exactly():
     settings = COMMON | {"steps": 5000}
     command, run = [*SWEEP, "--agents=dqn", *flags(settings)], "study/dqn/CartPole-v1/seed-0"
     process = start(*command)
@@ -97,7 +95,7 @@ def test_a_stopped_sweep_resumes_exactly():
 
 
 @pytest.mark.slow
-def test_the_workers_of_a_killed_sweep_save_and_end():
+def test_workers_of_a_killed_sweep_save_and_exit():
     settings = COMMON | {"steps": 10**8, "processes": 1, "checkpoint_steps": 10**8}
     run = "study/dqn/CartPole-v1/seed-0"
     process = start(*SWEEP, "--agents=dqn", *flags(settings))
@@ -111,49 +109,34 @@ def test_the_workers_of_a_killed_sweep_save_and_end():
         time.sleep(0.05)
     for survivor in alive:
         survivor.kill()
-    assert len(family) == 2 and not alive  # The worker, and that of its environment.
+    # The run's worker, its environment's worker, and loky's two resource trackers.
+    assert len(family) == 4 and not alive
     saved = RunFolder(run).checkpoints.scan(required=True).header
     assert saved["status"] == "interrupted" and saved["steps"] >= logged_steps(run) > 0
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_killed", [False, True])
-def test_a_stopped_sweep_says_truly_whether_its_runs_are_saved(monkeypatch, is_killed):
-    run, interrupt = "study/dqn/CartPole-v1/seed-0", LocalPool.interrupt
+@pytest.mark.parametrize("is_killed", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_stopped_sweep_reports_whether_its_runs_are_saved(monkeypatch, is_killed):
+    run, interrupt = "study/dqn/CartPole-v1/seed-0", LocalRun.interrupt
 
     def stop_once_it_trains(*_):
         if logged_steps(run):
             signal.raise_signal(signal.SIGTERM)
 
-    def interrupt_as_on_windows(pool):
-        for worker in pool._running.values():
-            worker.process.send_signal = None  # There, any signal kills a process at once.
-            if is_killed:
-                os.kill(worker.process.pid, signal.SIGKILL)
-        interrupt(pool)
+    def kill_and_interrupt(handle):
+        os.kill(handle.process.pid, signal.SIGKILL)
+        interrupt(handle)
 
     monkeypatch.setattr(Progress, "show", stop_once_it_trains)
-    monkeypatch.setattr(LocalPool, "interrupt", interrupt_as_on_windows)
+    if is_killed:
+        monkeypatch.setattr(LocalRun, "interrupt", kill_and_interrupt)
     settings = COMMON | {"steps": 10**8, "checkpoint_steps": 10**8}
     message = "seed-0 could not save" if is_killed else "with every run saved"
     with pytest.raises(bellmax.Interrupted, match=message):
         bellmax.sweep("dqn", "CartPole-v1", out="study", settings=settings)
     saved_steps = RunFolder(run).checkpoints.scan(required=True).header["steps"]
     assert (saved_steps >= logged_steps(run)) != is_killed
-
-
-def test_ray_gets_the_settings_of_jax_and_the_trackers_but_no_secret():
-    public = {
-        "JAX_ENABLE_X64": "1",
-        "XLA_FLAGS": "--xla_dump_to=/tmp --xla_gpu_autotune_level=0",
-        "MLFLOW_TRACKING_URI": "http://127.0.0.1:5000",
-        "WANDB_PROJECT": "pong",
-    }
-    secrets = ["WANDB_API_KEY", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"]
-    others = dict.fromkeys([*secrets, "AWS_SECRET_ACCESS_KEY", "HOME", "WANDB_SERVICE"], "x")
-    others["MLFLOW_REGISTRY_URI"] = "postgresql://me:word@127.0.0.1/db"
-    others["WANDB_BASE_URL"] = "http://127.0.0.1/?sig=word"
-    assert forwarded_variables(public | others) == public
 
 
 def is_alive(process):
@@ -163,6 +146,7 @@ def is_alive(process):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_sweep_waits_for_a_run_that_is_still_being_saved():
     run = Path("study/dqn/CartPole-v1/seed-0")
     with RunFolder(run).locked():
@@ -175,17 +159,19 @@ def test_a_sweep_waits_for_a_run_that_is_still_being_saved():
 
 
 @pytest.mark.slow
-def test_a_worker_that_ends_without_a_word_has_failed_with_its_status():
+@pytest.mark.exhaustive
+def test_worker_that_exits_fails_its_run_with_the_exit_status():
     wrapper = "tests.studies.troubles:Exits(run='study/dqn/CartPole-v1/seed-0')"
     settings = COMMON | {"wrappers": wrapper}
     (run,) = bellmax.sweep("dqn", "CartPole-v1", out="study", settings=settings, progress=False)
-    reason = "Its process exited with status 0."
+    reason = "The run's process exited with status 0."
     assert (run["status"], run["error"]) == ("failed", reason)
     *_, bar, last = Path(f"{run['path']}.log").read_text().splitlines()
     assert "%|" in bar and last == reason
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_progress_never_falls_when_episodes_outlast_the_expected_steps(monkeypatch):
     counts = []
     monkeypatch.setattr(Progress, "show", lambda _, now, *rest: counts.append(now["steps"]))
@@ -194,102 +180,8 @@ def test_progress_never_falls_when_episodes_outlast_the_expected_steps(monkeypat
     assert counts == sorted(counts) and counts[-1] == 50 and counts.count(50) > 1
 
 
-@pytest.fixture
-def cluster(monkeypatch):
-    """Two nodes on loopback, which work in a folder without the user's files."""
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # On any system: loopback only.
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    monkeypatch.setenv("RAY_DISABLE_IMPORT_WARNING", "1")
-    from ray.cluster_utils import Cluster
-
-    Path("elsewhere").mkdir()
-    with monkeypatch.context() as patch:
-        patch.chdir("elsewhere")
-        nodes = Cluster()
-        try:
-            for _ in range(2):
-                nodes.add_node(num_cpus=1, node_ip_address="127.0.0.1", include_dashboard=False)
-            patch.undo()
-            yield nodes
-        finally:
-            nodes.shutdown()
-
-
 @pytest.mark.slow
-def test_ray_gives_the_local_results_after_a_worker_is_killed(cluster):
-    Path("shipped_loss.py").write_text((ROOT / "examples/loss.py").read_text())
-    settings = COMMON | {"steps": 5000, "checkpoint_steps": 500}
-    settings["agent.loss"] = "shipped_loss:log_cosh"
-    run, killed = Path("study/qrdqn/CartPole-v1/seed-0").resolve(), []
-
-    def kill_its_worker():
-        deadline = time.monotonic() + 300
-
-        def wait_for(steps):
-            while logged_steps(run) <= steps and time.monotonic() < deadline:
-                time.sleep(0.01)
-
-        wait_for(0)  # Finding the worker is slow, so it starts early.
-        for process in psutil.Process().children(recursive=True):
-            if process.status() != "zombie" and f"{run}.log" in str(process.open_files()):
-                wait_for(500)
-                os.kill(process.pid, signal.SIGKILL)
-                killed.append(process.pid)
-                return
-
-    killer = threading.Thread(target=kill_its_worker)
-    killer.start()
-    runs = bellmax.sweep(
-        "qrdqn", "CartPole-v1", seeds="0-1", out="study", settings=settings, ray=cluster.address
-    )
-    killer.join()
-    assert killed and [one["status"] for one in runs] == ["finished"] * 2
-    assert "Resumed at step" in Path(f"{run}.log").read_text()
-    local = bellmax.train("qrdqn", "CartPole-v1", seeds="0-1", settings=settings, progress=False)
-    assert_identical([outcome(one["path"]) for one in runs], [outcome(one) for one in local])
-
-
-@pytest.mark.slow
-def test_a_ray_task_reserves_its_memory_and_sees_the_callers_variables(cluster, monkeypatch):
-    def report(*_):
-        reserved = ray.get_runtime_context().get_assigned_resources()["memory"]
-        return reserved, os.environ.get("WANDB_PROJECT"), os.environ.get("WANDB_API_KEY")
-
-    ray = pytest.importorskip("ray")
-    monkeypatch.setenv("WANDB_PROJECT", "pong")
-    monkeypatch.setenv("WANDB_API_KEY", "secret")
-    monkeypatch.setattr("bellmax.studies.worker.run_remotely", report)
-    options = {"cores": 1, "gpus": False, "run_bytes": 7e8, "marker": Path.cwd()}
-    with RayPool(cluster.address, None, **options) as pool:
-        pool.start(0, None)
-        while not (ended := pool.ended()):
-            time.sleep(0.1)
-    assert ended == {0: (7e8, "pong", None)}
-
-
-@pytest.mark.slow
-def test_a_run_that_is_cancelled_on_ray_ends_and_is_not_started_again(cluster):
-    def order(name, steps):
-        out = Path(name).resolve()
-        given = {"preset": None, "names": []}
-        return Order(TINY | {"steps": steps}, given, str(out), f"{out}.log", None, 1)
-
-    with RayPool(
-        cluster.address, None, cores=1, gpus=False, run_bytes=1e6, marker=Path.cwd()
-    ) as pool:
-        pool.start(0, order("pruned", 10**8))
-        while not logged_steps("pruned"):
-            assert not pool.ended()
-            time.sleep(0.1)
-        pool.cancel(0)
-        pool.start(1, order("next", 400))
-        while not (ended := pool.ended()):
-            time.sleep(0.1)
-        with RunFolder("pruned").locked():
-            assert ended == {1: None} and "Resumed" not in Path("pruned.log").read_text()
-
-
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_sweep_that_starts_from_a_run_can_be_continued():
     source = bellmax.train(out="source", settings=TINY, progress=False)
     given = {"agents": "dqn", "envs": "CartPole-v1", "out": "study", "start_from": "source"}
@@ -320,8 +212,9 @@ def test_mistakes_are_explained_before_anything_starts(cli, arguments, words):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_parent_never_opens_an_accelerator():
-    """It looks at this environment with JAX, and would fail if it tried the platform given."""
+    """Building this environment starts JAX, which would fail if it tried to use CUDA."""
     arguments = "--agents=dqn", "--envs=tests.device_tasks:Chain", "--out=study", "--dry_run"
     process = start("sweep", *arguments, variables={"JAX_PLATFORMS": "cuda"})
     out, err = process.communicate()

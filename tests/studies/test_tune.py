@@ -12,8 +12,8 @@ import scipy.stats
 
 import bellmax
 from bellmax.agents import Agent
-from bellmax.launch import flagfile
 from bellmax.launch.flags import as_settings
+from bellmax.launch.parser import expand_flagfiles
 from bellmax.settings import flatten
 from bellmax.studies import dispatch
 from bellmax.studies.tuning import confirmation, page, pruning
@@ -26,15 +26,14 @@ TUNE = ["tune", "--agent=dqn", "--env=CartPole-v1", "--out=search"]
 
 
 def peak(settings, done):
-    """Highest at a learning rate of 0.01."""
+    """Returns a score that is highest at a learning rate of 0.01."""
     return done * (100 - (math.log10(settings[RATE]) + 2) ** 2) + settings["seed"] % 2
 
 
 @pytest.fixture
 def drawing_pool(monkeypatch):
     pytest.importorskip("optuna")
-    pool = FakePool()
-    pool.score = peak
+    pool = FakePool(peak)
     monkeypatch.setattr(dispatch, "LocalPool", lambda *_, **__: pool)
     monkeypatch.setattr(dispatch, "_POLL_SECONDS", 0)
     return pool
@@ -42,7 +41,7 @@ def drawing_pool(monkeypatch):
 
 @pytest.fixture
 def pool(drawing_pool, monkeypatch):
-    monkeypatch.setattr(page, "render", lambda *_: "")
+    monkeypatch.setattr(page, "write", lambda *_: "")
     return drawing_pool
 
 
@@ -68,7 +67,7 @@ def states(result):
 
 
 @pytest.mark.slow
-def test_a_search_finds_the_peak_and_confirms_it_on_fresh_seeds(pool):
+def test_search_finds_the_optimum_and_confirms_it_on_fresh_seeds(pool):
     result = tune(trials=30)
     assert result["trials"][0]["values"] == {RATE: 1e-6}
     assert result["trials"][0]["score"] == 100 - 16 + 0.5
@@ -84,12 +83,12 @@ def test_a_search_finds_the_peak_and_confirms_it_on_fresh_seeds(pool):
     kept = [str(path.parent) for path in Path("search").rglob("checkpoints")]
     assert kept == [result["confirmation"]["winner"][0]["path"]]
 
-    written = as_settings(flagfile.expand(["--flagfile=search/best.flags"]))
+    written = as_settings(expand_flagfiles(["--flagfile=search/best.flags"]))
     best = bellmax.configure(agent="dqn", env="CartPole-v1", settings=result["values"])
     assert bellmax.configure(settings=written) == best
 
 
-def test_the_score_is_the_last_evaluation_and_not_the_best(pool):
+def test_trial_score_is_the_last_evaluation(pool):
     pool.score = lambda settings, done: 10 if settings["agent.double"] else 99 if done < 1 else 5
     result = tune(search={"agent.double": [True, False]}, start={}, trials=9)
     assert [trial["score"] for trial in result["trials"]] == [10, 5]  # No point is tried twice.
@@ -97,21 +96,21 @@ def test_the_score_is_the_last_evaluation_and_not_the_best(pool):
     assert "No trial beat the starting point" in Path("search/best.flags").read_text()
 
 
-def test_a_winner_that_was_only_lucky_is_said_to_be_no_better(pool):
+def test_lucky_winner_is_not_confirmed(pool):
     pool.score = lambda settings, _: settings[RATE] * (1 if settings["seed"] < 1000 else -1)
     result = tune(trials=3)
     assert result["winner"] != 0 and result["verdict"] == "not better"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workers", [1, 3])
-def test_a_search_that_is_killed_again_and_again_repeats_nothing(pool, workers):
+@pytest.mark.parametrize("workers", [1, pytest.param(3, marks=pytest.mark.exhaustive)])
+def test_killed_search_repeats_no_work(pool, workers):
     pool.size = workers
     options = {"trials": 10, "confirm_seeds": "7-8", "prune": False}
     whole, kills = tune("whole", **options), 0
     pool.evaluated.clear()
     while True:
-        pool.polls_left = 7
+        pool.evaluations_left = 7 * workers
         try:
             result = tune(**options)
             break
@@ -145,7 +144,7 @@ def test_more_trials_extend_a_search_and_other_changes_are_refused(pool):
         tune()
 
 
-def test_a_search_in_format_1_goes_on_after_its_trials(pool):
+def test_search_of_format_1_resumes(pool):
     shutil.copytree(ROOT / "tests/data/search-format-1", "search")
     result = tune(trials=3)
     assert states(result) == ["finished"] * 3 and result["trials"][0]["score"] == 100 - 16 + 0.5
@@ -202,7 +201,7 @@ def test_every_kind_of_range_and_choice_reaches_the_runs(pool):
 
 
 @pytest.mark.parametrize("agent", [*Agent.choices, "examples.agent:Residual"])
-def test_every_agent_takes_the_ends_of_its_usual_space(agent, data):
+def test_every_agent_accepts_the_bounds_of_its_default_space(agent, data):
     given = {"data": data} if agent in ("bc", "cql", "bcq", "iql") else {}
     found = space(agent, **given)
     assert RATE in found and ("agent.gamma" in found) == (agent != "bc")
@@ -215,7 +214,7 @@ def test_every_agent_takes_the_ends_of_its_usual_space(agent, data):
         assert flatten(config)[RATE] == float(ends[RATE])
 
 
-def test_the_usual_space_follows_the_parts_and_leaves_out_what_is_fixed():
+def test_default_space_follows_the_parts_and_omits_fixed_settings():
     usual = space()
     assert usual[RATE] == "log:0.0002..0.02" and usual["batch_size"] == "32,64,128"
     assert space(start={RATE: 1e-9}) == usual
@@ -229,7 +228,7 @@ def test_the_usual_space_follows_the_parts_and_leaves_out_what_is_fixed():
     assert space(search=own) == own and space(search=own, add_usual=True) == usual | own
 
 
-def test_a_flag_for_a_searched_setting_is_its_start(cli):
+def test_flag_for_a_searched_setting_sets_its_starting_value(cli):
     Path("flags.txt").write_text("--seed=0\n--agent.gamma=0.5\n")
     status, out, _ = cli(*TUNE, "--flagfile=flags.txt", "--search.agent.gamma=0.9..1", "--dry_run")
     assert (status, out.split()) == (0, ["--search.agent.gamma=0.9..1", "--start.agent.gamma=0.5"])
@@ -238,26 +237,26 @@ def test_a_flag_for_a_searched_setting_is_its_start(cli):
 def test_offline_trials_have_one_budget_and_need_an_environment(pool, data):
     with pytest.raises(bellmax.UserError, match="Add --env"):
         bellmax.tune("cql", data=data, out="search")
-    pool.advance = lambda order: pool.evaluated.append(order.settings) or "Lost."
-    pool.start = pool.running.__setitem__
+    seen = []
+    pool.score = lambda settings, _: seen.append(settings)
     with pytest.raises(bellmax.RunError):
         tune(agent="cql", data=data, search={"batch_size": [1, 64]}, start={}, holdout=0)
-    budgets = {settings["batch_size"]: settings["updates"] for settings in pool.evaluated}
+    budgets = {settings["batch_size"]: settings["updates"] for settings in seen}
     assert budgets[1] == budgets[64]
 
 
 def test_pruning_compares_the_same_seeds_at_the_same_steps():
     peers = [[[(50, score), (100, 99)], [(50, 10 * score), (100, 99)]] for score in (1, 2, 3, 4, 5)]
 
-    def is_hopeless(*curves, peers=peers, budget=100):
-        return pruning.is_hopeless(curves, peers, budget)
+    def should_prune(*curves, peers=peers, budget=100):
+        return pruning.should_prune(curves, peers, budget)
 
-    assert is_hopeless([(50, 2.9)], []) and not is_hopeless([(50, 3)], [])
-    assert is_hopeless([], [(52, 29)]) and not is_hopeless([(50, 0)], [(52, 33)])
-    assert not is_hopeless([(25, 3), (50, 0)], [])  # One bad evaluation is forgiven.
-    assert not is_hopeless([(50, 0)], [], peers=peers[:3])
-    assert not is_hopeless([(50, 0)], [], budget=200)
-    assert not is_hopeless([(100, 0)], [(100, 0)])
+    assert should_prune([(50, 2.9)], []) and not should_prune([(50, 3)], [])
+    assert should_prune([], [(52, 29)]) and not should_prune([(50, 0)], [(52, 33)])
+    assert not should_prune([(25, 3), (50, 0)], [])  # One bad evaluation is forgiven.
+    assert not should_prune([(50, 0)], [], peers=peers[:3])
+    assert not should_prune([(50, 0)], [], budget=200)
+    assert not should_prune([(100, 0)], [(100, 0)])
 
 
 @pytest.mark.parametrize(
@@ -277,7 +276,7 @@ def test_the_verdict_agrees_with_a_paired_t_test(old, new, word):
         [confirmation.Outcome(seed, path, score) for seed, score in enumerate(scores)]
         for path, scores in (("old", old), ("new", new))
     ]
-    verdict = confirmation.judge(*groups)
+    verdict = confirmation.compare(*groups)
     assert verdict.word == word
     if None not in old + new and len(old) > 2:
         low, high = scipy.stats.ttest_rel(new, old).confidence_interval()
@@ -285,7 +284,7 @@ def test_the_verdict_agrees_with_a_paired_t_test(old, new, word):
 
 
 @pytest.mark.slow
-def test_the_page_keeps_text_as_text_and_loads_nothing(drawing_pool):
+def test_page_escapes_text_and_loads_no_other_file(drawing_pool):
     nasty = "<script src=//example.org>$\\x$"
     drawing_pool.score = lambda settings, _: 1 if settings["agent.double"] else nasty
     search = {"agent.double": "true,false", "env.sutton_barto_reward": [False, nasty]}
@@ -304,11 +303,11 @@ def test_the_page_keeps_text_as_text_and_loads_nothing(drawing_pool):
     [
         (["--search.agent.gama=0..1"], "Did you mean --agent.gamma"),
         (["--search.agent.gamma=0.9..2"], "at most 1"),
-        (["--search.agent.gamma=1..0.9"], "must rise"),
-        (["--search.agent.gamma=log:0..1"], "must rise from above 0"),
+        (["--search.agent.gamma=1..0.9"], "LOW must be below HIGH"),
+        (["--search.agent.gamma=log:0..1"], "LOW must be above 0"),
         (["--search.agent.gamma=0...1"], "In --search.agent.gamma"),
         (["--search.agent.gamma=0.9"], "--agent.gamma=VALUE fixes"),
-        (["--search.agent.n_step=1..2.5"], "whole numbers"),
+        (["--search.agent.n_step=1..2.5"], "must be integers"),
         (["--search.agent.replay=uniform,priority"], "Did you mean prioritized"),
         (["--search.agent.replay.alpha=0..1"], "--agent.replay=prioritized"),
         (["--search.steps=10..20"], "cannot be searched"),
@@ -330,7 +329,7 @@ def test_mistakes_are_explained_before_anything_starts(cli, monkeypatch, argumen
     assert not list(Path().iterdir())
 
 
-def test_a_pair_another_folder_and_a_missing_extra_are_refused(monkeypatch):
+def test_tuple_range_foreign_folder_and_missing_optuna_are_refused(monkeypatch):
     with pytest.raises(bellmax.UserError, match="ambiguous"):
         tune(search={RATE: (1e-5, 1e-2)})
     Path("mine/trials").mkdir(parents=True)
@@ -343,7 +342,8 @@ def test_a_pair_another_folder_and_a_missing_extra_are_refused(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_killed_search_resumes_its_run_and_its_flagfile_trains_the_winner(cli):
+@pytest.mark.exhaustive
+def test_killed_search_resumes_real_runs_and_its_flagfile_repeats_the_winner(cli):
     pytest.importorskip("optuna")
     settings = TINY | {"steps": 3000, "eval_episodes": 1, "eval_steps": "100%"}
     command = [*TUNE, *flags(settings), "--seeds=1", "--confirm_seeds=2", "--workers=1", "--json"]

@@ -8,7 +8,7 @@ from bellmax.storage.folder import RunFolder
 
 
 class Exits(gymnasium.Wrapper):
-    """Once a `run` is under way, leaves the process with a progress bar as its last words."""
+    """Exits once `run` has logged something, with an unfinished progress bar as its last output."""
 
     def __init__(self, env, run):
         super().__init__(env)

@@ -4,36 +4,29 @@ import itertools
 import math
 import textwrap
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from bellmax.figures.plotting import new_figure, tidy
 from bellmax.studies.reports.comparison import Comparison
+from bellmax.studies.reports.scoring import HUMAN
 from bellmax.studies.reports.statistics import Estimate
 
-# Names are never read as mathematics, and fonts are embedded as journals ask.
-STYLE: dict[Any, Any] = {
-    "text.parse_math": False,
-    "text.usetex": False,
-    "pdf.fonttype": 42,
-    "font.size": 9,
-    "svg.hashsalt": "bellmax",
-}
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 _DASHES = ("-", "--", ":", "-.")
 
 
 def draw(comparison: Comparison) -> dict[str, Figure]:
-    """By the stem of their files. Call it, and save them, under `STYLE`."""
-    looks = itertools.cycle(itertools.product(_DASHES, _COLOURS))
+    """Returns the figures by file name. Draw and save them under `portable_style`."""
+    cycle = itertools.cycle(itertools.product(_DASHES, _COLOURS))
     styles = {
         method: {"linestyle": dashes, "color": colour}
-        for method, (dashes, colour) in zip(comparison.methods, looks, strict=False)
+        for method, (dashes, colour) in zip(comparison.methods, cycle, strict=False)
     }
     figures = {"curves": _curves(comparison, styles)}
     if comparison.shared:
@@ -49,8 +42,8 @@ def _curves(comparison: Comparison, styles: Mapping[str, dict]) -> Figure:
     columns = min(count, 3 if count <= 9 else 5)
     rows = math.ceil(count / columns)
     figure = new_figure(max(5.5, 3.2 * columns), 2.6 * rows + _legend_height(styles))
-    for place, task in enumerate(comparison.tasks):
-        axes = figure.add_subplot(rows, columns, place + 1)
+    for index, task in enumerate(comparison.tasks):
+        axes = figure.add_subplot(rows, columns, index + 1)
         for method, style in styles.items():
             if curve := comparison.curve(method, task):
                 _band(axes, *curve, style)
@@ -58,7 +51,7 @@ def _curves(comparison: Comparison, styles: Mapping[str, dict]) -> Figure:
             axes.set(xticks=[], yticks=[])
             axes.text(0.5, 0.5, "No episode ended", ha="center", transform=axes.transAxes)
         axes.set(title=_wrap(task), xlabel="updates" if comparison.is_offline else "steps")
-        if place % columns == 0:
+        if index % columns == 0:
             axes.set(ylabel=f"{'evaluation' if comparison.is_offline else 'training'} return")
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
@@ -74,16 +67,20 @@ def _aggregates(comparison: Comparison, styles: Mapping[str, dict]) -> Figure:
     for axes, (name, estimates) in zip(panels, comparison.aggregates.items(), strict=True):
         _intervals(axes, [(method, one, styles[method]) for method, one in estimates.items()])
         axes.set(title=name)
-    figure.supxlabel(_scale(comparison), fontsize=9)
+    figure.supxlabel(_score_label(comparison), fontsize=9)
     return figure
 
 
 def _profiles(comparison: Comparison, styles: Mapping[str, dict]) -> Figure:
     figure = new_figure(5.5, 3.2 + _legend_height(styles))
-    axes, (thresholds, shares) = figure.subplots(), comparison.profiles()
+    axes, (thresholds, fractions) = figure.subplots(), comparison.profiles()
     for method, style in styles.items():
-        _band(axes, thresholds, shares[method], style)
-    axes.set(xlabel=_scale(comparison), ylabel="share of runs above it", ylim=(-0.02, 1.02))
+        _band(axes, thresholds, fractions[method], style)
+    axes.set(
+        xlabel=_score_label(comparison),
+        ylabel="fraction of runs above this score",
+        ylim=(-0.02, 1.02),
+    )
     tidy(axes)
     _legend(figure, styles)
     return figure
@@ -99,12 +96,12 @@ def _improvement(comparison: Comparison, styles: Mapping[str, dict]) -> Figure:
     return figure
 
 
-def _band(axes: Any, x: np.ndarray, estimate: Estimate, style: dict) -> None:
+def _band(axes: Axes, x: np.ndarray, estimate: Estimate, style: dict) -> None:
     axes.plot(x, estimate.value, linewidth=1.4, marker="." if len(x) == 1 else "", **style)
     axes.fill_between(x, estimate.low, estimate.high, color=style["color"], alpha=0.18, linewidth=0)
 
 
-def _intervals(axes: Any, rows: list[tuple[str, Estimate, dict]]) -> None:
+def _intervals(axes: Axes, rows: list[tuple[str, Estimate, dict]]) -> None:
     axes.use_sticky_edges = False
     for row, (_, (value, low, high), style) in enumerate(rows):
         axes.barh(row, high - low, 0.6, low, color=style["color"], alpha=0.7)
@@ -118,9 +115,9 @@ def _intervals(axes: Any, rows: list[tuple[str, Estimate, dict]]) -> None:
 
 def _legend(figure: Figure, styles: Mapping[str, dict]) -> None:
     lines = [Line2D([], [], **style) for style in styles.values()]
-    place: dict[str, Any] = {"loc": "outside upper center", "ncols": 2 if len(styles) > 3 else 3}
-    legend = figure.legend(lines, ["x"] * len(lines), frameon=False, **place)
-    # Set afterwards, since Matplotlib drops a label that starts with an underscore.
+    labels, columns = ["x"] * len(lines), 2 if len(styles) > 3 else 3
+    legend = figure.legend(lines, labels, frameon=False, loc="outside upper center", ncols=columns)
+    # The labels are set afterwards, since Matplotlib drops one that starts with an underscore.
     for text, method in zip(legend.get_texts(), styles, strict=True):
         text.set_text(_wrap(method))
 
@@ -129,10 +126,10 @@ def _legend_height(styles: Mapping[str, dict]) -> float:
     return 0.25 * math.ceil(len(styles) / 2)
 
 
-def _scale(comparison: Comparison) -> str:
-    human = all("human" in comparison.ranges[task][2] for task in comparison.shared)
-    best = ", of each run's best evaluation" * (comparison.options.score == "best")
-    return f"{'human-' * human}normalised score{best}"
+def _score_label(comparison: Comparison) -> str:
+    is_human = all(comparison.ranges[task].source == HUMAN for task in comparison.shared)
+    label = "human-normalised score" if is_human else "normalised score"
+    return f"{label}, of each run's best evaluation" if comparison.score == "best" else label
 
 
 def _wrap(name: str) -> str:

@@ -1,22 +1,21 @@
-"""Writing a report's files."""
+"""Writes the files of a report."""
 
 import dataclasses
-import io
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import matplotlib
 from matplotlib.figure import Figure
 
+from bellmax import __version__
 from bellmax.errors import UserError
-from bellmax.settings import override
+from bellmax.figures import pages, plotting
 from bellmax.storage import files
 from bellmax.storage.spreadsheets import to_csv
-from bellmax.studies.reports import figures, gathering, page, tables
-from bellmax.studies.reports.comparison import Comparison, ReportOptions
+from bellmax.studies.arguments import checked
+from bellmax.studies.reports import figures, gathering, scoring, tables
+from bellmax.studies.reports.comparison import Comparison
 
 _PAGE = "index.html"
 _MARK = b"Made by Bellmax"
@@ -25,10 +24,10 @@ _OPTIONAL = ("aggregates.pdf", "aggregates.tex", "profiles.pdf", "improvement.pd
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """What `report` wrote. Printing it gives the main tables.
+    """The result of `report`. Printing it shows the main tables.
 
     Attributes:
-      page: the path of the HTML page, which needs no other file. The rest lie beside it.
+      page: the path of the HTML page, which needs no other file. The other files are beside it.
       figures: Matplotlib figures by name: `curves` and, where there is enough to compare,
         `aggregates`, `profiles` and `improvement`.
       estimates: the rows of `estimates.csv`, as dicts of `statistic`, `method`, `versus`, `env`,
@@ -62,13 +61,14 @@ def report(
     https://arxiv.org/abs/2108.13264).
 
     Args:
-      *runs: folders of sweeps or of runs, or any that hold those.
-      out: a new folder, or that of an earlier report, which is replaced.
-      score: a run's `final` evaluation, its last `training` returns, or its `best` evaluation.
-      baseline: the method to compare the others with; by default all pairs are compared.
-      ranges: for each task, the returns that count as 0 and 1. By default they are random and
-        human play on Atari, and otherwise the lowest return and the best score in the runs.
-      resamples: how many times the bootstrap draws the seeds again.
+      *runs: the folders of sweeps or runs, or any folders that contain them.
+      out: the folder of the report. An earlier report in it is replaced.
+      score: whether a run is scored by its `final` evaluation, its last `training` returns, or its
+        `best` evaluation.
+      baseline: the method to compare the others with. By default all pairs are compared.
+      ranges: the returns that count as 0 and 1 on each task, as `{"CartPole-v1": [0, 500]}`. By
+        default they are random and human play on Atari, and elsewhere the runs' own range.
+      resamples: the number of bootstrap resamples.
 
     Returns:
       The page's path, the figures, every estimate, and notes on the runs that were left out.
@@ -76,46 +76,43 @@ def report(
     Raises:
       UserError: if there are no runs, if they cannot be compared, or if `out` holds other files.
     """
-    given = {"score": score, "baseline": baseline, "ranges": ranges or {}, "resamples": resamples}
-    options, folder = override(ReportOptions(), given), Path(out).expanduser()
+    score = checked("score", score, Literal["final", "training", "best"])
+    resamples = checked("resamples", resamples, int, at_least=100, at_most=1_000_000)
+    given_ranges, folder = scoring.parse_ranges(ranges or {}), Path(out).expanduser()
     if not runs:
         raise UserError("Name the folder of a sweep, or of some runs.")
-    _refuse_foreign(folder)
-    comparison = Comparison(gathering.gather(Path(run).expanduser() for run in runs), options)
-    with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # The tables have the whole name.
-        drawn = figures.draw(comparison)
-        contents = {f"{name}.pdf": _render(figure, "pdf") for name, figure in drawn.items()}
-        drawings = {name: _render(figure, "svg") for name, figure in drawn.items()}
-    shown = {"aggregates": tables.aggregates(comparison)} if comparison.shared else {}
-    shown["returns"] = tables.returns(comparison)
-    names, *rows = estimates = tables.estimates(comparison)
-    title = "Report on " + ", ".join(Path(run).resolve().name for run in runs)
-    texts = {
-        _PAGE: page.write(comparison, title, drawings),
-        "runs.csv": "\ufeff" + to_csv(tables.with_paths(tables.runs(comparison), comparison)),
-        "estimates.csv": "\ufeff" + to_csv(estimates),
-        **{f"{name}.tex": tables.to_latex(table, comparison) for name, table in shown.items()},
-    }
-    _write(folder, {n: text.encode(errors="replace") for n, text in texts.items()} | contents)
-    summary = "\n\n".join(map(tables.to_text, shown.values()))
-    found = [dict(zip(names, row, strict=True)) for row in rows]
-    text = "\n".join([summary, "", *comparison.notes, f"The whole report is in {folder / _PAGE}"])
-    return Report(folder / _PAGE, drawn, found, comparison.notes, text)
-
-
-def _refuse_foreign(folder: Path) -> None:
     is_report = (folder / _PAGE).is_file() and _MARK in (folder / _PAGE).read_bytes()
     if folder.exists() and not is_report and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already holds something else. Use another --out.")
+    entries = gathering.gather(Path(run).expanduser() for run in runs)
+    comparison = Comparison(entries, score, baseline, given_ranges, resamples)
+    with plotting.portable_style():
+        drawn = figures.draw(comparison)
+        pdfs = {f"{name}.pdf": plotting.to_pdf(figure) for name, figure in drawn.items()}
+        svgs = {name: plotting.to_svg(figure) for name, figure in drawn.items()}
+    shown = {"aggregates": tables.aggregates(comparison)} if comparison.shared else {}
+    shown["returns"] = tables.returns(comparison)
+    header, *rows = estimates = tables.estimates(comparison)
+    title = "Report on " + ", ".join(Path(run).resolve().name for run in runs)
+    values = {"title": title, "comparison": comparison, "tables": tables}
+    values |= {"score": scoring.SCORES[score], "version": __version__}
+    texts = {
+        _PAGE: pages.render(__package__, "report.html", svgs, {"cell": _cell}, **values),
+        "runs.csv": "\ufeff" + to_csv(tables.runs(comparison)),
+        "estimates.csv": "\ufeff" + to_csv(estimates),
+        **{f"{name}.tex": tables.to_latex(table, comparison) for name, table in shown.items()},
+    }
+    _write(folder, {name: text.encode(errors="replace") for name, text in texts.items()} | pdfs)
+    summary = "\n\n".join(map(tables.to_text, shown.values()))
+    text = "\n".join([summary, "", *comparison.notes, f"The whole report is in {folder / _PAGE}"])
+    records = [dict(zip(header, row, strict=True)) for row in rows]
+    return Report(folder / _PAGE, drawn, records, comparison.notes, text)
 
 
-def _render(figure: Figure, kind: str) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(
-        buffer, format=kind, metadata={"CreationDate" if kind == "pdf" else "Date": None}
-    )
-    return buffer.getvalue()
+def _cell(value: Any) -> str:
+    if value is None:
+        return ""
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _write(folder: Path, contents: Mapping[str, bytes]) -> None:
@@ -127,5 +124,5 @@ def _write(folder: Path, contents: Mapping[str, bytes]) -> None:
         ) from error
     for name, data in contents.items():
         files.replace(folder / name, data)
-    for name in set(_OPTIONAL) - contents.keys():  # An earlier report's would now mislead.
+    for name in set(_OPTIONAL) - contents.keys():  # An earlier report may have left them.
         (folder / name).unlink(missing_ok=True)

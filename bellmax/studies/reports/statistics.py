@@ -1,4 +1,4 @@
-"""Estimates that hold up with few seeds (Agarwal et al., 2021, rliable).
+"""The statistics of rliable (Agarwal et al., 2021), which are reliable with few seeds.
 
 Scores are a list with one array for each task, whose last axis is that task's runs. Every task
 counts equally, however many runs it has. Leading axes, such as resamples, are kept.
@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 Scores: TypeAlias = Sequence[np.ndarray]
-_AT_ONCE = 250  # Resamples.
+_BATCH_SIZE = 250  # The resamples that are held in memory at a time.
 
 
 class Estimate(NamedTuple):
@@ -22,16 +22,17 @@ class Estimate(NamedTuple):
 
 
 def mean(scores: Scores) -> np.ndarray:
+    """Computes the mean of the tasks' means."""
     return np.mean([task.mean(axis=-1) for task in scores], axis=0)
 
 
 def median(scores: Scores) -> np.ndarray:
-    """Of the tasks' means."""
+    """Computes the median of the tasks' means."""
     return np.median([task.mean(axis=-1) for task in scores], axis=0)
 
 
 def interquartile_mean(scores: Scores) -> np.ndarray:
-    """The mean of all runs without the lowest and the highest quarter, rounded down."""
+    """Computes the mean of all runs without the lowest and the highest quarter, rounded down."""
     pooled = np.concatenate(scores, axis=-1)
     weights = np.concatenate([np.full(n, 1 / n) for n in (task.shape[-1] for task in scores)])
     order, cut = pooled.argsort(axis=-1), len(weights) // 4 / len(weights)
@@ -41,26 +42,27 @@ def interquartile_mean(scores: Scores) -> np.ndarray:
 
 
 def optimality_gap(scores: Scores) -> np.ndarray:
-    """How far the runs fall short of 1, on average."""
+    """Computes how far the runs fall short of 1, on average."""
     return 1 - mean([np.minimum(task, 1) for task in scores])
 
 
 def profile(scores: Scores, thresholds: np.ndarray) -> np.ndarray:
-    """The share of the runs above each threshold, [..., thresholds]."""
+    """Computes the fraction of the runs above each threshold, [..., thresholds]."""
     return mean([task[..., None, :] > thresholds[:, None] for task in scores])
 
 
 def improvement(first: Scores, second: Scores) -> np.ndarray:
-    """The chance that a run of `first` beats one of `second` on a random task. A tie is half."""
+    """Computes the probability that `first` beats `second` on a random task. A tie counts half."""
     pairs = zip(first, second, strict=True)
     signs = [np.sign(x[..., None] - y[..., None, :]).mean(axis=-1) for x, y in pairs]
     return (mean(signs) + 1) / 2
 
 
 def estimate(statistic: Callable[..., np.ndarray], *groups: Scores, resamples: int) -> Estimate:
-    """A percentile bootstrap that draws runs anew within each task of each group.
+    """Computes a statistic with a stratified percentile bootstrap: runs are resampled by task.
 
-    The draws are seeded, so the same scores give the same interval.
+    The draws are seeded, so the same scores give the same interval. `scipy.stats.bootstrap` does
+    not fit, since it refuses a task with one run.
     """
     rng = np.random.default_rng(0)
 
@@ -68,6 +70,6 @@ def estimate(statistic: Callable[..., np.ndarray], *groups: Scores, resamples: i
         runs = task.shape[-1]
         return np.moveaxis(task[..., rng.integers(runs, size=(count, runs))], -2, 0)
 
-    counts = [min(_AT_ONCE, resamples - start) for start in range(0, resamples, _AT_ONCE)]
+    counts = [min(_BATCH_SIZE, resamples - done) for done in range(0, resamples, _BATCH_SIZE)]
     values = [statistic(*([draw(task, n) for task in group] for group in groups)) for n in counts]
     return Estimate(statistic(*groups), *np.percentile(np.concatenate(values), [2.5, 97.5], axis=0))

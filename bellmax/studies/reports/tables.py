@@ -1,17 +1,18 @@
-"""A report's tables, as text for people and as CSV for programs."""
+"""Builds the tables of a report, and formats them as text or LaTeX."""
 
 import math
 from typing import Any, TypeAlias
 
 from pylatexenc import latexencode
 
-from bellmax.studies.reports.comparison import SCORES, Comparison
+from bellmax.studies.reports.comparison import Comparison
+from bellmax.studies.reports.scoring import SCORES
 from bellmax.studies.reports.statistics import Estimate
 
-Rows: TypeAlias = list[list[Any]]  # The first is the header.
+Rows: TypeAlias = list[list[Any]]  # The first row is the header.
 
 _OWN_ESCAPES = {
-    "[": "{[}",  # After a line break, these two would be read as its arguments.
+    "[": "{[}",  # LaTeX would read these two as arguments of the line break before them.
     "*": "{*}",
     "<": r"\textless",
     ">": r"\textgreater",
@@ -46,30 +47,20 @@ def returns(comparison: Comparison) -> Rows:
     return [["Task", *comparison.methods], *rows]
 
 
-def ranges(comparison: Comparison) -> Rows:
-    rows = [[task, f"{a:.6g}", f"{b:.6g}", why] for task, (a, b, why) in comparison.ranges.items()]
-    return [["Task", "Counts as 0", "Counts as 1", "From"], *rows]
-
-
 def runs(comparison: Comparison) -> Rows:
-    """Every run, with or without a score."""
-    kind = comparison.options.score
-    rows: Rows = [["method", "env", "seed", "steps", "kind", "score", "normalized", "problem"]]
-    for entry in comparison.entries:
-        score, steps = comparison.scores.get(entry.path), entry.summary.get("steps")
-        normalized = None if score is None else float(comparison.normalize(entry.task, score))
-        rows.append([*entry[:3], steps, kind, score, normalized, entry.problem])
+    """Lists every run, with or without a score."""
+    rows: Rows = [
+        ["method", "env", "seed", "steps", "kind", "score", "normalized", "problem", "path"]
+    ]
+    for run in comparison.runs:
+        normalized = None if run.score is None else float(comparison.normalize(run.task, run.score))
+        result = [run.summary.get("steps"), comparison.score, run.score, normalized, run.problem]
+        rows.append([run.method, run.task, run.seed, *result, str(run.path)])
     return rows
 
 
-def with_paths(rows: Rows, comparison: Comparison) -> Rows:
-    """`runs` with each one's folder, which the page that others will see leaves out."""
-    paths = ["path", *(str(entry.path) for entry in comparison.entries)]
-    return [[*row, path] for row, path in zip(rows, paths, strict=True)]
-
-
 def estimates(comparison: Comparison) -> Rows:
-    """Every estimate. One that pools the environments has no `env`."""
+    """Lists every estimate. Those that pool the environments have no `env`."""
     rows: Rows = [["statistic", "method", "versus", "env", "value", "low", "high"]]
     for name, column in comparison.aggregates.items():
         rows += [[name, method, "", "", *map(float, one)] for method, one in column.items()]
@@ -87,19 +78,23 @@ def _interval(estimate: Estimate) -> str:
 
 
 def to_latex(rows: Rows, comparison: Comparison) -> str:
-    """A `tabular` with the rules of booktabs."""
+    """Formats a table as a `tabular`, with the horizontal rules of booktabs."""
     head, *body = (" & ".join(map(_escape, row)) for row in rows)
     lines = [
-        f"% {SCORES[comparison.options.score]} Brackets hold 95% intervals. Needs booktabs.",
+        f"% {SCORES[comparison.score]} Brackets hold 95% intervals. Needs booktabs.",
         *(f"% {_escape(' '.join(note.split()))}" for note in comparison.notes),
         rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}",
-        *(r"\toprule", rf"{head} \\", r"\midrule"),
+        r"\toprule",
+        rf"{head} \\",
+        r"\midrule",
         *(rf"{row} \\" for row in body),
-        *(r"\bottomrule", r"\end{tabular}"),
+        r"\bottomrule",
+        r"\end{tabular}",
     ]
     return "\n".join(lines) + "\n"
 
 
 def to_text(rows: Rows) -> str:
+    """Formats a table as aligned columns of plain text."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

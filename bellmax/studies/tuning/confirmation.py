@@ -1,140 +1,89 @@
-"""Training the winner and the starting point again, on seeds that had no say in the choice.
+"""Compares the winner with the starting point, on seeds that the search did not use.
 
-The best of many noisy scores is too high, so a search's own figures cannot show a gain.
+The best of many noisy scores is too high, so the search's own scores cannot show a gain.
 """
 
 import statistics
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import scipy.stats
 
-from bellmax.runs.progress import Progress
-from bellmax.storage import studies
-from bellmax.storage.studies import Planned, Trial
+from bellmax.storage.studies import CONFIRMATION, Trial
 from bellmax.studies.dispatch import Dispatcher
-from bellmax.studies.tuning import outcomes
+from bellmax.studies.jobs import Job
+from bellmax.studies.tuning.outcomes import Outcome, delete_checkpoints, read_outcome
 from bellmax.studies.tuning.problem import Problem
 
-_FEWEST_PAIRS = 3
-
-
-class Outcome(NamedTuple):
-    """One run on a fresh seed: its last evaluation's mean return, or why it has none."""
-
-    seed: int
-    path: str
-    score: float | None
-    error: str | None = None
-    retry: bool = False  # Whether its process was lost, which says nothing of its settings.
+_MIN_SEEDS = 3  # With fewer, no confidence interval is computed.
 
 
 class Verdict(NamedTuple):
-    """`word` is `better`, `unclear` or `not better`, and `text` gives the figures."""
+    """The conclusion: `word` is `better`, `unclear` or `not better`, and `text` explains it."""
 
     word: str
     text: str
 
 
 def confirm(
-    study: Path,
-    problem: Problem,
-    trials: Sequence[Trial],
-    seeds: Sequence[int],
-    dispatcher: Dispatcher,
-    bar: Progress,
-) -> list[list[Outcome]]:
-    """Each trial's outcomes. Of all these runs, the last trial's first keeps its checkpoint."""
-    groups = [[problem.job(study, studies.CONFIRMATION, t, s) for s in seeds] for t in trials]
-    jobs = {job.run: job for group in groups for job in group}
-    kept = groups[-1][0].run
-    for run, job in jobs.items():
-        if job.state != "finished" and not outcomes.own_failure(study / run.folder):
-            dispatcher.submit(job)
-    errors: dict[Planned, str | None] = {}
-    budget = problem.start.run_steps
-    while dispatcher.pending:
-        for run, reason in dispatcher.poll().items():
-            errors[run] = reason
-            outcome = _collect(study, run, reason, keep=run == kept)
-            said = f"FAILED. {outcome.error}" if outcome.error else f"{outcome.score:.4g}"
-            bar.say(f"Confirming {run.method}, seed {run.seed}: {said}")
-        steps = (len(jobs) - len(dispatcher.pending)) * budget + dispatcher.count_steps()
-        bar.show({"steps": steps}, "steps", len(jobs) * budget, ())
-    return [
-        [_collect(study, job.run, errors.get(job.run), keep=job.run == kept) for job in group]
-        for group in groups
-    ]
+    problem: Problem, start: Trial, winner: Trial, dispatcher: Dispatcher
+) -> dict[str, list[Outcome]]:
+    """Trains both trials on the fresh seeds. Only the winner's first run keeps its checkpoint."""
+    groups = {
+        "start": problem.jobs(start, CONFIRMATION, problem.confirm_seeds),
+        "winner": problem.jobs(winner, CONFIRMATION, problem.confirm_seeds),
+    }
+
+    def collect(job: Job) -> Outcome:
+        outcome = read_outcome(job, dispatcher.errors.get(job.run))
+        if not outcome.retry and job.run != groups["winner"][0].run:
+            delete_checkpoints(job.folder)
+        return outcome
+
+    jobs = {job.run: job for group in groups.values() for job in group}  # The start may have won.
+    for job in dispatcher.run_all(job for job in jobs.values() if read_outcome(job).retry):
+        outcome = collect(job)
+        result = f"FAILED. {outcome.error}" if outcome.error else f"{outcome.score:.4g}"
+        dispatcher.bar.say(f"Confirming {job.run.method}, seed {job.run.seed}: {result}")
+    return {role: [collect(job) for job in group] for role, group in groups.items()}
 
 
-def _collect(study: Path, run: Planned, reason: str | None, *, keep: bool) -> Outcome:
-    folder = study / run.folder
-    score, failure = outcomes.final_return(folder), outcomes.own_failure(folder)
-    if score is None and failure is None:
-        reason = reason or "It ended without an evaluation."
-        return Outcome(run.seed, str(folder), None, reason, retry=True)
-    if not keep:
-        outcomes.drop_checkpoints(folder)
-    return Outcome(run.seed, str(folder), score, failure)
-
-
-def judge(start: Sequence[Outcome], winner: Sequence[Outcome]) -> Verdict:
-    """Compares two trials seed by seed, with a 95% t interval for the mean difference."""
-    count = len(winner)
-    if lost := [one for one in (*start, *winner) if one.retry]:
-        return Verdict(
-            "unclear",
-            f"The confirmation is incomplete, since {lost[0].path} did not finish: {lost[0].error} "
-            "The same command tries it again.",
-        )
-    if failed := [one for one in winner if one.score is None]:
-        return Verdict(
-            "not better",
-            f"The winner is not confirmed, since it failed on {len(failed)} of {count} fresh "
-            f"seed(s): {failed[0].error}",
-        )
+def compare(start: Sequence[Outcome], winner: Sequence[Outcome]) -> Verdict:
+    """Decides whether the winner is better than the starting point."""
+    seeds = f"{len(winner)} fresh seed(s)"
+    if lost := [run for run in (*start, *winner) if run.retry]:
+        text = f"The confirmation is incomplete, since {lost[0].path} did not finish: "
+        return Verdict("unclear", f"{text}{lost[0].error} The same command tries it again.")
+    if failed := [run for run in winner if run.score is None]:
+        text = f"The winner is not confirmed, since it failed on {len(failed)} of {seeds}"
+        return Verdict("not better", f"{text}: {failed[0].error}")
+    scores = [run.score for run in winner if run.score is not None]
+    scored = f"scores {statistics.fmean(scores):.4g} on {seeds}"
     if start == winner:
-        return Verdict(
-            "not better",
-            f"No trial beat the starting point, which scores {_mean(start):.4g} on {count} fresh "
-            "seed(s).",
-        )
-    pairs = [(old, new) for old, new in zip(start, winner, strict=True) if old.score is not None]
+        return Verdict("not better", f"No trial beat the starting point, which {scored}.")
+    pairs = [(a.score, b) for a, b in zip(start, scores, strict=True) if a.score is not None]
     if not pairs:
-        return Verdict(
-            "better",
-            f"The winner is better: it scores {_mean(winner):.4g} on {count} fresh seed(s), and "
-            "the starting point failed on all of them.",
-        )
-    verdict = _compare(*zip(*pairs, strict=True))
-    left_out = f" The starting point failed on {count - len(pairs)} more." * (len(pairs) < count)
-    return verdict._replace(text=verdict.text + left_out)
+        text = f"The winner is better: it {scored}, and the starting point failed on all of them."
+        return Verdict("better", text)
+    word, text = _paired_t_test(*zip(*pairs, strict=True))
+    if len(pairs) < len(winner):
+        text += f" The starting point failed on {len(winner) - len(pairs)} more."
+    return Verdict(word, text)
 
 
-def _compare(start: Sequence[Outcome], winner: Sequence[Outcome]) -> Verdict:
-    gains = [new - old for old, new in zip(_scores(start), _scores(winner), strict=True)]
+def _paired_t_test(start: Sequence[float], winner: Sequence[float]) -> Verdict:
+    """Compares the scores seed by seed, with a 95% t interval for the mean gain."""
+    gains = [new - old for old, new in zip(start, winner, strict=True)]
     gain, count = statistics.fmean(gains), len(gains)
-    figures = f"{_mean(winner):.4g} against {_mean(start):.4g} on {count} fresh seed(s)"
-    is_certain = False
-    if count >= _FEWEST_PAIRS:
+    figures = f"{statistics.fmean(winner):.4g} against {statistics.fmean(start):.4g}"
+    figures += f" on {count} fresh seed(s)"
+    margin = float("inf")
+    if count >= _MIN_SEEDS:
         margin = scipy.stats.t.ppf(0.975, count - 1) * statistics.stdev(gains) / count**0.5
         figures += f" (95% interval of the gain: {gain - margin:.4g} to {gain + margin:.4g})"
-        is_certain = gain > margin
     if gain <= 0:
         return Verdict("not better", f"The winner is not better than the start: {figures}.")
-    if is_certain:
+    if gain > margin:
         return Verdict("better", f"The winner is better than the start: {figures}.")
-    return Verdict(
-        "unclear",
-        f"The winner's lead over the start may be chance: {figures}. More --confirm_seeds would "
-        "narrow it down.",
-    )
-
-
-def _scores(group: Sequence[Outcome]) -> list[float]:
-    return [one.score for one in group if one.score is not None]
-
-
-def _mean(group: Sequence[Outcome]) -> float:
-    return statistics.fmean(_scores(group))
+    text = f"The winner's lead over the start may be noise: {figures}."
+    return Verdict("unclear", f"{text} More --confirm_seeds would help to tell.")

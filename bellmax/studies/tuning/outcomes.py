@@ -1,40 +1,49 @@
-"""What a search reads from its runs' folders, and what it removes from them."""
+"""Reads the results of a search's runs from their folders, and deletes their checkpoints."""
 
 import json
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 from bellmax.storage import files
 from bellmax.storage.folder import RunFolder
 from bellmax.storage.studies import Curve
+from bellmax.studies.jobs import Job
 
 
-def evaluations(run: Path) -> Curve:
-    """Those that a run has logged so far. It may be writing the next."""
+class Outcome(NamedTuple):
+    """The mean return of a run's last evaluation, or the reason why it has none."""
+
+    seed: int
+    path: str
+    score: float | None
+    error: str | None = None
+    retry: bool = False  # Whether the run can go on. A run that diverged cannot.
+
+
+def read_outcome(job: Job, error: str | None = None) -> Outcome:
+    """Reads how a run ended. `error` is what the pool reported, if anything."""
+    seed, path = job.run.seed, str(job.folder)
+    summary = RunFolder(path).read_summary() or {}
+    if summary.get("status") == "failed":
+        return Outcome(seed, path, None, summary["error"])
+    if summary.get("status") == "finished" and summary["evaluation"]:
+        return Outcome(seed, path, summary["evaluation"]["mean_return"])
+    return Outcome(seed, path, None, error or "The run ended without an evaluation.", retry=True)
+
+
+def read_curve(job: Job) -> Curve:
+    """Reads the evaluations that a run has logged so far, even while it writes the next."""
     try:
-        *lines, _unfinished = RunFolder(run).history.path.read_bytes().split(b"\n")
+        *lines, _unfinished = RunFolder(job.folder).history.path.read_bytes().split(b"\n")
         records = [json.loads(line) for line in lines if b'"eval/return"' in line]
     except (OSError, ValueError):
         return []
     return [(record["steps"], record["eval/return"]) for record in records]
 
 
-def final_return(run: Path) -> float | None:
-    """The mean return of a finished run's last evaluation."""
-    summary = RunFolder(run).read_summary() or {}
-    if summary.get("status") != "finished" or not summary["evaluation"]:
-        return None
-    return summary["evaluation"]["mean_return"]
-
-
-def own_failure(run: Path) -> str | None:
-    """Why training itself failed, as when it diverged. The loss of a process is not that."""
-    summary = RunFolder(run).read_summary() or {}
-    return summary["error"] if summary.get("status") == "failed" else None
-
-
-def drop_checkpoints(run: Path) -> None:
-    """Frees the disk of a run's replay and weights. Its settings, metrics and curve stay."""
+def delete_checkpoints(run: Path) -> None:
+    """Deletes a run's replay buffer and weights. Its settings, metrics and curve stay."""
     folder = RunFolder(run)
     if not folder.checkpoints.folder.exists():
         return

@@ -1,86 +1,71 @@
-"""Choosing the next point to try, with Optuna's tree-structured Parzen estimator (TPE).
+"""Proposes trials with Optuna's tree-structured Parzen estimator (TPE). Importing needs Optuna.
 
-The trials in `tune.json` are the only state. Each proposal tells them to a fresh study in memory,
-so a search that was killed goes on as an unbroken one would.
+The trials in `tune.json` are the only state. Each proposal adds them to a new Optuna study in
+memory, so a search that was killed continues as an uninterrupted one would.
 """
 
-import contextlib
 import statistics
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import optuna
+from optuna import distributions
+from optuna.trial import TrialState
+
 from bellmax.envs.seeds import derive_seed
-from bellmax.settings import dependencies
 from bellmax.storage.studies import Trial
 from bellmax.studies.tuning.space import Choice, Range, Space
 
-_RANDOM_TRIALS = 8  # So many are drawn at random before there is a model.
-_MODEL_DRAWS = 3  # If all of these have been tried before, random draws follow.
+_STARTUP_TRIALS = 8  # These are drawn at random, before TPE has anything to fit.
+_TPE_DRAWS = 3  # If all of these have been tried before, random draws follow.
 _DRAWS = 200
 
 
-def require_optuna() -> Any:
-    return dependencies.require("optuna", extra="tune", needed_by="Tuning")
-
-
 def proposals(space: Space, trials: Sequence[Trial], seed: int) -> Iterator[dict[str, Any]]:
-    """Points for the next trial, the most promising first."""
-    optuna = require_optuna()
-    distributions = {name: _distribution(dimension) for name, dimension in space.items()}
+    """Yields candidate points for the next trial, the most promising first."""
+    domain = {name: _distribution(dimension) for name, dimension in space.items()}
     seed = derive_seed(seed, len(trials))
-    with _quietly():
-        model = optuna.samplers.TPESampler(
-            n_startup_trials=_RANDOM_TRIALS, seed=seed, multivariate=True, constant_liar=True
-        )
-        study = optuna.create_study(direction="maximize", sampler=model)
-        for trial in trials:
-            places = {name: space[name].place_of(value) for name, value in trial.point.items()}
-            # The starting point may lie outside the space, and then says nothing about it.
-            if len(places) == len(space) and None not in places.values() and not trial.retry:
-                told = {"params": places, "distributions": distributions, **_outcome(trial)}
-                study.add_trial(optuna.trial.create_trial(**told))
-    for draw in range(_DRAWS):
-        if draw == _MODEL_DRAWS:
-            study.sampler = optuna.samplers.RandomSampler(seed)
-        with _quietly():
-            places = study.ask(distributions).params
-        yield {name: dimension.value_at(places[name]) for name, dimension in space.items()}
-
-
-def _distribution(dimension: Range | Choice) -> Any:
-    """Over a dimension's places."""
-    kinds = require_optuna().distributions
-    if isinstance(dimension, Choice) and dimension.is_ordered:
-        return kinds.IntDistribution(0, len(dimension.values) - 1)
-    if isinstance(dimension, Choice):
-        return kinds.CategoricalDistribution(range(len(dimension.values)))
-    if dimension.whole:
-        return kinds.IntDistribution(int(dimension.low), int(dimension.high), log=dimension.log)
-    return kinds.FloatDistribution(dimension.low, dimension.high, log=dimension.log)
-
-
-def _outcome(trial: Trial) -> dict[str, Any]:
-    states = require_optuna().trial.TrialState
-    if trial.state == "running":
-        return {"state": states.RUNNING}
-    if trial.state == "finished":
-        return {"state": states.COMPLETE, "value": trial.score}
-    if trial.state == "failed":  # Optuna ignores failures, but ranks this below all others.
-        return {"state": states.PRUNED}
-    latest = [curve[-1] for curve in trial.curves if curve]
-    steps, returns = zip(*latest, strict=True)
-    return {"state": states.PRUNED, "intermediate_values": {sum(steps): statistics.fmean(returns)}}
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    optuna = require_optuna()
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-            yield
-    finally:
-        optuna.logging.set_verbosity(verbosity)
+    with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+        sampler = optuna.samplers.TPESampler(
+            n_startup_trials=_STARTUP_TRIALS, seed=seed, multivariate=True, constant_liar=True
+        )
+        study = optuna.create_study(direction="maximize", sampler=sampler)
+    optuna.logging.set_verbosity(verbosity)
+    for trial in trials:
+        params = {name: space[name].encode(value) for name, value in trial.point.items()}
+        # The starting point may lie outside the space, and then says nothing about it.
+        if len(params) == len(space) and None not in params.values() and not trial.retry:
+            result = _result(trial)
+            study.add_trial(optuna.create_trial(params=params, distributions=domain, **result))
+    for draw in range(_DRAWS):
+        if draw == _TPE_DRAWS:
+            study.sampler = optuna.samplers.RandomSampler(seed)
+        drawn = study.ask(domain).params
+        yield {name: dimension.decode(drawn[name]) for name, dimension in space.items()}
+
+
+def _distribution(dimension: Range | Choice) -> distributions.BaseDistribution:
+    """Returns the distribution of the numbers that `dimension.decode` takes."""
+    if isinstance(dimension, Choice) and dimension.is_ordered:
+        return distributions.IntDistribution(0, len(dimension.values) - 1)
+    if isinstance(dimension, Choice):
+        return distributions.CategoricalDistribution(range(len(dimension.values)))
+    if dimension.integer:
+        return distributions.IntDistribution(int(dimension.low), int(dimension.high), dimension.log)
+    return distributions.FloatDistribution(dimension.low, dimension.high, dimension.log)
+
+
+def _result(trial: Trial) -> dict[str, Any]:
+    """Translates a trial's state and score for Optuna."""
+    if trial.state == "running":
+        return {"state": TrialState.RUNNING}
+    if trial.state == "finished":
+        return {"state": TrialState.COMPLETE, "value": trial.score}
+    if trial.state == "failed":  # Optuna ignores failed trials, but ranks this below all others.
+        return {"state": TrialState.PRUNED}
+    steps, returns = zip(*(curve[-1] for curve in trial.curves if curve), strict=True)
+    values = {sum(steps): statistics.fmean(returns)}
+    return {"state": TrialState.PRUNED, "intermediate_values": values}

@@ -1,4 +1,4 @@
-"""The usual search space, which follows from an agent's parts and lies around its preset."""
+"""The default search space: the usual hyperparameters of an agent, around its preset's values."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from bellmax.settings import flatten, override
 from bellmax.settings.tree import walk
 from bellmax.studies.tuning.space import Choice, Range, Space
 
-# Each is searched from the preset's value over this factor, to that value times it.
+# These are searched on a log scale, within this factor of the preset's value.
 _FACTORS = {
     "agent.optimizer.learning_rate": 10,
     "agent.target.period_steps": 5,
@@ -29,61 +29,61 @@ _FACTORS = {
     "agent.entropy.weight": 10,
     "agent.clip_ratio": 2,
 }
-# Each may also keep the preset's value.
+# These are chosen from common values and the preset's value.
 _CHOICES: dict[str, tuple[float, ...]] = {
     "agent.gamma": (0.95, 0.98, 0.99, 0.995, 0.998),
     "agent.n_step": (1, 2, 3, 5, 8, 16),
     "agent.trace_lambda": (0.5, 0.65, 0.8, 0.9, 0.95),
     "agent.epochs": (1, 2, 4, 8),
 }
-# Each is tried as it is, halved and doubled.
+# These are halved, kept or doubled.
 _SIZES = ("batch_size", "agent.segment_steps", "agent.memory.sequence_steps")
 
 
-def usual_space(given: Mapping[str, Any]) -> Space:
-    """Of the settings that this run has, those that usually matter and are not `given`."""
+def default_space(given: Mapping[str, Any]) -> Space:
+    """Returns the usual hyperparameters that this run has and that `given` does not fix."""
     config = presets.configure(given)
     learns_from_rewards = "agent.reward_scale" in flatten(config)
     fixed = _fixed(given)
     whole_parts = tuple(name for name in fixed if name.endswith("."))
     space: Space = {}
     for name, field, value in walk(config):
-        is_idle = name == "agent.gamma" and not learns_from_rewards
-        if name in fixed or name.startswith(whole_parts) or is_idle:
+        is_unused = name == "agent.gamma" and not learns_from_rewards
+        if name in fixed or name.startswith(whole_parts) or is_unused:
             continue
         if name in _FACTORS:
             found = _around(value, _FACTORS[name], field.metadata.get("at_most"))
-            if found and all(_takes(config, name, end) for end in found.extremes):
+            if found and all(_accepts(config, name, end) for end in found.extremes):
                 space[name] = found
         elif name in (*_CHOICES, *_SIZES) and type(value) in (int, float):
             wanted = _CHOICES.get(name, (value // 2, value * 2))
-            values = sorted(one for one in {value, *wanted} if _takes(config, name, one))
+            values = sorted(one for one in {value, *wanted} if _accepts(config, name, one))
             if len(values) > 1:
                 space[name] = Choice(values)
     return space
 
 
 def _fixed(given: Mapping[str, Any]) -> list[str]:
-    """A preset of the user's own, or an agent given as an object, is only where a search starts."""
+    """Lists the settings that flags fix. A preset or an agent object only sets the start."""
     flags = [key for key in given if key.startswith("agent.") or key in ("epsilon", *_SIZES)]
     return describe_given({key: given[key] for key in flags})["names"]
 
 
-def _around(value: Any, factor: float, most: float | None) -> Range | None:
-    """None for a setting that is turned off, or is no plain number."""
-    share, whole = isinstance(value, str) and value.endswith("%"), type(value) is int
-    if share:
-        value, most = float(value[:-1]), 100
+def _around(value: Any, factor: float, limit: float | None) -> Range | None:
+    """Returns a range around `value`, or None if the setting is turned off or is not a number."""
+    percent, integer = isinstance(value, str) and value.endswith("%"), type(value) is int
+    if percent:
+        value, limit = float(value[:-1]), 100
     if type(value) not in (int, float) or value <= 0:
         return None
     low, high = (float(f"{end:.3g}") for end in (value / factor, value * factor))
-    if whole:
+    if integer:
         low, high = max(1, round(low)), round(high)
-    high = min(high, most or high)
-    return Range(low, high, log=True, whole=whole, share=share) if low < high else None
+    high = min(high, limit or high)
+    return Range(low, high, log=True, integer=integer, percent=percent) if low < high else None
 
 
-def _takes(config: Config, name: str, value: Any) -> bool:
+def _accepts(config: Config, name: str, value: Any) -> bool:
     try:
         override(config, {name: value})
     except UserError:
