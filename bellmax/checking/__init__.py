@@ -1,5 +1,6 @@
-"""Trying a plug-in in seconds, before any long run depends on it."""
+"""Quick checks of a plug-in, before a long run depends on it."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from bellmax.settings import Part, Ref
 from bellmax.settings.references import import_module
 from bellmax.settings.tree import walk
 
-# The agents that other kinds of part than DQN's are tried in.
+# A part is checked inside DQN, unless its family is listed here.
 _HOSTS: dict[type, str] = {
     Loss: "qrdqn",
     Risk: "qrdqn",
@@ -25,25 +26,26 @@ _HOSTS: dict[type, str] = {
 
 
 def check(plugin: Any, *, settings: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
-    """Tries a part, Flax module, loss function, agent, preset or environment of your own.
+    """Checks a part, Flax module, loss function, agent, preset or environment of your own.
 
-    It takes some seconds, and stops at the first failure.
+    This takes a few seconds, and stops at the first check that fails.
 
     Args:
       plugin: the object, or its name as `module:Name`.
       settings: flags of `bellmax train` by dotted name, such as the plug-in's own, or the `agent`
-        to try it in. With `env` or `data`, a network is given observations like those.
+        to check it in. With `env` or `data`, a network is checked on observations of that kind.
 
     Returns:
-      For each trial its `name`, whether it `passed`, and a `detail`.
+      A dict for each check, with its `name`, whether it `passed`, and a `detail`.
     """
     return list(results(plugin, settings or {}))
 
 
 def results(plugin: Any, settings: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    for name, trial in _trials(plugin, dict(settings)):
+    """Yields the results of `check` one at a time, as they become known."""
+    for name, run_check in _checks(plugin, dict(settings)):
         try:
-            passed, detail = True, trial()
+            passed, detail = True, run_check()
         except Exception as error:
             passed, detail = False, describe_in_place(error)
         yield {"name": name, "passed": passed, "detail": detail}
@@ -51,7 +53,8 @@ def results(plugin: Any, settings: Mapping[str, Any]) -> Iterator[dict[str, Any]
             return
 
 
-def _trials(plugin: Any, settings: dict[str, Any]) -> Iterator[tuple[str, Callable[[], str]]]:
+def _checks(plugin: Any, settings: dict[str, Any]) -> Iterator[tuple[str, Callable[[], str]]]:
+    """Finds out what kind of plug-in this is, and returns its checks with their names."""
     found = _find(plugin)
     if isinstance(found, Mapping):
         given = presets.expand({"preset": found, **settings})
@@ -65,7 +68,7 @@ def _trials(plugin: Any, settings: dict[str, Any]) -> Iterator[tuple[str, Callab
     is_module = flax_modules.is_module_class(kind)
     if not (issubclass(kind, Part) or is_module) and (kind is found or not callable(found)):
         raise UserError(
-            f"{plugin} is no part, Flax module, loss function, agent, preset or environment. "
+            f"{plugin} is not a part, Flax module, loss function, agent, preset or environment. "
             "Derive it from a class in bellmax.agents, such as Backup."
         )
     family = next((base for base in kind.__mro__ if Part in base.__bases__), Loss)
@@ -81,6 +84,7 @@ def _trials(plugin: Any, settings: dict[str, Any]) -> Iterator[tuple[str, Callab
 
 
 def _find(plugin: Any) -> Any:
+    """Imports a plug-in by its name, or finds it in Gymnasium's registry."""
     if not isinstance(plugin, str):
         return plugin
     module, _, name = plugin.rpartition(":")
@@ -94,5 +98,6 @@ def _is_environment(found: Any) -> bool:
         return issubclass(found, gymnasium.Env | DeviceEnv)
     if isinstance(found, gymnasium.envs.registration.EnvSpec):
         return True
-    code = getattr(found, "__code__", None)  # A loss has three arguments without defaults.
-    return code is not None and code.co_argcount == len(found.__defaults__ or ())
+    # An environment's factory needs no arguments, whereas a loss function needs three.
+    is_function = inspect.isfunction(found)
+    return is_function and found.__code__.co_argcount == len(found.__defaults__ or ())

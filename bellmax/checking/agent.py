@@ -1,4 +1,4 @@
-"""The trials of an agent, or of one part inside an agent."""
+"""The checks of an agent, or of one part inside an agent."""
 
 import dataclasses
 import functools
@@ -28,7 +28,7 @@ from bellmax.settings import flatten, override
 from bellmax.spaces.steps import Rollout
 from bellmax.training import HostLoop
 
-_SIZE, _TIME = 6, 5  # Unlike each other and the 2 actions, so that no wrong axis fits.
+_SIZE, _TIME = 6, 5  # These differ from each other and from 2 actions, to expose a wrong axis.
 _TOLERANCE = 0.05
 _NOISY_TOLERANCE = 0.2  # Dropout, batch statistics and a second loss all blur the values.
 _VECTOR = 4  # The size of the observations that a Flax module gets by default, as in CartPole.
@@ -36,7 +36,7 @@ _TASK = (
     *("env", "env_args", "data", "protocol", "max_episode_steps"),
     *("wrappers", "frame_stack", "pictures", "masks"),
 )
-# Each applies if the agent has such a setting, and neither the plug-in nor the user has set it.
+# These make the check quick. Each applies unless the plug-in or the user has set it.
 _SMALL = {
     "agent.torso.sizes": (32,),
     "agent.torso.layer_norm": False,
@@ -65,7 +65,7 @@ _FIXED = {"agent.gamma": chain.GAMMA, "agent.n_step": 1, "agent.optimizer.decay_
 def trials(
     given: Mapping[str, Any], family: type | None
 ) -> Iterator[tuple[str, Callable[[], str]]]:
-    """`family` is the plug-in's kind of part, if it is one."""
+    """Yields each check with its name. `family` is the plug-in's kind of part, if it is a part."""
     device.current()
     config = _configure(given, family)
     probe = _Probe(config, knows_observations="env" in given or "data" in given)
@@ -89,13 +89,13 @@ def trials(
 
 
 def _configure(given: Mapping[str, Any], family: type | None) -> Config:
-    looks = _observation_fields(given)
+    fields = _observation_fields(given)
     given = {name: value for name, value in given.items() if name.split(".")[0] not in _TASK}
     config = presets.configure({"env": chain.Chain, "steps": 6_000, "eval_episodes": 0, **given})
     torso = config.agent.torso
     convolves = family is Torso and type(torso).convolve is not Torso.convolve
-    if looks:
-        config = override(config, {"env_args": {"fields": looks}})
+    if fields:
+        config = override(config, {"env_args": {"fields": fields}})
     elif convolves or torso.needs_images or getattr(config.agent, "augment", None):
         config = override(config, {"env_args": {"pictures": True}})
     elif isinstance(torso, ModuleTorso):
@@ -109,7 +109,7 @@ def _configure(given: Mapping[str, Any], family: type | None) -> Config:
 
 
 def _observation_fields(given: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Those of the user's own `data` or `env`, if one is given."""
+    """Returns the observation fields of the user's `data` or `env`, if one is given."""
     if given.get("data"):
         spec = Dataset(given["data"]).spec
     elif given.get("env"):
@@ -124,14 +124,14 @@ def _observation_fields(given: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 class _Probe:
-    """The agent's functions on made-up batches, with masks, ends and extreme rewards."""
+    """Calls the agent on synthetic batches, with masks, episode ends and extreme rewards."""
 
     def __init__(self, config: Config, *, knows_observations: bool) -> None:
         self._knows_observations = knows_observations
         self._config, self._key = config, keys.key(jnp.uint32(0))
 
     def _step(self, key: jax.Array, batch: Any, gain: jax.Array) -> tuple[Any, ...]:
-        """One update and one action from fresh parameters, which are multiplied by `gain`."""
+        """Updates and acts once, from fresh parameters that are multiplied by `gain`."""
         learner = self._learner
         state = jax.tree.map(
             lambda x: x if is_key(x) else x * gain.astype(x.dtype), learner.init(key)
@@ -193,9 +193,9 @@ class _Probe:
 
     def gradients(self) -> str:
         cases = [("an ordinary batch", 1, 1), ("rewards of 1,000 (exp and cosh overflow)", 1000, 1)]
-        # Errors of 0 come from parameters of 0, which a network that normalises never meets.
+        # Errors of 0 come from parameters of 0, which a normalising network never has.
         if tries_zero := not isinstance(self._config.agent.torso, ModuleTorso):
-            zero = "errors of exactly 0 (a square root or a norm has no slope there)"
+            zero = "errors of exactly 0 (a square root or a norm has no gradient there)"
             cases.insert(1, (zero, 0, 0))
         for case, reward, gain in cases:
             state, result, *_ = self._compiled(self._key, self._batch(reward), jnp.float32(gain))
@@ -204,12 +204,13 @@ class _Probe:
             moved = jax.tree.map(np.not_equal, state.weights.params, result.state.weights.params)
             moves = gain == 0 or any(leaf.any() for leaf in jax.tree.leaves(moved))
             _require(moves, f"The gradient is zero for {case}, so nothing would be learned.")
-            of_torso = [x for path, x in jax.tree.leaves_with_path(moved) if _is_torsos(path)]
+            of_torso = [x for path, x in jax.tree.leaves_with_path(moved) if _is_in_torso(path)]
             _require(
                 not of_torso or any(leaf.any() for leaf in of_torso),
                 "No gradient reaches the torso's parameters, so they would never train.",
             )
-        return f"also at {'errors of 0, ' * tries_zero}rewards of 1,000, and masked actions"
+        at_zero = "errors of 0, " if tries_zero else ""
+        return f"also at {at_zero}rewards of 1,000, and masked actions"
 
     def vmap(self) -> str:
         seeds, arguments = jax.random.split(self._key), (self._batch(1), jnp.float32(1))
@@ -218,10 +219,10 @@ class _Probe:
         same = np.allclose(together(seeds), alone, 0.02, 1e-4)
         _require(
             same,
-            "Two seeds under vmap have other losses than alone. Look for random numbers that do "
+            "Two seeds give other losses under vmap than alone. Look for random numbers that do "
             "not come from a JAX key, such as NumPy's.",
         )
-        return "two seeds together equal each alone"
+        return "two seeds give the same losses together as alone"
 
     def acting(self) -> str:
         learner, obs = self._learner, jnp.asarray(self._observations(np.arange(4)))
@@ -257,8 +258,8 @@ class _Probe:
         return "it reaches the torso"
 
 
-def _is_torsos(path: tuple[Any, ...]) -> bool:
-    """Whether a parameter belongs to a plain Flax module."""
+def _is_in_torso(path: tuple[Any, ...]) -> bool:
+    """Returns whether a parameter belongs to a plain Flax module."""
     return any(getattr(step, "key", None) == "torso" for step in path)
 
 
@@ -284,14 +285,14 @@ def _learn(config: Config) -> str:
 
 
 def _spread(loss: agents.Loss, unequal: bool) -> str:
-    """Minimises the loss on a skewed sample. The chain cannot tell a quantile from its mirror."""
+    """Fits quantiles to a skewed sample, since the chain would not expose reversed levels."""
     levels = losses.quantile_levels(15)[None]
     outcomes = -5 * jnp.log1p(-losses.quantile_levels(45 if unequal else 15))[None]
     optimizer = optax.adam(optax.linear_schedule(0.2, 0, 1000))
 
     def step(_: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
-        slope = jax.grad(lambda z: loss(z, outcomes, levels).sum())(carry[0])
-        change, state = optimizer.update(slope, carry[1])
+        gradient = jax.grad(lambda z: loss(z, outcomes, levels).sum())(carry[0])
+        change, state = optimizer.update(gradient, carry[1])
         return carry[0] + change, state
 
     found = np.asarray(jax.lax.fori_loop(0, 1000, step, (levels, optimizer.init(levels)))[0])[0]

@@ -1,4 +1,4 @@
-"""The trials of an environment."""
+"""The checks of an environment. Each returns a description of what it found, or raises."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -29,25 +29,26 @@ def trials(given: Mapping[str, Any]) -> Iterator[tuple[str, Callable[[], str]]]:
 def _spaces(task: Task) -> str:
     spec = task.spec
     kinds = ", ".join(f"{field.kind} {field.shape or ''}".strip() for field in spec.fields)
-    return f"{kinds}; {spec.num_actions:,} actions{', with masks' * spec.masked}"
+    masks = ", with masks" if spec.masked else ""
+    return f"{kinds}; {spec.num_actions:,} actions{masks}"
 
 
 def _play(task: Task) -> str:
-    """Plays, and then brings fresh copies to the same state, as a resume does."""
+    """Plays at random, and restores fresh copies to the same state, as a resume does."""
     rng, statistics = np.random.default_rng(0), EpisodeStatistics(_COPIES)
     if not task.allows_copies:
         task.check_copies(_COPIES)
     with task.open(num_envs=_COPIES) as envs, task.open(num_envs=_COPIES) as fresh:
-        for time in range(1, _STEPS + 1):
+        for step in range(1, _STEPS + 1):
             draws = rng.random(_COPIES)
             statistics.add(envs.step(uniform_actions(draws, task.spec.choices, envs.mask)))
-            if time % (_STEPS // 3) == 0 and fresh.restore(envs.snapshot()).any():
+            if step % (_STEPS // 3) == 0 and fresh.restore(envs.snapshot()).any():
                 raise UserError(
-                    "The same seed and actions gave another episode, so a resume would not be "
+                    "The same seed and actions gave a different episode, so a resume would not be "
                     "exact. Call super().reset(seed=seed), and draw from self.np_random alone."
                 )
     played = f"{_STEPS * _COPIES} steps and {statistics.episodes} episodes"
-    return f"{played}, which follow from their seeds"
+    return f"{played}, which their seeds reproduce"
 
 
 def _compile(task: Task) -> str:

@@ -1,4 +1,4 @@
-"""Parts from a user's own file, and the command that tries them."""
+"""Parts from a user's own file, and the command that checks them."""
 
 import json
 from pathlib import Path
@@ -27,14 +27,19 @@ TOGETHER = {
 }
 
 
+def further(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+FURTHER_EXAMPLES = """
+    parts:Gaussian parts:Softmax parts:Shrink parts:Fourier parts:TopTwo parts:CarefulIQN
+    parts:QUICK agent:Residual linen_torso:Net nnx_torso:Net auxiliary:SelfPredictive
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "plugin",
-    [
-        *("loss:log_cosh", "parts:Gaussian", "parts:Softmax", "parts:Shrink", "parts:Fourier"),
-        *("parts:TopTwo", "parts:CarefulIQN", "parts:QUICK", "agent:Residual", "cliff:WindyCliff"),
-        *("linen_torso:Net", "nnx_torso:Net", "auxiliary:SelfPredictive"),
-    ],
+    "plugin", ["loss:log_cosh", "cliff:WindyCliff", *map(further, FURTHER_EXAMPLES.split())]
 )
 def test_each_example_passes(cli, plugin):
     status, out, _ = cli("check", f"examples.{plugin}", "--json")
@@ -86,7 +91,8 @@ class Detached(agents.Auxiliary):
 
 
 @pytest.mark.slow
-def test_a_network_is_tried_on_observations_like_its_environments():
+@pytest.mark.exhaustive
+def test_network_is_checked_on_observations_of_the_given_environment():
     (failed,) = bellmax.check(Picky)
     assert not failed["passed"] and "--env" in failed["detail"]
     results = bellmax.check(Picky, settings={"env": "Blackjack-v1"})
@@ -100,8 +106,8 @@ def test_a_network_is_tried_on_observations_like_its_environments():
         (averaged, "shapes", "for each step"),
         (branching, "shapes", "TracerBoolConversionError"),
         (rooted, "finite gradients", "exactly 0"),
-        (biased, "known answer", "values are off"),
-        (mirrored, "spread", "must rise"),
+        further(biased, "known answer", "values are off"),
+        further(mirrored, "spread", "must rise"),
         (Mixing, "acting", "others in its batch"),
         (Detached, "auxiliary gradient", "does not reach the torso"),
         (Forgetful, "random play", "np_random"),
@@ -113,15 +119,15 @@ def test_each_fault_is_found(plugin, trial, words):
     assert (last["name"], last["passed"]) == (trial, False) and words in last["detail"]
 
 
-def test_the_chains_values():
+def test_chain_has_the_expected_optimal_values():
     np.testing.assert_allclose(
         chain.exact_values(), [(0.3, 0.81), (0.2, 0.9), (1, 0.54), (0.1, 0.6)]
     )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("agent", ["qrdqn", "iqn"])
-def test_the_built_in_loss_as_a_plug_in_changes_no_bit(agent):
+@pytest.mark.parametrize("agent", ["qrdqn", further("iqn")])
+def test_built_in_loss_as_a_plug_in_trains_identically(agent):
     common = {"agent": agent, "agent.replay": "prioritized"}
     own = train("own", common | {"agent.head.kappa": 0.5})
     plugged = {"agent.loss": "bellmax.losses:quantile_huber", "agent.loss.kappa": 0.5}
@@ -131,7 +137,7 @@ def test_the_built_in_loss_as_a_plug_in_changes_no_bit(agent):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loop", ["host", "compiled", "offline"])
+@pytest.mark.parametrize("loop", ["host", further("compiled"), further("offline")])
 def test_plug_ins_and_their_flags_work_in_every_loop(cli, loop):
     rest = {
         "loop": loop,
@@ -150,7 +156,7 @@ def test_plug_ins_and_their_flags_work_in_every_loop(cli, loop):
     assert bellmax.load(run).weights.params["Dense_0"]["kernel"].shape == (15, 3)
 
 
-def test_a_preset_of_ones_own_lies_between_the_built_in_one_and_the_flags(cli):
+def test_own_preset_overrides_the_built_in_one_and_yields_to_flags(cli):
     config = bellmax.configure(preset="examples.parts:QUICK", steps=7)
     assert (config.steps, config.agent.n_step, config.agent.gamma) == (7, 4, 0.995)
     Path("own_preset.py").write_text("SAFE = {'agent': 'iqn', 'agent.risk': 'cvar'}")
@@ -171,7 +177,7 @@ def test_a_function_brings_typed_settings():
     [
         (["check"], "Name what to check"),
         (["check", "examples/loss.py:log_cosh"], "such as examples.loss"),
-        (["check", "examples.cliff:ROWS"], "is no part"),
+        (["check", "examples.cliff:ROWS"], "is not a part"),
         (["check", "examples.loss:log_cosh", "--agent=pqn"], "has no Loss"),
         (["check", "examples.loss:log_cosh", "--agent.loss.widht=1"], "--agent.loss.width"),
         (["train", *flags(TINY), "--agent.loss=bellmax.losses:huber"], "three arrays"),
