@@ -19,7 +19,7 @@ EPISODES = 50
 COMPILED = ("--loop=compiled",)
 GYMNAX = (*COMPILED, '--env_args={"sticky_chance": 0}')
 CAPPED = (*GYMNAX, "--max_episode_steps=1000")
-NO_MEMORY = ("--agent.memory_size=none",)
+NO_MEMORY = ("--agent.memory=none",)
 POPGYM = [f"popgym:popgym-{task}Easy-v0" for task in ("RepeatPrevious", "PositionOnlyCartPole")]
 SELF_PREDICTIVE = ("--agent.auxiliary=examples.auxiliary:SelfPredictive",)
 

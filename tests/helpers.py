@@ -35,7 +35,7 @@ TINY_PPO = {
     "steps": 400,
     "num_envs": 3,
     "agent.segment_steps": 8,
-    "agent.memory_size": 4,
+    "agent.memory.size": 4,
     "agent.dense_size": 4,
     "agent.entropy": "tuned",
     "agent.novelty": "hash",

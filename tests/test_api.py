@@ -22,7 +22,7 @@ def run(tmp_path_factory):
 @pytest.mark.slow
 def test_run_folder_holds_config_summary_curve_and_events(run):
     config = json.loads((run.path / "config.json").read_text())
-    assert (config["format_version"], config["versions"]["bellmax"]) == (1, bellmax.__version__)
+    assert (config["format_version"], config["versions"]["bellmax"]) == (2, bellmax.__version__)
     assert (run.summary["steps"], run.summary["updates"]) == (400, (400 - 50) // 4)
     assert (run.path / "curve.png").read_bytes().startswith(b"\x89PNG")
     returns = [(m["steps"], m["return"]) for m in run.metrics if "return" in m]

@@ -243,7 +243,7 @@ def settings_of(case):
     task["env"] = DeviceGame if case.loop == "compiled" else Game
     settings = {"agent": case.agent, "eval_episodes": 0, "log_steps": 32, "checkpoint_steps": 64}
     if case.agent.startswith("recurrent"):
-        settings |= {"agent.memory_size": 4, "agent.dense_size": 4}
+        settings |= {"agent.memory.size": 4, "agent.dense_size": 4}
     elif not case.own:
         settings["agent.torso.sizes"] = 8
     if case.agent == "btr" and "picture" in case.obs and not case.own:

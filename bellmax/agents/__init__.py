@@ -1,8 +1,10 @@
 """Agents: frozen settings that build pure `init`, `act` and `update` functions."""
 
-from bellmax.agents.actor_critic import RecurrentAC, RecurrentPPO
+from bellmax.agents.actor_critic.agent import RecurrentAC, RecurrentPPO
 from bellmax.agents.base import Agent, Learner, ReplayLearner, Update, Weights
 from bellmax.agents.cloning import BC
+from bellmax.agents.composed import ComposedLearner
+from bellmax.agents.hooks import Extension, ExtraLoss, Hooks, TrainingPass
 from bellmax.agents.parts.augmentation import Augmentation, RandomShift
 from bellmax.agents.parts.auxiliary import Auxiliary, Encoder
 from bellmax.agents.parts.backups import Backup, Greedy, Mellowmax, Munchausen
@@ -20,14 +22,23 @@ from bellmax.agents.parts.exploration import (
     Reciprocal,
     Schedule,
 )
-from bellmax.agents.parts.heads import Categorical, Head, Implicit, Quantile, Scalar, Target
+from bellmax.agents.parts.heads import (
+    Categorical,
+    Evaluate,
+    Head,
+    Implicit,
+    Quantile,
+    Scalar,
+    Target,
+)
 from bellmax.agents.parts.imitation import BatchConstrained, Imitation, InSample
 from bellmax.agents.parts.loss import Loss
 from bellmax.agents.parts.memory import GRUMemory, Memory
-from bellmax.agents.parts.novelty import DiscreteNovelty, HashNovelty, Novelty, OneHotNovelty
+from bellmax.agents.parts.novelty import Bonus, DiscreteNovelty, HashNovelty, Novelty, OneHotNovelty
 from bellmax.agents.parts.optimizers import Adam, Optax, Optimizer, RAdam, RMSProp
 from bellmax.agents.parts.regularizers import Conservative, Regularizer
-from bellmax.agents.parts.risk import CPW, CVaR, Neutral, Pow, Risk, StaticCVaR, Wang
+from bellmax.agents.parts.risk import CPW, CVaR, Neutral, Pow, Risk, Wang
+from bellmax.agents.parts.static_risk import StaticCVaR
 from bellmax.agents.parts.targets import Hard, Polyak, TargetNetwork
 from bellmax.agents.pqn import PQN
 from bellmax.agents.rollout import RolloutAgent, RolloutLearner
@@ -49,7 +60,15 @@ from bellmax.agents.value.catalog import (
     Rainbow,
 )
 from bellmax.agents.value.learner import ValueLearner
+from bellmax.agents.value_hooks import ValueHooks
 from bellmax.spaces.steps import Rollout
+
+# isort: split
+# These use only the public names above.
+from bellmax.agents.extensions.fqf import FQF, Fractions
+from bellmax.agents.extensions.hl_gauss import HLGauss
+from bellmax.agents.extensions.resets import PeriodicReset
+from bellmax.agents.extensions.rnd import RND
 
 __all__ = [
     "BC",
@@ -59,6 +78,7 @@ __all__ = [
     "CPW",
     "CQL",
     "DQN",
+    "FQF",
     "IQL",
     "IQN",
     "MDQN",
@@ -66,6 +86,7 @@ __all__ = [
     "PQN",
     "QRDQN",
     "R2D2",
+    "RND",
     "ActionRule",
     "Adam",
     "Agent",
@@ -75,10 +96,12 @@ __all__ = [
     "Backup",
     "BatchConstrained",
     "Boltzmann",
+    "Bonus",
     "BootDQN",
     "Bootstrap",
     "CVaR",
     "Categorical",
+    "ComposedLearner",
     "Conservative",
     "Constant",
     "ConstantEntropy",
@@ -88,12 +111,18 @@ __all__ = [
     "Ensemble",
     "Entropy",
     "EpsilonGreedy",
+    "Evaluate",
     "Exponential",
+    "Extension",
+    "ExtraLoss",
+    "Fractions",
     "GRUMemory",
     "Greedy",
+    "HLGauss",
     "Hard",
     "HashNovelty",
     "Head",
+    "Hooks",
     "Imitation",
     "Implicit",
     "InSample",
@@ -109,6 +138,7 @@ __all__ = [
     "OneHotNovelty",
     "Optax",
     "Optimizer",
+    "PeriodicReset",
     "Polyak",
     "Pow",
     "Quantile",
@@ -131,9 +161,11 @@ __all__ = [
     "StaticCVaR",
     "Target",
     "TargetNetwork",
+    "TrainingPass",
     "TunedEntropy",
     "Update",
     "ValueAgent",
+    "ValueHooks",
     "ValueLearner",
     "Wang",
     "Weights",

@@ -1,16 +1,13 @@
-"""What loops know of an agent."""
+"""The interface between an agent and the training loops."""
 
 import abc
-import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from bellmax.agents.branching import check_actions
-from bellmax.agents.normalization import Normalizer, denormalized, with_first_range
+from bellmax.agents.normalization import with_first_range
 from bellmax.agents.parts.exploration import ActionRule
 from bellmax.agents.parts.optimizers import Adam, Optimizer
 from bellmax.errors import UserError
@@ -54,7 +51,7 @@ class Agent(Part):
     needs_data: ClassVar[bool] = False
     on_policy: ClassVar[bool] = False
 
-    gamma: float = setting(0.99, "The discount per step.", at_least=0, at_most=1, role="network")
+    gamma: float = setting(0.99, "The discount factor.", at_least=0, at_most=1, role="network")
     torso: Torso = setting(
         Auto(), "The hidden layers; any Flax module's class serves too.", role="network"
     )
@@ -76,8 +73,14 @@ class Agent(Part):
           spec: the task's observations and actions.
           run_steps: the length of the run, to which a share such as "20%" refers.
         """
-        check_actions(self, spec)
+        self.check_actions(spec)
         return fix_shares(self, run_steps).bind(spec)
+
+    def check_actions(self, spec: Spec) -> None:
+        """Raises UserError if the task has too many actions for the agent to list."""
+        spec.require_listed(
+            "Without --agent.branching, which the built-in agents have, there can be"
+        )
 
     @abc.abstractmethod
     def bind(self, spec: Spec) -> "Learner":
@@ -120,34 +123,36 @@ class AdaptiveAgent(Agent):
         role="network",
     )
 
+    def check_actions(self, spec: Spec) -> None:
+        if not self.branching:
+            super().check_actions(spec)
+
 
 class Learner(abc.ABC):
     """An agent's pure functions, for one task. The caller owns keys, `jit` and donation.
 
-    A state is a named tuple of arrays with a field `weights`. A memory is what the actor carries
-    from one step to the next, with a leading axis over environments, or None. One step is:
+    A state is a named tuple of arrays with a field `weights`. The `memory` is the actor state: what
+    the actor carries from one step to the next, such as an RNN state. It is any pytree with a
+    leading axis over environments, or None. Loops never look inside it. One step is:
 
         memory = learner.observe(weights, obs, memory)
         action = learner.act(weights, obs, key, mask=mask, memory=memory)
-        memory = learner.forget(memory, done)
+        memory = learner.after_step(memory, reward, done, other_key)
 
     Attributes:
       explore: the rule whose epsilon a loop applies, or None if the agent explores by itself.
       acts_greedily: whether `act` only takes the best of `scores`, so a loop may do that for it.
-      reads_rewards: whether its memory is one array, [E, M], into which a loop writes each reward
-        before it forgets. `observe` sets column -2 to 1; the loop sets it back to 0, and column -1
-        to the raw reward.
-      num_members: the size of its ensemble, or 0. A loop then draws a member for each episode, and
-        gives `act` the indices, [E], as `member`.
+      reads_rewards: whether `after_step` uses the reward, so that a trained policy needs it too.
+      has_ensemble: whether `disagreement` is defined.
       value_caveat: why `q_values` are not expected returns, if they are not. A policy says it once.
     """
 
-    agent: Any
+    agent: Agent
     spec: Spec
     explore: ActionRule | None = None
     acts_greedily = False
     reads_rewards = False
-    num_members = 0
+    has_ensemble = False
     value_caveat: str | None = None
 
     @abc.abstractmethod
@@ -213,15 +218,33 @@ class Learner(abc.ABC):
         raise UserError(f"{self.agent.choice_name} has initial_extras, and so needs step_extras.")
 
     def initial_memory(self, num_envs: int) -> Any:
-        """The memory at the start of an episode, which is all zeros."""
+        """Returns a trained policy's memory at the start of an episode, which is all zeros."""
         return None
+
+    def initial_actor_state(self, num_envs: int) -> Any:
+        """Returns the memory for training, which may also hold what only exploration needs.
+
+        A loop passes it through `after_step`, with `done` set, before the first observation.
+        """
+        return self.initial_memory(num_envs)
 
     def observe(self, weights: Weights, obs: Array, memory: Any) -> Any:
-        """The memory once it has seen the packed observations `obs`, [E, ...]."""
-        return None
+        """Updates the memory with the packed observations `obs`, [E, ...]."""
+        return memory
+
+    def after_step(self, memory: Any, reward: Array, done: Array, key: Array) -> Any:
+        """Updates the memory with a step's outcome. By default it only calls `forget`.
+
+        Args:
+          memory: as `observe` gave it for this step.
+          reward: the raw rewards, [E].
+          done: marks the environments whose next observation starts an episode, [E].
+          key: a fresh random key.
+        """
+        return self.forget(memory, done)
 
     def forget(self, memory: Any, done: AnyArray) -> Any:
-        """The memory, started afresh where an episode is `done` [E]. NumPy arrays stay NumPy."""
+        """Resets the memory where an episode is `done` [E]. NumPy arrays stay NumPy arrays."""
         return zero_where(done, memory)
 
     @abc.abstractmethod
@@ -266,30 +289,21 @@ class Learner(abc.ABC):
         """The log-probabilities that `act` draws from, [B, A]. The arguments are those of `act`."""
         raise UserError(f"The {self.agent.choice_name} agent has no action probabilities.")
 
-    def q_values(self, weights: Weights, obs: Array) -> Array:
+    def q_values(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
         """Expected returns, [B, A], at packed observations [B, ...], in the task's own units."""
         raise UserError(f"The {self.agent.choice_name} agent has no action values.")
 
-    def disagreement(self, weights: Weights, obs: Array) -> Array:
+    def disagreement(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
         """The standard deviation of `q_values` over the members of an ensemble, [B, A]."""
         raise UserError(
             f"The {self.agent.choice_name} agent has no ensemble. Train one, such as bootdqn."
         )
 
-    def quantiles(self, weights: Weights, obs: Array, levels: Array) -> Array:
+    def quantiles(
+        self, weights: Weights, obs: Array, levels: Array, *, memory: Any = None
+    ) -> Array:
         """Return quantiles, [B, L, A], at packed observations [B, ...] and `levels` [L]."""
         raise UserError(f"The {self.agent.choice_name} agent has no return distribution.")
-
-    @functools.cached_property
-    def _normalizer(self) -> Normalizer:
-        return Normalizer(self.agent, self.spec)
-
-    def _in_reward_units(self, weights: Weights, values: Array) -> Array:
-        """The network's returns as the environment pays them."""
-        return denormalized(weights, values) / self.agent.reward_scale
-
-    def _blank_obs(self) -> Array:
-        return jnp.zeros((1, *self.spec.obs_shape), self.spec.obs_dtype)
 
 
 class ReplayLearner(Learner):
@@ -317,3 +331,9 @@ def zero_where(done: AnyArray, tree: Any) -> Any:
         return array * keep.reshape(-1, *[1] * (array.ndim - 1))
 
     return jax.tree.map(zero_rows, tree)
+
+
+def expect_shape(part: Part, what: str, found: Any, shape: tuple[int, ...]) -> None:
+    """Checks the shape that a plug-in returned, since a wrong one might broadcast silently."""
+    if (given := getattr(found, "shape", found)) != shape:
+        raise UserError(f"{part.choice_name} must return {what}, of shape {shape}, not {given}.")

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bellmax.agents.base import AdaptiveAgent, Agent
 from bellmax.losses.actions import select
 from bellmax.networks import Torso
 from bellmax.networks.value import BranchingNetwork, ValueNetwork
@@ -154,21 +155,19 @@ class Joined(Listed):
         return self._branched.one_hot(action)
 
 
-def check_actions(agent: Any, spec: Spec) -> None:
-    """Refuses an agent that would list more actions than the task does."""
-    if not getattr(agent, "branching", False):
-        spec.require_listed(
-            "Without --agent.branching, which the built-in agents have, there can be"
-        )
-
-
-def layouts(agent: Any, spec: Spec, *, needs_list: bool = False) -> tuple[Listed, Listed]:
+def layouts(agent: Agent, spec: Spec, *, needs_list: bool = False) -> tuple[Listed, Listed]:
     """How an agent learns, and how its `scores` are laid out.
 
     Scores list every action if the task does. Learning lists them only if a mask, or a learner that
     `needs_list`, depends on the combination.
     """
-    if not getattr(agent, "branching", False) or len(spec.action_sizes) == 1:
+    if needs_list:
+        spec.require_listed(
+            "With imitation, static_cvar, a soft backup on atoms, or a learner of your own, there "
+            "can be"
+        )
+    is_branching = isinstance(agent, AdaptiveAgent) and agent.branching
+    if not is_branching or len(spec.action_sizes) == 1:
         return Listed(spec), Listed(spec)
     if not spec.lists_actions:
         return Branched(spec), Branched(spec)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from bellmax import losses
-from bellmax.agents.base import Agent, ReplayLearner, Update, Weights
-from bellmax.agents.parts.auxiliary import Auxiliary, Objective
+from bellmax.agents.base import ReplayLearner, Update, Weights
+from bellmax.agents.composed import ComposedAgent, Objective
+from bellmax.agents.hooks import TrainingPass
 from bellmax.agents.scoring import ScoringLearner, ScoringState
 from bellmax.losses.actions import hide_illegal
 from bellmax.replay import Uniform
@@ -19,8 +20,8 @@ from bellmax.spaces.spec import Spec
 from bellmax.spaces.steps import AnyArray, Batch
 
 
-class BC(Agent, name="bc"):
-    """Behaviour cloning: predicts the actions in a data set, and takes the likeliest.
+class BC(ComposedAgent, name="bc"):
+    """Behaviour cloning: predicts the actions in a data set, and takes the most probable one.
 
     The loss is the cross-entropy `-log softmax(logits)[action]`, over the legal actions. Rewards
     play no part, so it is the baseline that offline learning has to beat.
@@ -29,9 +30,6 @@ class BC(Agent, name="bc"):
     needs_data = True
 
     gamma: float = setting(0.99, "The discount that `ope` uses by default.", at_least=0, at_most=1)
-    auxiliary: Auxiliary | None = setting(
-        None, "A second loss on the torso's features.", role="objective"
-    )
 
     @classmethod
     def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
@@ -39,33 +37,37 @@ class BC(Agent, name="bc"):
         return dict.fromkeys(("reward_scale", "reward_clip"), reason)
 
     def bind(self, spec: Spec) -> "CloningLearner":
-        return CloningLearner(self, spec)
+        return CloningLearner(self, spec, memory=None)
 
 
 class CloningLearner(ScoringLearner, ReplayLearner):
     """The pure functions of `BC`."""
 
-    agent: BC
     sampling = Uniform()
 
     def update(self, state: ScoringState, batch: Batch, key: Array, steps: AnyArray) -> Update:
         chex.assert_equal_shape_prefix([batch.obs, batch.action], 1)
+        steps = jnp.asarray(steps)
 
-        def loss(params: Any) -> tuple[Array, Objective]:
+        def loss_fn(params: Any) -> tuple[Array, Objective]:
             weights = state.weights._replace(params=params)
             outputs, features, collections = self.network.apply(weights, batch.obs, train_key=key)
-            # On logits, CQL's term is the cross-entropy.
-            value = losses.cql_penalty(outputs[..., 0], batch.action, mask=batch.mask).mean()
-            objective = Objective(value, {}, weights._replace(collections=collections), features)
-            objective = self._auxiliary.add(objective, weights, batch, key)
+            # On logits, CQL's penalty is the cross-entropy.
+            loss = losses.cql_penalty(outputs[..., 0], batch.action, mask=batch.mask).mean()
+            trained = weights._replace(collections=collections)
+            current = TrainingPass(trained, weights, batch, features)
+            objective = self._add_extra_losses(Objective(loss, {}, trained), current, key)
             return objective.loss, objective
 
-        grads, objective = jax.grad(loss, has_aux=True)(state.weights.params)
-        params, optimizer = self.agent.optimizer.step(
-            state.weights.params, grads, state.optimizer, jnp.asarray(steps)
-        )
+        params = state.weights.params
+        grads, objective = jax.grad(loss_fn, has_aux=True)(params)
+        params, optimizer = self.agent.optimizer.step(params, grads, state.optimizer, steps)
         state = ScoringState(objective.weights._replace(params=params), optimizer)
+        state = self._after_update(state, batch, key, steps)
         return Update(state, objective.metrics | {"loss": objective.loss})
+
+    def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
+        return self.network.apply(weights, obs).outputs[..., 0]
 
     def logits(
         self, weights: Weights, obs: Array, *, mask: Array | None = None, memory: Any = None

@@ -4,14 +4,13 @@ The statistics lie among the weights' collections, so they are saved and exporte
 target network keeps those that it was copied with.
 """
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from bellmax.networks.inputs import real_features, widen
-from bellmax.networks.network import Weights, own_collections, with_own_collections
+from bellmax.networks.network import Weights
 from bellmax.spaces.spec import Spec
 
 REWARDS, INPUTS = "reward_statistics", "input_statistics"  # Their names among the collections.
@@ -64,20 +63,25 @@ class Normalizer:
     Weights that lack them are left as they are.
     """
 
-    def __init__(self, agent: Any, spec: Spec) -> None:
-        self._spec = spec
-        self._bound: Any = getattr(agent, "normalize_returns", None)
-        self._counts_costs = bool(getattr(agent, "ensemble", None))
-        self._follows_inputs = agent.normalize and getattr(agent, "renormalize", False)
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        return_bound: float | None = None,
+        follows_inputs: bool = False,
+        counts_costs: bool = False,
+    ) -> None:
+        self._spec, self._bound = spec, return_bound
+        self._follows_inputs, self._counts_costs = follows_inputs, counts_costs
 
     def init(self, weights: Weights) -> Weights:
         if self._bound:
             fresh = {"all": jnp.zeros(len(RewardStatistics._fields)), "unit": jnp.ones(())}
             fresh |= {"free": jnp.zeros(()), "best": jnp.zeros(())} if self._counts_costs else {}
-            weights = _put(weights, REWARDS, fresh)
+            weights = weights.with_collection(REWARDS, fresh)
         size = sum(field.size for field in self._spec.fields if field.kind == "real")
         if self._follows_inputs and size:
-            weights = _put(weights, INPUTS, {"range": jnp.zeros((2, size))})
+            weights = weights.with_collection(INPUTS, {"range": jnp.zeros((2, size))})
         return weights
 
     def observe(
@@ -92,7 +96,7 @@ class Normalizer:
           discount: what follows each reward is multiplied by, [B].
           weight: importance weights, [B], or None.
         """
-        if rewards := own_collections(weights.collections, REWARDS):
+        if self._bound and (rewards := weights.collection(REWARDS)):
             statistics = RewardStatistics(*rewards["all"])
             statistics = statistics.add(jnp.asarray(reward), jnp.asarray(discount), weight)
             unit = jnp.where(statistics.largest > 0, statistics.return_bound() / self._bound, 1)
@@ -101,18 +105,18 @@ class Normalizer:
                 gap = jnp.average(reward == 0, weights=weight) - rewards["free"]
                 changed["free"] = rewards["free"] + reward.size / statistics.covered * gap
                 changed["best"] = jnp.maximum(rewards["best"], reward.max())
-            weights = _put(weights, REWARDS, changed)
-        if inputs := own_collections(weights.collections, INPUTS):
+            weights = weights.with_collection(REWARDS, changed)
+        if inputs := weights.collection(INPUTS):
             assert weights.scaler
             sample = real_features(self._spec, obs)
             scaler, seen = widen(weights.scaler, inputs["range"], sample)
-            weights = _put(weights._replace(scaler=scaler), INPUTS, {"range": seen})
+            weights = weights._replace(scaler=scaler).with_collection(INPUTS, {"range": seen})
         return weights
 
 
 def unit_of(weights: Weights) -> Array | float:
     """The reward that an output of 1 stands for."""
-    rewards = own_collections(weights.collections, REWARDS)
+    rewards = weights.collection(REWARDS)
     return rewards["unit"] if rewards else 1.0
 
 
@@ -122,7 +126,7 @@ def typical_reward(weights: Weights) -> Array | float:
     Until something has been gained, costs say little about what could be. If doing nothing is free,
     it is then several times what an episode costs, or exploring would never look worth it.
     """
-    if not (rewards := own_collections(weights.collections, REWARDS)):
+    if not (rewards := weights.collection(REWARDS)):
         return 1.0
     statistics = RewardStatistics(*rewards["all"])
     size = statistics.square / jnp.maximum(statistics.size, jnp.finfo(jnp.float32).tiny)
@@ -133,7 +137,7 @@ def typical_reward(weights: Weights) -> Array | float:
 
 def denormalized(weights: Weights, values: Array) -> Array:
     """The network's returns in the unit that its rewards had."""
-    return values * unit_of(weights) if own_collections(weights.collections, REWARDS) else values
+    return values * unit_of(weights) if weights.collection(REWARDS) else values
 
 
 def conversion(slow: Weights, online: Weights) -> Array:
@@ -144,12 +148,8 @@ def conversion(slow: Weights, online: Weights) -> Array:
 
 def with_first_range(weights: Weights, spec: Spec, obs: Array) -> Weights:
     """Notes the range of the observations, [B, ...], that the scaler has been fitted to."""
-    if not own_collections(weights.collections, INPUTS):
+    if not weights.collection(INPUTS):
         return weights
     sample = real_features(spec, obs)
     seen = jnp.stack([jnp.nanmin(sample, axis=0), jnp.nanmax(sample, axis=0)])
-    return _put(weights, INPUTS, {"range": jnp.nan_to_num(seen)})
-
-
-def _put(weights: Weights, name: str, own: Mapping[str, Array]) -> Weights:
-    return weights._replace(collections=with_own_collections(weights.collections, name, own))
+    return weights.with_collection(INPUTS, {"range": jnp.nan_to_num(seen)})

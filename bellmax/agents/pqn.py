@@ -1,4 +1,4 @@
-"""Q-learning from many workers, with no replay and no target network."""
+"""Q-learning from many workers, with no replay buffer and no target network."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,24 +9,31 @@ import jax.numpy as jnp
 from jax import Array
 
 from bellmax import losses
-from bellmax.agents.base import AdaptiveAgent, Update, Weights
-from bellmax.agents.normalization import unit_of
-from bellmax.agents.parts.auxiliary import Auxiliary, Objective
+from bellmax.agents.base import Update, Weights, zero_where
+from bellmax.agents.composed import Objective, RewardAgent
+from bellmax.agents.hooks import TrainingPass
+from bellmax.agents.normalization import denormalized, unit_of
 from bellmax.agents.parts.exploration import ActionRule, EpsilonGreedy
 from bellmax.agents.parts.memory import Memory
 from bellmax.agents.parts.optimizers import Optimizer, RAdam
-from bellmax.agents.rollout import RolloutAgent, RolloutLearner, episode_ends, join_time
+from bellmax.agents.rollout import (
+    MinibatchLearner,
+    RolloutAgent,
+    episode_ends,
+    join_time,
+    swap_time,
+)
 from bellmax.agents.scoring import ScoringLearner, ScoringState
 from bellmax.losses.actions import hide_illegal
 from bellmax.networks import Auto, Torso
-from bellmax.networks.recurrent_value import Recalled
+from bellmax.networks.recurrent_value import EncodedObs
 from bellmax.settings import setting
 from bellmax.settings.base import MOST_ROWS
 from bellmax.spaces.spec import Spec
 from bellmax.spaces.steps import AnyArray, Rollout
 
 
-class PQN(RolloutAgent, AdaptiveAgent, name="pqn"):
+class PQN(RolloutAgent, RewardAgent, name="pqn"):
     """Replay-free Q-learning with LayerNorm and lambda-returns (Gallici et al., 2025).
 
     Each rollout's targets are Peng's Q(lambda) returns under the current weights,
@@ -37,9 +44,11 @@ class PQN(RolloutAgent, AdaptiveAgent, name="pqn"):
     torso: Torso = Auto(layer_norm=True)
     optimizer: Optimizer = RAdam()
     trace_lambda: float = 0.65
-    epochs: int = setting(2, "Passes over each rollout.", at_least=1, at_most=MOST_ROWS)
+    epochs: int = setting(
+        2, "The number of epochs over each rollout.", at_least=1, at_most=MOST_ROWS
+    )
     minibatches: int = setting(
-        8, "Parts of a rollout per pass; lowered until they are of equal size.", at_least=1
+        8, "Minibatches per epoch. It is lowered until they are of equal size.", at_least=1
     )
     cut_traces: bool = setting(
         False, "End each trace before an action that is not greedy, so that exploring adds no bias."
@@ -48,90 +57,96 @@ class PQN(RolloutAgent, AdaptiveAgent, name="pqn"):
         1.0, "Multiplies the loss; 2 gives the whole squared error.", above=0
     )
     explore: ActionRule = setting(EpsilonGreedy(), "How actions are chosen in training.")
-    auxiliary: Auxiliary | None = setting(
-        None, "A second loss on the torso's features.", role="objective"
-    )
     memory: Memory | None = setting(
         None, "A recurrent layer. Minibatches then split environments.", role="network"
     )
 
     @classmethod
     def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
-        names = ("sequence_steps", "burn_in_steps", "correct_returns", "priority_from_max")
-        reason = "is for a replay. pqn's sequences are its rollouts, of --agent.segment_steps."
-        return {f"memory.{name}": reason for name in names}
+        return Memory.unused_in_rollouts()
 
     def bind(self, spec: Spec) -> "PQNLearner":
         return PQNLearner(self, spec)
 
 
-class PQNLearner(ScoringLearner, RolloutLearner):
-    """The pure functions of `PQN`."""
+class PQNLearner(ScoringLearner, MinibatchLearner):
+    """The pure functions of `PQN`. With a recurrent layer, its memory is the RNN state."""
 
     agent: PQN
 
     def __init__(self, agent: PQN, spec: Spec) -> None:
-        super().__init__(agent, spec)
+        super().__init__(agent, spec, agent.memory)
         self.explore = agent.explore
-        self.acts_greedily = agent.explore.is_greedy and not (self._layout.branches or agent.memory)
+        self.acts_greedily = agent.explore.is_greedy and not (self.layout.branches or agent.memory)
 
     def update(self, state: ScoringState, batch: Rollout, key: Array, steps: AnyArray) -> Update:
-        agent, layout, seen = self.agent, self._layout, batch.steps
+        agent, seen = self.agent, batch.steps
         chex.assert_rank([seen.action, seen.reward], 2)
-        weights = self._observe(state.weights, seen)
-        state, unit = state._replace(weights=weights), unit_of(weights)
+        state = state._replace(weights=self._update_normalization(state.weights, seen))
+        returns = self._targets(state.weights, batch)
+
+        def objective(weights: Weights, minibatch: tuple[Any, ...], key: Array) -> Objective:
+            if agent.memory:
+                weights, minibatch = self._unroll(weights, minibatch, key)
+            obs, action, target, slots = minibatch
+            outputs, features, collections = self.network.apply(weights, obs, train_key=key)
+            q = self.layout.select(self.layout.read(outputs[..., 0]), action)
+            loss = agent.loss_scale * losses.td_loss(q, target, kappa=None).mean()
+            weights = weights._replace(collections=collections)
+            metrics = {"q": q.mean() * unit_of(weights)}
+            features = features[:, : -self._rnn_size or None]
+            current = TrainingPass(weights, weights, self._as_batch(batch, slots), features)
+            return self._add_extra_losses(Objective(loss, metrics, weights), current, key)
+
+        columns = seen.obs, seen.action, returns, jnp.arange(returns.size).reshape(returns.shape)
+        data = tuple(map(join_time, columns))
+        if agent.memory:  # A minibatch then holds the whole segments of some environments.
+            data = batch.memory, *swap_time((episode_ends(seen), *columns))
+        state, metrics = self._train_epochs(
+            state, objective, data, key, steps, epochs=agent.epochs, minibatches=agent.minibatches
+        )
+        return Update(self._after_update(state, self._as_batch(batch), key, steps), metrics)
+
+    def _targets(self, weights: Weights, batch: Rollout) -> Array:
+        """Computes the Q(lambda) returns, [T, E]."""
+        layout, seen = self.layout, batch.steps
         next_q = self._next_q(weights, batch)
         greedy = hide_illegal(*layout.rows(next_q, seen.next_mask)).argmax(axis=-1)
         next_value = layout.select(next_q, layout.index(greedy))
-        if agent.cut_traces:  # A trace ends, and bootstraps, as at a time limit.
+        if self.agent.cut_traces:  # The trace ends and bootstraps, as it does at a time limit.
             next_action = jnp.roll(seen.action, -1, axis=0)
             explores = layout.select(next_q, next_action) < next_value
             seen = seen._replace(truncated=seen.truncated | explores)
-        returns = self._returns(seen, agent.shape_reward(seen.reward) / unit, next_value)
-
-        def loss(weights: Weights, data: tuple[Any, ...], key: Array) -> Objective:
-            if self._recurrent:
-                weights, data = self._unrolled(weights, data, key)
-            obs, action, target, slots = data
-            outputs, features, collections = self.network.apply(weights, obs, train_key=key)
-            q = layout.select(layout.read(outputs[..., 0]), action)
-            value = agent.loss_scale * losses.td_loss(q, target, kappa=None).mean()
-            weights = weights._replace(collections=collections)
-            objective = Objective(value, {"q": q.mean() * unit}, weights, self._of_torso(features))
-            if not agent.auxiliary:
-                return objective
-            return self._auxiliary.add(objective, weights, self._windows(batch, slots), key)
-
-        columns = seen.obs, seen.action, returns, jnp.arange(returns.size).reshape(returns.shape)
-        data: tuple[Any, ...] = tuple(map(join_time, columns))
-        if self._recurrent:
-            data = batch.memory, *map(_swap_time, (episode_ends(batch.steps), *columns))
-        passes = {"epochs": agent.epochs, "minibatches": agent.minibatches}
-        return Update(*self._fit(state, loss, data, key, steps, **passes))
+        return self._lambda_returns(weights, seen, next_value)
 
     def _next_q(self, weights: Weights, batch: Rollout) -> Array:
-        """The values after each step, [T, E, W]. Row by row keeps the temporaries in the cache."""
-        seen = batch.steps
-        if not self._recurrent:
-            return jax.lax.map(lambda obs: self._q(weights, obs), seen.next_obs)
+        """Computes Q after each step, [T, E, W], one time step at a time to stay in the cache."""
 
-        def one(memory: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
-            obs, next_obs, done = row
+        def one_step(memory: Any, step: tuple[Array, ...]) -> tuple[Array, Array]:
+            obs, next_obs, done = step
             memory = self.observe(weights, obs, memory)
             next_q = self._q(weights, next_obs, self.observe(weights, next_obs, memory))
-            return self.forget(memory, done), next_q
+            return zero_where(done, memory), next_q
 
-        return jax.lax.scan(one, batch.memory, (seen.obs, seen.next_obs, episode_ends(seen)))[1]
+        seen = batch.steps
+        return jax.lax.scan(one_step, batch.memory, (seen.obs, seen.next_obs, episode_ends(seen)))[
+            1
+        ]
 
-    def _unrolled(
-        self, weights: Weights, data: tuple[Any, ...], key: Array
+    def _unroll(
+        self, weights: Weights, segments: tuple[Any, ...], key: Array
     ) -> tuple[Weights, tuple[Any, ...]]:
-        """Some environments' segments, [E, T, ...], as rows of `Recalled` observations."""
-        assert self._recurrent
-        memory, done, obs, *others = data[0], *map(_swap_time, data[1:])
-        _, readings, collections = self._recurrent.unroll(weights, obs, memory, done, train_key=key)
-        rows = Recalled(join_time(obs), readings, readings), *map(join_time, others)
+        """Runs the RNN over segments [E, T, ...], and flattens them to rows of `EncodedObs`."""
+        memory, (done, obs, *others) = segments[0], swap_time(segments[1:])
+        _, encodings, collections = self.network.unroll(weights, obs, memory, done, train_key=key)
+        rows = EncodedObs(join_time(obs), encodings, encodings), *map(join_time, others)
         return weights._replace(collections=collections), rows
+
+    def initial_memory(self, num_envs: int) -> Array | None:
+        return self.network.initial_state(num_envs) if self.agent.memory else None
+
+    def observe(self, weights: Weights, obs: Array, memory: Any) -> Array | None:
+        return self.network.observe(weights, obs, memory) if self.agent.memory else None
 
     def act(
         self,
@@ -142,20 +157,20 @@ class PQNLearner(ScoringLearner, RolloutLearner):
         mask: Array | None = None,
         memory: Any = None,
     ) -> Array:
-        rows = hide_illegal(*self._layout.rows(self._q(weights, obs, memory), mask))
-        return self._layout.index(self.agent.explore.choose(rows, key))
+        rows = hide_illegal(*self.layout.rows(self._q(weights, obs, memory), mask))
+        return self.layout.index(self.agent.explore.choose(rows, key))
 
-    def _q(self, weights: Weights, obs: Array, memory: Any = None) -> Array:
-        """The values in the unit and the layout of learning."""
-        if not self._layout.branches:
-            return self.scores(weights, obs, memory=memory) / unit_of(weights)
-        seen = self._recall(weights, obs, memory)
-        return self._layout.read(self.network.apply(weights, seen).outputs[..., 0])
+    def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
+        return denormalized(weights, self._policy_layout.read(self._outputs(weights, obs, memory)))
 
     def q_values(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
         self.spec.require_listed("Values are given for")
         return self.scores(weights, obs, memory=memory) / self.agent.reward_scale
 
+    def _q(self, weights: Weights, obs: Array, memory: Any) -> Array:
+        """Returns the action values in the unit and the layout that training uses."""
+        return self.layout.read(self._outputs(weights, obs, memory))
 
-def _swap_time(x: Array) -> Array:
-    return jnp.swapaxes(x, 0, 1)
+    def _outputs(self, weights: Weights, obs: Array, memory: Any) -> Array:
+        inputs = self.network.encode(weights, obs, memory) if self.agent.memory else obs
+        return self.network.apply(weights, inputs).outputs[..., 0]

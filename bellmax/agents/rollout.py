@@ -1,4 +1,4 @@
-"""What the agents that learn from fresh segments, without a replay, have in common."""
+"""The base of the agents that learn from fresh rollouts, without a replay buffer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,61 +10,92 @@ from jax import Array
 
 from bellmax import losses
 from bellmax.agents.base import Agent, Learner, Metrics
-from bellmax.agents.parts.auxiliary import Objective
+from bellmax.agents.composed import ComposedLearner, Objective
+from bellmax.agents.normalization import unit_of
 from bellmax.hardware import sharding
 from bellmax.networks.network import Weights
 from bellmax.replay.device import DeviceSteps, Ring
 from bellmax.replay.windows import Window
 from bellmax.settings import setting
 from bellmax.settings.base import MOST_ROWS
-from bellmax.spaces.steps import AnyArray, Batch, Rollout, Transition
+from bellmax.spaces.steps import AnyArray, Rollout, Transition, step_discounts
 
 
 class RolloutAgent(Agent):
-    """Learns from each environment's latest segment of steps, then drops it.
+    """An agent that learns from the latest steps of each environment, and then discards them.
 
-    A subclass's `bind` gives a `RolloutLearner`.
+    A subclass's `bind` returns a `RolloutLearner`.
     """
 
     segment_steps: int = setting(
-        32, "Steps of each environment in one update.", at_least=1, at_most=MOST_ROWS
+        32,
+        "The rollout length: steps of each environment per update.",
+        at_least=1,
+        at_most=MOST_ROWS,
     )
     trace_lambda: float = setting(
-        0.9, "Lambda: from 0, one-step targets, to 1, sums of rewards.", at_least=0, at_most=1
+        0.9,
+        "The lambda of GAE and of lambda-returns: 0 gives one-step targets, and 1 sums of rewards.",
+        at_least=0,
+        at_most=1,
     )
 
 
 class RolloutLearner(Learner):
     """The functions of a `RolloutAgent`. The batch of its `update` is a `Rollout`."""
 
+    agent: RolloutAgent
+
     def initial_carry(self, num_envs: int) -> Any:
-        """The `carry` of the first rollout, [E, ...], or None. Each update gives the next one's."""
+        """Returns the first rollout's `carry`, [E, ...], or None. Each update gives the next."""
         return None
 
-    def _observe(self, weights: Weights, steps: Transition) -> Weights:
-        """The weights once their normalisation has seen a rollout."""
-        discount = jnp.where(steps.terminated, 0, self.agent.gamma)
-        seen = steps.obs, self.agent.shape_reward(steps.reward), discount
-        return self._normalizer.observe(weights, *map(join_time, seen))
 
-    def _returns(self, steps: Transition, reward: Array, next_value: Array) -> Array:
-        agent = self.agent
+class MinibatchLearner(ComposedLearner, RolloutLearner):
+    """What `pqn` and the actor-critics share: lambda-returns, and epochs of minibatches."""
+
+    agent: Any
+
+    def _update_normalization(self, weights: Weights, steps: Transition) -> Weights:
+        reward, discount = self.agent.shape_reward(steps.reward), self._discounts(steps)
+        return self.normalizer.observe(weights, *map(join_time, (steps.obs, reward, discount)))
+
+    def _discounts(self, steps: Transition) -> Array:
+        return step_discounts(steps, self.agent.gamma, jnp)
+
+    def _lambda_returns(self, weights: Weights, steps: Transition, next_value: Array) -> Array:
+        """Computes the targets, [T, E], in the network's unit and with any exploration bonus."""
+        agent, bonus = self.agent, self.reward_bonus(weights, steps.next_obs)
+        if agent.normalize_returns:
+            reward = agent.shape_reward(steps.reward) / unit_of(weights)
+            reward = reward if bonus is None else reward + bonus
+        else:
+            reward = agent.shape_reward(steps.reward, bonus)
         return losses.lambda_returns(
-            *(reward, next_value, steps.terminated, steps.truncated),
-            gamma=agent.gamma,
+            reward,
+            next_value,
+            steps.terminated,
+            steps.truncated,
+            gamma=agent.gamma if steps.discount is None else steps.discount,
             trace_lambda=agent.trace_lambda,
         )
 
-    def _windows(self, rollout: Rollout, slots: Array) -> Batch:
-        """A rollout's steps as a replay gives them. Step t of environment e is `t * E + e`."""
+    def _as_batch(self, rollout: Rollout, slots: Array | None = None) -> Any:
+        """Turns a rollout's steps into a `Batch` for the hooks, or None if there are no hooks.
+
+        Step t of environment e has the slot `t * E + e`. By default all are taken.
+        """
+        if not self.hooks:
+            return None
         steps = rollout.steps
+        slots = jnp.arange(steps.action.size) if slots is None else slots
         ring = Ring(steps._replace(done=episode_ends(steps) | steps.terminated), rollout.extras)
         return Window(**self.window_options()).gather(DeviceSteps(ring, len(steps.action)), slots)
 
-    def _fit(
+    def _train_epochs(
         self,
         state: Any,
-        loss: Callable[[Weights, Any, Array], Objective],
+        objective_fn: Callable[[Weights, Any, Array], Objective],
         data: Any,
         key: Array,
         steps: AnyArray,
@@ -72,9 +103,9 @@ class RolloutLearner(Learner):
         epochs: int,
         minibatches: int,
     ) -> tuple[Any, Metrics]:
-        """Descends `loss(weights, data, key)` on shuffled parts of the first axis of `data`.
+        """Minimizes `objective_fn(weights, minibatch, key)` on shuffled minibatches of `data`.
 
-        Gives the new state, and the means of the metrics.
+        `data` is split along its first axis. Returns the new state and the mean metrics.
         """
         data = jax.tree.map(jnp.asarray, data)
         size = len(jax.tree.leaves(data)[0])
@@ -84,11 +115,11 @@ class RolloutLearner(Learner):
             (weights, optimizer), (rows, own_key) = carry, given
             part = sharding.split(data if rows is None else jax.tree.map(lambda x: x[rows], data))
 
-            def differentiable(params: Any) -> tuple[Array, Objective]:
-                objective = loss(weights._replace(params=params), part, own_key)
+            def loss_fn(params: Any) -> tuple[Array, Objective]:
+                objective = objective_fn(weights._replace(params=params), part, own_key)
                 return objective.loss, objective
 
-            grads, objective = jax.grad(differentiable, has_aux=True)(weights.params)
+            grads, objective = jax.grad(loss_fn, has_aux=True)(weights.params)
             params, optimizer = self.agent.optimizer.step(weights.params, grads, optimizer, steps)
             measured = {"loss": objective.loss, "gradient_norm": optax.tree.norm(grads)}
             carry = objective.weights._replace(params=params), optimizer
@@ -105,10 +136,15 @@ class RolloutLearner(Learner):
 
 
 def episode_ends(steps: Transition) -> Array:
-    """Where the environment was reset."""
+    """Marks the steps after which the environment was reset."""
     return jnp.logical_or(steps.terminated, steps.truncated) if steps.done is None else steps.done
 
 
 def join_time(x: Array) -> Array:
-    """[T, E, ...] as [T * E, ...]."""
+    """Reshapes [T, E, ...] to [T * E, ...]."""
     return jnp.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
+
+
+def swap_time(tree: Any) -> Any:
+    """Swaps the first two axes of each array: [T, E, ...] becomes [E, T, ...], and back."""
+    return jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), tree)

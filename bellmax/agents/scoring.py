@@ -1,15 +1,13 @@
-"""What the agents with one network and one score for each action have in common."""
+"""The base of `pqn` and `bc`, which have one network with one output for each action."""
 
 from typing import Any, NamedTuple
 
 import optax
 from jax import Array
 
-from bellmax.agents.branching import layouts
-from bellmax.agents.normalization import denormalized
-from bellmax.agents.parts.auxiliary import AuxiliaryLoss
-from bellmax.agents.recurrence import RecallingLearner
+from bellmax.agents.composed import ComposedAgent, ComposedLearner
 from bellmax.networks.network import Weights
+from bellmax.networks.recurrent import RecurrentLayer
 from bellmax.spaces.spec import Spec
 
 
@@ -18,26 +16,22 @@ class ScoringState(NamedTuple):
     optimizer: optax.OptState
 
 
-class ScoringLearner(RecallingLearner):
-    def __init__(self, agent: Any, spec: Spec) -> None:
-        self.agent, self.spec = agent, spec
-        self._layout, self._shown = layouts(agent, spec)
-        self.network = self._build_network(self._layout)
-        self._auxiliary = AuxiliaryLoss(agent.auxiliary, spec, self._features)
-
-    def window_options(self) -> dict[str, Any]:
-        return super().window_options() | self._auxiliary.window_options
+class ScoringLearner(ComposedLearner):
+    def __init__(self, agent: ComposedAgent, spec: Spec, memory: RecurrentLayer | None) -> None:
+        super().__init__(agent, spec)
+        self.network: Any = self._make_value_network(memory)
+        self._rnn_size = memory.size if memory else 0
 
     def init(self, key: Array) -> ScoringState:
         weights = self.network.init(key, normalize=self.agent.normalize)
-        weights = self._auxiliary.init(weights, key, self.window_options(), self.initial_extras(1))
-        weights = self._normalizer.init(weights)
+        weights = self._with_variables_of_parts(weights, key)
         return ScoringState(weights, self.agent.optimizer.init(weights.params))
 
-    def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        outputs = self.network.apply(weights, self._recall(weights, obs, memory)).outputs[..., 0]
-        return denormalized(weights, self._shown.read(outputs))
-
-    def _features(self, weights: Weights, obs: Array, key: Array, train: bool) -> Array:
+    def features(
+        self, weights: Weights, obs: Array, key: Array | None = None, train: bool = False
+    ) -> Array:
         forward = self.network.apply(weights, obs, train_key=key if train else None)
-        return self._of_torso(forward.features)
+        return forward.features[:, : -self._rnn_size or None]
+
+    def _is_torso(self, path: list[str]) -> bool:
+        return path[0] in self.network.torso_layers

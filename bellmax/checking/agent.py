@@ -45,7 +45,6 @@ _SMALL = {
     "agent.optimizer.learning_rate": 5e-3,
     "agent.target.period_steps": 50,
     "agent.explore.floor": 0.5,
-    "agent.memory_size": 8,
     "agent.memory.size": 16,
     "agent.memory.sequence_steps": 4,
     "agent.segment_steps": 8,

@@ -17,7 +17,7 @@ from jax import Array
 from bellmax.agents import Learner, states
 from bellmax.exporting.runtime import PROGRAM, QUANTILES, with_known_sizes
 from bellmax.hardware.device import EXACT
-from bellmax.policies.forward import forward, has_output, join_memory
+from bellmax.policies.forward import first_memory, forward, has_output
 from bellmax.storage import exports
 
 _PLATFORMS = ("cpu", "cuda", "tpu")
@@ -26,7 +26,7 @@ _FRAMES = "jax_traceback_in_locations_limit"
 
 def memory_shapes(learner: Learner) -> list[tuple[int, ...]]:
     """The shapes in one row of a program's `memory`, which is a list of one array or of none."""
-    memory = join_memory(learner.initial_memory(1))
+    memory = first_memory(learner)
     return [] if memory is None else [memory.shape[1:]]
 
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from bellmax.exporting import source
+from bellmax.policies.forward import first_memory
 from bellmax.policies.policy import Policy
 from bellmax.spaces.columns import Column
 from bellmax.spaces.fields import Field, nest
@@ -36,10 +37,10 @@ def compare(folder: Path, policy: Policy) -> None:
         before = None if memory is None else memory[rows]
         return which.predict(obs, mask=unmasked[rows], levels=_LEVELS, memory=before)
 
-    memory = None
+    first, memory = first_memory(policy.learner), None
     for _ in range(2):  # A recurrent policy's second step starts from the first one's memory.
         # Spelt out, since repeated calls without a memory would warn.
-        own = policy.learner.initial_memory(max(BATCH_SIZES)) if memory is None else memory
+        own = memory if memory is not None or first is None else first.repeat(max(BATCH_SIZES), 0)
         alone = [predict(policy, slice(row, row + 1), own) for row in range(max(BATCH_SIZES))]
         expected = {
             name: np.concatenate([getattr(one, name) for one in alone])

@@ -15,7 +15,7 @@ def lambda_returns(
     terminated: ArrayLike,
     truncated: ArrayLike,
     *,
-    gamma: float,
+    gamma: ArrayLike,
     trace_lambda: float,
 ) -> Array:
     """Computes the lambda-returns of a segment of steps, computed backwards in time.
@@ -35,7 +35,7 @@ def lambda_returns(
         [T, ...].
       terminated: whether the step reached a terminal state, [T, ...].
       truncated: whether the episode was stopped from outside, as by a time limit, [T, ...].
-      gamma: the discount factor.
+      gamma: the discount factor; one number, or one for each step, [T, ...].
       trace_lambda: from 0, the one-step target, to 1, which bootstraps only where the segment ends
         or is truncated.
 
@@ -46,11 +46,12 @@ def lambda_returns(
     ends, cuts = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
     chex.assert_equal_shape([rewards, values, ends, cuts])
     trace = jnp.where(ends | cuts, 0, trace_lambda).at[-1].set(0)
-    own = rewards + jnp.where(ends, 0, gamma * (1 - trace) * values)
+    discounts = jnp.broadcast_to(gamma, rewards.shape)
+    own = rewards + jnp.where(ends, 0, discounts * (1 - trace) * values)
 
     def back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        now = step[0] + gamma * step[1] * later
+        now = step[0] + step[1] * later
         return now, now
 
-    _, returns = jax.lax.scan(back, jnp.zeros_like(own[0]), (own, trace), reverse=True)
+    _, returns = jax.lax.scan(back, jnp.zeros_like(own[0]), (own, discounts * trace), reverse=True)
     return jax.lax.stop_gradient(returns)

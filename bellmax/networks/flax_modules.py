@@ -28,6 +28,7 @@ _TAKE_TRAIN = (
     "Dropout(rate, deterministic=not train) and the like."
 )
 _MISFITS = (flax.errors.ScopeParamNotFoundError, flax.errors.ScopeVariableNotFoundError)
+_OUTPUTS = ("features", "action_features", "action_outputs")
 _NNX_GIVEN = ("rngs", "obs")
 _NNX_STATE = "nnx_state"  # The collection of an NNX module's variables other than parameters.
 
@@ -82,6 +83,14 @@ def _accepted(method: Callable[..., Any], *, train: bool, **others: Any) -> dict
     return {name: offered[name] for name in _arguments(method) if name in offered}
 
 
+def declared_output(cls: Any) -> str:
+    """Returns what a module's class says that it `gives`, which is features by default."""
+    gives = getattr(cls, "gives", "features")
+    if gives not in _OUTPUTS:
+        raise UserError(f"{cls.__name__}.gives must be one of {_OUTPUTS}, not {gives!r}.")
+    return gives
+
+
 def features(cls: Any, arguments: Mapping[str, Any], obs: Any, *, train: bool) -> Array:
     """Calls `cls(**arguments)` on a batch of observations, inside a compact Linen method."""
     for name, argument in _arguments(cls.__call__).items():
@@ -97,6 +106,8 @@ def features(cls: Any, arguments: Mapping[str, Any], obs: Any, *, train: bool) -
         else:
             module = cls(**arguments, **_accepted(cls.__init__, train=train), name="torso")
             found = module(obs, **_accepted(cls.__call__, train=train))
+    if declared_output(cls) != "features":
+        return jnp.atleast_3d(found).astype(jnp.float32)
     size, shape = len(jax.tree.leaves(obs)[0]), getattr(found, "shape", None)
     if shape is None or len(shape) != 2 or shape[0] != size:
         given = f"a {type(found).__name__}" if shape is None else f"the shape {shape}"

@@ -1,6 +1,7 @@
-"""One way to initialise and call a network, whatever its layers keep or draw."""
+"""Initialising and calling a Flax module, with its mutable collections and random streams."""
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -19,18 +20,28 @@ MUTABLE_IN_TRAINING = nn.DenyList(["params", "intermediates"])
 
 
 class Weights(NamedTuple):
-    """All that acting needs.
+    """Everything that a policy needs in order to act.
 
     Attributes:
-      params: what the optimizer changes.
-      scaler: the standardisation of the inputs, or None.
-      collections: what the network itself changes in training, such as batch statistics, by the
-        name of its Flax collection. None if there is nothing of the kind.
+      params: the parameters that the optimizer trains.
+      scaler: the observation normalization, or None.
+      collections: all other variables, such as batch statistics, by name; None if there are none.
     """
 
     params: Any
     scaler: Scaler | None
     collections: Any = None
+
+    def collection(self, name: str) -> Any:
+        """Returns the collection `name`, or None if there is none."""
+        return (self.collections or {}).get(name)
+
+    def with_collection(self, name: str, variables: Any) -> "Weights":
+        """Returns a copy whose collection `name` is `variables`. An empty one is left out."""
+        collections = {**(self.collections or {}), name: variables}
+        if not variables:
+            del collections[name]
+        return self._replace(collections=collections or None)
 
 
 class Forward(NamedTuple):
@@ -38,8 +49,8 @@ class Forward(NamedTuple):
 
     Attributes:
       outputs: what the module returns, such as [B, A, N] for a `ValueNetwork`.
-      features: the torso's, [B, F].
-      collections: those of the weights, as the call has left them. An update keeps them.
+      features: the torso's output, [B, F].
+      collections: the weights' collections after the call. An update should keep them.
     """
 
     outputs: Array
@@ -79,6 +90,17 @@ class Network:
             variables = self.module.init(key, inputs, *args, train=False, method="forward")
         params, collections = split_variables(variables, self._torso_name)
         return Weights(params, Scaler.identity(self.spec) if normalize else None, collections)
+
+    @functools.cached_property
+    def torso_layers(self) -> set[str]:
+        """The names of a `ValueNetwork`'s layers that come before its features."""
+
+        def init() -> Any:
+            inputs = self._inputs(jnp.zeros((1, *self.spec.obs_shape), self.spec.obs_dtype))
+            options = {"train": False, "only_torso": True, "method": "forward"}
+            return self.module.init(jax.random.key(0), inputs, **options)
+
+        return set(jax.eval_shape(init).get("params", ()))
 
     def apply(
         self,
@@ -136,12 +158,12 @@ class Network:
 
 
 def training_rngs(key: Array) -> dict[str, Array]:
-    """Flax takes any stream that it is not given from `params`."""
+    """Returns the keys of a training call. Flax derives any other stream from `params`."""
     return {"params": key, "dropout": jax.random.fold_in(key, 1)}
 
 
 def split_variables(variables: Mapping[str, Any], owner: str) -> tuple[Any, Any]:
-    """A fresh module's parameters, and its other collections or None."""
+    """Splits a fresh module's variables into its parameters, and its other collections or None."""
     collections = dict(nn.unbox(variables))
     params = collections.pop("params", {})
     if sown := [name for name in collections if "loss" in name.lower()]:
@@ -151,7 +173,7 @@ def split_variables(variables: Mapping[str, Any], owner: str) -> tuple[Any, Any]
 
 
 def next_collections(before: Any, changed: Mapping[str, Any], owner: str) -> Any:
-    """The collections after a training call. They must keep their shapes, as a state does."""
+    """Returns the collections after a training call, which must not change their shapes."""
     before = before or {}
     for name, collection in changed.items():
         if jax.tree.map(jnp.shape, collection) != jax.tree.map(jnp.shape, before.get(name, {})):
@@ -159,16 +181,6 @@ def next_collections(before: Any, changed: Mapping[str, Any], owner: str) -> Any
     after = {name: changed[name] for name in before}
     after = jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), before, after)
     return jax.lax.stop_gradient(after) or None
-
-
-def own_collections(collections: Any, owner: str) -> Any:
-    """Those of one module among several whose variables share the weights, or None."""
-    return (collections or {}).get(owner)
-
-
-def with_own_collections(collections: Any, owner: str, own: Any) -> Any:
-    """`collections` with those of `owner` replaced. A module that has none gets no entry."""
-    return {**(collections or {}), owner: own} if own else collections
 
 
 def _sows(owner: str, collection: str) -> UserError:

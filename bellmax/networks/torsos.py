@@ -31,9 +31,11 @@ class Torso(Part):
 
     Attributes:
       needs_images: whether observations without images are refused.
+      gives: what it returns. Only a plain Flax module can give a row for each action.
     """
 
     needs_images: ClassVar[bool] = False
+    gives: ClassVar[Literal["features", "action_features", "action_outputs"]] = "features"
     _also_takes: ClassVar[str] = ", or the class of a Flax module"
 
     sizes: tuple[int, ...] = setting(
@@ -289,6 +291,7 @@ def _torso_class(module_class: Any) -> type[ModuleTorso]:
             )
     for label in ("__module__", "__qualname__", "__doc__"):  # Runs record the module's name.
         body[label] = getattr(module_class, label)
+    body["gives"] = flax_modules.declared_output(module_class)
     return type(
         name, (ModuleTorso,), body | {"__annotations__": kinds, "module_class": module_class}
     )

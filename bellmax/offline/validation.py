@@ -24,6 +24,7 @@ from bellmax.offline.evaluation.candidates import chooser
 from bellmax.offline.evaluation.estimation.estimator import Estimator
 from bellmax.offline.evaluation.estimation.logs import Question
 from bellmax.policies.policy import Policy
+from bellmax.presets.offline import FEWEST_VALIDATION_UNITS, VALIDATION_SHARE
 from bellmax.runs import driver
 from bellmax.runs.progress import Progress
 from bellmax.runs.watching.callbacks import Callback
@@ -33,11 +34,11 @@ from bellmax.storage.folder import RunFolder
 
 _ALPHA = "agent.regularizer.alpha"
 _DECAY = "agent.optimizer.weight_decay"
-_SHARE = 0.15
-_FEWEST_UNITS = 30  # Validation episodes, or clusters.
 _MOST_STEPS = 100_000  # That each checkpoint is scored on.
 _CHECKPOINTS = (0.05, 0.15, 0.35, 0.65, 1.0)  # Shares of the budget.
-_Z = 1.65
+# By how many standard errors a trial must lead. Over a long horizon on continuous states, the value
+# model's own error is not in the standard error, so a lead must be beyond any doubt.
+_Z, _Z_WITH_MODEL_ERROR = 1.65, 4.0
 _ONE_STEP_ALPHAS = (15.0, 3.0)
 _ALPHA_FACTORS = (1, 5, 0.2)
 # In a table, a rare action's value cannot be learned from similar states, so caution comes first.
@@ -72,10 +73,10 @@ class _Score(NamedTuple):
     trial: int = 0
     updates: int = 0
 
-    def beats(self, other: "_Score") -> bool:
+    def beats(self, other: "_Score", z: float) -> bool:
         with np.errstate(invalid="ignore"):
             error = math.sqrt(np.square(self.influence - other.influence).sum())
-        return self.value - other.value > _Z * error
+        return self.value - other.value > z * error
 
 
 def choose(
@@ -84,14 +85,14 @@ def choose(
     """Runs the trials in `folder`, or resumes them. Gives None if nothing can be chosen."""
     assert config.data
     dataset = Dataset(config.data)
-    config = dataclasses.replace(config, validation=config.validation or _SHARE)
+    config = dataclasses.replace(config, validation=config.validation or VALIDATION_SHARE)
     training, validation, _ = config.split(dataset)
     is_open = {name: not _is_given(name, given) for name in (_ALPHA, _DECAY, "updates")}
     if not is_open["updates"] and not (is_open[_ALPHA] and flatten(config).get(_ALPHA)):
         return None
-    units = len(np.unique(validation.units[validation.index["opens"]]))
-    if dataset.spec.has_images or units < _FEWEST_UNITS:
-        cause = f"it takes {_FEWEST_UNITS} episodes or clusters, and would get {units}"
+    units = validation.num_independent_units
+    if dataset.spec.has_images or units < FEWEST_VALIDATION_UNITS:
+        cause = f"it takes {FEWEST_VALIDATION_UNITS} episodes or clusters, and would get {units}"
         cause = "it cannot score images" if dataset.spec.has_images else cause
         progress.say(f"There is no validation, since {cause}. The preset's values stand.")
         return None
@@ -104,6 +105,7 @@ def choose(
     names = sorted({name for variant in variants for name in variant})
     given = {**given, "chosen": names + ["updates"] * is_open["updates"]}
 
+    z = _Z if question.horizon == 1 or estimator.logs.is_table else _Z_WITH_MODEL_ERROR
     best_of_each, folders, notices = [], [], []
     for number, variant in enumerate(variants):
         trial = dataclasses.replace(override(config, variant), track=None)
@@ -115,10 +117,9 @@ def choose(
         # Weight decay needs the whole budget to make a policy simple.
         may_stop_early = is_open["updates"] and _DECAY not in variant
         latest_first = sorted(scores, reverse=True)[: None if may_stop_early else 1]
-        best_of_each.append(
-            _best(_Score(scores[n][0], scores[n][1], number, n) for n in latest_first)
-        )
-    best = _best(best_of_each)
+        checkpoints = [_Score(scores[n][0], scores[n][1], number, n) for n in latest_first]
+        best_of_each.append(_best(checkpoints, z))
+    best = _best(best_of_each, z)
     changes = variants[best.trial] | {"updates": best.updates}
     progress.say(f"Validation on {len(validation):,} episodes chose {_flags(changes)}.")
     finished = folders[best.trial] if best.updates == config.updates else None
@@ -212,10 +213,10 @@ def _holding_back() -> Iterator[list[logging.LogRecord]]:
         log.removeFilter(hold)
 
 
-def _best(in_order_of_preference: Iterable[_Score]) -> _Score:
+def _best(in_order_of_preference: Iterable[_Score], z: float) -> _Score:
     best, *others = in_order_of_preference
     for other in others:
-        best = other if other.beats(best) else best
+        best = other if other.beats(best, z) else best
     return best
 
 

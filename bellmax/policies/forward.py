@@ -1,8 +1,6 @@
 """A learner's acting functions as one pure function, which a policy compiles and export writes."""
 
-import inspect
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,6 +10,8 @@ from jax import Array
 
 from bellmax.agents import Learner, Weights
 from bellmax.errors import UserError
+from bellmax.hardware import keys
+from bellmax.policies.memory import AWAITS_REWARD, HAS_REWARD
 from bellmax.spaces.steps import AnyArray
 
 
@@ -36,16 +36,34 @@ def forward(
     Returns:
       `scores` [B, A], the joined `memory` after `obs`, and what else was asked for.
     """
-    after = learner.observe(weights, obs, split_memory(learner.initial_memory(1), memory))
+    after = observe(learner, weights, obs, memory)
     outputs = {"scores": learner.scores(weights, obs, memory=after)}
     if values:
-        outputs["q_values"] = _call(learner.q_values, after, weights, obs)
-        if learner.num_members:
-            outputs["disagreement"] = _call(learner.disagreement, after, weights, obs)
+        outputs["q_values"] = learner.q_values(weights, obs, memory=after)
+        if learner.has_ensemble:
+            outputs["disagreement"] = learner.disagreement(weights, obs, memory=after)
     if levels is not None:
-        outputs["quantiles"] = _call(learner.quantiles, after, weights, obs, levels)
+        outputs["quantiles"] = learner.quantiles(weights, obs, levels, memory=after)
     floats = {name: jnp.asarray(array, jnp.float32) for name, array in outputs.items()}
-    return floats | {"memory": join_memory(after, jnp)}
+    return floats | {"memory": join_memory(learner, after, jnp, status=AWAITS_REWARD)}
+
+
+def observe(learner: Learner, weights: Weights, obs: Array, joined: Array | None) -> Any:
+    """Returns the learner's own memory after any reward in `joined`, and after `obs`."""
+    memory = split_memory(learner, joined)
+    if learner.reads_rewards and joined is not None:
+        has_reward, reward = joined[:, -2] == HAS_REWARD, joined[:, -1]
+        paid = learner.after_step(
+            memory, reward, jnp.zeros(len(obs), bool), keys.key(jnp.uint32(0))
+        )
+        memory = jax.tree.map(lambda new, old: jnp.where(has_reward, new.T, old.T).T, paid, memory)
+    return learner.observe(weights, obs, memory)
+
+
+def first_memory(learner: Learner) -> AnyArray:
+    """Returns the joined memory at an episode's start, [1, M], or None."""
+    with jax.ensure_compile_time_eval():
+        return join_memory(learner, learner.initial_memory(1))
 
 
 def has_output(learner: Learner, weights: Weights, output: str) -> bool:
@@ -53,7 +71,7 @@ def has_output(learner: Learner, weights: Weights, output: str) -> bool:
     obs = jax.ShapeDtypeStruct((1, *learner.spec.obs_shape), learner.spec.obs_dtype)
 
     def attempt(weights: Weights, obs: Array) -> Any:
-        memory = join_memory(learner.initial_memory(1), jnp)
+        memory = first_memory(learner)
         levels = jnp.full(1, 0.5) if output == "quantiles" else None
         return forward(learner, weights, obs, memory, output == "q_values", levels)
 
@@ -64,30 +82,25 @@ def has_output(learner: Learner, weights: Weights, output: str) -> bool:
     return True
 
 
-def join_memory(memory: Any, xp: Any = np) -> AnyArray:
-    """A learner's memory, which is any tree of arrays [B, ...], as one float32 array [B, M].
+def join_memory(learner: Learner, memory: Any, xp: Any = np, *, status: int = 0) -> AnyArray:
+    """Flattens a learner's memory, any tree of arrays [B, ...], into one float32 array [B, M].
 
     One array is what a user can index, store and pass to an exported policy. None stays None.
     """
     leaves = [leaf.reshape(len(leaf), -1).astype(np.float32) for leaf in jax.tree.leaves(memory)]
+    if learner.reads_rewards:
+        leaves.append(xp.tile(np.array([status, 0], np.float32), (len(leaves[0]), 1)))
     return xp.concatenate(leaves, axis=1) if leaves else None
 
 
-def split_memory(template: Any, joined: AnyArray) -> Any:
-    """Undoes `join_memory`. `template` is a memory of the same learner, for any batch size."""
+def split_memory(learner: Learner, joined: AnyArray) -> Any:
+    """Undoes `join_memory`."""
     if joined is None:
         return None
-    originals, structure = jax.tree.flatten(template)
+    originals, structure = jax.tree.flatten(learner.initial_memory(1))
     leaves, start = [], 0
     for leaf in originals:
         stop = start + math.prod(leaf.shape[1:])
         leaves.append(joined[:, start:stop].reshape(-1, *leaf.shape[1:]).astype(leaf.dtype))
         start = stop
     return jax.tree.unflatten(structure, leaves)
-
-
-def _call(method: Callable[..., Array], memory: Any, *arguments: Any) -> Array:
-    """A learner's `q_values` and `quantiles` need not take a memory."""
-    if memory is not None and "memory" in inspect.signature(method).parameters:
-        return method(*arguments, memory=memory)
-    return method(*arguments)

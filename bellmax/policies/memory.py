@@ -7,7 +7,16 @@ from numpy.typing import ArrayLike
 
 from bellmax.errors import UserError
 from bellmax.policies.batches import as_array
-from bellmax.spaces.acting import with_rewards
+
+# A policy that reads rewards adds two columns to its memory: a status, and the last reward.
+# Exported programs depend on this. The status is 0 at an episode's start.
+AWAITS_REWARD, HAS_REWARD = 1, -1
+
+
+def with_rewards(memory: Any, reward: Any, xp: Any = np) -> Any:
+    """Writes the last rewards, [B], into a memory [B, M]. `xp` is NumPy or JAX's."""
+    status = xp.where(memory[:, -2] == 0, 0, HAS_REWARD)
+    return xp.concatenate([memory[:, :-2], xp.stack([status, reward], 1).astype(memory.dtype)], 1)
 
 
 def read_memory(memory: ArrayLike, first: np.ndarray | None, size: int) -> np.ndarray:
@@ -45,7 +54,7 @@ def add_rewards(memory: np.ndarray, reward: ArrayLike) -> np.ndarray:
 
 def require_rewards(memory: np.ndarray | None) -> None:
     """Raises if a memory that reads rewards still waits for one."""
-    if memory is not None and memory[:, -2].any():
+    if memory is not None and (memory[:, -2] == AWAITS_REWARD).any():
         raise UserError(
             "This policy chooses by what its episode has earned. After each step, call "
             "policy.remember(reward), or memory = policy.remember(rewards, memory) after "

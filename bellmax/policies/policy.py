@@ -12,8 +12,7 @@ from numpy.typing import ArrayLike
 from bellmax.agents import Learner, Weights
 from bellmax.hardware import device, keys
 from bellmax.policies.base import BasePolicy
-from bellmax.policies.forward import forward, has_output, join_memory, split_memory
-from bellmax.policies.memory import read_done
+from bellmax.policies.forward import first_memory, forward, has_output, observe, split_memory
 
 
 class Policy(BasePolicy):
@@ -35,24 +34,24 @@ class Policy(BasePolicy):
 
     def __init__(self, learner: Learner, weights: Weights, *, seed: int = 0) -> None:
         self.learner, self.weights = learner, weights
-        self._own_memory = jax.device_get(learner.initial_memory(1))
         self._caveat = learner.value_caveat
         self._known_outputs: dict[str, bool] = {}
         self._header: dict[str, Any] | None = None  # That of its checkpoint, if a run made it.
 
         def logits(weights: Weights, obs: Array, mask: Array | None, joined: Array | None) -> Array:
-            memory = learner.observe(weights, obs, split_memory(self._own_memory, joined))
+            memory = observe(learner, weights, obs, joined)
             return learner.logits(weights, obs, mask=mask, memory=memory)
 
         def act(weights: Weights, obs: Array, mask: Any, joined: Any, word: Array) -> Array:
-            memory = split_memory(self._own_memory, joined)
+            memory = split_memory(learner, joined)
             return learner.act(weights, obs, keys.key(word), mask=mask, memory=memory)
 
         self._act = device.jit(act)
         self._forward = device.jit(functools.partial(forward, learner), static_argnums=3)
         self._logits = device.jit(logits)
-        first_memory = join_memory(self._own_memory)
-        super().__init__(learner.spec, first_memory, seed, reads_rewards=learner.reads_rewards)
+        super().__init__(
+            learner.spec, first_memory(learner), seed, reads_rewards=learner.reads_rewards
+        )
 
     @property
     def has_values(self) -> bool:
@@ -75,18 +74,6 @@ class Policy(BasePolicy):
         packed = self._pack(obs)
         logits = self._logits(self.weights, packed, self._legal(packed, mask), self._memory)
         return np.exp(np.asarray(logits))[0]
-
-    def forget(self, memory: np.ndarray | None, done: ArrayLike) -> np.ndarray | None:
-        """A prediction's memory, started afresh where an episode has ended.
-
-        Args:
-          memory: [B, M], or None, which stays None.
-          done: flags, [B].
-        """
-        if memory is None:
-            return None
-        own = split_memory(self._own_memory, np.asarray(memory))
-        return join_memory(self.learner.forget(own, read_done(done, len(memory))))
 
     def _run(
         self, obs: np.ndarray, memory: np.ndarray | None, values: bool, levels: np.ndarray | None

@@ -4,9 +4,12 @@ import dataclasses
 import math
 
 from bellmax.config import Config
-from bellmax.datasets import Dataset
+from bellmax.datasets import Dataset, Episodes
 from bellmax.presets.names import BTR_TORSO, RATE, SIZES, Flat, Table, cross
 from bellmax.settings import flatten
+
+VALIDATION_SHARE = 0.15
+FEWEST_VALIDATION_UNITS = 30  # Episodes, or clusters.
 
 _SCALE = "agent.reward_scale"
 _ALPHA = "agent.regularizer.alpha"
@@ -18,6 +21,14 @@ _FEW_EPISODES_PER_ACTION = 500
 _FAR_AHEAD = 64
 _SEQUENCE, _LONGEST_BURN_IN = 32, 96
 _SAMPLED_STEPS = 1_000_000
+# Averaging independent networks removes most of the luck from a run that cannot be validated.
+_AVERAGED: Flat = {
+    "agent.ensemble": "bootstrap",
+    "agent.ensemble.members": 4,
+    "agent.ensemble.prior_scale": 0,
+    "agent.ensemble.shared": False,
+    "agent.ensemble.mask_chance": 1,
+}
 
 _COMMON: Flat = {
     "updates": 100_000,
@@ -65,7 +76,7 @@ PRESETS = cross(_AGENTS, _KINDS, _EXCEPTIONS)
 
 
 def fitted(config: Config) -> Flat:
-    """Derives the budget, reward scale, penalty and sequence length from the training episodes."""
+    """Derives the budget, reward scale, penalty, ensemble and sequence length from the data."""
     assert config.data
     training = dataclasses.replace(config, validation=0).split(Dataset(config.data))[0]
     gamma, given = config.agent.gamma, flatten(config)
@@ -89,4 +100,14 @@ def fitted(config: Config) -> Flat:
         few = _FEW_EPISODES_PER_ACTION * training.spec.num_actions
         uncertainty = min(1, few / len(training)) * min(1, ahead / _FAR_AHEAD)
         settings[_ALPHA] = float(f"{alpha * math.sqrt(uncertainty):.3g}")
+        is_plain = not (has_memory or given["agent.ensemble"] or config.start_from)
+        if is_plain and longest > 1 and _is_too_small_to_validate(config, training):
+            settings |= _AVERAGED
     return settings
+
+
+def _is_too_small_to_validate(config: Config, training: Episodes) -> bool:
+    if config.validation == 0 or training.spec.has_images:
+        return False
+    validation = training.pick(config.validation or VALIDATION_SHARE)
+    return training.where(validation).num_independent_units < FEWEST_VALIDATION_UNITS

@@ -53,7 +53,7 @@ _ACTOR_CRITIC: Flat = {
     "num_envs": 16,
     "agent.normalize": True,
     "agent.normalize_advantages": True,
-    "agent.memory_size": 64,
+    "agent.memory.size": 64,
     "agent.dense_size": 64,
     "agent.trace_lambda": 0.95,
     "agent.optimizer.clip_norm": 1,
@@ -64,7 +64,7 @@ _ACTOR_CRITIC_AGENTS: dict[str, Flat] = {
     "recurrent_ac": {"agent.segment_steps": 16},
     "recurrent_ppo": {"agent.segment_steps": 32, "agent.minibatches": 2},
 }
-_SHARED_PIXELS: Flat = _ACTOR_CRITIC | {"agent.shared": True, "agent.memory_size": 128, RATE: 5e-4}
+_SHARED_PIXELS: Flat = _ACTOR_CRITIC | {"agent.shared": True, "agent.memory.size": 128, RATE: 5e-4}
 _ACTOR_CRITIC_ANY_TASK: Flat = {
     "agent.normalize_returns": 20,
     "agent.renormalize": True,
@@ -72,7 +72,7 @@ _ACTOR_CRITIC_ANY_TASK: Flat = {
 }
 _NOVELTY: Flat = {
     "steps": 400_000,
-    "agent.memory_size": None,
+    "agent.memory": None,
     "agent.reward_scale": 0.1,
     "agent.novelty": "hash",
     "agent.novelty.scale": 0.5,
@@ -89,7 +89,7 @@ _EXCEPTIONS: dict[str, Flat] = {
     "recurrent_ac/cartpole": {
         "steps": 300_000,
         "num_envs": 8,
-        "agent.memory_size": 32,
+        "agent.memory.size": 32,
         "agent.reward_scale": 0.02,
         "agent.segment_steps": 32,
         RATE: 5e-3,
@@ -97,7 +97,7 @@ _EXCEPTIONS: dict[str, Flat] = {
     "recurrent_ac/popgym": {"steps": 300_000},
 }
 _ACTOR_CRITIC_ATARI: Flat = (
-    _SHARED_PIXELS | _ATARI | {"agent.memory_size": 512, "agent.dense_size": 128}
+    _SHARED_PIXELS | _ATARI | {"agent.memory.size": 512, "agent.dense_size": 128}
 )
 
 PRESETS: Table = _PQN_PRESETS | cross(_ACTOR_CRITIC_AGENTS, _ACTOR_CRITIC_KINDS, _EXCEPTIONS)

@@ -7,7 +7,7 @@ earlier rule. Proposals are ignored for settings that do not exist, or whose par
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
-from bellmax.agents import Categorical, ValueAgent
+from bellmax.agents import Categorical, Head, ValueAgent
 from bellmax.config import Config, read_setting
 from bellmax.datasets import Dataset
 from bellmax.envs import bsuite
@@ -15,8 +15,9 @@ from bellmax.networks.torsos import ModuleTorso, Torso
 from bellmax.presets import inherited, offline
 from bellmax.presets.choosing import Draft, is_object, tunable_fields
 from bellmax.presets.names import Flat
+from bellmax.presets.table import PRESETS
 from bellmax.settings import override
-from bellmax.settings.base import fields
+from bellmax.settings.base import fields, known_part
 
 Rule: TypeAlias = Callable[[Draft], Flat]
 
@@ -31,6 +32,15 @@ def keep_reward_units(draft: Draft) -> Flat:
     if given or isinstance(draft.given.get("agent.head"), Categorical):
         return _undo_preset(draft, "normalize_returns")
     return {}
+
+
+def cover_returns_with_atoms(draft: Draft) -> Flat:
+    """A categorical head on another head's preset gets the atoms of C51's preset for that task."""
+    name, c51 = draft.parts().get("agent.head"), PRESETS.get(f"c51/{draft.preset.kind}")
+    is_chosen = "agent.head" in draft.given and "agent.head.low" not in draft.preset.settings
+    if not (c51 and is_chosen and issubclass(known_part(Head, str(name)), Categorical)):
+        return {}
+    return {k: v for k, v in c51.settings.items() if k.startswith("agent.head.")}
 
 
 def keep_plain_quantiles(draft: Draft) -> Flat:
@@ -83,7 +93,7 @@ def prepare_for_risk(draft: Draft) -> Flat:
     """Risk needs exact quantiles, and static CVaR needs one-step targets too."""
     parts, needs = draft.parts(), Flat()
     risk = parts.get("agent.risk", "neutral")
-    if risk == "neutral" or parts.get("agent.head") not in ("quantile", "implicit"):
+    if risk == "neutral" or parts.get("agent.head") not in ("quantile", "implicit", "fractions"):
         return needs
     if not (draft.given.get("preset") and draft.preset.atari):  # That one stays as published.
         needs["agent.head.kappa"] = 0
@@ -131,6 +141,7 @@ RULES: tuple[Rule, ...] = (
     keep_plain_quantiles,
     inherited.network,
     inherited.from_logs,
+    cover_returns_with_atoms,
     keep_n_step,
     keep_raw_observations,
     branch_many_actions,

@@ -58,7 +58,7 @@ class PrioritizedReplay(Replay):
         """Stores one step of every environment.
 
         Args:
-          step: the step, which follows on from the one before.
+          step: the transition, as in `Replay.add`.
           extras: the arrays that are kept beside it, each [E, ...].
           priority: one number or [E]; by default the largest priority so far.
         """

@@ -34,6 +34,9 @@ class ResidentReplay(Replay):
         ids, next_ids = (self._add_newest(np.asarray(obs)) for obs in (step.obs, step.next_obs))
         super().add(step._replace(obs=ids, next_obs=next_ids), **options)
 
+    def _end_interrupted_episodes(self, step: Transition, row: int) -> None:
+        """Does nothing: equal frames may have different ids, and a loop adds its steps in order."""
+
     def _add_newest(self, obs: np.ndarray) -> np.ndarray:
         """The id, [E, 1], of the only frame of each observation that a replay keeps."""
         return self._frames.add_loose(obs[:, -1] if self._stack > 1 else obs)[:, None]

@@ -27,12 +27,13 @@ class Replay:
       capacity_steps: steps kept over all environments, rounded up to whole rows.
       num_envs: E.
       n_step: the longest window. One ends early with its episode, or at the newest step.
-      gamma: the discount.
+      gamma: the discount factor.
       shape_reward: applied to raw rewards when sampling, before they are summed.
       sequence_steps: the steps in each batch's `sequence`, from the drawn one on; 0 gives none.
       burn_in_steps: the earlier steps that precede them there.
       centered: whether a sequence lies around the drawn step, as far as its episode allows.
       extras: an example of the arrays that `add` keeps beside a step, each [E, ...], by name.
+      step_discounts: whether each step brings its own `discount`, in place of `gamma`.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Replay:
         burn_in_steps: int = 0,
         centered: bool = False,
         extras: Mapping[str, Any] | None = None,
+        step_discounts: bool = False,
     ) -> None:
         if min(capacity_steps, num_envs, n_step) < 1:
             raise ValueError("capacity_steps, num_envs and n_step must each be at least 1.")
@@ -69,6 +71,8 @@ class Replay:
         columns = _columns(spec)
         for name, example in (extras or {}).items():
             columns[_EXTRA + name] = example.shape[1:], example.dtype
+        if step_discounts:
+            columns["discount"] = (), np.float32
         self._flat = {
             name: np.zeros((self._slots, *shape), dtype) for name, (shape, dtype) in columns.items()
         }
@@ -79,6 +83,7 @@ class Replay:
         self._seen: list[str] = [name for name in ("frame", "mask") if name in self._flat]
         self._finals: dict[int, dict[str, np.ndarray]] = {}
         self._added_rows = 0
+        self._streams: np.ndarray | None = None
 
     @classmethod
     def step_bytes(cls, spec: Spec) -> int:
@@ -93,12 +98,18 @@ class Replay:
         """Stores one step of every environment.
 
         Args:
-          step: the step, which follows on from the one before.
+          step: the transition. If it does not continue the previous one in its column, because its
+            `obs` or its `stream` differs, no n-step return or sequence joins the two.
           extras: the arrays that are kept beside it, each [E, ...].
         """
         rows = self._rows
         row = self._added_rows % self._ring_rows
         after = (row + 1) % self._ring_rows
+        if (step.discount is None) == ("discount" in rows):
+            raise ValueError("Steps need a discount if, and only if, step_discounts is set.")
+        self._end_interrupted_episodes(step, row)
+        if step.discount is not None:
+            rows["discount"][row] = step.discount
         if extras or self._extras:
             if extras is None or set(extras) != set(self._extras):
                 raise ValueError(f"This replay keeps the extras {self._extras} with each step.")
@@ -127,6 +138,29 @@ class Replay:
         self._added_rows += 1
         if any(np.asarray(step.truncated).tolist()):
             self.truncate(step.truncated)
+
+    def _end_interrupted_episodes(self, step: Transition, row: int) -> None:
+        """Truncates each episode that `step` does not continue, which keeps its true successor."""
+        expected, streams = self._rows["frame"][row], self._streams
+        found = np.asarray(step.obs[:, -1] if self._stack > 1 else step.obs, expected.dtype)
+        self._streams = None if step.stream is None else np.array(step.stream)
+        if not self._added_rows or (streams is None and expected.tobytes() == found.tobytes()):
+            return
+        # Bytes are compared, since a missing value is NaN, which equals nothing.
+        pairs = [
+            np.frombuffer(x.tobytes(), np.uint8).reshape(len(x), -1) for x in (expected, found)
+        ]
+        interrupted = (pairs[0] != pairs[1]).any(axis=1)
+        if streams is not None:
+            interrupted |= streams != step.stream
+        interrupted &= self._rows["end"][row - 1] == 0
+        if interrupted.any():
+            if self._stack > 1:
+                raise ValueError(
+                    "This step does not continue the previous one, and stacked frames are stored "
+                    "only once. Add each episode's steps in order, in one column."
+                )
+            self.truncate(interrupted)
 
     def truncate(self, which: np.ndarray) -> None:
         """Ends the current episodes of the environments marked in `which`, as a time limit does."""

@@ -66,10 +66,12 @@ class Prioritized(Sampling, name="prioritized"):
     )
 
     def build(self, spec: Spec, **options: Any) -> Replay:
-        for name in ("max_error", "uniform_share"):  # A user's own replay need not know of them.
-            if value := getattr(self, name):
-                options[name] = value
-        return super().build(spec, alpha=self.alpha, eps=self.eps, **options)
+        return super().build(spec, **self.priorities._asdict(), **options)
+
+    @property
+    def priorities(self) -> Priorities:
+        """The rule that turns errors into priorities."""
+        return Priorities(self.alpha, self.eps, self.max_error, self.uniform_share)
 
     def sample_options(self, steps: AnyArray) -> dict[str, Any]:
         share = 0 if self.beta_steps is None else steps / float(self.beta_steps)
@@ -84,6 +86,4 @@ def is_built_in(sampling: Sampling) -> bool:
 
 def priorities_of(sampling: Sampling) -> Priorities | None:
     """Those of a built-in sampling, or None if it is uniform."""
-    if not isinstance(sampling, Prioritized):
-        return None
-    return Priorities(*(getattr(sampling, name) for name in Priorities._fields))
+    return sampling.priorities if isinstance(sampling, Prioritized) else None

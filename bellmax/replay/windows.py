@@ -40,7 +40,7 @@ class Steps(abc.ABC):
 
     @abc.abstractmethod
     def take(self, name: str, slots: AnyArray) -> Any:
-        """The steps' `obs`, `action`, `reward`, `mask` or `extras`; None if none are stored."""
+        """Returns the steps' `obs`, `action`, `reward`, `mask`, `discount` or `extras`, or None."""
 
     @abc.abstractmethod
     def outcome(self, slots: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
@@ -123,7 +123,7 @@ class Window:
     Attributes:
       n_step: the most rewards that are summed. A window ends early with its episode, or at the
         newest stored step.
-      gamma: the discount.
+      gamma: the discount factor of steps that have none of their own.
       shape_reward: applied to raw rewards before they are summed.
       sequence_steps: the steps in `Batch.sequence` from the drawn one on; 0 gives no sequence.
       burn_in_steps: the earlier steps that precede them there.
@@ -159,16 +159,7 @@ class Window:
         if self.centered and (others := self.sequence_steps - 1) > 0:
             wanted = steps.xp.maximum(others // 2, others - steps.count_after(slots, others))
             slots = steps.shift(slots, -steps.xp.minimum(wanted, steps.count_before(slots, others)))
-        if self.n_step == 1:
-            last, reward, discount = slots, self._rewards(steps, slots), self._discounts[1]
-        else:
-            ahead, discounts = steps.xp.arange(self.n_step), steps.xp.asarray(self._discounts)
-            later = steps.count_after(slots, self.n_step - 1)
-            rewards = self._rewards(steps, steps.shift(slots[..., None], ahead))
-            terms = rewards * discounts[:-1]
-            reward = terms.sum(axis=-1, where=ahead <= later[..., None])
-            last = steps.shift(slots, later)
-            discount = discounts[later + 1]
+        last, reward, discount = self._n_step_return(steps, slots)
         next_obs, next_mask, terminated = steps.outcome(last)
         return Batch(
             obs=steps.take("obs", slots),
@@ -181,6 +172,24 @@ class Window:
             sequence=self._sequence(steps, slots) if self.sequence_steps else None,
             extras=steps.take("extras", slots),
         )
+
+    def _n_step_return(self, steps: Steps, slots: AnyArray) -> tuple[AnyArray, ...]:
+        """Returns each window's last slot, its discounted reward, and the discount after it."""
+        xp = steps.xp
+        if self.n_step == 1:
+            own = steps.take("discount", slots)
+            return slots, self._rewards(steps, slots), self._discounts[1] if own is None else own
+        ahead, later = xp.arange(self.n_step), steps.count_after(slots, self.n_step - 1)
+        is_inside, ahead_slots = ahead <= later[..., None], steps.shift(slots[..., None], ahead)
+        if (own := steps.take("discount", ahead_slots)) is None:
+            powers = xp.asarray(self._discounts)
+            weights, discount = powers[:-1], powers[later + 1]
+        else:
+            products = xp.where(is_inside, own, np.float32(1)).cumprod(axis=-1)
+            weights = xp.concatenate([xp.ones_like(own[..., :1]), products[..., :-1]], axis=-1)
+            discount = products[..., -1]
+        reward = (self._rewards(steps, ahead_slots) * weights).sum(axis=-1, where=is_inside)
+        return steps.shift(slots, later), reward, discount
 
     def _sequence(self, steps: Steps, slots: AnyArray) -> StepSequence:
         xp, axis = steps.xp, slots.ndim
@@ -211,6 +220,7 @@ class Window:
             valid=valid,
             mask=mask,
             extras=steps.take("extras", step_slots),
+            discount=steps.take("discount", step_slots),
         )
 
     def _rewards(self, steps: Steps, slots: AnyArray) -> AnyArray:

@@ -10,7 +10,6 @@ from typing import Any
 from bellmax.config import Config
 from bellmax.errors import Interrupted, RunError, UserError
 from bellmax.hardware import hosts
-from bellmax.runs.recorder import load_snapshot
 from bellmax.runs.signals import StopRequest
 from bellmax.settings import flatten
 from bellmax.storage.checkpoints import Checkpoint
@@ -114,7 +113,7 @@ def follow(make: Callable[[Config], Loop]) -> None:
                     case "open":
                         checkpoint = _open(Path(order["folder"]))
                     case "restore":
-                        loop.restore(load_snapshot(checkpoint), checkpoint.load_table)
+                        loop.restore(checkpoint.load_loop(), checkpoint.load_table)
                     case "drain":
                         loop.drain()
                     case "snapshot":

@@ -249,7 +249,7 @@ class Recorder:
     def _restore(self, checkpoint: Checkpoint) -> None:
         loop = self.loop
         _compare_with_saved(self.record, checkpoint.header["config"], loop, self.folder)
-        restarted = loop.restore(load_snapshot(checkpoint), checkpoint.load_table)
+        restarted = loop.restore(checkpoint.load_loop(), checkpoint.load_table)
         checkpoint.load_table("log", self.folder.history)
         self.record |= loop.task_record()  # Only now does the loop know where it started from.
         own = checkpoint.load("driver")
@@ -280,13 +280,6 @@ def rebuild(folder: RunFolder, checkpoint: Checkpoint, track: str | None) -> Non
     if tracker := _publish_history(folder, checkpoint.header["config"], track):
         tracker.end("finished")
         tracker.wait()
-
-
-def load_snapshot(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Reads the loop's snapshot. Its weights are a separate part, so that a policy loads fast."""
-    snapshot = checkpoint.load("loop")
-    snapshot["agent"]["state"]["weights"] = checkpoint.load("weights")
-    return snapshot
 
 
 def _publish_history(

@@ -38,16 +38,11 @@ _OURS = {
     "agent.explore.floor": "exploration_final_eps end_e epsilon_train",
     "agent.explore.schedule.start": "exploration_initial_eps start_e",
     "agent.explore.schedule.decay_steps": "exploration_fraction epsilon_decay_period",
+    "agent.memory.size": "memory_size lstm_hidden_size",
     "agent.head.num_quantiles": "n_quantiles",
     "agent.head.num_atoms": "n_atoms",
     "agent.head.low": "v_min vmin",
     "agent.head.high": "v_max vmax",
-}
-# An actor-critic's memory is a number, and a value agent's a part.
-IN_OTHER_AGENTS = {
-    "agent.memory_size": "agent.memory.size",
-    "agent.memory.size": "agent.memory_size",
-    "agent.memory": "agent.memory_size",
 }
 
 

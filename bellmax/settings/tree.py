@@ -149,8 +149,6 @@ def _explain(name: str, entries: Mapping[str, Entry], reasons: Mapping[str, str]
             ]
             if owners:
                 cure = f"Remove it, or choose one that has it: --{selector}={', '.join(owners)}."
-                if (own := synonyms.IN_OTHER_AGENTS.get(name)) in entries:
-                    cure = f"Did you mean --{own}?"
                 chosen = values.to_text(entry.value)
                 return f"--{name} is not used with --{selector}={chosen}. {cure}"
     names = list(entries)

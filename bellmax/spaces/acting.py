@@ -109,9 +109,3 @@ def action_probabilities(scores: np.ndarray, mask: np.ndarray | None, epsilon: f
     legal = np.ones_like(best) if mask is None else mask
     greedy_share = (1 - epsilon) * best / best.sum(axis=1, keepdims=True)
     return greedy_share + epsilon * legal / legal.sum(axis=1, keepdims=True)
-
-
-def with_rewards(memory: Any, reward: Any, xp: Any = np) -> Any:
-    """A memory [E, M] whose last two columns say that it awaits no reward, and the last one [E]."""
-    told = xp.stack([xp.zeros_like(reward), reward], axis=1).astype(memory.dtype)
-    return xp.concatenate([memory[:, :-2], told], axis=1)

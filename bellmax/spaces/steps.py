@@ -22,6 +22,10 @@ class Transition(NamedTuple):
       mask: legal actions at `obs`, [E, A], if the environment has masks.
       next_mask: legal actions at `next_obs`.
       metrics: what the user's metrics function returned for each environment.
+      stream: an integer id of the episode or player that each step belongs to, [E]. It is needed
+        only if the steps of several take turns in one column.
+      discount: the factor that discounts what follows each step, [E], in place of gamma. It can be
+        gamma to the power of the step's duration, or negative where an opponent moves next.
     """
 
     obs: AnyArray
@@ -34,6 +38,8 @@ class Transition(NamedTuple):
     mask: AnyArray = None
     next_mask: AnyArray = None
     metrics: Sequence[Mapping[str, float]] = ()
+    stream: AnyArray = None
+    discount: AnyArray = None
 
 
 class StepSequence(NamedTuple):
@@ -51,6 +57,7 @@ class StepSequence(NamedTuple):
       valid: the step is real, [B, T].
       mask: legal actions at each of `obs`, [B, T + 1, A], or None.
       extras: what the agent stored beside each step, by name, each [B, T, ...]; or None.
+      discount: each step's own discount factor, [B, T], or None if all are gamma.
     """
 
     obs: AnyArray
@@ -60,6 +67,7 @@ class StepSequence(NamedTuple):
     valid: AnyArray
     mask: AnyArray = None
     extras: Any = None
+    discount: AnyArray = None
 
     @property
     def next_obs(self) -> AnyArray:
@@ -79,7 +87,7 @@ class Batch(NamedTuple):
       obs: the window's first observation, [B, ...].
       action: the action taken there, [B].
       reward: the discounted sum of the window's rewards, [B].
-      discount: gamma^m, or 0 where the window ends in a termination, [B].
+      discount: the product of the steps' discounts (gamma^m), or 0 after a termination, [B].
       next_obs: the observation after the window, [B, ...]; arbitrary where `discount` is 0.
       mask: legal actions at `obs`, [B, A], or None.
       next_mask: legal actions at `next_obs`, or None.
@@ -101,6 +109,10 @@ class Batch(NamedTuple):
     extras: Any = None
     is_demo: AnyArray = None
 
+    def mean(self, values: AnyArray) -> AnyArray:
+        """Averages one value per step, [B], with the importance weights."""
+        return (values if self.weight is None else self.weight * values).mean()
+
 
 class Rollout(NamedTuple):
     """A segment of T steps from each of E environments. Segments may span episodes.
@@ -119,3 +131,8 @@ class Rollout(NamedTuple):
     carry: Any = None
     log_prob: AnyArray = None
     extras: Any = None
+
+
+def step_discounts(steps: Transition | StepSequence, gamma: float, xp: Any) -> AnyArray:
+    """Returns each step's discount factor, which is 0 at a termination. `xp` is NumPy or JAX's."""
+    return xp.where(steps.terminated, 0, gamma if steps.discount is None else steps.discount)

@@ -56,6 +56,7 @@ class Checkpoint:
     serial: int
     header: dict[str, Any]
     entries: list[dict[str, Any]]
+    format_version: int = files.FORMAT_VERSION
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
@@ -71,7 +72,9 @@ class Checkpoint:
             raise _DamagedError("its manifest is damaged")
         files.check_version(manifest, folder)
         header = migrations.upgrade_header(manifest["header"])
-        return cls(folder, manifest["serial"], header, manifest["files"])
+        return cls(
+            folder, manifest["serial"], header, manifest["files"], manifest["format_version"]
+        )
 
     def verify(self, parts: Collection[str] | None = None) -> None:
         """Verifies the checksums of all files, or only those of `parts`."""
@@ -83,6 +86,14 @@ class Checkpoint:
         """Reads a part that is not a table, such as `weights`."""
         (entry,) = self._of(part)
         return migrations.upgrade_part(part, self._decode(entry))
+
+    def load_loop(self) -> dict[str, Any]:
+        """Reads the loop's snapshot. Its weights are a separate part, for policies to read."""
+        loop = self.load("loop")
+        loop["agent"]["state"]["weights"] = self.load("weights")
+        if self.format_version == 1:
+            return migrations.loop_from_format_1(loop, self.header["config"]["settings"])
+        return loop
 
     def pieces(self, part: str) -> Iterator[tuple[range, Any]]:
         """Yields a table's row ranges with their content, oldest first. Ranges may overlap."""

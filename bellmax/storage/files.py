@@ -15,7 +15,7 @@ import zstandard
 
 from bellmax.errors import RunError, UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _ARRAY = "$array"
 
 

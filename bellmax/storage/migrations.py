@@ -13,10 +13,13 @@ import ml_dtypes
 import numpy as np
 from flax import traverse_util
 
+_MEMORY_SIZE = "agent.memory_size"
+
 
 def upgrade_record(record: Mapping[str, Any]) -> dict[str, Any]:
     """Upgrades a run's record: `config.json`, or its copy in a checkpoint or an export."""
-    return {**record, "given": record.get("given"), "code": record.get("code", {})}
+    record = {**record, "given": record.get("given"), "code": record.get("code", {})}
+    return _without_memory_size(record) if _MEMORY_SIZE in record["settings"] else record
 
 
 def upgrade_header(header: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,6 +33,19 @@ def upgrade_part(part: str, tree: Any) -> Any:
     return _name_bfloat16(tree)
 
 
+def loop_from_format_1(loop: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Upgrades a loop's snapshot in format 1, given the run's settings."""
+    state = loop["agent"]["state"]
+    if "agent.entropy" in settings and (logits := state.pop("novelty", None)) is not None:
+        collections = state["weights"].get("collections") or {}
+        state["weights"]["collections"] = collections | {"novelty": {"logits": logits}}
+    if "envs" in loop:
+        loop["actor"] = _host_actor(loop, settings)
+    elif "actors" in loop:
+        loop["actors"] = _compiled_actors(loop["actors"], settings)
+    return loop
+
+
 def env_args_from_release_1(args: Mapping[str, Any]) -> Any:
     """Returns `env_args` as release 0.1 saved and used them, with lists for tuples and arrays."""
     with contextlib.suppress(AttributeError, TypeError, ValueError):
@@ -40,6 +56,59 @@ def env_args_from_release_1(args: Mapping[str, Any]) -> Any:
 def export_weights_from_format_1(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """Nests the weights of an export in format 1, whose array names are their paths."""
     return {"scaler": None} | traverse_util.unflatten_dict(arrays, sep="/")
+
+
+def _without_memory_size(record: dict[str, Any]) -> dict[str, Any]:
+    """Describes an actor-critic's GRU by `agent.memory`. Format 1 had only its size."""
+    settings = dict(record["settings"])
+    size = settings.pop(_MEMORY_SIZE)
+    settings["agent.memory"] = "gru" if size else None
+    if size:
+        gru = {"size": size, "span_steps": 2, "overwrites_zeros": False}
+        settings |= {f"agent.memory.{name}": value for name, value in gru.items()}
+    if (given := record["given"]) and _MEMORY_SIZE in given["names"]:
+        names = {*given["names"], "agent.memory", "agent.memory.size"} - {_MEMORY_SIZE}
+        record["given"] = {**given, "names": sorted(names)}
+    return record | {"settings": settings}
+
+
+def _host_actor(loop: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Joins the memory and the ensemble members, which format 1 kept apart, as `Actor` does."""
+    members, count = [loop["members"]] if "members" in loop else [], len(loop["envs"])
+    before = _actor_state(loop["memory"], members, settings)
+    outcome = [np.zeros(count, np.float32), np.zeros(count, bool)] if before else []
+    actor = {"previous": before + outcome}
+    if chosen := loop.get("chosen"):
+        after = _actor_state(chosen["memory"], members, settings, has_observed=True)
+        actor["chosen"] = [chosen["actions"], *before, *after]
+    return actor
+
+
+def _compiled_actors(arrays: list[np.ndarray], settings: Mapping[str, Any]) -> list[np.ndarray]:
+    """Converts the memory, which precedes the last scalar. Running episodes go to member 0."""
+    end = max(index for index, array in enumerate(arrays) if array.ndim == 0)
+    has_memory = settings.get("agent.memory") or settings.get("agent.risk") == "static_cvar"
+    start = end - 1 if has_memory else end
+    members = [np.zeros(len(arrays[end - 1]), np.int32)] if settings.get("agent.ensemble") else []
+    return arrays[:start] + _actor_state(arrays[start:end], members, settings) + arrays[end:]
+
+
+def _actor_state(
+    memory: list[np.ndarray],
+    members: list[np.ndarray],
+    settings: Mapping[str, Any],
+    *,
+    has_observed: bool = False,
+) -> list[np.ndarray]:
+    """Lists the members, the RNN state and static CVaR's state, which was four last columns."""
+    if settings.get("agent.risk") != "static_cvar":
+        return members + memory
+    rnn_state, (earned, observations, _, reward) = memory[0][:, :-4], memory[0][:, -4:].T
+    clip = settings["agent.reward_clip"] or np.inf
+    reward = np.clip(reward * settings["agent.reward_scale"], -clip, clip)
+    earned = earned + settings["agent.gamma"] ** np.maximum(observations - 1, 0) * reward
+    own = np.stack([earned, observations - has_observed], axis=1).astype(np.float32)
+    return [*members, rnn_state, own] if rnn_state.size else [*members, own]
 
 
 def _name_bfloat16(tree: Any) -> Any:

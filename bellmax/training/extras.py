@@ -41,7 +41,7 @@ def _scan(learner: Learner, previous: Any, steps: Any, memories: Any, words: Arr
 
     def one(previous: Any, inputs: Any) -> tuple[Any, Any]:
         step, memory, word = inputs
-        memory = learner.initial_memory(len(step[0])) if memory is None else memory
+        memory = learner.initial_actor_state(len(step[0])) if memory is None else memory
         found, previous = advance(learner, previous, step, memory, keys.key(word))
         return previous, found
 
@@ -78,6 +78,7 @@ class RunningExtras:
         waiting, self._waiting = self._waiting, []
         if not waiting:
             return
+        waiting = [(step, jax.tree.map(np.asarray, memory), n) for step, memory, n in waiting]
         padded = waiting + waiting[-1:] * (self._rows - len(waiting))  # So it compiles once.
         steps, memories, counts = zip(*padded, strict=True)
         outcomes = (

@@ -10,7 +10,6 @@ import numpy as np
 
 from bellmax.agents import Learner
 from bellmax.agents.base import ReplayLearner
-from bellmax.agents.branching import check_actions
 from bellmax.config import Config
 from bellmax.envs import Task
 from bellmax.envs.seeds import derive_seed
@@ -43,10 +42,12 @@ class Loop(abc.ABC):
     """
 
     def __init__(self, config: Config, task: Task | None, learner: Learner) -> None:
-        check_actions(config.agent, learner.spec)
+        config.agent.check_actions(learner.spec)
         memory.require({"--num_envs": config.num_envs * ENV_BYTES})
-        flag = "batch_size" if isinstance(learner, ReplayLearner) else "num_envs"
-        if getattr(config, flag) % sharding.count():
+        flag, size = "num_envs", config.num_envs
+        if isinstance(learner, ReplayLearner):
+            flag, size = "batch_size", config.batch_size
+        if size % sharding.count():
             raise UserError(
                 f"{sharding.count()} devices need a --{flag} that is a multiple of that."
             )

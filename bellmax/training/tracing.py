@@ -10,7 +10,7 @@ from bellmax.errors import UserError, describe_in_place
 from bellmax.hardware import keys
 from bellmax.replay.device import batch_shapes
 from bellmax.replay.windows import Window
-from bellmax.training.host.sources import RolloutSource
+from bellmax.training.host.sources.rollout import RolloutSource
 from bellmax.training.learning import owner_of_replay
 
 

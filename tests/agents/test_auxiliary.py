@@ -77,7 +77,10 @@ class Audit(agents.Auxiliary):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "own"),
-    [(agents.PQN, {"epochs": 1, "minibatches": 2}), (agents.RecurrentAC, {"memory_size": 4})],
+    [
+        (agents.PQN, {"epochs": 1, "minibatches": 2}),
+        (agents.RecurrentAC, {"memory": agents.GRUMemory(size=4)}),
+    ],
 )
 def test_a_rollout_gives_it_sequences_that_stop_with_their_episodes(kind, own):
     agent = kind(auxiliary=Audit(), torso=MLP(sizes=[4]), reward_clip=None, **own)

@@ -121,7 +121,7 @@ def test_an_update_by_parts_is_that_over_all_combinations(kind, parts):
     "agent",
     [
         agents.PQN(torso=MLP(sizes=[4]), branching=True, cut_traces=True, epochs=1, minibatches=1),
-        agents.RecurrentAC(memory_size=None, dense_size=4, branching=True),
+        agents.RecurrentAC(memory=None, dense_size=4, branching=True),
     ],
     ids=["pqn", "recurrent_ac"],
 )

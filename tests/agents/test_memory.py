@@ -16,7 +16,7 @@ from bellmax import UserError, agents
 from bellmax.envs import DeviceEnv
 from bellmax.losses.rescaling import squash, unsquash
 from bellmax.networks import MLP
-from bellmax.networks.recurrent_value import Recalled
+from bellmax.networks.recurrent_value import EncodedObs
 from bellmax.replay import Prioritized, Transition
 from bellmax.replay.device import DeviceSteps, Ring
 from bellmax.replay.windows import Window
@@ -328,14 +328,14 @@ def test_picking_rows_has_the_gradient_of_plain_indexing():
     def slope(pick):
         return jax.jit(jax.grad(lambda x: weights @ jnp.sin(pick(x)).sum(axis=1)))(jnp.ones((7, 2)))
 
-    assert_allclose(slope(Recalled(None, None, None, rows).pick), slope(lambda x: x[rows]))
+    assert_allclose(slope(EncodedObs(None, None, None, rows).pick), slope(lambda x: x[rows]))
 
 
 @pytest.mark.parametrize(
     ("agent", "settings", "cure"),
     [
-        ("r2d2", {"agent.memory_size": 8}, "Did you mean --agent.memory.size?"),
-        ("recurrent_ppo", {"agent.memory": "gru"}, "Did you mean --agent.memory_size?"),
+        ("r2d2", {"agent.memory.size": 8}, "Did you mean --agent.memory.size?"),
+        ("recurrent_ppo", {"agent.memory": "gru"}, "Did you mean --agent.memory.size?"),
         ("pqn", {"agent.ensemble": "bootstrap"}, "bootdqn"),
         ("dqn", {"agent.ensemble": "5"}, "bootstrap, none. Its numbers are the settings below"),
         ("dqn", {"agent.memory": "--dry_run"}, "needs a value"),

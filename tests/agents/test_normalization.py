@@ -72,7 +72,7 @@ def trained(**settings):
         REPLAYING | {"agent": "qrdqn"},
         REPLAYING | {"agent": "c51"},
         ROLLING | {"agent": "pqn", "loop": "compiled"},
-        ROLLING | {"agent": "recurrent_ppo", "agent.memory_size": 4, "agent.dense_size": 4},
+        ROLLING | {"agent": "recurrent_ppo", "agent.memory.size": 4, "agent.dense_size": 4},
     ],
     ids=lambda settings: settings["agent"],
 )

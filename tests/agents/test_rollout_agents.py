@@ -20,7 +20,7 @@ from tests.helpers import assert_descends, assert_identical, vector_spec
 KEY = jax.random.key(0)
 SPEC = vector_spec(3, actions=4, masked=True)
 T, E = 7, 2
-SMALL = {"memory_size": 5, "dense_size": 6, "gamma": 0.9, "trace_lambda": 0.5}
+SMALL = {"memory": agents.GRUMemory(size=5), "dense_size": 6, "gamma": 0.9, "trace_lambda": 0.5}
 
 
 def random_steps():

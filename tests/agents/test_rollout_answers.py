@@ -21,8 +21,13 @@ COMMON = {
     "optimizer": agents.Adam(learning_rate=0.02, decay_steps="90%", decay_to=0.005),
 }
 SIZES = {
-    agents.RecurrentAC: {"memory_size": 16, "dense_size": 16},
-    agents.RecurrentPPO: {"memory_size": 16, "dense_size": 16, "epochs": 2, "minibatches": 2},
+    agents.RecurrentAC: {"memory": agents.GRUMemory(size=16), "dense_size": 16},
+    agents.RecurrentPPO: {
+        "memory": agents.GRUMemory(size=16),
+        "dense_size": 16,
+        "epochs": 2,
+        "minibatches": 2,
+    },
     agents.PQN: {"torso": MLP(sizes=[32], layer_norm=True), "minibatches": 1},
 }
 
@@ -57,7 +62,7 @@ def test_corridor(kind, trace):
 @pytest.mark.parametrize("trace", [0, 1])
 @pytest.mark.parametrize(
     ("kind", "parts"),
-    [(agents.RecurrentAC, {}), (agents.RecurrentPPO, {"memory_size": None}), (agents.PQN, {})],
+    [(agents.RecurrentAC, {}), (agents.RecurrentPPO, {"memory": None}), (agents.PQN, {})],
 )
 def test_time_limit(kind, parts, trace):
     # Adam must forget the large first gradients, or the last steps are too small.
@@ -81,7 +86,7 @@ def test_chain_with_pqn():
     [
         (agents.RecurrentAC, {}, 0.75),
         (agents.RecurrentPPO, {"shared": True}, 0.75),
-        (agents.RecurrentAC, {"memory_size": None}, 0.5),
+        (agents.RecurrentAC, {"memory": None}, 0.5),
     ],
 )
 def test_cue(kind, parts, expected):
@@ -126,7 +131,7 @@ def test_a_tuned_weight_finds_the_one_that_gives_its_target():
 @pytest.mark.slow
 def test_novelty():
     novelty = agents.DiscreteNovelty(scale=1, rate=0.7)
-    parts = {"novelty": novelty, "segment_steps": 50, "memory_size": None, "gamma": 0}
+    parts = {"novelty": novelty, "segment_steps": 50, "memory": None, "gamma": 0}
     learned = _, state, metrics = learn(tasks.categories, steps=160_000, **parts)
     expected = np.array([0, 0.1823, 0.9808, 3.1781])
     assert_allclose(novelty.bonus(state.novelty, np.arange(4)), expected, atol=0.1)

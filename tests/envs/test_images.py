@@ -7,7 +7,7 @@ from bellmax.datasets import Bridge
 from bellmax.envs.images import describe_reading
 from bellmax.envs.spaces import spec_of
 from bellmax.networks import unpack
-from bellmax.training.host import sources
+from bellmax.training.host.sources import replay as sources
 from tests import tasks
 from tests.envs.scripted import TWO
 from tests.helpers import TINY, assert_identical, flags, outcome, train

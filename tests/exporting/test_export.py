@@ -116,7 +116,7 @@ def test_an_exported_convolution_agrees():
 @pytest.mark.slow
 def test_a_torso_without_parameters_is_exported_and_loaded():
     settings = TINY_PPO | {"env": "MountainCar-v0", "steps": 48, "agent.torso.sizes": []}
-    run = bellmax.train(out="run", settings=settings | {"agent.memory_size": None}, progress=False)
+    run = bellmax.train(out="run", settings=settings | {"agent.memory": None}, progress=False)
     folder, policy, obs = bellmax.export(run, out="policy"), bellmax.load(run), [-0.5, 0.01]
     assert_identical(bellmax.load(folder).weights, policy.weights)
     assert_allclose(Policy(folder).scores(obs), policy.scores(obs), atol=1e-6)

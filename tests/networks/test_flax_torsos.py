@@ -183,7 +183,10 @@ def test_an_update_is_gradient_descent_on_the_written_out_loss(torso):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [agents.BC, agents.PQN, agents.RecurrentAC])
 def test_other_agents_update_batch_statistics(kind):
-    passes = {agents.PQN: {"epochs": 2, "minibatches": 1}, agents.RecurrentAC: {"memory_size": 4}}
+    passes = {
+        agents.PQN: {"epochs": 2, "minibatches": 1},
+        agents.RecurrentAC: {"memory": agents.GRUMemory(size=4)},
+    }
     learner, state = build(kind, Linen, **passes.get(kind, {}))
     batch = BATCH
     if kind is not agents.BC:

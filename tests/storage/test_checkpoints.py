@@ -145,7 +145,7 @@ def test_run_without_a_loadable_checkpoint_is_refused(runs, pattern):
 
 def test_a_newer_format_is_refused(runs):
     path = Path(shutil.copytree(runs[1], "run")) / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
     with pytest.raises(UserError, match="Upgrade Bellmax"):
         train("run", SETTINGS)
 

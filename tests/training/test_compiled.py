@@ -15,8 +15,7 @@ from numpy.testing import assert_allclose
 import bellmax
 from bellmax import RunError, UserError, agents
 from bellmax.networks import MLP, Auto
-from bellmax.replay import Prioritized
-from bellmax.replay import device as replay
+from bellmax.replay import Prioritized, device_tree
 from bellmax.training import CompiledLoop, HostLoop
 from bellmax.training.compiled import loop as compiled_loop
 from bellmax.training.compiled.program import Program, Streams
@@ -46,7 +45,11 @@ ONE_STEP = {"num_envs": 1, "warmup_steps": 0, "steps_per_update": 1, "batch_size
     [
         (
             agents.RecurrentPPO(
-                **EQUAL, memory_size=4, segment_steps=3, novelty="hash", entropy="tuned"
+                **EQUAL,
+                memory=agents.GRUMemory(size=4),
+                segment_steps=3,
+                novelty="hash",
+                entropy="tuned",
             ),
             {},
         ),
@@ -96,7 +99,11 @@ def test_fixed_trip_counts_give_the_same_bits_as_variable_ones(settings, seeds, 
 
 @given(st.sampled_from([5, 2000]), st.integers(0, 2**32))
 def test_the_device_tree_finds_what_a_running_sum_finds(capacity, seed):
-    rng, tree, model = np.random.default_rng(seed), replay.empty_tree(capacity), np.zeros(capacity)
+    rng, tree, model = (
+        np.random.default_rng(seed),
+        device_tree.empty_tree(capacity),
+        np.zeros(capacity),
+    )
     for _ in range(3):
         leaves, priorities = (
             rng.choice(capacity, 4, replace=False),
@@ -115,13 +122,13 @@ def test_of_repeated_leaves_the_last_counts_and_no_place_is_written_twice():
     leaves, priorities = rng.choice([3, 4, 70, 2000], 512), np.float32(rng.integers(99, size=512))
     for leaf, priority in zip(leaves, priorities, strict=True):
         model[leaf] = priority
-    arguments = replay.empty_tree(2048), leaves, priorities
+    arguments = device_tree.empty_tree(2048), leaves, priorities
     tree = update_tree(*arguments)
     assert tree[0].ravel().tolist() == model.tolist() and tree[-1].sum() == model.sum()
     assert "unique_indices = false" not in update_tree.lower(*arguments).as_text()
 
 
-update_tree, find = jax.jit(replay.update_tree), jax.jit(replay.find)
+update_tree, find = jax.jit(device_tree.update_tree), jax.jit(device_tree.find)
 
 
 @pytest.mark.parametrize(

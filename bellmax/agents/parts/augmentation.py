@@ -29,6 +29,10 @@ class Augmentation(Part):
           The transformed images, [B, H, W, C].
         """
 
+    def apply_to_each(self, images: list[Array], key: Array) -> list[Array]:
+        """Transforms each image field of a batch, with a key of its own."""
+        return list(map(self.apply, images, jax.random.split(key, len(images))))
+
 
 class RandomShift(Augmentation, name="shift"):
     """Shifts each image by a few pixels and changes its brightness, as in DrQ.

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -10,29 +10,20 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Var
 
+from bellmax.agents.base import expect_shape
+from bellmax.agents.hooks import ExtraLoss, Hooks, TrainingPass
+from bellmax.agents.streams import Stream
 from bellmax.errors import UserError
-from bellmax.networks import flax_modules
+from bellmax.networks import flax_modules, network
 from bellmax.networks.inputs import structure
-from bellmax.networks.network import (
-    MUTABLE_IN_TRAINING,
-    Weights,
-    next_collections,
-    own_collections,
-    split_variables,
-    training_rngs,
-    with_own_collections,
-)
+from bellmax.networks.network import Weights
 from bellmax.replay.device import batch_shapes
 from bellmax.replay.windows import Window
 from bellmax.settings import Part, setting
-from bellmax.spaces.spec import Spec
 from bellmax.spaces.steps import Batch
 
-# A torso's features, [B, F], from weights, packed observations, a key, and whether it is training.
-Features: TypeAlias = Callable[[Weights, Array, Array, bool], Array]
-
-_NAME = "auxiliary"  # Of its entry among the parameters, the collections and the metrics.
-_STREAM = 5  # Folded into the learner's key, which it uses for other things too.
+if TYPE_CHECKING:
+    from bellmax.agents.composed import ComposedLearner
 
 
 class Encoder:
@@ -43,10 +34,10 @@ class Encoder:
     """
 
     def __init__(
-        self, spec: Spec, features: Features, online: Weights, slow: Weights, key: Array
+        self, learner: "ComposedLearner", online: Weights, slow: Weights, key: Array
     ) -> None:
-        self.spec = spec
-        self._features, self._online, self._slow, self._key = features, online, slow, key
+        self.spec = learner.spec
+        self._features, self._online, self._slow, self._key = learner.features, online, slow, key
 
     def online(self, obs: Array) -> Array:
         """The features in training mode, with a gradient.
@@ -78,7 +69,7 @@ class Encoder:
         return features.reshape(*leading, -1)
 
 
-class Auxiliary(Part):
+class Auxiliary(Hooks, Part):
     """Adds `weight * mean(loss)` to the agent's own loss. It stays out of the priorities.
 
     `loss` runs inside a Flax Linen module, so it creates its layers inline, and the agent's
@@ -89,6 +80,7 @@ class Auxiliary(Part):
         sets it, and may declare it as a setting.
     """
 
+    owner = "auxiliary"
     sequence_steps: ClassVar[int] = 0
 
     weight: float = setting(1.0, "Multiplies the auxiliary loss.", at_least=0)
@@ -100,9 +92,9 @@ class Auxiliary(Part):
         """The loss of each step of the batch.
 
         Args:
-          features: the torso's at `batch.obs`, from the call that the agent's loss uses, [B, F].
-          batch: the agent's n-step windows, with packed observations. Its `sequence` has the single
-            steps, if `sequence_steps` asks for them.
+          features: the torso's features at `batch.obs`, as the agent's own loss uses them, [B, F].
+          batch: the agent's n-step transitions, with packed observations. Its `sequence` has the
+            single steps, if `sequence_steps` asks for them.
           encoder: gives the features of other observations.
 
         Returns:
@@ -110,21 +102,62 @@ class Auxiliary(Part):
           `auxiliary/NAME`.
         """
 
+    def own_key(self, key: Array) -> Array:
+        return jax.random.fold_in(key, Stream.AUXILIARY)
 
-class Objective(NamedTuple):
-    """A learner's loss on one batch.
+    def window_options(self) -> dict[str, Any]:
+        return {"sequence_steps": self.sequence_steps} if self.sequence_steps else {}
 
-    Attributes:
-      loss: the scalar to descend.
-      metrics: further scalars to log.
-      weights: those that gave it, with the collections as its training call left them.
-      features: the torso's in that call, [B, F].
-    """
+    def init_variables(
+        self, learner: "ComposedLearner", weights: Weights, key: Array
+    ) -> tuple[Any, Any]:
+        window = Window(**self.window_options())
+        shapes = batch_shapes(learner.spec, window, (1,), learner.initial_extras(1))
+        batch = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
 
-    loss: Array
-    metrics: dict[str, Array]
-    weights: Weights
-    features: Array
+        def features(params: Any) -> Array:
+            return learner.features(weights._replace(params=params), batch.obs, key)
+
+        if not _depends_on_inputs(features, weights.params):
+            raise UserError(
+                f"The torso has no layer for {self.choice_name} to train. Give it one, as with "
+                "--agent.torso.sizes=64."
+            )
+        arguments = features(weights.params), batch, Encoder(learner, weights, weights, key)
+        with flax_modules.refusing_stray_nnx(self.choice_name):
+            variables = _Layers(self).init(jax.random.fold_in(key, 1), *arguments)
+        return network.split_variables(variables, self.choice_name)
+
+    def extra_loss(
+        self, learner: "ComposedLearner", current: TrainingPass, key: Array
+    ) -> ExtraLoss:
+        weights, batch = current.weights, self._with_own_sequence(learner, current.batch)
+        own_key, encoder_key = jax.random.split(key)
+        result, changed = _Layers(self).apply(
+            {"params": self.own_params(weights), **(self.own_state(weights) or {})},
+            current.features,
+            batch,
+            Encoder(learner, weights, current.target_weights, encoder_key),
+            rngs=network.training_rngs(own_key),
+            mutable=network.MUTABLE_IN_TRAINING,
+        )
+        losses, measured = result if isinstance(result, tuple) else (result, {})
+        expect_shape(self, "a loss for each step", losses, batch.action.shape)
+        measured = {**measured, "loss": batch.mean(losses)}
+        metrics = {f"auxiliary/{name}": jnp.mean(value) for name, value in measured.items()}
+        state = network.next_collections(self.own_state(weights), changed, self.choice_name)
+        return ExtraLoss(self.weight * measured["loss"], metrics, state)
+
+    def _with_own_sequence(self, learner: "ComposedLearner", batch: Batch) -> Batch:
+        """Cuts `batch.sequence` to this part's length, since another part may need more steps."""
+        steps, length = batch.sequence, self.sequence_steps
+        if not length or steps is None:
+            return batch
+        options, total = learner.window_options(), steps.action.shape[1]
+        first = 0 if total == length else options.get("burn_in_steps", 0)
+        # `obs` and `mask` have one more entry than the others.
+        steps = jax.tree.map(lambda x: x[:, first : first + length + x.shape[1] - total], steps)
+        return batch._replace(sequence=steps)
 
 
 class _Layers(nn.Module):
@@ -138,82 +171,10 @@ class _Layers(nn.Module):
             return self.auxiliary.loss(features, batch, encoder)
 
 
-class AuxiliaryLoss:
-    """An agent's `auxiliary` at work. Its variables lie among the learner's weights.
-
-    Without an auxiliary, `init` and `add` change nothing.
-
-    Attributes:
-      window_options: those that its batches need.
-    """
-
-    def __init__(self, auxiliary: Any, spec: Spec, features: Features) -> None:
-        self._auxiliary, self._spec, self._features = auxiliary, spec, features
-        self.window_options = {}
-        if auxiliary:
-            self._layers, self._name = _Layers(auxiliary), auxiliary.choice_name
-            if auxiliary.sequence_steps:
-                self.window_options = {"sequence_steps": auxiliary.sequence_steps}
-
-    def init(self, weights: Weights, key: Array, window_options: Any, extras: Any) -> Weights:
-        """`weights` with fresh variables of its own, for batches with this window and extras."""
-        if not self._auxiliary:
-            return weights
-        key, window = jax.random.fold_in(key, _STREAM), Window.of(window_options)
-        shapes = batch_shapes(self._spec, window, (1,), extras)
-        batch = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-        features = self._features(weights, batch.obs, key, False)
-        self._require_a_torso(weights, batch.obs, key)
-        encoder = Encoder(self._spec, self._features, weights, weights, key)
-        with flax_modules.refusing_stray_nnx(self._name):
-            variables = self._layers.init(jax.random.fold_in(key, 1), features, batch, encoder)
-        params, collections = split_variables(variables, self._name)
-        weights = weights._replace(params=weights.params | {_NAME: params})
-        collections = with_own_collections(weights.collections, _NAME, collections)
-        return weights._replace(collections=collections)
-
-    def add(self, objective: Objective, slow: Weights, batch: Batch, key: Array) -> Objective:
-        """The objective with this loss added. `slow` is the target network."""
-        if not self._auxiliary:
-            return objective
-        online, features = objective.weights, objective.features
-        own_key, encoder_key = jax.random.split(jax.random.fold_in(key, _STREAM))
-        own = own_collections(online.collections, _NAME)
-        result, changed = self._layers.apply(
-            {"params": online.params[_NAME], **(own or {})},
-            *(features, batch, Encoder(self._spec, self._features, online, slow, encoder_key)),
-            rngs=training_rngs(own_key),
-            mutable=MUTABLE_IN_TRAINING,
-        )
-        losses, measured = result if isinstance(result, tuple) else (result, {})
-        if (shape := getattr(losses, "shape", losses)) != batch.action.shape:
-            raise UserError(
-                f"{self._name} must return a loss for each step, of shape {batch.action.shape}, "
-                f"not {shape}."
-            )
-        loss = (losses if batch.weight is None else batch.weight * losses).mean()
-        metrics = {f"{_NAME}/{name}": jnp.mean(value) for name, value in measured.items()}
-        own = next_collections(own, changed, self._name)
-        collections = with_own_collections(online.collections, _NAME, own)
-        return objective._replace(
-            loss=objective.loss + self._auxiliary.weight * loss,
-            metrics=objective.metrics | metrics | {f"{_NAME}/loss": loss},
-            weights=online._replace(collections=collections),
-        )
-
-    def _require_a_torso(self, weights: Weights, obs: Array, key: Array) -> None:
-        """Features that are only the observation itself would leave the agent as it is."""
-
-        def features(params: Any) -> Array:
-            return self._features(weights._replace(params=params), obs, key, False)
-
-        traced = jax.make_jaxpr(features)(weights.params).jaxpr
-        reached = set(traced.invars)
-        for step in traced.eqns:
-            if any(isinstance(var, Var) and var in reached for var in step.invars):
-                reached.update(step.outvars)
-        if traced.outvars[0] not in reached:
-            raise UserError(
-                f"The torso has no layer for {self._name} to train. Give it one, as with "
-                "--agent.torso.sizes=64."
-            )
+def _depends_on_inputs(function: Callable[[Any], Array], inputs: Any) -> bool:
+    traced = jax.make_jaxpr(function)(inputs).jaxpr
+    reached = set(traced.invars)
+    for step in traced.eqns:
+        if any(isinstance(var, Var) and var in reached for var in step.invars):
+            reached.update(step.outvars)
+    return traced.outvars[0] in reached

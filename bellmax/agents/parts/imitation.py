@@ -1,31 +1,59 @@
 """Parts that keep a policy near the logged actions, with outputs of their own beside the values."""
 
 import abc
-from typing import ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from bellmax import losses
-from bellmax.agents.parts.heads import Target
+from bellmax.agents.hooks import ExtraLoss, TrainingPass
+from bellmax.agents.parts.heads import Evaluate, Target
+from bellmax.agents.streams import Stream
+from bellmax.agents.value_hooks import UpdateInputs, ValueHooks
 from bellmax.losses.actions import hide_illegal, select
+from bellmax.networks import MLP, Torso, layers
+from bellmax.networks.network import Weights
+from bellmax.networks.torsos import ModuleTorso
 from bellmax.settings import Part, setting
 from bellmax.spaces.steps import Batch
+
+if TYPE_CHECKING:
+    from bellmax.agents.value.learner import ValueLearner
+    from bellmax.agents.value.policy import ValuePolicy
 
 _LOGIT_DECAY = 0.01
 _LARGEST_WEIGHT = 100.0
 
 
-class Imitation(Part):
-    """A layer on the torso's features that learns from the logged actions, and steers the policy.
+class _Layers(nn.Module):
+    """A last hidden layer like the Q-network's, followed by the logits and the state value."""
 
-    The layer gives a logit for each action, and one value for the state.
+    torso: Torso
+    num_actions: int
+
+    @nn.compact
+    def __call__(self, features: Array) -> tuple[Array, Array]:
+        torso = MLP() if isinstance(self.torso, ModuleTorso) else self.torso
+        outputs = layers.dense(torso.dense(features, torso.sizes[-1:]), self.num_actions + 1)
+        return outputs[:, :-1], outputs[:, -1]
+
+
+class Imitation(ValueHooks, Part):
+    """Layers on the torso's features that learn from the logged actions, and steer the policy.
+
+    They give a logit for each action, and one value for the state. A subclass defines `loss` and
+    `scores`.
 
     Attributes:
-      has_own_target: whether `target` takes the place of the agent's backup.
+      has_own_target: whether `reward + discount * value(s')` replaces the agent's backup.
     """
 
+    owner = "imitation"
+    needs_action_list = changes_acting = True
+    needs_whole_batch = False
     has_own_target: ClassVar[bool] = False
 
     @abc.abstractmethod
@@ -47,21 +75,53 @@ class Imitation(Part):
         """The actions that the backup may choose among, [B, A], of those that `mask` allows."""
         return mask
 
-    def target(self, next_value: Array, batch: Batch) -> Target:
-        """`reward + discount * V(s')`, for a scalar head."""
-        certain = jnp.ones((len(next_value), 1))
-        return Target(next_value[:, None, None], certain, batch.reward, batch.discount)
+    def own_key(self, key: Array) -> Array:
+        return jax.random.fold_in(key, Stream.IMITATION)
+
+    def init_variables(self, learner: Any, weights: Weights, key: Array) -> tuple[Any, Any]:
+        features = learner.evaluate(learner.first_member(weights), learner.blank_obs()).features
+        module = _Layers(learner.agent.torso, learner.spec.num_actions)
+        return module.init(key, features)["params"], None
+
+    def outputs(self, learner: "ValuePolicy", evaluate: Evaluate) -> Any:
+        """Returns the logits, [B, A], and the state value, [B]."""
+        module = _Layers(learner.agent.torso, learner.spec.num_actions)
+        return module.apply({"params": self.own_params(evaluate.weights)}, evaluate.features)
+
+    def prepare_batch(self, learner: "ValueLearner", inputs: UpdateInputs, key: Array) -> Batch:
+        batch = inputs.batch
+        logits, _ = self.outputs(learner, learner.evaluate(inputs.online, batch.next_obs))
+        return batch._replace(next_mask=self.allowed(logits, batch.next_mask))
+
+    def replace_target(
+        self, learner: "ValueLearner", online: Weights, batch: Batch
+    ) -> Target | None:
+        if not self.has_own_target:
+            return None
+        _, value = self.outputs(learner, learner.evaluate(online, batch.next_obs))
+        return Target(value[:, None, None], jnp.ones((len(value), 1)), batch.reward, batch.discount)
+
+    def extra_loss(self, learner: "ValueLearner", current: TrainingPass, key: Array) -> ExtraLoss:
+        head, batch = learner.agent.head, current.batch
+        slow = learner.evaluate(current.target_weights, current.inputs)
+        q = select(head.mean(slow(head.levels("score", len(batch.action), None))), batch.action)
+        logits, value = self.outputs(learner, learner.evaluate(current.weights, current.inputs))
+        loss = batch.mean(self.loss(logits, value, jax.lax.stop_gradient(q), batch))
+        return ExtraLoss(loss, {"imitation_loss": loss})
+
+    def policy_scores(self, learner: "ValuePolicy", evaluate: Evaluate, scores: Array) -> Array:
+        return self.scores(self.outputs(learner, evaluate)[0], scores)
 
 
 class BatchConstrained(Imitation, name="bcq"):
     """Considers only the actions that the logs often take in a state (Fujimoto et al., 2019).
 
     The logits are fitted to the logged actions. Acting and the backup choose among those whose
-    chance is over `threshold` times that of the likeliest (https://arxiv.org/abs/1910.01708).
+    probability is over `threshold` times the highest one (https://arxiv.org/abs/1910.01708).
     """
 
     threshold: float = setting(
-        0.3, "An action's least chance, as a share of the likeliest one's.", above=0, below=1
+        0.3, "An action's least probability, as a share of the highest one.", above=0, below=1
     )
 
     def loss(self, logits: Array, value: Array, q: Array, batch: Batch) -> Array:
@@ -74,7 +134,7 @@ class BatchConstrained(Imitation, name="bcq"):
         return legal - legal.max(axis=-1, keepdims=True) > jnp.log(self.threshold)
 
     def scores(self, logits: Array, scores: Array) -> Array:
-        # The others follow in the order of their chances, in case a mask leaves nothing else.
+        # The others follow in the order of their probabilities, in case a mask leaves nothing else.
         lowest = scores.min(axis=-1, keepdims=True)
         behind = (1 + jnp.abs(lowest)) * (logits - logits.max(axis=-1, keepdims=True))
         return jnp.where(self.allowed(logits, None), scores, lowest + behind)
@@ -103,8 +163,8 @@ class InSample(Imitation, name="iql"):
         side = jnp.where(advantage < 0, 1 - self.expectile, self.expectile)
         exponent = jnp.minimum(self.beta * advantage, jnp.log(_LARGEST_WEIGHT))
         weight = jax.lax.stop_gradient(jnp.exp(exponent))
-        log_chance = select(jax.nn.log_softmax(logits), batch.action)
-        return side * jnp.square(advantage) - weight * log_chance
+        log_prob = select(jax.nn.log_softmax(logits), batch.action)
+        return side * jnp.square(advantage) - weight * log_prob
 
     def scores(self, logits: Array, scores: Array) -> Array:
         return jax.nn.log_softmax(logits)

@@ -1,6 +1,7 @@
-"""Memory: a recurrent layer after the torso, and the sequences that it learns from."""
+"""Recurrent layers, and the sequences that they are trained on."""
 
 import abc
+from typing import Any
 
 from jax import Array
 
@@ -10,14 +11,14 @@ from bellmax.settings.base import MOST_COPIES, MOST_ROWS
 
 
 class Memory(Part):
-    """A recurrent layer, so that values can depend on all the observations of an episode.
+    """A recurrent layer after the torso, so that the agent can use an episode's whole history.
 
-    It follows the torso. One more hidden layer of its own size reads both it and the torso. From a
-    replay it learns as in R2D2 (Kapturowski et al., 2019), and a batch counts sequences. A subclass
-    defines `unroll`.
+    A value agent adds a hidden layer of the same size, which reads the torso and the RNN state.
+    With a replay buffer it trains on sequences as R2D2 does (Kapturowski et al., 2019), and the
+    batch size counts sequences. A subclass defines `unroll`.
     """
 
-    size: int = setting(64, "The width of the memory.", at_least=1, at_most=MOST_ROWS)
+    size: int = setting(64, "The size of the RNN state.", at_least=1, at_most=MOST_ROWS)
     sequence_steps: int = setting(
         16,
         "Steps in a sequence, through which gradients flow.",
@@ -27,14 +28,14 @@ class Memory(Part):
     )
     burn_in_steps: int = setting(
         4,
-        "Earlier steps that only refresh the stored memory.",
+        "Burn-in: earlier steps that only refresh the stored RNN state.",
         at_least=0,
         at_most=MOST_COPIES,
         role="hyperparameter",
     )
     correct_returns: bool = setting(
         False,
-        "Add back what a window's later actions lost against the backup's own choice.",
+        "Correct n-step returns for exploratory actions, by adding back their estimated regret.",
         role="hyperparameter",
     )
     priority_from_max: float = setting(
@@ -45,18 +46,31 @@ class Memory(Part):
         role="hyperparameter",
     )
 
+    @property
+    def window_options(self) -> dict[str, Any]:
+        """The options of a replay buffer that samples such sequences."""
+        lengths = {"sequence_steps": self.sequence_steps, "burn_in_steps": self.burn_in_steps}
+        return lengths | {"n_step": 1, "centered": True}
+
+    @staticmethod
+    def unused_in_rollouts() -> dict[str, str]:
+        """Lists the settings that an agent without a replay buffer ignores, with the reason."""
+        names = ("sequence_steps", "burn_in_steps", "correct_returns", "priority_from_max")
+        reason = "is for a replay buffer. This agent trains on rollouts of --agent.segment_steps."
+        return {f"memory.{name}": reason for name in names}
+
     @abc.abstractmethod
     def unroll(self, inputs: Array, memory: Array, done: Array, restart: Array) -> Array:
-        """The layer over T steps of E episodes. It runs inside a Flax module.
+        """Runs the layer over T steps of E episodes. It runs inside a Flax module.
 
         Args:
           inputs: the torso's features, [T, E, F].
-          memory: from before the first step, [E, size].
-          done: marks the steps after which the memory is replaced, [T, E].
+          memory: the RNN state before the first step, [E, size].
+          done: marks the steps after which the state is replaced, [T, E].
           restart: what replaces it, [E, size].
 
         Returns:
-          The memory after each step, before any replacement, [T, E, size].
+          The state after each step, before any replacement, [T, E, size].
         """
 
 
@@ -65,10 +79,13 @@ class GRUMemory(Memory, name="gru"):
 
     span_steps: int = setting(
         16,
-        "At first its units forget over spans from 2 steps up to this.",
+        "Its units' time constants start at values from 2 steps up to this.",
         at_least=2,
         role="hyperparameter",
     )
+    overwrites_zeros: bool = setting(
+        True, "An episode's first input replaces the whole state, even in slow units."
+    )
 
     def unroll(self, inputs: Array, memory: Array, done: Array, restart: Array) -> Array:
-        return GRU(self.size, self.span_steps, fills_blank=True)(inputs, memory, done, restart)
+        return GRU(self.size, self.span_steps, self.overwrites_zeros)(inputs, memory, done, restart)

@@ -1,7 +1,8 @@
-"""Exploration bonuses for reaching rare categories of observation."""
+"""Exploration bonuses, and the count-based ones that sort observations into categories."""
 
 import abc
 import math
+from typing import TYPE_CHECKING, Any
 
 import chex
 import jax
@@ -9,16 +10,36 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bellmax import losses
+from bellmax.agents.hooks import ExtraLoss, Hooks, TrainingPass
 from bellmax.errors import UserError
 from bellmax.networks import Scaler, flat_features
+from bellmax.networks.network import Weights
 from bellmax.settings import Part, setting
 from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import Batch
+
+if TYPE_CHECKING:
+    from bellmax.agents.composed import ComposedLearner
 
 _LARGEST_SURPRISE = 10
 _MOST_CATEGORIES = 1 << 22
 
 
-class Novelty(Part):
+class Bonus(Hooks, Part):
+    """An intrinsic reward. A subclass defines `reward_bonus`, and any other `Hooks` it needs.
+
+    The bonus is computed afresh in each update. Reported returns never include it.
+    """
+
+    gives_bonus = True
+
+    @abc.abstractmethod
+    def reward_bonus(self, learner: "ComposedLearner", weights: Weights, obs: Array) -> Array:
+        """Returns the bonus, [B], for reaching the packed observations `obs`."""
+
+
+class Novelty(Bonus):
     """An exploration bonus for reaching observations of a rare category.
 
     Each observation falls into one of K categories, and a softmax p over K logits tracks how often
@@ -29,6 +50,8 @@ class Novelty(Part):
     for the category of its next observation, with p as it was before the batch. A subclass defines
     the categories through `count` and `categorize`.
     """
+
+    owner = "novelty"
 
     scale: float = setting(0.0015, "The bonus per nat of surprise.", above=0)
     threshold: float | None = setting(
@@ -94,6 +117,30 @@ class Novelty(Part):
         starts = jnp.searchsorted(jnp.sort(categories.ravel()), jnp.arange(len(logits) + 1))
         frequencies = jnp.diff(starts) / categories.size
         return logits + self.rate * (frequencies - jax.nn.softmax(logits))
+
+    def init_variables(
+        self, learner: "ComposedLearner", weights: Weights, key: Array
+    ) -> tuple[Any, Any]:
+        return None, {"logits": jnp.zeros(self.count(learner.spec))}
+
+    def reward_bonus(self, learner: "ComposedLearner", weights: Weights, obs: Array) -> Array:
+        categories = self.categorize(learner.spec, obs, weights.scaler)
+        return self.bonus(self.own_state(weights)["logits"], categories)
+
+    def extra_loss(
+        self, learner: "ComposedLearner", current: TrainingPass, key: Array
+    ) -> ExtraLoss:
+        """Adds no loss, only metrics."""
+        bonus = self.reward_bonus(learner, current.weights, current.batch.next_obs).mean()
+        entropy = losses.categorical_entropy(self.own_state(current.weights)["logits"])
+        return ExtraLoss(metrics={"novelty/bonus": bonus, "novelty/entropy": entropy})
+
+    def after_update(
+        self, learner: "ComposedLearner", state: Any, batch: Batch, key: Array, steps: Array
+    ) -> Any:
+        reached = self.categorize(learner.spec, batch.next_obs, state.weights.scaler)
+        logits = self.learn(self.own_state(state.weights)["logits"], reached)
+        return state._replace(weights=self.with_own_state(state.weights, {"logits": logits}))
 
 
 class DiscreteNovelty(Novelty, name="discrete"):

@@ -1,12 +1,16 @@
 """Risk distortions: how a return distribution is turned into an action's score."""
 
 import abc
+from typing import TYPE_CHECKING
 
 from jax import Array
 
 from bellmax import losses
 from bellmax.errors import UserError
 from bellmax.settings import Part, setting
+
+if TYPE_CHECKING:
+    from bellmax.agents.parts.heads import Evaluate, Head
 
 
 class Risk(Part):
@@ -30,6 +34,10 @@ class Risk(Part):
         Returns:
           The distorted levels, [...].
         """
+
+    def action_scores(self, head: "Head", evaluate: "Evaluate", key: Array | None) -> Array:
+        """Scores each action, [B, A], from the network's outputs. `key` draws IQN's levels."""
+        return head.scores(evaluate, head.levels("score", len(evaluate.obs), key), self)
 
     @property
     def is_neutral(self) -> bool:
@@ -61,21 +69,6 @@ class CVaR(Risk, name="cvar"):
 
     def distort(self, tau: Array) -> Array:
         return losses.cvar(tau, self.level, low=self.low)
-
-
-class StaticCVaR(Risk, name="static_cvar"):
-    """The CVaR of the whole episode's return, which depends on what has been earned so far.
-
-    The agent keeps a threshold b, and takes the action with the least expected shortfall
-    `max(b - return, 0)`. After each reward r, b becomes `(b - r) / gamma` (Bäuerle and Ott, 2011,
-    https://doi.org/10.1007/s00186-011-0367-0). It needs a quantile head, and must be chosen for
-    training. Its policy is told each reward through `Policy.remember`.
-    """
-
-    level: float = setting(0.25, "The share of worst episodes that counts.", above=0, at_most=1)
-
-    def distort(self, tau: Array) -> Array:
-        return losses.cvar(tau, self.level)
 
 
 class Wang(Risk, name="wang"):

@@ -4,34 +4,36 @@ import logging
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from bellmax.agents.base import AdaptiveAgent
+from bellmax.agents.composed import RewardAgent
+from bellmax.agents.normalization import Normalizer
 from bellmax.agents.parts.augmentation import Augmentation
-from bellmax.agents.parts.auxiliary import Auxiliary
 from bellmax.agents.parts.backups import Backup, Greedy
 from bellmax.agents.parts.ensemble import Ensemble
 from bellmax.agents.parts.exploration import ActionRule, EpsilonGreedy
-from bellmax.agents.parts.heads import Categorical, Head, Implicit, Quantile, Scalar
+from bellmax.agents.parts.heads import Head, Quantile, QuantileRegression, Scalar
 from bellmax.agents.parts.imitation import Imitation
 from bellmax.agents.parts.loss import Loss
 from bellmax.agents.parts.memory import Memory
 from bellmax.agents.parts.regularizers import Conservative, Regularizer
-from bellmax.agents.parts.risk import Neutral, Risk, StaticCVaR
+from bellmax.agents.parts.risk import Neutral, Risk
+from bellmax.agents.parts.static_risk import StaticCVaR
 from bellmax.agents.parts.targets import Hard, TargetNetwork
-from bellmax.agents.value.imitating import ImitatingLearner
 from bellmax.agents.value.learner import ValueLearner
-from bellmax.agents.value.static_risk import StaticRiskLearner
+from bellmax.agents.value_hooks import ValueHooks
 from bellmax.errors import UserError
 from bellmax.replay import Sampling, Uniform
+from bellmax.replay.sampling import is_built_in
 from bellmax.settings import Span, setting
 from bellmax.settings.base import MOST_STEPS, fields
 from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import AnyArray
 
 _BLUNT_KAPPA = 0.1
 
 _log = logging.getLogger("bellmax")
 
 
-class ValueAgent(AdaptiveAgent):
+class ValueAgent(RewardAgent):
     """Q-learning from a replay, put together from parts.
 
     The `backup` turns the next state's scores into a policy and a bonus, which give the target
@@ -51,9 +53,6 @@ class ValueAgent(AdaptiveAgent):
     )
     regularizer: Regularizer | None = setting(
         None, "A penalty on the action values.", role="objective"
-    )
-    auxiliary: Auxiliary | None = setting(
-        None, "A second loss on the torso's features.", role="objective"
     )
     risk: Risk = setting(
         Neutral(), "How return distributions are scored.", role="objective", after_training=True
@@ -119,7 +118,36 @@ class ValueAgent(AdaptiveAgent):
     @property
     def rescales(self) -> bool:
         """Whether the network's outputs are squashed returns. Logits never are."""
-        return self.rescale_values and not isinstance(self.head, Categorical)
+        return self.rescale_values and not self.head.gives_logits
+
+    @property
+    def target_risk(self) -> Risk:
+        """The risk measure that chooses the target's action."""
+        return self.risk if self.risk_in_target else Neutral()
+
+    @property
+    def shortens_returns(self) -> bool:
+        """Whether n-step returns give way to one-step returns at `n_step_stop_steps`."""
+        return self.n_step > 1 and self.n_step_stop_steps is not None and is_built_in(self.replay)
+
+    def is_past_n_step(self, steps: AnyArray) -> AnyArray:
+        """Returns whether returns are of one step at this point of the run."""
+        return self.shortens_returns and steps >= self.n_step_stop_steps
+
+    @property
+    def shares_torso(self) -> bool:
+        """Whether the members of an ensemble share one torso."""
+        return bool(self.ensemble and (self.ensemble.shared or self.memory))
+
+    @property
+    def needs_action_list(self) -> bool:
+        """Whether a branching network's outputs must be summed for every combination."""
+        parts = [part for part in self.parts_with_hooks() if isinstance(part, ValueHooks)]
+        mixes_logits = self.head.gives_logits and self.backup.soft
+        return mixes_logits or any(part.needs_action_list for part in parts)
+
+    def make_normalizer(self, spec: Spec, *, counts_costs: bool = False) -> Normalizer:
+        return super().make_normalizer(spec, counts_costs=bool(self.ensemble))
 
     @classmethod
     def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
@@ -132,7 +160,7 @@ class ValueAgent(AdaptiveAgent):
         if chosen["memory"]:
             reasons["ensemble.shared"] = "is always true with a memory. Remove it."
             reasons["shared_streams"] = reasons["ensemble.shared"]
-        if issubclass(chosen["head"], Categorical):
+        if chosen["head"].gives_logits:
             reasons["rescale_values"] = "does not apply to a categorical head's logits. Remove it."
         if chosen["loss"]:
             reason = "belongs to the head's own loss, which --agent.loss replaces. Remove it."
@@ -154,9 +182,7 @@ class ValueAgent(AdaptiveAgent):
         risky, backup = not self.risk.is_neutral, self.backup.choice_name
         if isinstance(self.risk, StaticCVaR):
             self._check_static_risk()
-        if getattr(self.head, "with_mean", False) and (
-            self.loss or isinstance(self.risk, StaticCVaR)
-        ):
+        if self._has_mean_output and (self.loss or isinstance(self.risk, StaticCVaR)):
             raise UserError(
                 "--agent.loss and static_cvar know only quantiles. "
                 "Add --agent.head.with_mean=false."
@@ -167,7 +193,7 @@ class ValueAgent(AdaptiveAgent):
             self._check_imitation(self.imitation)
         if risky and not self.head.distributional:
             raise UserError(
-                "Risk needs a return distribution, and a scalar head has none. "
+                f"Risk needs a return distribution, and a {self.head.choice_name} head has none. "
                 "Use --agent=iqn, qrdqn or c51."
             )
         if risky and self.risk_in_target and self.backup.soft:
@@ -188,12 +214,11 @@ class ValueAgent(AdaptiveAgent):
         if self.target is None and self.backup.has_reward_term:
             raise UserError(f"The {backup} backup needs a target network. Use --agent.target=hard.")
 
+    @property
+    def _has_mean_output(self) -> bool:
+        return isinstance(self.head, Quantile) and self.head.with_mean
+
     def _check_memory(self, memory: Memory) -> None:
-        if self.auxiliary and self.auxiliary.sequence_steps:
-            raise UserError(
-                f"{self.auxiliary.choice_name} needs sequences of its own, which cannot go with a "
-                "memory's. Use --agent.memory=none."
-            )
         if self.n_step > memory.sequence_steps:
             raise UserError(
                 f"A window ends with its sequence, so --agent.n_step={self.n_step} cannot fit. "
@@ -207,8 +232,6 @@ class ValueAgent(AdaptiveAgent):
             )
 
     def _check_imitation(self, part: Imitation) -> None:
-        if isinstance(self.risk, StaticCVaR):
-            raise UserError("static_cvar cannot go with --agent.imitation. Use --agent.risk=cvar.")
         is_plain = self.head.outputs == 1 and not self.head.distributional
         if part.has_own_target and not (is_plain and type(self.backup) is Greedy):
             raise UserError(
@@ -217,7 +240,7 @@ class ValueAgent(AdaptiveAgent):
             )
 
     def _check_static_risk(self) -> None:
-        if not isinstance(self.head, Quantile | Implicit):
+        if not isinstance(self.head, QuantileRegression):
             raise UserError("static_cvar needs a quantile head. Use --agent=qrdqn or iqn.")
         if type(self.backup) is not Greedy or not self.risk_in_target:
             raise UserError(
@@ -236,30 +259,25 @@ class ValueAgent(AdaptiveAgent):
                 "Augmentation changes images, and these observations hold none. "
                 "Use --agent.augment=none."
             )
-        is_on_quantiles = not getattr(self.head, "with_mean", False)
-        if (
-            isinstance(self.regularizer, Conservative)
-            and is_on_quantiles
-            and not self.risk.is_neutral
-        ):
+        if not self.risk.is_neutral:
+            self._warn_of_blunted_risk()
+        return ValueLearner(self, spec, fast_paths=True)
+
+    def _warn_of_blunted_risk(self) -> None:
+        if isinstance(self.regularizer, Conservative) and not self._has_mean_output:
             _log.warning(
                 "A strong CQL penalty lands mostly on the lowest quantiles, which distorts what "
                 "--agent.risk reads."
             )
-        if not self.risk.is_neutral and type(self.head).scores is Head.scores:
+        if type(self.head).scores is Head.scores:
             _log.warning(
                 "--agent.risk has no effect: %s scores actions by their means. Give it `scores`.",
                 self.head.choice_name,
             )
-        reads_quantiles = isinstance(self.head, Quantile | Implicit) and not self.loss
-        kappa = getattr(self.head, "kappa", 0) if reads_quantiles else 0
-        if not self.risk.is_neutral and kappa >= _BLUNT_KAPPA:
+        head = self.head
+        if isinstance(head, QuantileRegression) and not self.loss and head.kappa >= _BLUNT_KAPPA:
             _log.warning(
                 "At --agent.head.kappa=%g, outcomes that lie closer together than that are "
                 "averaged, so the risk in them is not seen. Train with --agent.head.kappa=0.",
-                kappa,
+                head.kappa,
             )
-        if self.imitation:
-            return ImitatingLearner(self, spec)
-        kind = StaticRiskLearner if isinstance(self.risk, StaticCVaR) else ValueLearner
-        return kind(self, spec)

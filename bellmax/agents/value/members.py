@@ -1,59 +1,58 @@
-"""An ensemble's weights, and running a function of one network for all its members.
+"""How an ensemble's weights are stored, and running a function of one network for all members.
 
-What each member has for itself lies under the name `members`, with one more axis. All else is
-shared, and `vmap` computes whatever depends on that alone only once. That axis is the first, but in
-a dense layer's kernel the second: the members' kernels then lie side by side, as one matrix for an
-input that they share.
+The variables that each member has for itself are stacked under the key `members`. All others are
+shared, and `vmap` computes whatever depends only on them once. The members' axis is the first,
+except in a dense kernel, where it is the second: the kernels then form one matrix for an input that
+the members share.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.interpreters import partial_eval
 
-from bellmax.networks.network import Weights, own_collections
-
-_OWN = "members"
+from bellmax.agents.composed import MEMBERS
+from bellmax.networks.network import Weights
 
 
 def fresh(
-    init: Callable[[Array], Weights],
-    key: Array,
-    count: int,
-    shared_by: Callable[[Weights], Array] | None,
+    init: Callable[[Array], Weights], key: Array, count: int, shared: Collection[str] | None
 ) -> Weights:
-    """The weights of `count` networks.
+    """Initialises `count` networks.
 
     Args:
-      init: makes one network's.
-      key: the source of their random values.
-      count: the members.
-      shared_by: the features that they share, if any. They then share the layers that those need.
+      init: makes the weights of one network.
+      key: a random key.
+      count: the number of members.
+      shared: the names of the layers that they share, along with all collections. With None, they
+        share nothing.
     """
     stacked = jax.vmap(init)(jax.random.split(key, count))
     first = jax.tree.map(lambda x: x[0], stacked)
-    stacked = _side_by_side(stacked)
-    if shared_by is None:
-        collections = stacked.collections and {_OWN: stacked.collections}
-        return first._replace(params={_OWN: stacked.params}, collections=collections)
-    traced = jax.make_jaxpr(lambda params: shared_by(first._replace(params=params)))(first.params)
-    _, is_read = partial_eval.dce_jaxpr(traced.jaxpr, [True])
-    flags = jax.tree.unflatten(jax.tree.structure(first.params), is_read)
-    shared = {name: x for name, x in first.params.items() if any(jax.tree.leaves(flags[name]))}
+    stacked = _move_member_axis(stacked)
+    if shared is None:
+        collections = stacked.collections and {MEMBERS: stacked.collections}
+        return first._replace(params={MEMBERS: stacked.params}, collections=collections)
     own = {name: x for name, x in stacked.params.items() if name not in shared}
-    return first._replace(params=shared | {_OWN: own})
+    return first._replace(params={name: first.params[name] for name in shared} | {MEMBERS: own})
 
 
 def for_each(function: Callable[..., Any], *trees: Any) -> Any:
-    """`function` on each member's view of `trees`, such as weights. Results get a first axis."""
+    """Calls `function` on each member's view of `trees`, and stacks the results on a first axis."""
     return jax.vmap(lambda *own: function(*_merged(own)), _axes(trees))(*trees)
 
 
+def for_chosen(function: Callable[[Weights], Array], weights: Weights, member: Array) -> Array:
+    """Computes row e of `function(weights)` with the weights of `member[e]`."""
+    if len(member) == 1:
+        return function(pick(weights, member[0]))
+    return for_each(function, weights)[member, jnp.arange(len(member))]
+
+
 def pick(tree: Any, member: Array | int) -> Any:
-    """One member's view of `tree`."""
+    """Returns one member's view of `tree`. A tree without members is returned as it is."""
 
     def own(path: Any, leaf: Array) -> Array:
         if not _is_own(path):
@@ -63,31 +62,24 @@ def pick(tree: Any, member: Array | int) -> Any:
     return _merged(jax.tree.map_with_path(own, tree))
 
 
-def one_each(**arrays: Array) -> dict[str, Any]:
-    """Arrays [K, ...] as a tree for `for_each`, in which a member sees its own row of each."""
-    return {_OWN: arrays}
-
-
-def collections_after(before: Any, each: Any) -> Any:
-    """The collections of an ensemble, from those that `for_each` gave for its members."""
-    if before is None:
-        return None
-    own = {name: each[name] for name in own_collections(before, _OWN) or ()}
-    shared = jax.tree.map(lambda x: x[0], {n: x for n, x in each.items() if n not in own})
-    return before | shared | ({_OWN: _side_by_side(own)} if own else {})
+def with_collections(weights: Weights, stacked: dict[str, Any]) -> Weights:
+    """Stores the collections that `for_each` returned. Shared ones come from the first member."""
+    own = {name: stacked[name] for name in weights.collection(MEMBERS) or ()}
+    for name in stacked.keys() - own.keys():
+        weights = weights.with_collection(name, jax.tree.map(lambda x: x[0], stacked[name]))
+    return weights.with_collection(MEMBERS, _move_member_axis(own))
 
 
 def _is_own(path: Any) -> bool:
-    return jax.tree_util.DictKey(_OWN) in path
+    return jax.tree_util.DictKey(MEMBERS) in path
 
 
 def _axis(path: Any, leaf: Array) -> int:
-    """The members' axis in an array that has one."""
+    """Returns the members' axis in an array that has one."""
     return int(path[-1] == jax.tree_util.DictKey("kernel") and leaf.ndim == 3)
 
 
-def _side_by_side(stacked: Any) -> Any:
-    """Moves the members' axis from the front to its place."""
+def _move_member_axis(stacked: Any) -> Any:
     return jax.tree.map_with_path(lambda path, x: jnp.moveaxis(x, 0, _axis(path, x)), stacked)
 
 
@@ -96,12 +88,14 @@ def _axes(tree: Any) -> Any:
 
 
 def _merged(tree: Any) -> Any:
+    """Moves what is under each `members` key up beside the shared variables."""
+
     def is_split(node: Any) -> bool:
-        return isinstance(node, dict) and _OWN in node
+        return isinstance(node, dict) and MEMBERS in node
 
     def merge(node: Any) -> Any:
         if not is_split(node):
             return node
-        return _merged({name: x for name, x in node.items() if name != _OWN}) | node[_OWN]
+        return _merged({name: x for name, x in node.items() if name != MEMBERS}) | node[MEMBERS]
 
     return jax.tree.map(merge, tree, is_leaf=is_split)

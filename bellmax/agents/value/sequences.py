@@ -1,142 +1,198 @@
-"""Learning from sequences, as a batch of all their steps (Kapturowski et al., 2019).
+"""The wrapper that trains a recurrent value network on sequences (Kapturowski et al., 2019).
 
-The replay gives B sequences of T steps, each after its burn-in. `windows` makes an n-step window of
-every step, [B, T]. `recall` runs both networks through them, and lays them out as B * T rows, from
-which the value update learns as from any other batch.
+The replay buffer gives B sequences of T steps, each after its burn-in. The wrapper computes an
+n-step transition for every step, runs both networks' RNNs over the sequences, and hands the B * T
+transitions to the value update, which treats them as any other batch.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from bellmax.agents.base import Learner
+from bellmax.agents.composed import Objective
 from bellmax.agents.parts.memory import Memory
+from bellmax.agents.value_hooks import ObjectiveFn, UpdateInputs, ValueHooks
+from bellmax.losses.actions import select
+from bellmax.networks import Forward
 from bellmax.networks.network import Weights
-from bellmax.networks.recurrent_value import Recalled, RecurrentNetwork
-from bellmax.spaces.steps import AnyArray, Batch, StepSequence
+from bellmax.networks.recurrent_value import EncodedObs, RecurrentNetwork
+from bellmax.spaces.steps import Batch, StepSequence, step_discounts
 
-STORED = "memory"  # Among a step's extras: the actor's, from before it saw the step.
+if TYPE_CHECKING:
+    from bellmax.agents.value.learner import ValueLearner
+    from bellmax.agents.value.policy import ValuePolicy
+
+_DISCOUNT = "step_discount"  # Among a transition's extras: the discount of its first step.
 
 
-class Sequences:
-    """A `Memory` at work on batches from a replay or a data set.
+class Sequences(ValueHooks):
+    """Keeps the actor's RNN state, stores it beside each step, and unrolls the RNN in updates."""
 
-    Attributes:
-      window_options: those that its batches need.
-    """
+    owner = "memory"
+    needs_whole_batch = False
+    changes_acting = True
 
-    def __init__(self, memory: Memory, network: RecurrentNetwork, gamma: float) -> None:
-        self._memory, self._network, self._gamma = memory, network, gamma
-        self._first, self._length = memory.burn_in_steps, memory.sequence_steps
-        self.window_options = {
-            "n_step": 1,
-            "sequence_steps": self._length,
-            "burn_in_steps": self._first,
-            "centered": True,
-        }
+    def __init__(self, memory: Memory, network: RecurrentNetwork) -> None:
+        self._memory, self._network = memory, network
+        self._burn_in, self._length = memory.burn_in_steps, memory.sequence_steps
 
-    def windows(self, batch: Batch, n_step: int, *, shortens: AnyArray = False) -> Batch:
-        """A window for each step after the burn-in, [B, T]. None goes beyond its sequence.
+    def initial_memory(self, num_envs: int) -> Array:
+        return self._network.initial_state(num_envs)
 
-        Its `obs` and `next_obs` are places in the sequence. The weights add up to T for a sequence,
-        however few of its steps are real; the others repeat the last real one, with no weight.
+    def acting_inputs(
+        self, learner: "ValuePolicy", weights: Weights, obs: Array, memory: Array | None
+    ) -> EncodedObs:
+        return self._network.encode(weights, obs, memory)
 
-        Args:
-          batch: B sequences.
-          n_step: the most rewards that are summed.
-          shortens: whether the windows are of one step all the same.
+    def initial_extras(self, num_envs: int) -> dict[str, Array]:
+        return {self.owner: self.initial_memory(num_envs)}
+
+    def step_extras(self, previous: dict[str, Array], memory: Any, key: Array) -> dict[str, Array]:
+        return {self.owner: memory}
+
+    def before_update(self, learner: "ValueLearner", inputs: UpdateInputs) -> UpdateInputs:
+        """Makes a transition for each step, [B, T], whose `obs` and `next_obs` are time indices.
+
+        No return goes beyond its sequence. Padding repeats the last real step, with no weight.
         """
-        steps = jax.tree.map(lambda x: jnp.asarray(x)[:, self._first :], batch.sequence)
+        agent, batch = learner.agent, inputs.batch
+        steps = after_burn_in(learner, batch)
+        n_step = jnp.where(agent.is_past_n_step(inputs.steps), 1, agent.n_step)
         count = steps.valid.sum(axis=1, keepdims=True)
         start = jnp.minimum(jnp.arange(self._length), count - 1)
-        stop = jnp.minimum(start + jnp.where(shortens, 1, n_step), count)
-
-        def at(column: Array, places: Array) -> Array:
-            return jax.vmap(lambda own, where: own[where])(column, places)
-
-        def repeated(column: Array) -> Array:
-            return jnp.repeat(column[:, None], self._length, axis=1)
-
-        powers = jnp.asarray(self._gamma ** np.arange(self._length + 1.0), jnp.float32)
-        ahead = np.arange(min(n_step, self._length))
-        places = start[..., None] + ahead
-        terms = powers[ahead] * at(steps.reward, jnp.minimum(places, self._length - 1))
-        weight = steps.valid * self._length / count
-        stored = {name: at(x, start) for name, x in steps.extras.items() if name != STORED}
-        drawn = {name: x for name, x in batch.extras.items() if name not in steps.extras}
-        return Batch(
+        stop = jnp.minimum(start + n_step, count)
+        discounts = step_discounts(steps, agent.gamma, jnp)
+        reward, discount = n_step_sums(steps.reward, discounts, start, stop, agent.n_step)
+        extras = {name: x for name, x in steps.extras.items() if name != self.owner}
+        transitions = Batch(
             obs=start,
-            action=at(steps.action, start),
-            reward=terms.sum(axis=-1, where=places < stop[..., None]),
-            discount=jnp.where(at(steps.terminated, stop - 1), 0, powers[stop - start]),
+            action=_at(steps.action, start),
+            reward=reward,
+            discount=discount,
             next_obs=stop,
-            mask=None if steps.mask is None else at(steps.mask, start),
-            next_mask=None if steps.mask is None else at(steps.mask, stop),
-            weight=weight if batch.weight is None else weight * batch.weight[:, None],
+            mask=_at(steps.mask, start),
+            next_mask=_at(steps.mask, stop),
+            weight=step_weights(steps, batch.weight),
             sequence=batch.sequence,
-            extras=stored | jax.tree.map(repeated, drawn),
-            is_demo=None if batch.is_demo is None else repeated(batch.is_demo),
+            extras=_at(extras | {_DISCOUNT: discounts}, start),
+            is_demo=jax.tree.map(lambda x: x[:, None].repeat(self._length, 1), batch.is_demo),
         )
+        return inputs._replace(batch=transitions)
 
-    def single_steps(self, batch: Batch) -> tuple[Array, Array, Array, Array]:
-        """The observation, reward, discount and weight of each step after the burn-in."""
-        single = self.windows(batch, 1)
-        obs = batch.sequence.obs[:, self._first : -1]
-        return jax.tree.map(_join, (obs, single.reward, single.discount, single.weight))
+    def wrap_objective(self, learner: "ValueLearner", objective: ObjectiveFn) -> ObjectiveFn:
+        def on_sequences(weights: Weights, inputs: UpdateInputs) -> Objective:
+            batch = inputs.batch
+            online = self._unroll(learner, weights, inputs, train=True)
+            slow = self._unroll(learner, inputs.slow, inputs, train=False)
+            obs = join_rows(jnp.swapaxes(batch.sequence.obs[:, self._burn_in :], 0, 1))
 
-    def recall(
-        self, online: Weights, slow: Weights, windows: Batch, options: Any
-    ) -> tuple[Batch, Any]:
-        """`windows` as B * T rows of `Recalled` observations, and the network's new collections.
+            def encoded(times: Array) -> EncodedObs:
+                rows = times * len(times) + jnp.arange(len(times))[:, None]
+                return EncodedObs(obs, online.features, slow.features, rows.ravel())
 
-        Args:
-          online: the weights that get the gradient.
-          slow: the target network's.
-          windows: as that method gave them.
-          options: from whether a call is a training call to its options for `Network.apply`.
-        """
-        steps, size = windows.sequence, len(windows.action)
-        _, readings, collections = self._unroll(online, steps, options(True))
-        slow_readings = self._unroll(slow, steps, options(False)).features
-        obs = _join(jnp.swapaxes(steps.obs[:, self._first :], 0, 1))
+            rows = join_rows(batch._replace(sequence=self._steps_ahead(learner, batch)))
+            rows = rows._replace(obs=encoded(batch.obs), next_obs=encoded(batch.next_obs))
+            weights = weights._replace(collections=online.collections)
+            result = objective(weights, inputs._replace(batch=rows))
+            return result._replace(errors=self._sequence_errors(result.errors, batch))
 
-        def recalled(places: Array) -> Recalled:
-            rows = places * size + jnp.arange(size)[:, None]
-            return Recalled(obs, readings, slow_readings, rows.ravel())
+        return on_sequences
 
-        rows = jax.tree.map(_join, windows._replace(sequence=None))
-        seen = {"obs": recalled(windows.obs), "next_obs": recalled(windows.next_obs)}
-        return rows._replace(**seen), collections
+    def prepare_batch(self, learner: "ValueLearner", inputs: UpdateInputs, key: Array) -> Batch:
+        """For `correct_returns`, adds back the regret of each later action in an n-step return."""
+        agent, layout, rows = learner.agent, learner.layout, inputs.batch
+        if not self._memory.correct_returns:
+            return rows
+        evaluate = learner.evaluate(inputs.slow, rows.obs)
+        scores = agent.target_risk.action_scores(agent.head, evaluate, None)
+        scores, legal = layout.rows(scores, rows.mask)
+        policy, bonus = agent.backup.policy(scores, legal)
+        value = (policy * scores).sum(axis=1) + bonus
+        regret = layout.total(value - select(scores, layout.digits(rows.action)))
 
-    def later_sums(self, terms: Array, rows: Batch) -> Array:
-        """For each row, the discounted sum of `terms` over its window's steps but the first."""
-        size = len(terms) // self._length
-        start, stop = (x.rows.reshape(size, -1, 1) // size for x in (rows.obs, rows.next_obs))
-        places = jnp.arange(self._length)
-        is_later = (places > start) & (places < stop)
-        discounts = jnp.where(is_later, self._gamma ** (places - start), 0)
-        return (discounts * terms.reshape(size, 1, -1)).sum(axis=-1).ravel()
+        shape = (-1, self._length)
+        regret, discounts = regret.reshape(shape), rows.extras[_DISCOUNT].reshape(shape)
+        start, stop = (x.rows.reshape(shape) // len(regret) for x in (rows.obs, rows.next_obs))
+        later, _ = n_step_sums(regret, discounts, start + 1, stop, agent.n_step)
+        return rows._replace(reward=rows.reward + (discounts * later).ravel())
 
-    def priorities(self, errors: Array, windows: Batch) -> Array:
-        """Each sequence's error, [B], from those of the rows."""
-        sizes, share = jnp.abs(errors).reshape(-1, self._length), self._memory.priority_from_max
-        mean = sizes.mean(axis=1, where=windows.sequence.valid[:, self._first :])
-        return share * sizes.max(axis=1) + (1 - share) * mean
-
-    def _unroll(self, weights: Weights, steps: StepSequence, options: dict[str, Any]) -> Any:
-        """From the stored memory through the burn-in, with no gradient, and on to the end."""
-        obs, first = jnp.swapaxes(steps.obs, 0, 1), self._first
-        memory = stored = jnp.asarray(steps.extras[STORED][:, 0])
+    def _unroll(
+        self, learner: "ValueLearner", weights: Weights, inputs: UpdateInputs, *, train: bool
+    ) -> Forward:
+        """Runs the RNN from its stored state over a sequence. The burn-in gets no gradient."""
+        steps, first = inputs.batch.sequence, self._burn_in
+        obs = jnp.swapaxes(steps.obs, 0, 1)
+        state = stored = jnp.asarray(steps.extras[self.owner][:, 0])
         if first:
             is_padding = ~jnp.asarray(steps.valid[:, :first]).T
             fixed = jax.lax.stop_gradient(weights)
             burnt = self._network.unroll(fixed, obs[:first], stored, is_padding, restart=stored)
-            memory = jnp.where(is_padding[-1, :, None], stored, burnt.outputs[-1])
+            state = jnp.where(is_padding[-1, :, None], stored, burnt.outputs[-1])
         never = jnp.zeros((self._length + 1, len(stored)), bool)
-        return self._network.unroll(weights, obs[first:], memory, never, **options)
+        key = jax.random.fold_in(inputs.key, train)
+        options = learner.call_options(key, augment=True, train=train)
+        options.pop("rngs", None)  # Only the output layers are noisy.
+        return self._network.unroll(weights, obs[first:], state, never, **options)
+
+    def _steps_ahead(self, learner: "ValueLearner", batch: Batch) -> StepSequence | None:
+        """Gives each transition the steps from its own on, [B, T, K], if a part asks for them."""
+        length = max(part.window_options().get("sequence_steps", 0) for part in learner.hooks)
+        if not length:
+            return None
+        steps, times = after_burn_in(learner, batch), batch.obs[..., None] + jnp.arange(length + 1)
+        ahead = _at(steps._replace(obs=None, mask=None), times[..., :-1])
+        valid = ahead.valid & (times[..., :-1] < self._length)
+        return ahead._replace(
+            obs=_at(steps.obs, times),
+            mask=_at(steps.mask, times),
+            reward=jnp.where(valid, ahead.reward, 0),
+            terminated=ahead.terminated & valid,
+            valid=valid,
+        )
+
+    def _sequence_errors(self, errors: Array, batch: Batch) -> Array:
+        """Mixes the largest and the mean error of each sequence, for its priority."""
+        sizes, share = jnp.abs(errors).reshape(-1, self._length), self._memory.priority_from_max
+        mean = sizes.mean(axis=1, where=batch.sequence.valid[:, self._burn_in :])
+        return share * sizes.max(axis=1) + (1 - share) * mean
 
 
-def _join(x: Array) -> Array:
-    return jnp.reshape(x, (-1, *x.shape[2:]))
+def after_burn_in(learner: Learner, batch: Batch) -> StepSequence:
+    """Returns the batch's sequences without their burn-in steps."""
+    first = learner.window_options().get("burn_in_steps", 0)
+    return jax.tree.map(lambda x: jnp.asarray(x)[:, first:], batch.sequence)
+
+
+def step_weights(steps: StepSequence, weight: Array | None) -> Array:
+    """Spreads each sequence's importance weight over its real steps, so that they sum to T."""
+    shares = steps.valid * steps.valid.shape[1] / steps.valid.sum(axis=1, keepdims=True)
+    return shares if weight is None else shares * weight[:, None]
+
+
+def n_step_sums(
+    terms: Array, discounts: Array, start: Array, stop: Array, n_step: int
+) -> tuple[Array, Array]:
+    """Computes discounted sums of `terms` [B, T], from the times `start` up to `stop`, [B, S].
+
+    Returns:
+      The sums, and the products of their steps' `discounts`; both [B, S].
+    """
+    times = start[..., None] + jnp.arange(n_step)
+    is_inside = times < stop[..., None]
+    products = jnp.where(is_inside, _at(discounts, times), 1).cumprod(axis=-1)
+    weights = jnp.concatenate([jnp.ones_like(products[..., :1]), products[..., :-1]], axis=-1)
+    return (weights * _at(terms, times)).sum(axis=-1, where=is_inside), products[..., -1]
+
+
+def join_rows(tree: Any) -> Any:
+    """Merges the first two axes of each array."""
+    return jax.tree.map(lambda x: jnp.reshape(x, (-1, *x.shape[2:])), tree)
+
+
+def _at(tree: Any, times: Array) -> Any:
+    """Indexes each sequence of arrays [B, T, ...] by its own `times`. Later ones give the last."""
+    take = jax.vmap(lambda sequence, own: sequence.at[own].get(mode="clip"))
+    return jax.tree.map(lambda column: take(column, times), tree)

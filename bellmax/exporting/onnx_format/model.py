@@ -10,7 +10,7 @@ import onnx
 from bellmax.exporting.onnx_format import conversion, interface, trial
 from bellmax.exporting.onnx_format.step import FloatSpec, step
 from bellmax.exporting.refusal import Refusal, refusing
-from bellmax.policies.forward import join_memory
+from bellmax.policies.forward import first_memory
 from bellmax.policies.policy import Policy
 from bellmax.settings import flatten, override
 from bellmax.spaces.spec import Spec
@@ -41,8 +41,7 @@ def build(policy: Policy) -> tuple[bytes, dict[str, Any]]:
 
 def _build(policy: Policy, *, in_turn: bool) -> tuple[bytes, dict[str, Any]]:
     learner, spec = policy.learner, policy.learner.spec
-    first_memory = join_memory(learner.initial_memory(1))
-    inputs = interface.list_inputs(spec, first_memory, learner.reads_rewards)
+    inputs = interface.list_inputs(spec, first_memory(learner), learner.reads_rewards)
     labels = interface.numeric_labels(spec)
     with refusing("its network cannot be converted to ONNX", _CURE):
         if spec.packs_bytes:

@@ -11,7 +11,7 @@ from jax import Array
 from bellmax.agents import Learner, Weights
 from bellmax.exporting.onnx_format import interface
 from bellmax.policies.forward import forward, has_output
-from bellmax.spaces.acting import with_rewards
+from bellmax.policies.memory import with_rewards
 from bellmax.spaces.fields import nest
 from bellmax.spaces.spec import Spec
 

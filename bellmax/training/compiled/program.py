@@ -16,7 +16,7 @@ from bellmax.envs.device.group import EnvState
 from bellmax.envs.seeds import derive_seed
 from bellmax.hardware import keys, sharding
 from bellmax.replay.device import Ring
-from bellmax.spaces.acting import epsilon_greedy, with_rewards
+from bellmax.spaces.acting import epsilon_greedy
 from bellmax.spaces.spec import Spec
 from bellmax.spaces.steps import AnyArray, Batch, Transition
 from bellmax.training import extras, metrics
@@ -90,10 +90,12 @@ class Program:
         self.names: list[str] = []
 
     def init(self, streams: Streams) -> TrainingState:
+        memory = self.learner.initial_actor_state(self.num_envs)
+        no_reward, starts = jnp.zeros(self.num_envs), jnp.ones(self.num_envs, bool)
         actors = Actors(
             self.envs.reset(keys.key(streams.reset)),
             jnp.zeros(self.num_envs),
-            self.learner.initial_memory(self.num_envs),
+            self.learner.after_step(memory, no_reward, starts, keys.key(streams.reset + 1)),
             jnp.zeros((), jnp.int32),
             self.learner.initial_extras(self.num_envs),
         )
@@ -229,10 +231,7 @@ class Program:
         obs, mask = env_state.obs, env_state.mask
         act_key, explore_key, env_key = jax.random.split(_key(streams.act, row), 3)
         memory = learner.observe(weights, obs, actors.memory)
-        options = {"mask": mask, "memory": memory}
-        if learner.num_members:
-            options["member"] = _members(streams, row - env_state.time, learner.num_members)
-        actions = learner.act(weights, obs, act_key, **options)
+        actions = learner.act(weights, obs, act_key, mask=mask, memory=memory)
         if learner.explore:
             steps = jnp.maximum(0, row * self.num_envs - self.schedule.first_step)
             epsilon = learner.explore.epsilon(streams.floors, steps, actors.episodes)
@@ -250,15 +249,13 @@ class Program:
             step_extras, next_extras = extras.advance(
                 learner, actors.extras, outcome, actors.memory, key
             )
-        if learner.reads_rewards:
-            memory = with_rewards(memory, step.reward, jnp)
         returns = actors.returns + step.reward
         length = jnp.where(step.done, env_state.time + 1, 0)
         entry = [returns, length, _fault(learner.spec, step), jnp.abs(step.reward)]
         actors = Actors(
             after,
             jnp.where(step.done, 0, returns),
-            learner.forget(memory, step.done),
+            learner.after_step(memory, step.reward, step.done, jax.random.fold_in(explore_key, 3)),
             actors.episodes + step.done.sum(),
             next_extras,
         )
@@ -279,16 +276,6 @@ def _fixed_loop(first: Array, count: int, body: _Body, carry: Any) -> Any:
 
 def _key(first_word: Array, counter: Array) -> Array:
     return keys.key(first_word + counter.astype(jnp.uint32))
-
-
-def _members(streams: Streams, first_rows: Array, count: int) -> Array:
-    """The member that acts in each environment's episode, from the row where that began, [E]."""
-
-    def draw(row: Array, env: Array) -> Array:
-        key = jax.random.fold_in(_key(streams.reset + 1, row), env)
-        return jax.random.randint(key, (), 0, count)
-
-    return jax.vmap(draw)(first_rows, jnp.arange(len(first_rows)))
 
 
 def _fault(spec: Spec, step: Transition) -> Array:

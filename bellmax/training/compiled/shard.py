@@ -96,10 +96,10 @@ class Shard:
         def copy(lanes: Array) -> Any:
             return lanes[lane] if is_key(lanes) else np.array(np.asarray(lanes)[lane])
 
-        return jax.tree.map(copy, getattr(self.training, name))
+        return jax.tree.map(copy, self.training._asdict()[name])
 
     def write(self, lane: int, name: str, value: Any) -> None:
-        part = _put(getattr(self.training, name), lane, jax.device_get(value))
+        part = _put(self.training._asdict()[name], lane, jax.device_get(value))
         self.training = self.training._replace(**{name: part})
 
 

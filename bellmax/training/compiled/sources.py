@@ -10,6 +10,7 @@ from jax import Array
 from bellmax.agents import Learner, ReplayLearner, RolloutLearner
 from bellmax.config import Config
 from bellmax.replay import device as replay
+from bellmax.replay import device_tree
 from bellmax.replay.priorities import (
     FIRST_PRIORITY,
     Priorities,
@@ -92,17 +93,17 @@ class PrioritizedSource(UniformSource):
         self._priorities = priorities
 
     def initial_state(self) -> Any:
-        return replay.empty_tree(self.rows * self._num_envs), jnp.float32(FIRST_PRIORITY)
+        return device_tree.empty_tree(self.rows * self._num_envs), jnp.float32(FIRST_PRIORITY)
 
     def added(self, state: Any, row: Array) -> Any:
         tree, largest = state
         slots = row % self.rows * self._num_envs + jnp.arange(self._num_envs)
-        return replay.update_sorted(tree, slots, largest), largest
+        return device_tree.update_sorted(tree, slots, largest), largest
 
     def draw(self, random: Array, steps: Array, count: int | None) -> tuple[Batch, Array]:
         size, (tree, _) = self._batch_size, self.state
         shares = (jnp.arange(size) + jax.random.uniform(random, (size,))) / size
-        slots, priorities = replay.find(tree, shares)
+        slots, priorities = device_tree.find(tree, shares)
         if share := self._priorities.uniform_share:
             coin_key, slot_key = jax.random.split(jax.random.fold_in(random, 1))
             is_uniform = jax.random.bernoulli(coin_key, share, (size,))
@@ -117,7 +118,7 @@ class PrioritizedSource(UniformSource):
             return
         tree, largest = self.state
         priorities = self._priorities.of(feedback.errors)
-        tree = replay.update_tree(tree, feedback.slots, priorities)
+        tree = device_tree.update_tree(tree, feedback.slots, priorities)
         self.state = tree, largest_so_far(priorities, largest)
 
 
@@ -131,7 +132,7 @@ class RolloutSource(DeviceSource):
         self.rows = learner.agent.segment_steps
 
     def initial_state(self) -> Any:
-        memory = self._learner.initial_memory(self._num_envs)
+        memory = self._learner.initial_actor_state(self._num_envs)
         return memory, self._learner.initial_carry(self._num_envs)
 
     def draw(self, random: Array, steps: Array, count: int | None) -> tuple[Rollout, None]:

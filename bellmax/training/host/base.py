@@ -10,7 +10,7 @@ from bellmax.agents import sizes, states
 from bellmax.hardware import device, memory
 from bellmax.training.demonstrations import MixedSource, mix
 from bellmax.training.host.overlap import OverlappingUpdater
-from bellmax.training.host.sources import HostSource
+from bellmax.training.host.sources.base import HostSource
 from bellmax.training.host.updater import Updater
 from bellmax.training.learning import Source
 from bellmax.training.loop import Loop

@@ -20,7 +20,7 @@ from bellmax.policies.policy import Policy
 from bellmax.spaces.steps import Batch
 from bellmax.training import extras
 from bellmax.training.host.base import HostBatchLoop
-from bellmax.training.host.sources import DatasetSource
+from bellmax.training.host.sources.dataset import DatasetSource
 from bellmax.training.learning import learning_step
 
 _HELD_OUT_BATCHES = 16

@@ -12,20 +12,21 @@ from bellmax.agents import states
 from bellmax.agents.base import ReplayLearner
 from bellmax.config import Config
 from bellmax.envs import Envs
-from bellmax.envs.groups import join_steps
 from bellmax.envs.seeds import derive_seed
 from bellmax.errors import RunError, UserError
 from bellmax.hardware import device, hosts, memory
 from bellmax.replay import Replay
-from bellmax.spaces.steps import Transition
 from bellmax.training.extras import RunningExtras
-from bellmax.training.host import placement
-from bellmax.training.host.actor import Actor, join
+from bellmax.training.host import placement, turns
+from bellmax.training.host.actor import Actor
 from bellmax.training.host.base import HostBatchLoop
 from bellmax.training.host.exploration import Exploration
-from bellmax.training.host.launchers import Launcher, SharedLauncher
+from bellmax.training.host.launcher import Launcher
 from bellmax.training.host.shared_envs import SharedEnvs
-from bellmax.training.host.sources import OnlineSource, ReplaySource, RolloutSource
+from bellmax.training.host.shared_launcher import SharedLauncher
+from bellmax.training.host.sources.base import OnlineSource
+from bellmax.training.host.sources.replay import ReplaySource
+from bellmax.training.host.sources.rollout import RolloutSource
 from bellmax.training.learning import Feedback, learning_step
 
 _WAITING_STEPS = 64  # The most whose extras are computed in one call.
@@ -126,7 +127,11 @@ class HostLoop(HostBatchLoop):
             self._epsilon, seed=derive_seed(seed, "explore"), num_envs=self._num_envs, part=part
         )
         actor = Actor(
-            *(self.learner, self._updater, self._launcher, envs, exploration),
+            self.learner,
+            self._updater,
+            self._launcher,
+            envs,
+            exploration,
             seed=seed,
             frames=self._source.frames,
         )
@@ -169,13 +174,24 @@ class HostLoop(HostBatchLoop):
         self.check()
 
     def _collect(self, *, is_due: bool, goes_on: bool) -> None:
-        """Steps every environment. Updates are `is_due` after that, and another step `goes_on`."""
+        """Steps every environment, and stores the step.
+
+        Args:
+          is_due: whether updates follow this step.
+          goes_on: whether another step is sure to follow.
+        """
         actors, source = self._actors, self._source
         try:
             if len(actors) == 1:
                 step = actors[0].step(self._steps // self._num_envs)
             else:
-                step = self._take_turns(is_due=is_due, goes_on=goes_on)
+                must_wait, episodes = (
+                    is_due and isinstance(source, RolloutSource),
+                    self.statistics.episodes,
+                )
+                step = turns.take_turns(
+                    actors, self._steps, episodes, must_wait=must_wait, goes_on=goes_on
+                )
         except RunError as error:
             raise RunError(f"Step {self._steps:,}: {error}") from error.__cause__
         self.statistics.add(step)
@@ -185,28 +201,11 @@ class HostLoop(HostBatchLoop):
             self._store_waiting()
 
     def _last_memory(self) -> Any:
-        first, *others = (actor.last_memory for actor in self._actors)
-        return join([first, *others]) if others else first
+        return turns.join([actor.last_memory for actor in self._actors])
 
     def _store_waiting(self) -> None:
         for step, before, extras in self._extras.drain():
             self._source.add(step, before, extras)
-
-    def _take_turns(self, *, is_due: bool, goes_on: bool) -> Transition:
-        """Each group but the last chooses its next actions while the others still step.
-
-        It therefore does so before the updates that follow this step. A rollout must begin with
-        the weights that will learn from it, so there it waits for them.
-        """
-        must_wait, steps = is_due and isinstance(self._source, RolloutSource), []
-        for actor in self._actors:
-            steps.append(actor.step(self._steps // self._num_envs))
-            if actor is not self._actors[-1] and not must_wait:
-                actor.choose(self._steps, self.statistics.episodes)
-                if goes_on:
-                    actor.start_early()
-        obs = np.concatenate([step.obs for step in steps])
-        return join_steps([step._replace(obs=None) for step in steps], obs)
 
     def _choose(self, *, goes_on: bool = False) -> None:
         """Leaves every group with its next actions chosen."""
@@ -242,7 +241,7 @@ class HostLoop(HostBatchLoop):
             "envs": self.envs.snapshot(),
             "tally": self.statistics.snapshot(),
             "extras": self._extras.snapshot(),
-            **Actor.snapshot(self._actors),
+            "actor": turns.snapshot(self._actors),
         }
 
     def restore(self, saved: Mapping[str, Any], load_table: Callable[[str, Any], None]) -> int:
@@ -256,7 +255,7 @@ class HostLoop(HostBatchLoop):
         self.statistics.restart(restarted)
         self._extras.restore(saved.get("extras", []), restarted)
         for actor in self._actors:
-            actor.restore(saved, restarted)
+            actor.restore(saved["actor"], restarted)
             actor.begin(self._steps // self._num_envs)
         return int(restarted.sum())
 

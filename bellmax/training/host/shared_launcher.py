@@ -1,4 +1,4 @@
-"""The calls by which the host loop asks the device for actions and updates."""
+"""Acting and updating in a single call, with the frames kept on the accelerator."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -7,85 +7,16 @@ import jax
 import numpy as np
 from jax import Array
 
-from bellmax.agents import Learner, Weights
-from bellmax.hardware import device, keys
+from bellmax.agents import Learner
+from bellmax.hardware import device
 from bellmax.hardware.packing import Packed, Packing
 from bellmax.replay.frames import FrameStore, observations, with_observations, write
-from bellmax.spaces.spec import Spec
-from bellmax.spaces.steps import AnyArray
+from bellmax.training.host.launcher import Answer, Launcher, Request
 from bellmax.training.host.overlap import OverlappingUpdater
 from bellmax.training.host.programs import Updated
 from bellmax.training.host.updater import Updater
 from bellmax.training.learning import Feedback
 from bellmax.training.metrics import zero_sums
-
-
-class Request(NamedTuple):
-    """What a group's actions follow from. `word` gives their random key.
-
-    `member` says which of an ensemble's members acts in each environment, [E].
-    """
-
-    obs: AnyArray
-    mask: AnyArray
-    memory: Any
-    word: AnyArray
-    member: AnyArray = None
-
-
-class Answer(NamedTuple):
-    """The actions, and the memory that has seen the observations. Reading them waits for them."""
-
-    actions: AnyArray
-    memory: Any
-
-
-class Launcher:
-    """Sends whole observations and batches, and acts and updates in calls of their own."""
-
-    def __init__(self, learner: Learner, updater: Updater, numerics: device.Numerics) -> None:
-        self._learner, self._updater, self._numerics = learner, updater, numerics
-
-        def act(acting: Packed, *request: Any) -> Answer:
-            return self._answer(updater.weights_of(acting), Request(*request))
-
-        self._act = device.jit(act, numerics=numerics)
-        self._compiled_acts: dict[int, Any] = {}  # By the number of environments.
-
-    def compile_update(self, batches: Any, num_envs: int) -> int:
-        """Compiles the update for the shapes of `batches`. Gives its bytes of scratch space."""
-        return self._updater.compile(batches)
-
-    def compile_acting(self, num_envs: int) -> int:
-        """Compiles `act` for a group of `num_envs`. Gives its bytes of scratch space."""
-        request = self._example_request(self._learner.spec, num_envs)
-        compiled = self._act.lower(self._updater.acting_template, *request).compile()
-        self._compiled_acts[num_envs] = compiled
-        return device.prepare_scratch(compiled)
-
-    def act(self, request: Request) -> Answer:
-        act = self._compiled_acts.get(len(request.obs), self._act)
-        return act(self._updater.acting, *request)
-
-    def update(self, batches: Any, slots: np.ndarray | None) -> Feedback:
-        return self._updater.run(batches, slots)
-
-    def _example_request(self, spec: Spec, num_envs: int) -> Request:
-        return Request(
-            np.zeros((num_envs, *spec.obs_shape), spec.obs_dtype),
-            np.zeros((num_envs, sum(spec.choices)), bool) if spec.masked else None,
-            self._learner.initial_memory(num_envs),
-            np.zeros((), np.uint32),
-            np.zeros(num_envs, np.int32) if self._learner.num_members else None,
-        )
-
-    def _answer(self, weights: Weights, request: Request) -> Answer:
-        obs, mask, memory, word, member = request
-        memory = self._learner.observe(weights, obs, memory)
-        options = {"mask": mask, "memory": memory} | ({} if member is None else {"member": member})
-        actions = self._learner.act(weights, obs, keys.key(word), **options)
-        return Answer(actions, memory)
-
 
 # From the frames, a state in two parts, a request and further work to an answer and a result.
 _Stage: TypeAlias = Callable[[Array, Any, Any, Request, Any], tuple[Answer, Any]]

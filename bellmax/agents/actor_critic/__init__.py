@@ -1,0 +1,1 @@
+"""The actor-critic agents: their settings, their update, and a next-observation loss."""

@@ -1,0 +1,164 @@
+"""What all built-in agents share: a network with an action layout, and parts that have hooks."""
+
+import abc
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bellmax.agents.base import AdaptiveAgent, Agent, Learner, Metrics
+from bellmax.agents.branching import layouts
+from bellmax.agents.hooks import Extension, Hooks, TrainingPass
+from bellmax.agents.normalization import Normalizer
+from bellmax.agents.parts.auxiliary import Auxiliary
+from bellmax.agents.parts.novelty import Bonus
+from bellmax.networks import Network
+from bellmax.networks.network import Weights
+from bellmax.networks.recurrent import RecurrentLayer
+from bellmax.networks.recurrent_value import RecurrentNetwork
+from bellmax.settings import setting
+from bellmax.spaces.spec import Spec
+from bellmax.spaces.steps import Batch
+
+MEMBERS = "members"  # The key under which an ensemble stacks its members' own variables.
+
+
+class ComposedAgent(Agent):
+    """An agent whose learner calls the `Hooks` of its parts."""
+
+    auxiliary: Auxiliary | None = setting(
+        None, "An auxiliary loss on the torso's features.", role="objective"
+    )
+    extension: Extension | None = setting(None, "A further step or loss in each update.")
+
+    def parts_with_hooks(self) -> list[Hooks]:
+        """Returns the settings that are `Hooks`, those of a subclass too, in order."""
+        return [value for value in vars(self).values() if isinstance(value, Hooks)]
+
+    def make_normalizer(self, spec: Spec) -> Normalizer:
+        """Makes what keeps the running statistics of rewards and observations."""
+        return Normalizer(spec)
+
+
+class RewardAgent(ComposedAgent, AdaptiveAgent):
+    """A built-in agent that learns from rewards."""
+
+    novelty: Bonus | None = setting(None, "An exploration bonus for reaching novel observations.")
+
+    def make_normalizer(self, spec: Spec, *, counts_costs: bool = False) -> Normalizer:
+        return Normalizer(
+            spec,
+            return_bound=self.normalize_returns,
+            follows_inputs=self.normalize and self.renormalize,
+            counts_costs=counts_costs,
+        )
+
+
+class Objective(NamedTuple):
+    """A learner's loss on one batch.
+
+    Attributes:
+      loss: the scalar to minimize.
+      metrics: scalars to log.
+      weights: the weights, with their collections as the training pass left them.
+      errors: each step's error for prioritized replay, [B], or None.
+    """
+
+    loss: Array
+    metrics: Metrics
+    weights: Weights
+    errors: Any = None
+
+
+class ComposedLearner(Learner):
+    """The base class of the built-in learners, and what a part's hooks get as `learner`.
+
+    Attributes:
+      hooks: the parts that have hooks, in the order in which they are called.
+      layout: how the network's outputs correspond to actions.
+      normalizer: keeps the running statistics of rewards and observations.
+    """
+
+    agent: ComposedAgent
+
+    def __init__(self, agent: ComposedAgent, spec: Spec, *, needs_list: bool = False) -> None:
+        self.agent, self.spec = agent, spec
+        self.layout, self._policy_layout = layouts(agent, spec, needs_list=needs_list)
+        self.hooks = agent.parts_with_hooks()
+        self.normalizer = agent.make_normalizer(spec)
+
+    @abc.abstractmethod
+    def features(
+        self, weights: Weights, obs: Array, key: Array | None = None, train: bool = False
+    ) -> Array:
+        """Returns the torso's features, [B, F], for packed observations.
+
+        With a `key`, any augmentation applies, and `train` then runs the torso in training mode.
+        """
+
+    @abc.abstractmethod
+    def _is_torso(self, path: list[str]) -> bool:
+        """Returns whether the parameter at `path` is in the torso or the recurrent layer."""
+
+    def blank_obs(self) -> Array:
+        """Returns a batch of one packed observation of zeros, for initialising layers."""
+        return jnp.zeros((1, *self.spec.obs_shape), self.spec.obs_dtype)
+
+    def label_params(self, params: Any) -> Any:
+        """Labels each parameter as `"torso"`, as `"head"`, or as `"part"` if a part owns it."""
+        owners = {part.owner for part in self.hooks}
+
+        def label(keys: Any, _: Array) -> str:
+            path = [step.key for step in keys if step.key != MEMBERS]
+            return "part" if path[0] in owners else "torso" if self._is_torso(path) else "head"
+
+        return jax.tree.map_with_path(label, params)
+
+    def window_options(self) -> dict[str, Any]:
+        options = super().window_options()
+        for part in self.hooks:
+            asked = part.window_options()
+            options |= {name: max(value, options.get(name, 0)) for name, value in asked.items()}
+        return options
+
+    def _make_value_network(
+        self, memory: RecurrentLayer | None, **options: Any
+    ) -> Network | RecurrentNetwork:
+        """Makes a `ValueNetwork` with these `options`, behind a recurrent layer if there is one."""
+        make_module: Any = functools.partial(self.layout.module, **options)
+        if memory:
+            return RecurrentNetwork(make_module, self.agent.torso, memory, self.spec)
+        return Network(make_module(self.agent.torso), self.spec)
+
+    def _with_variables_of_parts(self, weights: Weights, key: Array) -> Weights:
+        for part in self.hooks:
+            params, state = part.init_variables(self, weights, part.own_key(key))
+            if params is not None:
+                weights = weights._replace(params=weights.params | {part.owner: params})
+            weights = part.with_own_state(weights, state)
+        return self.normalizer.init(weights)
+
+    def reward_bonus(self, weights: Weights, obs: Array) -> Any:
+        """Sums the parts' bonuses for reaching `obs`, with any leading axes; or gives None."""
+        flat = obs.reshape(-1, *self.spec.obs_shape)
+        bonuses = [p.reward_bonus(self, weights, flat) for p in self.hooks if p.gives_bonus]
+        leading_axes = obs.shape[: -len(self.spec.obs_shape)]
+        return jnp.reshape(sum(bonuses), leading_axes) if bonuses else None
+
+    def _add_extra_losses(
+        self, objective: Objective, current: TrainingPass, key: Array
+    ) -> Objective:
+        loss, metrics, weights, errors = objective
+        for part in self.hooks:
+            extra = part.extra_loss(self, current, part.own_key(key))
+            loss, metrics = loss + extra.loss, metrics | dict(extra.metrics)
+            if extra.state is not None:
+                weights = part.with_own_state(weights, jax.lax.stop_gradient(extra.state))
+        return Objective(loss, metrics, weights, errors)
+
+    def _after_update(self, state: Any, batch: Batch, key: Array, steps: Array) -> Any:
+        for part in self.hooks:
+            state = part.after_update(self, state, batch, part.own_key(key), steps)
+        return state

@@ -1,0 +1,1 @@
+"""Parts that are written against the public API alone. The core does not know about them."""

@@ -1,0 +1,136 @@
+"""The quantile heads of QR-DQN and IQN."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bellmax import losses
+from bellmax.agents.parts.heads.base import Evaluate, Head, Role, Target
+from bellmax.agents.parts.risk import Risk
+from bellmax.settings import setting
+from bellmax.settings.base import MOST_COPIES
+
+
+class QuantileRegression(Head):
+    """A head that is trained with the quantile Huber loss."""
+
+    kappa: float = setting(
+        1.0, "The Huber threshold. Only a small one learns true quantiles.", at_least=0
+    )
+    priority_from: Literal["loss", "error"] = setting(
+        "loss",
+        "What sets a step's priority: its loss, or its absolute errors, summed over the predicted "
+        "quantiles and averaged over the target's.",
+    )
+
+    @property
+    def misses_rare_returns(self) -> bool:
+        return True
+
+    def loss(self, prediction: Array, target: Target, levels: Array | None) -> tuple[Array, Array]:
+        outcomes = target.outcomes()
+        loss = losses.quantile_huber(prediction, outcomes, levels, kappa=self.kappa)
+        if self.priority_from == "loss":
+            return loss, loss
+        errors = outcomes[:, None, :] - prediction[:, :, None]
+        return loss, jnp.abs(errors).sum(axis=1).mean(axis=1)
+
+
+class Quantile(QuantileRegression, name="quantile"):
+    """Return quantiles at fixed, evenly spaced levels, as in QR-DQN.
+
+    The levels are `(i + 0.5) / N`, and the loss is `losses.quantile_huber` (Dabney et al., 2018,
+    https://arxiv.org/abs/1710.10044). A risk distortion reweights the sorted quantiles. Quantiles
+    at other levels are interpolated linearly.
+
+    N quantiles cannot see an outcome that is rarer than 1 in 2N, however large it is. `with_mean`
+    adds a last output for the expected return. Its loss is `N / 4` times the squared TD error,
+    which for small errors pulls as hard as all the quantiles together.
+    """
+
+    num_quantiles: int = setting(32, "Quantiles per action.", at_least=1, at_most=MOST_COPIES)
+    with_mean: bool = setting(
+        False, "Learn the expected return beside the quantiles, so that rare outcomes count."
+    )
+
+    @property
+    def outputs(self) -> int:
+        return self.num_quantiles + self.with_mean
+
+    @property
+    def misses_rare_returns(self) -> bool:
+        return not self.with_mean
+
+    def mean(self, outputs: Array) -> Array:
+        return outputs[..., -1] if self.with_mean else outputs.mean(axis=-1)
+
+    def loss(self, prediction: Array, target: Target, levels: Array | None) -> tuple[Array, Array]:
+        if not self.with_mean:
+            return super().loss(prediction, target, levels)
+        of_quantiles = target._replace(outputs=target.outputs[..., :-1])
+        loss, errors = super().loss(prediction[:, :-1], of_quantiles, levels)
+        squared = losses.td_loss(prediction[:, -1], target.outcomes()[:, -1], kappa=None)
+        loss += self.num_quantiles / 2 * squared
+        return loss, loss if self.priority_from == "loss" else errors
+
+    def scores(self, evaluate: Evaluate, levels: Array | None, risk: Risk) -> Array:
+        outputs, count = evaluate(None), self.num_quantiles
+        if risk.is_neutral:
+            return self.mean(outputs)
+        with jax.ensure_compile_time_eval():
+            weights = losses.risk_weights(jnp.full(count, 1 / count), risk.distort)
+        quantiles = outputs[..., :count]
+        scores = jnp.sort(quantiles, axis=-1) @ weights
+        if self.with_mean:  # A rare loss, or a penalty, shows only in the mean.
+            scores += jnp.minimum(self.mean(outputs) - quantiles.mean(axis=-1), 0)
+        return scores
+
+    def quantiles(self, evaluate: Evaluate, levels: Array) -> Array:
+        known = losses.quantile_levels(self.num_quantiles)
+        ordered = jnp.sort(evaluate(None)[..., : self.num_quantiles], axis=-1)
+        interpolate = jnp.vectorize(jnp.interp, signature="(l),(n),(n)->(l)")
+        return interpolate(levels[:, None], known, ordered)
+
+
+class Implicit(QuantileRegression, name="implicit"):
+    """Return quantiles at any level, which is an input of the network, as in IQN.
+
+    Levels are drawn uniformly and encoded by `losses.cosine_embedding`, and the loss is
+    `losses.quantile_huber` (Dabney et al., 2018, https://arxiv.org/abs/1806.06923). A risk
+    distortion moves the levels that score actions, never those of the loss. Without a random key,
+    evenly spaced midpoints take the place of the draws.
+    """
+
+    prediction_samples: int = setting(
+        8, "Levels drawn for the prediction (N).", at_least=1, at_most=MOST_COPIES
+    )
+    target_samples: int = setting(
+        8, "Levels drawn for the target (N').", at_least=1, at_most=MOST_COPIES
+    )
+    score_samples: int = setting(
+        32, "Levels drawn for choosing an action (K).", at_least=1, at_most=MOST_COPIES
+    )
+    cosines: int = setting(
+        64, "The size of a level's cosine embedding.", at_least=1, at_most=MOST_COPIES
+    )
+    first_cosine: int = setting(
+        1, "The index of the embedding's first cosine.", at_least=0, at_most=MOST_COPIES
+    )
+
+    def levels(self, role: Role, batch_size: int, key: Array | None) -> Array:
+        count = getattr(self, f"{role}_samples")
+        if key is None:
+            return jnp.broadcast_to(losses.quantile_levels(count), (batch_size, count))
+        return jax.random.uniform(key, (batch_size, count))
+
+    def embed(self, levels: Array) -> Array:
+        return losses.cosine_embedding(levels, self.cosines, first=self.first_cosine)
+
+    def scores(self, evaluate: Evaluate, levels: Array | None, risk: Risk) -> Array:
+        assert levels is not None
+        return self.mean(evaluate(risk.distort(levels)))
+
+    def quantiles(self, evaluate: Evaluate, levels: Array) -> Array:
+        return evaluate(levels)
