@@ -4,13 +4,7 @@ from bellmax.agents.actor_critic.agent import RecurrentAC, RecurrentPPO
 from bellmax.agents.base import Agent, Learner, ReplayLearner, Update, Weights
 from bellmax.agents.cloning import BC
 from bellmax.agents.composed import ComposedLearner
-from bellmax.agents.hooks import Extension, ExtraLoss, Hooks, TrainingPass
-from bellmax.agents.parts.augmentation import Augmentation, RandomShift
-from bellmax.agents.parts.auxiliary import Auxiliary, Encoder
-from bellmax.agents.parts.backups import Backup, Greedy, Mellowmax, Munchausen
-from bellmax.agents.parts.ensemble import Bootstrap, Ensemble
-from bellmax.agents.parts.entropy import ConstantEntropy, Entropy, ScheduledEntropy, TunedEntropy
-from bellmax.agents.parts.exploration import (
+from bellmax.agents.exploration import (
     ActionRule,
     AlwaysGreedy,
     Boltzmann,
@@ -22,6 +16,13 @@ from bellmax.agents.parts.exploration import (
     Reciprocal,
     Schedule,
 )
+from bellmax.agents.hooks import Extension, ExtraLoss, Hooks, TrainingPass
+from bellmax.agents.optimizers import Adam, Optax, Optimizer, RAdam, RMSProp
+from bellmax.agents.parts.augmentation import Augmentation, RandomShift
+from bellmax.agents.parts.auxiliary import Auxiliary, Encoder
+from bellmax.agents.parts.backups import Backup, Greedy, Mellowmax, Munchausen
+from bellmax.agents.parts.ensemble import Bootstrap, Ensemble
+from bellmax.agents.parts.entropy import ConstantEntropy, Entropy, ScheduledEntropy, TunedEntropy
 from bellmax.agents.parts.heads import (
     Categorical,
     Evaluate,
@@ -35,7 +36,6 @@ from bellmax.agents.parts.imitation import BatchConstrained, Imitation, InSample
 from bellmax.agents.parts.loss import Loss
 from bellmax.agents.parts.memory import GRUMemory, Memory
 from bellmax.agents.parts.novelty import Bonus, DiscreteNovelty, HashNovelty, Novelty, OneHotNovelty
-from bellmax.agents.parts.optimizers import Adam, Optax, Optimizer, RAdam, RMSProp
 from bellmax.agents.parts.regularizers import Conservative, Regularizer
 from bellmax.agents.parts.risk import CPW, CVaR, Neutral, Pow, Risk, Wang
 from bellmax.agents.parts.static_risk import StaticCVaR

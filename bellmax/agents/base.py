@@ -7,9 +7,9 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import jax
 from jax import Array
 
+from bellmax.agents.exploration import ActionRule
 from bellmax.agents.normalization import with_first_range
-from bellmax.agents.parts.exploration import ActionRule
-from bellmax.agents.parts.optimizers import Adam, Optimizer
+from bellmax.agents.optimizers import Adam, Optimizer
 from bellmax.errors import UserError
 from bellmax.networks import Auto, Scaler, Torso
 from bellmax.networks.network import Weights

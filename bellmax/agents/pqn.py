@@ -11,11 +11,11 @@ from jax import Array
 from bellmax import losses
 from bellmax.agents.base import Update, Weights, zero_where
 from bellmax.agents.composed import Objective, RewardAgent
+from bellmax.agents.exploration import ActionRule, EpsilonGreedy
 from bellmax.agents.hooks import TrainingPass
 from bellmax.agents.normalization import denormalized, unit_of
-from bellmax.agents.parts.exploration import ActionRule, EpsilonGreedy
+from bellmax.agents.optimizers import Optimizer, RAdam
 from bellmax.agents.parts.memory import Memory
-from bellmax.agents.parts.optimizers import Optimizer, RAdam
 from bellmax.agents.rollout import (
     MinibatchLearner,
     RolloutAgent,

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from bellmax.agents.composed import RewardAgent
+from bellmax.agents.exploration import ActionRule, EpsilonGreedy
 from bellmax.agents.normalization import Normalizer
 from bellmax.agents.parts.augmentation import Augmentation
 from bellmax.agents.parts.backups import Backup, Greedy
 from bellmax.agents.parts.ensemble import Ensemble
-from bellmax.agents.parts.exploration import ActionRule, EpsilonGreedy
 from bellmax.agents.parts.heads import Head, Quantile, QuantileRegression, Scalar
 from bellmax.agents.parts.imitation import Imitation
 from bellmax.agents.parts.loss import Loss

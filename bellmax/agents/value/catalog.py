@@ -1,8 +1,8 @@
 """The named value-based agents. Each is a `ValueAgent` with different default parts."""
 
+from bellmax.agents.exploration import ActionRule, AlwaysGreedy, EpsilonGreedy, Exponential
 from bellmax.agents.parts.backups import Backup, Mellowmax, Munchausen
 from bellmax.agents.parts.ensemble import Bootstrap, Ensemble
-from bellmax.agents.parts.exploration import ActionRule, AlwaysGreedy, EpsilonGreedy, Exponential
 from bellmax.agents.parts.heads import Categorical, Head, Implicit, Quantile, Scalar
 from bellmax.agents.parts.imitation import BatchConstrained, Imitation, InSample
 from bellmax.agents.parts.memory import GRUMemory, Memory
