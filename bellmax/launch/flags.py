@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar
 from absl import flags
 
 from bellmax.errors import UserError
-from bellmax.launch.parser import Parser, expand_flagfiles
+from bellmax.launch.flagfiles import expand_flagfiles
 from bellmax.settings.tree import Entry, unknown_setting
 from bellmax.settings.values import to_text
 
@@ -80,9 +80,10 @@ class CommandLine:
     def define(self, entries: Iterable[Entry]) -> None:
         """Adds flags, and parses the arguments again."""
         self.entries |= {entry.name: entry for entry in entries}
-        parser = Parser()
-        for name, entry in self.entries.items():
-            parser.add(name, is_boolean=entry.field.kind is bool)
+        parser = flags.FlagValues()
+        for name, entry in self.entries.items():  # Values stay text, which the settings convert.
+            is_bool = entry.field.kind is bool
+            parser[name] = flags.Flag(flags.ArgumentParser(), None, name, None, "", boolean=is_bool)
         try:
             rest = parser(["bellmax", *self._arguments], known_only=True)[1:]
         except (flags.Error, ValueError) as error:

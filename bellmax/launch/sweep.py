@@ -14,9 +14,9 @@ from collections.abc import Mapping, Sequence
 
 from bellmax.errors import RunError, UserError
 from bellmax.hardware import device
+from bellmax.launch.flagfiles import expand_flagfiles
 from bellmax.launch.flags import CommandLine, as_settings, take_group
 from bellmax.launch.options import JSON, parameters
-from bellmax.launch.parser import expand_flagfiles
 from bellmax.studies.sweeping import sweep
 
 

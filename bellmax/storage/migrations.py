@@ -6,7 +6,7 @@ current formats. A new setting needs no migration: see `formerly` in `bellmax.se
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -19,7 +19,7 @@ _MEMORY_SIZE = "agent.memory_size"
 def upgrade_record(record: Mapping[str, Any]) -> dict[str, Any]:
     """Upgrades a run's record: `config.json`, or its copy in a checkpoint or an export."""
     record = {**record, "given": record.get("given"), "code": record.get("code", {})}
-    return _without_memory_size(record) if _MEMORY_SIZE in record["settings"] else record
+    return _without_memory_size(record) if _is_old_actor_critic(record["settings"]) else record
 
 
 def upgrade_header(header: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,6 +56,56 @@ def env_args_from_release_1(args: Mapping[str, Any]) -> Any:
 def export_weights_from_format_1(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """Nests the weights of an export in format 1, whose array names are their paths."""
     return {"scaler": None} | traverse_util.unflatten_dict(arrays, sep="/")
+
+
+def sweep_from_format_1(record: dict[str, Any]) -> dict[str, Any]:
+    """Renames the methods of a grid over `agent.memory_size`. Their runs stay in their folders."""
+    has_none = any("memory_size=none" in run["method"].split() for run in record["runs"])
+    sized = " memory=gru memory.size=" if has_none else " memory.size="
+    for run in record["runs"]:
+        method = run["method"].replace(" memory_size=none", " memory=none")
+        run["method"] = method.replace(" memory_size=", sized)
+    return record
+
+
+def search_from_format_1(record: dict[str, Any]) -> dict[str, Any]:
+    """Replaces `agent.memory_size` in a search's starting point, its space and its trials."""
+    problem, space = record["problem"], record["problem"]["space"]
+    if not _is_old_actor_critic(problem["settings"]):
+        return record
+    problem["settings"] = _without_memory_size(problem | {"given": None})["settings"]
+    if _MEMORY_SIZE not in space:
+        return record
+    sizes = space.pop(_MEMORY_SIZE).split(",")  # These are choices, or one range.
+    if "none" not in sizes:
+        space["agent.memory.size"] = ",".join(sizes)
+    else:
+        space["agent.memory"] = "none,gru"
+        sizes.remove("none")
+        if len(sizes) > 1:
+            space["agent.memory.size"] = ",".join(sorted(sizes, key=int))
+    for trial in record["trials"]:
+        size = trial["point"].pop(_MEMORY_SIZE)
+        del trial["values"][_MEMORY_SIZE]
+        values = {"agent.memory.size": size} if size else {}
+        if "agent.memory" in space or not size:
+            values = {"agent.memory": "gru" if size else None} | values
+        trial["values"] |= values
+        trial["point"] |= {name: value for name, value in values.items() if name in space}
+    return record
+
+
+def upgrade_flags(flags: Sequence[str]) -> list[str]:
+    """Upgrades the flags in a run's `flags.txt` or a search's `best.flags`."""
+    if not _is_old_actor_critic([flag.removeprefix("--").partition("=")[0] for flag in flags]):
+        return list(flags)
+    flags = [flag.replace(f"--{_MEMORY_SIZE}=none", "--agent.memory=none") for flag in flags]
+    return [flag.replace(f"--{_MEMORY_SIZE}=", "--agent.memory.size=") for flag in flags]
+
+
+def _is_old_actor_critic(names: Container[str]) -> bool:
+    """Tells the actor-critic of format 1 from a user's agent that has a `memory_size` too."""
+    return _MEMORY_SIZE in names and "agent.dense_size" in names
 
 
 def _without_memory_size(record: dict[str, Any]) -> dict[str, Any]:

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 from bellmax.errors import UserError, describe
 from bellmax.settings.values import to_text
-from bellmax.storage import files, locks
+from bellmax.storage import files, locks, migrations
 from bellmax.storage.flagfiles import flag_line
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "sweep.json"
 
-SEARCH_FORMAT_VERSION = 1
+SEARCH_FORMAT_VERSION = 2
 # The files and folders of a search.
 SEARCH, TRIALS, CONFIRMATION = "tune.json", "trials", "confirmation"
 FLAGFILE, PAGE = "best.flags", "index.html"
@@ -102,7 +102,13 @@ def read_sweep(study: Path) -> list[Planned]:
         return []
     cure = "Remove it and run the sweep again, which keeps the runs."
     with _reading(path, FORMAT_VERSION, cure) as record:
-        return [Planned(**run) for run in record["runs"]]
+        if record["format_version"] == 1:
+            record = migrations.sweep_from_format_1(record)
+        runs = [Planned(**run) for run in record["runs"]]
+        for run in runs:
+            if Path(run.folder).anchor or ".." in Path(run.folder).parts:
+                raise ValueError(f"{run.folder} lies outside the sweep")
+        return runs
 
 
 def with_earlier_runs(study: Path, runs: Iterable[Planned]) -> list[Planned]:
@@ -128,6 +134,8 @@ def read_search(study: Path) -> SearchRecord | None:
         return None
     cure = "Restore it from a copy, or use another --out."
     with _reading(path, SEARCH_FORMAT_VERSION, cure) as record:
+        if record["format_version"] == 1:
+            record = migrations.search_from_format_1(record)
         problem = {name: record["problem"][name] for name in ("seeds", "space", "settings", "code")}
         trials = [Trial(**trial) for trial in record["trials"]]
         for trial in trials:
@@ -156,7 +164,7 @@ def _reading(path: Path, version: int, cure: str) -> Iterator[dict[str, Any]]:
         yield record
     except UserError:
         raise
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged ({describe(error)}). {cure}") from error
 
 

@@ -11,7 +11,7 @@ from bellmax.errors import UserError
 from bellmax.presets.resolve import describe_given
 from bellmax.settings import Part, flatten
 from bellmax.settings.values import to_text
-from bellmax.storage.studies import Planned
+from bellmax.storage.studies import Planned, read_sweep
 from bellmax.studies.jobs import Job, configure, make_job
 
 _MAX_RUNS = 100_000
@@ -78,11 +78,12 @@ def list_jobs(
         cells[" ".join([method, *words]), task] = config, describe_given(given | point)
     for name in sorted(grid.keys() - used):
         raise UserError(f"--grid.{name} applies to no method. {skipped.get(name, '')}".strip())
-    jobs = [
-        make_job(study, Planned.of(method, task, seed), config, given)
-        for seed in seeds
-        for (method, task), (config, given) in cells.items()
-    ]
+    # A run keeps its folder, even if a setting in its method's name has been renamed since.
+    earlier = {(run.method, run.env, run.seed): run for run in read_sweep(study)}
+    jobs = []
+    for seed, (method, task) in itertools.product(seeds, cells):
+        run = earlier.get((method, task, seed)) or Planned.of(method, task, seed)
+        jobs.append(make_job(study, run, *cells[method, task]))
     for name in {name for job in jobs for name in job.edited}:
         _log.warning(
             f"{name} has been edited since some of these runs began, and they are not trained "

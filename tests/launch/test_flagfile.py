@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 import bellmax
+from bellmax.launch.flagfiles import expand_flagfiles
 from bellmax.launch.flags import CommandLine
 from bellmax.launch.options import option
-from bellmax.launch.parser import expand_flagfiles
 from bellmax.storage.folder import RunFolder
+from tests.helpers import ROOT
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
@@ -19,8 +20,8 @@ def test_flagfile_may_have_comments_quotes_includes_and_any_usual_encoding(encod
     lines = [
         "# Caf\xe9",
         "",
-        "  --agent=dqn  # the baseline",
-        "--steps=1e3",
+        "  --agent = dqn  # the baseline",
+        "--steps 1e3 \\",
         '--out="my runs/#1"',
         '--env_args={"a": "b #c"}',
         "--noprogress # quiet",
@@ -43,7 +44,7 @@ def test_flagfile_may_have_comments_quotes_includes_and_any_usual_encoding(encod
     [
         ("steps=5", "Line 1"),
         ("\n--a=1 --b=2", "Line 2"),
-        ("--steps 5", "Line 1"),
+        ("--a --b", "Line 1"),
         ("--flagfile=bad", "includes itself"),
     ],
 )
@@ -51,6 +52,25 @@ def test_malformed_flagfile_is_refused(text, message):
     Path("bad").write_text(text)
     with pytest.raises(bellmax.UserError, match=message):
         expand_flagfiles(["--flagfile=bad"])
+
+
+def test_included_file_is_looked_for_beside_its_includer_first():
+    Path("flags").mkdir()
+    Path("flags/outer").write_text("--flagfile=near\n--flagfile=far")
+    Path("flags/near").write_text("--a=1")
+    Path("near").write_text("--a=2")
+    Path("far").write_text("\u2013b=3", encoding="utf-8-sig")
+    assert expand_flagfiles(["--flagfile", "flags/outer"]) == ["--a=1", "--b=3"]
+
+
+@pytest.mark.parametrize(
+    ("size", "flag"), [("none", "--agent.memory=none"), ("4", "--agent.memory.size=4")]
+)
+def test_flagfile_of_an_earlier_release_gets_the_new_name_of_memory_size(cli, size, flag):
+    method = ROOT / f"tests/data/recurrent-sweep-format-1/recurrent_ppo-memory_size={size}"
+    status, out, _ = cli("train", f"--flagfile={method}/CartPole-v1/seed-0/flags.txt", "--help")
+    assert status == 0 and f"  {flag}\n" in out
+    assert read("--agent=mine:Agent\n--agent.memory_size=9")[1] == "--agent.memory_size=9"
 
 
 def read(content):

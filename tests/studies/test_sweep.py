@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 import bellmax
 from bellmax.runs.progress import Progress
+from bellmax.storage import studies
 from bellmax.storage.folder import RunFolder
 from bellmax.studies.pool import LocalRun
 from tests.helpers import (
@@ -53,6 +55,28 @@ def test_a_grid_applies_to_the_methods_that_have_its_setting():
         *("iqn n_step=1", "iqn+mine loss.width=0.1 n_step=1", "iqn+mine loss.width=2.0 n_step=1"),
         "iqn+fixed",
     ]
+
+
+def test_sweep_over_the_former_memory_size_keeps_its_runs(cli):
+    shutil.copytree(ROOT / "tests/data/recurrent-sweep-format-1", "study")
+    command = ["sweep", "--agents=recurrent_ppo", "--envs=CartPole-v1", "--out=study", "--json"]
+    command += ["--grid.agent.memory=none,gru", "--grid.agent.memory.size=4", "--steps=48"]
+    command += ["--num_envs=3", "--agent.segment_steps=8", "--agent.dense_size=4"]
+    command += ["--agent.torso.sizes=4", "--eval_episodes=1"]
+    for _ in range(2):  # The first launch rewrites sweep.json in the current format.
+        status, out, error = cli(*command)
+        assert status == 0 and "0 are left to train" in error, error
+        assert {run["method"]: Path(run["path"]).parts[1] for run in json.loads(out)} == {
+            "recurrent_ppo memory=none": "recurrent_ppo-memory_size=none",
+            "recurrent_ppo memory=gru memory.size=4": "recurrent_ppo-memory_size=4",
+        }
+
+
+def test_manifest_cannot_place_a_run_outside_the_sweep():
+    Path("study").mkdir()
+    studies.write_sweep(Path("study"), [studies.Planned("dqn", "CartPole-v1", 0, "../other")])
+    with pytest.raises(bellmax.UserError, match="lies outside the sweep"):
+        bellmax.sweep("dqn", "CartPole-v1", out="study", dry_run=True)
 
 
 @pytest.mark.slow

@@ -12,8 +12,8 @@ import scipy.stats
 
 import bellmax
 from bellmax.agents import Agent
+from bellmax.launch.flagfiles import expand_flagfiles
 from bellmax.launch.flags import as_settings
-from bellmax.launch.parser import expand_flagfiles
 from bellmax.settings import flatten
 from bellmax.studies import dispatch
 from bellmax.studies.tuning import confirmation, page, pruning
@@ -139,7 +139,7 @@ def test_more_trials_extend_a_search_and_other_changes_are_refused(pool):
     with pytest.raises(bellmax.UserError, match="a folder of its own"):
         bellmax.sweep("dqn", "CartPole-v1", out="search")
     record = json.loads(Path("search/tune.json").read_text())
-    Path("search/tune.json").write_text(json.dumps(record | {"format_version": 2}))
+    Path("search/tune.json").write_text(json.dumps(record | {"format_version": 99}))
     with pytest.raises(bellmax.UserError, match="Upgrade Bellmax"):
         tune()
 
@@ -150,6 +150,19 @@ def test_search_of_format_1_resumes(pool):
     assert states(result) == ["finished"] * 3 and result["trials"][0]["score"] == 100 - 16 + 0.5
     trained = {Path(out).parent.name for out, _ in pool.evaluated if "trials" in Path(out).parts}
     assert trained == {"trial-2"}
+
+
+def test_search_over_the_former_memory_size_continues(pool):
+    shutil.copytree(ROOT / "tests/data/recurrent-search-format-1", "search")
+    pool.score = lambda settings, done: done * settings.get("agent.memory.size", 1)
+    search = {"agent.memory": "none,gru", "agent.memory.size": "4,8,16"}
+    given = {"search": search, "start": {"agent.memory.size": 4}, "seeds": "100"}
+    result = tune(agent="recurrent_ppo", trials=9, prune=False, **given)
+    sizes = {trial["values"].get("agent.memory.size"): trial["score"] for trial in result["trials"]}
+    assert sizes == {None: 1, 4: 4, 8: 8, 16: 16} and len(result["trials"]) == 4
+    trained = {Path(out).parent.name for out, _ in pool.evaluated if "trials" in Path(out).parts}
+    assert trained == {"trial-3"}
+    assert "--agent.memory.size=16" in Path("search/best.flags").read_text()
 
 
 def test_bad_combinations_and_divergence_fail_only_their_trials(pool):
