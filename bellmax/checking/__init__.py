@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 
 from bellmax import presets
-from bellmax.agents import Agent, Entropy, Loss, Novelty, Risk
+from bellmax.agents import Agent, Entropy, Loss, Risk
 from bellmax.checking import agent, environment
 from bellmax.envs import DeviceEnv
 from bellmax.errors import UserError, describe_in_place
@@ -17,12 +17,7 @@ from bellmax.settings.references import import_module
 from bellmax.settings.tree import walk
 
 # A part is checked inside DQN, unless its family is listed here.
-_HOSTS: dict[type, str] = {
-    Loss: "qrdqn",
-    Risk: "qrdqn",
-    Entropy: "recurrent_ppo",
-    Novelty: "recurrent_ppo",
-}
+_HOSTS: dict[type, str] = {Loss: "qrdqn", Risk: "qrdqn", Entropy: "recurrent_ppo"}
 
 
 def check(plugin: Any, *, settings: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ from bellmax import agents, losses, presets
 from bellmax.agents import states
 from bellmax.agents.rollout import RolloutLearner
 from bellmax.checking import chain
-from bellmax.config import Config
+from bellmax.config import Config, names_with_role
 from bellmax.datasets import Dataset
 from bellmax.errors import PluginError, UserError
 from bellmax.hardware import device, keys
@@ -32,10 +32,8 @@ _SIZE, _TIME = 6, 5  # These differ from each other and from 2 actions, to expos
 _TOLERANCE = 0.05
 _NOISY_TOLERANCE = 0.2  # Dropout, batch statistics and a second loss all blur the values.
 _VECTOR = 4  # The size of the observations that a Flax module gets by default, as in CartPole.
-_TASK = (
-    *("env", "env_args", "data", "protocol", "max_episode_steps"),
-    *("wrappers", "frame_stack", "pictures", "masks"),
-)
+_TORSO = jax.tree_util.DictKey("torso")
+_TASK = ("data", *names_with_role("task"))
 # These make the check quick. Each applies unless the plug-in or the user has set it.
 _SMALL = {
     "agent.torso.sizes": (32,),
@@ -68,26 +66,27 @@ def trials(
     device.current()
     config = _configure(given, family)
     probe = _Probe(config, knows_observations="env" in given or "data" in given)
+    agent, chosen = config.agent, flatten(config.agent)
+    if family is agents.Bonus:
+        yield "bonus", probe.bonus
     yield "shapes", probe.shapes
     yield "jit", probe.jit
     yield "finite gradients", probe.gradients
     yield "vmap", probe.vmap
-    if ":" in config.agent.torso.choice_name:
+    if ":" in agent.torso.choice_name:
         yield "acting", probe.acting
-    if getattr(config.agent, "auxiliary", None):
+    if chosen.get("auxiliary"):
         yield "auxiliary gradient", probe.auxiliary
-    if not config.agent.needs_data and chain.Chain(**config.env_args).tells_states_apart:
+    if not agent.needs_data and chain.Chain(**config.env_args).tells_states_apart:
         yield "known answer", functools.partial(_learn, config)
-    agent = config.agent
-    has_levels = isinstance(getattr(agent, "head", None), agents.Quantile | agents.Implicit)
-    if isinstance(agent, agents.ValueAgent) and agent.loss and has_levels:
-        yield (
-            "spread",
-            functools.partial(_spread, agent.loss, isinstance(agent.head, agents.Implicit)),
-        )
+    if isinstance(agent, agents.ValueAgent) and agent.loss:
+        is_implicit = isinstance(agent.head, agents.Implicit)
+        if is_implicit or isinstance(agent.head, agents.Quantile):
+            yield "spread", functools.partial(_fit_quantiles, agent.loss, is_implicit)
 
 
 def _configure(given: Mapping[str, Any], family: type | None) -> Config:
+    """Configures a short run on the chain, with observations that suit the plug-in."""
     fields = _observation_fields(given)
     given = {name: value for name, value in given.items() if name.split(".")[0] not in _TASK}
     config = presets.configure({"env": chain.Chain, "steps": 6_000, "eval_episodes": 0, **given})
@@ -95,7 +94,7 @@ def _configure(given: Mapping[str, Any], family: type | None) -> Config:
     convolves = family is Torso and type(torso).convolve is not Torso.convolve
     if fields:
         config = override(config, {"env_args": {"fields": fields}})
-    elif convolves or torso.needs_images or getattr(config.agent, "augment", None):
+    elif convolves or torso.needs_images or flatten(config).get("agent.augment"):
         config = override(config, {"env_args": {"pictures": True}})
     elif isinstance(torso, ModuleTorso):
         config = override(config, {"env_args": {"fields": [{"shape": [_VECTOR]}]}})
@@ -128,6 +127,10 @@ class _Probe:
     def __init__(self, config: Config, *, knows_observations: bool) -> None:
         self._knows_observations = knows_observations
         self._config, self._key = config, keys.key(jnp.uint32(0))
+
+    @functools.cached_property
+    def _learner(self) -> agents.Learner:
+        return self._config.agent.build(self._config.task().spec, run_steps=self._config.run_steps)
 
     def _step(self, key: jax.Array, batch: Any, gain: jax.Array) -> tuple[Any, ...]:
         """Updates and acts once, from fresh parameters that are multiplied by `gain`."""
@@ -162,9 +165,17 @@ class _Probe:
         window = Window.of(learner.window_options() | {"shape_reward": None})
         return window.gather(DeviceSteps(Ring(step, extras), _TIME), jnp.arange(_SIZE))
 
+    def bonus(self) -> str:
+        learner, obs = self._learner, jnp.asarray(self._observations(np.arange(4)))
+        assert isinstance(learner, agents.ComposedLearner)
+        part = next(part for part in learner.hooks if isinstance(part, agents.Bonus))
+        bonus = jax.jit(lambda: part.reward_bonus(learner, learner.init(self._key).weights, obs))()
+        _require(bonus.shape == (4,), f"The bonus has shape {bonus.shape}, not (4,).")
+        _require(np.isfinite(bonus).all(), "The bonus is NaN or infinite before the first update.")
+        return f"one for each observation, at first from {bonus.min():.3g} to {bonus.max():.3g}"
+
     def shapes(self) -> str:
         config = self._config
-        self._learner = config.agent.build(config.task().spec, run_steps=config.run_steps)
         arguments = self._key, self._batch(1), jnp.float32(1)
         try:
             self._traced = jax.jit(self._step).trace(*arguments)
@@ -203,7 +214,8 @@ class _Probe:
             moved = jax.tree.map(np.not_equal, state.weights.params, result.state.weights.params)
             moves = gain == 0 or any(leaf.any() for leaf in jax.tree.leaves(moved))
             _require(moves, f"The gradient is zero for {case}, so nothing would be learned.")
-            of_torso = [x for path, x in jax.tree.leaves_with_path(moved) if _is_in_torso(path)]
+            # Only a plain Flax module has its parameters under this key.
+            of_torso = [x for path, x in jax.tree.leaves_with_path(moved) if _TORSO in path]
             _require(
                 not of_torso or any(leaf.any() for leaf in of_torso),
                 "No gradient reaches the torso's parameters, so they would never train.",
@@ -257,12 +269,8 @@ class _Probe:
         return "it reaches the torso"
 
 
-def _is_in_torso(path: tuple[Any, ...]) -> bool:
-    """Returns whether a parameter belongs to a plain Flax module."""
-    return any(getattr(step, "key", None) == "torso" for step in path)
-
-
 def _learn(config: Config) -> str:
+    """Trains on the chain, and compares the policy and the values with the exact ones."""
     with HostLoop(config) as loop:
         loop.advance(config.step_limit)
         policy = Policy(loop.learner, loop.state.weights)
@@ -273,8 +281,11 @@ def _learn(config: Config) -> str:
         policy.reset()
         chosen.append(policy.act(obs))
     best = exact.argmax(axis=1).tolist()
-    _require(chosen == best, f"On a chain of 4 states it takes {chosen}; the best are {best}.")
-    if not isinstance(agent, agents.ValueAgent) or agent.backup.soft or agent.regularizer:
+    problem = f"On a chain of 4 states it takes the actions {chosen}, but the best are {best}."
+    if flatten(agent).get("novelty"):
+        problem += " Its rewards are at most 1, so a large bonus may outweigh them."
+    _require(chosen == best, problem)
+    if not isinstance(agent, agents.ValueAgent) or _changes_values(agent):
         return "the best action in each state of a chain"
     error = np.abs([policy.q_values(obs) for obs in seen] - exact).max()
     is_noisy = isinstance(agent.torso, ModuleTorso) or agent.auxiliary
@@ -283,10 +294,16 @@ def _learn(config: Config) -> str:
     return f"a chain's values to within {error:.3f}"
 
 
-def _spread(loss: agents.Loss, unequal: bool) -> str:
+def _changes_values(agent: agents.ValueAgent) -> bool:
+    """Returns whether a part may rightly lead the agent to other values than the task's own."""
+    return bool(agent.backup.soft or agent.regularizer or agent.novelty or agent.extension)
+
+
+def _fit_quantiles(loss: agents.Loss, is_implicit: bool) -> str:
     """Fits quantiles to a skewed sample, since the chain would not expose reversed levels."""
     levels = losses.quantile_levels(15)[None]
-    outcomes = -5 * jnp.log1p(-losses.quantile_levels(45 if unequal else 15))[None]
+    # An implicit head may have more targets than predictions.
+    outcomes = -5 * jnp.log1p(-losses.quantile_levels(45 if is_implicit else 15))[None]
     optimizer = optax.adam(optax.linear_schedule(0.2, 0, 1000))
 
     def step(_: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:

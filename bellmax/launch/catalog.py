@@ -33,12 +33,13 @@ def main(arguments: Sequence[str]) -> None:
     print("Agents (--agent)")
     for name, summary in agents.items():
         print(f"  {name:<15}{summary}")
-    print("Presets (--preset=AGENT/KIND; the agent and the environment choose one if you do not)")
+    heading = "Presets (--preset=AGENT/KIND; the default suits the environment)"
     if options.get("all") or line.positional:
+        print(heading)
         for name, preset in presets.items():
             unit = "updates" if "updates" in preset.settings else "steps"
             print(f"  {name:<26}{preset.settings[unit]:>11,} {unit:<9}{preset.source}")
         return
+    print(f"{heading}. For details: bellmax list AGENT")
     kinds = sorted({name.partition("/")[2] for name in presets})
     print(textwrap.fill(", ".join(kinds), 100, initial_indent="  ", subsequent_indent="  "))
-    print(f"`bellmax list AGENT` shows one agent's presets. --all shows all {len(presets)}.")

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import re
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from bellmax.settings.base import FieldInfo
@@ -30,8 +30,13 @@ def parameters(function: Callable[..., Any], *names: str) -> Iterator[Entry]:
     signature, hints = inspect.signature(function).parameters, typing.get_type_hints(function)
     entries = re.findall(r"^  (\w+): (.*(?:\n {4}.*)*)", inspect.getdoc(function) or "", re.M)
     helps = {name: " ".join(text.replace("`", "").split()) for name, text in entries}
-    keywords = [name for name, given in signature.items() if given.kind is given.KEYWORD_ONLY]
-    for name in names or [name for name in keywords if "Mapping" not in str(hints[name])]:
+    keywords = [
+        name
+        for name, parameter in signature.items()
+        if parameter.kind is parameter.KEYWORD_ONLY
+        and not any(typing.get_origin(kind) is Mapping for kind in members(hints[name]))
+    ]
+    for name in names or keywords:
         default, text = signature[name].default, helps.get(name, "")
         if default is inspect.Parameter.empty:
             default = dataclasses.MISSING

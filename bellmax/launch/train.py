@@ -81,9 +81,8 @@ def main(arguments: Sequence[str]) -> None:
         summaries = [{"out": str(run.path), **run.summary} for run in result]
         line.print_result(summaries, lambda _: print(*map(_describe, summaries), sep="\n"))
     else:
-        line.print_result(
-            {"out": str(result.path), **result.summary}, lambda s: print(_describe(s))
-        )
+        summary = {"out": str(result.path), **result.summary}
+        line.print_result(summary, lambda _: print(_describe(summary)))
 
 
 def _missing_flags(known: Mapping[str, Any]) -> dict[str, str]:

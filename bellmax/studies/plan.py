@@ -66,9 +66,8 @@ def list_jobs(
             if config.env:
                 config.task()  # Checks that the environment exists.
         except UserError as error:
-            raise UserError(
-                f"{method} on {env}: {error}" if env else f"{method}: {error}"
-            ) from error
+            where = f"{method} on {env}" if env else method
+            raise UserError(f"{where}: {error}") from error
         point = {name: value for name, value in point.items() if name not in absent}
         used |= point.keys()
         skipped |= absent

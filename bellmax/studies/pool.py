@@ -66,9 +66,8 @@ class LocalPool:
     def start(self, order: Order) -> Handle:
         self._runs = [run for run in self._runs if run.process.is_alive()]
         in_use = [run.gpu for run in self._runs]
-        self._runs.append(
-            LocalRun(order, self._cores, min(self._gpus, key=in_use.count, default=""))
-        )
+        least_used = min(self._gpus, key=in_use.count, default="")
+        self._runs.append(LocalRun(order, self._cores, least_used))
         return self._runs[-1]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import bellmax
@@ -90,6 +91,46 @@ class Detached(agents.Auxiliary):
         return nn.Dense(1)(encoder.target(batch.obs))[:, 0] ** 2
 
 
+class Constant(agents.Bonus):
+    size: float = 0.1
+
+    def reward_bonus(self, learner, weights, obs):
+        return jnp.full(len(obs), self.size)
+
+
+class Pooled(agents.Bonus):
+    def reward_bonus(self, learner, weights, obs):
+        return obs.mean()
+
+
+class Decay(agents.Extension):
+    rate: float = 1e-4
+
+    def extra_loss(self, learner, current, key):
+        return agents.ExtraLoss(self.rate * optax.tree.norm(current.weights.params, squared=True))
+
+
+class Unstable(agents.Extension):
+    def extra_loss(self, learner, current, key):
+        return agents.ExtraLoss(jnp.sqrt(-1 - current.features.mean() ** 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("plugin", "agent"),
+    [
+        (Constant, "dqn"),
+        further(Decay, "dqn"),
+        further("bellmax.agents.extensions.rnd:RND", "dqn"),
+        further("bellmax.agents.extensions.resets:PeriodicReset", "dqn"),
+        further("bellmax.agents:HashNovelty", "recurrent_ppo"),
+    ],
+)
+def test_bonus_and_extension_pass_although_they_may_change_the_values(plugin, agent):
+    results = bellmax.check(plugin, settings={"agent": agent})
+    assert results[-1]["name"] == "known answer" and results[-1]["passed"], results
+
+
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_network_is_checked_on_observations_of_the_given_environment():
@@ -110,6 +151,8 @@ def test_network_is_checked_on_observations_of_the_given_environment():
         further(mirrored, "spread", "must rise"),
         (Mixing, "acting", "others in its batch"),
         (Detached, "auxiliary gradient", "does not reach the torso"),
+        (Pooled, "bonus", "has shape (), not (4,)"),
+        (Unstable, "finite gradients", "NaN or infinite"),
         (Forgetful, "random play", "np_random"),
     ],
 )

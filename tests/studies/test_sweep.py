@@ -119,6 +119,7 @@ def test_stopped_sweep_resumes_exactly():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_workers_of_a_killed_sweep_save_and_exit():
     settings = COMMON | {"steps": 10**8, "processes": 1, "checkpoint_steps": 10**8}
     run = "study/dqn/CartPole-v1/seed-0"

@@ -126,10 +126,11 @@ def test_more_trials_extend_a_search_and_other_changes_are_refused(pool):
     first = tune(trials=2)
     pool.evaluated.clear()
     assert tune(trials=2) == first and not pool.evaluated
-    longer = tune(trials=3)
+    longer = tune(trials=3, log_steps=7, checkpoint_seconds=9)
     assert longer["trials"][:2] == first["trials"] and len(longer["trials"]) == 3
     for change, words in [
         ({"steps": 60_000}, "--steps: 50000 -> 60000"),
+        ({"eval_episodes": 3}, "--eval_episodes: 10 -> 3"),
         ({"seeds": "100"}, "--seeds: 100,101 -> 100"),
         ({"start": {RATE: 1e-5}}, f"--{RATE}: 1e-06 -> 1e-05"),
         ({"search": {RATE: "log:1e-6..2"}}, f"--search.{RATE}: log:1e-06..1 -> log:1e-06..2"),

@@ -77,9 +77,8 @@ class Comparison:
         for task in self.tasks:
             if task not in self.shared:
                 yield f"{task} is not pooled, since some methods have no score on it."
-        if len(self.shared) > 1 and scoring.OBSERVED in (
-            self.ranges[t].source for t in self.shared
-        ):
+        sources = [self.ranges[task].source for task in self.shared]
+        if len(sources) > 1 and scoring.OBSERVED in sources:
             yield (
                 "Tasks are normalised by the range of these runs, which magnifies small "
                 "differences where all methods score alike. Fix the ranges with --ranges."
@@ -104,9 +103,7 @@ class Comparison:
     def aggregates(self) -> dict[str, dict[str, Estimate]]:
         """The statistics that pool the tasks, by statistic and then by method."""
         return {
-            name: {
-                method: self._estimate(statistic, self._pooled(method)) for method in self.methods
-            }
+            name: {m: self._estimate(statistic, self._pooled(m)) for m in self.methods}
             for name, statistic in _AGGREGATES.items()
             if self.shared
         }

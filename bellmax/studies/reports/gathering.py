@@ -15,9 +15,10 @@ from bellmax.settings.values import to_text
 from bellmax.storage import studies
 from bellmax.storage.folder import FOLDS, VALIDATION, RunFolder, last_line
 
-# These settings define the task. The size and the stacking of frames belong to the agent.
-_RULES = ("protocol.", "env_args", "wrappers", "max_episode_steps", "eval_episode_steps")
-_NOT_RULES = ("protocol.frame_size", "protocol.frame_stack")
+_BUDGETS = set(names_with_role("budget"))
+# Scores can be pooled only if these settings agree. How observations are presented may differ.
+_RULES = {*names_with_role("task"), "eval_episode_steps"} - {"env"}
+_PRESENTATION = ("frame_size", "frame_stack", "pictures", "masks")
 # Runs that differ only in these settings belong to the same method.
 _INCIDENTAL = {"seed", "data", *names_with_role("reporting", "hardware")}
 _INCIDENTAL -= {"eval_episodes", "matmul_precision"}  # These two change the scores.
@@ -130,7 +131,7 @@ def _differences(group: Sequence[Mapping[str, Any]]) -> list[str]:
     for name in dict.fromkeys(name for settings in group for name in settings):
         values = {to_text(settings[name]) for settings in group if name in settings}
         incidental = name.split(".")[0] in _INCIDENTAL
-        follows = name == "schedule_steps" and ({"steps", "updates"} & set(varied))
+        follows = name == "schedule_steps" and _BUDGETS.intersection(varied)
         if len(values) > 1 and not incidental and not follows:
             varied.append(name)
     return varied
@@ -142,7 +143,7 @@ def _refuse_mixed_rules(entries: Sequence[Entry]) -> None:
         # All Atari games are pooled under one name, so they need one protocol.
         other = first.setdefault("" if entry.settings.get("protocol") else entry.task, entry)
         for name in _differences([other.settings, entry.settings]):
-            if name.startswith(_RULES) and name not in _NOT_RULES:
+            if name.split(".")[0] in _RULES and name.split(".")[-1] not in _PRESENTATION:
                 a, b = (to_text(one.settings[name]) for one in (other, entry))
                 raise UserError(
                     f"{other.path} and {entry.path} follow different protocols (--{name} is {a} "
@@ -173,7 +174,7 @@ def caveats(entries: Sequence[Entry]) -> Iterator[str]:
         if len({entry.code[name] for entry in entries if name in entry.code}) > 1:
             yield f"{name} was edited between runs, so they did not all use the same code."
     for task, group in tasks.items():
-        for name in set(_differences(group)) & {"steps", "updates", "episodes", "eval_epsilon"}:
+        for name in sorted({*_BUDGETS, "eval_epsilon"}.intersection(_differences(group))):
             values = dict.fromkeys(to_text(settings.get(name)) for settings in group)
             yield f"On {task}, --{name} is not the same for all: {', '.join(values)}."
     if early := [entry for entry in entries if entry.summary.get("stopped_by")]:

@@ -52,13 +52,8 @@ def write(
             "hyperparameters": to_svg(_hyperparameters(problem.space, groups)),
             "curves": to_svg(_curves(groups)),
         }
-    values: dict[str, Any] = {
-        "problem": problem,
-        "trials": trials,
-        "winner": winner,
-        "fresh": fresh,
-    }
-    values |= {"verdict": verdict, "title": curve.title(flatten(problem.start))}
+    values: dict[str, Any] = {"title": curve.title(flatten(problem.start)), "problem": problem}
+    values |= {"trials": trials, "winner": winner, "fresh": fresh, "verdict": verdict}
     text = pages.render(__package__, "search.html", drawings, {"text": to_text}, **values)
     files.replace(path, text.encode(errors="backslashreplace"))
 

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from bellmax import presets
-from bellmax.config import Config, names_with_role
+from bellmax.config import Config
 from bellmax.datasets import Dataset
 from bellmax.errors import UserError, some
 from bellmax.presets.resolve import describe_given
 from bellmax.runs import resume
 from bellmax.settings import flatten
+from bellmax.settings.tree import walk
 from bellmax.settings.values import parse_seeds, to_text
 from bellmax.storage.studies import Planned, SearchRecord, Trial, read_search
 from bellmax.studies.jobs import Job, configure, make_job
@@ -116,8 +117,11 @@ class Problem:
 
     def _describe(self) -> dict[str, Any]:
         """Describes, as JSON values, everything that must stay the same for trials to compare."""
-        free = (*names_with_role("hardware"), "track")
-        settings = {name: value for name, value in flatten(self.start).items() if name not in free}
+        settings = {
+            name: value
+            for name, field, value in walk(self.start)
+            if field.role not in ("reporting", "hardware") or name.startswith("eval_")
+        }
         for name in ("data", "demos"):  # A data set may move, but not change.
             if settings.get(name):
                 settings[name] = f"the data set {Dataset(settings[name]).fingerprint[:16]}"

@@ -19,8 +19,8 @@ _NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
 _RANGE = re.compile(rf"(log:)?({_NUMBER})(%?)\.\.({_NUMBER})\3")
 _FORMS = "LOW..HIGH, log:LOW..HIGH, or choices such as 1,3,5"
 # Trials that differed in these settings would have scores that cannot be compared.
-_NOT_SEARCHABLE = ["agent", "preset", "env", "data", "seed", "track"]
-_NOT_SEARCHABLE += names_with_role("budget", "stopping")
+_NOT_SEARCHABLE = ["agent", "preset", "env", "data", "seed"]
+_NOT_SEARCHABLE += names_with_role("budget", "stopping", "reporting")
 _DIGITS = 3
 
 
