@@ -21,6 +21,8 @@ from bellmax.offline.evaluation.estimation.logs import Choices, Question
 from bellmax.policies.logged import predict_at
 from bellmax.policies.policy import Policy
 
+# The value, the lead, and the 95% interval of the mean lead of similar rows.
+RESULTS = ("value", "lead", "lead_low", "lead_high")
 _KNOTS = (2, 3, 5)
 
 
@@ -31,15 +33,6 @@ class Scores(NamedTuple):
     second: np.ndarray
     value: np.ndarray
     lead: np.ndarray
-
-
-class Calibrated(NamedTuple):
-    """The value, the lead, and the 95% interval of the mean lead of similar rows, [B] each."""
-
-    value: np.ndarray
-    lead: np.ndarray
-    lead_low: np.ndarray
-    lead_high: np.ndarray
 
 
 def score_rows(
@@ -72,7 +65,7 @@ def _score(
 def calibrate(
     policy: Policy, record: Mapping[str, Any], dataset: Dataset, new: Scores
 ) -> dict[str, np.ndarray]:
-    """Returns the fields of `Calibrated` for a run's `new` scores, or nothing if it cannot."""
+    """Returns the `RESULTS` for a run's `new` scores, or nothing if it cannot."""
     if np.isnan(new.value).all():
         return {}
     is_held_out = dataset.held_out_by(record["settings"])
@@ -83,38 +76,31 @@ def calibrate(
         return {}
     question = Question.of(dataset.episodes, policy.learner.agent.gamma, None)
     others = dataset.episodes.where(~is_held_out & is_random_split(record, dataset))
-    estimator = Estimator.of(held_out, question, 0, others)
-    scores, memory = _score(policy, held_out, estimator.logs.rows)
-    return _calibrate(estimator, scores, memory, new)._asdict()
-
-
-def _calibrate(
-    estimator: Estimator, held_out: Scores, memory: np.ndarray | None, new: Scores
-) -> Calibrated:
-    """Calibrates `new` scores by the policy's `held_out` scores in the estimator's states."""
+    estimator = Estimator(held_out, question, 0, others)
     logs, count = estimator.logs, len(estimator.logs)
-    terms = estimator.terms(Choices(held_out.action, memory))
+    old, memory = _score(policy, held_out, logs.rows)
+    terms = estimator.terms(Choices(old.action, memory), estimator.models.ratios(old.action))
     targets = terms.values[:count] + terms.errors
 
     def doubly_robust(action: np.ndarray, ratio: np.ndarray) -> np.ndarray:
         predicted = terms.values[:count]
-        if estimator.question.horizon == 1:
+        if question.horizon == 1:
             predicted = estimator.models.outcomes[np.arange(count), action[:count]]
         return predicted + ratio * (targets - predicted)
 
-    ratio = estimator.ratios(held_out.second)
-    first = doubly_robust(held_out.action, terms.ratio)
-    lead = first - doubly_robust(held_out.second, ratio)
-    used = logs.time[:count] < estimator.question.horizon
-    value, _ = _regress(held_out.value[:count], first, logs.unit[:count], used, new.value)
-    used &= held_out.second[:count] >= 0
-    lead, margin = _regress(held_out.lead[:count], lead, logs.unit[:count], used, new.lead)
+    ratio = estimator.models.ratios(old.second)
+    first = doubly_robust(old.action, terms.ratio)
+    lead = first - doubly_robust(old.second, ratio)
+    used = logs.time[:count] < question.horizon
+    value, _ = _regress(old.value[:count], first, logs.unit[:count], used, new.value)
+    used &= old.second[:count] >= 0
+    lead, margin = _regress(old.lead[:count], lead, logs.unit[:count], used, new.lead)
     # Where the logs never took one of the two actions, its outcome could be anything.
     shares = used / max(used.sum(), 1)
-    unsupported = estimator.unsupported(held_out.action, terms.ratio, shares)
-    unsupported += estimator.unsupported(held_out.second, ratio, shares)
+    unsupported = estimator.unsupported(old.action, terms.ratio, shares)
+    unsupported += estimator.unsupported(old.second, ratio, shares)
     margin += min(unsupported, 1) * np.ptp(targets)
-    return Calibrated(value, lead, lead - margin, lead + margin)
+    return dict(zip(RESULTS, (value, lead, lead - margin, lead + margin), strict=True))
 
 
 def _regress(

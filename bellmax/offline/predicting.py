@@ -22,7 +22,7 @@ from bellmax.spaces.spec import Spec
 from bellmax.storage import files
 from bellmax.storage.spreadsheets import to_csv
 
-_RESULTS = ("action", "value", "lead", "lead_low", "lead_high", "next_best", "supported", "why_not")
+_RESULTS = ("action", *calibration.RESULTS, "next_best", "supported", "why_not")
 
 
 class PredictOptions(FileOptions):
@@ -101,7 +101,7 @@ def predict(
     scores = calibration.score_rows(policy, obs, allowed, order, lengths)
 
     why_not = np.where(has_no_action, "no action is allowed", support.unusual_cells(spec, obs))
-    numbers = dict.fromkeys(calibration.Calibrated._fields, np.full(len(obs), np.nan))
+    numbers = dict.fromkeys(calibration.RESULTS, np.full(len(obs), np.nan))
     if dataset is not None:
         record = trained.header["config"]
         training = dataset.episodes.where(~dataset.held_out_by(record["settings"]))

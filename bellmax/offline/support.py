@@ -4,8 +4,8 @@ import numpy as np
 from sklearn import ensemble, neighbors
 
 from bellmax.datasets import Episodes, layout
-from bellmax.offline.evaluation.baselines import rare_probability
 from bellmax.offline.evaluation.estimation.logs import Logs
+from bellmax.offline.evaluation.estimation.models import rare_probability
 from bellmax.spaces.spec import Spec
 
 UNLIKE = "unlike any logged row"
@@ -32,7 +32,7 @@ def unusual_cells(spec: Spec, obs: np.ndarray) -> np.ndarray:
 def why_not(episodes: Episodes, obs: np.ndarray, action: np.ndarray) -> np.ndarray:
     """Returns `UNLIKE`, `RARE` or "" for each packed observation, [B, ...], and action, [B]."""
     episodes = episodes.at_most(_MAX_STEPS)
-    logs, states = Logs.of(episodes), layout.hash_rows(obs)
+    logs, states = Logs(episodes), layout.hash_rows(obs)
     if logs.is_table:
         known = layout.hash_rows(episodes.obs(logs.rows[: len(logs)]))
         pairs = np.sort(layout.hash_rows(known, logs.action))

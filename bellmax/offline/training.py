@@ -25,7 +25,7 @@ def train(
     callback: Callback | None = None,
     dry_run: bool = False,
 ) -> None:
-    """`driver.train`, with validation first for each new run that learns from a data set."""
+    """Calls `driver.train`, after validation for each new run that learns from a data set."""
     if dry_run or not _may_validate(config, given):
         return driver.train(config, folders, progress, given, callback=callback, dry_run=dry_run)
     failures: dict[int, RunError] = {}
@@ -67,7 +67,7 @@ def _train_one(
 
 
 def _may_validate(config: Config, given: Mapping[str, Any]) -> bool:
-    """Published presets and the user's own rules for stopping are left as they are."""
+    """Returns whether to validate. Published presets and the user's stopping rules prevent it."""
     has_own_stop = config.max_seconds or config.patience or config.stop_at_return is not None
     is_published = given["preset"] and PRESETS[given["preset"]].published
     is_wanted = config.data and config.validation != 0 and isinstance(config.agent, ValueAgent)

@@ -11,14 +11,14 @@ import dataclasses
 import logging
 import math
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bellmax.config import Config
-from bellmax.datasets import Dataset, Episodes
+from bellmax.datasets import Dataset
 from bellmax.errors import Interrupted
 from bellmax.offline.evaluation.candidates import chooser
 from bellmax.offline.evaluation.estimation.estimator import Estimator
@@ -34,11 +34,8 @@ from bellmax.storage.folder import RunFolder
 
 _ALPHA = "agent.regularizer.alpha"
 _DECAY = "agent.optimizer.weight_decay"
-_MOST_STEPS = 100_000  # That each checkpoint is scored on.
+_MAX_SCORED_STEPS = 100_000
 _CHECKPOINTS = (0.05, 0.15, 0.35, 0.65, 1.0)  # Shares of the budget.
-# By how many standard errors a trial must lead. Over a long horizon on continuous states, the value
-# model's own error is not in the standard error, so a lead must be beyond any doubt.
-_Z, _Z_WITH_MODEL_ERROR = 1.65, 4.0
 _ONE_STEP_ALPHAS = (15.0, 3.0)
 _ALPHA_FACTORS = (1, 5, 0.2)
 # In a table, a rare action's value cannot be learned from similar states, so caution comes first.
@@ -53,10 +50,10 @@ class Choice(NamedTuple):
     """The settings that won.
 
     Attributes:
-      config: the run's.
+      config: the run's configuration.
       given: what the user decided, with the names of what was `chosen` here.
       trial: a finished run with exactly these settings, if there is one.
-      notices: the warnings that its training gave, which have not been shown.
+      notices: the warnings from that run's training, which have not been shown.
     """
 
     config: Config
@@ -66,23 +63,18 @@ class Choice(NamedTuple):
 
 
 class _Score(NamedTuple):
-    """A checkpoint's estimated value, and each validation unit's influence on that, [U]."""
+    """A checkpoint's estimated value, and each validation unit's influence on the estimate, [U]."""
 
     value: float
     influence: np.ndarray
-    trial: int = 0
-    updates: int = 0
-
-    def beats(self, other: "_Score", z: float) -> bool:
-        with np.errstate(invalid="ignore"):
-            error = math.sqrt(np.square(self.influence - other.influence).sum())
-        return self.value - other.value > z * error
+    trial: int
+    updates: int
 
 
 def choose(
     config: Config, given: Mapping[str, Any], folder: Path, progress: Progress
 ) -> Choice | None:
-    """Runs the trials in `folder`, or resumes them. Gives None if nothing can be chosen."""
+    """Runs the trials in `folder`, or resumes them. Returns None if nothing can be chosen."""
     assert config.data
     dataset = Dataset(config.data)
     config = dataclasses.replace(config, validation=config.validation or VALIDATION_SHARE)
@@ -92,34 +84,35 @@ def choose(
         return None
     units = validation.num_independent_units
     if dataset.spec.has_images or units < FEWEST_VALIDATION_UNITS:
-        cause = f"it takes {FEWEST_VALIDATION_UNITS} episodes or clusters, and would get {units}"
+        cause = f"it needs {FEWEST_VALIDATION_UNITS} episodes or clusters, and would get {units}"
         cause = "it cannot score images" if dataset.spec.has_images else cause
-        progress.say(f"There is no validation, since {cause}. The preset's values stand.")
+        progress.say(f"There is no validation, since {cause}. The preset's values are used.")
         return None
     question = Question.of(dataset.episodes, config.agent.gamma, None)
     if is_open["updates"] and question.horizon == 1:
-        config = dataclasses.replace(config, updates=_one_step_budget(config, training))
+        # Without bootstrapping nothing diverges, and validation can stop a run that overfits.
+        wanted = int(round(_ONE_STEP_PASSES * training.steps / config.batch_size, -3))
+        updates = max(config.updates, min(wanted, _MOST_EXTRA_UPDATES))
+        config = dataclasses.replace(config, updates=updates)
     config = dataclasses.replace(config, schedule_steps=config.run_steps)
-    estimator = Estimator.of(validation.at_most(_MOST_STEPS), question, config.seed, training)
+    estimator = Estimator(validation.at_most(_MAX_SCORED_STEPS), question, config.seed, training)
     variants = _variants(flatten(config), is_open, estimator)
     names = sorted({name for variant in variants for name in variant})
-    given = {**given, "chosen": names + ["updates"] * is_open["updates"]}
+    given = {**given, "chosen": [*names, "updates"] if is_open["updates"] else names}
 
-    z = _Z if question.horizon == 1 or estimator.logs.is_table else _Z_WITH_MODEL_ERROR
     best_of_each, folders, notices = [], [], []
     for number, variant in enumerate(variants):
         trial = dataclasses.replace(override(config, variant), track=None)
         progress.say(f"Validation, trial {number + 1} of {len(variants)}: {_flags(variant)}")
         folders.append(RunFolder(folder / f"trial-{number + 1}"))
-        with _holding_back() as held:
-            scores = _run(trial, given, folders[-1], estimator, progress)
-        notices.append(held)
+        scores, warnings = _run(trial, given, folders[-1], estimator, progress)
+        notices.append(warnings)
         # Weight decay needs the whole budget to make a policy simple.
         may_stop_early = is_open["updates"] and _DECAY not in variant
         latest_first = sorted(scores, reverse=True)[: None if may_stop_early else 1]
         checkpoints = [_Score(scores[n][0], scores[n][1], number, n) for n in latest_first]
-        best_of_each.append(_best(checkpoints, z))
-    best = _best(best_of_each, z)
+        best_of_each.append(_best(checkpoints, estimator))
+    best = _best(best_of_each, estimator)
     changes = variants[best.trial] | {"updates": best.updates}
     progress.say(f"Validation on {len(validation):,} episodes chose {_flags(changes)}.")
     finished = folders[best.trial] if best.updates == config.updates else None
@@ -140,16 +133,10 @@ def _is_given(name: str, given: Mapping[str, Any]) -> bool:
     )
 
 
-def _one_step_budget(config: Config, training: Episodes) -> int:
-    """Without bootstrapping nothing diverges, and validation can stop what overfits."""
-    updates = int(round(_ONE_STEP_PASSES * training.steps / config.batch_size, -3))
-    return max(config.updates, min(updates, _MOST_EXTRA_UPDATES))
-
-
 def _variants(
     settings: Mapping[str, Any], is_open: Mapping[str, bool], estimator: Estimator
 ) -> list[dict[str, Any]]:
-    """Each trial's changes to the `settings`, the preferred one first."""
+    """Returns each trial's changes to the `settings`, the preferred one first."""
     variants: list[dict[str, Any]] = [{}]
     one_step = estimator.question.horizon == 1
     factors = _TABLE_ALPHA_FACTORS if estimator.logs.is_table else _ALPHA_FACTORS
@@ -168,8 +155,8 @@ def _run(
     folder: RunFolder,
     estimator: Estimator,
     progress: Progress,
-) -> dict[int, Any]:
-    """Trains a trial. Gives its checkpoints' values and influences, by their number of updates."""
+) -> tuple[dict[int, Any], list[logging.LogRecord]]:
+    """Trains a trial. Returns each checkpoint's score by its updates, and the unshown warnings."""
     path, scores = folder.path / _SCORES, {}
     if path.exists():
         scores = {int(updates): one for updates, one in files.decode(path.read_bytes()).items()}
@@ -179,10 +166,13 @@ def _run(
 
     def score(record: Mapping[str, Any], policy: Policy) -> None:
         if stage(record["updates"]) not in {0, *map(stage, scores)}:
-            choices = chooser(policy, estimator.episodes, "The data")(estimator.logs)
+            choices = chooser(policy, estimator.episodes, "The data")(estimator.logs.rows)
             scores[record["updates"]] = estimator.rough_estimate(choices)
             files.replace(path, files.encode(scores))
 
+    warnings: list[logging.LogRecord] = []
+    log = logging.getLogger("bellmax")
+    log.addFilter(warnings.append)  # It returns None, so nothing is shown unless the trial wins.
     try:
         driver.train(
             config, {config.seed: folder}, progress.bar_only(), given, callback=Callback(score)
@@ -193,30 +183,22 @@ def _run(
             f"--out={folder.path.parents[1]}.",
             stop.signal_number,
         ) from None
-    return scores
-
-
-@contextlib.contextmanager
-def _holding_back() -> Iterator[list[logging.LogRecord]]:
-    """Collects a trial's warnings, which matter only if it wins."""
-    held: list[logging.LogRecord] = []
-    log = logging.getLogger("bellmax")
-
-    def hold(record: logging.LogRecord) -> bool:
-        held.append(record)
-        return False
-
-    log.addFilter(hold)
-    try:
-        yield held
     finally:
-        log.removeFilter(hold)
+        log.removeFilter(warnings.append)
+    return scores, warnings
 
 
-def _best(in_order_of_preference: Iterable[_Score], z: float) -> _Score:
+def _best(in_order_of_preference: Iterable[_Score], estimator: Estimator) -> _Score:
+    """Returns the first score, unless a later one leads by enough standard errors."""
+    # Over a long horizon on continuous states, the standard error leaves out the value model's own
+    # error, so a lead must be beyond any doubt.
+    z = 1.65 if estimator.question.horizon == 1 or estimator.logs.is_table else 4.0
     best, *others = in_order_of_preference
     for other in others:
-        best = other if other.beats(best, z) else best
+        with np.errstate(invalid="ignore"):
+            error = math.sqrt(np.square(other.influence - best.influence).sum())
+        if other.value - best.value > z * error:
+            best = other
     return best
 
 

@@ -8,6 +8,8 @@ import pytest
 
 import bellmax
 from bellmax.offline import validation
+from bellmax.offline.evaluation.estimation.estimator import Estimator
+from bellmax.offline.evaluation.estimation.logs import Question
 from tests.helpers import assert_identical, contents, outcome
 from tests.offline.evaluation import shop
 
@@ -94,3 +96,41 @@ def test_one_seeds_failure_does_not_stop_the_others(monkeypatch):
     with pytest.raises(bellmax.RunError, match=r"^Seed 0: The loss diverged\.$"):
         learn(shop.load(), seeds=[0, 1])
     assert bellmax.Run("run/seed-1").summary["status"] == "finished"
+
+
+def in_episodes(length, episodes, decimals=3):
+    table = shop.rows(length * episodes).round({"Age": decimals})
+    return shop.load(table.assign(id=table.index // length), episode="id")
+
+
+@pytest.mark.parametrize(
+    ("length", "episodes", "settings", "members"),
+    [
+        (2, 240, {}, 4),  # 80% are for training, and 15% of those are 29.
+        (2, 250, {}, None),  # Here they are 30.
+        (1, 240, {}, None),
+        (2, 240, {"validation": 0}, None),
+        (2, 240, {"agent": "bcq"}, None),
+    ],
+)
+def test_cql_gets_an_ensemble_if_multi_step_logs_are_too_few_to_validate(
+    length, episodes, settings, members
+):
+    given = {"agent": "cql", "data": in_episodes(length, episodes)} | settings
+    ensemble = bellmax.configure(settings=given).agent.ensemble
+    assert (ensemble and ensemble.members) == members
+
+
+@pytest.mark.parametrize(
+    ("length", "decimals", "needed"),
+    [(4, 3, 4), (4, -1, 1.65), (1, 3, 1.65)],
+    ids=["long and continuous", "long and tabular", "one step"],
+)
+def test_a_later_trial_must_lead_by_enough_standard_errors(length, decimals, needed):
+    episodes = in_episodes(length, 100, decimals=decimals).episodes
+    estimator = Estimator(episodes, Question.of(episodes, 0.99, None))
+    first = validation._Score(1.0, np.array([0.3, 0.0]), trial=0, updates=1)
+    for lead, winner in ((needed - 0.01, 0), (needed + 0.01, 1)):
+        # The standard error of the difference is 0.5.
+        later = validation._Score(1 + 0.5 * lead, np.array([0.0, 0.4]), trial=1, updates=1)
+        assert validation._best([first, later], estimator).trial == winner

@@ -10,7 +10,7 @@ from bellmax.agents import Agent
 from bellmax.datasets import Dataset
 from bellmax.errors import UserError
 from bellmax.offline.evaluation import candidates, comparison, page
-from bellmax.offline.evaluation.candidates import Candidate, Saved
+from bellmax.offline.evaluation.candidates import Saved
 from bellmax.offline.evaluation.estimation.estimator import Estimator
 from bellmax.offline.evaluation.estimation.logs import LONGEST_HORIZON, Question
 from bellmax.offline.evaluation.folds import cross_fitted
@@ -104,10 +104,14 @@ def ope(
         raise UserError("--folds trains copies of a run, and no run is named. Leave it out.")
     dataset = Dataset(data or _training_data(runs))
     gamma = _training_gamma(runs) if options.gamma is None else options.gamma
-    evaluated = {
-        name: _candidate(name, one, dataset, options, Progress(shown=progress))
-        for name, one in opened.items()
-    }
+    evaluated = {}
+    for name, one in opened.items():
+        if name not in runs:
+            evaluated[name] = candidates.of_own(one, name, dataset, options.seed)
+        elif options.folds:
+            evaluated[name] = cross_fitted(one, dataset, options.folds, Progress(shown=progress))
+        else:
+            evaluated[name] = candidates.of_run(one, dataset, are_new=options.new_episodes)
     unseen = np.all([one.unseen for one in evaluated.values()], axis=0)
     if not dataset.episodes.index["opens"][unseen].any():
         raise UserError(
@@ -115,14 +119,11 @@ def ope(
             "with a larger --holdout, or give other --data."
         )
     # Only a random split lets the training episodes stand in for the held-out ones.
-    is_random = all(is_random_split(one.trained.header["config"], dataset) for one in runs.values())
+    is_random = all(is_random_split(one.record, dataset) for one in runs.values())
     whole = dataset.episodes.where(dataset.episodes.index["opens"] & (unseen | is_random))
-    estimator = Estimator.of(
-        dataset.episodes.where(unseen),
-        Question.of(whole, gamma, options.horizon_steps),
-        options.seed,
-        dataset.episodes.where(~unseen & is_random),
-    )
+    question = Question.of(whole, gamma, options.horizon_steps)
+    others = dataset.episodes.where(~unseen & is_random)
+    estimator = Estimator(dataset.episodes.where(unseen), question, options.seed, others)
     result = comparison.compare(evaluated, estimator, whole, dataset)
     if result["verdict"] == "cannot tell" and runs and is_random and not options.folds:
         result["reason"] += f" With --folds=5, all {len(dataset.episodes):,} episodes would count."
@@ -139,8 +140,7 @@ def is_random_split(record: Mapping[str, Any], dataset: Dataset) -> bool:
 
 
 def _training_data(runs: Mapping[str, Saved]) -> str:
-    records = [one.trained.header["config"] for one in runs.values()]
-    offline = [record for record in records if record["settings"].get("data")]
+    offline = [one.record for one in runs.values() if one.record["settings"].get("data")]
     paths = {record.get("fingerprint"): record["settings"]["data"] for record in offline}
     if len(paths) == 1:
         return paths.popitem()[1]
@@ -154,15 +154,3 @@ def _training_gamma(runs: Mapping[str, Saved]) -> float:
     if len(gammas) > 1:
         raise UserError("The runs have different discount factors. Choose one with --gamma.")
     return gammas.pop()
-
-
-def _candidate(
-    name: str, opened: Any, dataset: Dataset, options: OpeOptions, progress: Progress
-) -> Candidate:
-    if isinstance(opened, str):
-        return candidates.of_proposals(dataset)
-    if not isinstance(opened, Saved):
-        return candidates.of_user_policy(opened, name, dataset, options.seed)
-    if options.folds:
-        return cross_fitted(opened, dataset, options.folds, progress)
-    return candidates.of_run(opened, dataset, are_new=options.new_episodes)

@@ -11,12 +11,13 @@ from bellmax.datasets import Bridge, Dataset, Episodes
 from bellmax.datasets.episode_ids import UnknownOverlapError
 from bellmax.errors import UserError
 from bellmax.offline.evaluation import user_policies
-from bellmax.offline.evaluation.estimation.logs import Choices, Logs
+from bellmax.offline.evaluation.estimation.logs import Choices
 from bellmax.policies.logged import greedy_at
 from bellmax.policies.policy import Policy
 from bellmax.runs.learned_from import LearnedFrom
 from bellmax.runs.reading import Trained
 from bellmax.settings import Ref
+from bellmax.spaces.spec import Spec
 
 PROPOSED = "proposed"
 
@@ -25,13 +26,13 @@ class Candidate(NamedTuple):
     """A policy that is to be evaluated on one data set.
 
     Attributes:
-      choose: returns its actions in the logged states.
+      choose: returns its actions in the given rows of the data set.
       unseen: flags the data set's episodes that it did not learn from.
       warnings: the reasons why its estimate may be wrong.
       error_factor: multiplies its standard error.
     """
 
-    choose: Callable[[Logs], Choices]
+    choose: Callable[[np.ndarray], Choices]
     unseen: np.ndarray
     warnings: Sequence[str] = ()
     error_factor: float = 1.0
@@ -42,6 +43,10 @@ class Saved(NamedTuple):
 
     trained: Trained
     path: Path | None
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return self.trained.header["config"]
 
 
 def by_name(given: Any) -> dict[str, Any]:
@@ -92,7 +97,7 @@ def of_run(saved: Saved, dataset: Dataset, *, are_new: bool = False) -> Candidat
     trained, episodes = saved.trained, dataset.episodes
     policy = trained.policy(trained.config())
     choose = chooser(policy, episodes, str(dataset.path))
-    record, count = trained.header["config"], len(episodes)
+    record, count = saved.record, len(episodes)
     is_own = dataset.fingerprint == record.get("fingerprint")
     if are_new and is_own:
         raise UserError(f"The policy learned from {dataset.path}. Leave out --new_episodes.")
@@ -112,32 +117,31 @@ def of_run(saved: Saved, dataset: Dataset, *, are_new: bool = False) -> Candidat
     return Candidate(choose, ~seen, [warning] if seen.any() and not is_own else [])
 
 
-def chooser(policy: Policy, episodes: Episodes, name: str) -> Callable[[Logs], Choices]:
-    """Returns a function from logs of these `episodes` to the policy's greedy actions."""
+def chooser(policy: Policy, episodes: Episodes, name: str) -> Callable[[np.ndarray], Choices]:
+    """Returns a function from rows of these `episodes` to the policy's greedy actions there."""
     bridge = Bridge(episodes.spec, policy.learner.spec, name, logged=True)
 
-    def choose(logs: Logs) -> Choices:
-        found = greedy_at(policy, episodes, logs.rows, bridge)
+    def choose(rows: np.ndarray) -> Choices:
+        found = greedy_at(policy, episodes, rows, bridge)
         return Choices(bridge.actions[found.number], found.memory)
 
     return choose
 
 
-def of_proposals(dataset: Dataset) -> Candidate:
-    """Makes a candidate of the proposed actions. An empty one counts as an unlogged action."""
-    proposed = dataset.episodes.arrays.get("proposed")
-    if proposed is None:
+def of_own(given: Any, name: str, dataset: Dataset, seed: int) -> Candidate:
+    """Makes a candidate of a user's function, model or proposed actions."""
+    if given is PROPOSED and "proposed" not in dataset.episodes.arrays:
         raise UserError(f"Name a run to evaluate, or import {dataset.path} with --proposed=COLUMN.")
-    unseen = np.ones(len(dataset.episodes), bool)
-    return Candidate(lambda logs: Choices(proposed[logs.rows]), unseen)
 
-
-def of_user_policy(policy: Any, name: str, dataset: Dataset, seed: int) -> Candidate:
-    """Makes a candidate of a user's own function or model."""
-
-    def choose(logs: Logs) -> Choices:
-        return Choices(user_policies.actions(policy, name, dataset, logs.rows, seed))
+    def choose(rows: np.ndarray) -> Choices:
+        if given is PROPOSED:
+            return Choices(dataset.episodes.arrays["proposed"][rows])
+        return Choices(user_policies.actions(given, name, dataset, rows, seed))
 
     warning = "If it was fitted to these episodes, its estimate is too high. Evaluate it on others."
     unseen = np.ones(len(dataset.episodes), bool)
-    return Candidate(choose, unseen, [warning] if hasattr(policy, "predict") else [])
+    return Candidate(choose, unseen, [warning] if hasattr(given, "predict") else [])
+
+
+def action_label(spec: Spec, index: int | np.integer) -> str:
+    return str(spec.action(int(index))) if index >= 0 else "(not in the logs)"

@@ -10,7 +10,7 @@ from bellmax.datasets import Dataset
 from bellmax.errors import UserError
 from bellmax.offline.evaluation import candidates
 from bellmax.offline.evaluation.candidates import Candidate, Saved
-from bellmax.offline.evaluation.estimation.logs import Choices, Logs
+from bellmax.offline.evaluation.estimation.logs import Choices
 from bellmax.runs import driver
 from bellmax.runs.progress import Progress
 from bellmax.runs.reading import Trained
@@ -22,7 +22,7 @@ _ERROR_FACTOR = 1.2
 
 def cross_fitted(saved: Saved, dataset: Dataset, count: int, progress: Progress) -> Candidate:
     """Trains the copies inside the run's folder, where a later call finds them."""
-    record, name = saved.trained.header["config"], saved.path or "The policy"
+    record, name = saved.record, saved.path or "The policy"
     if not saved.path or not RunFolder(saved.path).checkpoints.folder.is_dir():
         raise UserError(f"--folds trains copies of a run, and {name} is not one. Name its run.")
     if dataset.fingerprint != record.get("fingerprint"):
@@ -52,15 +52,15 @@ def cross_fitted(saved: Saved, dataset: Dataset, count: int, progress: Progress)
     order = dataset.episodes.index["start"].argsort()
     starts = dataset.episodes.index["start"][order]
 
-    def choose(logs: Logs) -> Choices:
-        folds = fold_of[order[starts.searchsorted(logs.rows, "right") - 1]]
+    def choose(rows: np.ndarray) -> Choices:
+        folds = fold_of[order[starts.searchsorted(rows, "right") - 1]]
         found = Choices(np.zeros(len(folds), int))
         for fold in np.unique(folds):
-            part = copies[fold].choose(dataclasses.replace(logs, rows=logs.rows[folds == fold]))
+            part = copies[fold].choose(rows[folds == fold])
             found.action[folds == fold] = part.action
         if part.memory is None:
             return found
         # The copies' RNN states are not comparable, so the first copy's serve for all episodes.
-        return found._replace(memory=copies[0].choose(logs).memory)
+        return found._replace(memory=copies[0].choose(rows).memory)
 
     return Candidate(choose, unseen, copies[0].warnings, _ERROR_FACTOR)

@@ -74,12 +74,9 @@ def _actions(result: Mapping[str, Any]) -> "Figure":
     labels = labels[:_SHOWN_ACTIONS]
     figure, rows = new_figure(8, 1.2 + 0.45 * len(labels)), np.arange(len(labels))
     tidy(axes := figure.subplots())
-    for offset, shares, colour, name in (
-        (-0.2, logged, "#bbbbbb", "The logs"),
-        (0.2, own, BLUE, "The best candidate"),
-    ):
-        widths = [100 * shares.get(label, 0) for label in labels]
-        axes.barh(rows + offset, widths, 0.4, color=colour, label=name)
+    widths = [[100 * shares.get(label, 0) for label in labels] for shares in (logged, own)]
+    axes.barh(rows - 0.2, widths[0], 0.4, color="#bbbbbb", label="The logs")
+    axes.barh(rows + 0.2, widths[1], 0.4, color=BLUE, label="The best candidate")
     axes.set_yticks(rows, list(map(_wrap, labels)))
     axes.set(xlabel="Share of the logged decisions, in percent", ylim=(len(labels) - 0.5, -0.5))
     figure.legend(loc="outside upper right", ncols=2)

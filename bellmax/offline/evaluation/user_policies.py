@@ -1,7 +1,6 @@
 """Asking a user's own function or model for its actions in logged states."""
 
 import contextlib
-import functools
 import inspect
 import logging
 from collections.abc import Iterator, Mapping
@@ -37,7 +36,7 @@ class _Row(dict):
 def actions(policy: Any, name: str, dataset: Dataset, rows: np.ndarray, seed: int) -> np.ndarray:
     """Returns the index of the policy's action in each row, or -1. Probabilities are sampled."""
     spec, episodes = dataset.spec, dataset.episodes
-    reader = _ActionReader(spec, name, np.random.default_rng(seed))
+    rng = np.random.default_rng(seed)
     size = max(1, _CHUNK_NUMBERS // int(np.prod(spec.obs_shape)))
     found = []
     for first in range(0, len(rows), size):
@@ -55,13 +54,22 @@ def actions(policy: Any, name: str, dataset: Dataset, rows: np.ndarray, seed: in
             ) from error
         if len(answers) != len(obs):
             raise UserError(f"{name} gave {len(answers):,} actions for {len(obs):,} rows.")
-        found += [reader.index(answer) for answer in answers]
-    chosen = np.array(found)
+        found += [_hashable(_draw(one, name, rng)) for one in answers]
+    labels = tuple(_hashable(spec.action(index)) for index in range(spec.num_actions))
+    if not isinstance(labels[0], tuple) and any(isinstance(one, tuple) for one in found):
+        raise UserError(
+            f"{name} returned several numbers for a row, without their actions. Return an action "
+            f"such as {spec.action(0)!r}, or their probabilities: a dict for a row, or a data "
+            "frame for all."
+        )
+    column = Column(name="action", labels=labels)  # It also finds other spellings of a label.
+    indices = {label: index for index, label in enumerate(labels)}
+    indices |= {label: column.index(label) for label in set(found) - indices.keys()}
+    chosen = np.array([indices[label] for label in found])
     if spec.columns and hasattr(policy, "predict") and not np.ptp(chosen):
         example = next(_each_row(spec, _columns(spec, episodes.obs(rows[:1]))))
         _log.warning(f"{name} takes one action in every row. Does it expect {example!s:.200}?")
-    if reader.unknown:
-        examples = some(sorted(map(repr, reader.unknown)), 3)
+    if examples := some(sorted(repr(label) for label, at in indices.items() if at < 0), 3):
         if (chosen < 0).all():
             raise UserError(
                 f"{name} returns {examples}, and the logs have no such action. Return one such as "
@@ -137,41 +145,14 @@ def _as_list(answers: Any) -> list[Any]:
     return np.atleast_1d(np.asarray(answers, object)).tolist()
 
 
-class _ActionReader:
-    """Converts a policy's answer for one row to an action index.
-
-    Attributes:
-      unknown: the actions returned so far that the logs never took.
-    """
-
-    def __init__(self, spec: Spec, name: str, rng: np.random.Generator) -> None:
-        self._spec, self._name, self._rng = spec, name, rng
-        self.unknown: set[Any] = set()
-        labels = tuple(_hashable(spec.action(index)) for index in range(spec.num_actions))
-        self._indices = {label: index for index, label in enumerate(labels)}
-        self._find_by_spelling = functools.cache(Column(name="action", labels=labels).index)
-        self._is_composite = isinstance(labels[0], tuple)
-
-    def index(self, answer: Any) -> int:
-        if isinstance(answer, Mapping):
-            return self.index(list(answer)[self._draw(list(answer.values()))])
-        answer = _hashable(answer)
-        if isinstance(answer, tuple) and not self._is_composite:
-            raise UserError(
-                f"{self._name} returned several numbers for a row, without their actions. "
-                f"Return an action such as {self._spec.action(0)!r}, or their probabilities: a "
-                "dict for a row, or a data frame for all."
-            )
-        index = self._indices[answer] if answer in self._indices else self._find_by_spelling(answer)
-        if index < 0:
-            self.unknown.add(answer)
-        return index
-
-    def _draw(self, given: list[Any]) -> int:
-        numbers = np.array(given, float)
-        if not ((numbers >= 0).all() and abs(numbers.sum() - 1) < 0.01):
-            raise UserError(f"{self._name}'s probabilities do not add up to 1: {given!r:.60}")
-        return int((numbers.cumsum()[:-1] <= self._rng.random() * numbers.sum()).sum())
+def _draw(answer: Any, name: str, rng: np.random.Generator) -> Any:
+    """Samples an action from a dict of probabilities. Any other answer is an action already."""
+    if not isinstance(answer, Mapping):
+        return answer
+    numbers = np.array(list(answer.values()), float)
+    if not ((numbers >= 0).all() and abs(numbers.sum() - 1) < 0.01):
+        raise UserError(f"{name}'s probabilities do not add up to 1: {answer!r:.60}")
+    return list(answer)[(numbers.cumsum()[:-1] <= rng.random() * numbers.sum()).sum()]
 
 
 def _hashable(value: Any) -> Any:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
+from sklearn import isotonic
 
 from bellmax.offline.evaluation.estimation import models
 from bellmax.offline.evaluation.estimation.logs import Logs
@@ -48,29 +49,41 @@ class CrossFit:
         gains = np.log(self.propensities[steps, logs.action] / smaller[steps, logs.action])
         return max(0.0, float(gains.mean() - gains.std() / np.sqrt(len(gains))))
 
-    def _predict(self, fit: Callable[..., Model], thinning: int = 1) -> np.ndarray:
+    def ratios(self, action: np.ndarray) -> np.ndarray:
+        """Returns 1 / propensity where a step took the policy's `action` [S], and otherwise 0, [N].
+
+        A propensity that the logs lack comes from the model. Isotonic regression first calibrates
+        those to how often the logs really took the policy's action (van der Laan et al., 2024,
+        https://arxiv.org/abs/2411.06342). So no weight needs clipping.
+        """
         logs = self._logs
+        action, propensity = action[: len(logs)], logs.propensity.copy()
+        matches = action == logs.action
+        if (lacking := np.isnan(propensity)).any():
+            scores = (self.propensities[np.arange(len(logs)), action] * (action >= 0))[lacking]
+            calibration = isotonic.IsotonicRegression(out_of_bounds="clip")
+            propensity[lacking] = calibration.fit_transform(scores.astype(float), matches[lacking])
+        return np.divide(1, propensity, out=np.zeros(len(logs)), where=matches)
+
+    def _predict(self, fit: Callable[..., Model], thinning: int = 1) -> np.ndarray:
+        """Predicts with `fit`'s models, which get 1 / `thinning` of their usual rows, [S, A]."""
+        logs = self._logs
+
+        def fit_model(steps: Rows, validation_fold: int) -> Model:
+            training = validation = steps  # With very few units, none can be spared.
+            if 0 < (is_spared := steps.fold == validation_fold).mean() < 1:
+                training, validation = steps.take(~is_spared), steps.take(is_spared)
+            if thinning > 1:
+                usual = min(len(training.action), models.MAX_ROWS)
+                training = training.take(slice(usual // thinning + 1))
+            return fit(training, validation.strided(), logs.num_actions, is_table=logs.is_table)
+
         if self._others is not None:
-            return _fit_model(fit, self._others, logs, thinning=thinning)(self._states)
+            return fit_model(self._others, 0)(self._states)
         predicted = np.zeros((len(logs.point), logs.num_actions), np.float32)
         for fold in np.unique(logs.fold):
             rest = self._steps.fold != fold
             steps = self._steps.take(rest) if rest.any() else self._steps  # Refused later.
-            model = _fit_model(fit, steps, logs, checking=(fold + 1) % FOLDS, thinning=thinning)
+            model = fit_model(steps, (fold + 1) % FOLDS)
             predicted[logs.fold == fold] = model(self._states.take(logs.fold == fold))
         return predicted
-
-
-def _fit_model(
-    fit: Callable[..., Model], steps: Rows, logs: Logs, *, checking: int = 0, thinning: int = 1
-) -> Model:
-    """Calls `fit_rewards` or `fit_propensities`, with the fold `checking` as validation data.
-
-    With `thinning`, the models are fitted to only 1 / `thinning` of their usual rows.
-    """
-    fitted = check = steps  # With very few units, none can be spared.
-    if 0 < (is_checked := steps.fold == checking).mean() < 1:
-        fitted, check = steps.take(~is_checked), steps.take(is_checked)
-    if thinning > 1:
-        fitted = fitted.take(slice(min(len(fitted.action), models.MAX_ROWS) // thinning + 1))
-    return fit(fitted, check.strided(), logs.num_actions, is_table=logs.is_table)

@@ -17,7 +17,7 @@ from bellmax.datasets import Episodes
 from bellmax.offline.evaluation.estimation import fitted_q, state_features
 from bellmax.offline.evaluation.estimation.cross_fitting import CrossFit
 from bellmax.offline.evaluation.estimation.logs import Choices, Logs, Question
-from bellmax.offline.evaluation.estimation.weights import TrajectoryWeights, action_ratios
+from bellmax.offline.evaluation.estimation.weights import TrajectoryWeights
 
 _MAX_STEPS = 500_000
 _MAX_PREDICTIONS = 50_000_000
@@ -25,7 +25,6 @@ _MAX_OTHER_STEPS = 200_000
 MIN_UNITS = 20
 _MAX_UNSUPPORTED = 0.1
 _MAX_NEGATIVE_WEIGHT = 1.0
-_UNSEEN_STEPS = 1.0
 _BIAS_PER_NAT = 4.0
 _MAX_LOG_ODDS = 2.0
 _MIN_WEIGHTED = 30  # Below this effective sample size, importance sampling is only noise.
@@ -83,40 +82,36 @@ class Estimator:
     """Estimates any number of policies' values from the same episodes.
 
     Args:
-      episodes: the episodes to evaluate on.
+      episodes: the episodes to evaluate on. As many are used as fit in memory.
       question: the discount factor and the horizon of the return.
       seed: the seed of the folds and the features.
       others: other episodes from the same source, to fit the reward and propensity models to. The
-        policies may have learned from them.
+        policies may have learned from them. They are used if they are at least as large.
 
     Attributes:
       logs: the episodes as arrays.
-      has_others: whether `others` were given.
+      has_others: whether `others` are used.
       models: the predictions of the reward and propensity models.
     """
 
     def __init__(
         self, episodes: Episodes, question: Question, seed: int = 0, others: Episodes | None = None
     ) -> None:
+        if others is not None and others.steps < episodes.steps:
+            others = None
+        episodes = episodes.at_most(min(_MAX_STEPS, _MAX_PREDICTIONS // episodes.spec.num_actions))
         self.episodes, self.has_others = episodes, others is not None
-        self.logs, self.question, self._seed = Logs.of(episodes, seed), question, seed
-        discount = question.gamma if question.horizon > 1 else 0.0
-        steps = None
+        self.logs, self.question, self._seed = Logs(episodes, seed), question, seed
+        discount, steps = question.gamma if question.horizon > 1 else 0.0, None
         if others is not None:
-            steps = Logs.of(others, seed, self.logs.project).steps(others.returns_to_go(discount))
+            others = others.at_most(_MAX_OTHER_STEPS)
+            steps = Logs(others, seed, self.logs.project).steps(others.returns_to_go(discount))
         self.models = CrossFit(self.logs, episodes.returns_to_go(discount), steps)
         returns = episodes.returns(question.gamma, question.horizon)
         self._lowest, self._highest = returns.min(), returns.max()
 
-    @classmethod
-    def of(cls, episodes: Episodes, question: Question, seed: int, others: Episodes) -> "Estimator":
-        """Makes an estimator of as many episodes as fit in memory. Too few `others` are unused."""
-        most = min(_MAX_STEPS, _MAX_PREDICTIONS // episodes.spec.num_actions)
-        helpers = others.at_most(_MAX_OTHER_STEPS) if others.steps >= episodes.steps else None
-        return cls(episodes.at_most(most), question, seed, helpers)
-
     def estimate(self, choices: Choices) -> Estimate:
-        logs, terms = self.logs, self.terms(choices)
+        logs, terms = self.logs, self.terms(choices, self.models.ratios(choices.action))
         value, influence = self._sum(terms)
         weight = terms.visits * terms.ratio
         unsupported = self.unsupported(choices.action, terms.ratio, terms.visits)
@@ -130,7 +125,7 @@ class Estimator:
             value=value,
             influence=influence,
             # A normal interval is too narrow where a few heavy steps, or rare outcomes, matter.
-            unseen=_UNSEEN_STEPS * np.abs(weight).max() * extremes,
+            unseen=np.abs(weight).max() * extremes,
             bias=unsupported * np.maximum([value - lowest, highest - value], 0)
             + self._propensity_bias(terms)
             + _PAST_THE_HORIZON * abs(value),
@@ -141,8 +136,8 @@ class Estimator:
 
     def rough_estimate(self, choices: Choices) -> tuple[float, np.ndarray]:
         """Returns a value and its influences from clipped ratios: biased, but less noisy."""
-        ratio = self.ratios(choices.action).clip(max=np.sqrt(len(self.logs)))
-        terms = self._terms(choices, ratio)
+        ratio = self.models.ratios(choices.action).clip(max=np.sqrt(len(self.logs)))
+        terms = self.terms(choices, ratio)
         value, influence = self._sum(terms)
         # A fit that has diverged shows nothing, so it gets an infinite standard error.
         return value, influence + (np.inf if _extrapolates(terms.visits) else 0)
@@ -155,7 +150,7 @@ class Estimator:
         own = np.bincount(logs.episode, discount * logs.reward)[logs.episode[logs.starts]]
         value = float(returns.mean())
         if (is_cut := (logs.successor >= len(logs)) & (time + 1 < horizon)).any():
-            terms = self._terms(None, np.ones(len(logs)))
+            terms = self.terms(None, np.ones(len(logs)))
             future = discount * gamma * terms.values[logs.successor] * is_cut
             rest = np.bincount(logs.episode, future)[logs.episode[logs.starts]]
             value += rest.mean()
@@ -166,13 +161,6 @@ class Estimator:
         every = np.bincount(units, (returns - returns.mean()) / len(returns))
         others = max(0.0, np.square(every).sum() - np.square(influence).sum())
         return Estimate(value=value, influence=influence, other_variance=others)
-
-    def ratios(self, action: np.ndarray) -> np.ndarray:
-        """Returns 1 / propensity where a step took `action` [S], and otherwise 0, [N]."""
-        return action_ratios(self.logs, action, lambda: self.models.propensities)
-
-    def terms(self, choices: Choices) -> Terms:
-        return self._terms(choices, self.ratios(choices.action))
 
     def unsupported(self, action: np.ndarray, ratio: np.ndarray, visits: np.ndarray) -> float:
         """Estimates the policy's discounted probability of an action that is never logged there.
@@ -188,7 +176,8 @@ class Estimator:
             is_impossible |= ~logs.mask[steps, action[steps]]
         return float(np.clip(max(shortfalls.sum() - _Z * noise, visits[is_impossible].sum()), 0, 1))
 
-    def _terms(self, choices: Choices | None, ratio: np.ndarray) -> Terms:
+    def terms(self, choices: Choices | None, ratio: np.ndarray) -> Terms:
+        """Fits the values of a policy, or with None those of the logging policy."""
         logs, (gamma, horizon, _) = self.logs, self.question
         trajectories = TrajectoryWeights(logs, ratio, horizon)
         if horizon == 1 and choices:
@@ -207,22 +196,18 @@ class Estimator:
         return Terms(fit.values, errors, ratio, exact + fit.visits, corrections, trajectories)
 
     def _features(self, choices: Choices | None) -> state_features.Matrix:
-        logs, features = self.logs, self._state_features
         if choices and choices.memory is not None:
-            logs = logs.with_memory(choices.memory)
-            features = self._features_of(logs)
+            logs = self.logs.with_memory(choices.memory)
+            features = state_features.of(logs, self._seed)
+        else:
+            logs, features = self.logs, self._state_features
         if logs.is_table or not choices:
             return features
         return state_features.with_actions(features, choices.action)
 
     @functools.cached_property
     def _state_features(self) -> state_features.Matrix:
-        return self._features_of(self.logs)
-
-    def _features_of(self, logs: Logs) -> state_features.Matrix:
-        if logs.is_table:
-            return state_features.of_table(logs)
-        return state_features.smooth(logs, self._seed)
+        return state_features.of(self.logs, self._seed)
 
     def _propensity_bias(self, terms: Terms) -> float:
         """Approximates the bias that estimated propensities may cause.
@@ -257,11 +242,8 @@ class Estimator:
             plain = weights.self_normalized(logs.reward + rest, gamma)
             robust = float(terms.values[logs.starts].mean())
             robust += weights.self_normalized(terms.errors, gamma)
-        return {
-            "importance_sampling": plain,
-            "doubly_robust": robust,
-            "effective_sample_size": size,
-        }
+        estimates = {"importance_sampling": plain, "doubly_robust": robust}
+        return estimates | {"effective_sample_size": size}
 
     def _refusal(self, unsupported: float, visits: np.ndarray) -> str | None:
         explore = "Log with more exploration, or train a more conservative policy."

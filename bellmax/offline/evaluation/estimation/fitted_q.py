@@ -6,6 +6,7 @@ often it is in a state than the logs are. Unlike a product of ratios, that weigh
 with time (Kallus and Uehara, 2020, https://arxiv.org/abs/1908.08526).
 """
 
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -45,9 +46,6 @@ class _Sums(NamedTuple):
     reward: np.ndarray
     onward: Matrix
 
-    def minus(self, other: "_Sums") -> "_Sums":
-        return _Sums(*(own - part for own, part in zip(self, other, strict=True)))
-
 
 def fit(
     logs: Logs, question: Question, features: Matrix, ratio: np.ndarray, first_time: int
@@ -70,16 +68,15 @@ def fit(
             weighted_products(own, (weight * onward)[rows], after),
         )
 
-    by_fold = {k: [sums(kind & (fold == k)) for kind in kinds] for k in np.unique(logs.fold)}
-    totals = [
-        _Sums._make(map(sum, zip(*parts, strict=True)))
-        for parts in zip(*by_fold.values(), strict=True)
+    # For each kind of step, the sums over each fold, over all folds, and over all but each fold.
+    folds = np.unique(logs.fold)
+    own_sums = [[sums(kind & (fold == k)) for k in folds] for kind in kinds]
+    totals = [_Sums._make(map(sum, zip(*parts, strict=True))) for parts in own_sums]
+    other_sums = [
+        [_Sums._make(map(operator.sub, total, part)) for part in parts]
+        for total, parts in zip(totals, own_sums, strict=True)
     ]
-    others = {
-        k: [total.minus(own) for total, own in zip(totals, parts, strict=True)]
-        for k, parts in by_fold.items()
-    }
-    ridge = _best_ridge([(others[k][0], by_fold[k][0]) for k in by_fold], totals, horizon)
+    ridge = _best_ridge(list(zip(other_sums[0], own_sums[0], strict=True)), totals, horizon)
     densities = [
         inverse(own.T @ own, _WEIGHT_RIDGE) for own in (features[np.flatnonzero(k)] for k in kinds)
     ]
@@ -87,13 +84,13 @@ def fit(
     # The last step has a period of its own.
     edges = np.linspace(min(first_time, horizon - 1), horizon - 1, _PERIODS + 1).astype(int)
     edges = np.unique(np.append(edges, horizon)) if first_time < horizon else np.array([horizon])
+    times = (edges[:-1] + edges[1:] - 1) // 2
+    periods = [slice(-1), slice(-1, None)] if len(kinds) == 2 else [slice(None)]
     found = Fit(np.zeros(len(logs.time)), np.zeros(count), np.zeros(count))
-    for k, training in others.items():
+    for k, *training in zip(folds, *other_sums, strict=True):
         model, states = _Model(training, ridge, horizon), np.flatnonzero(logs.fold == k)
-        times = (edges[:-1] + edges[1:] - 1) // 2
         found.values[states], now, later = model.values(features, states, logs.time, times)
         visits = model.visits(start, edges)
-        periods = [slice(-1), slice(-1, None)] if len(kinds) == 2 else [slice(None)]
         for kind, density, span in zip(kinds, densities, periods, strict=True):
             rows = np.flatnonzero(kind & (fold == k))
             own, after = features[rows], features[logs.successor[rows]]
@@ -172,7 +169,7 @@ def _regression_weights(features: Matrix, ratio: np.ndarray) -> np.ndarray:
 def _continuation(logs: Logs, features: Matrix) -> np.ndarray:
     """Returns the weight of each step's successor: usually 1, and 0 after a termination, [N].
 
-    A step whose successor is unknown gets 0, and similar steps get more weight in its index.
+    A step whose successor is unknown gets 0, and similar steps get more weight instead.
     """
     goes_on = logs.successor >= 0
     is_seen = goes_on & ~logs.is_assumed

@@ -1,7 +1,6 @@
 """The episodes that a policy is evaluated on, as flat arrays, and the return to estimate."""
 
-import dataclasses
-import functools
+import copy
 import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -66,9 +65,10 @@ class Choices(NamedTuple):
     memory: np.ndarray | None = None
 
 
-@dataclasses.dataclass(kw_only=True)
 class Logs:
     """N steps and S states. Step i starts in state i. The other states end truncated episodes.
+
+    `seed` draws the folds, and `project` may be that of other logs.
 
     Attributes:
       episode: each step's episode, [N].
@@ -87,66 +87,48 @@ class Logs:
       point: a state's standardised features, [S, D].
       project: computes `point` for any packed observations.
       num_actions: the number of actions, A.
+      is_table: whether states recur so often that each can have a value of its own.
     """
 
-    episode: np.ndarray
-    action: np.ndarray
-    reward: np.ndarray
-    propensity: np.ndarray
-    successor: np.ndarray
-    is_assumed: np.ndarray
-    starts: np.ndarray
-    rows: np.ndarray
-    time: np.ndarray
-    mask: np.ndarray | None
-    state: np.ndarray
-    unit: np.ndarray
-    fold: np.ndarray
-    point: np.ndarray
-    project: _Projection
-    num_actions: int
+    def __init__(
+        self, episodes: Episodes, seed: int = 0, project: _Projection | None = None
+    ) -> None:
+        count, index, arrays = episodes.steps, episodes.index, episodes.arrays
+        steps = episodes.locate(np.arange(count))
+        self.episode, self.num_actions = steps.episode, episodes.spec.num_actions
+        self.action = arrays["action"][steps.row]
+        self.reward = arrays["reward"][steps.row].astype(np.float64)
+        self.propensity = np.full(count, np.nan)
+        if "propensity" in arrays:
+            self.propensity[:] = arrays["propensity"][steps.row]
+        self.starts = np.flatnonzero((steps.time == 0) & index["opens"][steps.episode])
 
-    @classmethod
-    def of(cls, episodes: Episodes, seed: int = 0, project: _Projection | None = None) -> "Logs":
-        """Flattens the episodes. `seed` draws the folds, and `project` may come from other logs."""
-        steps, index = episodes.locate(np.arange(episodes.steps)), episodes.index
-        count, last = episodes.steps, steps.left == 1
-        cut = np.flatnonzero(last & ~index["terminated"][steps.episode])
-        successor = np.where(last, -1, np.arange(1, count + 1))
-        successor[cut] = count + np.arange(len(cut))
-        rows = np.append(steps.row, steps.row[cut] + 1)
-        mask, project = episodes.mask(rows), project or _projection(episodes, rows)
+        cut = np.flatnonzero((steps.left == 1) & ~index["terminated"][steps.episode])
+        self.successor = np.where(steps.left == 1, -1, np.arange(1, count + 1))
+        self.successor[cut] = count + np.arange(len(cut))
+        self.is_assumed = np.zeros(count, bool)
+        if "assumed" in arrays:
+            self.is_assumed[cut] = arrays["assumed"][steps.row[cut] + 1]
+        self.rows = np.append(steps.row, steps.row[cut] + 1)
+        self.time = np.append(steps.time, steps.time[cut] + 1)
+        units = np.unique(episodes.units, return_inverse=True)[1]
+        self.unit = units[np.append(steps.episode, steps.episode[cut])]
+        self.num_units = int(units.max()) + 1
+        self.fold = np.random.default_rng(seed).permutation(self.num_units)[self.unit] % FOLDS
+
+        self.mask = episodes.mask(self.rows)
+        self.project = project or _projection(episodes, self.rows)
         hashes, points = [], []
-        for first in range(0, len(rows), _CHUNK):
-            obs = episodes.obs(rows[first : first + _CHUNK])
-            masks = [] if mask is None else [mask[first : first + _CHUNK]]
+        for first in range(0, len(self.rows), _CHUNK):
+            obs = episodes.obs(self.rows[first : first + _CHUNK])
+            masks = [] if self.mask is None else [self.mask[first : first + _CHUNK]]
             hashes.append(layout.hash_rows(obs, *masks))
-            points.append(project(obs))
-        unit = np.unique(episodes.units, return_inverse=True)[1]
-        unit = unit[np.append(steps.episode, steps.episode[cut])]
-        folds = np.random.default_rng(seed).permutation(unit.max() + 1) % FOLDS
-        is_assumed = np.zeros(count, bool)
-        if "assumed" in episodes.arrays:
-            is_assumed[cut] = episodes.arrays["assumed"][steps.row[cut] + 1]
-        given = episodes.arrays.get("propensity")
-        return cls(
-            episode=steps.episode,
-            reward=episodes.arrays["reward"][steps.row].astype(np.float64),
-            action=episodes.arrays["action"][steps.row],
-            propensity=np.full(count, np.nan) if given is None else given[steps.row].astype(float),
-            successor=successor,
-            is_assumed=is_assumed,
-            starts=np.flatnonzero((steps.time == 0) & index["opens"][steps.episode]),
-            rows=rows,
-            time=np.append(steps.time, steps.time[cut] + 1),
-            mask=mask,
-            state=np.concatenate(hashes),
-            unit=unit,
-            fold=folds[unit],
-            point=np.concatenate(points),
-            project=project,
-            num_actions=episodes.spec.num_actions,
-        )
+            points.append(self.project(obs))
+        self._set_states(np.concatenate(hashes), np.concatenate(points))
+
+    def _set_states(self, state: np.ndarray, point: np.ndarray) -> None:
+        self.state, self.point = state, point
+        self.is_table = len(np.unique(state)) <= max(len(self) / _STEPS_PER_CELL, 10)
 
     def with_memory(self, memory: np.ndarray) -> "Logs":
         """Adds the principal components of a policy's RNN state, [S, M], to each state.
@@ -161,28 +143,18 @@ class Logs:
         stds = sizes[:_MEMORY_DIMENSIONS] / math.sqrt(len(rest[sample]))
         scales = np.maximum(stds, max(_MIN_STD * stds[0], 1e-4))
         components = (rest @ axes[:_MEMORY_DIMENSIONS].T / scales).clip(-6, 6)
-        return dataclasses.replace(
-            self,
-            state=layout.hash_rows(self.state, memory.round(4)),
-            point=np.column_stack([self.point, components.astype(np.float32)]),
-        )
+        point = np.column_stack([self.point, components.astype(np.float32)])
+        extended = copy.copy(self)
+        extended._set_states(layout.hash_rows(self.state, memory.round(4)), point)
+        return extended
 
     def __len__(self) -> int:
         return len(self.reward)
-
-    @property
-    def num_units(self) -> int:
-        return int(self.unit.max()) + 1
 
     def steps(self, outcome: np.ndarray) -> Rows:
         """Returns the steps in the form that the reward and propensity models take."""
         states = Rows(self.point, self.state, self.mask, fold=self.fold).take(slice(len(self)))
         return states._replace(action=self.action, outcome=outcome)
-
-    @functools.cached_property
-    def is_table(self) -> bool:
-        """Whether states recur so often that each can have a value of its own."""
-        return bool(len(np.unique(self.state)) <= max(len(self) / _STEPS_PER_CELL, 10))
 
 
 def _projection(episodes: Episodes, rows: np.ndarray) -> _Projection:
@@ -200,15 +172,12 @@ def _projection(episodes: Episodes, rows: np.ndarray) -> _Projection:
         return jnp.clip(flat_features(spec, obs, scaler), -5, 5) @ matrix
 
     def projected(obs: np.ndarray) -> np.ndarray:
-        chunks = _in_chunks(len(obs), _CHUNK)
-        return np.concatenate([multiply(matrix, obs[chunk]) for chunk in chunks])[: len(obs)]
+        # The last chunk is padded, so that one compiled program serves all of them.
+        chunks = np.arange(0, len(obs), _CHUNK)[:, None] + np.arange(_CHUNK)
+        parts = [multiply(matrix, obs.take(chunk, axis=0, mode="clip")) for chunk in chunks]
+        return np.concatenate(parts)[: len(obs)]
 
     seen = projected(sample)
     # A rare flag would dwarf all else if it were scaled to a standard deviation of 1.
     centre, std = seen.mean(axis=0), np.maximum(seen.std(axis=0), 0.3)
     return lambda obs: ((projected(obs) - centre) / std).clip(-6, 6)
-
-
-def _in_chunks(count: int, size: int) -> np.ndarray:
-    """Splits `arange(count)` into rows of `size`, repeating the last index to fill them."""
-    return np.arange(-(-count // size) * size).clip(max=count - 1).reshape(-1, size)

@@ -1,12 +1,13 @@
 """The reward model and the propensity model: blends of scikit-learn's, chosen by held-out error."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
-from sklearn import ensemble, exceptions, linear_model
+from sklearn import clone, ensemble, exceptions, linear_model
 
 from bellmax.datasets import layout
 
@@ -16,7 +17,7 @@ _MAX_MODELLED_ACTIONS = 64  # Rarer actions get only their mean reward and their
 _MIN_ROWS = 8  # An action needs this many rows to get a model of its own.
 SMALL_TABLE = 1_000  # With at most this many distinct states, a table is all that is fitted.
 _BLEND_PARTS = 10
-_TREES = 30
+_FOREST = {"n_estimators": 30, "max_features": 0.4, "random_state": 0}
 _MIN_PROBABILITY = 1e-6
 
 
@@ -59,26 +60,28 @@ class Rows(NamedTuple):
 Model: TypeAlias = Callable[[Rows], np.ndarray]  # Maps N states to a number per action, [N, A].
 
 
+def rare_probability(num_actions: int) -> float:
+    """Returns the propensity below which an action counts as hardly ever taken."""
+    return min(0.02, 0.2 / num_actions)
+
+
 def fit_rewards(fit: Rows, check: Rows, num_actions: int, *, is_table: bool) -> Model:
     """Fits models of each action's mean outcome to `fit`, and blends them on `check`."""
     counts = np.bincount(fit.action, minlength=num_actions)
     means = (np.bincount(fit.action, fit.outcome, num_actions) + fit.outcome.mean()) / (counts + 1)
     models: list[Model] = [lambda rows: np.tile(means, (len(rows.point), 1))]
     if is_table:
-        table = _Table(fit, num_actions)
-        models += [table.mean_outcomes(means, prior) for prior in (0.01, 5)]
+        sums, visits = _table(fit, fit.outcome, num_actions), _table(fit, 1, num_actions)
+
+        def shrunk_means(prior: float) -> Model:
+            """Shrinks each cell's mean towards its action's mean by `prior` pseudo-steps."""
+            return lambda rows: (sums(rows) + prior * means) / (visits(rows) + prior)
+
+        models += [shrunk_means(0.01), shrunk_means(5)]
     if not is_table or len(np.unique(fit.state)) > SMALL_TABLE:
         few = fit.thinned()
-        models += [
-            _for_each_action(lambda: linear_model.RidgeCV((1, 30, 1e3, 3e4)), few, means),
-            _for_each_action(lambda: _forest(ensemble.ExtraTreesRegressor), few, means),
-            _boosted(few, means),
-        ]
-
-    def squared_error(predicted: np.ndarray) -> float:
-        return float(np.square(predicted - check.outcome).mean())
-
-    return _blend(models, check, squared_error)
+        models += [_by_action(one, few, means) for one in _regressors(few, num_actions)]
+    return _blend(models, check, lambda predicted: np.square(predicted - check.outcome).mean())
 
 
 def fit_propensities(fit: Rows, check: Rows, num_actions: int, *, is_table: bool) -> Model:
@@ -86,14 +89,12 @@ def fit_propensities(fit: Rows, check: Rows, num_actions: int, *, is_table: bool
     shares = (np.bincount(fit.action, minlength=num_actions) + 0.01) / len(fit.action)
     scores: list[Model] = [lambda rows: np.tile(shares, (len(rows.point), 1))]
     if is_table:
-        scores.append(_Table(fit, num_actions).action_counts(shares))
+        visits = _table(fit, 1, num_actions)
+        scores.append(lambda rows: visits(rows) + shares)
     if not is_table or len(np.unique(fit.state)) > SMALL_TABLE:
         scores += _classifiers(fit.strided(), shares)
-
-    def log_loss(predicted: np.ndarray) -> float:
-        return float(-np.log(predicted + _MIN_PROBABILITY).mean())
-
-    return _blend([_normalized(model) for model in scores], check, log_loss)
+    models = [_normalized(model) for model in scores]
+    return _blend(models, check, lambda predicted: -np.log(predicted + _MIN_PROBABILITY).mean())
 
 
 def _blend(models: Sequence[Model], check: Rows, loss: Callable[[np.ndarray], float]) -> Model:
@@ -112,28 +113,17 @@ def _blend(models: Sequence[Model], check: Rows, loss: Callable[[np.ndarray], fl
     return lambda rows: np.asarray(sum(w * model(rows) for w, model in parts), np.float32)
 
 
-class _Table:
-    """Counts and outcome sums for each distinct state and action. A new state has zeros."""
+def _table(fit: Rows, terms: np.ndarray | int, num_actions: int) -> Model:
+    """Sums the `terms` [N] for each distinct state and action. A new state gets zeros."""
+    states, cells = np.unique(fit.state, return_inverse=True)
+    shape = (len(states) + 1, num_actions)
+    sums = sparse.csr_array((np.full(len(cells), terms, float), (cells, fit.action)), shape)
 
-    def __init__(self, rows: Rows, num_actions: int) -> None:
-        self._states, cells = np.unique(rows.state, return_inverse=True)
-        where, shape = (cells, rows.action), (len(self._states) + 1, num_actions)
-        self._counts = sparse.csr_array((np.ones(len(cells)), where), shape)
-        self._sums = sparse.csr_array((rows.outcome, where), shape)
+    def look_up(rows: Rows) -> np.ndarray:
+        nearest = states.searchsorted(rows.state).clip(max=len(states) - 1)
+        return sums[np.where(states[nearest] == rows.state, nearest, -1)].toarray()
 
-    def mean_outcomes(self, means: np.ndarray, prior: float) -> Model:
-        """Predicts each cell's mean, shrunk towards its action's mean by `prior` pseudo-steps."""
-        return lambda rows: (
-            (self._read(self._sums, rows) + prior * means)
-            / (self._read(self._counts, rows) + prior)
-        )
-
-    def action_counts(self, shares: np.ndarray) -> Model:
-        return lambda rows: self._read(self._counts, rows) + shares
-
-    def _read(self, table: sparse.csr_array, rows: Rows) -> np.ndarray:
-        cells = self._states.searchsorted(rows.state).clip(max=len(self._states) - 1)
-        return table[np.where(self._states[cells] == rows.state, cells, -1)].toarray()
+    return look_up
 
 
 def _common_actions(action: np.ndarray) -> np.ndarray:
@@ -142,31 +132,19 @@ def _common_actions(action: np.ndarray) -> np.ndarray:
     return common[counts[common] >= _MIN_ROWS]
 
 
-def _forest(kind: type, **options: Any) -> Any:
-    return kind(_TREES, **{"min_samples_leaf": 2, "max_features": 0.4} | options, random_state=0)
-
-
-def _for_each_action(make: Callable[[], Any], fit: Rows, means: np.ndarray) -> Model:
-    fitted = {
-        action: make().fit(fit.point[fit.action == action], fit.outcome[fit.action == action])
-        for action in _common_actions(fit.action)
-    }
-
-    def predict(rows: Rows) -> np.ndarray:
-        predicted = np.tile(means, (len(rows.point), 1))
-        for action, model in fitted.items():
-            predicted[:, action] = model.predict(rows.point)
-        return predicted.clip(fit.outcome.min(), fit.outcome.max())
-
-    return predict
-
-
-def _boosted(fit: Rows, means: np.ndarray) -> Model:
-    """Fits one gradient boosting model for all actions, so that they share what they learn."""
+def _regressors(fit: Rows, num_actions: int) -> Iterator[dict[int, Callable]]:
+    """Yields ridge regression, a forest and boosting, each as a function for each common action."""
     common = _common_actions(fit.action)
-    codes = np.full(len(means), len(common))
+    own_rows = {action: fit.take(fit.action == action) for action in common}
+    for model in (
+        linear_model.RidgeCV((1, 30, 1e3, 3e4)),
+        ensemble.ExtraTreesRegressor(**_FOREST, min_samples_leaf=2),
+    ):
+        yield {a: clone(model).fit(own.point, own.outcome).predict for a, own in own_rows.items()}
+    # Gradient boosting takes the action as an input, so that the actions share what they learn.
+    codes = np.full(num_actions, len(common))
     codes[common] = np.arange(len(common))
-    model = ensemble.HistGradientBoostingRegressor(
+    boosted = ensemble.HistGradientBoostingRegressor(
         max_iter=60,
         learning_rate=0.15,
         max_leaf_nodes=12,
@@ -176,11 +154,19 @@ def _boosted(fit: Rows, means: np.ndarray) -> Model:
         random_state=0,
     ).fit(np.column_stack([codes[fit.action], fit.point]), fit.outcome)
 
+    def predict(code: int, point: np.ndarray) -> np.ndarray:
+        return boosted.predict(np.column_stack([np.full(len(point), code), point]))
+
+    yield {action: functools.partial(predict, codes[action]) for action in common}
+
+
+def _by_action(regressors: dict[int, Callable], fit: Rows, means: np.ndarray) -> Model:
+    """Joins the actions' regressors into one model. An action without one gets its mean."""
+
     def predict(rows: Rows) -> np.ndarray:
         predicted = np.tile(means, (len(rows.point), 1))
-        for code, action in enumerate(common):
-            inputs = np.column_stack([np.full(len(rows.point), code), rows.point])
-            predicted[:, action] = model.predict(inputs)
+        for action, regressor in regressors.items():
+            predicted[:, action] = regressor(rows.point)
         return predicted.clip(fit.outcome.min(), fit.outcome.max())
 
     return predict
@@ -192,24 +178,18 @@ def _classifiers(fit: Rows, shares: np.ndarray) -> Iterator[Model]:
     if len(np.unique(fit.action)) < 2:
         return
     leaf = max(2, len(fit.action) // 4_000)
-    for model in (
-        linear_model.LogisticRegression(max_iter=60),
-        _forest(ensemble.ExtraTreesClassifier, min_samples_leaf=leaf),
-    ):
-        with warnings.catch_warnings(action="ignore", category=exceptions.ConvergenceWarning):
-            model.fit(fit.point, fit.action)
-        for power in (1, 3):
-            yield _probabilities(model, shares, power)
 
-
-def _probabilities(model: Any, shares: np.ndarray, power: float) -> Model:
-    def predict(rows: Rows) -> np.ndarray:
+    def predict(model: Any, power: float, rows: Rows) -> np.ndarray:
         sharpened = model.predict_proba(rows.point) ** power
         predicted = np.tile(shares, (len(rows.point), 1))
         predicted[:, model.classes_] = sharpened / sharpened.sum(axis=1, keepdims=True)
         return predicted
 
-    return predict
+    forest = ensemble.ExtraTreesClassifier(**_FOREST, min_samples_leaf=leaf)
+    for model in (linear_model.LogisticRegression(max_iter=60), forest):
+        with warnings.catch_warnings(action="ignore", category=exceptions.ConvergenceWarning):
+            model.fit(fit.point, fit.action)
+        yield from (functools.partial(predict, model, power) for power in (1, 3))
 
 
 def _normalized(scores: Model) -> Model:

@@ -17,7 +17,12 @@ _SAMPLE = 8192
 Matrix: TypeAlias = np.ndarray | sparse.csr_array
 
 
-def of_table(logs: Logs) -> Matrix:
+def of(logs: Logs, seed: int) -> Matrix:
+    """Returns each state's features, [S, D]."""
+    return _one_hot(logs) if logs.is_table else _smooth(logs, seed)
+
+
+def _one_hot(logs: Logs) -> Matrix:
     """One-hot encodes the distinct states, as a sparse matrix [S, D].
 
     States whose steps all lie in one fold share a column, since no other fold knows their values.
@@ -29,7 +34,7 @@ def of_table(logs: Logs) -> Matrix:
     return sparse.csr_array((np.ones(len(cells)), (np.arange(len(cells)), cells)))
 
 
-def smooth(logs: Logs, seed: int) -> np.ndarray:
+def _smooth(logs: Logs, seed: int) -> np.ndarray:
     """Returns a constant, the observation and Nystroem features of a Gaussian kernel, [S, D]."""
     point, sample = logs.point, slice(None, None, len(logs.point) // _SAMPLE + 1)
     if min(point[sample].shape) > _MAX_DIMENSIONS:

@@ -58,7 +58,9 @@ def results(own: Estimate, logged: Estimate, level: float, episodes: int) -> dic
     elif not reason:
         reason = "The gap to the logs is within its uncertainty."
         side = 0 if gain > 0 else 1
-        more = _sample_factor(gain, abs((low, high)[side] - gain), own.unseen[side])
+        margin, unseen, more = abs((low, high)[side] - gain), own.unseen[side], math.inf
+        if gain:  # The margin for unseen outcomes falls as 1 / n, and the rest as 1 / sqrt(n).
+            more = _POWER * (max(margin**2 - unseen**2, 0) / gain**2 + unseen / abs(gain))
         if more < _MAX_FACTOR:
             needed = int(float(f"{episodes * more:.2g}"))
             reason += f" If it is real, about {needed:,} episodes would show it, not {episodes:,}."
@@ -74,16 +76,6 @@ def results(own: Estimate, logged: Estimate, level: float, episodes: int) -> dic
         "gain_interval": [low, high],
         "episodes_needed": needed,
     }
-
-
-def _sample_factor(gain: float, margin: float, unseen: float) -> float:
-    """Returns how many times more episodes would show the gain.
-
-    The margin for unseen outcomes falls as 1 / n, and the rest as 1 / sqrt(n).
-    """
-    if not gain:
-        return math.inf
-    return _POWER * (max(margin**2 - unseen**2, 0) / gain**2 + unseen / abs(gain))
 
 
 def interval(own: Estimate, other: Estimate | None, level: float) -> list[float]:

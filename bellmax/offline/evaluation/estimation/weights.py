@@ -1,33 +1,12 @@
-"""Importance weights of single steps and of trajectories."""
-
-from collections.abc import Callable
+"""The importance weights of whole trajectories."""
 
 import numpy as np
-from sklearn import isotonic
 
 from bellmax.offline.evaluation.estimation.logs import Logs
 
 _MIN_EFFECTIVE = 100
 _MIN_EFFECTIVE_SHARE = 1 / 30
 _MAX_CUT_SHARE = 0.02
-
-
-def action_ratios(
-    logs: Logs, action: np.ndarray, propensities: Callable[[], np.ndarray]
-) -> np.ndarray:
-    """Returns 1 / propensity where a step took the policy's `action` [S], and otherwise 0, [N].
-
-    A propensity that the logs lack comes from the model's `propensities` [S, A]. Isotonic
-    regression first calibrates them to how often the logs really took the policy's action (van der
-    Laan et al., 2024, https://arxiv.org/abs/2411.06342). So no weight needs clipping.
-    """
-    action, propensity = action[: len(logs)], logs.propensity.copy()
-    matches = action == logs.action
-    if (lacking := np.isnan(propensity)).any():
-        scores = (propensities()[np.arange(len(logs)), action] * (action >= 0))[lacking]
-        calibration = isotonic.IsotonicRegression(out_of_bounds="clip")
-        propensity[lacking] = calibration.fit_transform(scores.astype(float), matches[lacking])
-    return np.divide(1, propensity, out=np.zeros(len(logs)), where=matches)
 
 
 class TrajectoryWeights:
