@@ -18,7 +18,7 @@ from jax import Array
 from bellmax.agents.base import AdaptiveAgent, Agent
 from bellmax.losses.actions import select
 from bellmax.networks import Torso
-from bellmax.networks.value import BranchingNetwork, ValueNetwork
+from bellmax.networks.value import ValueNetwork
 from bellmax.spaces.spec import Spec
 
 
@@ -37,9 +37,7 @@ class Listed:
 
     def module(self, torso: Torso, **options: Any) -> ValueNetwork:
         """A network with these outputs. The `options` are a `ValueNetwork`'s."""
-        if self.branches:
-            return BranchingNetwork(torso, self.width, branches=self.branches, **options)
-        return ValueNetwork(torso, self.width, **options)
+        return ValueNetwork(torso, self.width, branches=self.branches, **options)
 
     def read(self, outputs: Array) -> Array:
         """The network's outputs, [B, W, ...], as the other methods take them."""

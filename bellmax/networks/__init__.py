@@ -1,4 +1,4 @@
-"""Flax networks, the settings that shape them, and the one way in which agents call them."""
+"""Flax networks, the settings that shape them, and `Network`, through which agents call them."""
 
 from bellmax.networks.inputs import Scaler, flat_features, unpack
 from bellmax.networks.network import Forward, Network

@@ -1,11 +1,12 @@
-"""An unpadded convolution, in the form that is quickest on each back end.
+"""An unpadded convolution, in the form that is fastest on each backend.
 
-Accelerators get XLA's own. On a CPU, XLA's own gradients are slow, and inside a compiled loop
-they miss the fast library altogether. There, the stride is first folded into the channels, and
-both gradients are written out as operations that the library takes. The parameters are the same.
+Accelerators use XLA's own. On a CPU, XLA's gradients are slow, and inside a compiled loop they do
+not use its optimized kernels at all. So there the stride is first folded into the channels, and
+both gradients are written as operations that do use those kernels.
 """
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +20,14 @@ def convolve(image: Array, kernel: Array, bias: Array, stride: int) -> Array:
 
 
 def _forward(image: Array, kernel: Array, bias: Array, stride: int) -> tuple[Array, tuple]:
-    if stride > 1:  # Arithmetic that XLA merges into the fold is not vectorised.
+    def cpu(image: Array, kernel: Array) -> Array:
+        return _plain(*_fold(image, kernel, stride=stride))
+
+    if stride > 1:  # Without the barrier, XLA fuses earlier arithmetic into the fold, unvectorised.
         image = jax.lax.platform_dependent(
             image, cpu=jax.lax.optimization_barrier, default=jnp.asarray
         )
-    cpu, default = (functools.partial(form, stride=stride) for form in (_folded, _plain))
+    default = functools.partial(_plain, stride=stride)
     features = jax.lax.platform_dependent(image, kernel, cpu=cpu, default=default)
     return features + bias, (image, kernel)
 
@@ -50,13 +54,9 @@ def _plain(image: Array, kernel: Array, *, stride: int = 1) -> Array:
     return jax.lax.conv_general_dilated(image, kernel, (stride,) * 2, "VALID", None, None, layout)
 
 
-def _folded(image: Array, kernel: Array, *, stride: int) -> Array:
-    return _plain(*_fold(image, kernel, stride=stride))
-
-
 def _fold(image: Array, kernel: Array, *, stride: int) -> tuple[Array, Array]:
     """Rewrites a strided convolution to stride 1, by turning squares of pixels into channels."""
-    size, features = -(-len(kernel) // stride), kernel.shape[-1]
+    size, features = math.ceil(len(kernel) / stride), kernel.shape[-1]
     rows, columns = ((side - len(kernel)) // stride + size for side in image.shape[1:3])
 
     def fold(x: Array, rows: int, columns: int) -> Array:
@@ -71,8 +71,8 @@ def _fold(image: Array, kernel: Array, *, stride: int) -> tuple[Array, Array]:
 
 def _kernel_gradient(image: Array, grad: Array) -> Array:
     """Convolves over the batch. The barriers keep XLA from merging the transposes into that."""
-    turned = jax.lax.optimization_barrier((image.swapaxes(0, 3), grad.transpose(1, 2, 0, 3)))
-    return jax.lax.optimization_barrier(_plain(*turned)).transpose(1, 2, 0, 3)
+    transposed = jax.lax.optimization_barrier((image.swapaxes(0, 3), grad.transpose(1, 2, 0, 3)))
+    return jax.lax.optimization_barrier(_plain(*transposed)).transpose(1, 2, 0, 3)
 
 
 def _image_gradient(kernel: Array, grad: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Building and calling a user's own Flax module, Linen or NNX, inside one of Bellmax's."""
+"""Builds and calls a user's own Flax module, Linen or NNX, inside a Bellmax network."""
 
 import contextlib
 import dataclasses
@@ -22,12 +22,12 @@ from bellmax.settings import dependencies
 # The usual names of the argument that tells training from acting, and their values in training.
 _MODES = dict.fromkeys(("train", "training", "is_train", "is_training"), True)
 _MODES["deterministic"] = False
-_LIKE_A_MODE = re.compile("train|eval|determin|infer|test|running|update_stat")
-_TAKE_TRAIN = (
+_MODE_PATTERN = re.compile("train|eval|determin|infer|test|running|update_stat")
+_TRAIN_ADVICE = (
     "A Flax module's __call__ can take `train`, for BatchNorm(use_running_average=not train), "
     "Dropout(rate, deterministic=not train) and the like."
 )
-_MISFITS = (flax.errors.ScopeParamNotFoundError, flax.errors.ScopeVariableNotFoundError)
+_MISSING_VARIABLES = (flax.errors.ScopeParamNotFoundError, flax.errors.ScopeVariableNotFoundError)
 _OUTPUTS = ("features", "action_features", "action_outputs")
 _NNX_GIVEN = ("rngs", "obs")
 _NNX_STATE = "nnx_state"  # The collection of an NNX module's variables other than parameters.
@@ -84,7 +84,7 @@ def _accepted(method: Callable[..., Any], *, train: bool, **others: Any) -> dict
 
 
 def declared_output(cls: Any) -> str:
-    """Returns what a module's class says that it `gives`, which is features by default."""
+    """Returns the class attribute `gives`, which is "features" by default."""
     gives = getattr(cls, "gives", "features")
     if gives not in _OUTPUTS:
         raise UserError(f"{cls.__name__}.gives must be one of {_OUTPUTS}, not {gives!r}.")
@@ -94,7 +94,7 @@ def declared_output(cls: Any) -> str:
 def features(cls: Any, arguments: Mapping[str, Any], obs: Any, *, train: bool) -> Array:
     """Calls `cls(**arguments)` on a batch of observations, inside a compact Linen method."""
     for name, argument in _arguments(cls.__call__).items():
-        if name not in _MODES and isinstance(argument.default, bool) and _LIKE_A_MODE.search(name):
+        if name not in _MODES and isinstance(argument.default, bool) and _MODE_PATTERN.search(name):
             raise UserError(
                 f"{cls.__name__}'s argument {name} would stay {argument.default} in training and "
                 "in acting alike. Call it `train`, which Bellmax sets."
@@ -106,16 +106,16 @@ def features(cls: Any, arguments: Mapping[str, Any], obs: Any, *, train: bool) -
         else:
             module = cls(**arguments, **_accepted(cls.__init__, train=train), name="torso")
             found = module(obs, **_accepted(cls.__call__, train=train))
-    if declared_output(cls) != "features":
-        return jnp.atleast_3d(found).astype(jnp.float32)
-    size, shape = len(jax.tree.leaves(obs)[0]), getattr(found, "shape", None)
-    if shape is None or len(shape) != 2 or shape[0] != size:
-        given = f"a {type(found).__name__}" if shape is None else f"the shape {shape}"
+    is_per_action = declared_output(cls) != "features"
+    size, shape = len(jax.tree.leaves(obs)[0]), getattr(found, "shape", ())
+    if len(shape) not in ((2, 3) if is_per_action else (2,)) or len(found) != size:
+        given = f"the shape {shape}" if shape else f"a {type(found).__name__}"
+        wanted = "a row for each action, [B, A, F]" if is_per_action else "features, [B, F]"
         raise UserError(
-            f"{cls.__name__} must return one array of features, [B, F], and gave {given} for a "
-            f"batch of {size}. Flatten all axes but the first, as in x.reshape(len(x), -1)."
+            f"{cls.__name__} must return one array with {wanted}, and gave {given} for a batch of "
+            f"{size}. Flatten any further axes into F, and keep the batch axis first."
         )
-    return found.astype(jnp.float32)
+    return (jnp.atleast_3d(found) if is_per_action else found).astype(jnp.float32)
 
 
 @contextlib.contextmanager
@@ -127,11 +127,13 @@ def explaining_failure(what: str, *, cure: str = "") -> Iterator[None]:
         raise
     except flax.errors.InvalidRngError as error:
         raise UserError(
-            f"{what}: it draws random numbers outside training. {_TAKE_TRAIN}"
+            f"{what}: it draws random numbers outside training. {_TRAIN_ADVICE}"
         ) from error
     except flax.errors.ModifyScopeVariableError as error:
-        raise UserError(f"{what}: it changes variables outside training. {_TAKE_TRAIN}") from error
-    except _MISFITS as error:
+        raise UserError(
+            f"{what}: it changes variables outside training. {_TRAIN_ADVICE}"
+        ) from error
+    except _MISSING_VARIABLES as error:
         raise UserError(
             f"{what}: its layers do not fit the saved weights. If it has been edited since "
             "training, change it back."

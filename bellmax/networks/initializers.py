@@ -1,4 +1,4 @@
-"""The initial values of a layer's weights and biases."""
+"""Initializers for a layer's weights and biases."""
 
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -11,7 +11,7 @@ Scheme: TypeAlias = Literal["uniform", "uniform_biases", "xavier", "orthogonal"]
 
 
 class Initializers(NamedTuple):
-    """A torso's `init_scheme` and `init_scale`.
+    """Makes the initializers that a torso's `init_scheme` and `init_scale` describe.
 
     The default is uniform within 1 / sqrt(fan-in), which DQN's published settings were tuned with.
     """
@@ -30,11 +30,11 @@ class Initializers(NamedTuple):
     def bias(self, fan_in: int) -> Any:
         """Returns the initializer of the biases."""
 
-        def like_the_kernel(key: Array, shape: Any, dtype: Any = jnp.float32) -> Array:
+        def uniform(key: Array, shape: Any, dtype: Any = jnp.float32) -> Array:
             bound = (3 * self.scale / fan_in) ** 0.5
             return jax.random.uniform(key, shape, dtype, -bound, bound)
 
-        return like_the_kernel if self.scheme == "uniform_biases" else initializers.zeros
+        return uniform if self.scheme == "uniform_biases" else initializers.zeros
 
     def for_noise(self) -> "Initializers":
         """Adapts the scheme to a noisy layer. As in Dopamine, Xavier becomes Fortunato et al.'s."""

@@ -1,5 +1,6 @@
-"""Turning packed observations into a network's inputs."""
+"""Turns packed observations into a network's inputs, and standardises them."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,8 +14,8 @@ from bellmax.spaces.fields import Field, nest
 from bellmax.spaces.spec import Spec
 
 _BACKGROUND_IMAGES = 64  # The background is the median of at most this many images.
-# The largest size of a standardised feature: when the scaler is fitted, and later.
-_FIRST_REACH, _FURTHEST_REACH = 3, 6
+# The largest magnitude of a standardised feature: when the scaler is fitted, and after `widen`.
+_LIMIT_AT_FIT, _LIMIT_LATER = 3, 6
 
 Augment: TypeAlias = Callable[[list[Array]], list[Array]]  # Changes images, each [B, H, W, C].
 
@@ -53,7 +54,7 @@ class Scaler(NamedTuple):
     @classmethod
     def fit(cls, spec: Spec, obs: Array) -> "Scaler":
         """Fits a scaler to packed observations, [B, ...], ignoring missing values."""
-        few = obs[:: -(-len(obs) // _BACKGROUND_IMAGES)]
+        few = obs[:: math.ceil(len(obs) / _BACKGROUND_IMAGES)]
         parts = [_fit_reals(real_features(spec, obs))]
         parts += [_fit_image(x / f.scale) for f, x in _split(spec, few) if f.kind == "image"]
         return cls(*map(jnp.concatenate, zip(*parts, strict=True)))
@@ -88,9 +89,9 @@ def widen(scaler: Scaler, seen: Array, sample: Array) -> tuple[Scaler, Array]:
     varies = _varies(low, high)
     begins = varies & ~_varies(*seen)
     shift = jnp.where(begins, seen[0], shift)
-    reach = jnp.maximum(high - shift, shift - low)
-    scale = jnp.where(begins, _FIRST_REACH / reach, scale)
-    scale = jnp.where(varies, jnp.minimum(scale, _FURTHEST_REACH / reach), scale)
+    farthest = jnp.maximum(high - shift, shift - low)
+    scale = jnp.where(begins, _LIMIT_AT_FIT / farthest, scale)
+    scale = jnp.where(varies, jnp.minimum(scale, _LIMIT_LATER / farthest), scale)
     scaler = Scaler(scaler.shift.at[:size].set(shift), scaler.scale.at[:size].set(scale))
     return scaler, jnp.stack([low, high])
 
@@ -103,8 +104,8 @@ def _varies(low: Array, high: Array) -> Array:
 def _fit_reals(sample: Array) -> tuple[Array, Array]:
     mean = jnp.nan_to_num(jnp.nanmean(sample, axis=0))
     # A feature that has hardly moved yet may do so later, and must not be blown up then.
-    reach = jnp.nan_to_num(jnp.abs(sample - mean)).max(axis=0)
-    std = jnp.maximum(jnp.nanstd(sample, axis=0), reach / _FIRST_REACH)
+    farthest = jnp.nan_to_num(jnp.abs(sample - mean)).max(axis=0)
+    std = jnp.maximum(jnp.nanstd(sample, axis=0), farthest / _LIMIT_AT_FIT)
     varies = _varies(jnp.nanmin(sample, axis=0), jnp.nanmax(sample, axis=0))
     std = jnp.where(varies, std, jnp.maximum(jnp.abs(mean), 1))
     # Inputs that are all 0 would leave every ReLU at 0, where it has no gradient.
@@ -118,7 +119,7 @@ def _fit_image(sample: Array) -> tuple[Array, Array]:
     """
     background = jnp.median(sample, axis=0)
     moved = jnp.abs(sample - background)
-    std = jnp.maximum(jnp.sqrt(jnp.square(moved).mean()), moved.max() / _FIRST_REACH)
+    std = jnp.maximum(jnp.sqrt(jnp.square(moved).mean()), moved.max() / _LIMIT_AT_FIT)
     std = jnp.maximum(std, 0.1)
     background = jnp.where(moved.any(), background, background - std)  # As in `_fit_reals`.
     return background, jnp.full_like(background, 1 / std)
@@ -149,11 +150,10 @@ def unpack(spec: Spec, obs: Array, scaler: Scaler | None = None) -> tuple[list[A
                 pixels, start = scaler.apply(pixels, start), start + field.size
             images.append(_to_channels_last(field, pixels.reshape(len(obs), *field.shape)))
         elif field.kind == "category":
-            owner = np.repeat(np.arange(field.size), field.sizes)
-            slot = np.concatenate([np.arange(size) for size in field.sizes])
-            flags.append(
-                ((value if field.size == 1 else value[:, owner]) == slot).astype(jnp.float32)
-            )
+            dimension = np.repeat(np.arange(field.size), field.sizes)
+            category = np.concatenate([np.arange(size) for size in field.sizes])
+            repeated = value if field.size == 1 else value[:, dimension]
+            flags.append((repeated == category).astype(jnp.float32))
         else:
             (reals if field.kind == "real" else flags).append(value)
             if field.gaps:

@@ -1,4 +1,4 @@
-"""The layers that Flax lacks, or that are quicker here."""
+"""Convolutional and dense layers that Flax lacks, or that are faster than Flax's."""
 
 import math
 from typing import Any
@@ -15,7 +15,7 @@ from bellmax.networks.products import bfloat16_matmul
 
 # The collection of spectral norm's vectors. They depend on the kernels, not on the batch.
 POWER_ITERATION = "power_iteration"
-_FIRST_ITERATIONS = 15
+_INITIAL_ITERATIONS = 15
 _DEFAULT = Initializers()
 
 
@@ -35,14 +35,14 @@ class Conv(nn.Module):
     stride: int = 1
     motion: float = 1
     dtype: Any = jnp.float32
-    first: Initializers = _DEFAULT
+    initializers: Initializers = _DEFAULT
     spectral_norm: bool = False
 
     @nn.compact
     def __call__(self, image: Array) -> Array:
         shape = (self.size, self.size, image.shape[-1], self.features)
-        kernel = self.param("kernel", self.first.kernel, shape)
-        bias = self.param("bias", self.first.bias(math.prod(shape[:3])), (self.features,))
+        kernel = self.param("kernel", self.initializers.kernel, shape)
+        bias = self.param("bias", self.initializers.bias(math.prod(shape[:3])), (self.features,))
         if self.motion != 1:  # Weighting the kernel gives the same result, at almost no cost.
             shared, gain = kernel.mean(axis=2, keepdims=True), self.motion**0.5
             kernel = (kernel - shared) * gain + shared / gain
@@ -51,13 +51,13 @@ class Conv(nn.Module):
         return convolve(*(x.astype(self.dtype) for x in (image, kernel, bias)), self.stride)
 
     def _largest_singular_value(self, matrix: Array) -> Array:
-        def first_vector() -> Array:
+        def initial_vector() -> Array:
             start = jax.random.normal(self.make_rng("params"), (self.features,))
             return jax.lax.fori_loop(
-                0, _FIRST_ITERATIONS, lambda _, vector: _power_iteration(matrix, vector)[1], start
+                0, _INITIAL_ITERATIONS, lambda _, vector: _power_iteration(matrix, vector)[1], start
             )
 
-        stored = self.variable(POWER_ITERATION, "vector", first_vector)
+        stored = self.variable(POWER_ITERATION, "vector", initial_vector)
         value, vector = _power_iteration(matrix, stored.value)
         if self.is_mutable_collection(POWER_ITERATION):
             stored.value = vector
@@ -85,7 +85,7 @@ class NoisyDense(nn.Module):
 
     Attributes:
       noise: the initial standard deviation of the weights, times sqrt(fan-in).
-      cut: the size at which the normal draws are truncated, or None.
+      cut: the magnitude at which the normal draws are truncated, or None.
       use_bias: whether the mean has a bias. The noise always has one.
     """
 
@@ -94,13 +94,13 @@ class NoisyDense(nn.Module):
     cut: float | None = None
     use_bias: bool = True
     dtype: Any = jnp.float32
-    first: Initializers = _DEFAULT
+    initializers: Initializers = _DEFAULT
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         inputs = x.shape[-1]
-        options = {"first": self.first.for_noise(), "use_bias": self.use_bias, "dtype": self.dtype}
-        mean = dense(x, self.features, name="mean", **options)
+        options: dict[str, Any] = {"use_bias": self.use_bias, "dtype": self.dtype, "name": "mean"}
+        mean = dense(x, self.features, initializers=self.initializers.for_noise(), **options)
         stream, rows = ("shared_noise", 1) if self.has_rng("shared_noise") else ("noise", len(x))
         if not (self.has_rng(stream) or self.is_initializing()):
             return mean
@@ -113,8 +113,8 @@ class NoisyDense(nn.Module):
             draws = jax.random.normal(key, shape)
         else:
             draws = jax.random.truncated_normal(key, -self.cut, self.cut, shape)
-        # XLA keeps the result of a division. With a product by the sign, it would draw each number
-        # again wherever that is broadcast.
+        # This is sign(e) sqrt(|e|). XLA stores the result of a division, whereas it would fuse a
+        # product into each use, and so draw each number again wherever it is broadcast.
         draws = (jnp.sqrt(jnp.abs(draws)) / jnp.where(draws < 0, -1, 1)).astype(self.dtype)
         return mean + sigma(x * draws[..., :inputs]) * draws[..., inputs:]
 
@@ -125,15 +125,14 @@ def dense(
     *,
     noise: float | None = None,
     noise_cut: float | None = None,
-    first: Initializers = _DEFAULT,
+    initializers: Initializers = _DEFAULT,
     **options: Any,
 ) -> Array:
     """Applies a dense layer to `x`, which is a noisy one if `noise` is given."""
     if noise is not None:
-        return NoisyDense(features, noise, noise_cut, first=first, **options)(x)
-    return _linear(
-        features, kernel_init=first.kernel, bias_init=first.bias(x.shape[-1]), **options
-    )(x)
+        return NoisyDense(features, noise, noise_cut, initializers=initializers, **options)(x)
+    bias_init = initializers.bias(x.shape[-1])
+    return _linear(features, kernel_init=initializers.kernel, bias_init=bias_init, **options)(x)
 
 
 def _linear(features: int, *, dtype: Any = None, **options: Any) -> nn.Dense:

@@ -1,4 +1,4 @@
-"""Initialising and calling a Flax module, with its mutable collections and random streams."""
+"""Initialises and calls a Flax module, with its mutable collections and random streams."""
 
 import contextlib
 import functools
@@ -59,7 +59,7 @@ class Forward(NamedTuple):
 
 
 class Network:
-    """A Flax module around any torso, with its inputs, mutable collections and random streams.
+    """Calls a Flax module on packed observations, and manages its collections and random keys.
 
     Args:
       module: a Linen module such as `ValueNetwork`. It has a `torso`, and a method
@@ -71,36 +71,30 @@ class Network:
         self.module: Any = module
         self.spec = spec
         self._torso_name = module.torso.choice_name
-        self._is_users = ":" in self._torso_name
+        self._is_user_torso = ":" in self._torso_name
 
     def init(self, key: Array, *args: Any, normalize: bool = False) -> Weights:
-        """Makes fresh weights.
+        """Initialises the weights.
 
         Args:
-          key: the source of their random values.
+          key: a JAX random key.
           *args: the module's further arguments, for a batch of one.
           normalize: whether the weights get a scaler, which a loop then fits.
 
         Raises:
           UserError: if a user's torso cannot be trained as it is written.
         """
-        inputs = self._inputs(jnp.zeros((1, *self.spec.obs_shape), self.spec.obs_dtype))
-        watching = flax_modules.refusing_stray_nnx if self._is_users else contextlib.nullcontext
-        with watching(self._torso_name), self._explaining():
-            variables = self.module.init(key, inputs, *args, train=False, method="forward")
+        check = flax_modules.refusing_stray_nnx if self._is_user_torso else contextlib.nullcontext
+        with check(self._torso_name), self._explaining():
+            variables = self._init_variables(key, *args)
         params, collections = split_variables(variables, self._torso_name)
         return Weights(params, Scaler.identity(self.spec) if normalize else None, collections)
 
     @functools.cached_property
     def torso_layers(self) -> set[str]:
         """The names of a `ValueNetwork`'s layers that come before its features."""
-
-        def init() -> Any:
-            inputs = self._inputs(jnp.zeros((1, *self.spec.obs_shape), self.spec.obs_dtype))
-            options = {"train": False, "only_torso": True, "method": "forward"}
-            return self.module.init(jax.random.key(0), inputs, **options)
-
-        return set(jax.eval_shape(init).get("params", ()))
+        variables = jax.eval_shape(lambda: self._init_variables(jax.random.key(0), only_torso=True))
+        return set(variables.get("params", ()))
 
     def apply(
         self,
@@ -114,34 +108,30 @@ class Network:
         """Calls the module on a batch.
 
         Args:
-          weights: as `init` gave them.
+          weights: the result of `init`, or of training.
           obs: packed observations, [B, ...].
           *args: the module's further arguments.
           train_key: makes this a training call. Dropout and any other random layer draw from the
-            key, and batch statistics and other collections move on. Without one, the call is
+            key, and batch statistics and other collections are updated. Without one, the call is
             deterministic and changes nothing.
           rngs: keys for named streams, such as the `noise` of noisy layers, in either kind of call.
           augment: changes the images, each [B, H, W, C], before the torso sees them.
         """
         variables = {"params": weights.params, **(weights.collections or {})}
-        arguments = self._inputs(obs, weights.scaler, augment), *args
+        inputs = self._inputs(obs, weights.scaler, augment)
+        call = functools.partial(self.module.apply, variables, inputs, *args, method="forward")
         if train_key is None:
             with self._explaining():
-                outputs, features = self.module.apply(
-                    variables, *arguments, train=False, rngs=dict(rngs or {}), method="forward"
-                )
+                outputs, features = call(train=False, rngs=dict(rngs or {}))
             return Forward(outputs, features, weights.collections)
         rngs = {**training_rngs(train_key), **(rngs or {})}
-        (outputs, features), changed = self.module.apply(
-            variables,
-            *arguments,
-            train=True,
-            rngs=rngs,
-            mutable=MUTABLE_IN_TRAINING,
-            method="forward",
-        )
+        (outputs, features), changed = call(train=True, rngs=rngs, mutable=MUTABLE_IN_TRAINING)
         collections = next_collections(weights.collections, changed, self._torso_name)
         return Forward(outputs, features, collections)
+
+    def _init_variables(self, key: Array, *args: Any, **options: Any) -> Any:
+        inputs = self._inputs(jnp.zeros((1, *self.spec.obs_shape), self.spec.obs_dtype))
+        return self.module.init(key, inputs, *args, train=False, method="forward", **options)
 
     def _inputs(
         self, obs: Array, scaler: Scaler | None = None, augment: Augment | None = None
@@ -152,7 +142,7 @@ class Network:
         return Inputs(augment(images) if augment else images, vector)
 
     def _explaining(self) -> contextlib.AbstractContextManager:
-        if not self._is_users:
+        if not self._is_user_torso:
             return contextlib.nullcontext()
         return flax_modules.explaining_failure(f"{self._torso_name} failed")
 
@@ -167,7 +157,7 @@ def split_variables(variables: Mapping[str, Any], owner: str) -> tuple[Any, Any]
     collections = dict(nn.unbox(variables))
     params = collections.pop("params", {})
     if sown := [name for name in collections if "loss" in name.lower()]:
-        raise _sows(owner, sown[0])
+        raise _unread_collection_error(owner, sown[0])
     # A weak type would not come back from a checkpoint.
     return params, jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), collections) or None
 
@@ -177,14 +167,14 @@ def next_collections(before: Any, changed: Mapping[str, Any], owner: str) -> Any
     before = before or {}
     for name, collection in changed.items():
         if jax.tree.map(jnp.shape, collection) != jax.tree.map(jnp.shape, before.get(name, {})):
-            raise _sows(owner, name)
+            raise _unread_collection_error(owner, name)
     after = {name: changed[name] for name in before}
     after = jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), before, after)
     return jax.lax.stop_gradient(after) or None
 
 
-def _sows(owner: str, collection: str) -> UserError:
+def _unread_collection_error(owner: str, collection: str) -> UserError:
     return UserError(
         f"{owner} adds to the collection {collection!r} in training, which no loss would read. "
-        "For a loss of your own, use --agent.auxiliary; a variable must be made when the module is."
+        "For a loss of your own, use --agent.auxiliary. Create other variables at initialisation."
     )

@@ -1,8 +1,8 @@
 """Max-pooling whose gradient is a few elementwise operations.
 
 XLA's own gradient is a select-and-scatter, which a GPU refuses to compile when it must be
-deterministic. These give the same result: among equal maxima, the first in reading order gets all
-of its window's gradient.
+deterministic. These functions give the same result: among equal maxima, the first in row-major
+order gets all of its window's gradient.
 """
 
 import functools
@@ -62,20 +62,20 @@ def _backward(padding: _Padding, winners: Array, grad: Array) -> tuple[Array]:
     """Gives each pixel the cotangents of the windows whose maximum it is.
 
     The padded image is cut into cells of 2x2. Four windows reach a cell: the one that starts there,
-    and those that start a cell above, a cell to the left, or both. They are added in reading order,
-    which rounds as XLA does.
+    and those that start a cell above, a cell to the left, or both. They are added in row-major
+    order, so that the rounding is the same as XLA's.
     """
     batch, rows, columns, channels = grad.shape
     inside = np.arange(_STRIDE, dtype=np.int8)
     total = jnp.zeros((batch, rows + 1, _STRIDE, columns + 1, _STRIDE, channels), grad.dtype)
     for up, left in itertools.product((1, 0), repeat=2):
         shift = (0, 0), (up, 1 - up), (left, 1 - left), (0, 0)
-        winner, share = (jnp.pad(x, shift)[:, :, None, :, None] for x in (winners, grad))
+        winner, cotangent = (jnp.pad(x, shift)[:, :, None, :, None] for x in (winners, grad))
         indices = (up * _STRIDE + inside[:, None]) * _SPAN + left * _STRIDE + inside
-        total += jnp.where(winner == indices[:, None, :, None], share, 0)
+        total += jnp.where(winner == indices[:, None, :, None], cotangent, 0)
     total = total.reshape(batch, (rows + 1) * _STRIDE, (columns + 1) * _STRIDE, channels)
     (top, bottom), (start, end) = padding[1:3]
-    # The last cell juts out of the padded image by one pixel.
+    # The last cell extends one pixel beyond the padded image.
     return (total[:, top : -1 - bottom, start : -1 - end],)
 
 
@@ -96,7 +96,7 @@ def adaptive_max_pool(image: Array, size: int) -> Array:
       [B, min(H, size), min(W, size), C].
     """
     chex.assert_rank(image, 4)
-    # Within each row first, so that ties are settled in reading order.
+    # Within each row first, so that ties are settled in row-major order.
     return _shrink(_shrink(image, size, axis=2), size, axis=1)
 
 

@@ -1,7 +1,7 @@
-"""A matrix product of bfloat16 arrays, in the form that is quickest on each back end.
+"""A matrix product of bfloat16 arrays, in the form that is fastest on each backend.
 
 XLA multiplies bfloat16 with a CPU's own instructions only if the result is float32 and neither
-matrix is transposed. JAX's gradients keep to neither rule, so they are written out here.
+matrix is transposed. JAX's gradients meet neither condition, so they are written out here.
 """
 
 import chex

@@ -56,12 +56,13 @@ class GRU(nn.Module):
         bias = self.param("bias", nn.initializers.zeros, (self.size,))
 
         def step(state: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
-            x, h = jnp.split(given[0], 3, axis=-1), jnp.split(state @ kernel, 3, axis=-1)
+            projection, is_done = given
+            x, h = jnp.split(projection, 3, axis=-1), jnp.split(state @ kernel, 3, axis=-1)
             reset, keep = nn.sigmoid(x[0] + h[0]), nn.sigmoid(x[1] + h[1])
             if self.overwrites_zeros:
                 keep *= (state != 0).any(axis=1, keepdims=True)
             state = keep * state + (1 - keep) * nn.tanh(x[2] + reset * (h[2] + bias))
-            return jnp.where(given[1][:, None], restart, state), state
+            return jnp.where(is_done[:, None], restart, state), state
 
         if len(inputs) == 1:
             return step(memory, (projected[0], done[0]))[1][None]
@@ -99,14 +100,14 @@ class RecurrentCore:
                 "one row of features. Use --agent.memory=none."
             )
         self._network = Network(_Core(torso, layer.unroll if layer else None), spec)
-        self._layer, self._spec = layer, spec
+        self._layer = layer
 
     def initial_state(self, num_envs: int) -> Any:
         """Returns the RNN state at an episode's start, [E, H], or None without an RNN."""
         return jnp.zeros((num_envs, self._layer.size)) if self._layer else None
 
     def init(self, key: Array, *, normalize: bool = False) -> Weights:
-        """Makes fresh weights, as `Network.init` does."""
+        """Initialises the weights, as `Network.init` does."""
         state, done = self.initial_state(1), jnp.zeros((1, 1), bool)
         return self._network.init(key, state, done, state, normalize=normalize)
 
@@ -123,7 +124,7 @@ class RecurrentCore:
         """Runs over T steps of E environments.
 
         Args:
-          weights: as `init` gave them.
+          weights: the result of `init`, or of training.
           obs: packed observations, [T, E, ...].
           state: the RNN state before the first step, [E, H].
           done: marks the steps after which the state is replaced by `restart`, [T, E].
@@ -135,7 +136,7 @@ class RecurrentCore:
           torso's features. As `features`, the torso's features, [T * E, F].
         """
         restart = self.initial_state(obs.shape[1]) if restart is None else restart
-        flat = jnp.reshape(obs, (-1, *self._spec.obs_shape))
+        flat = jnp.reshape(obs, (-1, *obs.shape[2:]))
         return self._network.apply(weights, flat, state, done, restart, **options)
 
     def step(self, weights: Weights, obs: Array, state: Array | None, **options: Any) -> Forward:

@@ -1,5 +1,6 @@
 """A recurrent value network: the recurrent core, then output layers that read its results."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -68,7 +69,7 @@ _take.defvjp(lambda array, rows: (_take(array, rows), (array, rows)), _take_back
 
 
 class RecurrentNetwork:
-    """Has the interface of a `Network`, whose `apply` also takes `EncodedObs`.
+    """A value network behind an RNN. It works like a `Network`, and also takes `EncodedObs`.
 
     Plain observations are treated as the first of their episodes.
 
@@ -90,13 +91,8 @@ class RecurrentNetwork:
         self._core = RecurrentCore(torso, layer, spec)
         self.initial_state = self._core.initial_state
         like = MLP() if isinstance(torso, ModuleTorso) else torso
-        hidden = MLP(
-            sizes=(layer.size,),
-            activation=like.activation,
-            init_scale=like.init_scale,
-            init_scheme=like.init_scheme,
-            dtype=like.dtype,
-        )
+        shared = ("activation", "init_scale", "init_scheme", "dtype")
+        hidden = MLP(sizes=(layer.size,), **{name: getattr(like, name) for name in shared})
         self._readout = make_readout(hidden, reads_features=True, shared_streams=True)
 
     def init(self, key: Array, *args: Any, normalize: bool = False) -> Weights:
@@ -112,7 +108,7 @@ class RecurrentNetwork:
     def unroll(
         self, weights: Weights, obs: Array, state: Array, done: Array, **options: Any
     ) -> Forward:
-        """As `RecurrentCore.unroll`, but its `features` are the encodings, [T * E, R]."""
+        """Runs `RecurrentCore.unroll`, and returns the encodings, [T * E, R], as `features`."""
         core = weights._replace(params=weights.params[_CORE])
         states, features, collections = self._core.unroll(core, obs, state, done, **options)
         encodings = jnp.concatenate([features, states.reshape(len(features), -1)], axis=1)
@@ -137,7 +133,7 @@ class RecurrentNetwork:
         rngs: Mapping[str, Array] | None = None,
         **options: Any,
     ) -> Forward:
-        """As `Network.apply`. The features are the encodings, [B, R]."""
+        """Works like `Network.apply`, and returns the encodings, [B, R], as `features`."""
         collections = weights.collections
         if not isinstance(obs, EncodedObs):
             start = self.initial_state(len(obs))
@@ -146,9 +142,9 @@ class RecurrentNetwork:
         encodings = obs.target if isinstance(weights, TargetWeights) else obs.online
 
         def read(encodings: Array) -> Array:
-            arguments: Any = {"params": weights.params}, Inputs(vector=encodings), *args
-            streams = dict(rngs or {})
-            return self._readout.apply(*arguments, train=False, rngs=streams, method="forward")[0]
+            call = functools.partial(self._readout.apply, train=False, method="forward")
+            variables, inputs = {"params": weights.params}, Inputs(vector=encodings)
+            return call(variables, inputs, *args, rngs=dict(rngs or {}))[0]
 
         # Without per-row arguments, XLA can share one call between `obs` and `next_obs`.
         has_row_arguments = bool(jax.tree.leaves(args))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -27,11 +28,11 @@ class Torso(Part):
 
     The methods run inside a Flax module, so they create layers inline. A torso of your own
     overrides `convolve`, or `encode` for full control. Wherever a torso is expected, the class of a
-    plain Flax module, Linen or NNX, serves too.
+    plain Flax module, Linen or NNX, also works.
 
     Attributes:
       needs_images: whether observations without images are refused.
-      gives: what it returns. Only a plain Flax module can give a row for each action.
+      gives: what the torso returns. Only a plain Flax module can give a row for each action.
     """
 
     needs_images: ClassVar[bool] = False
@@ -42,7 +43,7 @@ class Torso(Part):
         (128, 128), "Widths of the dense layers.", at_least=1, at_most=MOST_ROWS
     )
     activation: Literal["relu", "elu", "gelu", "silu", "tanh"] = setting(
-        "relu", "The non-linearity."
+        "relu", "The activation function."
     )
     layer_norm: bool = setting(False, "Apply LayerNorm after each hidden layer.")
     init_scale: float = setting(
@@ -55,8 +56,8 @@ class Torso(Part):
     )
     dtype: Literal["float32", "bfloat16"] = setting(
         "float32",
-        "What the hidden layers compute in; bfloat16 is for accelerators, and for wide dense "
-        "layers on a CPU that has it. Parameters, outputs and losses stay float32.",
+        "The type in which the hidden layers compute. bfloat16 suits accelerators, and wide dense "
+        "layers on a CPU that supports it. Parameters, outputs and losses stay float32.",
     )
 
     @classmethod
@@ -69,12 +70,12 @@ class Torso(Part):
         return None
 
     @property
-    def _first(self) -> Initializers:
+    def _initializers(self) -> Initializers:
         return Initializers(self.init_scheme, self.init_scale)
 
     @property
     def _options(self) -> dict[str, Any]:
-        return {"dtype": self.dtype, "first": self._first}
+        return {"dtype": self.dtype, "initializers": self._initializers}
 
     def convolve(self, image: Array) -> Array:
         """Applies the layers that each image goes through. By default there are none.
@@ -105,19 +106,10 @@ class Torso(Part):
         features = [self.convolve(image).reshape(len(image), -1) for image in images]
         return jnp.concatenate([x.astype(self.dtype) for x in (*features, vector)], axis=-1)
 
-    def dense(
-        self,
-        x: Array,
-        sizes: Sequence[int],
-        *,
-        noise: float | None = None,
-        noise_cut: float | None = None,
-    ) -> Array:
-        """Applies dense layers and their activations. With `noise`, they are noisy layers."""
+    def dense(self, x: Array, sizes: Sequence[int], **noise: Any) -> Array:
+        """Applies dense layers and their activations. `noise` and `noise_cut` make them noisy."""
         for size in sizes:
-            x = self.activate(
-                layers.dense(x, size, noise=noise, noise_cut=noise_cut, **self._options)
-            )
+            x = self.activate(layers.dense(x, size, **noise, **self._options))
         return x
 
     def activate(self, x: Array) -> Array:
@@ -176,10 +168,10 @@ class Nature(_Convolutional, name="nature"):
 
     sizes: tuple[int, ...] = (512,)
     padded: bool = setting(
-        False, "Pad so that only strides shrink the maps: 7,744 features, not 3,136."
+        False, "Use SAME padding in the convolutions, which gives 7,744 features, not 3,136."
     )
     norm_whole_maps: bool = setting(
-        False, "LayerNorm spans all of a convolution's output, not each pixel's channels."
+        False, "Apply LayerNorm over a convolution's whole output, not each pixel's channels."
     )
 
     @classmethod
@@ -197,8 +189,7 @@ class Nature(_Convolutional, name="nature"):
     def _padding(self, side: int, kernel: int, stride: int) -> tuple[int, int]:
         if not self.padded:
             return super()._padding(side, kernel, stride)
-        total = kernel - 1 - (side - 1) % stride
-        return total // 2, total - total // 2
+        return jax.lax.padtype_to_pads([side], [kernel], [stride], "SAME")[0]
 
 
 class Small(_Convolutional, name="small"):
@@ -229,7 +220,7 @@ class Impala(_Convolutional, name="impala"):
 
     sizes: tuple[int, ...] = (512,)
     channels: tuple[int, ...] = setting(
-        (16, 32, 32), "The width of each stage.", at_least=1, at_most=MOST_COPIES
+        (16, 32, 32), "The channels of each stage.", at_least=1, at_most=MOST_COPIES
     )
     spectral_norm: bool = setting(
         False, "Divide each kernel in the residual blocks by its largest singular value."
@@ -239,7 +230,7 @@ class Impala(_Convolutional, name="impala"):
     )
     pooled_size: int | None = setting(
         None,
-        "Max-pool the last feature maps down to this side; none keeps them.",
+        "Max-pool the last feature maps to this height and width; none leaves them as they are.",
         at_least=1,
         at_most=MOST_COPIES,
     )
@@ -301,11 +292,6 @@ def encode(torso: Torso, inputs: Inputs, *, train: bool) -> tuple[Array, Torso]:
     """Returns the input of the dense layers, [B, F], and the torso that describes those layers."""
     if not isinstance(torso, ModuleTorso):
         return torso.encode(inputs.images, inputs.vector), torso
-    if inputs.structured is None:
-        raise UserError(
-            f"{torso.choice_name} takes observations in the environment's structure, and this "
-            "agent gives it images and a vector. Call the module through networks.Network."
-        )
     arguments = {name: getattr(torso, name) for name in fields(type(torso))}
     features = flax_modules.features(torso.module_class, arguments, inputs.structured, train=train)
     return features, MLP(sizes=())

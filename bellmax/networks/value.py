@@ -1,9 +1,6 @@
 """The network of the value-based agents."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any
 
 import chex
 import flax.linen as nn
@@ -19,23 +16,24 @@ from bellmax.networks.torsos import Torso, encode
 
 
 class ValueNetwork(nn.Module):
-    """N numbers for each action: a value, N quantiles or logits, or quantiles at N levels.
+    """Computes N outputs for each action: a Q-value, N quantiles, or the logits of N atoms.
 
-    Call it through a `Network`, which serves every kind of torso.
+    Call it through a `Network`, which prepares the inputs of any torso.
 
     Attributes:
       torso: the hidden layers.
       num_actions: A.
-      outputs: N, when no levels are given.
-      dueling: split the last hidden layer into a value and an advantage stream
-        (Wang et al., 2016).
-      noise: makes the last hidden layer and the outputs noisy, with this first spread. They draw
-        from the stream "noise" if `apply` is given one, or once for the whole batch from the stream
-        "shared_noise".
-      reads_features: the inputs are another network's features, not the raw ones.
-      shared_streams: the value and the advantages read one last hidden layer, not one each.
-      noise_cut: the size at which the noise's normal draws are truncated, or None.
-      output_bias: one for `each` output, one that a stream's outputs have `shared`, or `zero`.
+      outputs: N, unless IQN's quantile levels are given.
+      dueling: split the last hidden layer into a value and an advantage stream (Wang et al., 2016).
+      noise: if given, the last hidden layer and the output layer are noisy layers with this initial
+        standard deviation. They draw for each row from the random stream "noise", or once for the
+        whole batch from "shared_noise". Without either stream, they use their mean weights.
+      reads_features: whether the inputs are another network's features, and not observations.
+      shared_streams: whether the value and advantage streams share their last hidden layer.
+      noise_cut: the magnitude at which the noise's normal draws are truncated, or None.
+      output_bias: a bias for `each` output, one bias `shared` by a stream's outputs, or `zero`.
+      branches: for action branching, the number of choices in each action dimension. They add up
+        to `num_actions`. Each dimension has its own advantages, and all share the state value.
     """
 
     torso: Torso
@@ -47,6 +45,7 @@ class ValueNetwork(nn.Module):
     shared_streams: bool = dataclasses.field(default=False, kw_only=True)
     noise_cut: float | None = dataclasses.field(default=None, kw_only=True)
     output_bias: str = dataclasses.field(default="each", kw_only=True)
+    branches: tuple[int, ...] = dataclasses.field(default=(), kw_only=True)
 
     @nn.compact
     def forward(
@@ -71,20 +70,17 @@ class ValueNetwork(nn.Module):
           The outputs, [B, A, N], and the features that the streams and levels share, [B, F].
         """
         x, torso = encode(self.torso, inputs, train=train)
-        sizes = torso.sizes
-        dense = functools.partial(layers.dense, first=torso._first)
-        noisy: dict[str, Any] = {"noise": self.noise, "noise_cut": self.noise_cut}
         # IQN's levels and the two streams enter before the last hidden layer, unless that would
-        # put them straight onto the raw features.
-        is_encoded = inputs.images or len(sizes) > 1 or self.reads_features
-        split = len(sizes) - 1 if is_encoded else len(sizes)
-        x = features = torso.dense(x, sizes[:split])
+        # put them straight onto the observations.
+        is_encoded = inputs.images or len(torso.sizes) > 1 or self.reads_features
+        split = -1 if is_encoded else len(torso.sizes)
+        x = features = torso.dense(x, torso.sizes[:split])
         if only_torso:
             return features, features
         check_action_rows(self.torso, x, self.num_actions)
         if self.torso.gives == "action_outputs":
             return self._check_own_outputs(x, embedding, condition), x.mean(axis=1)
-        if is_per_action := self.torso.gives == "action_features":
+        if self.torso.gives == "action_features":
             # The layers below then treat each action as a row of the batch.
             features, x = x.mean(axis=1), x.reshape(-1, x.shape[-1])
             embedding, condition = jax.tree.map(
@@ -92,34 +88,49 @@ class ValueNetwork(nn.Module):
             )
         if condition is not None:
             chex.assert_shape(condition, (len(x), None))
-            x = x * (1 + dense(condition, x.shape[-1], dtype=torso.dtype, name="condition"))
+            x = x * (1 + layers.dense(condition, x.shape[-1], name="condition", **torso._options))
         if embedding is not None:
             chex.assert_shape(embedding, (len(x), None, None))
-            gate = dense(embedding, x.shape[-1], dtype=torso.dtype, name="levels")
+            gate = layers.dense(embedding, x.shape[-1], name="levels", **torso._options)
             x = x[:, None] * nn.relu(gate)
+        return self._streams(x, torso, torso.sizes[split:]), features.astype(jnp.float32)
 
-        def hidden() -> Array:
-            return torso.dense(x, sizes[split:], **noisy)
+    @nn.nowrap
+    def _streams(self, x: Array, torso: Torso, sizes: tuple[int, ...]) -> Array:
+        """Applies the last hidden layer and the output layer of each stream, and adds them up."""
+        hidden = torso.dense(x, sizes, noise=self.noise, noise_cut=self.noise_cut)
+        q = self._output_layer(hidden, torso, "actions", self.num_actions)
+        if not (self.dueling or self.branches):
+            return q
+        if not self.shared_streams:
+            hidden = torso.dense(x, sizes, noise=self.noise, noise_cut=self.noise_cut)
+        value = self._output_layer(hidden, torso, "value", 1)
+        if not self.branches:
+            return q + (value - q.mean(axis=1, keepdims=True))
+        parts = jnp.split(q, np.cumsum(self.branches[:-1]), axis=1)
+        advantages = [part - part.mean(axis=1, keepdims=True) for part in parts]
+        return value + jnp.concatenate(advantages, axis=1)
 
-        if self.shared_streams:
-            hidden = functools.cache(hidden)
-
-        def stream(width: int, name: str) -> Array:
-            if is_per_action:
-                z = dense_outputs(1, name).reshape(len(features), self.num_actions, -1)
-                return z if name == "actions" else z.mean(axis=1, keepdims=True)
-            return dense_outputs(width, name)
-
-        def dense_outputs(width: int, name: str) -> Array:
-            last, has_biases = hidden(), self.output_bias == "each"
-            out = dense(last, width * self.outputs, use_bias=has_biases, name=name, **noisy)
-            if self.output_bias == "shared":
-                out += self.param(f"{name}_bias", torso._first.bias(last.shape[-1]), (1,))
-            if embedding is None:
-                return out.reshape(len(x), width, self.outputs)
-            return jnp.swapaxes(out, 1, 2)
-
-        return self._add_streams(stream), features.astype(jnp.float32)
+    @nn.nowrap
+    def _output_layer(self, hidden: Array, torso: Torso, name: str, width: int) -> Array:
+        """Computes [B, width, N] from a stream's last hidden layer."""
+        is_per_action = self.torso.gives == "action_features"
+        out = layers.dense(
+            hidden,
+            self.outputs if is_per_action else width * self.outputs,
+            noise=self.noise,
+            noise_cut=self.noise_cut,
+            initializers=torso._initializers,
+            use_bias=self.output_bias == "each",
+            name=name,
+        )
+        if self.output_bias == "shared":
+            out += self.param(f"{name}_bias", torso._initializers.bias(hidden.shape[-1]), (1,))
+        if is_per_action:
+            out = out.reshape(len(out) // self.num_actions, self.num_actions, -1)
+            return out if name == "actions" else out.mean(axis=1, keepdims=True)
+        has_levels = out.ndim == 3
+        return jnp.swapaxes(out, 1, 2) if has_levels else out.reshape(len(out), width, self.outputs)
 
     @nn.nowrap
     def _check_own_outputs(self, outputs: Array, *further_inputs: Array | None) -> Array:
@@ -137,13 +148,6 @@ class ValueNetwork(nn.Module):
             )
         return outputs
 
-    @nn.nowrap
-    def _add_streams(self, stream: Callable[[int, str], Array]) -> Array:
-        z = stream(self.num_actions, "actions")
-        if self.dueling:
-            z += stream(1, "value") - z.mean(axis=1, keepdims=True)
-        return z
-
 
 def check_action_rows(torso: Torso, x: Array, num_actions: int) -> None:
     """Raises unless a torso that gives a row for each action has given [B, A, F]."""
@@ -152,21 +156,3 @@ def check_action_rows(torso: Torso, x: Array, num_actions: int) -> None:
             f"{torso.choice_name} gives {torso.gives}, so it must return the shape "
             f"[B, {num_actions}, F], with a row for each action. It gave {list(x.shape)}."
         )
-
-
-class BranchingNetwork(ValueNetwork):
-    """For each value of each part of an action, the state's value plus that one's advantage.
-
-    Attributes:
-      branches: the sizes of the parts, which add up to `num_actions`.
-    """
-
-    branches: tuple[int, ...] = ()
-
-    @nn.nowrap
-    def _add_streams(self, stream: Callable[[int, str], Array]) -> Array:
-        parts = jnp.split(
-            stream(self.num_actions, "actions"), np.cumsum(self.branches[:-1]), axis=1
-        )
-        advantages = [part - part.mean(axis=1, keepdims=True) for part in parts]
-        return stream(1, "value") + jnp.concatenate(advantages, axis=1)

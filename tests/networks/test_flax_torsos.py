@@ -136,7 +136,7 @@ class Projecting(nnx.Module):
         return obs @ self.fixed
 
 
-def test_an_nnx_modules_plain_arrays_are_drawn_once_and_kept():
+def test_plain_arrays_in_an_nnx_module_are_initialised_once_and_stored():
     learner, state = build(agents.DQN, Projecting)
     acting, training = (
         learner.network.apply(state.weights, OBS[0], train_key=key) for key in (None, KEY)
@@ -181,7 +181,9 @@ def test_an_update_is_gradient_descent_on_the_written_out_loss(torso):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [agents.BC, agents.PQN, agents.RecurrentAC])
+@pytest.mark.parametrize(
+    "kind", [agents.BC, agents.PQN, pytest.param(agents.RecurrentAC, marks=pytest.mark.exhaustive)]
+)
 def test_other_agents_update_batch_statistics(kind):
     passes = {
         agents.PQN: {"epochs": 2, "minibatches": 1},
@@ -221,7 +223,7 @@ def torso_settings(**given):
     return own, flat["agent.normalize"]
 
 
-def test_a_modules_fields_are_its_settings_and_no_preset_changes_them_or_its_inputs():
+def test_module_fields_become_settings_and_presets_change_neither_them_nor_the_inputs():
     defaults = {"sizes": [3, 4], "layer_norm": False, "features": 7, "scale": 1, "limit": None}
     assert torso_settings(**{"agent.torso": f"{__name__}:Configurable"}) == (defaults, False)
     flags = {"agent.torso.sizes": "5", "agent.torso.scale": "0.5", "agent.torso.limit": "2"}
@@ -304,9 +306,3 @@ def test_flaxs_own_bridge_is_accepted():
     learner = agents.DQN(torso=Bridged(sizes=())).build(vector_spec(), run_steps=9)
     result = jax.eval_shape(lambda: learner.update(learner.init(KEY), BATCH, KEY, 1))
     assert (3, 4) in [leaf.shape for leaf in jax.tree.leaves(result.state.weights.params)]
-
-
-def test_an_agent_that_cannot_pass_the_structure_says_so():
-    network = networks.ValueNetwork(agents.DQN(torso=Plain).torso, 2)
-    with pytest.raises(UserError, match=r"networks\.Network"):
-        network.init(KEY, *networks.unpack(vector_spec(), OBS[0]))

@@ -8,11 +8,19 @@ from numpy.testing import assert_allclose
 from bellmax import UserError
 from bellmax.networks import MLP, Auto, Impala, Small, ValueNetwork
 from bellmax.networks.convolution import convolve
+from bellmax.networks.inputs import Inputs
 from bellmax.networks.layers import NoisyDense
 from bellmax.networks.products import bfloat16_matmul
 from bellmax.networks.recurrent import GRU
 
 KEY = jax.random.key(0)
+
+
+class OnInputs(ValueNetwork):
+    """Takes ready-made images and a vector, where a `Network` would unpack them from a task."""
+
+    def __call__(self, images, vector):
+        return self.forward(Inputs(images, vector), train=False)[0]
 
 
 @pytest.mark.parametrize(("size", "stride"), [(3, 1), (4, 2), (6, 3), (3, 2), (5, 5)])
@@ -46,16 +54,16 @@ def test_impala_is_the_published_network():
 
     image, vector = np.random.default_rng(0).normal(size=(2, 9, 9, 4)), jnp.zeros((2, 0))
     expected, params = jax.jit(Reference().init_with_output)(KEY, image)
-    network = ValueNetwork(Impala(channels=(2, 3), sizes=()), 2)
+    network = OnInputs(Impala(channels=(2, 3), sizes=()), 2)
     assert_allclose(jax.jit(network.apply)(params, [image], vector)[..., 0], expected, atol=1e-4)
-    full = jax.eval_shape(ValueNetwork(Impala(), 6).init, KEY, [jnp.zeros((2, 84, 84, 4))], vector)
+    full = jax.eval_shape(OnInputs(Impala(), 6).init, KEY, [jnp.zeros((2, 84, 84, 4))], vector)
     assert full["params"]["Dense_0"]["kernel"].shape == (11 * 11 * 32, 512)
 
 
 def test_motion_is_a_reweighting_of_the_frames():
     frames, vector = np.random.default_rng(0).normal(size=(2, 24, 24, 4)), jnp.zeros((2, 0))
     still = frames.mean(axis=-1, keepdims=True)
-    plain, stressed = (ValueNetwork(Small(sizes=(8,), motion=m), 2) for m in (1, 9))
+    plain, stressed = (OnInputs(Small(sizes=(8,), motion=m), 2) for m in (1, 9))
     reweighted = [3 * (frames - still) + still / 3]
     expected, params = jax.jit(plain.init_with_output)(KEY, reweighted, vector)
     assert_allclose(jax.jit(stressed.apply)(params, [frames], vector), expected, atol=1e-5)
@@ -77,16 +85,16 @@ def test_noisy_layers_have_the_mean_and_variance_of_factorised_noise():
 @pytest.mark.parametrize("kind", [MLP, Auto])
 def test_bfloat16_keeps_parameters_and_outputs_in_float32(kind):
     inputs = [np.random.default_rng(0).random((2, 6, 6, 2))], jnp.ones((2, 1))
-    exact, rough = (ValueNetwork(kind(sizes=[8], dtype=t), 2) for t in ("float32", "bfloat16"))
-    found, params = jax.jit(rough.init_with_output)(KEY, *inputs)
-    grads = jax.jit(jax.grad(lambda params: rough.apply(params, *inputs).sum()))(params)
+    exact, rounded = (OnInputs(kind(sizes=[8], dtype=t), 2) for t in ("float32", "bfloat16"))
+    found, params = jax.jit(rounded.init_with_output)(KEY, *inputs)
+    grads = jax.jit(jax.grad(lambda params: rounded.apply(params, *inputs).sum()))(params)
     assert {leaf.dtype.name for leaf in jax.tree.leaves((found, params, grads))} == {"float32"}
     assert 0 < np.abs(found - jax.jit(exact.apply)(params, *inputs)).max() < 0.01
 
 
 @pytest.mark.parametrize("batch", [(3,), (130,), (20, 7)])
 @pytest.mark.parametrize(("inputs", "outputs"), [(9, 4), (4, 9)])
-def test_a_bfloat16_product_and_its_gradients_are_exact_but_for_one_rounding(
+def test_a_bfloat16_product_and_its_gradients_are_exact_except_for_one_rounding(
     batch, inputs, outputs
 ):
     rng = np.random.default_rng(0)
@@ -105,7 +113,7 @@ def test_a_bfloat16_product_and_its_gradients_are_exact_but_for_one_rounding(
 
 @pytest.mark.parametrize("shape", [(32, 35), (70, 81)])
 def test_convolutions_see_every_pixel(shape):
-    network = ValueNetwork(Auto(sizes=[4], activation="tanh"), 1)
+    network = OnInputs(Auto(sizes=[4], activation="tanh"), 1)
 
     def value(image):
         return network.init_with_output(KEY, [image], jnp.zeros((1, 0)))[0].sum()

@@ -60,9 +60,21 @@ def test_a_module_can_give_the_action_outputs_itself(agent):
     assert_allclose(scores_of(agent, OBS), OBS.sum(axis=-1), atol=1e-6)
 
 
+class TwoArrays(ItemValues):
+    def __call__(self, obs):
+        return obs[:, :3], obs
+
+
+class NoBatchAxis(ItemValues):
+    def __call__(self, obs):
+        return obs[0, :3]
+
+
 @pytest.mark.parametrize(
     ("agent", "spec", "message"),
     [
+        (agents.DQN(torso=TwoArrays), SPEC, r"\[B, A, F\], and gave a tuple"),
+        (agents.DQN(torso=NoBatchAxis), SPEC, r"\[B, A, F\], and gave the shape \(3,\)"),
         (agents.DQN(torso=ItemFeatures), vector_spec(6, 2), r"\[B, 2, F\], with a row for each"),
         (agents.QRDQN(torso=ItemValues), SPEC, "needs 32 output"),
         (agents.IQN(torso=ItemValues), SPEC, "leaves no layer"),
