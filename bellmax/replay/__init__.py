@@ -1,4 +1,4 @@
-"""Experience replay in NumPy."""
+"""Replay buffers in NumPy, uniform and prioritized, and the settings that choose one."""
 
 from bellmax.replay.prioritized import PrioritizedReplay
 from bellmax.replay.ring import Replay

@@ -1,7 +1,7 @@
-"""The replay as pure JAX functions, for the compiled loop.
+"""The replay buffer as pure JAX functions, for the compiled loop.
 
-It keeps whole transitions, successors included: small observations are not worth the bookkeeping
-that stores each frame once. Slots are numbered as in `Replay`, by row and then by environment.
+It stores whole transitions with their `next_obs`, because observations here are too small to be
+worth storing only once. Slots are numbered as in `Replay`: by row, and then by environment.
 """
 
 import dataclasses
@@ -18,14 +18,14 @@ from bellmax.spaces.steps import AnyArray, Batch, Transition
 
 
 class Ring(NamedTuple):
-    """Rows of steps and of their extras, with the leading axes [R, E]."""
+    """A ring buffer of steps and their extras. Each array has the leading axes [rows, E]."""
 
     steps: Transition
     extras: Any = None
 
     @classmethod
     def shapes(cls, spec: Spec, shape: tuple[int, ...], extras: Any = None) -> "Ring":
-        """The shapes and types of one with these leading axes. `extras` is an example, [E, ...]."""
+        """Returns a ring's shapes and types, for leading axes `shape` and example `extras`."""
 
         def column(dtype: Any, *rest: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((*shape, *rest), dtype)
@@ -37,17 +37,17 @@ class Ring(NamedTuple):
         return cls(steps, jax.tree.map(lambda x: column(x.dtype, *x.shape[1:]), extras))
 
     def write(self, row: AnyArray, step: Transition, extras: Any = None) -> "Ring":
-        """The ring with `step` as its `row`-th row ever."""
-        place = row % len(self.steps.action)
+        """Returns the ring with `step` stored at `row`, which wraps around."""
+        index = row % len(self.steps.action)
 
         def write_column(rows: Array, value: Array) -> Array:
-            return jax.lax.dynamic_update_index_in_dim(rows, value, place, 0)
+            return jax.lax.dynamic_update_index_in_dim(rows, value, index, 0)
 
         return jax.tree.map(write_column, self, Ring(step, extras))
 
 
 class DeviceSteps(RingSteps):
-    """A ring to which `added_rows` rows have been written, as a window reads it."""
+    """Lets a `Window` read a `Ring` to which `added_rows` rows have been written."""
 
     xp = jnp
 
@@ -75,7 +75,7 @@ class DeviceSteps(RingSteps):
 
 
 def batch_shapes(spec: Spec, window: Window, shape: tuple[int, ...], extras: Any = None) -> Batch:
-    """The shapes and types of an unweighted batch with these leading axes, from any storage."""
+    """Returns the shapes and types of an unweighted batch with the leading axes `shape`."""
     window = dataclasses.replace(window, shape_reward=None)  # It may be written for NumPy alone.
 
     def gather(ring: Ring) -> Batch:

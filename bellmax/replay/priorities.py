@@ -1,4 +1,4 @@
-"""Priorities and importance weights (Schaul et al., 2016), for every kind of storage."""
+"""Priorities and importance weights (Schaul et al., 2016), for replay buffers and data sets."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,13 +9,13 @@ from numpy.typing import ArrayLike
 from bellmax.replay.sum_tree import SumTree
 from bellmax.spaces.steps import AnyArray
 
-FIRST_PRIORITY = 1.0  # Of new steps, until a larger one has been seen.
+FIRST_PRIORITY = 1.0  # The priority of new steps, until a larger one has been set.
 
 
 class Priorities(NamedTuple):
-    """A step is drawn in proportion to `(min(|error|, max_error) + eps) ** alpha`.
+    """Turns errors into priorities: `(min(|error|, max_error) + eps) ** alpha`.
 
-    A `uniform_share` of the draws ignores that.
+    A fraction `uniform_share` of the samples ignores the priorities.
     """
 
     alpha: float
@@ -24,31 +24,31 @@ class Priorities(NamedTuple):
     uniform_share: float = 0.0
 
     def of(self, errors: AnyArray) -> AnyArray:
-        """The priorities of NumPy or JAX `errors`."""
+        """Computes the priorities of NumPy or JAX `errors`."""
         sizes = abs(errors) if self.max_error is None else abs(errors).clip(max=self.max_error)
         return (sizes + self.eps) ** self.alpha
 
     def with_uniform(self, priorities: AnyArray, mean: AnyArray) -> AnyArray:
-        """In proportion to the chances of being drawn either way, given the `mean` priority."""
+        """Mixes in the `mean` priority, so the result is proportional to the probability."""
         return (1 - self.uniform_share) * priorities + self.uniform_share * mean
 
 
 def largest_so_far(priorities: AnyArray, largest: AnyArray) -> AnyArray:
-    """The priority at which new steps enter, once `priorities` have been set."""
+    """Returns the priority that new steps get, after `priorities` have been set."""
     return priorities.max(initial=largest)
 
 
 def importance_weights(priorities: AnyArray, beta: AnyArray) -> AnyArray:
-    """`(n P_i) ** -beta` over its largest value on the last axis, which is the batch."""
+    """Computes `(n P_i) ** -beta`, divided by its largest value in the batch (the last axis)."""
     return (priorities.min(axis=-1, keepdims=True) / priorities) ** beta
 
 
 class PrioritySampler:
-    """Draws slots by their priorities, on the host.
+    """Samples slots in proportion to their priorities, on the host.
 
     Attributes:
       tree: each slot's priority, which is 0 at first.
-      largest: the largest that has been set.
+      largest: the largest priority that has been set.
     """
 
     def __init__(self, slots: int, priorities: Priorities) -> None:
@@ -64,9 +64,9 @@ class PrioritySampler:
         count: int,
         slot_at: Callable[[np.ndarray], np.ndarray] = np.asarray,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Slots and importance weights of `shape`, stratified along the last axis.
+        """Samples slots and importance weights of `shape`, stratified along the last axis.
 
-        There are `count` steps, and `slot_at` gives their slots from their ranks.
+        There are `count` stored steps, and `slot_at(i)` is the slot of the i-th oldest.
         """
         masses = rng.random(shape)
         masses += np.arange(shape[-1])
@@ -75,10 +75,11 @@ class PrioritySampler:
         if share := self._priorities.uniform_share:
             any_slots = slot_at(rng.integers(count, size=shape))
             slots = np.where(rng.random(shape) < share, any_slots, slots)
-        chances = self.tree.get(slots)
-        if share:
-            chances = self._priorities.with_uniform(chances, self.tree.total / count)
-        return slots, importance_weights(chances, beta).astype(np.float32)
+            mean = self.tree.total / count
+            priorities = self._priorities.with_uniform(self.tree.get(slots), mean)
+        else:
+            priorities = self.tree.get(slots)
+        return slots, importance_weights(priorities, beta).astype(np.float32)
 
     def set_errors(self, slots: np.ndarray, errors: ArrayLike) -> None:
         self.set_priorities(slots, self._priorities.of(np.asarray(errors, np.float64)))

@@ -1,4 +1,4 @@
-"""The host's replay, with its frames resident on the device."""
+"""A replay buffer on the host whose image frames stay on the device."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,10 +13,10 @@ from bellmax.spaces.steps import Batch, Transition
 
 
 class ResidentReplay(Replay):
-    """A replay of ids, whose frames are in a `FrameStore`.
+    """A replay buffer that stores frame ids. The frames themselves are in a `FrameStore`.
 
-    A loop uses `add_ids` and `sample_ids`, so that no frame travels. All the methods of `Replay`
-    take and give real frames, and so do the rows of a checkpoint.
+    The training loop calls `add_ids` and `sample_ids`, which transfer no frames. The methods of
+    `Replay` still take and return real frames, so checkpoints have the usual form.
     """
 
     def __init__(self, frames: FrameStore, capacity_steps: int, **options: Any) -> None:
@@ -38,8 +38,8 @@ class ResidentReplay(Replay):
         """Does nothing: equal frames may have different ids, and a loop adds its steps in order."""
 
     def _add_newest(self, obs: np.ndarray) -> np.ndarray:
-        """The id, [E, 1], of the only frame of each observation that a replay keeps."""
-        return self._frames.add_loose(obs[:, -1] if self._stack > 1 else obs)[:, None]
+        """Stores each observation's newest frame, and returns its id, [E, 1]."""
+        return self._frames.add_to_host(obs[:, -1] if self._stack > 1 else obs)[:, None]
 
     def get(self, slots: np.ndarray) -> Batch:
         batch = super().get(slots)
@@ -60,22 +60,23 @@ class ResidentReplay(Replay):
         return piece | {name: self._frames.read_frames(piece[name]) for name in names}
 
     def write_rows(self, rows: range, piece: Mapping[str, np.ndarray]) -> None:
-        # The newest row holds the last step's successors, and the actor will write over its places.
+        # The newest row holds the last step's `next_obs`. The actor will overwrite that row of the
+        # device's ring, so these frames stay on the host.
         settled = range(rows.start, min(rows.stop, self._added_rows))
         frames, newest = np.split(piece["frame"], [len(settled) * self.num_envs])
-        ids = np.append(self._frames.add_rows(frames, settled), self._frames.add_loose(newest))
-        final_ids = self._frames.add_loose(piece["final_frame"])
+        ids = np.append(self._frames.add_rows(frames, settled), self._frames.add_to_host(newest))
+        final_ids = self._frames.add_to_host(piece["final_frame"])
         shape = -1, *self._flat["frame"].shape[1:]
         found = {"frame": ids.reshape(shape), "final_frame": final_ids.reshape(shape)}
         super().write_rows(rows, {**piece, **found})
 
 
 class _PrioritizedResidentReplay(ResidentReplay, PrioritizedReplay):
-    """Its sum tree stays on the host."""
+    """Adds priorities, whose sum tree stays on the host."""
 
 
 def resident_replay(sampling: Sampling, frames: FrameStore, **options: Any) -> ResidentReplay:
-    """What a built-in `sampling` would build, on `frames`."""
+    """Builds the replay buffer of a built-in `sampling`, with its frames in `frames`."""
     if priorities := priorities_of(sampling):
         options |= priorities._asdict()
         return _PrioritizedResidentReplay(frames, sampling.capacity_steps, **options)

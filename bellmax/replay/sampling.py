@@ -1,4 +1,4 @@
-"""The settings of a replay."""
+"""The settings of a replay buffer."""
 
 from typing import Any, ClassVar
 
@@ -11,54 +11,54 @@ from bellmax.spaces.steps import AnyArray
 
 
 class Sampling(Part):
-    """How much experience is kept, and how batches are drawn from it.
+    """The size of the replay buffer, and how batches are sampled from it.
 
-    A subclass brings a replay of its own as `replay_class`, or builds one in `build`. Such a
-    replay is Python code, and so runs in the host loop alone; the other loops refuse it.
+    For a replay buffer of your own, subclass this and set `replay_class` or override `build`. Only
+    the host loop can run such a buffer, and the other loops refuse it.
     """
 
     replay_class: ClassVar[type[Replay]] = Replay
 
     capacity_steps: int = setting(
-        100_000, "Steps kept, over all environments.", at_least=1, at_most=2**40
+        100_000, "The replay buffer's size, over all environments.", at_least=1, at_most=2**40
     )
 
     def build(self, spec: Spec, **options: Any) -> Replay:
-        """Makes an empty replay.
+        """Makes an empty replay buffer.
 
         Args:
           spec: the task.
           **options: the keyword arguments of `Replay` that the agent and the loop have chosen.
 
         Returns:
-          The replay. If it has `update_priorities`, that is given each update's errors.
+          The buffer. If it has `update_priorities`, the loop calls that with each update's errors.
         """
         return self.replay_class(spec, self.capacity_steps, **options)
 
     def sample_options(self, steps: AnyArray) -> dict[str, Any]:
-        """The scheduled arguments of the replay's `sample` after `steps` steps."""
+        """Returns the keyword arguments for the buffer's `sample`, after `steps` steps."""
         return {}
 
 
 class Uniform(Sampling, name="uniform"):
-    """Every stored step is equally likely."""
+    """A replay buffer in which every stored step is equally likely to be sampled."""
 
 
 class Prioritized(Sampling, name="prioritized"):
-    """Steps are drawn by their last error, and importance weights undo the bias.
+    """Prioritized experience replay (Schaul et al., 2016, https://arxiv.org/abs/1511.05952).
 
-    Step i is drawn with chance P_i in proportion to `(|error| + eps) ** alpha`, and its loss is
-    weighted by `(n P_i) ** -beta` over the batch's largest weight (Schaul et al., 2016,
-    https://arxiv.org/abs/1511.05952). New steps enter at the largest priority so far.
+    Step i is sampled with a probability P_i that is proportional to `(|error| + eps) ** alpha`. To
+    correct the bias, its loss is weighted by `(n P_i) ** -beta`, divided by the batch's largest
+    weight. New steps get the largest priority so far.
     """
 
     replay_class = PrioritizedReplay
 
     alpha: float = setting(0.6, "Exponent of the priorities; 0 is uniform.", at_least=0, at_most=4)
-    eps: float = setting(1e-3, "Added to each error, so no step is left out.", above=0)
-    max_error: float | None = setting(None, "Larger errors count as this one.", above=0)
+    eps: float = setting(1e-3, "Added to each error, so every step can be sampled.", above=0)
+    max_error: float | None = setting(None, "Errors are clipped to this.", above=0)
     uniform_share: float = setting(
-        0.0, "This share of the draws ignores the priorities.", at_least=0, at_most=1
+        0.0, "The fraction of the samples that ignores the priorities.", at_least=0, at_most=1
     )
     beta: float = setting(0.4, "Exponent of the importance weights.", at_least=0, at_most=1)
     beta_steps: Span | None = setting(
@@ -74,16 +74,17 @@ class Prioritized(Sampling, name="prioritized"):
         return Priorities(self.alpha, self.eps, self.max_error, self.uniform_share)
 
     def sample_options(self, steps: AnyArray) -> dict[str, Any]:
-        share = 0 if self.beta_steps is None else steps / float(self.beta_steps)
-        return {"beta": 1 - (1 - self.beta) * (1 - share) * (share < 1)}
+        progress = 0 if self.beta_steps is None else steps / float(self.beta_steps)
+        # The last factor caps beta at 1, for Python numbers and traced JAX arrays alike.
+        return {"beta": 1 - (1 - self.beta) * (1 - progress) * (progress < 1)}
 
 
 def is_built_in(sampling: Sampling) -> bool:
-    """Whether its settings say all that its replay does, so that any storage can do the same."""
+    """Checks whether `sampling` builds one of Bellmax's buffers, which every loop can run."""
     base = Prioritized if isinstance(sampling, Prioritized) else Uniform
     return sampling.replay_class is base.replay_class and type(sampling).build is base.build
 
 
 def priorities_of(sampling: Sampling) -> Priorities | None:
-    """Those of a built-in sampling, or None if it is uniform."""
+    """Returns the priority rule of a built-in `sampling`, or None if it is uniform."""
     return sampling.priorities if isinstance(sampling, Prioritized) else None

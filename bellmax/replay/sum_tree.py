@@ -1,15 +1,17 @@
 """A sum tree for drawing indices in proportion to their priorities."""
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 _FAN_OUT = 32
-# As arrays, which NumPy takes without a conversion on each call.
+# These are arrays, because NumPy would convert a Python number on every call.
 _BITS, _LAST, _TINY = np.array(5), np.array(_FAN_OUT - 1), np.array(1e-300)
-# A product with this sums the children before each one, much sooner than a cumulative sum does.
+# A product with this matrix sums the children before each one, much faster than `cumsum` does.
 _BEFORE = np.triu(np.ones((_FAN_OUT, _FAN_OUT)), 1)
 _ROOT_WIDTH = 1024
-_AT_ONCE = 1 << 13  # An update takes a row of temporaries for each index.
+_CHUNK = 1 << 13  # The most indices to update at once, which limits the temporary memory.
 _LARGEST = 1e290  # No sum of priorities this large can overflow.
 
 
@@ -40,7 +42,7 @@ class SumTree:
         self._levels: list[np.ndarray] = []  # From the leaves up, a row of children for each node.
         width = capacity
         while width > _ROOT_WIDTH:
-            width = -(-width // _FAN_OUT)
+            width = math.ceil(width / _FAN_OUT)
             self._levels.append(np.zeros((width, _FAN_OUT)))
         self._root = np.zeros(width)
         self._root_sums = np.zeros(width + 1)
@@ -84,10 +86,10 @@ class SumTree:
             raise ValueError("Priorities must be finite and not negative.")
         if nodes[nodes.argmin()] < 0 or nodes[nodes.argmax()] >= self.capacity:
             raise IndexError(f"Indices must be from 0 to {self.capacity - 1}.")
-        if nodes.size > _AT_ONCE:
+        if nodes.size > _CHUNK:
             values = np.broadcast_to(values, nodes.shape)
-            for start in range(0, nodes.size, _AT_ONCE):
-                self.update(nodes[start : start + _AT_ONCE], values[start : start + _AT_ONCE])
+            for start in range(0, nodes.size, _CHUNK):
+                self.update(nodes[start : start + _CHUNK], values[start : start + _CHUNK])
             return
         for level in self._levels:
             level.put(nodes, values)
@@ -97,7 +99,7 @@ class SumTree:
         np.add.accumulate(self._root, out=self._root_ends)
 
     def find(self, masses: ArrayLike) -> np.ndarray:
-        """Inverts the cumulative sum: the first index at which it reaches each mass.
+        """Finds the first index at which the cumulative sum of the priorities reaches each mass.
 
         An index with priority 0 is never returned, whatever the rounding.
 
@@ -120,10 +122,10 @@ class SumTree:
 
         Args:
           count: the number of draws, at least 1.
-          rng: the source of randomness.
+          rng: the random number generator.
 
         Returns:
-          The indices in rising order, [count].
+          The indices in increasing order, [count].
 
         Raises:
           ValueError: if every priority is 0.
@@ -139,17 +141,17 @@ class SumTree:
             raise ValueError("Every priority is zero, so nothing can be drawn.")
         # A mass in (0, sum] can only land on a child that adds to the sum.
         np.minimum(np.maximum(mass, _TINY), total, out=mass)
-        nodes, column = self._root_ends.searchsorted(mass), mass[:, None]
+        nodes, remaining = self._root_ends.searchsorted(mass), mass[:, None]
         mass -= self._root_sums.take(nodes)
         for level in reversed(self._levels):
             # The last child that has a priority and starts below the mass. The first starts at 0.
             children = level.take(nodes, 0)
             starts = children.dot(_BEFORE)
-            is_reached = np.logical_and(starts < column, children)
-            places = _LAST - is_reached[:, ::-1].argmax(1)
-            nodes = (nodes << _BITS) + places
+            is_reached = np.logical_and(starts < remaining, children)
+            columns = _LAST - is_reached[:, ::-1].argmax(1)
+            nodes = (nodes << _BITS) + columns
             if level is not self._levels[0]:
-                mass -= starts.take(np.arange(0, starts.size, _FAN_OUT) + places)
+                mass -= starts.take(np.arange(0, starts.size, _FAN_OUT) + columns)
         return nodes
 
     def clear(self) -> None:

@@ -1,7 +1,7 @@
-"""Which stored steps a sample covers: a stack of frames, n steps, and a sequence around them.
+"""Builds a batch from stored steps: frame stacks, n-step returns, and sequences.
 
-The host's replay, the device's and a data set each offer their storage as `Steps`. What a batch
-holds is decided here alone, for NumPy and JAX arrays alike.
+The host's replay buffer, the device's, and a data set each expose their storage as `Steps`. This
+file alone decides what a batch holds, for NumPy and JAX arrays alike.
 """
 
 import abc
@@ -18,7 +18,7 @@ _ZERO = np.float32(0)
 
 
 class Steps(abc.ABC):
-    """Stored steps, as a window reads them. A slot numbers one step; arrays may have any shape.
+    """The storage that a `Window` reads. A slot is the index of one step, in arrays of any shape.
 
     Attributes:
       xp: `numpy` or `jax.numpy`.
@@ -28,15 +28,15 @@ class Steps(abc.ABC):
 
     @abc.abstractmethod
     def shift(self, slots: AnyArray, offsets: AnyArray) -> AnyArray:
-        """The slots of the same environment's steps that came `offsets` later."""
+        """Returns the slots of the same environment's steps that came `offsets` later."""
 
     @abc.abstractmethod
     def count_after(self, slots: AnyArray, most: int) -> AnyArray:
-        """How many later steps of the same episode are stored, up to `most`."""
+        """Counts the later stored steps of the same episode, up to `most`."""
 
     @abc.abstractmethod
     def count_before(self, slots: AnyArray, most: int) -> AnyArray:
-        """How many earlier steps of the same episode are stored, up to `most`."""
+        """Counts the earlier stored steps of the same episode, up to `most`."""
 
     @abc.abstractmethod
     def take(self, name: str, slots: AnyArray) -> Any:
@@ -44,15 +44,15 @@ class Steps(abc.ABC):
 
     @abc.abstractmethod
     def outcome(self, slots: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
-        """Each step's next observation, the mask there, and whether it terminated."""
+        """Returns each step's `next_obs`, `next_mask` and `terminated`."""
 
 
 class RingSteps(Steps):
-    """Steps in a ring of rows. Slot `row * num_envs + e` is environment e's.
+    """Steps in a ring buffer. Environment e's step in a row has the slot `row * num_envs + e`.
 
     Attributes:
-      num_envs: the steps in a row.
-      ring_rows: the rows of the ring.
+      num_envs: the number of steps in a row.
+      ring_rows: the number of rows.
     """
 
     num_envs: int
@@ -60,11 +60,11 @@ class RingSteps(Steps):
 
     @abc.abstractmethod
     def ended(self, slots: AnyArray) -> AnyArray:
-        """Whether each step was the last of its episode."""
+        """Returns whether each step was the last of its episode."""
 
     @abc.abstractmethod
     def stored_rows(self) -> tuple[AnyArray, AnyArray]:
-        """The oldest and the newest stored row, counted from the first that was ever added."""
+        """Returns the oldest and newest stored rows, counted from the first ever added."""
 
     def shift(self, slots: AnyArray, offsets: AnyArray) -> AnyArray:
         return (slots + offsets * self.num_envs) % (self.ring_rows * self.num_envs)
@@ -84,21 +84,21 @@ class RingSteps(Steps):
         return slots // self.num_envs == row % self.ring_rows
 
     def _first(self, stops: AnyArray, most: int) -> AnyArray:
-        """The index of the first of `stops` on the last axis, or `most` if there is none."""
+        """Returns the index of the first true value on the last axis, or `most` if none is."""
         return self.xp.where(stops, self.xp.arange(most + 1), most).min(axis=-1)
 
 
 def stack_frames(
     frames: AnyArray, newest: AnyArray, depth: int, *, stride: int = 1, age: AnyArray = None
 ) -> AnyArray:
-    """Observations of `depth` frames, [..., depth, H, W], that end at the rows `newest`.
+    """Stacks `depth` frames, [..., depth, H, W], that end at the indices `newest`.
 
     Args:
       frames: single frames, [N, H, W].
-      newest: a row for each observation, [...].
-      depth: the frames in an observation.
-      stride: the rows from one of an environment's frames to its next.
-      age: the steps since each episode began, [...]. Earlier frames become zeros.
+      newest: the index of each stack's newest frame, [...].
+      depth: the number of frames in a stack.
+      stride: the distance in `frames` between consecutive frames of one environment.
+      age: the number of steps since each episode began, [...]. Earlier frames become zeros.
     """
     back = np.arange(depth - 1, -1, -1)
     stacks = frames.take(newest[..., None] - back * stride, axis=0, mode="wrap")
@@ -108,7 +108,7 @@ def stack_frames(
 
 
 def put(array: AnyArray, where: AnyArray, values: AnyArray) -> AnyArray:
-    """`array` with `values` wherever its leading axes are marked. A NumPy array is changed."""
+    """Sets `array[where] = values`, in place for NumPy. `where` covers the leading axes."""
     if isinstance(array, np.ndarray):
         array[where] = np.broadcast_to(values, array.shape)[where] if np.ndim(values) else values
         return array
@@ -118,16 +118,15 @@ def put(array: AnyArray, where: AnyArray, values: AnyArray) -> AnyArray:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Window:
-    """What a sample covers, from the step that was drawn.
+    """Describes which steps around a sampled one go into a batch.
 
     Attributes:
-      n_step: the most rewards that are summed. A window ends early with its episode, or at the
-        newest stored step.
+      n_step: the length of the n-step returns. They stop at an episode's end or the newest step.
       gamma: the discount factor of steps that have none of their own.
-      shape_reward: applied to raw rewards before they are summed.
-      sequence_steps: the steps in `Batch.sequence` from the drawn one on; 0 gives no sequence.
-      burn_in_steps: the earlier steps that precede them there.
-      centered: the sequence lies around the drawn step, and is moved to fit inside its episode.
+      shape_reward: a function that is applied to raw rewards before they are summed.
+      sequence_steps: the length of `Batch.sequence` from the sampled step on; 0 gives no sequence.
+      burn_in_steps: the number of earlier steps that the sequence starts with.
+      centered: the sequence lies around the sampled step, and is moved to fit inside its episode.
         It then holds an episode's first and last steps about as often as the others.
     """
 
@@ -140,13 +139,13 @@ class Window:
 
     def __post_init__(self) -> None:
         if self.n_step < 1 or min(self.sequence_steps, self.burn_in_steps) < 0:
-            raise ValueError("n_step must be at least 1, and a sequence's steps at least 0.")
+            raise ValueError("n_step must be at least 1, and sequence lengths at least 0.")
         if self.burn_in_steps and not self.sequence_steps:
             raise ValueError("burn_in_steps precede a sequence. Give sequence_steps too.")
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Window":
-        """From a replay's options, some of which may be for a user's own replay alone."""
+        """Makes a window from a replay buffer's options, and ignores those that it lacks."""
         names = [field.name for field in dataclasses.fields(cls)]
         return cls(**{name: options[name] for name in names if name in options})
 
@@ -155,7 +154,7 @@ class Window:
         return (self.gamma ** np.arange(self.n_step + 1.0)).astype(np.float32)
 
     def gather(self, steps: Steps, slots: AnyArray) -> Batch:
-        """The batch of the windows that start at `slots`, or are `centered` on them."""
+        """Builds the batch of the windows that start at `slots`, or are `centered` on them."""
         if self.centered and (others := self.sequence_steps - 1) > 0:
             wanted = steps.xp.maximum(others // 2, others - steps.count_after(slots, others))
             slots = steps.shift(slots, -steps.xp.minimum(wanted, steps.count_before(slots, others)))

@@ -1,4 +1,4 @@
-"""A replay whose frames are on the device, against the host's."""
+"""A replay buffer whose frames are on the device must behave like the host's."""
 
 import numpy as np
 import pytest
@@ -17,7 +17,7 @@ ALL = slice(0, ENVS)
 
 
 class Games:
-    """Stacks of random frames. Episodes terminate, lose a life or are cut, all at random."""
+    """Stacks of random frames. Episodes terminate, lose a life or are truncated, at random."""
 
     def __init__(self, depth, seed):
         self.depth, self.rng = depth, np.random.default_rng(seed)
@@ -59,7 +59,7 @@ def on_device(games, sampling, window, row=0):
     [(1, {"n_step": 3}), (3, {"n_step": 2, "sequence_steps": 3, "burn_in_steps": 1})],
 )
 @pytest.mark.parametrize("resume_row", [2, 17])
-def test_batches_and_checkpoints_are_the_hosts(sampling, depth, window, resume_row):
+def test_batches_and_checkpoints_match_the_host_buffer(sampling, depth, window, resume_row):
     games, sampling = Games(depth, resume_row), sampling(capacity_steps=CAPACITY)
     host = sampling.build(games.spec, num_envs=ENVS, **window)
     frames, resident = on_device(games, sampling, window)
@@ -70,7 +70,7 @@ def test_batches_and_checkpoints_are_the_hosts(sampling, depth, window, resume_r
         step, ids = frames.follow(ids, step, games.obs, ALL, row)
         resident.add_ids(step)
 
-        if row == resume_row:  # The first environment does not come back as it was.
+        if row == resume_row:  # Resume, with a new episode in the first environment.
             frames, resident = on_device(games, sampling, window, row)
             resident.restore(host.snapshot())
             live = host.live_rows()
@@ -92,7 +92,7 @@ def test_batches_and_checkpoints_are_the_hosts(sampling, depth, window, resume_r
             assert_identical(resident.get(host.slots()), host.get(host.slots()))
             assert_identical(resident.read_rows(host.live_rows()), host.read_rows(host.live_rows()))
     assert resident.row_bytes == host.row_bytes
-    assert len(frames._loose) <= ENVS * (CAPACITY // ENVS + 2 * depth + 4)
+    assert len(frames._host_frames) <= ENVS * (CAPACITY // ENVS + 2 * depth + 4)
 
 
 @pytest.mark.accelerator(2)
@@ -103,7 +103,7 @@ def test_real_steps_can_be_added_from_outside():
     for _ in range(20):
         step = games.step()
         host.add(step), resident.add(step)
-        for _ in range(3):  # More loose frames pass through than the spare places hold.
+        for _ in range(3):  # This needs more host frames than the device's cache holds.
             slots, batch = resident.sample_ids(BATCH, games.rng, batches=None)
             gathered = list(map(np.asarray, frames.gather_now(observations(batch))))
             assert_identical(with_observations(batch, gathered), host.get(slots))

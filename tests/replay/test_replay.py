@@ -18,7 +18,7 @@ def stack_spec(stack):
 
 
 def play(seed, num_envs, stack, ends=None):
-    """Endless random transitions, with stacks kept as an actor keeps them."""
+    """Yields random transitions without end, and stacks their frames as an actor does."""
     rng = RNG(seed)
 
     def push(frames):
@@ -69,7 +69,7 @@ def assert_equals_list_model(replay, steps, kept_rows, n):
 )
 @example(0, 1, 4, 3, 10)
 @example(0, 3, 4, 3, 10)
-def test_every_window_equals_a_list_models(seed, num_envs, stack, n, capacity):
+def test_every_transition_equals_that_of_a_list_model(seed, num_envs, stack, n, capacity):
     replay = PrioritizedReplay(stack_spec(stack), capacity, num_envs=num_envs, n_step=n, gamma=0.5)
     source, steps = play(seed, num_envs, stack), []
     for time in range(37):
@@ -98,7 +98,7 @@ def step(obs=0, reward=0, next_obs=0, terminated=False, truncated=False):
 
 
 @pytest.mark.parametrize(("end", "target"), [("truncated", 4), ("terminated", 2)])
-def test_a_short_window(end, target):
+def test_an_n_step_return_stops_at_the_end_of_its_episode(end, target):
     replay = Replay(vector_spec(1), 10, n_step=3, gamma=0.5)
     for item in (step(reward=1), step(reward=2, next_obs=8, **{end: True}), step(50, 100, 50)):
         replay.add(item)
@@ -132,7 +132,7 @@ def test_new_steps_enter_at_the_largest_priority_so_far():
     np.testing.assert_allclose(replay.priorities([0, 1]), [0.001**0.6, 5.001**0.6])
 
 
-def test_a_dropped_step_does_not_return_through_a_late_priority():
+def test_a_late_priority_update_does_not_bring_back_an_evicted_step():
     replay = PrioritizedReplay(vector_spec(1), 2)
     for _ in range(3):
         replay.add(step())
@@ -148,7 +148,7 @@ def test_a_bad_priority_stores_nothing():
 
 
 @pytest.mark.parametrize("kind", [Replay, PrioritizedReplay])
-def test_a_cleared_replay_is_like_a_new_one(kind):
+def test_a_cleared_buffer_is_like_a_new_one(kind):
     replay, source = kind(stack_spec(4), 10, n_step=3, gamma=0.5), play(1, 1, 4)
     for _ in range(30):
         replay.add(next(source))
@@ -165,7 +165,7 @@ def test_a_cleared_replay_is_like_a_new_one(kind):
 
 @pytest.mark.slow
 @given(st.integers(0, 999), st.lists(st.integers(0, 25), min_size=1, max_size=6), st.booleans())
-def test_a_replay_saved_in_pieces_comes_back_whole(tmp_path_factory, seed, gaps, merge):
+def test_a_buffer_saved_in_pieces_is_restored_exactly(tmp_path_factory, seed, gaps, merge):
     def new():
         return PrioritizedReplay(stack_spec(3), 30, num_envs=2, n_step=3, gamma=0.5)
 
@@ -181,7 +181,8 @@ def test_a_replay_saved_in_pieces_comes_back_whole(tmp_path_factory, seed, gaps,
             replay.truncate(np.array([gap % 2, 0]))
             store = Checkpoints(folder)
             store.scan(required=False)
-            store.save({"steps": 0}, {"rest": replay.snapshot()}, {"replay": replay})
+            header = {"steps": 0, "config": {"settings": {}}}
+            store.save(header, {"rest": replay.snapshot()}, {"replay": replay})
             saved, copy = Checkpoints(folder).scan(required=True), new()
             copy.restore(saved.load("rest"))
             saved.load_table("replay", copy)

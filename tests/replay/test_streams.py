@@ -1,5 +1,7 @@
 """Steps of several episodes that take turns, and steps with discounts of their own."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -8,7 +10,7 @@ from bellmax import losses
 from bellmax.replay import PrioritizedReplay, Replay, Transition
 from bellmax.spaces.fields import Field
 from bellmax.spaces.spec import Spec
-from tests.helpers import vector_spec
+from tests.helpers import ROOT, vector_spec
 
 
 def step(obs, next_obs, reward=1.0, terminated=False, shape=(1, 1), **fields):
@@ -42,13 +44,33 @@ def test_a_missing_value_does_not_interrupt_an_episode():
     assert_array_equal(replay.get(replay.slots()).reward, [2, 1])
 
 
-def test_stacked_frames_of_episodes_that_take_turns_are_refused():
+@pytest.mark.parametrize(("obs", "stream"), [(100, 7), (1, 8)])
+def test_stacked_frames_of_episodes_that_take_turns_are_refused(obs, stream):
     spec = Spec(fields=(Field(kind="image", shape=(2, 3, 3)),), action_sizes=(2,), frame_stack=2)
-    replay = Replay(spec, 10)
-    replay.add(step(0, 1, shape=(1, 2, 3, 3)))
-    with pytest.raises(ValueError, match="does not continue"):
-        replay.add(step(100, 101, shape=(1, 2, 3, 3)))
-    assert len(replay) == 1
+    replay, shape = Replay(spec, 10, n_step=2, gamma=1), (1, 2, 3, 3)
+    replay.add(step(0, 1, shape=shape, stream=7))
+    for _ in range(2):
+        with pytest.raises(ValueError, match="does not continue"):
+            replay.add(step(obs, 101, shape=shape, stream=stream))
+    replay.add(step(1, 2, shape=shape, stream=7))
+    assert_array_equal(replay.get(replay.slots()).reward, [2, 1])
+
+
+def test_a_refused_step_does_not_truncate_the_episode():
+    extras = {"tag": np.zeros(1)}
+    replay = Replay(vector_spec(1), 10, n_step=2, gamma=1, extras=extras)
+    replay.add(step(0, 1), extras=extras)
+    with pytest.raises(ValueError, match="tag"):
+        replay.add(step(100, 101))
+    replay.add(step(1, 2), extras=extras)
+    assert_array_equal(replay.get(replay.slots()).reward, [2, 1])
+
+
+def test_the_examples_in_the_manual_print_what_they_say(capsys):
+    page = (ROOT / "docs/reference/replay.md").read_text(encoding="utf-8")
+    code = "".join(re.findall(r"```python\n(.*?)```", page, re.S))
+    exec(code, {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*# (.*)", code) != []
 
 
 @pytest.mark.parametrize("n_step", [1, 3])

@@ -9,7 +9,7 @@ CAPACITIES = [1, 7, 1000, 1025, 40_000]
 
 
 @given(st.sampled_from(CAPACITIES), st.integers(0, 2**32))
-def test_it_finds_what_a_running_sum_finds(capacity, seed):
+def test_find_agrees_with_a_cumulative_sum(capacity, seed):
     rng, tree, model = np.random.default_rng(seed), SumTree(capacity), np.zeros(capacity)
     for _ in range(4):
         indices, priorities = rng.integers(capacity, size=30), rng.integers(0, 9, size=30)
@@ -23,7 +23,7 @@ def test_it_finds_what_a_running_sum_finds(capacity, seed):
 
 
 @pytest.mark.parametrize("capacity", CAPACITIES[1:])
-def test_it_does_not_drift(capacity):
+def test_rounding_errors_do_not_accumulate(capacity):
     rng, tree = np.random.default_rng(0), SumTree(capacity)
     for _ in range(300):
         tree.update(rng.integers(capacity, size=64), 10 ** rng.uniform(-8, 8, 64))
@@ -34,7 +34,7 @@ def test_it_does_not_drift(capacity):
 
 
 @pytest.mark.parametrize("capacity", [1000, 40_000])
-def test_a_part_filled_tree(capacity):
+def test_a_partly_filled_tree_samples_in_proportion(capacity):
     tree = SumTree(capacity)
     tree.update([20, 21, 700], [1, 2, 7])
     drawn = tree.sample(1000, np.random.default_rng(0))
@@ -81,7 +81,7 @@ def test_a_very_large_update_keeps_the_last_of_repeated_indices():
 
 
 def test_a_tree_that_is_refilled_at_once_draws_the_same():
-    """As after a resume."""
+    """Resuming a run refills the tree in this way."""
     rng, tree, refilled = np.random.default_rng(0), SumTree(40_000), SumTree(40_000)
     for size in rng.integers(1, 50, 300):
         tree.update(rng.integers(2_000, size=size), 10 ** rng.uniform(-3, 3, size))

@@ -13,7 +13,7 @@ from bellmax.training.learning import Feedback
 from tests.helpers import vector_spec
 
 DRAWS, ERRORS = 20_000, np.array([0, 1, 3, -50.0])
-CHANCES = 0.75 * np.array([0, 1, 3, 4]) / 8 + 0.25 / 4
+PROBABILITIES = 0.75 * np.array([0, 1, 3, 4]) / 8 + 0.25 / 4
 SETTINGS = {"alpha": 1, "eps": 1e-10, "max_error": 4, "uniform_share": 0.25, "capacity_steps": 6}
 
 
@@ -40,10 +40,10 @@ def on_the_device(learner, config):
 
 
 @pytest.mark.parametrize("draw", [on_the_host, on_the_device])
-def test_chances_and_weights(draw):
+def test_sampling_probabilities_and_importance_weights(draw):
     settings = {f"agent.replay.{name}": value for name, value in SETTINGS.items()}
     settings |= {"agent.replay": "prioritized", "batch_size": DRAWS}
     config = bellmax.configure(agent="dqn", env="CartPole-v1", settings=settings).in_steps()
     slots, weights = draw(config.agent.bind(vector_spec(1, actions=2)), config)
-    assert_allclose(np.bincount(slots) / DRAWS, CHANCES, atol=0.01)
-    assert_allclose(weights, CHANCES.min() / CHANCES[slots], 1e-4)
+    assert_allclose(np.bincount(slots) / DRAWS, PROBABILITIES, atol=0.01)
+    assert_allclose(weights, PROBABILITIES.min() / PROBABILITIES[slots], 1e-4)

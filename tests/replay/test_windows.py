@@ -23,7 +23,7 @@ def halve(reward):
 
 
 def episodes_of(steps, first_row=0):
-    """Each environment's episodes from `first_row` on, as lists of (row, env)."""
+    """Yields each environment's episodes from `first_row` on, as lists of (row, env)."""
     for env in range(len(steps[0].action)):
         episode = []
         for row in range(first_row, len(steps)):
@@ -34,7 +34,7 @@ def episodes_of(steps, first_row=0):
 
 
 def model(steps, episode, time, window):
-    """What a batch must hold for one step of an episode, in plain Python."""
+    """Computes what a batch must hold for one step of an episode, in plain Python."""
 
     def at(name, time):
         row, env = episode[time]
@@ -103,7 +103,7 @@ WINDOWS = st.builds(window_of, st.integers(1, 4), st.integers(1, 5), st.integers
 @settings(max_examples=25)
 @given(st.integers(0, 999), st.integers(1, 3), st.integers(1, 3), st.integers(1, 9), WINDOWS)
 @example(0, 2, 3, 2, window_of(4, 5, 3))
-def test_the_hosts_replay(seed, num_envs, stack, rows, window):
+def test_the_host_buffer_equals_the_model(seed, num_envs, stack, rows, window):
     spec, options = stack_spec(stack), dataclasses.asdict(window)
     replay = Replay(spec, rows * num_envs, num_envs=num_envs, extras=tags(0, num_envs), **options)
     steps = []
@@ -112,12 +112,12 @@ def test_the_hosts_replay(seed, num_envs, stack, rows, window):
         replay.add(step, extras=tags(row, num_envs))
         assert_equals_model(replay.get(replay.slots()), steps, max(0, row + 1 - rows), window)
     _, batch = replay.sample(3, np.random.default_rng(0), batches=2)
-    foreseen = batch_shapes(spec, window, (2, 3), tags(0, 1))
-    assert jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), batch) == foreseen
+    expected_shapes = batch_shapes(spec, window, (2, 3), tags(0, 1))
+    assert jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), batch) == expected_shapes
 
 
 @pytest.mark.parametrize("window", [window_of(1, 1, 0), window_of(3, 4, 2)])
-def test_the_devices_replay(window):
+def test_the_device_buffer_equals_the_model(window):
     shapes = Ring.shapes(stack_spec(1), (5, 3), tags(0, 3))
     ring, steps = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), []
     gather = jax.jit(lambda ring, rows, slots: window.gather(DeviceSteps(ring, rows), slots))
@@ -132,7 +132,7 @@ def test_the_devices_replay(window):
 
 @settings(max_examples=15)
 @given(st.integers(0, 999), st.integers(1, 3), WINDOWS)
-def test_a_data_set(tmp_path_factory, seed, stack, window):
+def test_a_data_set_equals_the_model(tmp_path_factory, seed, stack, window):
     folder, steps = (
         tmp_path_factory.mktemp("data"),
         list(itertools.islice(play(seed, 1, stack), 30)),
@@ -153,7 +153,7 @@ def test_a_data_set(tmp_path_factory, seed, stack, window):
             assert {name: by_obs[str(expected["obs"])][name] for name in expected} == expected
 
 
-def test_a_replay_refuses_a_step_without_its_extras():
+def test_a_buffer_refuses_a_step_without_its_extras():
     replay = Replay(stack_spec(1), 5, extras=tags(0, 1))
     with pytest.raises(ValueError, match="tag"):
         replay.add(next(play(0, 1, 1)))
