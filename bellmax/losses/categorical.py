@@ -35,7 +35,7 @@ def project(outcomes: ArrayLike, probabilities: ArrayLike, support: ArrayLike) -
 
 
 def cross_entropy(logits: ArrayLike, target: ArrayLike) -> Array:
-    """Computes cross-entropy over the last axis: -sum(target * log softmax(logits)).
+    """Computes the cross-entropy over the last axis: -sum(target * log softmax(logits)).
 
     With a target from `project`, this is the loss of C51 (Bellemare et al., 2017,
     https://arxiv.org/abs/1707.06887). The target gets no gradient.

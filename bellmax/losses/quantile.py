@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from bellmax.losses.actions import as_float
 
-_BLOCK = 20  # Targets per pass over the predictions; the quickest of 4 to 40 on a CPU.
+_BLOCK = 20  # Targets per pass over the predictions; the fastest of 4 to 40 on a CPU.
 
 
 def quantile_levels(count: int) -> Array:
@@ -119,7 +119,7 @@ def _terms(error: Array, levels: Array, kappa: float) -> tuple[Array, Array]:
     The caller halves both, and divides them by `kappa` unless that is 0.
     """
     clipped = jnp.clip(error, -kappa, kappa) if kappa else jnp.sign(error)
-    # Weighted by twice |level - 1[error < 0]|. It is quicker without a comparison.
+    # Weighted by twice |level - 1[error < 0]|. It is faster without a comparison.
     grad = clipped + (2 * levels - 1) * jnp.abs(clipped)
     return grad * (error - clipped / 2 if kappa else error), grad
 

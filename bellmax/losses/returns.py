@@ -18,7 +18,7 @@ def lambda_returns(
     gamma: ArrayLike,
     trace_lambda: float,
 ) -> Array:
-    """Computes the lambda-returns of a segment of steps, computed backwards in time.
+    """Computes the lambda-returns of a segment of steps, backwards in time.
 
         G[t] = reward[t] + gamma * ((1 - lambda) * next_value[t] + lambda * G[t + 1])
 

@@ -47,7 +47,7 @@ def wang(tau: ArrayLike, eta: float) -> Array:
 
 
 def cpw(tau: ArrayLike, eta: float) -> Array:
-    """The probability weighting of cumulative prospect theory (Tversky and Kahneman, 1992).
+    """Applies cumulative prospect theory's probability weighting (Tversky and Kahneman, 1992).
 
         tau^eta / (tau^eta + (1 - tau)^eta)^(1 / eta)
 

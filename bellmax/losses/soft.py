@@ -22,7 +22,7 @@ def masked_max(q: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
 
 
 def mellowmax(q: ArrayLike, omega: ArrayLike, *, mask: ArrayLike | None = None) -> Array:
-    """Computes soft maximum over the last axis: `log(mean(exp(omega * q))) / omega`.
+    """Computes a soft maximum over the last axis: `log(mean(exp(omega * q))) / omega`.
 
     Runs from the mean (omega = 0) to the max, or to the min for a negative omega. It is a
     non-expansion, so backups converge (Asadi and Littman, 2017, https://arxiv.org/abs/1612.05628).

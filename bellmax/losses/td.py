@@ -31,7 +31,7 @@ def huber(error: ArrayLike, *, kappa: float = 1.0) -> Array:
 def td_error(
     q: ArrayLike, action: ArrayLike, reward: ArrayLike, discount: ArrayLike, next_value: ArrayLike
 ) -> Array:
-    """Computes temporal-difference error: reward + discount * next_value - q[action].
+    """Computes the temporal-difference error: reward + discount * next_value - q[action].
 
     Only `q` gets a gradient (Sutton, 1988, https://doi.org/10.1007/BF00115009).
 

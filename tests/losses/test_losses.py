@@ -40,7 +40,15 @@ def test_quantile_huber_equals_a_double_loop(kappa):
     assert_allclose(losses.quantile_huber(quantiles, targets, levels, kappa=kappa), expected, 1e-5)
 
 
-@pytest.mark.parametrize(("kappa", "targets"), [(1, 200), (0.5, 47), (0, 20), (2, 1)])
+@pytest.mark.parametrize(
+    ("kappa", "targets"),
+    [
+        (0.5, 47),
+        (0, 20),
+        pytest.param(1, 200, marks=pytest.mark.exhaustive),
+        pytest.param(2, 1, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_quantile_huber_and_its_gradient_agree_with_rlax(kappa, targets):
     theta, y, levels = normal(4, 33), normal(4, targets), losses.quantile_levels(33)
 
