@@ -1,7 +1,6 @@
 """Episode returns and lengths, and their means for the log."""
 
 import collections
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,7 +23,7 @@ class EpisodeStatistics:
     Attributes:
       episodes: the number of episodes that have ended.
       recent: the return and the length of the last 20 episodes.
-      largest_reward: the largest absolute reward so far. It is huge if a checkpoint lacked it.
+      largest_reward: the largest absolute reward so far.
     """
 
     def __init__(self, num_envs: int) -> None:
@@ -89,7 +88,7 @@ class EpisodeStatistics:
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self.episodes, self._sums = saved["episodes"], dict(saved["sums"])
-        self.largest_reward = saved.get("largest_reward", sys.float_info.max)
+        self.largest_reward = saved["largest_reward"]
         self.recent.clear()
         self.recent.extend(saved["recent"])
         self._returns, self._lengths = saved["returns"], saved["lengths"]

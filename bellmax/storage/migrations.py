@@ -6,6 +6,7 @@ current formats. A new setting needs no migration: see `formerly` in `bellmax.se
 
 import contextlib
 import json
+import sys
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
@@ -39,6 +40,8 @@ def loop_from_format_1(loop: dict[str, Any], settings: Mapping[str, Any]) -> dic
     if "agent.entropy" in settings and (logits := state.pop("novelty", None)) is not None:
         collections = state["weights"].get("collections") or {}
         state["weights"]["collections"] = collections | {"novelty": {"logits": logits}}
+    if "tally" in loop:  # Where the largest reward was not recorded, any value is possible.
+        loop["tally"].setdefault("largest_reward", sys.float_info.max)
     if "envs" in loop:
         loop["actor"] = _host_actor(loop, settings)
     elif "actors" in loop:
