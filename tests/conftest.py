@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+from pathlib import Path
 
 import flax
 import hypothesis
@@ -17,6 +18,8 @@ from bellmax.training.host.programs import Programs
 # Most of the tests' time is compilation, which these halve. Later versions lack the second.
 QUICK = ["--xla_backend_optimization_level=0"]
 QUICK += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))
+MAPS = Path("/proc/self/maps")
+MOST_MAPS = 30_000  # Linux allows 65,530 by default, and one module may add thousands.
 # Names and source lines, which only a profiler reads, take a tenth of the tracing.
 os.environ |= {"JAX_TRACEBACK_IN_LOCATIONS_LIMIT": "0", "FLAX_PROFILE": "false"}
 jax.config.update("jax_traceback_in_locations_limit", 0)
@@ -122,7 +125,20 @@ def shared_programs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(updater, "Programs", programs)
         patch.setattr(memory, "give_back", lambda: None)  # It would walk all that is shared.
-        yield
+        yield known
+
+
+@pytest.fixture(scope="module", autouse=True)
+def bounded_programs(shared_programs):
+    """Frees all compiled programs before the process runs out of memory mappings.
+
+    Each XLA kernel on a CPU takes three mappings, and at Linux's limit the compiler crashes.
+    """
+    yield
+    if MAPS.exists() and MAPS.read_bytes().count(b"\n") > MOST_MAPS:
+        shared_programs.clear()
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)
