@@ -16,11 +16,16 @@ def share_of(num_envs: int, index: int, count: int) -> range:
 
 
 def join_steps(steps: Sequence[Sequence[Any]], obs: np.ndarray) -> Transition:
-    """Concatenates the transitions of several groups. Their `obs` may be None, to save copying."""
+    """Concatenates the transitions of several groups. Their `obs` may be None, to save copying.
+
+    Each group numbers its streams on its own, so the ids are interleaved to keep them distinct.
+    """
     joined: dict[str, Any] = {"obs": obs}
     for name, parts in zip(Transition._fields, zip(*steps, strict=True), strict=True):
         if name == "metrics":
             joined[name] = [measured for part in parts for measured in part]
+        elif name == "stream" and parts[0] is not None:
+            joined[name] = np.concatenate([ids * len(parts) + i for i, ids in enumerate(parts)])
         elif name != "obs" and parts[0] is not None:
             joined[name] = np.concatenate(parts)
     return Transition(**joined)
@@ -87,4 +92,4 @@ class EnvGroups(Envs):
         return np.concatenate([group.restore(snapshots[part]) for group, part in self._groups])
 
     def close(self) -> None:
-        self._opened.close()  # In reverse order, since each restores the folder that it found.
+        self._opened.close()  # Last first, since each restores the previous working folder.

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from bellmax import envs
 from bellmax.envs import lookup, task
 from bellmax.envs.backend import Backend
+from bellmax.envs.groups import join_steps
 from bellmax.envs.spaces import spec_of
 from bellmax.spaces.steps import Transition
 from tests import device_tasks
@@ -68,3 +69,12 @@ def test_groups_play_the_same_episodes_as_one_group():
             split.send(actions)
             assert_identical(whole.step(actions), split.receive())
         assert_identical(whole.snapshot(), split.snapshot())
+
+
+def test_streams_of_different_groups_keep_different_ids():
+    step = Bandits(2).step(np.zeros(2, int))
+    first, second = (step._replace(stream=np.array(ids)) for ids in ([0, 1], [1, 7]))
+    before = join_steps([first, first], step.obs).stream
+    after = join_steps([second, first], step.obs).stream
+    assert len(set(before)) == 4
+    assert after[0] == before[1] and after[1] not in before and (after[2:] == before[2:]).all()
