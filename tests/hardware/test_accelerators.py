@@ -1,4 +1,4 @@
-"""A machine whose accelerator JAX cannot use is told why. The machines here are made up."""
+"""If JAX cannot use an accelerator, Bellmax says why. These tests simulate the machines."""
 
 import importlib.metadata
 

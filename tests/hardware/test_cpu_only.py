@@ -35,6 +35,7 @@ def test_the_command_never_opens_the_accelerator():
     assert not Path("opened").exists()
 
 
+@pytest.mark.exhaustive
 def test_python_trains_although_the_accelerator_fails():
     run_beside_the_plug_in(
         "from tests.helpers import *; bellmax.train(**TINY, out='a', device='cpu')"

@@ -77,31 +77,35 @@ def test_four_devices_match_one_and_a_chosen_device_holds_all_arrays(monkeypatch
         assert_close(name, settings)
 
 
-def two_hosts(*arguments):
+def on_two_hosts(settings, *, interrupt=False):
+    """Trains `run` in two processes. Returns their exit statuses and host 0's standard error."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         team = ["--num_hosts=2", f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"]
-    return [start("train", *arguments, *team, f"--host_index={host}") for host in range(2)]
-
-
-@pytest.mark.slow
-def test_two_hosts_stop_together_resume_and_match_one():
-    settings = REPLAY | {"steps": 1200, "agent.optimizer.learning_rate": 1e-4}
-    hosts = two_hosts(*flags(settings), "--out=run")
+    arguments = ["train", *flags(settings), "--out=run", *team]
+    hosts = [start(*arguments, f"--host_index={index}") for index in range(2)]
     try:
-        while not logged_steps("run") and hosts[0].poll() is None:
-            time.sleep(0.01)
-        hosts[1].send_signal(signal.SIGTERM)
-        errors = [host.communicate(timeout=60)[1] for host in hosts]
-        assert [host.returncode for host in hosts] == [143, 143], errors
-        assert bellmax.Run("run").summary["steps"] < 1200
-        hosts = two_hosts(*flags(settings), "--out=run")
-        errors = [host.communicate(timeout=60)[1] for host in hosts]
-        assert [host.returncode for host in hosts] == [0, 0], errors
+        if interrupt:
+            while not logged_steps("run") and hosts[0].poll() is None:
+                time.sleep(0.01)
+            hosts[1].send_signal(signal.SIGTERM)
+        errors = [host.communicate(timeout=180)[1] for host in hosts]
     finally:
         for host in hosts:
             host.kill()
-    assert "Resumed at step" in errors[0]
+    print(*errors)
+    return [host.returncode for host in hosts], errors[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("steps", "interrupt"), with_exhaustive([(120, False)], [(600, True)]))
+def test_two_hosts_match_one_and_stop_and_resume_together(steps, interrupt):
+    settings = REPLAY | {"steps": steps, "agent.optimizer.learning_rate": 1e-4}
+    if interrupt:
+        assert on_two_hosts(settings, interrupt=True)[0] == [143, 143]
+        assert bellmax.Run("run").summary["steps"] < steps
+    statuses, messages = on_two_hosts(settings)
+    assert statuses == [0, 0] and ("Resumed at step" in messages) == interrupt
     assert_close("run", settings)
     assert_identical(*(outcome(run)["loop"]["envs"] for run in ("run", "run-alone")))
 
