@@ -1,4 +1,4 @@
-"""Environments: Gymnasium ones in this process or in workers, Atari on ALE, and JAX ones.
+"""Gymnasium environments in this process or in workers, Atari games, and JAX environments.
 
 `make` starts a vector environment, and `Task` does so with more options. Both give an `Envs`.
 Subclass `DeviceEnv` to write an environment in JAX. In shapes, E is the number of environments and

@@ -123,9 +123,9 @@ class AtariEnvs(Envs):
         self.steps_per_second = 60 / protocol.frame_skip
         self._ale, self._action_set = _start_emulators(game, protocol, args, self.num_envs)
         # ALE returns only preprocessed frames, so a second emulator plays game 0 in full colour.
-        self._twin = (
-            _start_emulators(game, protocol, args, 1, rgb=True)[0] if copies.render else None
-        )
+        self._twin = None
+        if copies.render:
+            self._twin, _ = _start_emulators(game, protocol, args, 1, rgb=True)
         stack = protocol.frame_stack
         shape = (stack, protocol.frame_size, protocol.frame_size)
         field = Field(kind="image", shape=shape, dtype="uint8", scale=255.0, channels_first=True)
@@ -138,10 +138,8 @@ class AtariEnvs(Envs):
 
     def _reseed(self, which: np.ndarray) -> None:
         """Starts a new, seeded episode in each game that is flagged in `which` [E]."""
-        envs, copies = np.flatnonzero(which).tolist(), self._copies
-        seeds = np.array(
-            [derive_seed(copies.seed, copies.indices[e], self._seedings[e]) for e in envs]
-        )
+        envs, seed, indices = np.flatnonzero(which), self._copies.seed, self._copies.indices
+        seeds = np.array([derive_seed(seed, indices[env], self._seedings[env]) for env in envs])
         options = None if which.all() else {"reset_mask": which}
         self.obs, self._info = self._ale.reset(seed=seeds, options=options)
         if self._twin and which[0]:

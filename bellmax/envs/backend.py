@@ -46,7 +46,7 @@ class Copies(NamedTuple):
 
 
 class Independence(NamedTuple):
-    """Says why episodes do not follow their seeds, or why two copies cannot be open at once."""
+    """Says why an environment is not reproducible, or why two copies cannot be open at once."""
 
     warning: str | None = None
     conflict: str | None = None
@@ -77,7 +77,7 @@ class Backend(abc.ABC):
         return self.spec()
 
     def examine(self, *, two_copies: bool) -> Independence:
-        """Tests that episodes follow their seeds and, if asked, that two copies can be open."""
+        """Tests that a seed reproduces its episode and, if asked, that two copies can be open."""
         return Independence()
 
     def device_env(self) -> DeviceEnv | None:

@@ -44,16 +44,12 @@ class Emulators:
         self.action_set = first.getLegalActionSet() if is_full else first.getMinimalActionSet()
         (height, width), size = first.getScreenDims(), protocol.frame_size
         self._rows, self._columns = _area_weights(size, height), _area_weights(size, width).T
-        self._read, shape, dtype = {
-            "grayscale": (
-                ALEInterface.getScreenGrayscale,
-                (protocol.frame_stack, size, size),
-                "u1",
-            ),
-            "rgb": (ALEInterface.getScreenRGB, (1, height, width, 3), "u1"),
-            "ram": (ALEInterface.getRAM, (RAM_BYTES,), "f4"),
+        shape = {
+            "grayscale": (protocol.frame_stack, size, size),
+            "rgb": (1, height, width, 3),
+            "ram": (RAM_BYTES,),
         }[obs_type]
-        self._obs = np.zeros((num_envs, *shape), dtype)
+        self._obs = np.zeros((num_envs, *shape), "float32" if obs_type == "ram" else "uint8")
         self._rngs: dict[int, np.random.Generator] = {}
         self._frames = np.zeros(num_envs, int)  # Frames in the current episode, after its no-ops.
 
@@ -110,6 +106,11 @@ class Emulators:
         self._observe(env, screens)
         return reward
 
+    def _read(self, console: Any) -> np.ndarray:
+        if self._obs_type == "ram":
+            return console.getRAM()
+        return console.getScreenRGB() if self._obs_type == "rgb" else console.getScreenGrayscale()
+
     def _observe(self, env: int, screens: list[np.ndarray]) -> None:
         """Stores the latest RAM, or the maximum of the last two screens, since sprites flicker."""
         obs = self._obs[env]
@@ -117,10 +118,10 @@ class Emulators:
             obs[:] = screens[-1]
             return
         screen = np.maximum(screens[0], screens[-1])
+        if self._obs_type == "grayscale":
+            screen = np.rint(self._rows @ screen @ self._columns)
         obs[:-1] = obs[1:]
-        obs[-1] = (
-            screen if self._obs_type == "rgb" else np.rint(self._rows @ screen @ self._columns)
-        )
+        obs[-1] = screen
 
     def _info(self) -> dict[str, Any]:
         return {

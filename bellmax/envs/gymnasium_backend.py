@@ -1,4 +1,4 @@
-"""The backend for all that is built one copy at a time: Gymnasium and JAX environments."""
+"""The backend for Gymnasium and JAX environments, which are built one copy at a time."""
 
 import functools
 
@@ -10,9 +10,9 @@ from bellmax.envs.device import BUILT_IN, DeviceEnv
 from bellmax.envs.lookup import built_in
 from bellmax.envs.processes import ProcessEnvs
 from bellmax.envs.serial import SerialEnvs
-from bellmax.envs.single.building import Maker, call_factory
+from bellmax.envs.single.building import Builder, call_factory
 from bellmax.envs.single.independence import examine
-from bellmax.envs.single.player import Reading
+from bellmax.envs.single.player import Profile
 from bellmax.envs.single.probing import probe
 from bellmax.envs.spaces import spec_of
 from bellmax.errors import UserError
@@ -24,7 +24,7 @@ class GymnasiumBackend(Backend):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        self._make = Maker(recipe)
+        self._make = Builder(recipe)
 
     @staticmethod
     def accepts(recipe: Recipe) -> bool:
@@ -36,16 +36,16 @@ class GymnasiumBackend(Backend):
                 f"--processes={copies.processes} is more than the {len(copies.indices)} "
                 "environment(s) to run. Lower it, or raise --num_envs."
             )
-        reading, warnings = self._probed
+        profile, warnings = self._probed
         for warning in warnings:
-            reading.frame.notices.warn(warning)
+            profile.frame.notices.warn(warning)
         make = functools.partial(self._make, cap=copies.cap_steps, render=copies.render)
         if copies.processes and not copies.render:
-            return ProcessEnvs(make, reading, copies)
-        return SerialEnvs(make, reading, copies)
+            return ProcessEnvs(make, profile, copies)
+        return SerialEnvs(make, profile, copies)
 
     @functools.cached_property
-    def _probed(self) -> tuple[Reading, list[str]]:
+    def _probed(self) -> tuple[Profile, list[str]]:
         return probe(self._make)
 
     def spec(self) -> Spec:
@@ -72,4 +72,4 @@ class GymnasiumBackend(Backend):
         if isinstance(recipe.source, EnvSpec):
             return None
         with self._make.trial():
-            return self._make.device_env
+            return self._make.adapter.device_env if self._make.adapter else None

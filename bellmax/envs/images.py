@@ -1,9 +1,10 @@
-"""Deciding which arrays of an observation are images, for environments and for importers."""
+"""Images in observations: recognising them in spaces and in data, and converting them to RGB."""
 
+import colorsys
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -87,6 +88,15 @@ def describe_reading(spec: Spec) -> str:
         if _could_be_image(field)
     ]
     return ", ".join(readings)
+
+
+def to_rgb(field: Field, image: Any) -> np.ndarray:
+    """Converts an observed image to RGB. Unless there are three channels, each gets its own hue."""
+    image = np.asarray(image)[-1] if len(field.shape) == 4 else image  # A stack's newest frame.
+    image = np.atleast_3d(np.moveaxis(image, 0, -1) if field.channels_first else image)
+    count = image.shape[-1]
+    hues = [colorsys.hsv_to_rgb(index / count, 0.6 * (count > 1), 1) for index in range(count)]
+    return (255 / field.scale * image @ (np.eye(3) if count == 3 else hues)).clip(0, 255)
 
 
 def name_of(field: Field) -> str:

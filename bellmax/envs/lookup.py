@@ -42,8 +42,8 @@ def is_atari(name: str) -> bool:
 def takes_protocol(name: str, args: Mapping[str, Any], *, own_rules: bool) -> bool:
     """Decides whether an id is played under a protocol if the user has not chosen.
 
-    An `ALE/` id always is. An older one is not if the user has `own_rules`, such as wrappers, or
-    gives an argument that only Gymnasium's form of the game takes.
+    An `ALE/` id always is. So is an older id, unless the user gives `own_rules`, such as wrappers,
+    or an argument that only Gymnasium's version of the game takes.
     """
     if "ALE/" in name:
         return is_atari(name)

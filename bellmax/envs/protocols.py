@@ -18,7 +18,10 @@ class Protocol(Part):
         0.25, "Probability that a frame repeats the last action.", at_least=0, below=1
     )
     noop_max: int = setting(
-        0, "A game starts with fewer random no-ops than this.", at_least=0, at_most=MOST_COPIES
+        0,
+        "A game starts with fewer random no-ops than this.",
+        at_least=0,
+        at_most=MOST_COPIES,
     )
     life_loss_terminal: bool = setting(
         False, "Treat a lost life as terminal for learning. The game and its score go on."

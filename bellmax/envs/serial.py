@@ -1,43 +1,41 @@
 """Gymnasium environments stepped one after another in this process."""
 
-import colorsys
 import contextlib
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import gymnasium
 import numpy as np
 
 from bellmax.envs.backend import Copies
 from bellmax.envs.base import Envs, Snapshot, measure
+from bellmax.envs.images import to_rgb
 from bellmax.envs.seeds import derive_seed
 from bellmax.envs.single.building import CRASHES, close_quietly, describe_crash
-from bellmax.envs.single.player import Player, Reading
+from bellmax.envs.single.player import Player, Profile
 from bellmax.errors import RunError, UserError
 from bellmax.hardware import memory
-from bellmax.spaces.fields import Field
 from bellmax.spaces.steps import Transition
 
 
 class SerialEnvs(Envs):
-    """Gymnasium environments in this process. If they change folder, `close` changes back."""
+    """Gymnasium environments in this process. `close` restores the working folder."""
 
-    def __init__(self, make: Callable[[], gymnasium.Env], reading: Reading, copies: Copies) -> None:
-        self.spec, self.num_envs, self._metrics = reading.spec, len(copies.indices), copies.metrics
+    def __init__(self, make: Callable[[], gymnasium.Env], profile: Profile, copies: Copies) -> None:
+        self.spec, self.num_envs, self._metrics = profile.spec, len(copies.indices), copies.metrics
         self.players: list[Player] = []
         with contextlib.ExitStack() as opened:
             opened.callback(_return_to, Path.cwd())
             for count, index in enumerate(copies.indices):
-                env = reading.build(make, derive_seed(copies.seed, index, "build"))
+                env = profile.build(make, derive_seed(copies.seed, index, "build"))
                 if count and env.unwrapped is self.players[0].env.unwrapped:
                     raise RunError("The environment factory must build a new one on each call.")
                 opened.callback(close_quietly, env)
-                self.players.append(Player(env, reading, copies.seed, index))
+                self.players.append(Player(env, profile, copies.seed, index))
                 if count == 0:  # The first copy's memory includes imports, so measure from here.
                     base = memory.resident_bytes()
-                elif count.bit_count() == 1:
+                elif count.bit_count() == 1:  # Check again each time that the count doubles.
                     each = (memory.resident_bytes() - base) / count
                     memory.require({"--num_envs": each * (self.num_envs - count - 1)})
             self._opened = opened.pop_all()
@@ -49,9 +47,9 @@ class SerialEnvs(Envs):
         ended = []
         terminated, truncated = np.zeros(len(players), bool), np.zeros(len(players), bool)
         for player, action in zip(players, actions.tolist(), strict=True):
-            reward, ends, cuts = player.step(action)
-            if ends or cuts:
-                terminated[len(rewards)], truncated[len(rewards)] = ends, cuts
+            reward, is_terminal, is_truncated = player.step(action)
+            if is_terminal or is_truncated:
+                terminated[len(rewards)], truncated[len(rewards)] = is_terminal, is_truncated
                 ended.append(player)
             rewards.append(reward)
         metrics = [measure(self._metrics, p.raw, p.info) for p in players] if self._metrics else ()
@@ -91,7 +89,7 @@ class SerialEnvs(Envs):
                 raise player.failure(f"crashed in render ({describe_crash(error)})") from error
         for field in player.spec.fields:
             if field.kind == "image":
-                return _to_rgb(field, field.find(player.raw))
+                return to_rgb(field, field.find(player.raw))
         raise UserError(
             "This environment has no images for --video. Give it the render mode rgb_array, and "
             "a render method."
@@ -113,12 +111,3 @@ class SerialEnvs(Envs):
 def _return_to(folder: Path) -> None:
     with contextlib.suppress(OSError):
         os.chdir(folder)
-
-
-def _to_rgb(field: Field, image: Any) -> np.ndarray:
-    """Converts an observed image to RGB. Unless there are three channels, each gets its own hue."""
-    image = np.asarray(image)[-1] if len(field.shape) == 4 else image  # A stack's newest frame.
-    image = np.atleast_3d(np.moveaxis(image, 0, -1) if field.channels_first else image)
-    count = image.shape[-1]
-    hues = [colorsys.hsv_to_rgb(index / count, 0.6 * (count > 1), 1) for index in range(count)]
-    return (255 / field.scale * image @ (np.eye(3) if count == 3 else hues)).clip(0, 255)

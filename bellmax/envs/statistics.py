@@ -18,7 +18,7 @@ def logged_envs(num_envs: int) -> range:
 
 
 class EpisodeStatistics:
-    """Raw whole-episode returns and lengths, and the user's own metrics.
+    """Tracks the raw returns and the lengths of episodes, and the user's own metrics.
 
     Attributes:
       episodes: the number of episodes that have ended.
@@ -40,9 +40,8 @@ class EpisodeStatistics:
             for name, value in measured.items():
                 self._note(f"user/{name}", value)
         ended, returns, lengths = [], self._returns, self._lengths
-        for env, (reward, done) in enumerate(
-            zip(step.reward.tolist(), step.done.tolist(), strict=True)
-        ):
+        outcomes = zip(step.reward.tolist(), step.done.tolist(), strict=True)
+        for env, (reward, done) in enumerate(outcomes):
             returns[env] += reward
             lengths[env] += 1
             if abs(reward) > self.largest_reward:

@@ -27,7 +27,7 @@ from bellmax.spaces.spec import Spec
 if TYPE_CHECKING:
     from bellmax.envs.device.group import DeviceEnvs
 
-# Every kind of environment. A task uses the first backend that accepts it.
+# There is one backend for each kind of environment. A task uses the first backend that accepts it.
 BACKENDS: list[type[Backend]] = [AtariBackend, GymnasiumBackend]
 
 
@@ -120,7 +120,7 @@ class Task:
 
     @functools.cached_property
     def declared_spec(self) -> Spec:
-        """The spec of its spaces alone, without stacking or masks. Finding it takes no step."""
+        """The spec that the spaces declare, without stacking or masks. Reading it takes no step."""
         return self._backend.declared_spec()
 
     @functools.cached_property
@@ -129,7 +129,7 @@ class Task:
         return not self._backend.examine(two_copies=True).conflict
 
     def check_copies(self, count: int, *, in_workers: bool = False) -> None:
-        """Checks that copies are independent, and warns if episodes do not follow their seeds.
+        """Checks that copies are independent, and warns if a seed does not reproduce its episode.
 
         Args:
           count: how many copies will be open at once, including those for evaluation.

@@ -1,5 +1,6 @@
 """Detecting an accelerator that JAX cannot use, and saying how to fix that."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -41,9 +42,7 @@ def diagnose() -> str | None:
         return None
     if _has_nvidia_gpu():
         return _diagnose_gpu()
-    if _has_tpu():
-        return _diagnose_tpu()
-    return None
+    return _diagnose_tpu() if _has_tpu() and not _is_accelerated() else None
 
 
 def _diagnose_gpu() -> str | None:
@@ -72,9 +71,7 @@ def _diagnose_gpu() -> str | None:
     )
 
 
-def _diagnose_tpu() -> str | None:
-    if _is_accelerated():
-        return None
+def _diagnose_tpu() -> str:
     cause = "libtpu is not installed"
     if libtpu := version_of("libtpu"):
         cause = (
@@ -99,12 +96,10 @@ def _has_nvidia_gpu() -> bool:
 
 def _has_tpu() -> bool:
     for folder in _ROOT.glob("sys/bus/pci/devices/*"):
-        try:
+        with contextlib.suppress(OSError):  # A sandbox may list a device and hide its files.
             vendor, device = ((folder / name).read_text().strip() for name in ("vendor", "device"))
-        except OSError:  # A sandbox may list a device and hide its files.
-            continue
-        if vendor == _GOOGLE and device in _TPU_DEVICES:
-            return True
+            if vendor == _GOOGLE and device in _TPU_DEVICES:
+                return True
     return False
 
 

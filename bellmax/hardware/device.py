@@ -21,7 +21,7 @@ _CPU_OPTIONS = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
-_OPTIONAL_SHARE = 0.9  # Of the free memory. The rest allows for evaluation and fragmentation.
+_OPTIONAL_SHARE = 0.9  # The rest of the free memory is left for evaluation and fragmentation.
 
 _sharers: contextvars.ContextVar[int] = contextvars.ContextVar("sharers", default=1)
 
@@ -67,7 +67,7 @@ def without_preallocation() -> Iterator[None]:
 
 
 def claim_process(name: str | None) -> None:
-    """Keeps accelerators closed if `name` is the CPU. Bellmax must own the whole process."""
+    """Keeps accelerators closed if `name` is the CPU. Use it only in Bellmax's own processes."""
     if _is_cpu(name):
         keep_to_the_cpu()
 
@@ -92,12 +92,9 @@ def _is_cpu(name: str | None) -> bool:
     return str(name).lower().partition(":")[0] == "cpu"
 
 
-def select(name: str | None) -> Any:
-    """Returns the device called `cpu`, `gpu`, `gpu:1` or `tpu`, or by default the current one."""
-    start(name)
-    if name in (None, "auto"):
-        return jax.default_device.value or jax.local_devices()[0]
-    kind, _, index = str(name).lower().partition(":")
+def _find(name: str) -> Any:
+    """Returns the device called `cpu`, `gpu`, `gpu:1` or `tpu`."""
+    kind, _, index = name.lower().partition(":")
     try:
         return jax.local_devices(backend=kind)[int(index or 0)]
     except (RuntimeError, IndexError, ValueError):
@@ -110,17 +107,19 @@ def select(name: str | None) -> Any:
 
 def using(name: str | None) -> contextlib.AbstractContextManager:
     """Runs a block on the device `name`. Without an index, seeds may use several devices."""
-    if name in (None, "auto"):
-        prepare()
+    start(name)
+    if name is None or name == "auto":
         accelerators.warn_if_unused()
-    device = select(name)
-    is_default = ":" not in (name or "") and device == current()
+        return contextlib.nullcontext()
+    device = _find(name)
+    is_default = ":" not in name and device == current()
     return contextlib.nullcontext() if is_default else jax.default_device(device)
 
 
 def current() -> Any:
     """Returns the current device, and starts JAX if necessary."""
-    return select(None)
+    prepare()
+    return jax.default_device.value or jax.local_devices()[0]
 
 
 def platform() -> str:
@@ -163,7 +162,7 @@ def jit(
       numerics: how an accelerator computes it.
       tuned: whether a CPU uses the compiler options that were fastest in benchmarks.
       threads: whether a CPU splits operations over its cores, which for small ones is slower.
-      small: whether its arrays are so small that a CPU is quicker to sum each in one pass.
+      small: whether a CPU sums each array in a single pass, which for small arrays is quicker.
       **options: further arguments for `jax.jit`.
     """
     if platform() == "cpu":
@@ -225,7 +224,8 @@ def require_memory(
 ) -> None:
     """Raises UserError unless `needs` fit on the current device and `host_needs` on the host.
 
-    Both map the flags that set a size to its bytes. `optional` needs must leave room for others.
+    Both map flags to the bytes that they account for. `optional` needs may use only this run's
+    share of the free memory.
     """
     if platform() == "cpu":
         return memory.require(memory.add(host_needs, needs))

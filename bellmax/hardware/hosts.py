@@ -20,7 +20,7 @@ _WAIT_SECONDS = 300
 
 
 class Topology(Settings):
-    """Where one agent's work is done. Each field is also a flag of `bellmax train`."""
+    """The devices and hosts that train one agent. Each field is also a flag of `bellmax train`."""
 
     num_devices: int = setting(
         1, "Devices of this host that share each update.", at_least=1, at_most=MOST_COPIES

@@ -12,13 +12,9 @@ import psutil
 
 from bellmax.errors import UserError
 
-# The files that hold the limit and the usage, and the key of the cache that can be reclaimed.
-_CGROUP_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
-_CGROUP_V1 = (
-    "memory.limit_in_bytes",
-    "memory.usage_in_bytes",
-    ("total_inactive_file", "total_active_file"),
-)
+# The files that hold a control group's limit and usage, and its prefix for keys in `memory.stat`.
+_CGROUP_V2 = ("memory.max", "memory.current", "")
+_CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 _MOST_REUSED = 1 << 28
@@ -54,7 +50,7 @@ def reuse_blocks(size: int) -> None:
 
 
 def give_back() -> None:
-    """Frees what only reference cycles hold, such as compiled programs, and returns the pages."""
+    """Collects garbage, such as compiled programs, and returns freed memory to the system."""
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
@@ -70,7 +66,8 @@ def container_room(root: Path = Path("/")) -> Iterator[int]:
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        limit_file, usage_file, cache_keys = _CGROUP_V1 if controllers else _CGROUP_V2
+        limit_file, usage_file, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
+        cache_keys = (f"{prefix}inactive_file", f"{prefix}active_file")  # It can be reclaimed.
         mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
         group = Path(path.lstrip("/"))
         for folder in (mount / level for level in (group, *group.parents)):

@@ -1,3 +1,7 @@
+import dataclasses
+import gc
+import weakref
+
 import gymnasium
 import jax
 import numpy as np
@@ -82,6 +86,22 @@ def test_minatar_has_its_published_shapes(game, channels, actions):
 def test_missing_jax_implementation_error_lists_the_built_in_ones():
     with pytest.raises(bellmax.UserError, match=", ".join(BUILT_IN)):
         envs.Task("Taxi-v4").on_device(num_envs=1)
+
+
+def test_host_copies_share_one_compilation_which_is_freed_with_the_task():
+    traced = []
+
+    @dataclasses.dataclass  # This also makes it unhashable.
+    class Watched(device_tasks.Chain):
+        def reset(self, key):
+            traced.append(weakref.ref(self))
+            return super().reset(key)
+
+    with envs.make(Watched, num_envs=3) as group:
+        group.step(np.zeros(3, int))
+    del group
+    gc.collect()
+    assert [reference() for reference in traced] == [None]
 
 
 def test_an_impure_environment_is_explained():

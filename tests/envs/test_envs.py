@@ -72,7 +72,7 @@ def test_images_arrive_channels_last(shape):
     assert features(space, space.sample())[0][0].shape[1:3] == (24, 28)
 
 
-def test_the_scaler_standardises_and_spares_constant_features():
+def test_scaler_standardises_features_and_zeroes_constant_ones():
     obs = np.random.default_rng(0).uniform(-1, 1, (500, 3)) * [1000, 1e-3, 0] + [5, 0, 7]
     spec, obs = vector_spec(), obs.astype(np.float32)
     scaled = unpack(spec, obs, Scaler.fit(spec, obs))[1]
@@ -139,7 +139,7 @@ def test_neighbouring_seeds_share_no_environment():
 
 
 @pytest.mark.slow
-def test_workers_step_as_this_process_does_and_leave_nothing_behind():
+def test_workers_match_serial_envs_and_exit_on_close():
     before = multiprocessing.active_children()
     task = envs.Task("Taxi-v4", max_episode_steps=9)
 

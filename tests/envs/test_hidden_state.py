@@ -111,7 +111,7 @@ class Unseeded(Scripted):
 @pytest.mark.parametrize(
     ("factory", "message"),
     [
-        (Unseeded, "does not follow its seed"),
+        (Unseeded, "is not reproducible"),
         (lambda: Scripted(reward=np.random.rand()), "another task than training saw"),
         (lambda: gymnasium.wrappers.NormalizeObservation(Market()), "--agent.normalize"),
         (lambda: gymnasium.wrappers.NormalizeReward(Market()), "--agent.normalize_returns"),

@@ -3,13 +3,14 @@ import pytest
 from gymnasium import spaces
 
 import bellmax
+from bellmax import envs
 from bellmax.datasets import Bridge
 from bellmax.envs.images import describe_reading
 from bellmax.envs.spaces import spec_of
 from bellmax.networks import unpack
 from bellmax.training.host.sources import replay as sources
 from tests import tasks
-from tests.envs.scripted import TWO
+from tests.envs.scripted import TWO, scripted
 from tests.helpers import TINY, assert_identical, flags, outcome, train
 
 TABLE = spaces.Box(0, 1, (30, 16))
@@ -74,6 +75,15 @@ def test_a_policy_gets_an_array_in_the_form_that_it_was_trained_on():
     obs = CAMERA.sample()
     for source, target in ((image, numbers), (numbers, image)):
         assert (Bridge(source, target, "env").obs(source.pack(obs)[None]) == target.pack(obs)).all()
+
+
+def test_env_that_cannot_render_shows_its_observation_with_a_hue_per_channel():
+    board = np.zeros((10, 10, 4), bool)
+    board[0, range(4), range(4)] = True
+    with envs.Task(scripted(spaces.Box(0, 1, board.shape, bool), obs=board)).open() as group:
+        image = group.render()
+    assert image.shape == (10, 10, 3) and not image[1:].any()
+    assert len({tuple(pixel) for pixel in image[0, :4]}) == 4
 
 
 def camera():

@@ -1,4 +1,4 @@
-"""What an environment returns is held to its spaces and to Gymnasium's interface."""
+"""What an environment returns is checked against its spaces and Gymnasium's API."""
 
 import gymnasium
 import numpy as np

@@ -64,7 +64,7 @@ def test_a_mask_under_another_name_can_be_named(factory):
 @pytest.mark.parametrize(
     "mask", [PARTS, [part.tolist() for part in PARTS], np.concatenate(PARTS), np.array(JOINT)]
 )
-def test_each_form_of_a_mask_for_parts_allows_the_same_actions(actions, mask):
+def test_each_form_of_a_multidiscrete_mask_allows_the_same_actions(actions, mask):
     assert first_seen(scripted(TWO, actions, info={"action_mask": mask}))[1] == JOINT
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium
 
-# The built-in JAX environments by id: each one's module:name in this package, and its arguments.
+# The built-in JAX environments by id. Each is a class in this package, and its arguments.
 BUILT_IN: dict[str, tuple[str, tuple[str, ...]]] = {
     "CartPole-v1": ("classic:CartPole", ()),
     "Acrobot-v1": ("classic:Acrobot", ()),
@@ -24,8 +24,8 @@ class DeviceEnv(abc.ABC):
     `observe`. Bellmax batches it, applies the time limit, and resets finished episodes. It runs in
     both the host loop and the compiled loop.
 
-    The methods run under `jit`, so all that changes must be in the state. A state is any tree of
-    arrays, with the same shapes and types at every step.
+    The methods run under `jit`, so everything that changes must be in the state. A state is any
+    pytree of arrays, with the same shapes and types at every step.
 
     Attributes:
       observation_space: a Gymnasium space.

@@ -50,9 +50,8 @@ class MountainCar(DeviceEnv):
 
     def step(self, state: Array, action: Array, key: Array) -> tuple[Array, float, Array]:
         position, velocity = state
-        velocity = (velocity + 0.001 * (action - 1) - 0.0025 * jnp.cos(3 * position)).clip(
-            -0.07, 0.07
-        )
+        velocity = velocity + 0.001 * (action - 1) - 0.0025 * jnp.cos(3 * position)
+        velocity = velocity.clip(-0.07, 0.07)
         position = (position + velocity).clip(-1.2, 0.6)
         velocity = jnp.where(position <= -1.2, jnp.maximum(velocity, 0), velocity)
         return jnp.stack([position, velocity]), -1.0, (position >= 0.5) & (velocity >= 0)

@@ -55,17 +55,8 @@ class DeviceEnvs:
         truncated = after.time >= self._limit if self._limit else jnp.zeros((), bool)
         done = terminated | truncated
         reward = jnp.asarray(reward, jnp.float32).reshape(())
-        step = Transition(
-            before.obs,
-            index,
-            reward,
-            after.obs,
-            terminated,
-            truncated,
-            done,
-            before.mask,
-            after.mask,
-        )
+        step = Transition(before.obs, index, reward, after.obs, terminated, truncated, done)
+        step = step._replace(mask=before.mask, next_mask=after.mask)
 
         def pick(fresh: Array, old: Array) -> Array:
             if jnp.promote_types(fresh.dtype, old.dtype) != fresh.dtype:

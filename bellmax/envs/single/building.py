@@ -1,13 +1,14 @@
 """Building one copy of an environment, with its arguments, time limit and wrappers."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -20,21 +21,24 @@ from bellmax.envs.spaces import is_from_gym
 from bellmax.errors import UserError, describe
 from bellmax.settings import Ref
 
+if TYPE_CHECKING:
+    from bellmax.envs.device.adapter import GymnasiumAdapter
+
 # A simulator may call `sys.exit`, which must not end a run as if it had succeeded.
 CRASHES = (Exception, SystemExit)
 
 
-class Maker:
+class Builder:
     """Builds one Gymnasium environment per call. It is also sent to worker processes.
 
     Attributes:
-      device_env: the `DeviceEnv` that the factory returned, if it returned one. It has no state,
-        so all copies share it and it compiles once.
+      adapter: set once the factory has returned a `DeviceEnv`. Each environment is then a copy of
+        this adapter, so they all share one compilation.
     """
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self._folder = recipe, Path.cwd()
-        self.device_env: DeviceEnv | None = None
+        self.adapter: GymnasiumAdapter | None = None
 
     def __call__(self, *, cap: int | None = None, render: bool = False) -> gymnasium.Env:
         """Builds a copy. `cap` is a second time limit, outside all wrappers."""
@@ -45,12 +49,13 @@ class Maker:
             options: dict[str, Any] = {"max_episode_steps": limit, "disable_env_checker": True}
             factory, limit = functools.partial(gymnasium.make, factory, **options), None
         with _starting_in(self._folder):
-            env = self.device_env or call_factory(self.recipe.name, factory, args)
+            env = self.adapter or call_factory(self.recipe.name, factory, args)
         if isinstance(env, DeviceEnv):
             from bellmax.envs.device.adapter import GymnasiumAdapter
 
-            self.device_env, limit = env, limit or env.max_episode_steps
-            env = GymnasiumAdapter(env)
+            env = self.adapter = GymnasiumAdapter(env)
+        if self.adapter:
+            env, limit = copy.copy(self.adapter), limit or self.adapter.device_env.max_episode_steps
         if limit:
             env = gymnasium.wrappers.TimeLimit(env, limit)
         for wrapper in self.recipe.wrappers:
@@ -59,7 +64,7 @@ class Maker:
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[tuple[gymnasium.Env, GlobalGenerators]]:
-        """Builds a temporary copy that leaves the working folder and global generators alone."""
+        """Builds a temporary copy, which cannot change the working folder or the global RNGs."""
         generators = GlobalGenerators(0)
         with contextlib.chdir(Path.cwd()), generators.installed():
             env = self()

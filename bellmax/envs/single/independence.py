@@ -1,4 +1,4 @@
-"""Testing whether an environment follows its seed, and whether two copies can be open at once."""
+"""Testing whether an environment is reproducible, and whether two copies can be open at once."""
 
 import contextlib
 import copy
@@ -7,15 +7,15 @@ import numpy as np
 
 from bellmax.envs.backend import Independence
 from bellmax.envs.seeds import OwnGenerators
-from bellmax.envs.single.building import Maker, close_quietly, describe_crash
+from bellmax.envs.single.building import Builder, close_quietly, describe_crash
 from bellmax.envs.single.player import Player
-from bellmax.envs.single.probing import random_action, trial_reading
+from bellmax.envs.single.probing import random_action, trial_profile
 from bellmax.errors import RunError, UserError
 
 _SAME_OBJECT = "its factory returns the same object on each call, instead of building a new one"
 _SHARED_STATE = "they share state: resetting one copy changes another"
 _IGNORES_SEED = (
-    "The environment does not follow its seed: the same seed and actions gave another episode, so "
+    "The environment is not reproducible: the same seed and actions gave a different episode, so "
     "runs will not repeat or resume exactly. Draw from self.np_random, and keep nothing between "
     "episodes, such as the running statistics of a normalizer."
 )
@@ -29,15 +29,15 @@ _DISTURBANCES = 6  # One is not enough, since another episode may begin just lik
 _CONFIRMATIONS = 8  # Unseeded coin flips look like shared state with probability 4 ** -8 at most.
 
 
-def examine(make: Maker, *, two_copies: bool) -> Independence:
+def examine(make: Builder, *, two_copies: bool) -> Independence:
     """Replays the start of an episode several times: alone, and if asked beside a second copy."""
     with contextlib.ExitStack() as stack:
         first, _ = stack.enter_context(make.trial())
-        if make.device_env:  # Pure functions have no hidden state.
+        if make.adapter:  # Pure functions have no hidden state.
             return Independence()
-        reading = trial_reading(first, images=False, use_masks=make.recipe.masks)
+        profile = trial_profile(first, images=False, use_masks=make.recipe.masks)
         try:
-            player = Player(OwnGenerators(first), reading, 0, 0)
+            player = Player(OwnGenerators(first), profile, 0, 0)
         except RunError:  # Training will report it.
             return Independence()
         if not two_copies:
@@ -51,7 +51,7 @@ def examine(make: Maker, *, two_copies: bool) -> Independence:
             for name in ("observation_space", "action_space"):
                 with contextlib.suppress(AttributeError):  # It may be a property.
                     setattr(second.unwrapped, name, copy.deepcopy(getattr(second.unwrapped, name)))
-            other = Player(OwnGenerators(second), reading, 0, 0)
+            other = Player(OwnGenerators(second), profile, 0, 0)
         except (UserError, RunError) as error:
             cause = describe_crash(error.__cause__ or error)
             return Independence(conflict=f"a second copy fails beside the first ({cause})")
@@ -59,7 +59,7 @@ def examine(make: Maker, *, two_copies: bool) -> Independence:
 
 
 def _compare(player: Player, other: Player | None) -> Independence:
-    """Copies share state if an episode repeats on its own, but not while `other` is being reset."""
+    """Finds shared state: an episode that repeats alone, but not while `other` is being reset."""
     if (alone := _trace(player)) is None:
         return Independence()
     if any(_trace(player) != alone for _ in range(_REPEATS)):

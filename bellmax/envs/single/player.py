@@ -34,8 +34,8 @@ class InterfaceError(RunError):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Reading:
-    """How to read each copy of an environment.
+class Profile:
+    """Describes the observations, masks and random numbers of an environment, as `probe` found.
 
     Attributes:
       frame: the spec before any frame stacking.
@@ -60,7 +60,7 @@ class Reading:
         return dataclasses.replace(frame, fields=fields, frame_stack=depth if is_lone_image else 1)
 
     def build(self, make: Callable[[], gymnasium.Env], seed: int) -> gymnasium.Env:
-        """Builds a copy. If it draws from the global generators, it gets its own, seeded ones."""
+        """Builds a copy. If it uses the global RNGs, it gets private ones with this seed."""
         if not self.draws_globally:
             return make()
         with GlobalGenerators(seed).installed():
@@ -87,13 +87,13 @@ class Player:
       has_shown_mask: whether the environment has given a mask yet.
     """
 
-    def __init__(self, env: gymnasium.Env, reading: Reading, seed: int, index: int) -> None:
-        self.env, self.spec, self.seed, self.index = env, reading.frame, seed, index
+    def __init__(self, env: gymnasium.Env, profile: Profile, seed: int, index: int) -> None:
+        self.env, self.spec, self.seed, self.index = env, profile.frame, seed, index
         self.is_retired = self.has_shown_mask = False
-        self._reading = reading
+        self._profile = profile
         self._mask_method: Callable[[], Any] | None = None
         # The latest observations, newest last, and the part of them that each field contributes.
-        self._frames = np.zeros((reading.depth, self.spec.slices[-1].stop), self.spec.obs_dtype)
+        self._frames = np.zeros((profile.depth, self.spec.slices[-1].stop), self.spec.obs_dtype)
         self._stack = [
             self._frames[-1 if self.spec.holds_mask(field) else 0 :, part]
             for field, part in zip(self.spec.fields, self.spec.slices, strict=True)
@@ -137,8 +137,13 @@ class Player:
         return reward, terminated, truncated
 
     def _observe(self, raw: Any, info: Any, terminated: bool, truncated: bool) -> None:
-        if type(info) is not dict:
-            info = self._read_info(info)
+        if info is None:
+            self.spec.notices.warn(
+                "The environment returns info=None, which is read as an empty dict. Return {}."
+            )
+            info = {}
+        elif type(info) is not dict and not isinstance(info, Mapping):  # The first test is quicker.
+            raise self._invalid(f"returned a {type(info).__name__} as its info. Return a dict")
         self.raw, self.info = raw, info
         try:
             self.obs = self.spec.pack(raw)
@@ -153,33 +158,23 @@ class Player:
             self.mask = self._read_mask(terminated)
             if not (terminated or truncated or self.spec.allows_any(self.mask)):
                 raise self.failure("allows no action although its episode has not ended")
-        elif info and masks.in_info(info, self._reading.mask_names) is not None:
+        elif info and masks.in_info(info, self._profile.mask_names) is not None:
             raise self.failure(
                 "gave its first action_mask after the run had started without masks. Start with "
                 "--masks=true, or give a mask from the first reset. --masks=false ignores masks"
             )
-        if self._reading.depth > 1:
+        if self._profile.depth > 1:
             self._frames[:-1] = self._frames[1:]
             self._frames[-1] = self.obs.ravel()
             stack = np.concatenate([block.ravel() for block in self._stack])
-            self.obs = stack.reshape(self._reading.spec.obs_shape)
-
-    def _read_info(self, info: Any) -> Mapping[str, Any]:
-        if info is None:
-            self.spec.notices.warn(
-                "The environment returns info=None, which is read as an empty dict. Return {}."
-            )
-            return {}
-        if not isinstance(info, Mapping):
-            raise self._invalid(f"returned a {type(info).__name__} as its info. Return a dict")
-        return info
+            self.obs = stack.reshape(self._profile.spec.obs_shape)
 
     def _read_mask(self, terminated: bool) -> np.ndarray:
-        given = masks.in_info(self.info, self._reading.mask_names)
+        given = masks.in_info(self.info, self._profile.mask_names)
         if given is None and not terminated:  # A finished game may not answer any more.
             try:
                 if not self._mask_method and len(self.actions) < 2:  # It may need a first step.
-                    self._mask_method = masks.find_method(self.env, self._reading.mask_names)
+                    self._mask_method = masks.find_method(self.env, self._profile.mask_names)
                 given = self._mask_method() if self._mask_method else None
             except CRASHES as error:
                 raise self._crash("action_masks", error) from error

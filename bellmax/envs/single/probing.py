@@ -10,8 +10,8 @@ from bellmax.envs.backend import Masks
 from bellmax.envs.images import ImageChoice
 from bellmax.envs.seeds import GlobalGenerators
 from bellmax.envs.single import masks
-from bellmax.envs.single.building import Maker, layers
-from bellmax.envs.single.player import InterfaceError, Player, Reading
+from bellmax.envs.single.building import Builder, layers
+from bellmax.envs.single.player import InterfaceError, Player, Profile
 from bellmax.envs.spaces import spec_of
 from bellmax.errors import RunError, UserError
 from bellmax.spaces.acting import uniform_actions
@@ -22,13 +22,13 @@ _STEPS = 100  # How long to wait for a mask, or for a draw from the global gener
 _RUNNING_STATISTICS = {"obs_rms": "--agent.normalize", "return_rms": "--agent.normalize_returns"}
 
 
-def trial_reading(env: gymnasium.Env, *, images: ImageChoice, use_masks: Masks) -> Reading:
-    """Returns a `Reading` that looks for masks, and that collects warnings without logging them."""
+def trial_profile(env: gymnasium.Env, *, images: ImageChoice, use_masks: Masks) -> Profile:
+    """Returns a `Profile` that looks for masks, and that collects warnings without logging them."""
     names = masks.names_for(use_masks)
     frame = spec_of(env.observation_space, env.action_space, pictures=images)
     frame = masks.with_masks(frame, names)
     frame.notices.is_muted = True
-    return Reading(frame=frame, mask_names=names)
+    return Profile(frame=frame, mask_names=names)
 
 
 def random_action(player: Player, rng: np.random.Generator) -> int:
@@ -37,17 +37,17 @@ def random_action(player: Player, rng: np.random.Generator) -> int:
     return int(uniform_actions(rng.random(1), player.spec.choices, mask)[0])
 
 
-def probe(make: Maker) -> tuple[Reading, list[str]]:
-    """Plays random steps. Returns how to read the environment, and warnings for its user.
+def probe(make: Builder) -> tuple[Profile, list[str]]:
+    """Plays random steps. Returns the environment's profile, and warnings for its user.
 
     Raises:
       UserError: if it cannot be built, or breaks Gymnasium's API or its own spaces.
     """
     recipe = make.recipe
     with make.trial() as (env, generators):
-        trial = trial_reading(env, images=recipe.images, use_masks=recipe.masks)
+        trial = trial_profile(env, images=recipe.images, use_masks=recipe.masks)
         # A JAX environment has masks in every state or in none, so one step is enough.
-        has_mask = _play(env, trial, 1 if make.device_env else _STEPS)
+        has_mask = _play(env, trial, 1 if make.adapter else _STEPS)
         warnings = [*trial.frame.notices.given, *_find_problems(env, trial, has_mask=has_mask)]
     frame = trial.frame
     if recipe.frame_stack > 1 and any(f.kind == "image" and len(f.shape) > 3 for f in frame.fields):
@@ -57,21 +57,21 @@ def probe(make: Maker) -> tuple[Reading, list[str]]:
             f"{recipe.name} has no {recipe.masks!r} in its info, its observation or its methods. "
             "Correct --masks."
         )
-    reading = Reading(
+    profile = Profile(
         frame=dataclasses.replace(frame, masked=has_mask or recipe.masks is True),
         depth=recipe.frame_stack,
         mask_names=trial.mask_names,
         draws_globally=generators.state() != GlobalGenerators(0).state(),
     )
-    return reading, warnings
+    return profile, warnings
 
 
-def _play(env: gymnasium.Env, reading: Reading, steps: int) -> bool:
+def _play(env: gymnasium.Env, profile: Profile, steps: int) -> bool:
     """Plays random steps, and returns whether the environment showed an action mask."""
     player, rng = None, np.random.default_rng(0)
-    reals = {field: list[np.ndarray]() for field in reading.frame.fields if field.kind == "real"}
+    reals = {field: list[np.ndarray]() for field in profile.frame.fields if field.kind == "real"}
     try:
-        player = Player(env, reading, 0, 0)
+        player = Player(env, profile, 0, 0)
         for _ in range(steps):
             for field, seen in reals.items():
                 seen.append(np.array(field.find(player.raw)).ravel())
@@ -83,8 +83,8 @@ def _play(env: gymnasium.Env, reading: Reading, steps: int) -> bool:
         pass
     for field, seen in reals.items():
         if warning := _lost_digits(field, np.array(seen)):
-            reading.frame.notices.warn(warning)
-    return player.has_shown_mask if player else reading.frame.masked
+            profile.frame.notices.warn(warning)
+    return player.has_shown_mask if player else profile.frame.masked
 
 
 def _lost_digits(field: Field, seen: np.ndarray) -> str | None:
@@ -102,10 +102,10 @@ def _lost_digits(field: Field, seen: np.ndarray) -> str | None:
     )
 
 
-def _find_problems(env: gymnasium.Env, reading: Reading, *, has_mask: bool) -> Iterator[str]:
+def _find_problems(env: gymnasium.Env, profile: Profile, *, has_mask: bool) -> Iterator[str]:
     """Yields warnings about what an environment or its wrappers do that its spaces do not show."""
     inner = getattr(getattr(env.unwrapped, "observation_space", None), "spaces", ())
-    if not has_mask and isinstance(inner, Mapping) and inner.keys() & reading.mask_names:
+    if not has_mask and isinstance(inner, Mapping) and inner.keys() & profile.mask_names:
         yield (
             "A wrapper hides the action mask in the observation, so illegal actions will be taken. "
             "Remove the wrapper, or put the mask in `info`. To ignore the mask, use --masks=false."
