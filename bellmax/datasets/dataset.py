@@ -78,7 +78,7 @@ class Dataset:
         return f"Dataset({str(self.path)!r})"
 
     def __len__(self) -> int:
-        """The number of transitions."""
+        """Returns the number of transitions."""
         return self._steps
 
     @property

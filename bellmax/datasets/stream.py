@@ -10,7 +10,7 @@ from bellmax.spaces.steps import Transition
 
 
 class Stream:
-    """Hands each episode to `writer` when it ends.
+    """Collects the steps of each environment, and writes each episode when it ends.
 
     Args:
       opens: whether the first step of each environment is the start of an episode.

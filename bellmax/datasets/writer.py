@@ -85,9 +85,8 @@ class Writer:
         self._arrays = {
             name: _GrowingArray(folder / f"{name}.npy", *column) for name, column in columns.items()
         }
-        self._episodes: list[np.ndarray] = []
         self._hashes: list[np.ndarray] = []
-        self._episode_extras: dict[str, list[np.ndarray]] = {}
+        self._per_episode: dict[str, list[np.ndarray]] = {"episodes": []}
 
     def require_room(self, rows: float) -> None:
         """Raises unless the kept share of this many rows fits on the disk."""
@@ -129,19 +128,14 @@ class Writer:
         hashes = layout.hash_rows(sums, episodes["terminated"], episodes["opens"])
         for name, given in episode_extras.items():
             values = np.asarray(given, layout.EPISODE_EXTRAS[name]).reshape(len(episodes))
-            self._episode_extras.setdefault(name, []).append(values)
+            self._per_episode.setdefault(name, []).append(values)
             if name == "clusters":
                 hashes = layout.hash_rows(hashes, values)
         self._hashes.append(hashes)
-        self._episodes.append(episodes)
+        self._per_episode["episodes"].append(episodes)
 
     def add_episode(
-        self,
-        steps: Mapping[str, Any],
-        *,
-        terminated: bool,
-        opens: bool,
-        **episode_extras: ArrayLike,
+        self, steps: Mapping[str, Any], *, terminated: bool, opens: bool, **extras: ArrayLike
     ) -> None:
         """Adds T steps. `obs` starts with the earlier frames; it and `mask` have T + 1 states."""
         earlier, length = self.spec.frame_stack - 1, len(steps["action"])
@@ -155,22 +149,17 @@ class Writer:
             values = np.asarray(steps[name])[: size - first]
             rows[name] = np.zeros((size, *array.shape), array.dtype)
             rows[name][first : first + len(values)] = values.reshape(-1, *array.shape)
-        self.add(rows, length, terminated, opens, **episode_extras)
+        self.add(rows, length, terminated, opens, **extras)
 
     def finish(self, origin: Mapping[str, Any]) -> None:
         """Writes the manifest. Episodes are sorted by hash, so their order has no effect."""
-        if not self._episodes:
+        if not self._hashes:
             raise UserError("There is no transition to keep. Check the source and the flags.")
         hashes = np.concatenate(self._hashes)
         order = hashes.argsort(kind="stable")
-        episodes = np.concatenate(self._episodes)[order]
-        index = _GrowingArray(self._folder / "episodes.npy", (), layout.EPISODE)
-        index.append(episodes)
-        arrays = self._arrays | {"episodes": index}
-        for name, blocks in self._episode_extras.items():
-            arrays[name] = _GrowingArray(
-                self._folder / f"{name}.npy", (), layout.EPISODE_EXTRAS[name]
-            )
+        arrays = dict(self._arrays)
+        for name, blocks in self._per_episode.items():
+            arrays[name] = _GrowingArray(self._folder / f"{name}.npy", (), blocks[0].dtype)
             arrays[name].append(np.concatenate(blocks)[order])
         for array in arrays.values():
             array.finish()
@@ -180,8 +169,8 @@ class Writer:
         record = {
             "format_version": layout.FORMAT_VERSION,
             "fingerprint": digest.hexdigest()[:32],
-            "transitions": int(episodes["length"].sum()),
-            "episodes": len(episodes),
+            "transitions": sum(int(x["length"].sum()) for x in self._per_episode["episodes"]),
+            "episodes": len(hashes),
             "origin": origin,
             "crc32": {name: array.checksum for name, array in arrays.items()},
             "spec": self.spec.to_json(),

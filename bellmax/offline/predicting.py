@@ -18,7 +18,6 @@ from bellmax.offline.new_rows import NewRows
 from bellmax.runs.reading import Trained
 from bellmax.settings import override, setting
 from bellmax.spaces.columns import plain_name
-from bellmax.spaces.spec import Spec
 from bellmax.storage import files
 from bellmax.storage.spreadsheets import to_csv
 
@@ -107,9 +106,11 @@ def predict(
         training = dataset.episodes.where(~dataset.held_out_by(record["settings"]))
         why_not = np.where(why_not == "", support.why_not(training, obs, scores.action), why_not)
         numbers |= calibration.calibrate(policy, record, dataset, scores)
-    decisions = {"action": _labels(spec, scores.action)}
-    decisions |= {name: _rounded(column) for name, column in numbers.items()}
-    decisions["next_best"] = _labels(spec, scores.second)
+    labels = [*map(spec.action, range(spec.num_actions)), None]  # The index -1 gives None.
+    decisions = {"action": [labels[index] for index in scores.action]}
+    for name, column in numbers.items():
+        decisions[name] = [None if math.isnan(x) else float(f"{x:.6g}") for x in column.tolist()]
+    decisions["next_best"] = [labels[index] for index in scores.second]
     for row in np.flatnonzero(has_no_action).tolist():
         for cells in decisions.values():
             cells[row] = None
@@ -148,15 +149,6 @@ def _training_data(trained: Trained, data: str | None) -> Dataset | None:
         logging.getLogger("bellmax").warning(message)
         return None
     return dataset
-
-
-def _labels(spec: Spec, indices: np.ndarray) -> list[Any]:
-    labels = [*map(spec.action, range(spec.num_actions)), None]
-    return [labels[index] for index in indices.tolist()]
-
-
-def _rounded(numbers: np.ndarray) -> list[float | None]:
-    return [None if math.isnan(number) else float(f"{number:.6g}") for number in numbers.tolist()]
 
 
 def _without_clashes(columns: list[tuple[str, list[Any]]]) -> dict[str, list[Any]]:

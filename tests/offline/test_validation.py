@@ -29,7 +29,7 @@ def learn(data, out="run", **options):
     return bellmax.train("cql", data=data, out=out, settings=SMALL, progress=False, **options)
 
 
-def test_validation_finds_the_penalty_that_leaves_a_bad_habit_and_the_run_can_be_repeated(
+def test_validation_chooses_a_small_penalty_for_a_poor_logging_policy_and_is_reproducible(
     cli, caplog
 ):
     """The logs mail nearly everyone, so a strong penalty keeps the policy from calling the old."""
@@ -46,7 +46,8 @@ def test_validation_finds_the_penalty_that_leaves_a_bad_habit_and_the_run_can_be
     assert_identical(outcome("again")["weights"], outcome(run)["weights"])
 
 
-def test_where_age_says_nothing_the_policy_is_the_best_single_action():
+@pytest.mark.exhaustive
+def test_with_uninformative_features_the_policy_is_the_best_single_action():
     table = shop.rows()
     noise = np.random.default_rng(0).normal(size=len(table))
     run = learn(shop.load(table.assign(bought=0.3 * (table["offer"] == "mail") + noise)))

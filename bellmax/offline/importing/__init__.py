@@ -83,10 +83,9 @@ def import_data(
 
 def _choose_importer(source: Any, *, names_columns: bool) -> tuple[str, _Importer]:
     """Returns the kind of source, and the function that imports that kind."""
-    if isinstance(source, Mapping) and not names_columns:
+    is_npz = isinstance(source, Path) and source.suffix.lower() == ".npz"
+    if is_npz or (isinstance(source, Mapping) and not names_columns):
         return "arrays", arrays.write
-    if isinstance(source, Path) and source.suffix.lower() == ".npz":
-        return "arrays", arrays.write_npz
     if isinstance(source, Path) and source.is_dir():
         for module in (replays, dqn_replay):
             if module.is_in(source):

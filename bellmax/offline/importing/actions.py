@@ -1,9 +1,9 @@
-"""Reading the logged, the allowed and the proposed actions."""
+"""Reading each row's decision: the logged, allowed and proposed actions, and what followed."""
 
 import contextlib
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,25 +26,50 @@ _SEPARATORS = "|;,\n"  # The first of these that occurs separates the labels in 
 _ADVICE = "Actions must be discrete: group them, or check the column."
 
 
-def read_logged(
-    columns: Sequence[Cells], reward: np.ndarray, options: ImportOptions
-) -> tuple[np.ndarray, list[Any]]:
-    """Returns each row's index among the sorted action labels, or -1 for none, and the labels."""
+def read(
+    columns: Callable[[str], list[Cells]], options: ImportOptions, report: Report
+) -> tuple[dict[str, Any], list[Any]]:
+    """Returns the fields of `Rows` that describe each decision, and the sorted action labels.
+
+    `columns` returns the columns that a flag of the import names, or none if it was not given.
+    """
+    reward, logged = columns("reward")[0].numbers(), columns("action")
+    keeps_empty = options.missing_action == "keep"
     # A row with neither an action nor a reward only shows a state.
     has_reward = ~np.isnan(reward) | (options.missing_reward == "zero")
-    return _read_labels(columns, keep_empty=has_reward & (options.missing_action == "keep"))
-
-
-def _read_labels(columns: Sequence[Cells], keep_empty: ArrayLike) -> tuple[np.ndarray, list[Any]]:
-    """Reads the labels. In the rows that `keep_empty` flags, an empty cell is the action "none"."""
-    parts = [_one_column(cells) for cells in columns]
-    codes, labels = parts[0] if len(parts) == 1 else _combine(columns, parts)
-    if (kept := np.logical_and(codes < 0, keep_empty)).any():
-        ordered = sorted({*labels, NO_ACTION}, key=lambda label: (isinstance(label, str), label))
-        indices = {label: index for index, label in enumerate(ordered)}
-        moved = np.array([indices[label] for label in (*labels, NO_ACTION)], np.int32)
-        return np.where(kept | (codes >= 0), moved[codes], -1), ordered
-    return codes, labels
+    action, labels = _read_labels(logged, has_reward & keeps_empty)
+    if not labels:
+        raise UserError(f"Column {logged[0].name!r} is empty. Check --action.")
+    report.check_labels(",".join(cells.name for cells in logged), labels)
+    fields = {"action": action, "reward": reward}
+    for flag in ("terminated", "truncated"):
+        fields[flag] = ends[0].flags() if (ends := columns(flag)) else np.zeros(len(action), bool)
+    if given := columns("propensity"):
+        fields["propensity"] = given[0].probabilities()
+    if given := columns("mask"):
+        fields["mask"] = _read_logged_masks(given, action, labels)
+    if given := columns("proposed"):
+        codes, own = _read_labels(given, keeps_empty)
+        indices = np.array([*_find_actions(own, labels), -1], np.int32)
+        if indices.max() < 0:
+            raise UserError(
+                f"Column {given[0].name!r} holds none of the logged actions "
+                f"({some([repr(label) for label in labels], 5)}). Spell its labels as theirs."
+            )
+        proposed = fields["proposed"] = indices[codes]
+        if count := ((action >= 0) & (proposed < 0)).sum():
+            unknown = some([repr(own[index]) for index in np.flatnonzero(indices[:-1] < 0)], 5)
+            examples = f" ({unknown})" if unknown else ""
+            report.warnings.append(
+                f"In {count:,} row(s), --proposed is empty or an action that the logs never "
+                f"took{examples}. The logs cannot tell what it is worth there."
+            )
+        if "mask" in fields and (forbidden := _is_forbidden(proposed, fields["mask"])).any():
+            report.warnings.append(
+                f"In {forbidden.sum():,} row(s), such as row {given[0].row(forbidden.argmax())}, "
+                "--proposed is an action that --mask does not allow."
+            )
+    return fields, labels
 
 
 def spec_entries(labels: Sequence[Any]) -> dict[str, Any]:
@@ -53,94 +78,60 @@ def spec_entries(labels: Sequence[Any]) -> dict[str, Any]:
     return {"action_sizes": (len(labels),), "action_labels": named}
 
 
-def _one_column(cells: Cells) -> tuple[np.ndarray, list]:
-    codes, labels = cells.labels(MAX_ACTIONS, _ADVICE)
-    if labels[-1:] == [None]:
-        codes[codes == len(labels) - 1] = -1
-        labels.pop()
-    if sum(isinstance(label, float) for label in labels) > max(20, len(codes) // 10):
-        raise UserError(f"Column {cells.name!r} holds continuous numbers. {_ADVICE}")
-    return codes, labels
+def _read_labels(columns: Sequence[Cells], keep_empty: ArrayLike) -> tuple[np.ndarray, list[Any]]:
+    """Returns each row's index among the sorted labels, and the labels.
+
+    An empty cell gives -1, or the action "none" in the rows that `keep_empty` flags.
+    """
+    parts = [cells.labels(MAX_ACTIONS, _ADVICE) for cells in columns]
+    for cells, (codes, found) in zip(columns, parts, strict=True):
+        if sum(isinstance(label, float) for label in found) > max(20, len(codes) // 10):
+            raise UserError(f"Column {cells.name!r} holds continuous numbers. {_ADVICE}")
+    codes, found = parts[0] if len(parts) == 1 else _combine(columns, parts)
+    if None in found and (kept := (codes == found.index(None)) & keep_empty).any():
+        codes, found = np.where(kept, len(found), codes), [*found, NO_ACTION]
+    labels = sorted(set(found) - {None}, key=lambda label: (isinstance(label, str), label))
+    indices = {label: index for index, label in enumerate(labels)}
+    return np.array([indices.get(label, -1) for label in found], np.int32)[codes], labels
 
 
 def _combine(columns: Sequence[Cells], parts: list[tuple]) -> tuple[np.ndarray, list]:
-    """Makes an action of each combination of labels that occurs, such as `email+10`."""
+    """Makes a label of each combination of labels that occurs, such as `email+10`."""
     names = some([repr(cells.name) for cells in columns])
     codes = np.zeros(len(parts[0][0]), np.int64)
     for part, labels in parts:
-        codes = np.unique(codes * (len(labels) + 1) + part + 1, return_inverse=True)[1]
+        codes = np.unique(codes * len(labels) + part, return_inverse=True)[1]
     examples = np.unique(codes, return_index=True)[1]
     if len(examples) > MAX_ACTIONS:
         raise UserError(f"Columns {names} have more than {MAX_ACTIONS:,} combinations. {_ADVICE}")
     found = []
     for row in examples:
-        words = ["" if part[row] < 0 else str(labels[part[row]]) for part, labels in parts]
-        found.append(_JOINT.join(words) if any(words) else "")
+        words = ["" if own[part[row]] is None else str(own[part[row]]) for part, own in parts]
+        found.append(_JOINT.join(words) if any(words) else None)
     if len(set(found)) < len(found):
         raise UserError(
             f"Two different actions of {names} read alike when joined by {_JOINT!r}. Rename the "
             "labels that hold one."
         )
-    labels = sorted(filter(None, found))
-    indices = {label: index for index, label in enumerate(labels)}
-    return np.array([indices.get(label, -1) for label in found], np.int32)[codes], labels
+    return codes, found
 
 
-class _Finder:
-    """Finds an action by its label, whatever the case or the spelling of a number."""
-
-    def __init__(self, labels: Sequence[Any]) -> None:
-        self._indices = {label: index for index, label in enumerate(labels)}
-        self._texts = {plain_text(label): index for index, label in enumerate(labels)}
-        self._folded: dict[str, int] = {}
-        for index, name in enumerate(map(plain_name, labels)):
-            self._folded[name] = -1 if name in self._folded else index
-
-    def __call__(self, label: Any) -> int:
-        """Returns the action's index, or -1 if there is no such action."""
-        text = plain_text(label)
-        for spelling in (text, text.strip("\"' ")):
-            if spelling in self._texts:
-                return self._texts[spelling]
-        text = text.strip("\"' ")
+def _find_actions(wanted: Sequence[Any], labels: Sequence[Any]) -> list[int]:
+    """Returns each wanted label's index or -1, ignoring case, quotes and number spelling."""
+    exact = {key: index for index, label in enumerate(labels) for key in (label, plain_text(label))}
+    folded: dict[str, int] = {}
+    for index, name in enumerate(map(plain_name, labels)):
+        folded[name] = -1 if name in folded else index
+    found = []
+    for text in map(plain_text, wanted):
+        keys: list[Any] = [text, bare := text.strip("\"' ")]
         with contextlib.suppress(ValueError):
-            if float(text) in self._indices:
-                return self._indices[float(text)]
-        return self._folded.get(plain_name(text), -1)
+            keys.append(float(bare))
+        found.append(next((exact[k] for k in keys if k in exact), folded.get(plain_name(bare), -1)))
+    return found
 
 
-def read_proposed(
-    columns: Sequence[Cells],
-    labels: Sequence[Any],
-    logged: Mapping[str, np.ndarray],
-    options: ImportOptions,
-    report: Report,
-) -> np.ndarray:
-    """Returns each row's proposed action, or -1, and warns where it cannot be evaluated."""
-    codes, own = _read_labels(columns, keep_empty=options.missing_action == "keep")
-    indices = np.array([*map(_Finder(labels), own), -1], np.int32)
-    if indices.max() < 0:
-        raise UserError(
-            f"Column {columns[0].name!r} holds none of the logged actions "
-            f"({some([repr(label) for label in labels], 5)}). Spell its labels as theirs."
-        )
-    proposed = indices[codes]
-    if count := ((logged["action"] >= 0) & (proposed < 0)).sum():
-        unknown = some([repr(own[index]) for index in np.flatnonzero(indices[:-1] < 0)], 5)
-        examples = f" ({unknown})" if unknown else ""
-        report.warnings.append(
-            f"In {count:,} row(s), --proposed is empty or an action that the logs never "
-            f"took{examples}. The logs cannot tell what it is worth there."
-        )
-    if "mask" in logged and (forbidden := _is_forbidden(proposed, logged["mask"])).any():
-        report.warnings.append(
-            f"In {forbidden.sum():,} row(s), such as row {columns[0].row(forbidden.argmax())}, "
-            "--proposed is an action that --mask does not allow."
-        )
-    return proposed
-
-
-def read_logged_masks(columns: Sequence[Cells], action: np.ndarray, labels: list) -> np.ndarray:
+def _read_logged_masks(columns: Sequence[Cells], action: np.ndarray, labels: list) -> np.ndarray:
     """Reads the masks as `read_allowed` does, and refuses one that forbids its row's action."""
     mask = read_allowed(columns, labels)
     if (forbidden := _is_forbidden(action, mask)).any():
@@ -171,7 +162,6 @@ def read_allowed(columns: Sequence[Cells], labels: Sequence[Any]) -> np.ndarray:
 
 def _from_lists(cells: Cells, labels: Sequence[Any]) -> np.ndarray:
     codes, texts = cells.codes()
-    find = _Finder(labels)
     texts = pc.replace_substring_regex(texts, r"(?s)^(?:\[(.*)\]|\{(.*)\})$", r"\1\2")
     # A label may itself hold a separator, so a cell that is exactly a label is not split.
     known = pa.array([plain_text(label) for label in labels], texts.type)
@@ -181,7 +171,7 @@ def _from_lists(cells: Cells, labels: Sequence[Any]) -> np.ndarray:
     items = pc.split_pattern(pc.if_else(is_label, None, texts), separator)
     words = pc.utf8_trim_whitespace(pc.list_flatten(items)).dictionary_encode()
     distinct = words.dictionary.to_pylist()
-    indices = np.array([find(word) for word in distinct], int)
+    indices = np.array(_find_actions(distinct, labels), int)
     if unknown := [repr(w) for w, at in zip(distinct, indices, strict=True) if w and at < 0]:
         _log.warning(
             f"Column {cells.name!r} lists {some(unknown, 5)}, which the logs never took. "
@@ -195,25 +185,21 @@ def _from_lists(cells: Cells, labels: Sequence[Any]) -> np.ndarray:
 
 def _from_flags(columns: Sequence[Cells], owners: list[int], labels: Sequence[Any]) -> np.ndarray:
     allowed = np.ones((len(columns[0].rows), len(labels)), bool)
-    pairs = list(zip(columns, owners, strict=True))
-    unmatched = [repr(cells.name) for cells, owner in pairs if owner < 0]
+    unmatched = [repr(cells.name) for cells, at in zip(columns, owners, strict=True) if at < 0]
     free = [repr(label) for index, label in enumerate(labels) if index not in owners]
     if unmatched and free:
         raise UserError(
             f"The mask's column {unmatched[0]} names no action, and the action {free[0]} has no "
             "column. Put each action's label in its column's name, as in can_call."
         )
-    for cells, owner in pairs:
-        if owner < 0:
-            continue
-        if owners.count(owner) > 1:
-            names = some([repr(other.name) for other, same in pairs if same == owner])
+    for owner in set(owners) - {-1}:
+        own = [cells for cells, at in zip(columns, owners, strict=True) if at == owner]
+        if len(own) > 1:
+            names = some([repr(cells.name) for cells in own])
             raise UserError(f"The mask's columns {names} name one action. Give --mask only one.")
-        allowed[:, owner] = cells.flags()
+        allowed[:, owner] = own[0].flags()
     if unmatched:
-        _log.warning(
-            f"The logs never took the actions of {some(unmatched, 5)}, so these are ignored."
-        )
+        _log.warning(f"The logs never took the actions of {some(unmatched, 5)}. They are ignored.")
     if free:
         _log.warning(f"The mask has no column for {some(free, 5)}, so they are always allowed.")
     return allowed

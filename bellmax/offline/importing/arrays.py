@@ -13,118 +13,99 @@ from gymnasium import spaces
 
 from bellmax.envs.images import ImageChoice, is_image
 from bellmax.envs.spaces import spec_of
-from bellmax.errors import UserError, describe
+from bellmax.errors import UserError, some
 from bellmax.offline.importing import actions, episodes
 from bellmax.offline.importing.cells import MAX_CATEGORIES, Cells
 from bellmax.offline.importing.options import ImportOptions
-from bellmax.offline.importing.rows import Report, Rows, require_memory
+from bellmax.offline.importing.rows import Report, Rows, explaining, require_memory
 from bellmax.spaces.spec import Spec
 
 # The accepted names of each array, with D4RL's first.
-_NAMES = (
-    ("observations", "obs"),
-    ("actions",),
-    ("rewards",),
-    ("terminals", "terminations", "terminated", "dones"),
-    ("timeouts", "truncations", "truncated"),
-    ("next_observations", "next_obs"),
-    ("propensities",),
-    ("infos/action_log_probs", "action_log_probs"),
-    ("action_masks",),
-)
+_NAMES = {
+    "obs": ("observations", "obs"),
+    "action": ("actions",),
+    "reward": ("rewards",),
+    "terminated": ("terminals", "terminations", "terminated", "dones"),
+    "truncated": ("timeouts", "truncations", "truncated"),
+    "next_obs": ("next_observations", "next_obs"),
+    "propensity": ("propensities",),
+    "log_propensity": ("infos/action_log_probs", "action_log_probs"),
+    "action_masks": ("action_masks",),
+}
 
 
-def write_npz(path: Path, folder: Path, options: ImportOptions) -> None:
-    try:
+def write(source: Mapping[str, Any] | Path, folder: Path, options: ImportOptions) -> None:
+    """Writes a data set from arrays that have one entry for each step."""
+    arrays = _pick(_load_npz(source) if isinstance(source, Path) else source)
+    count = len(arrays["action"])
+    report, numbers = Report("arrays", count), np.arange(count)
+
+    def columns(role: str) -> list[Cells]:
+        if (values := arrays.get(role)) is None:
+            return []
+        name = _NAMES[role][0]
+        if values.size != count:
+            advice = "Give each step's action as one index." if role == "action" else "Flatten it."
+            raise UserError(f"{name} has shape {values.shape}, not one value a step. {advice}")
+        flat = values.ravel().tolist() if values.dtype.kind in "OU" else values.ravel()
+        return [Cells(name, pa.chunked_array([pa.array(flat)]), numbers)]
+
+    if logarithms := columns("log_propensity"):
+        arrays.setdefault("propensity", np.exp(logarithms[0].numbers()))
+    fields, labels = actions.read(columns, options, report)
+    if "action_masks" in arrays:
+        mask, action = arrays["action_masks"].astype(bool), columns("action")[0].numbers()
+        if mask.ndim != 2 or not np.isin(action, np.arange(mask.shape[1])).all():
+            raise UserError("action_masks must be [steps, actions], and actions indices into it.")
+        fields |= {"action": action.astype(np.int32), "mask": mask}
+        columns("action")[0].refuse(~mask[numbers, fields["action"]], "is masked.")
+        labels = list(range(mask.shape[1]))
+    if not arrays.keys() & {"terminated", "truncated"}:
+        fields["terminated"] = np.ones(count, bool)
+        report.notes.append("There are no terminals or timeouts, so each row is an episode.")
+    observed = {role: arrays[role] for role in ("obs", "next_obs") if role in arrays}
+    spec = _observation_spec(list(observed.values()), options.pictures)
+    spec = dataclasses.replace(spec, masked="mask" in fields, **actions.spec_entries(labels))
+    fields |= {role: x.reshape(count, *spec.obs_shape) for role, x in observed.items()}
+    first = np.append(True, (fields["terminated"] | fields["truncated"])[:-1])
+    episodes.write(Rows(first=first, numbers=numbers, **fields), spec, report, folder, options)
+
+
+def _load_npz(path: Path) -> dict[str, Any]:
+    """Loads the known arrays. The others are only named."""
+    advice = "Save plain arrays, not pickled objects, with numpy.savez."
+    errors = (OSError, ValueError, zipfile.BadZipFile, zlib.error)
+    with explaining(f"{path} cannot be read", advice, *errors):
         with zipfile.ZipFile(path) as archive:
             size = sum(item.file_size for item in archive.infolist())
         require_memory(2 * size, f"Unpacking {path}", "Split the file")
+        known = set().union(*_NAMES.values())
         with np.load(path, allow_pickle=False) as arrays:
-            found = _pick(arrays)
-    except UserError:
-        raise
-    except (OSError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        cause = "it holds pickled objects" if "pickle" in str(error) else describe(error)
-        raise UserError(
-            f"{path} cannot be read ({cause}). Save plain arrays with numpy.savez."
-        ) from error
-    write(found, folder, options)
-
-
-def write(source: Mapping[str, Any], folder: Path, options: ImportOptions) -> None:
-    """Writes a data set from arrays that have one entry for each step."""
-    arrays = _pick(source)
-    count = len(arrays["actions"])
-    report, numbers = Report("arrays", count), np.arange(count)
-
-    def cells(name: str) -> Cells:
-        values = arrays[name]
-        if values.size != count:
-            advice = "Give each step's action as one index." if name == "actions" else "Flatten it."
-            raise UserError(f"{name} has shape {values.shape}, not one value a step. {advice}")
-        flat = values.ravel().tolist() if values.dtype.kind in "OU" else values.ravel()
-        return Cells(name, pa.chunked_array([pa.array(flat)]), numbers)
-
-    reward = cells("rewards").numbers()
-    action, labels = actions.read_logged([cells("actions")], reward, options)
-    if "infos/action_log_probs" in arrays:
-        arrays.setdefault("propensities", np.exp(cells("infos/action_log_probs").numbers()))
-    if (mask := arrays.get("action_masks")) is not None:
-        mask, action = mask.astype(bool), cells("actions").numbers()
-        if mask.ndim != 2 or not np.isin(action, np.arange(mask.shape[1])).all():
-            raise UserError("action_masks must be [steps, actions], and actions indices into it.")
-        action, labels = action.astype(np.int32), list(range(mask.shape[1]))
-        cells("actions").refuse(~mask[numbers, action], "is masked.")
-    spec = _observation_spec(arrays, options.pictures)
-    spec = dataclasses.replace(spec, masked=mask is not None, **actions.spec_entries(labels))
-    terminated, truncated = (
-        cells(name).flags() if name in arrays else np.zeros(count, bool)
-        for name in ("terminals", "timeouts")
-    )
-    if not arrays.keys() & {"terminals", "timeouts"}:
-        terminated = ~terminated
-        report.notes.append("There are no terminals or timeouts, so each row is an episode.")
-    shape, next_obs = (count, *spec.obs_shape), arrays.get("next_observations")
-    rows = Rows(
-        obs=arrays["observations"].reshape(shape),
-        next_obs=None if next_obs is None else next_obs.reshape(shape),
-        action=action,
-        reward=reward,
-        propensity=cells("propensities").probabilities() if "propensities" in arrays else None,
-        mask=mask,
-        first=np.append(True, (terminated | truncated)[:-1]),
-        terminated=terminated,
-        truncated=truncated,
-        numbers=numbers,
-    )
-    episodes.write(rows, spec, report, folder, options)
+            return {name: arrays[name] if name in known else None for name in arrays}
 
 
 def _pick(source: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the known arrays under D4RL's names, and checks that they have one length."""
+    """Returns the known arrays by their roles, and checks that they have one length."""
     arrays = {}
-    for names in _NAMES:
+    for role, names in _NAMES.items():
         if name := next((name for name in names if name in source), None):
-            try:
-                arrays[names[0]] = np.atleast_1d(source[name])
-            except ValueError as error:
-                if "pickle" in str(error):
-                    raise
-                raise UserError(f"The rows of {name} differ in shape. Make them alike.") from error
-    if absent := [names[0] for names in _NAMES[:3] if names[0] not in arrays]:
-        raise UserError(
-            f"There is no array {absent[0]!r} among {', '.join(map(str, list(source)[:10]))}. Use "
-            "the names observations, actions, rewards, terminals and timeouts."
-        )
-    count = len(arrays["actions"])
-    for name, array in arrays.items():
+            with explaining(f"The rows of {name} differ in shape", "Make them alike.", ValueError):
+                arrays[role] = np.atleast_1d(source[name])
+        elif role in ("obs", "action", "reward"):
+            raise UserError(
+                f"There is no array {names[0]!r} among {some(list(map(str, source)), 10)}. Use the "
+                "names observations, actions, rewards, terminals and timeouts."
+            )
+    count = len(arrays["action"])
+    for role, array in arrays.items():
         if len(array) != count or not count:
+            name = _NAMES[role][0]
             raise UserError(f"{name} has {len(array):,} rows for {count:,} actions. Give one each.")
     return arrays
 
 
-def _observation_spec(arrays: Mapping[str, np.ndarray], pictures: ImageChoice) -> Spec:
-    both = [arrays[name] for name in ("observations", "next_observations") if name in arrays]
+def _observation_spec(both: list[np.ndarray], pictures: ImageChoice) -> Spec:
+    """Infers a spec from the observations and, if there are any, the next observations."""
     obs = both[0]
     if any(x.dtype.kind not in "biuf" or x.shape != obs.shape for x in both):
         raise UserError("Observations must be numbers, and next_observations of the same shape.")

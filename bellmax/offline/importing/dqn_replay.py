@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from bellmax.datasets import Writer
-from bellmax.errors import UserError, describe
 from bellmax.offline.importing.options import ImportOptions
-from bellmax.offline.importing.rows import Report
+from bellmax.offline.importing.rows import Report, explaining
 from bellmax.spaces.fields import Field
 from bellmax.spaces.spec import Spec
 
@@ -26,7 +25,8 @@ def is_in(folder: Path) -> bool:
 def write(source: Path, folder: Path, options: ImportOptions) -> None:
     """Reads one episode's frames at a time. The pickle file beside the arrays is never opened."""
     paths, report = _observation_files(source), Report("DQN Replay")
-    try:
+    errors = (FileNotFoundError, gzip.BadGzipFile, ValueError, EOFError, zlib.error)
+    with explaining(f"{source} has a bad shard", "Copy it again.", *errors):
         with gzip.open(paths[0]) as file:
             shape = (_STACK, *_read_header(file)[1:])
         screen = Field(kind="image", shape=shape, dtype="uint8", scale=255.0, channels_first=True)
@@ -36,8 +36,6 @@ def write(source: Path, folder: Path, options: ImportOptions) -> None:
         writer.require_room(sum(_bounds(path)[-1] for path in paths))
         for path in paths:
             _add_shard(writer, path, report)
-    except (FileNotFoundError, gzip.BadGzipFile, ValueError, EOFError, zlib.error) as error:
-        raise UserError(f"{source} has a bad shard ({describe(error)}). Copy it again.") from error
     report.notes.append("The shards clip rewards, and record time limits as terminations.")
     report.finish(writer)
 
@@ -80,10 +78,7 @@ def _add_shard(writer: Writer, shard: Path, report: Report) -> None:
             opens, ends = padded or low not in bounds, bool(terminal[high - 1])
             first = low + _EARLIER_FRAMES
             if opens and not padded:
-                frames, first = (
-                    np.concatenate([np.zeros((_EARLIER_FRAMES, *shape), np.uint8), frames]),
-                    low,
-                )
+                frames, first = np.pad(frames, ((_EARLIER_FRAMES, 0), (0, 0), (0, 0))), low
             steps = slice(first, high - (not ends))
             if steps.start >= steps.stop:
                 report.drop("too short a piece of an episode", high - low)

@@ -32,28 +32,31 @@ def write(rows: Rows, spec: Spec, report: Report, folder: Path, options: ImportO
             raise UserError(f"--share={options.share:g} leaves no episode. Raise it.")
         report.drop(LEFT_OUT, (~kept).sum())
         rows = rows.where(kept)
-    closing, last_actions = _find_closing_rows(rows)
+    closing = _find_closing_rows(rows)
     _align_rewards(rows, closing, options)
     source_mean = _mean_return(rows, closing)
-    _fold_in_closing_rows(rows, closing, last_actions, report)
-    is_step = _find_steps(rows, closing, last_actions, report, options)
-    index, is_assumed = _cut(rows, is_step, report, options)
+    _fold_in_closing_rows(rows, closing, report)
+    is_step = _find_steps(rows, closing, report, options)
+    index = _cut(rows, is_step, report, options)
     _compare_returns(source_mean, rows.reward, index, report)
     if options.check_propensities:
         propensities.check(rows, spec)
-    report.finish(_store(rows, index, is_assumed, spec, folder, options.share))
+    report.finish(_store(rows, index, spec, folder, options.share))
 
 
-def _find_closing_rows(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the indices of the closing rows, and of the last action before each."""
+def _find_closing_rows(rows: Rows) -> np.ndarray:
+    """Returns the indices of the closing rows."""
     idle, acted = np.flatnonzero(rows.action < 0), np.flatnonzero(rows.action >= 0)
-    position = acted.searchsorted(idle)
-    previous = np.append(-1, acted)[position]
-    following = np.append(acted, len(rows.action))[position]
+    following = np.append(acted, len(rows.action))[acted.searchsorted(idle)]
     starts, ends = np.flatnonzero(rows.first), np.flatnonzero(rows.ends)
     start, end = starts[starts.searchsorted(idle, "right") - 1], ends[ends.searchsorted(idle)]
-    is_closing = (previous >= start) & (following > end)
-    return idle[is_closing], previous[is_closing]
+    return idle[(_last_action_before(rows, idle) >= start) & (following > end)]
+
+
+def _last_action_before(rows: Rows, indices: np.ndarray) -> np.ndarray:
+    """Returns the index of the last row with an action before each of these rows, or -1."""
+    acted = np.flatnonzero(rows.action >= 0)
+    return np.append(-1, acted)[acted.searchsorted(indices)]
 
 
 def _align_rewards(rows: Rows, closing: np.ndarray, options: ImportOptions) -> None:
@@ -87,10 +90,9 @@ def _mean_return(rows: Rows, closing: np.ndarray) -> float:
     return float(np.nansum(rows.reward, dtype=np.float64) / max(count, 1))
 
 
-def _fold_in_closing_rows(
-    rows: Rows, closing: np.ndarray, last_actions: np.ndarray, report: Report
-) -> None:
+def _fold_in_closing_rows(rows: Rows, closing: np.ndarray, report: Report) -> None:
     """Moves each closing row's reward and termination to the step that led to it."""
+    last_actions = _last_action_before(rows, closing)
     paid = (np.nan_to_num(rows.reward[closing]) != 0) & ~np.isnan(rows.reward[last_actions])
     rows.reward = rows.reward.copy()  # It may be the caller's own array.
     np.add.at(rows.reward, last_actions[paid], rows.reward[closing[paid]])
@@ -106,17 +108,14 @@ def _lacks_successor(rows: Rows) -> np.ndarray:
 
 
 def _find_steps(
-    rows: Rows,
-    closing: np.ndarray,
-    last_actions: np.ndarray,
-    report: Report,
-    options: ImportOptions,
+    rows: Rows, closing: np.ndarray, report: Report, options: ImportOptions
 ) -> np.ndarray:
     """Flags the rows that become steps. The others are refused, or reported if `options` allow."""
     no_action, empty = rows.action < 0, np.isnan(rows.reward)
     no_reward, complete = empty & ~no_action, ~empty & ~no_action
     unfinished = complete & _lacks_successor(rows)
-    no_action[closing[complete[last_actions]]] = False  # These closing rows have been used.
+    is_used = complete[_last_action_before(rows, closing)]
+    no_action[closing[is_used]] = False  # These closing rows are part of a step.
     if options.missing_reward != "drop":
         rows.refuse(
             no_reward | (no_action & empty & (options.missing_action == "keep")),
@@ -158,10 +157,8 @@ def _find_steps(
     return is_step
 
 
-def _cut(
-    rows: Rows, is_step: np.ndarray, report: Report, options: ImportOptions
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns an episode index for the runs of steps, and flags those with no known final state."""
+def _cut(rows: Rows, is_step: np.ndarray, report: Report, options: ImportOptions) -> np.ndarray:
+    """Returns an episode index, with one episode for each run of consecutive steps."""
     continues = is_step & ~rows.ends & _of_next_row(is_step)
     if rows.next_obs is not None:
         jumps = continues & np.append(_differ(rows.next_obs[:-1], rows.obs[1:]), False)
@@ -176,8 +173,7 @@ def _cut(
     lasts = np.flatnonzero(is_step & ~continues)
     opens = _of_previous_row(rows.ends, True)[starts]
     report.note(~opens, "episode(s) continue after a gap, and count as separate episodes.")
-    index = layout.episode_index(starts, lasts - starts + 1, rows.terminated[lasts], opens)
-    return index, _lacks_successor(rows)[lasts]
+    return layout.episode_index(starts, lasts - starts + 1, rows.terminated[lasts], opens)
 
 
 def _compare_returns(source: float, reward: np.ndarray, index: np.ndarray, report: Report) -> None:
@@ -195,11 +191,10 @@ def _compare_returns(source: float, reward: np.ndarray, index: np.ndarray, repor
         )
 
 
-def _store(
-    rows: Rows, index: np.ndarray, is_assumed: np.ndarray, spec: Spec, folder: Path, share: float
-) -> Writer:
+def _store(rows: Rows, index: np.ndarray, spec: Spec, folder: Path, share: float) -> Writer:
     """Writes each episode's steps and, unless it terminated, its final state."""
     arrays = rows.step_arrays()
+    is_assumed = _lacks_successor(rows)[index["start"] + index["length"] - 1]
     optional = [*arrays, "assumed"] if is_assumed.any() else list(arrays)
     writer = Writer(folder, spec, propensities="propensity" in arrays, extras=optional, share=share)
     sizes = index["length"] + ~index["terminated"]

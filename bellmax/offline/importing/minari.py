@@ -14,7 +14,6 @@ from bellmax.envs.spaces import spec_of
 from bellmax.errors import UserError, describe
 from bellmax.offline.importing.options import ImportOptions
 from bellmax.offline.importing.rows import Report
-from bellmax.spaces.spec import Spec
 
 
 def find(name: str) -> Path:
@@ -66,7 +65,12 @@ def _add(writer: Writer, episode: dict[str, Any]) -> None:
     obs = np.stack([spec.pack(_at(episode["observations"], t)) for t in range(len(reward) + 1)])
     if not (np.isfinite(obs).all() and np.isfinite(reward).all()):
         raise UserError(f"Episode {episode['id']} holds NaN or infinity. Leave it out.")
-    steps = {"obs": obs, "action": _indices(spec, episode["actions"]), "reward": reward}
+    given = episode["actions"]
+    if parts := spec.action_parts:
+        given = np.hstack([np.reshape(part.find(given), (-1, part.size)) for part in parts])
+    digits = np.reshape(given, (len(reward), len(spec.action_sizes))) - spec.action_starts
+    action = np.ravel_multi_index(tuple(digits.T.astype(int)), spec.action_sizes)
+    steps = {"obs": obs, "action": action, "reward": reward}
     if spec.mask_path:
         steps["mask"] = spec.masks_in(obs)
     elif spec.masked:
@@ -78,10 +82,3 @@ def _add(writer: Writer, episode: dict[str, Any]) -> None:
 
 def _at(observations: Any, time: int) -> Any:
     return jax.tree.map(lambda x: x[time], observations, is_leaf=lambda x: isinstance(x, list))
-
-
-def _indices(spec: Spec, actions: Any) -> np.ndarray:
-    if parts := spec.action_parts:
-        actions = np.hstack([np.reshape(part.find(actions), (-1, part.size)) for part in parts])
-    digits = np.reshape(actions, (len(actions), len(spec.action_sizes))) - spec.action_starts
-    return np.asarray(np.ravel_multi_index(tuple(digits.T.astype(int)), spec.action_sizes))

@@ -55,17 +55,8 @@ def _host_steps(
         part = slots[first : first + chunk]
         batch, done = replay.get(part), replay.ended(part)
         terminated = batch.discount == 0
-        yield from _rows(
-            batch.obs,
-            batch.action,
-            batch.reward,
-            batch.next_obs,
-            terminated,
-            done & ~terminated,
-            done,
-            batch.mask,
-            batch.next_mask,
-        )
+        outcome = (batch.reward, batch.next_obs, terminated, done & ~terminated, done)
+        yield from _rows(batch.obs, batch.action, *outcome, batch.mask, batch.next_mask)
 
 
 def _compiled_steps(
@@ -79,6 +70,7 @@ def _compiled_steps(
 
 
 def _rows(*columns: Any) -> Iterator[Transition]:
+    """Yields one step of all environments at a time, from a `Transition`'s fields, [T, E, ...]."""
     for row in range(len(columns[0])):
         values: list[Any] = [None if column is None else column[row] for column in columns]
         yield Transition(*values)

@@ -1,18 +1,23 @@
-"""The logged rows that a table or arrays yield, and the account of what happened to them."""
+"""The logged rows that a table or arrays yield, and the report of what happened to them."""
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+import re
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from bellmax.datasets import Writer
-from bellmax.errors import UserError
+from bellmax.errors import UserError, describe, some
 from bellmax.hardware import memory
+from bellmax.spaces.columns import plain_name
 
 LEFT_OUT = "left out by --share"
 _SAMPLED_ROWS = 50_000
+_NULL_WORDS = ("null", "nan", "n/a", "#n/a", "\\n")
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -84,12 +89,23 @@ def require_memory(size: float, task: str, advice: str) -> None:
         )
 
 
+@contextlib.contextmanager
+def explaining(problem: str, advice: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns a library's error of these `kinds` into a message that quotes it."""
+    try:
+        yield
+    except UserError:
+        raise
+    except kinds as error:
+        raise UserError(f"{problem} ({describe(error)[:160]}). {advice}") from error
+
+
 def reasons(dropped: Mapping[str, int]) -> str:
     return "; ".join(f"{reason}: {count:,}" for reason, count in dropped.items())
 
 
 class Report:
-    """The account of an import, which is stored as the data set's `origin`.
+    """The report of an import, which is stored as the data set's `origin`.
 
     `inspect` and `ope` repeat the `warnings`, but not the `notes`. `facts` are further entries.
     """
@@ -110,8 +126,26 @@ class Report:
         if which.any():
             self.notes.append(f"{which.sum():,} {sentence}")
 
+    def check_labels(self, name: str, labels: Sequence[Any]) -> None:
+        """Points out labels that look like each other, or like a missing value."""
+        groups = collections.defaultdict(list)
+        texts = [label for label in labels if isinstance(label, str)]
+        for text in texts:
+            # The key ignores case, character width, spaces, a final dot and trailing zeros.
+            key = plain_name(unicodedata.normalize("NFKC", text)).rstrip(".")
+            groups[re.sub(r"^(\d+\.\d*?)0+$", r"\1", key).rstrip(".")].append(repr(text))
+        if alike := [" and ".join(group) for group in groups.values() if len(group) > 1]:
+            self.warnings.append(
+                f"In column {name!r}, these count as different labels: {some(alike, 3)}. "
+                "If they mean the same, spell them alike."
+            )
+        if nulls := [text for text in texts if text.lower() in _NULL_WORDS]:
+            self.notes.append(
+                f"In column {name!r}, {nulls[0]!r} is a label. If it means no value, empty it."
+            )
+
     def finish(self, writer: Writer) -> None:
-        """Completes the data set, with this account as its origin."""
+        """Completes the data set, with this report as its origin."""
         self.drop(LEFT_OUT, writer.left_out)
         origin = {
             "source": self.source,

@@ -84,7 +84,10 @@ def test_an_assumed_final_state_does_not_count_as_a_self_loop(evaluate):
     assert found["policy_value"] == pytest.approx(1 / (1 - 0.25), abs=0.002)
 
 
-@pytest.mark.parametrize("seed", range(2000, 2006))
+MORE_SEEDS = [pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(2002, 2006)]
+
+
+@pytest.mark.parametrize("seed", [2000, 2001, *MORE_SEEDS])
 def test_estimates_on_random_mdps_are_near_the_true_values(evaluate, seed):
     rng = np.random.default_rng(seed)
     problem = Problem.random(rng)
@@ -115,6 +118,7 @@ def test_estimated_propensities_work_on_continuous_states(evaluate):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
+@pytest.mark.exhaustive
 def test_a_region_without_the_action_counts_as_unsupported(evaluate):
     found = evaluate(contexts(lambda x: 0.5 * (x < 0.3), np.random.default_rng(0)), [[0, 1]], 1)
     assert (found["verdict"], found["unsupported"]) == ("cannot tell", pytest.approx(0.35, abs=0.1))

@@ -41,6 +41,7 @@ def test_each_row_gets_its_action_value_and_lead_and_its_id_stays_text(cli):
     ]
 
 
+@pytest.mark.exhaustive
 def test_a_lead_that_is_only_fitted_noise_is_calibrated_away():
     rng = np.random.default_rng(0)
     table = pd.DataFrame(rng.normal(size=(3_000, 8))).add_prefix("x")
@@ -85,6 +86,7 @@ def test_an_action_that_the_logs_never_took_in_such_rows_is_not_supported():
     assert bellmax.predict(run, today[["Age"]], mask="all")["action"] == ["call"] * 2 + ["mail"] * 2
 
 
+@pytest.mark.exhaustive
 def test_the_default_agent_values_a_rare_large_reward():
     """A sale of 200 in 1.5% of the rows is worth 3, and a sure one of 1 is worth 1."""
     offer = np.tile(["premium", "cheap"], 2_000)

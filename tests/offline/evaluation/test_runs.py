@@ -55,6 +55,7 @@ def test_training_rows_are_recognised_where_rows_also_repeat_by_chance():
     assert bellmax.ope(run, data="new", new_episodes=True)["episodes"] == 900
 
 
+@pytest.mark.exhaustive
 def test_rows_that_began_after_the_training_data_are_new_although_they_repeat():
     old, new = (shop.rows(500, seed).round({"Age": -1}).assign(day=seed) for seed in (0, 1))
     run = shop.learn(shop.load(old, time="day"))
@@ -116,6 +117,7 @@ def test_select_picks_an_agent_that_beats_the_logs(cli):
     assert f"Name one: {found['run']}" in cli("ope", "all")[2]
 
 
+@pytest.mark.exhaustive
 def test_select_falls_back_to_bc_if_actions_do_nothing():
     data = shop.load(shop.rows().assign(bought=shop.rows(seed=1)["bought"]))
     options = {"agents": "cql", "folds": None, "settings": shop.SMALL, "progress": False}
@@ -134,7 +136,8 @@ def test_select_picks_the_single_action_when_no_agent_does_better():
     assert bellmax.predict(found["run"], {"Age": [25, 75]})["action"] == ["mail", "mail"]
 
 
-@pytest.mark.parametrize("decimals", [pytest.param(6, marks=pytest.mark.exhaustive), 0])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("decimals", [6, 0])
 def test_training_episodes_are_recognised_after_they_have_grown(decimals):
     rng = np.random.default_rng(0)
     rows = [

@@ -85,6 +85,7 @@ def test_final_states_have_masks_and_proposals():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_training_does_not_count_on_an_action_that_is_not_allowed():
     """A gift pays 10 where it is allowed. The mask alone shows where, and it never is next."""
     rows = []

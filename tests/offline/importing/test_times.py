@@ -162,6 +162,7 @@ def test_dates_in_an_unknown_format_do_not_become_categories():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_policy_and_its_export_score_later_dates(cli):
     """Mail pays before July and a call after it, so a call is right for every later date."""
     days = pd.date_range("2024-01-01", "2024-12-31").repeat(2)

@@ -1,6 +1,5 @@
 """Opening a table, whether it is a file, a folder of files or a data frame."""
 
-import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,11 +7,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from bellmax.errors import UserError, describe
+from bellmax.errors import UserError
 from bellmax.offline.importing import text
 from bellmax.offline.importing.options import FileOptions
 from bellmax.offline.importing.readers import delimited, folders, json_lines, workbooks
 from bellmax.offline.importing.readers.base import Request, Source, Table, column_of, without_binary
+from bellmax.offline.importing.rows import explaining
 from bellmax.spaces.columns import plain_name
 
 _OFFICE_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -69,19 +69,12 @@ def _allow_only(request: Request, *allowed: str) -> None:
 def _open_parquet(path: Path) -> Source:
     from pyarrow import dataset
 
-    @contextlib.contextmanager
-    def explaining_errors() -> Iterator[None]:
-        try:
-            yield
-        except (pa.ArrowException, OSError) as error:
-            cause = describe(error)[:160]
-            raise UserError(f"{path} is not valid Parquet ({cause}). Save it again.") from error
-
-    with explaining_errors():
+    problem = (f"{path} is not valid Parquet", "Save it again.", pa.ArrowException, OSError)
+    with explaining(*problem):
         data = dataset.dataset(path, format="parquet")
         count, leaves = data.count_rows(), list(_leaves(data.schema))
 
-    @explaining_errors()
+    @explaining(*problem)
     def read(index: int) -> pa.ChunkedArray:
         return without_binary(data.to_table({"cells": dataset.field(*leaves[index])}).column(0))
 

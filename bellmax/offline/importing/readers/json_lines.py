@@ -16,12 +16,12 @@ import numpy as np
 import pyarrow as pa
 
 from bellmax.errors import UserError
-from bellmax.hardware import memory
 from bellmax.offline.importing import text
 from bellmax.offline.importing.readers.base import Request, Source, Table, column_of, concatenate
+from bellmax.offline.importing.rows import require_memory
 
 _BLOCK_ROWS = 20_000
-_ARRAY_GROWTH = 10  # Parsing a JSON array takes this many times its size in memory.
+_GROWTH = 10  # Parsing JSON takes this many times its size in memory.
 _ADVICE = 'Write one object on each line, such as {"x": 1, "action": "call"}.'
 
 
@@ -29,16 +29,14 @@ def read(path: Path, request: Request) -> Source:
     """Makes a column of each key of any object. A nested object gives `outer.inner`."""
     blocks: list[dict[str, pa.ChunkedArray]] = []
     numbers: list[np.ndarray] = []
-    encoding, room = text.codec(path, request.options.encoding), memory.available_bytes()
+    encoding = text.codec(path, request.options.encoding)
     with text.opened(path) as file:
         records = _records(path, io.TextIOWrapper(file, encoding))
         while block := list(itertools.islice(records, _BLOCK_ROWS)):
             lines, objects = zip(*block, strict=True)
             numbers.append(np.array(lines))
             blocks.append(_columns(path, objects))
-            room -= sum(column.nbytes for column in blocks[-1].values())
-            if room < 0:
-                raise _too_large(path)
+            _require_memory(path, sum(column.nbytes for column in blocks[-1].values()))
     header = list(dict.fromkeys(name for columns in blocks for name in columns))
     if not header:
         raise UserError(f"{path} is empty. {_ADVICE}")
@@ -60,8 +58,8 @@ def _records(path: Path, lines: io.TextIOWrapper) -> Iterator[tuple[int, dict[st
         if not (line := raw.strip("\ufeff\x1a\x1e \t\r\n")):
             continue
         is_array, is_first = is_first and line.startswith("["), False
-        if is_array and _ARRAY_GROWTH * path.stat().st_size > memory.available_bytes():
-            raise _too_large(path)
+        if is_array:
+            _require_memory(path, path.stat().st_size)
         try:
             found = decoder.decode(raw + lines.read() if is_array else line)
         except json.JSONDecodeError as error:
@@ -100,10 +98,10 @@ def _columns(path: Path, objects: Sequence[dict], prefix: str = "") -> dict[str,
             raise UserError(
                 f"{path} has half of a \\u escape in the field {key!r}. Complete or remove it."
             ) from None
-    # A null in row of an object is not a column of its own.
+    # A null in place of an object is not a column of its own.
     parents = {name.rpartition(".")[0] for name in columns}
     return {k: x for k, x in columns.items() if x.type != pa.null() or k not in parents}
 
 
-def _too_large(path: Path) -> UserError:
-    return UserError(f"{path} does not fit in the memory here. Save it as Parquet or CSV.")
+def _require_memory(path: Path, json_bytes: int) -> None:
+    require_memory(_GROWTH * json_bytes, f"Parsing {path}", "Save it as Parquet or CSV")

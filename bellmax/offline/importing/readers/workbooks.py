@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 import python_calamine as calamine
 
-from bellmax.errors import UserError, describe, some, suggest
+from bellmax.errors import UserError, some, suggest
 from bellmax.offline.importing.readers import base
 from bellmax.offline.importing.readers.base import Request, Source, Table
+from bellmax.offline.importing.rows import explaining
 from bellmax.spaces.columns import plain_name
 
 SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -19,15 +20,11 @@ SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 def read(path: Path, request: Request) -> Source:
     """Reads the cells' values, whatever their display format. A formula gives its saved value."""
-    try:
+    advice = "Save it again, as XLSX without a password or as CSV."
+    with explaining(f"{path} cannot be read as a workbook", advice, calamine.CalamineError):
         with path.open("rb") as file:
             sheet, top = _find_header(path, calamine.load_workbook(file), request)
         rows = sheet.to_python(skip_empty_area=False)
-    except calamine.CalamineError as error:
-        raise UserError(
-            f"{path} cannot be read as a workbook ({describe(error)[:160]}). Save it again, as "
-            "XLSX without a password or as CSV."
-        ) from error
     # A cell that is merged down several rows, as an id often is, applies to each of them.
     for (first, left), (last, _) in sheet.merged_cell_ranges or ():
         if last >= top and first < len(rows) and left < len(rows[first]):

@@ -1,12 +1,8 @@
 """Reading the observation's columns as numbers, dates or categories."""
 
-import collections
 import dataclasses
 import itertools
-import re
-import unicodedata
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +16,7 @@ from bellmax.offline.importing.tables import times
 from bellmax.spaces.columns import DAY_SECONDS, Column, plain_name
 from bellmax.spaces.fields import Field
 
-_NULL_WORDS = ("null", "nan", "n/a", "#n/a", "\\n")
+_TOO_MANY_ADVICE = f"All columns together may have {MAX_CATEGORIES:,}. Leave it out, or group them."
 
 
 def read(
@@ -39,7 +35,12 @@ def read(
         if next_obs:
             cells = _concatenate(cells, table.cells(next_obs[feature]))
         found = None if index in categorical else _read_numbers(cells, options.date_format, report)
-        values, column = found or _read_categories(cells, room, report)
+        if found:
+            values, column = found
+        else:
+            values, labels = cells.labels(room, _TOO_MANY_ADVICE)
+            report.check_labels(cells.name, labels)
+            column = Column(name=plain_name(cells.name), labels=tuple(labels))
         arrays[..., feature] = values.reshape(-1, len(order))[:, order]
         columns.append(column)
         room -= len(column.labels)
@@ -64,37 +65,11 @@ def fields(columns: list[Column]) -> tuple[Field, ...]:
     return tuple(found)
 
 
-def check_labels(name: str, labels: Sequence[Any], report: Report) -> None:
-    """Points out labels that look like each other, or like a missing value."""
-    groups = collections.defaultdict(list)
-    texts = [label for label in labels if isinstance(label, str)]
-    for text in texts:
-        # The key ignores case, character width, spaces, a final full stop and trailing zeros.
-        key = plain_name(unicodedata.normalize("NFKC", text)).rstrip(".")
-        groups[re.sub(r"^(\d+\.\d*?)0+$", r"\1", key).rstrip(".")].append(repr(text))
-    if alike := [" and ".join(group) for group in groups.values() if len(group) > 1]:
-        report.warnings.append(
-            f"In column {name!r}, these count as different labels: {some(alike, 3)}. "
-            "If they mean the same, spell them alike."
-        )
-    if nulls := [text for text in texts if text.lower() in _NULL_WORDS]:
-        report.notes.append(
-            f"In column {name!r}, {nulls[0]!r} is a label. If it means no value, empty its cells."
-        )
-
-
 def _concatenate(now: Cells, later: Cells) -> Cells:
     """Joins a feature and its next value into one column, so that both are read the same way."""
     parts = (now.raw, later.raw) if now.raw.type == later.raw.type else (now.text, later.text)
     raw = pa.chunked_array([*parts[0].chunks, *parts[1].chunks])
     return dataclasses.replace(now, raw=raw, rows=np.tile(now.rows, 2))
-
-
-def _read_categories(cells: Cells, limit: int, report: Report) -> tuple[np.ndarray, Column]:
-    advice = f"All columns together may have {MAX_CATEGORIES:,}. Leave it out, or group them."
-    codes, labels = cells.labels(limit, advice)
-    check_labels(cells.name, labels, report)
-    return codes, Column(name=plain_name(cells.name), labels=tuple(labels))
 
 
 def _read_numbers(

@@ -60,38 +60,31 @@ class _Importer:
         self._read_keys()
         order, first, repeats = self._sort()
         obs, next_obs, columns = features.read(table, indices, order, options, self._report)
-        arrays, labels = self._read_decisions()
-        for flag in ("terminated", "truncated"):
-            arrays[flag] = self._column(flag).flags() if indices[flag] else np.zeros_like(first)
+        arrays, labels = actions.read(self._columns, options, self._report)
+        for name in arrays.keys() & {"reward", "propensity"}:
+            arrays[name] = arrays[name].astype(np.float32)
         arrays |= self._keys | {"numbers": table.rows}
-        ordered: dict[str, Any] = {name: values[order] for name, values in arrays.items()}
-        rows = Rows(obs=obs, next_obs=next_obs, first=first, name_row=table.name_row, **ordered)
+        arrays = {name: values[order] for name, values in arrays.items()}
+        rows = Rows(obs=obs, next_obs=next_obs, first=first, name_row=table.name_row, **arrays)
         if repeats.any():
             rows = self._drop_duplicates(rows, repeats, order)
         self._check_ends(rows)
         self._refuse_leaks(rows, columns)
         self._record_column_names()
-        spec = Spec(
-            fields=features.fields(columns),
-            columns=tuple(columns),
-            masked=rows.mask is not None,
-            **actions.spec_entries(labels),
-        )
+        entries = actions.spec_entries(labels) | {"masked": rows.mask is not None}
+        spec = Spec(fields=features.fields(columns), columns=tuple(columns), **entries)
         return rows, spec, self._report
 
     def _columns(self, flag: str) -> list[Cells]:
-        return [self._table.cells(index, lists=flag == "mask") for index in self._indices[flag]]
-
-    def _column(self, flag: str) -> Cells:
-        """Returns a flag's first column, or the result of its arithmetic."""
+        """Returns a flag's columns, or the result of its arithmetic as one column."""
         if (formula := self._roles.formulas.get(flag)) is None:
-            return self._columns(flag)[0]
+            return [self._table.cells(at, lists=flag == "mask") for at in self._indices[flag]]
         inputs = {index: self._table.cells(index).numbers() for index in self._indices[flag]}
         values = np.full(len(self._table), formula.evaluate(inputs))
         cells = self._table.wrap(formula.text, pa.chunked_array([values]))
         is_missing = np.any([np.isnan(x) for x in inputs.values()], axis=0)
         cells.refuse(~np.isfinite(values) & ~is_missing, "is not finite. Does it divide by zero?")
-        return cells
+        return [cells]
 
     def _read_keys(self) -> None:
         """Reads each row's episode id, cluster and time, and drops the rows that lack one."""
@@ -106,13 +99,13 @@ class _Importer:
             if indices[flag]:
                 self._drop_missing(flag, np.any([x.missing for x in self._columns(flag)], axis=0))
         if indices["time"]:
-            cells = self._column("time")
+            (cells,) = self._columns("time")
             readings = times.read_steps(cells, self._options.date_format)
             keys["times"] = times.only_reading(cells, readings)[1]
 
     def _drop_missing(self, flag: str, which: np.ndarray) -> None:
         if not self._options.missing_id:
-            self._column(flag).refuse(
+            self._columns(flag)[0].refuse(
                 which,
                 f"leaves the row without its --{flag}, as in {which.sum():,} row(s) in all. Fill "
                 "in those cells, or add --missing_id=drop to drop the rows.",
@@ -145,31 +138,13 @@ class _Importer:
             notes.append("There is no --step, so rows keep their order in the file.")
         return order, np.append(True, np.diff(episode[order]) != 0), repeats
 
-    def _read_decisions(self) -> tuple[dict[str, np.ndarray], list[Any]]:
-        """Returns each row's action, reward, propensity, mask and proposal, and the labels."""
-        reward, columns = self._column("reward").numbers(), self._columns("action")
-        action, labels = actions.read_logged(columns, reward, self._options)
-        if not labels:
-            raise UserError(f"Column {columns[0].name!r} is empty. Check --action.")
-        features.check_labels(",".join(cells.name for cells in columns), labels, self._report)
-        arrays = {"action": action, "reward": reward.astype(np.float32)}
-        if self._options.propensity is not None:
-            arrays["propensity"] = self._column("propensity").probabilities().astype(np.float32)
-        if columns := self._columns("mask"):
-            arrays["mask"] = actions.read_logged_masks(columns, action, labels)
-        if columns := self._columns("proposed"):
-            arrays["proposed"] = actions.read_proposed(
-                columns, labels, arrays, self._options, self._report
-            )
-        return arrays, labels
-
     def _drop_duplicates(self, rows: Rows, repeats: np.ndarray, order: np.ndarray) -> Rows:
         """Drops exact copies of a step on request, and refuses different rows with one step."""
         later = np.flatnonzero(repeats)
         content = [*rows.step_arrays().values(), rows.terminated, rows.truncated]
         hashes = [layout.hash_rows(*(x[at] for x in content)) for at in (later - 1, later)]
         if len(clashes := later[hashes[0] != hashes[1]]):
-            step = self._column("step" if self._indices["step"] else "time")
+            step = (self._columns("step") or self._columns("time"))[0]
             step.refuse(
                 np.arange(len(order)) == order[clashes[0]],
                 f"is also the step of row {step.row(order[clashes[0] - 1])}, in the same "
@@ -197,7 +172,7 @@ class _Importer:
                 f"of a whole id is {per_id:.6g}.",
             )
         elif rows.next_obs is None:
-            self._column(flags[0]).refuse(
+            self._columns(flags[0])[0].refuse(
                 ~rows.terminated,
                 "leaves the episode open, with no next state. Give --episode or --next_obs.",
             )
