@@ -271,7 +271,8 @@ sys.modules.update(bellmax=None, flax=None, gymnasium=None, optax=None)
 
 def answer(folder, rows, masks):
     policy = runpy.run_path(folder + "/policy.py")["Policy"]()
-    found = vars(policy.predict(rows, mask=masks, levels={LEVELS}))
+    found = vars(policy.predict(rows, mask=masks, levels={LEVELS}, memory=None))
+    policy.reset()
     return found | {{"played": [policy.act(row, mask) for row, mask in zip(rows, masks)]}}
 
 for line in sys.stdin:
@@ -328,13 +329,14 @@ def test_from_training_to_an_export_that_acts_alone(case, without_bellmax):
     if case.actions == "masked":
         masks = np.array([legal_at(time) for time in range(ROWS)])
     batch = concatenate(space, rows, create_empty_array(space, ROWS))
-    expected = policy.predict(batch, mask=masks, levels=LEVELS)
+    expected = policy.predict(batch, mask=masks, levels=LEVELS, memory=None)
     assert all(ACTIONS[case.actions].contains(action) for action in expected.actions)
 
     folder = bellmax.export(run, out="policy")
     assert_identical(bellmax.load(folder).weights, policy.weights)
     found = without_bellmax(folder, rows, masks)
     assert_array_equal(found["actions"], expected.actions)
+    policy.reset()
     assert_array_equal(found["played"], list(map(policy.act, rows, masks)))
     for name in ("scores", "q_values", "disagreement", "quantiles", "memory"):
         if getattr(expected, name) is None:

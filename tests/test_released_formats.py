@@ -17,7 +17,8 @@ RECURRENT = json.loads((DATA / "recurrent-run-format-1.json").read_text())
 
 def assert_predicts_as_released(policy):
     obs = np.array(RECURRENT["obs"], np.float32)
-    found = policy.predict(obs[::-1], memory=policy.predict(obs).memory, levels=[0.25, 0.75])
+    first = policy.predict(obs, memory=None)
+    found = policy.predict(obs[::-1], memory=first.memory, levels=[0.25, 0.75])
     for name, expected in RECURRENT["second_step"].items():
         assert_allclose(getattr(found, name), expected, rtol=1e-4, atol=1e-5, err_msg=name)
 

@@ -1,11 +1,12 @@
-"""A policy's network as `jax.export` programs, for any batch size and any kind of device.
+"""Serializes a policy's network with `jax.export`, for any batch size and any kind of device.
 
-The network is traced on a batch of one, and `vmap` adds the axis of unknown size. A module may
-therefore call `len(x)`, or reshape by the batch size. A few operations cannot have such an axis,
-such as reading the floats among a picture's bytes. A program with one takes its rows in turn.
+The network is traced on a batch of one, and `vmap` adds the batch axis, whose size is symbolic. So
+a module may call `len(x)`, or reshape by the batch size. A few operations do not support a symbolic
+size, such as the bitcast that reads floats packed beside an image. Such programs loop over rows.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -25,13 +26,13 @@ _FRAMES = "jax_traceback_in_locations_limit"
 
 
 def memory_shapes(learner: Learner) -> list[tuple[int, ...]]:
-    """The shapes in one row of a program's `memory`, which is a list of one array or of none."""
+    """Returns the row shapes of a program's `memory`, which is a list of at most one array."""
     memory = first_memory(learner)
     return [] if memory is None else [memory.shape[1:]]
 
 
 def serialize(learner: Learner, weights: Mapping[str, Any]) -> dict[str, bytes]:
-    """The programs by file name. `weights` are plain, and the programs take them flattened.
+    """Returns the programs by file name. They take the plain `weights` as a flat dict of arrays.
 
     `PROGRAM` is (weights, obs, memory) -> (outputs, memory). An agent with a return distribution
     also gets `QUANTILES`, which is (weights, obs, memory, levels [L]) -> [B, L, A].
@@ -68,19 +69,21 @@ def serialize(learner: Learner, weights: Mapping[str, Any]) -> dict[str, bytes]:
     return programs
 
 
+def map_rows(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Works as `jax.vmap` does, but with a loop over the rows."""
+    return lambda *batches: jax.lax.map(lambda row: function(*row), batches)
+
+
 def _export_batched(function: Callable[..., Any], *arguments: Any) -> bytes:
-    """`function` takes (arrays, obs, memory, ...) for one row, and the program for any number."""
+    """Exports `function`, which takes (arrays, obs, memory, ...) for one row, for a whole batch."""
 
-    def together(arrays: Any, obs: Array, memory: list[Array], *rest: Array) -> Any:
-        return jax.vmap(lambda *row: function(arrays, *row, *rest))(obs, memory)
-
-    def in_turn(arrays: Any, obs: Array, memory: list[Array], *rest: Array) -> Any:
-        return jax.lax.map(lambda row: function(arrays, *row, *rest), (obs, memory))
+    def batched(over_rows: Any, arrays: Any, obs: Array, memory: list[Array], *rest: Array) -> Any:
+        return over_rows(lambda *row: function(arrays, *row, *rest))(obs, memory)
 
     try:
-        return _export(together, arguments)
-    except Exception:  # Which error an operation raises for an unknown size is up to it.
-        return _export(in_turn, arguments)
+        return _export(functools.partial(batched, jax.vmap), arguments)
+    except Exception:  # Each operation raises its own kind of error for a symbolic size.
+        return _export(functools.partial(batched, map_rows), arguments)
 
 
 def _export(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
@@ -93,7 +96,7 @@ def _export(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
 
 @contextlib.contextmanager
 def _without_locations() -> Iterator[None]:
-    """Source locations would put this machine's paths into a program."""
+    """Turns off source locations, which would put this machine's paths into a program."""
     frames = jax.config.values[_FRAMES]
     jax.config.update(_FRAMES, 0)
     try:

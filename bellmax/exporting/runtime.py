@@ -1,4 +1,4 @@
-"""The class that an exported `policy.py` offers."""
+"""The `Policy` class of an exported `policy.py`."""
 
 import hashlib
 import io
@@ -20,14 +20,14 @@ QUANTILES = "quantiles.jax"
 
 
 class Policy(BasePolicy):
-    """An exported policy. `act` takes one raw observation, and `predict` many.
+    """An exported policy. `act` takes one raw observation, and `predict` takes a batch.
 
-    Actions are numbered from 0, in the order of `actions`, in masks and in the arrays that come
-    back. A recurrent policy remembers the observations given to `act`, until `reset`.
+    Masks and the returned arrays list the actions in the order of `actions`. A policy with a memory
+    (an RNN state) remembers the observations given to `act`, so call `reset` before each episode.
 
     Args:
-      folder: the export; by default the folder that holds this file.
-      seed: the seed of ties and of random actions.
+      folder: the export's folder. The default is the folder that holds this file.
+      seed: the seed for breaking ties and for random actions.
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None, *, seed: int = 0) -> None:
@@ -44,7 +44,7 @@ class Policy(BasePolicy):
             data = bytearray(read(name))
             try:
                 return _deserialize(data)
-            except Exception as error:  # Each version of JAX raises its own.
+            except Exception as error:  # The type depends on the version of JAX.
                 writer = record.get("jax", record["config"]["versions"]["jax"])
                 raise UserError(
                     f"{path} was exported with jax {writer}, and jax {jax.__version__} cannot read "
@@ -67,12 +67,8 @@ class Policy(BasePolicy):
 
         shapes = record["memory_shapes"]
         first_memory = np.zeros((1, *shapes[0]), np.float32) if shapes else None
-        super().__init__(
-            Spec.from_json(record["config"]["spec"]),
-            first_memory,
-            seed,
-            reads_rewards=record.get("reads_rewards", False),
-        )
+        spec, reads_rewards = record["config"]["spec"], record.get("reads_rewards", False)
+        super().__init__(Spec.from_json(spec), first_memory, seed, reads_rewards=reads_rewards)
 
     def _run(
         self, obs: np.ndarray, memory: np.ndarray | None, values: bool, levels: np.ndarray | None
@@ -97,7 +93,7 @@ class Policy(BasePolicy):
 
 
 def _deserialize(data: bytearray) -> jax.export.Exported:
-    """Lowers the program too, since one from a newer JAX may fail only then."""
+    """Reads a program and lowers it, since one from a newer JAX may fail only when lowered."""
     program = jax.export.deserialize(data)
     arguments, _ = jax.tree.unflatten(program.in_tree, map(with_known_sizes, program.in_avals))
     jax.jit(program.call).lower(*arguments)
@@ -105,6 +101,6 @@ def _deserialize(data: bytearray) -> jax.export.Exported:
 
 
 def with_known_sizes(array: Any) -> jax.ShapeDtypeStruct:
-    """An array's shape and type, with 1 for each symbolic size."""
+    """Returns an array's shape and type, with 1 for each symbolic size."""
     shape = [1 if jax.export.is_symbolic_dim(size) else size for size in array.shape]
     return jax.ShapeDtypeStruct(shape, array.dtype)

@@ -1,35 +1,23 @@
-"""An export's `policy.py`: the modules that preprocess and act, joined into one file."""
+"""Assembles an export's `policy.py` from `runtime.py` and the Bellmax modules that it imports.
+
+Those modules may import only the standard library, NumPy, JAX, `UserError` and each other's names.
+"""
 
 import ast
+import importlib
 import inspect
 
 from bellmax.errors import UserError
-from bellmax.exporting import runtime
-from bellmax.policies import base, batches, frames, memory, prediction, reminders
-from bellmax.spaces import (
-    acting,
-    action_masks,
-    actions,
-    columns,
-    fields,
-    notices,
-    observations,
-    spec,
-)
 
 NAME = "policy.py"
-
-# Each may import from Bellmax only `UserError`, and names from those before it.
-_TASK = (notices, fields, columns, observations, actions, action_masks, spec)
-_MODULES = (*_TASK, acting, frames, batches, memory, reminders, prediction, base, runtime)
 EXAMPLE = """\
     from policy import Policy
 
     policy = Policy()
-    policy.reset()  # When an episode starts, if the policy has a memory.
+    policy.reset()  # Before each episode.
     action = policy.act(observation)
-    found = policy.predict(observations)  # To go on with a memory, add memory=found.memory."""
-_PREFACE = f'''"""A policy exported by Bellmax (Apache-2.0). It needs jax and flatbuffers alone.
+    found = policy.predict(observations, memory=None)  # In later steps, memory=found.memory."""
+_PREFACE = f'''"""A policy exported by Bellmax (Apache-2.0). It needs only jax and flatbuffers.
 
 {EXAMPLE}
 """
@@ -37,13 +25,20 @@ _PREFACE = f'''"""A policy exported by Bellmax (Apache-2.0). It needs jax and fl
 
 
 def assemble() -> bytes:
-    """The file's content."""
-    imports, bodies = set(), [inspect.getsource(UserError).strip()]
-    for module in _MODULES:
-        text = inspect.getsource(module)
+    """Returns the content of the file."""
+    imports, bodies = set(), {UserError.__module__: inspect.getsource(UserError).strip()}
+
+    def add(module: str) -> None:
+        """Adds a module's code, after the code of the modules that it imports."""
+        text = inspect.getsource(importlib.import_module(module))
         nodes = [x for x in ast.parse(text).body if isinstance(x, ast.Import | ast.ImportFrom)]
-        statements = map(ast.unparse, nodes)
-        imports |= {line for line in statements if not line.startswith("from bellmax")}
-        bodies.append("\n".join(text.splitlines()[nodes[-1].end_lineno :]).strip())
+        for statement in map(ast.unparse, nodes):
+            if not statement.startswith("from bellmax"):
+                imports.add(statement)
+            elif (imported := statement.split()[1]) not in bodies:
+                add(imported)
+        bodies[module] = "\n".join(text.splitlines()[nodes[-1].end_lineno :]).strip()
+
+    add("bellmax.exporting.runtime")
     head = _PREFACE + "\n" + "\n".join(sorted(imports))
-    return ("\n\n\n".join([head, *bodies]) + "\n").encode()
+    return ("\n\n\n".join([head, *bodies.values()]) + "\n").encode()

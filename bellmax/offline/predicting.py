@@ -84,7 +84,8 @@ def predict(
     if policy.learner.reads_rewards:
         raise UserError(
             f"{run} acts on the rewards so far, which new rows lack. With policy = "
-            "bellmax.load(run), call policy.act(row) and policy.remember(reward) in turn."
+            "bellmax.load(run), call policy.reset(), then policy.act(row) and "
+            "policy.remember(reward) in turn."
         )
     policy._caveat = None  # That warning is about uncalibrated values.
     dataset = _training_data(trained, options.data)

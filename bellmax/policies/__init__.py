@@ -1,1 +1,1 @@
-"""A trained policy, its evaluation and its videos."""
+"""Trained policies: acting, evaluation and videos."""

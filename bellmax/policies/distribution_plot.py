@@ -1,4 +1,4 @@
-"""The return distributions that a video shows beside the game."""
+"""Draws the return distributions that a video shows beside the environment."""
 
 from collections.abc import Sequence
 
@@ -13,12 +13,12 @@ _MOST_ROWS = 18
 
 
 class DistributionPlot:
-    """A row for each action, on one axis for the whole episode. The action taken is red.
+    """Draws a row for each action, on an axis that is fixed for the episode. The chosen one is red.
 
     Args:
-      names: the actions'.
+      names: the names of the actions.
       episode: the quantiles at `LEVELS` for each step, [L, A].
-      height: the least height of the picture.
+      height: the minimum height of the image, in pixels.
     """
 
     width = _LABELS + _PLOT + _MARGIN
@@ -42,20 +42,20 @@ class DistributionPlot:
             pen.text((x, self.height - _HEAD / 2), text, "black", self._font, "mm")
 
     def draw(self, quantiles: np.ndarray, taken: int) -> Image.Image:
-        """Of very many actions, only the one taken and the next best are shown."""
+        """Draws one step. If there are many actions, it shows the one taken and the best others."""
         image = self._blank.copy()
         pen, step = ImageDraw.Draw(image), (self.height - 2 * _HEAD) / self._rows
-        places = (quantiles - self._low) / self._span * _PLOT
-        ranks = np.where(np.arange(len(self._names)) == taken, np.inf, places.mean(axis=0))
+        pixels = (quantiles - self._low) / self._span * _PLOT
+        ranks = np.where(np.arange(len(self._names)) == taken, np.inf, pixels.mean(axis=0))
         shown = np.sort(np.argsort(-ranks)[: self._rows])
         xs = np.arange(0, _PLOT + 1, 2)
-        density = np.exp(-(((xs[:, None, None] - places[:, shown]) / 5) ** 2)).sum(axis=1)
+        density = np.exp(-(((xs[:, None, None] - pixels[:, shown]) / 5) ** 2)).sum(axis=1)
         density *= 0.85 * step / max(density.max(), 1e-9)
         for row, action in enumerate(shown):
             floor, colour = _HEAD + (row + 1) * step, RED if action == taken else BLUE
             outline = zip((_LABELS + xs).tolist(), (floor - density[:, row]).tolist(), strict=True)
             pen.polygon([(_LABELS, floor), *outline, (_LABELS + _PLOT, floor)], colour)
-            mean = _LABELS + float(places[:, action].mean().clip(0, _PLOT))
+            mean = _LABELS + float(pixels[:, action].mean().clip(0, _PLOT))
             pen.line([(mean, floor), (mean, floor - step / 3)], "black")
             pen.text((_LABELS - 6, floor), self._names[action][:14], "black", self._font, "rd")
         return image

@@ -1,4 +1,4 @@
-"""Scoring a policy on environments of its own."""
+"""Evaluates a policy on environments that are separate from those of training."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,14 +17,14 @@ from bellmax.policies.policy import Policy
 from bellmax.policies.video import VideoRecorder
 from bellmax.spaces.acting import epsilon_greedy
 
-_AT_ONCE = 32
+_MOST_ENVS = 32
 _LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)
 
 
 def describe_risk(returns: Sequence[float], level: float) -> dict[str, Any]:
-    """The returns' `quantiles` by level, and their `cvar`: the mean of the worst `level` share."""
+    """Computes the returns' quantiles, and their CVaR: the mean of the worst `level` share."""
     ordered = np.sort(returns)
-    # An episode that lies across the level counts in part.
+    # The episode at the boundary gets a fractional weight.
     counted = np.clip(level * len(ordered) - np.arange(len(ordered)), 0, 1)
     quantiles = np.quantile(ordered, _LEVELS, method="inverted_cdf").tolist()
     return {
@@ -43,14 +43,14 @@ def evaluate(
     stop: Callable[[], bool] = lambda: False,
     recorder: VideoRecorder | None = None,
 ) -> dict[str, Any] | None:
-    """Plays `config.eval_episodes` episodes, or gives None if `stop()` turns true first.
+    """Plays `config.eval_episodes` episodes, or returns None if `stop()` becomes true first.
 
-    Each environment plays a fixed number of them. Taking the first to finish would favour
-    short episodes.
+    Each environment plays a fixed number of episodes, since taking the first ones to finish would
+    favour short episodes.
     """
-    # Only the host loop has a number of environments that is known to fit.
+    # Only the host loop has shown that `config.num_envs` environments fit in memory.
     hosted = config.loop == "host" and not config.data
-    num_envs = min(config.eval_episodes, config.num_envs if hosted else _AT_ONCE)
+    num_envs = min(config.eval_episodes, config.num_envs if hosted else _MOST_ENVS)
     if num_envs > 1 and not hosted and not task.allows_copies:
         num_envs = 1
     bridge = Bridge(task.spec, policy.learner.spec, task.name)
@@ -59,7 +59,7 @@ def evaluate(
     returns: list[float] = []
     lengths: list[int] = []
     rng, statistics = np.random.default_rng(derive_seed(seed, "ties")), EpisodeStatistics(num_envs)
-    # ALE steps all games of one emulator, so each gets its own, and can stop when it has finished.
+    # ALE steps all the games of a group together. In a group of its own, a game can stop early.
     groups = num_envs if task.has_protocol else 1
     try:
         with task.open(
@@ -84,10 +84,10 @@ def evaluate(
                     explores, choices = draws[0] < config.eval_epsilon, policy.learner.spec.choices
                     actions = epsilon_greedy(actions, explores, draws[1], choices, mask)
                 if recorder:
-                    recorder.look(envs, obs, memory, actions, bridge.actions)
+                    recorder.add_frame(envs, obs, memory, actions, bridge.actions)
                 step = envs.step(bridge.action(actions))
                 if recorder:
-                    recorder.note(step)
+                    recorder.add_reward(step)
                 memory = policy.forget(policy.remember(step.reward, chosen.memory), step.done)
                 for env, score, length in statistics.add(step):
                     if quotas[env]:
@@ -99,7 +99,7 @@ def evaluate(
         raise RunError(f"In evaluation: {error}") from error.__cause__
     mean = float(np.mean(returns))
     cut = sum(length >= config.eval_episode_steps for length in lengths)
-    # The reference scores are of whole games, which only the usual limit may end.
+    # The reference scores are for whole games, so they do not apply under a shorter time limit.
     is_short = cut and config.eval_episode_steps < Config.eval_episode_steps
     is_usual = task.has_protocol and is_usual_game(config.env_args)
     normalized = None if is_short or not is_usual else human_normalized(task.name, mean)

@@ -1,4 +1,4 @@
-"""A learner's acting functions as one pure function, which a policy compiles and export writes."""
+"""Combines a learner's acting functions into the pure function that is compiled or exported."""
 
 import math
 from typing import Any
@@ -23,18 +23,18 @@ def forward(
     values: bool,
     levels: Array | None,
 ) -> dict[str, Any]:
-    """One step of a finished policy.
+    """Computes one step of a trained policy.
 
     Args:
       learner: the agent's functions.
       weights: its weights.
       obs: packed observations, [B, ...].
-      memory: the joined memory before them, [B, M], or None.
-      values: whether to give `q_values` and an ensemble's `disagreement`, [B, A].
-      levels: where to give `quantiles`, [L], or None for none.
+      memory: the memory before them, as `join_memory` flattens it, [B, M], or None.
+      values: whether to compute `q_values` and an ensemble's `disagreement`, [B, A].
+      levels: the levels at which to compute `quantiles`, [L], or None.
 
     Returns:
-      `scores` [B, A], the joined `memory` after `obs`, and what else was asked for.
+      `scores` [B, A], the flattened `memory` after `obs`, and the outputs that were asked for.
     """
     after = observe(learner, weights, obs, memory)
     outputs = {"scores": learner.scores(weights, obs, memory=after)}
@@ -49,25 +49,24 @@ def forward(
 
 
 def observe(learner: Learner, weights: Weights, obs: Array, joined: Array | None) -> Any:
-    """Returns the learner's own memory after any reward in `joined`, and after `obs`."""
+    """Unflattens the memory, and updates it with any reward that it holds, then with `obs`."""
     memory = split_memory(learner, joined)
     if learner.reads_rewards and joined is not None:
         has_reward, reward = joined[:, -2] == HAS_REWARD, joined[:, -1]
-        paid = learner.after_step(
-            memory, reward, jnp.zeros(len(obs), bool), keys.key(jnp.uint32(0))
-        )
+        done, key = jnp.zeros(len(obs), bool), keys.key(jnp.uint32(0))
+        paid = learner.after_step(memory, reward, done, key)
         memory = jax.tree.map(lambda new, old: jnp.where(has_reward, new.T, old.T).T, paid, memory)
     return learner.observe(weights, obs, memory)
 
 
 def first_memory(learner: Learner) -> AnyArray:
-    """Returns the joined memory at an episode's start, [1, M], or None."""
+    """Returns the flattened memory at the start of an episode, [1, M], or None."""
     with jax.ensure_compile_time_eval():
         return join_memory(learner, learner.initial_memory(1))
 
 
 def has_output(learner: Learner, weights: Weights, output: str) -> bool:
-    """Whether the agent has `q_values`, or `quantiles`."""
+    """Checks whether the agent has `output`, which is "q_values" or "quantiles"."""
     obs = jax.ShapeDtypeStruct((1, *learner.spec.obs_shape), learner.spec.obs_dtype)
 
     def attempt(weights: Weights, obs: Array) -> Any:
@@ -85,7 +84,7 @@ def has_output(learner: Learner, weights: Weights, output: str) -> bool:
 def join_memory(learner: Learner, memory: Any, xp: Any = np, *, status: int = 0) -> AnyArray:
     """Flattens a learner's memory, any tree of arrays [B, ...], into one float32 array [B, M].
 
-    One array is what a user can index, store and pass to an exported policy. None stays None.
+    A single array is easy to index, to store and to pass to an exported policy. None stays None.
     """
     leaves = [leaf.reshape(len(leaf), -1).astype(np.float32) for leaf in jax.tree.leaves(memory)]
     if learner.reads_rewards:

@@ -1,24 +1,21 @@
-"""Many rows of a table, packed column by column. Exported policies carry a copy of this file.
+"""Reads data frames, and packs tables by column. Exported policies include a copy of this file.
 
 Data frames are recognised by their attributes, so neither pandas, Arrow nor polars is imported.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from bellmax.errors import UserError
+from bellmax.policies.rows import ONE_OBSERVATION, is_sequence, read_rows
 from bellmax.spaces.columns import Column, plain_name, row_values
-
-ONE_OBSERVATION = (
-    "`predict` takes many observations, and this looks like one. Put it in a list, as in "
-    "predict([obs]), or use `act`."
-)
 
 
 def frame_columns(frame: Any) -> list[tuple[Any, Any]] | None:
-    """The name and the values of each column, or None if this is no data frame."""
+    """Returns the name and the values of each column, or None if `frame` is not a data frame."""
     if hasattr(frame, "column_names") and hasattr(frame, "columns"):  # Arrow.
         return list(zip(frame.column_names, frame.columns, strict=True))
     if hasattr(frame, "get_columns"):  # Polars.
@@ -30,29 +27,14 @@ def frame_columns(frame: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
-def is_sequence(value: Any) -> bool:
-    """Whether a value holds many others, in order."""
-    if isinstance(value, str | bytes | Mapping | set) or getattr(value, "ndim", 1) == 0:
-        return False
-    return hasattr(value, "__len__")
-
-
 def pack_table(columns: Sequence[Column], table: Any) -> np.ndarray:
-    """Many rows as a policy that was trained on a table reads them.
-
-    Args:
-      columns: the policy's.
-      table: a data frame, a mapping from names to columns, an array [B, C], or a list of rows.
-
-    Returns:
-      Packed observations, [B, C].
-    """
+    """Packs a data frame, a dict of columns, an array or a list of rows as observations, [B, C]."""
     named = list(table.items()) if isinstance(table, Mapping) else frame_columns(table)
     cells = _by_row(columns, table) if named is None else _by_name(columns, named)
     packed = np.empty((len(cells[0]), len(columns)), np.float32)
-    for place, (column, values) in enumerate(zip(columns, cells, strict=True)):
+    for index, (column, values) in enumerate(zip(columns, cells, strict=True)):
         try:
-            packed[:, place] = column.encode_many(_plain_cells(column, values))
+            packed[:, index] = column.encode_many(_plain_cells(column, values))
         except ValueError as error:
             raise UserError(f"{error}. Correct it, or use None for a missing value.") from None
     return packed
@@ -64,7 +46,7 @@ def _by_name(columns: Sequence[Column], named: list[tuple[Any, Any]]) -> list[An
         found.setdefault(plain_name(name), []).append(values)
     if absent := [column.name for column in columns if column.name not in found]:
         raise UserError(
-            f"The table lacks {', '.join(absent[:8])}. Add each such column, with None for "
+            f"The table lacks {', '.join(absent[:8])}. Add those columns, with None for "
             "missing values."
         )
     if repeated := [column.name for column in columns if len(found[column.name]) > 1]:
@@ -78,7 +60,7 @@ def _by_name(columns: Sequence[Column], named: list[tuple[Any, Any]]) -> list[An
         if len(values) != len(cells[0]):
             raise UserError(
                 f"The column {column.name} has {len(values):,} rows, and {columns[0].name} has "
-                f"{len(cells[0]):,}. Give columns of one length."
+                f"{len(cells[0]):,}. Give columns of the same length."
             )
     return cells
 
@@ -96,23 +78,19 @@ def _by_row(columns: Sequence[Column], rows: Any) -> list[Any]:
             f"A flat list of {len(rows):,} values does not say where each row ends. Give a data "
             f"frame, columns by name, or an array of shape [B, {len(columns)}]."
         )
-    names, values = tuple(column.name for column in columns), []
-    for number, row in enumerate(rows):
-        try:
-            values.append(row_values(names, row))
-        except ValueError as error:
-            raise UserError(f"Row {number} is no observation ({error}).") from None
-    return [[row[place] for row in values] for place in range(len(columns))]
+    names = tuple(column.name for column in columns)
+    values = read_rows(functools.partial(row_values, names), rows)
+    return [[row[index] for row in values] for index in range(len(columns))]
 
 
 def _plain_cells(column: Column, values: Any) -> np.ndarray | list[Any]:
-    """An array of numbers if that loses nothing, and otherwise a list of Python's values."""
+    """Converts a column to an array of numbers if that loses nothing, and otherwise to a list."""
     if isinstance(values, list | tuple | np.ma.MaskedArray):
         return _to_list(values)
     array = np.asarray(values)
     if array.dtype.kind not in "biuf" or array.ndim != 1:
         return array.tolist() if array.dtype.kind in "OU" else _to_list(values)
-    # Whole numbers with gaps have become floats, which would spell a label differently.
+    # Integers with missing values have become floats, which would not match their labels.
     if column.labels and array is not values and np.isnan(array).any():
         return _to_list(values)
     return array

@@ -16,35 +16,35 @@ from bellmax.policies.forward import first_memory, forward, has_output, observe,
 
 
 class Policy(BasePolicy):
-    """A trained agent. `act` takes one raw observation, and `predict` many.
+    """A trained agent. `act` takes one raw observation, and `predict` takes a batch.
 
-    Actions are numbered from 0, in the order of `actions`, in masks and in the arrays that come
-    back. A recurrent policy remembers the observations given to `act`, until `reset`. One that was
-    trained on a table takes a mapping from column names to raw values.
+    Masks and the returned arrays list the actions in the order of `actions`. A policy with a memory
+    (an RNN state) remembers the observations given to `act`, so call `reset` before each episode. A
+    policy that was trained on a table takes a mapping from column names to raw values.
 
     Args:
       learner: the agent's pure functions.
       weights: the `weights` of its state.
-      seed: the seed of ties and of random actions.
+      seed: the seed for breaking ties and for random actions.
 
     Attributes:
       learner: as given.
-      weights: as given. Newer ones may be assigned, and nothing is compiled again.
+      weights: as given. You can assign newer weights without recompiling.
     """
 
     def __init__(self, learner: Learner, weights: Weights, *, seed: int = 0) -> None:
         self.learner, self.weights = learner, weights
         self._caveat = learner.value_caveat
         self._known_outputs: dict[str, bool] = {}
-        self._header: dict[str, Any] | None = None  # That of its checkpoint, if a run made it.
+        self._header: dict[str, Any] | None = None  # Its checkpoint's header, if it has one.
 
         def logits(weights: Weights, obs: Array, mask: Array | None, joined: Array | None) -> Array:
             memory = observe(learner, weights, obs, joined)
             return learner.logits(weights, obs, mask=mask, memory=memory)
 
-        def act(weights: Weights, obs: Array, mask: Any, joined: Any, word: Array) -> Array:
+        def act(weights: Weights, obs: Array, mask: Any, joined: Any, seed: Array) -> Array:
             memory = split_memory(learner, joined)
-            return learner.act(weights, obs, keys.key(word), mask=mask, memory=memory)
+            return learner.act(weights, obs, keys.key(seed), mask=mask, memory=memory)
 
         self._act = device.jit(act)
         self._forward = device.jit(functools.partial(forward, learner), static_argnums=3)
@@ -59,20 +59,20 @@ class Policy(BasePolicy):
         return self._has("q_values")
 
     def probabilities(self, obs: Any, mask: ArrayLike | None = None) -> np.ndarray:
-        """The chance of each action in training, for one observation. The memory stays as it is.
+        """Returns the probability that training takes each action, for one raw observation.
 
         Args:
           obs: as in `act`.
           mask: as in `act`.
 
         Returns:
-          [A], which sums to 1.
+          [A], which sums to 1. The memory is unchanged.
 
         Raises:
           UserError: unless the agent is an actor-critic or clones behaviour.
         """
         packed = self._pack(obs)
-        logits = self._logits(self.weights, packed, self._legal(packed, mask), self._memory)
+        logits = self._logits(self.weights, packed, self._legal(packed, mask), self._current_memory)
         return np.exp(np.asarray(logits))[0]
 
     def _run(
@@ -84,9 +84,9 @@ class Policy(BasePolicy):
         return jax.tree.map(np.array, self._forward(self.weights, obs, memory, values, levels))
 
     def _sample(self, obs: np.ndarray, mask: Any, memory: Any, rng: np.random.Generator) -> Any:
-        """Action indices as training chooses them, given the `memory` that has seen `obs`."""
-        word = rng.integers(2**32, dtype=np.uint32)
-        return np.asarray(self._act(self.weights, obs, mask, memory, word))
+        """Samples action indices as training does. `memory` must already include `obs`."""
+        seed = rng.integers(2**32, dtype=np.uint32)
+        return np.asarray(self._act(self.weights, obs, mask, memory, seed))
 
     def _has(self, output: str) -> bool:
         if output not in self._known_outputs:

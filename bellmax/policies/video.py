@@ -1,4 +1,4 @@
-"""Filming an evaluation's first episode."""
+"""Records a video of an evaluation's first episode."""
 
 import contextlib
 import io
@@ -22,18 +22,18 @@ from bellmax.settings import dependencies
 from bellmax.spaces.steps import Transition
 from bellmax.storage import files
 
-_SHORTEST_SIDE = 320  # Smaller pictures are enlarged by a whole factor.
+_SHORTEST_SIDE = 320  # Smaller images are enlarged by an integer factor.
 _GIF_PIXELS = 500_000_000  # Pillow holds all of a GIF's frames in memory.
 
 _log = logging.getLogger("bellmax")
 
 
 class VideoRecorder:
-    """Watches the first environment until its episode ends.
+    """Records the first environment until its episode ends.
 
     Args:
       path: a `.gif` or `.mp4` file.
-      distributions: whether to draw each action's return distribution beside the picture.
+      distributions: whether to draw each action's return distribution beside the image.
     """
 
     def __init__(
@@ -41,8 +41,8 @@ class VideoRecorder:
     ) -> None:
         self.path, self.score = Path(path).expanduser(), 0.0
         self._policy, self._distributions = policy, distributions
-        self._pictures: list[bytes] = []
-        self._shots: list[tuple[np.ndarray, int]] = []
+        self._images: list[bytes] = []
+        self._decisions: list[tuple[np.ndarray, int]] = []  # Each step's quantiles and action.
         self._ended = False
         if self.path.suffix.lower() not in (".gif", ".mp4") or self.path.is_dir():
             raise UserError("--video takes a file name that ends in .gif or .mp4.")
@@ -58,7 +58,7 @@ class VideoRecorder:
                 f"Cannot write to {self.path.parent}: {error.strerror}. Use another --video."
             ) from error
 
-    def look(
+    def add_frame(
         self,
         envs: Envs,
         obs: np.ndarray,
@@ -66,7 +66,7 @@ class VideoRecorder:
         actions: np.ndarray,
         order: np.ndarray,
     ) -> None:
-        """Takes a frame before a step.
+        """Renders a frame before a step.
 
         Args:
           envs: the environments.
@@ -77,19 +77,19 @@ class VideoRecorder:
         """
         if self._ended:
             return
-        picture = np.ascontiguousarray(envs.render(), np.uint8)
-        if not self._pictures:
-            self._shape, self._rate = picture.shape, envs.steps_per_second
+        image = np.ascontiguousarray(envs.render(), np.uint8)
+        if not self._images:
+            self._shape, self._rate = image.shape, envs.steps_per_second
             self._names = [envs.action_name(index) for index in order]
-        self._pictures.append(zlib.compress(picture.tobytes(), 1))
+        self._images.append(zlib.compress(image.tobytes(), 1))
         if self._distributions:
             memory = None if memory is None else memory[:1]
             quantiles = self._policy.predict_packed(obs[:1], memory=memory, levels=LEVELS).quantiles
             assert quantiles is not None
-            self._shots.append((quantiles[0], int(actions[0])))
+            self._decisions.append((quantiles[0], int(actions[0])))
 
-    def note(self, step: Transition) -> None:
-        """Counts the reward of the step that followed `look`."""
+    def add_reward(self, step: Transition) -> None:
+        """Adds the reward of the step that followed `add_frame` to `score`."""
         if not self._ended:
             self.score += float(step.reward[0])
             self._ended = bool(step.done[0])
@@ -103,25 +103,22 @@ class VideoRecorder:
         height, width, _ = self._shape
         zoom = -(-_SHORTEST_SIDE // min(height, width))
         height, width = zoom * height, zoom * width
-        plot = (
-            DistributionPlot(self._names, [z for z, _ in self._shots], height)
-            if self._shots
-            else None
-        )
+        quantiles = [quantiles for quantiles, _ in self._decisions]
+        plot = DistributionPlot(self._names, quantiles, height) if quantiles else None
         size = (width + plot.width, plot.height) if plot else (width, height)
-        for time, data in enumerate(self._pictures):
-            picture = Image.frombytes("RGB", self._shape[1::-1], zlib.decompress(data))
+        for time, data in enumerate(self._images):
+            image = Image.frombytes("RGB", self._shape[1::-1], zlib.decompress(data))
             frame = Image.new("RGB", (size[0] + size[0] % 2, size[1] + size[1] % 2), "white")
-            frame.paste(picture.resize((width, height), Image.Resampling.NEAREST))
+            frame.paste(image.resize((width, height), Image.Resampling.NEAREST))
             if plot:
-                frame.paste(plot.draw(*self._shots[time]), (width, 0))
+                frame.paste(plot.draw(*self._decisions[time]), (width, 0))
             yield frame
 
     def _gif(self, frames: Iterator[Image.Image]) -> bytes:
         kept: list[Image.Image] = []
         for frame in frames:
             if len(kept) * frame.width * frame.height > _GIF_PIXELS:
-                _log.warning("The GIF ends after %d steps. An .mp4 holds them all.", len(kept))
+                _log.warning("The GIF ends after %d steps. Use an .mp4 for them all.", len(kept))
                 break
             kept.append(frame.quantize(64, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE))
         buffer, duration = io.BytesIO(), max(20, round(1000 / self._rate))

@@ -1,4 +1,4 @@
-"""Choosing actions under a mask. Exported policies carry a copy of this file."""
+"""Choosing actions under a mask. Exported policies include a copy of this file."""
 
 from typing import Any
 
@@ -6,13 +6,13 @@ import numpy as np
 
 
 def uniform_actions(draws: Any, choices: tuple[int, ...], mask: Any) -> Any:
-    """Turns numbers from [0, 1) into actions that are uniform over the legal ones.
+    """Turns random numbers from [0, 1) into actions that are uniform over the legal ones.
 
     The arrays may be NumPy's or JAX's.
 
     Args:
-      draws: [E]. For D choices that takes float64; float32 needs one for each, [D, E].
-      choices: the `Spec`'s.
+      draws: [E]. With D action dimensions, give float64, or else one number for each, [D, E].
+      choices: the number of choices in each action dimension, as in `Spec.choices`.
       mask: legal actions, [E, A], or None if all are.
     """
     if len(choices) == 1:
@@ -36,7 +36,7 @@ def _uniform_choice(draws: Any, size: int, mask: Any) -> Any:
 
 
 def greedy_actions(scores: np.ndarray, mask: np.ndarray | None, draws: np.ndarray) -> np.ndarray:
-    """The legal action with the highest of `scores` [E, A]. `draws` [E] break ties."""
+    """Returns the legal action with the highest of `scores` [E, A]. `draws` [E] break ties."""
     if mask is not None:
         scores = np.where(mask, scores, -np.inf)
     for row in scores.tolist():
@@ -49,7 +49,7 @@ def greedy_actions(scores: np.ndarray, mask: np.ndarray | None, draws: np.ndarra
 def epsilon_greedy(
     actions: Any, explores: Any, draws: Any, choices: tuple[int, ...], mask: Any
 ) -> Any:
-    """`actions` [E], with a uniformly random legal one wherever an environment `explores` [E].
+    """Replaces `actions` [E] with uniformly random legal ones wherever `explores` [E] is true.
 
     The arrays may be NumPy's or JAX's.
     """
@@ -57,16 +57,8 @@ def epsilon_greedy(
     return actions.__array_namespace__().where(explores, random_actions, actions)
 
 
-def best_actions(scores: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-    """Flags the legal actions that share the highest score.
-
-    Args:
-      scores: [B, A].
-      mask: legal actions, [B, A], or None if all are.
-
-    Returns:
-      [B, A], with at least one flag in each row that has a legal action.
-    """
+def _best_actions(scores: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+    """Flags the legal actions that share the highest of `scores` [B, A], even if those are NaN."""
     if mask is not None:
         scores = np.where(mask, scores, -np.inf)
     beaten = scores < scores.max(axis=1, keepdims=True)
@@ -80,15 +72,15 @@ def choose_actions(
     draws: np.ndarray,
     choices: tuple[int, ...] = (),
 ) -> np.ndarray:
-    """Epsilon-greedy actions, with ties broken at random.
+    """Chooses epsilon-greedy actions, with ties broken at random.
 
     Args:
       scores: [B, A].
       mask: legal actions, [B, A], or None if all are.
-      epsilon: the chance of a uniformly random legal action.
-      draws: numbers from [0, 1), [2, B]. The first row decides who explores, and the second
-        picks among the legal actions or the best ones.
-      choices: the `Spec`'s; by default one among all the scores.
+      epsilon: the probability of a uniformly random legal action.
+      draws: random numbers from [0, 1), [2, B]. The first row decides which rows explore, and the
+        second picks among the legal actions or the best ones.
+      choices: as in `Spec.choices`. By default there is one action dimension.
 
     Returns:
       Action indices, [B].
@@ -96,7 +88,7 @@ def choose_actions(
     choices, best, start = choices or (scores.shape[1],), [], 0
     for size in choices:
         own, start = slice(start, start + size), start + size
-        best.append(best_actions(scores[:, own], None if mask is None else mask[:, own]))
+        best.append(_best_actions(scores[:, own], None if mask is None else mask[:, own]))
     greedy = uniform_actions(draws[1], choices, np.hstack(best))
     if not epsilon:
         return greedy
@@ -104,8 +96,8 @@ def choose_actions(
 
 
 def action_probabilities(scores: np.ndarray, mask: np.ndarray | None, epsilon: float) -> np.ndarray:
-    """The chance that `choose_actions` takes each action, [B, A], for the same arguments."""
-    best = best_actions(scores, mask)
+    """Returns the probability that `choose_actions` takes each action, [B, A]."""
+    best = _best_actions(scores, mask)
     legal = np.ones_like(best) if mask is None else mask
     greedy_share = (1 - epsilon) * best / best.sum(axis=1, keepdims=True)
     return greedy_share + epsilon * legal / legal.sum(axis=1, keepdims=True)

@@ -113,63 +113,52 @@ class Column:
         return str(np.datetime64(math.floor(number), "D")) if self.date_format else f"{number:.6g}"
 
     def encode(self, value: Any) -> float:
-        """Converts one raw value to the network's input: a number, NaN, or a category's index.
-
-        It warns about an unseen category, a missing value in a column that had none in training,
-        and a number far outside the training data.
-
-        Raises:
-          ValueError: if the column holds numbers and the value is not one.
-        """
+        """Encodes one value as `encode_many` does, but quickly if it needs no warning."""
         if self.labels:
-            if (index := self.index(value)) < 0:
-                self._warn_unseen([value])
-            return index
-        number = self._number(value)
-        if math.isnan(number) and self.filler is not None:
-            self._warn_missing()
-            return self.filler
-        if self.is_far(number):
-            self._warn_far()
-        return number
+            if (index := self.index(value)) >= 0:
+                return index
+        else:
+            number = self._number(value)
+            is_unexpected_gap = math.isnan(number) and self.filler is not None
+            if not is_unexpected_gap and not self.is_far(number):
+                return number
+        return self.encode_many([value])[0]
 
     def encode_many(self, values: np.ndarray | list[Any]) -> np.ndarray:
-        """Encodes B values as float32, as `encode` does, with at most one warning of each kind.
+        """Converts B raw values to the network's float32 inputs: numbers, NaN or category indices.
+
+        It warns once about each of these: unseen categories, missing values in a column that had
+        none in training, and numbers far outside the training data.
 
         Raises:
           ValueError: if a value is not a finite number. The message names the first such row.
         """
         if self.labels:
-            distinct, codes = _factorize(values)
-            indices = np.array([self.index(value) for value in distinct], np.float32)
-            if unseen := [distinct[code] for code in np.flatnonzero(indices < 0)]:
-                self._warn_unseen(unseen, indices[codes] < 0)
-            return indices[codes]
+            return self._encode_labels(values)
         with np.errstate(over="ignore"):
             numbers = self._numbers(values).astype(np.float32)
         if (infinite := np.isinf(numbers)).any():
             raise ValueError(f"Row {infinite.argmax()}: {self.name} is infinite or too large")
         if (far := self.is_far(numbers)).any():
-            self._warn_far(far)
+            low, high = map(self.show, self.span or ())
+            advice = "Train on later data" if self.date_format else "Check its unit"
+            problem = f"{self.name} lies far outside the training data's {low} to {high}"
+            _warn(problem, far, f", so the action is a guess. {advice}.")
         if self.filler is not None and (missing := np.isnan(numbers)).any():
-            self._warn_missing(missing)
+            _warn(f"{self.name} was never missing in the data, so its mean is used", missing)
             numbers[missing] = self.filler
         return numbers
 
-    def _warn_unseen(self, values: list[Any], rows: np.ndarray | None = None) -> None:
-        shown = ", ".join(map(repr, values[:_SHOWN_LABELS]))
-        if len(values) > _SHOWN_LABELS:
-            shown += f" and {len(values) - _SHOWN_LABELS:,} more"
-        _report(f"{self.name} = {shown} was not in the data, so the column is ignored", rows)
-
-    def _warn_missing(self, rows: np.ndarray | None = None) -> None:
-        _report(f"{self.name} was never missing in the data, so its mean is used", rows)
-
-    def _warn_far(self, rows: np.ndarray | None = None) -> None:
-        low, high = map(self.show, self.span or ())
-        advice = "Train on later data" if self.date_format else "Check its unit"
-        problem = f"{self.name} lies far outside the training data's {low} to {high}"
-        _report(problem, rows, f", so the action is a guess. {advice}.")
+    def _encode_labels(self, values: np.ndarray | list[Any]) -> np.ndarray:
+        distinct, codes = _factorize(values)
+        indices = np.array([self.index(value) for value in distinct], np.float32)
+        if unseen := [distinct[code] for code in np.flatnonzero(indices < 0)]:
+            shown = ", ".join(map(repr, unseen[:_SHOWN_LABELS]))
+            if len(unseen) > _SHOWN_LABELS:
+                shown += f" and {len(unseen) - _SHOWN_LABELS:,} more"
+            problem = f"{self.name} = {shown} was not in the data, so the column is ignored"
+            _warn(problem, indices[codes] < 0)
+        return indices[codes]
 
     def _numbers(self, values: np.ndarray | list[Any]) -> np.ndarray:
         if isinstance(values, np.ndarray):
@@ -236,7 +225,7 @@ def _factorize(values: np.ndarray | list[Any]) -> tuple[list[Any], np.ndarray]:
     return [values[row] for row in first_rows], codes
 
 
-def _report(problem: str, rows: np.ndarray | None, ending: str = ".") -> None:
-    """Warns about a problem. For a batch, `rows` flags the rows that have it."""
-    where = "" if rows is None else f" in {rows.sum():,} row(s)"
+def _warn(problem: str, rows: np.ndarray, ending: str = ".") -> None:
+    """Warns about a problem, and counts the flagged `rows` of a batch that have it."""
+    where = f" in {rows.sum():,} row(s)" if len(rows) > 1 else ""
     warnings.warn(problem + where + ending, stacklevel=2)

@@ -3,9 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
+
+MALFORMED = (ValueError, TypeError, LookupError)  # What reading a malformed observation raises.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,10 +37,20 @@ class Field:
     channels_first: bool = False
     gaps: bool = False
 
-    @property
+    @cached_property
     def size(self) -> int:
         """The number of elements."""
         return math.prod(self.shape)
+
+    @property
+    def name(self) -> str:
+        """The path, joined with dots."""
+        return ".".join(map(str, self.path))
+
+    @property
+    def where(self) -> str:
+        """Words that locate the field in a message. They are empty if it is the only one."""
+        return f" at {self.name}" if self.path else ""
 
     def find(self, obs: Any) -> Any:
         """Returns this field of a raw observation, unchanged."""
@@ -45,29 +58,35 @@ class Field:
             obs = obs[key]
         return obs
 
-    def read(self, obs: Any) -> np.ndarray:
-        """Returns this field of a raw observation as a flat array, with categories counted from 0.
+    def convert(self, values: np.ndarray) -> np.ndarray:
+        """Converts B raw values to their stored form, [B, size], with categories counted from 0.
 
         Raises:
-          ValueError: if it has the wrong shape, or storing it would change its value.
+          ValueError: if they have the wrong shape, or storing one would change it.
         """
-        value = np.asarray(obs := self.find(obs))
-        if value.shape != self.shape and not self._accepts_shape(value.shape):
-            raise ValueError(f"expected shape {self.shape}, got {value.shape}")
-        value = value.ravel()
+        shape = values.shape[1:]
+        if shape != self.shape and not self._accepts_shape(shape):
+            raise ValueError(f"expected shape {self.shape}, got {shape}")
+        values = to_numbers(values).reshape(len(values), self.size)
         if self.kind == "category":
-            value = value - np.asarray(self.starts)
-            for index, size in zip(value.tolist(), self.sizes, strict=True):
-                if not 0 <= index < size:
-                    raise ValueError(f"{obs} is outside the observation space")
-                if index % 1:
-                    raise ValueError(f"{obs} is a fraction, but the space holds whole numbers")
-        elif self.kind == "image" and self.loses(value[None])[0]:
+            self._check_categories(values)
+            if any(self.starts):
+                values = values - np.asarray(self.starts)
+        elif self.kind == "image" and any(self.loses(values)):
             raise ValueError(
                 f"an image must hold whole numbers from 0 to {self.scale:g}, but this one has "
-                f"{value.dtype} values from {value.min():g} to {value.max():g}"
+                f"{values.dtype} values from {values.min():g} to {values.max():g}"
             )
-        return value.astype(self.dtype, copy=False)
+        return np.ascontiguousarray(values, self.dtype)
+
+    def _check_categories(self, values: np.ndarray) -> None:
+        # Python's numbers are quicker than NumPy's for the single rows that an environment gives.
+        for column, start, size in zip(values.T.tolist(), self.starts, self.sizes, strict=True):
+            for value in set(column):
+                if not start <= value < start + size:
+                    raise ValueError(f"{value} is outside the observation space")
+                if value % 1:
+                    raise ValueError(f"{value} is a fraction, but the space holds whole numbers")
 
     def _accepts_shape(self, shape: tuple[int, ...]) -> bool:
         """Checks that `shape` differs from this field's only by flattening, or by axes of 1."""
@@ -83,6 +102,15 @@ class Field:
         inside = ((rows >= 0) & (rows < 256)).all(axis=1)
         is_rescaled = (rows <= 1).all(axis=1) & (rows != np.trunc(rows)).any(axis=1)
         return ~inside | is_rescaled
+
+
+def to_numbers(values: np.ndarray) -> np.ndarray:
+    """Converts text and Python objects to floats. An array of numbers is returned unchanged."""
+    if values.dtype.kind in "biuf":
+        return values
+    if values.dtype.kind not in "OUS":
+        raise ValueError(f"expected numbers, got {values.dtype}")
+    return values.astype(float)
 
 
 def nest(

@@ -1,4 +1,4 @@
-"""Packing an observation into one array. Exported policies include a copy of this file."""
+"""Packing each observation into one array. Exported policies include a copy of this file."""
 
 import dataclasses
 import itertools
@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.errors import UserError
 from bellmax.spaces.columns import Column, encode_row
 from bellmax.spaces.fields import Field
 from bellmax.spaces.notices import Notices
@@ -57,12 +56,12 @@ class ObservationSpec:
         return self.fields[0].shape if is_lone_image else (self.slices[-1].stop,)
 
     @cached_property
-    def _packed_form(self) -> tuple[tuple[int, ...], np.dtype] | None:
-        """The shape and type with which a raw observation needs no packing, if there are any."""
+    def _plain_shape(self) -> tuple[int, ...] | None:
+        """The shape of a raw observation that packing would at most cast, if there is one."""
         first = self.fields[0]
         if self.columns or len(self.fields) > 1 or first.path or first.kind == "category":
             return None
-        return self.obs_shape, self.obs_dtype
+        return self.obs_shape
 
     def pack(self, obs: Any) -> np.ndarray:
         """Packs a raw observation into one array.
@@ -74,34 +73,42 @@ class ObservationSpec:
         Returns:
           An array of `obs_shape` and `obs_dtype`.
         """
-        if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._packed_form:
-            return obs
+        if type(obs) is np.ndarray and obs.shape == self._plain_shape:  # Two fast paths.
+            if obs.dtype == self.obs_dtype:
+                return obs
+            if obs.dtype.kind in "biuf" and not self.has_images:
+                return obs.astype(self.obs_dtype)
         if self.columns:
             return encode_row(self.columns, obs)
-        values = [field.read(obs) for field in self.fields]
-        if self.has_images:
-            for field in self.fields:
-                self.note_rounding(field, np.asarray(field.find(obs)))
-        if len(values) == 1:
-            return values[0].reshape(self.obs_shape)
-        return np.concatenate([value.view(self.obs_dtype) for value in values])
+        return self.pack_batch([np.asarray(field.find(obs))[None] for field in self.fields])[0]
 
-    def pack_checked(self, obs: Any) -> np.ndarray:
-        """Packs a user's input as `pack` does, but raises UserError if it is not valid."""
-        try:
-            packed = self.pack(obs)
-        except (ValueError, TypeError, LookupError) as error:
-            raise UserError(f"Give one observation, in its raw form ({error}).") from error
-        if not self.is_finite(packed):
-            raise UserError("The observation holds NaN or infinity.")
-        return packed
+    def pack_batch(self, leaves: list[np.ndarray]) -> np.ndarray:
+        """Packs B observations, given the raw values of each field as an array [B, ...]."""
+        parts = []
+        for field, leaf in zip(self.fields, leaves, strict=True):
+            try:
+                parts.append(field.convert(leaf))
+            except ValueError as error:
+                raise ValueError(f"{error}{field.where}") from None
+            if field.kind == "image":
+                self.note_rounding(field, leaf)
+        if len(parts) == 1:
+            return parts[0].reshape(-1, *self.obs_shape) if self.has_images else parts[0]
+        return np.concatenate([part.view(self.obs_dtype) for part in parts], axis=1)
+
+    def require_finite(self, obs: np.ndarray) -> None:
+        """Raises a ValueError that names the field, unless `is_finite(obs)`."""
+        if not self.is_finite(obs):
+            pairs = zip(self.fields, self.split(obs), strict=True)
+            field = next(field for field, values in pairs if not np.isfinite(values).all())
+            raise ValueError(f"it holds NaN or infinity{field.where}")
 
     def is_finite(self, obs: np.ndarray) -> bool:
-        """Checks a packed observation for infinity and NaN. In a table, NaN is a missing value."""
+        """Checks packed observations for infinity and NaN. In a table, NaN is a missing value."""
         if self.columns:
             return not np.isinf(obs).any()
         if self.packs_bytes:
-            return all(np.isfinite(values).all() for values in self.split(obs[None]))
+            return all(np.isfinite(values).all() for values in self.split(obs))
         if obs.itemsize == 1:
             return True
         # The dot product is the quicker test, but it can overflow on finite numbers.
@@ -117,6 +124,6 @@ class ObservationSpec:
 
     def split(self, obs: np.ndarray) -> list[np.ndarray]:
         """Splits packed observations [B, ...] into the stored values of each field, [B, size]."""
-        flat = obs.reshape(len(obs), math.prod(self.obs_shape))
+        flat = obs.reshape(-1, math.prod(self.obs_shape))
         pairs = zip(self.fields, self.slices, strict=True)
         return [np.ascontiguousarray(flat[:, part]).view(field.dtype) for field, part in pairs]

@@ -1,4 +1,4 @@
-"""The records that environments, replays and agents hand to each other."""
+"""The records that environments, replay buffers and agents pass to each other."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -15,15 +15,15 @@ class Transition(NamedTuple):
       reward: raw rewards, [E].
       next_obs: the true successor, [E, ...]. At an episode's end this is its last observation,
         never the first of the next one.
-      terminated: nothing follows, so the bootstrap is cut, [E].
-      truncated: the episode was stopped from outside, so its value goes on, [E].
+      terminated: the episode reached a terminal state, so there is no bootstrapping, [E].
+      truncated: the episode was cut off, as by a time limit, so bootstrapping continues, [E].
       done: the environment was reset, [E]; by default `terminated | truncated`. They differ
         where a lost life counts as terminal while the game goes on.
       mask: legal actions at `obs`, [E, A], if the environment has masks.
       next_mask: legal actions at `next_obs`.
       metrics: what the user's metrics function returned for each environment.
       stream: an integer id of the episode or player that each step belongs to, [E]. It is needed
-        only if the steps of several take turns in one column.
+        only if one environment's steps interleave several of those.
       discount: the factor that discounts what follows each step, [E], in place of gamma. It can be
         gamma to the power of the step's duration, or negative where an opponent moves next.
     """
@@ -53,7 +53,7 @@ class StepSequence(NamedTuple):
       obs: the observation before each step and after the last, [B, T + 1, ...].
       action: the actions taken, [B, T].
       reward: each step's own reward, scaled and clipped as for learning, [B, T].
-      terminated: the step ended its episode for good, so no observation follows it, [B, T].
+      terminated: the step reached a terminal state, so no observation follows it, [B, T].
       valid: the step is real, [B, T].
       mask: legal actions at each of `obs`, [B, T + 1, A], or None.
       extras: what the agent stored beside each step, by name, each [B, T, ...]; or None.
@@ -119,8 +119,8 @@ class Rollout(NamedTuple):
 
     Attributes:
       steps: the transitions, with the leading axes [T, E].
-      memory: the actor's memory before it saw the first observation, [E, ...], or None.
-      carry: what the update of these environments' previous rollout handed on, or None.
+      memory: the actor's RNN state before it saw the first observation, [E, ...], or None.
+      carry: the state that the update of these environments' previous rollout returned, or None.
       log_prob: each action's log-probability when it was chosen, [T, E]. None means that the
         weights have not changed since.
       extras: what the agent stored beside each step, by name, each [T, E, ...]; or None.

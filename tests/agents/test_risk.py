@@ -60,7 +60,7 @@ def test_static_cvar_from_training_to_evaluation_and_export(cli):
     policy, exported = bellmax.load(run), Exported(bellmax.export(run, out="policy"))
     assert second_choices(policy) == second_choices(exported) == [GAMBLE, SAFE]
 
-    first = exported.predict([0, 0])
+    first = exported.predict([0, 0], memory=None)
     with pytest.raises(ValueError, match=r"policy\.remember"):
         exported.predict([1, 1], memory=first.memory)
     second = exported.predict([1, 1], memory=exported.remember([0, 3], first.memory))

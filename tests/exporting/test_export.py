@@ -1,4 +1,4 @@
-"""Exported policies: what they carry, that they run alone, and that a bad one is never written."""
+"""Exports in the JAX format: their content, running them without Bellmax, and their check."""
 
 import ast
 import dataclasses
@@ -37,7 +37,7 @@ FORMAT_1 = ROOT / "tests/data/policy-format-1"
 
 
 def without_bellmax(folder, code):
-    """What `code` prints as JSON, with `policy` loaded and Bellmax's packages forbidden."""
+    """Evaluates `code` in a process that has the exported `policy`, but cannot import Bellmax."""
     start = "import json, sys; sys.modules.update(bellmax=None, flax=None, gymnasium=None)"
     script = f"{start}\nfrom policy import Policy\npolicy = Policy()\nprint(json.dumps({code}))"
     done = subprocess.run(
@@ -50,6 +50,7 @@ def without_bellmax(folder, code):
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
 @pytest.mark.filterwarnings("error:.*far outside")
+@pytest.mark.exhaustive
 def test_from_a_csv_file_to_a_verdict_and_an_exported_policy(cli):
     """Calls work in Namibia, mail works if the age is unknown, and otherwise holding does."""
     rng, size = np.random.default_rng(0), 3000
@@ -96,8 +97,9 @@ def test_from_a_csv_file_to_a_verdict_and_an_exported_policy(cli):
 def test_an_exported_recurrent_policy_remembers():
     run = bellmax.train(out="run", settings=TINY_PPO, progress=False)
     policy, obs = bellmax.load(run), [0.1, 0.0, 0.1, 0.0]
-    code = f"[(policy.scores({obs}).tolist(), policy.act({obs}))[0] for _ in range(3)]"
-    scores, _ = without_bellmax(bellmax.export(run, out="policy"), code)
+    steps = f"[(policy.scores({obs}).tolist(), policy.act({obs}))[0] for _ in range(3)]"
+    scores, _ = without_bellmax(bellmax.export(run, out="policy"), f"policy.reset() or {steps}")
+    policy.reset()
     expected = [(policy.probabilities(obs), policy.act(obs))[0] for _ in range(3)]
     assert_allclose(np.diff(scores), np.diff(np.log(expected)), atol=1e-5)
     assert scores[0] != scores[1]
@@ -105,6 +107,7 @@ def test_an_exported_recurrent_policy_remembers():
 
 @pytest.mark.slow
 @pytest.mark.accelerator(2)
+@pytest.mark.exhaustive
 def test_an_exported_convolution_agrees():
     run = train(env="benchmarks.unknown:Catch", steps=4, changes={"agent": "iqn"})
     obs = np.random.default_rng(0).integers(255, size=(32, 32, 1), dtype=np.uint8)
@@ -115,20 +118,21 @@ def test_an_exported_convolution_agrees():
 
 @pytest.mark.slow
 def test_a_torso_without_parameters_is_exported_and_loaded():
-    settings = TINY_PPO | {"env": "MountainCar-v0", "steps": 48, "agent.torso.sizes": []}
-    run = bellmax.train(out="run", settings=settings | {"agent.memory": None}, progress=False)
-    folder, policy, obs = bellmax.export(run, out="policy"), bellmax.load(run), [-0.5, 0.01]
+    settings = TINY_PPO | {"steps": 48, "agent.torso.sizes": [], "agent.memory": None}
+    del settings["agent.memory.size"]
+    run, obs = bellmax.train(out="run", settings=settings, progress=False), [0.1, -0.2, 0.05, 1]
+    folder, policy = bellmax.export(run, out="policy"), bellmax.load(run)
     assert_identical(bellmax.load(folder).weights, policy.weights)
     assert_allclose(Policy(folder).scores(obs), policy.scores(obs), atol=1e-6)
 
 
 def camera():
-    picture = spaces.Box(0, 255, (16, 16, 3), np.uint8)
-    return tasks.Spaces(spaces.Dict(image=picture, speed=spaces.Box(-1, 1, (3,))))
+    image = spaces.Box(0, 255, (16, 16, 3), np.uint8)
+    return tasks.Spaces(spaces.Dict(image=image, speed=spaces.Box(-1, 1, (3,))))
 
 
 @pytest.mark.slow
-def test_a_picture_with_a_vector_acts():
+def test_an_export_takes_an_image_with_a_vector():
     run, (obs, _) = train(env=camera, steps=4), camera().reset(seed=0)
     exported, policy = Policy(bellmax.export(run, out="policy")), bellmax.load(run)
     assert_allclose(exported.q_values(obs), policy.q_values(obs), atol=1e-5)
@@ -140,7 +144,8 @@ def test_a_picture_with_a_vector_acts():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("agent", ["qrdqn", "c51", "iqn"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("agent", ["qrdqn", "c51"])
 def test_quantiles_at_any_number_of_levels(agent):
     run, obs = train(agent=agent, steps=4), [0.1, -0.2, 0.05, 1]
     exported, policy = Policy(bellmax.export(run, out="policy")), bellmax.load(run)
@@ -149,7 +154,7 @@ def test_quantiles_at_any_number_of_levels(agent):
 
 
 @pytest.mark.slow
-def test_format_1_runs_by_itself_through_load_and_once_renewed():
+def test_format_1_runs_alone_and_through_load_and_after_a_new_export():
     shutil.copytree(FORMAT_1, "old")
     rows = [{"x": x, "city": city} for x in (-1, 1, None) for city in ("NA", "b")]
     (actions, scores), _ = without_bellmax(
@@ -183,7 +188,7 @@ def test_a_program_that_this_jax_cannot_read_names_the_version_that_can(monkeypa
 
 
 @pytest.mark.slow
-def test_an_export_by_another_risk_acts_by_it_and_is_loaded_with_it(cli):
+def test_an_export_keeps_a_new_risk_measure_and_gives_quantiles(cli):
     run, obs = train(agent="iqn", steps=4), [0.1, -0.2, 0.05, 1]
     assert cli("export", "run", "--out=averse", "--agent.risk=cvar")[0] == 0
     assert cli("export", "averse", "--out=policy", "--agent.risk.level=0.1")[0] == 0
@@ -191,6 +196,9 @@ def test_an_export_by_another_risk_acts_by_it_and_is_loaded_with_it(cli):
     assert np.abs(expected - bellmax.load("averse").scores(obs)).max() > 1e-4
     for policy in (Policy("policy"), bellmax.load("policy")):
         assert_allclose(policy.scores(obs), expected, atol=1e-6)
+    levels = [0, 0.1, 0.35, 0.77, 0.999]
+    quantiles = bellmax.load(run).quantiles(obs, levels)
+    assert_allclose(Policy("policy").quantiles(obs, levels), quantiles, atol=1e-5)
 
 
 @pytest.mark.slow
@@ -220,14 +228,17 @@ def test_a_bad_flag_is_explained(cli, flag, message):
     assert (status, message in err, Path("policy").exists()) == (2, True, False)
 
 
-def test_the_joined_modules_share_no_name():
-    names = []
+def test_the_assembled_file_defines_no_name_twice_and_imports_only_numpy_and_jax():
+    names, packages = [], set()
     for node in ast.parse(source.assemble()).body:
         if isinstance(node, ast.Assign):
-            names += [target.id for target in node.targets]
+            names += [x.id for x in ast.walk(node.targets[0]) if isinstance(x, ast.Name)]
         elif isinstance(node, ast.FunctionDef | ast.ClassDef):
             names.append(node.name)
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            packages.add(ast.unparse(node).split()[1].split(".")[0])
     assert len(names) == len(set(names))
+    assert packages - sys.stdlib_module_names == {"jax", "numpy"}
 
 
 @pytest.mark.slow
@@ -239,10 +250,10 @@ def test_the_joined_modules_share_no_name():
         (b"import hashlib", b"", "NameError"),
     ],
 )
-def test_an_export_that_fails_its_trial_leaves_no_folder(monkeypatch, old, new, message):
+def test_an_export_that_fails_its_check_leaves_no_folder(monkeypatch, old, new, message):
     run, broken = train(steps=4), source.assemble().replace(old, new)
     monkeypatch.setattr(source, "assemble", lambda: broken)
-    with pytest.raises(UserError, match=f"failed its trial .*{message}"):
+    with pytest.raises(UserError, match=f"failed its check .*{message}"):
         bellmax.export(run, out="new/policy")
     assert [path.name for path in Path().iterdir()] == ["run"]
 
@@ -253,7 +264,7 @@ class CallsPython(Torso):
 
 
 @pytest.mark.slow
-def test_a_network_that_cannot_be_written_gets_one_line(cli):
+def test_a_network_that_cannot_be_serialized_gets_a_one_line_error(cli):
     train(steps=4, changes={"agent.torso": CallsPython})
     status, _, err = cli("export", "run", "--out=policy")
     assert (status, len(err.splitlines()), "without callbacks" in err) == (2, 1, True)
@@ -298,7 +309,8 @@ class EverythingAgent(agents.Agent):
 
 
 @pytest.mark.slow
-def test_any_module_and_any_collections_are_carried():
+@pytest.mark.exhaustive
+def test_any_module_and_any_collections_are_exported():
     spec = Spec(fields=(Field(kind="image", shape=(6, 6, 1), dtype="uint8"),), action_sizes=(3,))
     obs = np.random.default_rng(0).integers(256, size=(5, 6, 6, 1), dtype=np.uint8)
     variables = jax.jit(Everything().init)(jax.random.key(0), obs)

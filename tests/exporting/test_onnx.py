@@ -1,4 +1,4 @@
-"""ONNX models, run in ONNX Runtime as a user would, against `Policy.predict`."""
+"""Runs ONNX models in ONNX Runtime, as a user would, and compares them with `Policy.predict`."""
 
 import dataclasses
 import importlib.util
@@ -26,14 +26,14 @@ from tests import tasks
 from tests.exporting.test_export import FORMAT_1, CallsPython
 from tests.helpers import ROOT, TINY_PPO, assert_identical, outcome, train
 
-ROWS = 13  # No size that the export's own trial has.
+ROWS = 13  # The export's own check does not use this batch size.
 VECTOR = spaces.Box(-1, 1, (4,))
 THREE = spaces.Discrete(3)
 
 
 @pytest.fixture
 def onnxruntime():
-    if not importlib.util.find_spec("jax2onnx"):  # One that is there must also import.
+    if not importlib.util.find_spec("jax2onnx"):  # If it is installed, it must import.
         pytest.skip("the onnx extra is not installed")
     return dependencies.require("onnxruntime", extra="onnx", needed_by="This test")
 
@@ -68,7 +68,7 @@ def assert_agrees(found, prediction, actions=None):
 
 
 def untrained(agent, observations=VECTOR, actions=THREE, changes=None, **spec_changes):
-    """A policy with random weights, so that no bias is 0 and no input's scale is 1."""
+    """Builds a policy with random weights, so that no bias is 0 and no input's scale is 1."""
     task = bellmax.configure(agent="dqn", env=lambda: tasks.Spaces(observations, actions)).task()
     spec = dataclasses.replace(task.spec, **spec_changes)
     changes = changes or {}
@@ -92,7 +92,7 @@ def sample(space, seed=0):
     return batch.sample()
 
 
-def test_without_the_extra_the_cure_is_named(monkeypatch):
+def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax2onnx", None)
     with pytest.raises(UserError, match=r"which is not installed. Run: pip install .jax2onnx>="):
         bellmax.export(FORMAT_1, out="policy", format="onnx")
@@ -100,6 +100,7 @@ def test_without_the_extra_the_cure_is_named(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_nnx_network_trains_and_its_export_agrees(export):
     settings = {"agent.torso": "examples.nnx_torso:Net", "steps": 1500, "eval_episodes": 0}
     run = bellmax.train("dqn", "CartPole-v1", out="run", settings=settings, progress=False)
@@ -109,7 +110,7 @@ def test_an_nnx_network_trains_and_its_export_agrees(export):
 
 
 @pytest.mark.slow
-def test_vectors_with_values_in_the_users_units_and_jax_left_as_it_was(export):
+def test_values_are_in_the_users_units_and_exporting_leaves_jax_unchanged(export):
     changes = {"agent.normalize_returns": 1.0, "agent.reward_scale": 0.1}
     run = train(steps=100, changes=changes)
     functions, handlers = dict(vars(jnp)), logging.root.handlers[:]
@@ -134,9 +135,9 @@ def test_vectors_with_values_in_the_users_units_and_jax_left_as_it_was(export):
 
 
 @pytest.mark.slow
-def test_a_dict_with_a_picture_and_a_mask(export):
+def test_a_dict_with_an_image_and_a_mask(export):
     space = spaces.Dict(
-        picture=spaces.Box(0, 255, (16, 16, 3), np.uint8),
+        image=spaces.Box(0, 255, (16, 16, 3), np.uint8),
         speed=VECTOR,
         gear=spaces.Discrete(4, start=-1),
         dials=spaces.Tuple((spaces.MultiDiscrete([2, 3], start=[5, 1]), spaces.MultiBinary(2))),
@@ -147,7 +148,7 @@ def test_a_dict_with_a_picture_and_a_mask(export):
     model, obs = export(policy), sample(space)
     found = model.run(
         {
-            "obs.picture": obs["picture"],
+            "obs.image": obs["image"],
             "obs.speed": obs["speed"],
             "obs.gear": obs["gear"],
             "obs.dials.0": obs["dials"][0],
@@ -160,6 +161,7 @@ def test_a_dict_with_a_picture_and_a_mask(export):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_stack_of_frames_goes_through_one_torso(export):
     torso = {"torso": "impala", "torso.channels": [2], "torso.spectral_norm": True}
     space = spaces.Box(0, 255, (4, 21, 20), np.uint8)
@@ -171,7 +173,7 @@ def test_a_stack_of_frames_goes_through_one_torso(export):
 
 
 @pytest.mark.slow
-def test_iqn_by_another_risk_from_the_command_line(cli, onnxruntime):
+def test_iqn_with_another_risk_measure_from_the_command_line(cli, onnxruntime):
     run, obs = train(agent="iqn", steps=4), sample(VECTOR)
     risk = ["--agent.risk=cvar", "--agent.risk.level=0.1"]
     status, out, _ = cli("export", "run", "--out=policy", "--format=onnx", *risk)
@@ -185,7 +187,7 @@ def test_iqn_by_another_risk_from_the_command_line(cli, onnxruntime):
 
 
 @pytest.mark.slow
-def test_a_categorical_head_by_a_risk_and_in_place_of_bfloat16(export):
+def test_a_bfloat16_c51_with_a_risk_measure_is_exported_in_float32(export):
     policy = untrained(agents.C51(), changes={"torso.dtype": "bfloat16"})
     model, obs = export(policy, risk="wang"), sample(VECTOR)
     exact = untrained(agents.C51(), changes={"risk": "wang"})
@@ -206,7 +208,11 @@ def test_a_recurrent_agent_carries_its_memory(export):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("parts", [{}, {"memory": "gru", "ensemble": "bootstrap"}], ids=len)
+@pytest.mark.parametrize(
+    "parts",
+    [{}, pytest.param({"memory": "gru", "ensemble": "bootstrap"}, marks=pytest.mark.exhaustive)],
+    ids=len,
+)
 def test_static_cvar_takes_the_last_reward(export, parts):
     policy = untrained(agents.QRDQN(), changes={"risk": "static_cvar", "head.kappa": 0} | parts)
     model, rng = export(policy), np.random.default_rng(0)
@@ -244,7 +250,9 @@ def test_actions_with_parts_under_a_mask(export, actions):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.* in the data")
-@pytest.mark.parametrize("labels", [["call", "hold", "mail"], [5, 10, 25]])
+@pytest.mark.parametrize(
+    "labels", [["call", "hold", "mail"], pytest.param([5, 10, 25], marks=pytest.mark.exhaustive)]
+)
 def test_a_table_with_gaps_and_labels(cli, export, labels):
     rng, size = np.random.default_rng(0), 200
     table = pd.DataFrame(
@@ -316,8 +324,8 @@ def test_a_network_that_cannot_be_converted_leaves_nothing(export):
         ("_stored_values", lambda spec, given: [1.02 * given["obs"]], "scores differ"),
     ],
 )
-def test_a_model_that_fails_its_trial_leaves_nothing(export, monkeypatch, name, fault, message):
+def test_a_model_that_fails_its_check_leaves_nothing(export, monkeypatch, name, fault, message):
     monkeypatch.setattr(step, name, fault)
-    with pytest.raises(UserError, match=f"failed its trial .*{message}"):
+    with pytest.raises(UserError, match=f"failed its check .*{message}"):
         export(untrained(agents.DQN()))
     assert not any(Path().iterdir())

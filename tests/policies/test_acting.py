@@ -10,7 +10,7 @@ SCORES, MASK = np.array([[2.0, 9, 2, 1]]), np.array([[True, False, True, True]])
 @pytest.mark.parametrize(
     ("mask", "expected"), [(MASK, [0.45, 0, 0.45, 0.1]), (None, [0.075, 0.775, 0.075, 0.075])]
 )
-def test_the_chances_are_those_that_actions_are_drawn_with(mask, expected):
+def test_action_probabilities_match_the_frequencies_of_chosen_actions(mask, expected):
     assert_allclose(action_probabilities(SCORES, mask, 0.3), [expected])
     grid = (np.arange(60) + 0.5) / 60
     draws = np.reshape(np.meshgrid(grid, grid), (2, -1))
@@ -29,7 +29,7 @@ def test_policies_and_the_training_loops_break_ties_alike():
 
 
 @pytest.mark.parametrize("score", [np.nan, -np.inf])
-def test_a_mask_holds_whatever_the_scores(score):
+def test_a_mask_is_obeyed_even_if_the_scores_are_not_finite(score):
     chosen = choose_actions(
         np.full((1, 3), score), np.array([[0, 0, 1]], bool), 0, np.zeros((2, 1))
     )

@@ -1,4 +1,4 @@
-"""`predict` against row-by-row `act`, and against a network whose answers are known."""
+"""Compares `predict` with row-by-row `act`, and with networks whose answers are known."""
 
 import dataclasses
 import functools
@@ -15,14 +15,16 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from numpy.testing import assert_allclose, assert_array_equal
 
 from bellmax import Policy, UserError, agents
+from bellmax.datasets import Bridge
 from bellmax.envs.spaces import spec_of
 from bellmax.networks import MLP
+from bellmax.policies.logged import predict_at
 from bellmax.spaces.columns import Column
 from bellmax.spaces.fields import Field
 from bellmax.spaces.spec import Spec
 from tests.helpers import vector_spec
 
-BOX, PICTURE = spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (16, 16), np.uint8)
+BOX, IMAGE = spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (16, 16), np.uint8)
 PAIR = spaces.Tuple((spaces.Discrete(5), spaces.Discrete(5)))
 NAMED = spaces.Dict(a=spaces.Discrete(3, start=1), b=spaces.Box(-1, 1, (2,)))
 TABLE = Spec(
@@ -84,13 +86,13 @@ def fresh(agent, spec):
 
 
 @pytest.mark.slow
-def test_it_equals_row_by_row_calls_over_several_chunks():
+def test_predict_equals_row_by_row_calls_over_several_chunks():
     spec = spec_of(BOX, spaces.MultiDiscrete([2, 3], start=[1, -1]))
     policy, rng, levels = fresh(agents.QRDQN, spec), np.random.default_rng(0), [0.1, 0.5, 0.8]
     obs = rng.normal(size=(520, 3))
     mask = (rng.random((520, 6)) < 0.5) | np.eye(6, dtype=bool)[rng.integers(6, size=520)]
     found = policy.predict(obs, mask=mask, levels=levels)
-    twin = Policy(policy.learner, policy.weights)  # With the same seed, ties fall alike.
+    twin = Policy(policy.learner, policy.weights)  # With the same seed, ties break the same way.
     assert_array_equal(found.actions, list(map(twin.act, obs, mask)))
     assert_array_equal(found.actions, np.array(policy.actions)[found.indices])
     assert_allclose(found.scores, list(map(policy.scores, obs)), atol=1e-5)
@@ -103,12 +105,12 @@ def test_it_equals_row_by_row_calls_over_several_chunks():
     assert shapes == [(0, 2), (0,), (0, 6), (0, 3, 6)]
 
 
-def test_what_an_agent_lacks_is_none():
+def test_outputs_that_an_agent_lacks_are_none():
     found = echo(BOX).predict([[0, 1, 0]], levels=[0.5])
     assert (found.actions.tolist(), found.q_values, found.quantiles) == ([1], None, None)
 
 
-def test_ties_fall_as_in_act_and_epsilon_keeps_to_the_mask():
+def test_ties_break_as_in_act_and_epsilon_obeys_the_mask():
     obs, one_by_one = np.tile([1.0, 0, 1], (600, 1)), echo(BOX, seed=3)
     assert_array_equal(echo(BOX, seed=3).predict(obs).actions, list(map(one_by_one.act, obs)))
     explore = functools.partial(echo(BOX).predict, obs, mask=[[1, 1, 0]] * 600, epsilon=0.5)
@@ -124,10 +126,11 @@ def test_few_batch_sizes_are_compiled():
     assert set(policy.learner.sizes) == {1, 8, 64, 512}
 
 
-def test_memory_goes_in_and_out_and_that_of_act_is_left_alone():
+def test_predict_passes_the_memory_on_and_leaves_the_memory_of_act_unchanged():
     policy, obs = Policy(Summer(vector_spec()), None), np.float32([[1, 2, 3], [6, 5, 4]])
+    policy.reset()
     policy.act([100, 0, 0])
-    first = policy.predict(obs)
+    first = policy.predict(obs, memory=None)
     second = policy.predict(3 * obs, memory=first.memory)
     assert_array_equal(second.scores, 4 * obs)
     assert_array_equal(second.q_values, 2 * obs)
@@ -140,29 +143,41 @@ def test_memory_goes_in_and_out_and_that_of_act_is_left_alone():
         policy.predict(obs, memory=np.nan * first.memory)
 
 
-@pytest.mark.parametrize(
-    ("calls", "warning"),
-    [
-        ("act act act", "Call policy.reset()"),
-        ("reset act q_values act q_values", "before calling `act`"),
-        ("predict predict predict", "without memory="),
-        ("reset q_values act q_values act", None),
-        ("reset act reset q_values act", None),
-        ("predict go_on predict predict", None),
-    ],
-)
-def test_a_memory_that_is_used_as_if_there_were_none_warns_once(calls, warning, caplog):
+def test_a_policy_with_a_memory_needs_reset_before_act_and_memory_in_predict():
     policy, obs = Policy(Summer(vector_spec()), None), [1, 2, 3]
-    methods = {
-        "reset": policy.reset,
-        "act": lambda: policy.act(obs),
-        "q_values": lambda: policy.q_values(obs),
-        "predict": lambda: policy.predict([obs]),
-        "go_on": lambda: policy.predict([obs], memory=np.ones((1, 4))),
-    }
-    for call in calls.split():
-        methods[call]()
-    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
+    assert policy.q_values(obs).tolist() == obs  # The values at the start of an episode.
+    with pytest.raises(UserError, match=r"Call policy\.reset\(\) before each episode"):
+        policy.act(obs)
+    for _ in range(2):
+        policy.reset()
+        assert policy.act(obs) == 2
+        assert policy.scores(obs).tolist() == [2, 4, 6]
+    with pytest.raises(UserError, match="needs memory="):
+        policy.predict([obs])
+    assert policy.predict([obs], memory=None).scores.tolist() == [obs]
+
+
+def test_a_policy_without_a_memory_accepts_reset_and_memory_none():
+    policy = echo(BOX)
+    policy.reset()
+    assert policy.predict([[0, 1, 0]], memory=None).memory is None
+
+
+@pytest.mark.parametrize("learner", [Echo, Summer])
+def test_logged_rows_in_any_order_are_seen_with_the_memory_of_their_episode(learner):
+    starts, obs = [0, 1, 6, 9], np.random.default_rng(0).random((12, 3), np.float32)
+    episodes = types.SimpleNamespace(
+        index={"start": np.array(starts[::-1])},
+        arrays={"reward": np.zeros(12)},
+        obs=obs.__getitem__,
+        mask=lambda rows: None,
+    )
+    policy, rows = Policy(learner(vector_spec()), None), np.array([10, 4, 0, 2, 4, 9])
+    bridge = Bridge(policy.learner.spec, policy.learner.spec, "the logs")
+    found = predict_at(policy, episodes, rows, bridge, ["scores", "quantiles"])
+    sums = np.concatenate([episode.cumsum(axis=0) for episode in np.split(obs, starts[1:])])
+    assert_allclose(found["scores"], (sums if learner is Summer else obs)[rows], rtol=1e-6)
+    assert found["quantiles"] is None
 
 
 SPACES = [
@@ -173,12 +188,12 @@ SPACES = [
     spaces.Discrete(4, start=-2),
     spaces.MultiDiscrete([2, 3], start=[5, -1]),
     spaces.MultiBinary(2),
-    PICTURE,
+    IMAGE,
     PAIR,
     NAMED,
     spaces.Tuple((spaces.Box(-1, 1, (2,)), spaces.Box(-1, 1, (2,)))),
     spaces.Tuple((PAIR, NAMED)),
-    spaces.Dict(image=PICTURE, rest=spaces.Tuple((BOX, spaces.Discrete(3)))),
+    spaces.Dict(image=IMAGE, rest=spaces.Tuple((BOX, spaces.Discrete(3)))),
 ]
 
 
@@ -212,16 +227,16 @@ def test_a_frame_fills_a_box_in_order_and_a_dict_by_name(frame):
         (BOX, np.zeros((3, 5)), {}, r"shape \[3, 5\]. Give \[B, 3\]"),
         (BOX, [0.0] * 6, {}, r"Give \[B, 3\]"),
         (spaces.Box(-1, 1, (1,)), [0.0, 1.0], {}, r"Give \[B, 1\]"),
-        (BOX, [[0, 0, 0]] * 700 + [[0, 0]], {}, "Row 700 is no observation"),
+        (BOX, [[0, 0, 0]] * 700 + [[0, 0]], {}, "Row 700 is not a valid observation"),
         (BOX, [[0, 0, 0], [0, "x", 0]], {}, "Row 1 "),
-        (BOX, [[0, 0, 0], [0, None, 0]], {}, "Row 1 holds NaN"),
-        (BOX, np.pad([[0, 1e300, 0]], [(600, 5), (0, 0)]), {}, "Row 600 holds NaN or infinity"),
+        (BOX, [[0, 0, 0], [0, None, 0]], {}, "Row 1 .*holds NaN"),
+        (BOX, np.pad([[0, 1e300, 0]], [(600, 5), (0, 0)]), {}, "Row 600 .*holds NaN or infinity"),
         (BOX, pd.DataFrame(np.zeros((2, 4))), {}, "takes 3 unnamed numbers"),
         (BOX, pd.DataFrame({"a": [1, 2], "b": [1, 2], "c": ["1", "x"]}), {}, "Row 1 .*column c"),
         (BOX, {"x": [0]}, {}, "have no names"),
         (BOX, "logs.csv", {}, "not text"),
         (spaces.Discrete(3), [0, 1, 3], {}, "Row 2 "),
-        (spaces.Discrete(3), np.array([0, -1]), {}, "Row 1 is outside"),
+        (spaces.Discrete(3), np.array([0, -1]), {}, "Row 1 .*-1 is outside"),
         (PAIR, ((0, 1), (2, 3)), {}, "Put whole observations in a list"),
         (PAIR, [np.array([0, 1]), np.array([2, 3])], {}, "list of tuples"),
         (PAIR, [np.arange(4), np.arange(4)], {}, "tuple of arrays"),
@@ -229,8 +244,12 @@ def test_a_frame_fills_a_box_in_order_and_a_dict_by_name(frame):
         (PAIR, (np.arange(4),) * 3, {}, "read as 2 batched arrays"),
         (PAIR, [3, 4], {}, "use `act`"),
         (NAMED, {"a": [1, 2]}, {}, r"\[B, 2\] at b"),
-        (NAMED, {"a": [1, 2], "b": np.zeros((3, 2))}, {}, "one length"),
-        (NAMED, [{"a": 1, "b": [0, 0]}, {"a": 1}], {}, "Row 1 is no observation"),
+        (NAMED, {"a": [1, 2], "b": np.zeros((3, 2))}, {}, "same length"),
+        (NAMED, [{"a": 1, "b": [0, 0]}, {"a": 1}], {}, "Row 1 .*lacks 'b'"),
+        (NAMED, {"a": [1, 1.5], "b": np.zeros((2, 2))}, {}, "Row 1 .*fraction.* at a"),
+        (NAMED, {"a": [1, 2], "b": [[0, 0], [np.inf, 0]]}, {}, "Row 1 .*infinity at b"),
+        (BOX, np.zeros((2, 3), "datetime64[D]"), {}, "Row 0 .*expected numbers"),
+        (BOX, np.zeros((2, 3)), {"mask": [[1, 0, 0], [1, 0]]}, "Row 1 of the mask .*3 flags"),
         (BOX, np.zeros((2, 3)), {"mask": [1, 1, 1]}, r"mask must have the shape \[2, 3\]"),
         (BOX, np.zeros((2, 3)), {"mask": [[1, 0, 0], [0, 0, 0]]}, "Row 1 of the mask"),
         (BOX, np.zeros((2, 3)), {"memory": np.zeros((2, 1))}, "has no memory"),
@@ -242,14 +261,14 @@ def test_a_frame_fills_a_box_in_order_and_a_dict_by_name(frame):
         (TABLE, "logs.csv", {}, "not text"),
         (TABLE, {"age": [1], "paid": [1]}, {}, "lacks land, shop"),
         (TABLE, {"age": [1], "paid": [1], "land": "DE", "shop": [7]}, {}, "land must be a list"),
-        (TABLE, {"age": [1], "paid": [1, 2], "land": ["DE"], "shop": [7]}, {}, "one length"),
+        (TABLE, {"age": [1], "paid": [1, 2], "land": ["DE"], "shop": [7]}, {}, "same length"),
         (TABLE, {"age": [1], "AGE": [1], "paid": [1], "land": ["DE"], "shop": [7]}, {}, "several"),
         (TABLE, [[1, 1, "DE", 7], ["old", 1, "DE", 7]], {}, "Row 1: age must be a number"),
         (TABLE, [[1, 1, "DE", 7], [1, np.inf, "DE", 7]], {}, "Row 1: paid is infinite"),
         (TABLE, [[1, 1, "DE", 7], {"age": 1}], {}, "Row 1 .*lacks paid"),
     ],
 )
-def test_a_mistake_names_its_row_or_its_cure(space, obs, options, message):
+def test_an_error_names_the_row_or_the_fix(space, obs, options, message):
     with pytest.raises(UserError, match=message):
         echo(space).predict(obs, **options)
 
@@ -293,7 +312,7 @@ def polars_like(columns):
         lambda columns: np.array([columns[x] for x in ("AGE", "Paid", "Land", " Shop")], object).T,
     ],
 )
-def test_a_table_in_any_form_is_read_as_act_reads_it_with_one_warning_a_column(form):
+def test_predict_reads_any_form_of_table_as_act_does_and_warns_once_per_column(form):
     policy = echo(TABLE)
     with pytest.warns(UserWarning) as caught:
         found = policy.predict(form(COLUMNS))
@@ -306,19 +325,19 @@ def test_a_table_in_any_form_is_read_as_act_reads_it_with_one_warning_a_column(f
 
 
 @pytest.mark.parametrize("empty", [[], pd.DataFrame(COLUMNS)[:0], pa.table(COLUMNS)[:0]])
-def test_a_table_without_rows(empty):
+def test_an_empty_table_gives_an_empty_prediction(empty):
     found = echo(TABLE).predict(empty)
     assert (found.actions.shape, found.scores.shape) == ((0,), (0, 4))
 
 
-def test_a_picture_that_bytes_cannot_hold_is_refused():
+def test_an_image_that_bytes_cannot_hold_is_refused():
     field = Field(kind="image", shape=(4, 4), dtype="uint8", scale=255.0)
-    spec, picture = Spec(fields=(field,), action_sizes=(2,)), np.arange(16).reshape(4, 4)
+    spec, image = Spec(fields=(field,), action_sizes=(2,)), np.arange(16).reshape(4, 4)
     learner = agents.DQN(torso=MLP(sizes=[2])).build(spec, run_steps=1)
     policy = Policy(learner, jax.jit(learner.init)(jax.random.key(0)).weights)
-    assert_allclose(policy.scores(picture + 0.25), policy.scores(picture.astype(np.uint8)))
-    for wrong in (picture / 255, picture + 256, -picture):
+    assert_allclose(policy.scores(image + 0.25), policy.scores(image.astype(np.uint8)))
+    for wrong in (image / 255, image + 256, -image):
         with pytest.raises(UserError, match="from 0 to 255"):
             policy.act(wrong)
         with pytest.raises(UserError, match=r"Row 1 .*from 0 to 255"):
-            policy.predict(np.stack([picture, wrong]))
+            policy.predict(np.stack([image, wrong]))

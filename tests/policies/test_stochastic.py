@@ -1,4 +1,4 @@
-"""Evaluation that acts as training does."""
+"""Evaluation with `eval_stochastic`, which samples actions as training does."""
 
 import gymnasium
 import numpy as np
@@ -27,7 +27,10 @@ class Count(gymnasium.Env):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
-    [{"agent": "dqn", "agent.noise": 100}, {"agent": "recurrent_ac", "num_envs": 1}],
+    [
+        pytest.param({"agent": "dqn", "agent.noise": 100}, marks=pytest.mark.exhaustive),
+        {"agent": "recurrent_ac", "num_envs": 1},
+    ],
     ids=["noise", "sampling"],
 )
 def test_an_untrained_agent_takes_both_actions_only_if_it_is_stochastic(settings):

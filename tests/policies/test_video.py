@@ -12,7 +12,7 @@ from tests.helpers import train
 
 
 class Lamp(gymnasium.Env):
-    """Five steps, in each of which the picture gets brighter."""
+    """Five steps, in each of which the image gets brighter."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
     observation_space = gymnasium.spaces.Box(-9, 9, (4,))
@@ -53,7 +53,7 @@ def test_a_video_holds_the_first_episode_and_changes_no_score(cli):
     assert imageio_ffmpeg.count_frames_and_secs("b.mp4")[0] == json.loads(out)["video_return"]
 
 
-def test_the_panel_puts_each_distribution_at_its_value():
+def test_the_plot_puts_each_distribution_at_its_value():
     quantiles = np.tile([0.0, 10, 5], (len(LEVELS), 1))
     red, green, blue = np.asarray(
         DistributionPlot("abc", [quantiles], 300).draw(quantiles, 2), int

@@ -1,7 +1,6 @@
-"""The format `onnx`: one model from raw observations to actions, and a manifest."""
+"""The `onnx` format: one model from raw observations to actions, and a manifest."""
 
 import os
-from typing import Any
 
 from bellmax.exporting.onnx_format.side_effects import leaving_no_trace
 from bellmax.policies.policy import Policy
@@ -17,22 +16,17 @@ _MODULES = ("onnxruntime", "onnx", "onnx_ir", "flax.nnx", "jax2onnx")
 
 
 def write(policy: Policy, trained: Trained, out: str | os.PathLike[str]) -> None:
-    """Makes the folder `out` for `policy`, whose header is that of `trained`."""
+    """Writes `policy` to the new folder `out`. `trained` holds its header."""
     with leaving_no_trace():
         for module in _MODULES:
             dependencies.require(module, extra="onnx", needed_by="--format=onnx")
-    from bellmax.exporting.onnx_format import model  # It imports them.
+    from bellmax.exporting.onnx_format import model  # It imports those optional modules.
 
-    with drafting(out, MANIFEST) as folder:
-        data, description = model.build(policy)
-        files.write(folder / MODEL, data)
-        origin = {"sha256": {MODEL: files.checksum(data)}, **_describe_origin(policy, trained)}
-        files.replace_json(folder / MANIFEST, description | origin)
-
-
-def _describe_origin(policy: Policy, trained: Trained) -> dict[str, Any]:
-    """The agent with its risk, and how long it was trained."""
     agent = policy.learner.agent
     risk = {name: value for name, value in flatten(agent).items() if name.split(".")[0] == "risk"}
     progress = {name: trained.header[name] for name in ("steps", "updates")}
-    return {"agent": agent.choice_name, **risk, **progress}
+    with drafting(out, MANIFEST) as folder:
+        data, manifest = model.build(policy)
+        files.write(folder / MODEL, data)
+        manifest |= {"sha256": {MODEL: files.checksum(data)}, "agent": agent.choice_name}
+        files.replace_json(folder / MANIFEST, manifest | risk | progress)

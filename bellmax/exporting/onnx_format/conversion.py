@@ -1,4 +1,4 @@
-"""From a JAX function of one row to an ONNX model for any batch size, through jax2onnx."""
+"""Converts a JAX function of one row to an ONNX model for any batch size, with jax2onnx."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,93 +9,85 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from bellmax.exporting.onnx_format import tracing
-from bellmax.exporting.onnx_format.interface import Input
+from bellmax.exporting.onnx_format import interface, tracing
 from bellmax.exporting.onnx_format.side_effects import leaving_no_trace
+from bellmax.exporting.programs import map_rows
+from bellmax.exporting.trial import OUTPUTS
+from bellmax.spaces.spec import Spec
 
 OPSET = 21
-_OUTPUTS = ("action", "scores", "q_values", "disagreement", "quantiles", "memory")
 
 
 def convert(
-    step: Callable[[dict[str, Any]], dict[str, Any]],
-    inputs: Sequence[Input],
-    action_dtype: str,
-    labels: np.ndarray | None,
-    *,
-    in_turn: bool,
+    step: Callable[..., Any], inputs: interface.Tensors, spec: Spec, *, row_by_row: bool
 ) -> onnx.ModelProto:
-    """Writes `step` as a model.
+    """Converts `step` to a model.
 
     Args:
-      step: from one row of each input to one row of each output, by name.
-      inputs: what it takes. It gets int32 in place of int64, which JAX lacks.
-      action_dtype: the type that the output `action` is cast to.
-      labels: if given, `action` is an index into these, and the model gives the label.
-      in_turn: whether the model loops over its rows. That is slower, but more operations allow it.
+      step: maps a dict with one row of each input to a dict with one row of each output.
+      inputs: the model's inputs. `step` gets int32 in place of int64, which JAX lacks.
+      spec: the task, which decides the type and the labels of the output `action`.
+      row_by_row: whether the model loops over its rows. That is slower, but supports more
+        operations.
     """
-    names = [entry.name for entry in inputs]
-    rows = [jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in inputs]
+    batches = [
+        jax.ShapeDtypeStruct(tensor["shape"], jax.dtypes.canonicalize_dtype(tensor["dtype"]))
+        for tensor in inputs.values()
+    ]
     outputs: list[str] = []
 
     def positional(*row: Any) -> list[Any]:
-        found = step(dict(zip(names, row, strict=True)))
-        outputs[:] = [name for name in _OUTPUTS if name in found]
+        found = step(dict(zip(inputs, row, strict=True)))
+        outputs[:] = [name for name in ("action", *OUTPUTS) if name in found]
         return [found[name] for name in outputs]
 
-    one = tracing.simplify(positional, rows)
-    batched = _in_turn(one) if in_turn else jax.vmap(one)
-    batches = [jax.ShapeDtypeStruct(("batch", *row.shape), row.dtype) for row in rows]
+    rows = [jax.ShapeDtypeStruct(batch.shape[1:], batch.dtype) for batch in batches]
+    batched = (map_rows if row_by_row else jax.vmap)(tracing.simplify(positional, rows))
     with leaving_no_trace():
         import jax2onnx
 
         model = jax2onnx.to_onnx(
             batched, batches, model_name="policy", opset=OPSET, return_mode="ir"
         )
-    _tidy(model)
+    _remove_metadata(model)
     _connect_inputs(model.graph, inputs)
-    _connect_outputs(model.graph, outputs, action_dtype, labels)
+    _connect_outputs(model.graph, outputs, spec)
     return ir.to_proto(model)
 
 
-def _in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *batches: jax.lax.map(lambda row: function(*row), batches)
-
-
-def _tidy(model: ir.Model) -> None:
-    """Removes the converter's notes, which can hold stack traces and so this machine's paths."""
+def _remove_metadata(model: ir.Model) -> None:
+    """Removes the converter's notes, which can hold stack traces with this machine's paths."""
     passes.ClearMetadataAndDocStringPass()(model)
     for node in model.graph.all_nodes():
         for value in node.outputs:
-            if value.type is None:  # Saving would warn of each shape that has no type.
+            if value.type is None:  # Saving would warn about each shape that has no type.
                 value.shape = None
 
 
-def _connect_inputs(graph: ir.Graph, inputs: Sequence[Input]) -> None:
-    """Puts inputs with their own names and types before the converter's."""
-    for place, (inner, entry) in enumerate(zip(list(graph.inputs), inputs, strict=True)):
-        outer = ir.val(entry.name, _type(entry.dtype), ["batch", *entry.shape])
+def _connect_inputs(graph: ir.Graph, inputs: interface.Tensors) -> None:
+    """Replaces the converter's inputs with ones that have the manifest's names and types."""
+    for index, (name, tensor) in enumerate(inputs.items()):
+        inner, outer = graph.inputs[index], ir.val(name, _type(tensor["dtype"]), tensor["shape"])
         cast = ir.node("Cast", [outer], {"to": inner.dtype})
         graph.insert_before(graph[0], cast)
         inner.replace_all_uses_with(cast.outputs[0])
-        graph.inputs[place] = outer
+        graph.inputs[index] = outer
 
 
-def _connect_outputs(
-    graph: ir.Graph, names: Sequence[str], action_dtype: str, labels: np.ndarray | None
-) -> None:
-    """Puts outputs with their own names and types after the converter's."""
-    for place, (inner, name) in enumerate(zip(list(graph.outputs), names, strict=True)):
+def _connect_outputs(graph: ir.Graph, names: Sequence[str], spec: Spec) -> None:
+    """Names and casts the converter's outputs, and looks up an action's numeric label."""
+    labels = interface.numeric_labels(spec)
+    for index, (inner, name) in enumerate(zip(list(graph.outputs), names, strict=True)):
         assert inner.shape is not None
         if name == "action" and labels is not None:
             outer = ir.val(name, _type(labels.dtype), ["batch"])
             table = ir.node("Constant", [], {"value": ir.tensor(labels)})
             graph.extend([table, ir.node("Gather", [table.outputs[0], inner], outputs=[outer])])
         else:
-            dtype = _type(action_dtype if name == "action" else "float32")
+            dtype = _type(spec.action_dtype if name == "action" else "float32")
             outer = ir.val(name, dtype, ir.Shape(["batch", *inner.shape.dims[1:]]))
             graph.append(ir.node("Cast", [inner], {"to": dtype}, outputs=[outer]))
-        graph.outputs[place] = outer
+        graph.outputs[index] = outer
 
 
 def _type(dtype: Any) -> ir.DataType:

@@ -1,6 +1,6 @@
-"""Other spellings of the operations that the converter lacks, or cannot give a free batch size.
+"""Rewrites the operations that jax2onnx lacks, or cannot convert for a symbolic batch size.
 
-Each takes a primitive, and then its operands and parameters for one observation.
+Each function takes a primitive, followed by its operands and parameters for one observation.
 """
 
 import functools
@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 
 
 def _concatenate(primitive: Primitive, *arrays: Array, dimension: int) -> Array:
-    """Without the empty arrays, since a size of 0 means something else to ONNX's Reshape."""
+    """Drops empty arrays, since a size of 0 has a special meaning in ONNX's Reshape."""
     filled = [array for array in arrays if array.size] or arrays
     return jax.lax.concatenate(filled, dimension)
 
@@ -22,7 +22,7 @@ def _concatenate(primitive: Primitive, *arrays: Array, dimension: int) -> Array:
 def _pad(
     primitive: Primitive, array: Array, value: Array, *, padding_config: Sequence[tuple[int, ...]]
 ) -> Array:
-    """By concatenation, if it only adds edges."""
+    """Pads by concatenation, unless the padding is negative or interior."""
     if any(before < 0 or after < 0 or between for before, after, between in padding_config):
         return primitive.bind(array, value, padding_config=padding_config)
     for axis, (before, after, _) in enumerate(padding_config):
@@ -33,7 +33,7 @@ def _pad(
 def _pool(
     combine: Callable, edge: float, primitive: Primitive, array: Array, **params: Any
 ) -> Array:
-    """By strided slices, one axis at a time. The converter would take every axis for a spatial one.
+    """Pools with strided slices, one axis at a time, since jax2onnx treats all axes as spatial.
 
     `combine` joins two slices, and `edge` is the padding that it ignores.
     """
@@ -63,7 +63,7 @@ REWRITES: dict[str, Callable[..., Array]] = {
     "pad": _pad,
     "reduce_window_max": functools.partial(_pool, jax.lax.max, -jnp.inf),
     "reduce_window_sum": functools.partial(_pool, jax.lax.add, 0),
-    # A search compares by an order that also ranks NaN.
+    # `searchsorted` uses these comparisons, which also order NaN.
     "lt_to": lambda _, left, right: jax.lax.lt(left, right),
     "le_to": lambda _, left, right: jax.lax.le(left, right),
 }

@@ -1,4 +1,4 @@
-"""Undoing what jax2onnx changes in the process that imports or calls it."""
+"""Undoes what jax2onnx changes in the process that imports or calls it."""
 
 import contextlib
 import logging
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 @contextlib.contextmanager
 def leaving_no_trace() -> Iterator[None]:
-    """jax2onnx replaces `jnp.cumsum` for good, and its logging gives the root logger a handler."""
+    """Restores `jnp.cumsum`, which jax2onnx replaces, and stops it from adding a log handler."""
     cumsum, handler = jnp.cumsum, logging.NullHandler()
     logging.root.addHandler(handler)
     try:

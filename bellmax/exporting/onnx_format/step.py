@@ -1,4 +1,4 @@
-"""All that an ONNX model computes, as a JAX function of one raw observation."""
+"""Everything that an ONNX model computes, as a JAX function of one raw observation."""
 
 import dataclasses
 from functools import cached_property
@@ -17,11 +17,11 @@ from bellmax.spaces.spec import Spec
 
 
 class FloatSpec(Spec):
-    """Packs a picture and other fields as floats, since ONNX cannot read floats among bytes."""
+    """Packs an image and other fields as floats, since ONNX cannot reinterpret bytes as floats."""
 
     @classmethod
     def of(cls, spec: Spec) -> "FloatSpec":
-        """The one for the same task."""
+        """Converts an ordinary spec."""
         fields = tuple(dataclasses.replace(field, dtype="float32") for field in spec.fields)
         kept = {entry.name: getattr(spec, entry.name) for entry in dataclasses.fields(spec)}
         return dataclasses.replace(cls(**kept), fields=fields)
@@ -36,9 +36,9 @@ class FloatSpec(Spec):
 
 
 def step(learner: Learner, weights: Weights, given: dict[str, Array]) -> dict[str, Array]:
-    """One row of each output by name, from one row of each input.
+    """Computes one row of each output from one row of each input, both by name.
 
-    `action` is int32, and for an action with a label it is the index.
+    `action` is int32. If the actions have labels, it is the index of the label.
     """
     spec = learner.spec
     stored = _stored_values(spec, given)
@@ -56,19 +56,19 @@ def step(learner: Learner, weights: Weights, given: dict[str, Array]) -> dict[st
 
 
 def _stored_values(spec: Spec, given: dict[str, Array]) -> list[Array]:
-    """Each column or field, flat, as `Spec.pack` stores it."""
-    values = [given[entry.name].ravel() for entry in interface.observation_inputs(spec)]
-    for place, column in enumerate(spec.columns):
+    """Converts each column or field to the flat form in which `Spec.pack` stores it."""
+    values = [given[name].ravel() for name in interface.observation_inputs(spec)]
+    for index, column in enumerate(spec.columns):
         if column.filler is not None:
-            values[place] = jnp.where(jnp.isnan(values[place]), column.filler, values[place])
-    for place, field in enumerate(() if spec.columns else spec.fields):
+            values[index] = jnp.where(jnp.isnan(values[index]), column.filler, values[index])
+    for index, field in enumerate(() if spec.columns else spec.fields):
         if field.kind == "category":
-            values[place] -= np.array(field.starts, np.int32)
+            values[index] -= np.array(field.starts, np.int32)
     return [value.astype(spec.obs_dtype) for value in values]
 
 
 def _mask_in(spec: Spec, stored: list[Array]) -> Array:
-    """`Spec.masks_in` for one observation, [A]."""
+    """Reads the mask in one observation, [A], as `Spec.masks_in` does with NumPy."""
     leaves = {
         field.path[len(spec.mask_path) :]: jnp.ceil(value.clip(0)).astype(int).reshape(field.shape)
         for field, value in zip(spec.fields, stored, strict=True)
@@ -78,7 +78,7 @@ def _mask_in(spec: Spec, stored: list[Array]) -> Array:
 
 
 def _best_action(spec: Spec, scores: Array, mask: Array | None) -> Array:
-    """The first of the best legal actions. A mask that allows none is ignored."""
+    """Returns the first of the best legal actions. A mask that allows no action is ignored."""
     if mask is not None:
         scores = jnp.where(mask | ~spec.allows_any(mask), scores, -jnp.inf)
     if spec.action_labels:

@@ -1,7 +1,7 @@
-"""A function as the plain array operations that depend on its inputs.
+"""Reduces a function to the plain array operations that depend on its inputs.
 
-The converter swaps much of JAX and Flax for versions of its own while it traces. A function that
-has been traced before meets none of them, so a user's network computes what it did in training.
+While jax2onnx traces, it replaces much of JAX and Flax with its own versions. A function that is
+already a jaxpr calls none of those, so a user's network computes what it did in training.
 """
 
 import functools
@@ -15,7 +15,7 @@ from jax.extend import core
 
 from bellmax.exporting.onnx_format.rewrites import REWRITES
 
-# Operations that only wrap a program, and the parameter that holds it.
+# Primitives that only wrap a jaxpr, and the parameter that holds it.
 _WRAPPERS = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
@@ -27,13 +27,13 @@ _MOST_UNROLLED = 32  # Enough for a binary search, as in `jnp.interp`.
 
 
 def simplify(function: Callable[..., Any], inputs: Sequence[Any]) -> Callable[..., list[Any]]:
-    """Unwraps nested calls, does nothing twice, and works out all that no input affects.
+    """Inlines nested calls, eliminates common subexpressions, and folds constants.
 
     Scores, values and quantiles then share one torso. Spectral norms, distorted levels and their
-    cosines become constants, whatever operations a risk of the user's own has.
+    cosines become constants, whatever operations a user's own risk measure uses.
 
     Args:
-      function: from arrays to a list of arrays.
+      function: maps arrays to a list of arrays.
       inputs: the shape and type of each argument.
 
     Returns:
@@ -45,7 +45,7 @@ def simplify(function: Callable[..., Any], inputs: Sequence[Any]) -> Callable[..
 
 
 class _Interpreter:
-    """Runs traced programs on constants and tracers, and remembers each operation's results."""
+    """Evaluates jaxprs on constants and tracers, and caches the results of each operation."""
 
     def __init__(self) -> None:
         # The operands are kept too, so that no other object gets the `id` of one.
@@ -71,7 +71,7 @@ class _Interpreter:
         if primitive.name == "call_hi_primitive":  # JAX expands these only when it compiles.
             expansion = functools.partial(primitive.to_lojax, **params)
             return self.run(jax.make_jaxpr(expansion)(*operands), operands)
-        if params.get("branches_platforms"):  # Of `platform_dependent`, whose default comes last.
+        if params.get("branches_platforms"):  # In `platform_dependent`, the default comes last.
             return self.run(params["branches"][-1], operands[1:])
         if primitive.name == "scan" and _is_short_repetition(equation):
             return self._unroll(equation, operands)
@@ -100,7 +100,7 @@ def _compute(primitive: Any, operands: list[Any], params: dict[str, Any]) -> Seq
 
 
 def _identify(operand: Any) -> Hashable:
-    """Constants are the same if their numbers are. Tracers and random keys must be one object."""
+    """Returns a cache key: the value of a constant, or the identity of a tracer or random key."""
     dtype = jax.typeof(operand).dtype
     if isinstance(operand, jax.core.Tracer) or jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         return id(operand)
@@ -109,7 +109,7 @@ def _identify(operand: Any) -> Hashable:
 
 
 def _is_short_repetition(scan: Any) -> bool:
-    """Whether a scan has few steps, and neither reads nor writes a stack of arrays."""
+    """Checks that a scan has few steps, and has no stacked inputs or outputs."""
     body = scan.params["jaxpr"]
     outer = [atom.aval.shape for atom in (*scan.invars, *scan.outvars)]
     inner = [aval.shape for aval in (*body.in_avals, *body.out_avals)]

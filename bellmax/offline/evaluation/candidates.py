@@ -12,7 +12,7 @@ from bellmax.datasets.episode_ids import UnknownOverlapError
 from bellmax.errors import UserError
 from bellmax.offline.evaluation import user_policies
 from bellmax.offline.evaluation.estimation.logs import Choices
-from bellmax.policies.logged import greedy_at
+from bellmax.policies.logged import predict_at
 from bellmax.policies.policy import Policy
 from bellmax.runs.learned_from import LearnedFrom
 from bellmax.runs.reading import Trained
@@ -122,8 +122,8 @@ def chooser(policy: Policy, episodes: Episodes, name: str) -> Callable[[np.ndarr
     bridge = Bridge(episodes.spec, policy.learner.spec, name, logged=True)
 
     def choose(rows: np.ndarray) -> Choices:
-        found = greedy_at(policy, episodes, rows, bridge)
-        return Choices(bridge.actions[found.number], found.memory)
+        found = predict_at(policy, episodes, rows, bridge, ("indices", "memory"))
+        return Choices(bridge.actions[found["indices"]], found["memory"])
 
     return choose
 

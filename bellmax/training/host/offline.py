@@ -15,7 +15,7 @@ from bellmax.datasets.bridge import note_other_env
 from bellmax.errors import UserError
 from bellmax.hardware import device, keys
 from bellmax.losses.actions import hide_illegal
-from bellmax.policies.logged import greedy_at
+from bellmax.policies.logged import predict_at
 from bellmax.policies.policy import Policy
 from bellmax.spaces.steps import Batch
 from bellmax.training import extras
@@ -107,8 +107,10 @@ class OfflineLoop(HostBatchLoop):
         self._policy.weights = weights
         episodes, spec = self._held_out.at_most(_HELD_OUT_STEPS), self.learner.spec
         rows = episodes.locate(np.arange(min(episodes.steps, _HELD_OUT_STEPS))).row
-        found = greedy_at(self._policy, episodes, rows, Bridge(spec, spec, "the data"))
-        return float((found.number == episodes.arrays["action"][rows]).mean())
+        found = predict_at(
+            self._policy, episodes, rows, Bridge(spec, spec, "the data"), ["indices"]
+        )
+        return float((found["indices"] == episodes.arrays["action"][rows]).mean())
 
     def task_record(self) -> dict[str, Any]:
         origin = {k: v for k, v in self.dataset.origin.items() if k in ("env", "protocol", "mask")}
