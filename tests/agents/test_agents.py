@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 import bellmax
 from bellmax import agents, losses
 from bellmax.agents.value import microbatches
-from bellmax.networks import MLP, unpack
+from bellmax.networks import MLP
 from bellmax.replay import Batch
 from bellmax.spaces.fields import Field
 from bellmax.spaces.spec import Spec
@@ -45,7 +45,7 @@ def build(kind, spec=SPEC, **parts):
 
 def outputs(learner, params, obs, levels=None):
     embedding = None if levels is None else losses.cosine_embedding(levels)
-    return learner.network.module.apply({"params": params}, *unpack(SPEC, obs), embedding)
+    return learner.network.apply(agents.Weights(params, None), obs, embedding).outputs
 
 
 @pytest.mark.slow
@@ -175,11 +175,11 @@ def test_a_batch_in_pieces_gives_the_same_update(monkeypatch):
     spec = Spec(fields=(Field(kind="image", shape=(5, 5)),), action_sizes=(4,))
     learner, state = build(agents.CQL, spec, optimizer=optax.sgd(1.0))
     b, results = random_batch(spec, weight=np.linspace(0.2, 1, 6, dtype=np.float32)), []
-    for largest in (10**6, 1200):
+    for largest, count in ((10**6, 1), (1200, 3)):
         monkeypatch.setattr(microbatches, "_LARGEST_BYTES", largest)
+        assert microbatches.count(learner, state.weights, b) == count
         results.append(jax.jit(lambda *given: learner.update(*given, KEY, 1))(state, b))
     jax.tree.map(lambda x, y: assert_allclose(x, y, 1e-5, 1e-5), *results)
-    assert microbatches.count(lambda obs: jnp.ones((len(obs), 128)) * obs[:, :1, 0], b.obs) == 3
 
 
 def test_augmentation_changes_updates_and_not_acting():

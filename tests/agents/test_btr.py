@@ -133,7 +133,7 @@ def test_spectral_norms_vectors_move_once_in_an_update_in_pieces(monkeypatch):
     state = jax.tree.map(lambda x: rng.normal(size=x.shape).astype(x.dtype), shapes)
     state, batch = state._replace(steps=np.int32(0)), random_batch(spec)
     monkeypatch.setattr(microbatches, "_LARGEST_BYTES", 1200)
-    assert learner._count_microbatches(state.weights, batch) == 3
+    assert microbatches.count(learner, state.weights, batch) == 3
 
     update = jax.jit(learner.update)
     early, copied = (update(state, batch, KEY, steps).state for steps in (499, 500))

@@ -71,8 +71,10 @@ def test_a_member_acts_and_a_policy_takes_the_mean_and_the_spread():
     each = np.array([member_q(state, weights.params, obs, member) for member in range(MEMBERS)])
     chosen, act = np.arange(6) % MEMBERS, jax.jit(learner.act)
     best = each.argmax(axis=2)[chosen, range(6)].tolist()
-    assert len(set(best)) > 1 and act(weights, obs, KEY, member=chosen).tolist() == best
-    assert [act(weights, obs[[n]], KEY, member=chosen[[n]])[0] for n in range(6)] == best
+    assert len(set(best)) > 1 and act(weights, obs, KEY, memory={"member": chosen}).tolist() == best
+    assert [
+        act(weights, obs[[n]], KEY, memory={"member": chosen[[n]]})[0] for n in range(6)
+    ] == best
     policy = Policy(learner, weights)
     assert_allclose(policy.predict(obs).q_values, each.mean(axis=0), atol=1e-5)
     assert_allclose(policy.predict(obs).disagreement, each.std(axis=0), atol=1e-5)
@@ -88,7 +90,7 @@ def test_priors_follow_the_size_of_the_rewards_and_of_what_trying_costs():
     @jax.jit
     def typical(reward):
         obs, discount = jnp.zeros((4, 3)), jnp.full(4, 0.9)
-        weights = learner._normalizer.observe(state.weights, obs, reward, discount)
+        weights = learner.normalizer.observe(state.weights, obs, reward, discount)
         return denormalized(weights, typical_reward(weights))
 
     assert typical(np.float32([0, 0, 0, 0])) == 1
@@ -110,8 +112,8 @@ def test_a_prior_moves_the_mean_of_any_head():
 
 
 class Telling(agents.ValueLearner):
-    def act(self, weights, obs, key, *, mask=None, memory=None, member=None):
-        return member
+    def act(self, weights, obs, key, *, mask=None, memory=None):
+        return memory["member"]
 
 
 class Tells(agents.BootDQN):

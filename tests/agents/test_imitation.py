@@ -18,7 +18,8 @@ EACH = np.arange(6)
 
 def stream(learner, state, params, obs):
     """The imitation layer's logits and value."""
-    return learner._imitate(state.weights._replace(params=params), obs)
+    evaluate = learner.evaluate(state.weights._replace(params=params), obs)
+    return learner.agent.imitation.outputs(learner, evaluate)
 
 
 def test_bcq_backs_up_and_takes_only_actions_that_the_logs_often_take():

@@ -80,8 +80,10 @@ def stepper(learner):
 
     @jax.jit
     def step(weights, obs, memory):
-        memory = learner.observe(weights, obs[None], memory[None])
-        return learner.q_values(weights, obs[None], memory=memory)[0], memory[0]
+        memory = jax.tree.map(lambda _: memory[None], learner.initial_memory(1))
+        memory = learner.observe(weights, obs[None], memory)
+        [rnn_state] = jax.tree.leaves(memory)
+        return learner.q_values(weights, obs[None], memory=memory)[0], rnn_state[0]
 
     return step
 
@@ -300,7 +302,7 @@ def test_a_batch_counts_sequences_and_idle_settings_are_refused():
     assert settings("r2d2", memory=None)["batch_size"] == 4 * settings("r2d2")["batch_size"]
     corrected = {"preset": "bootdqn/bsuite", "env": "CartPole-v1"}
     assert bellmax.configure(**corrected, settings={"agent.memory": None}).agent.n_step == 1
-    with pytest.raises(UserError, match="its rollouts"):
+    with pytest.raises(UserError, match="trains on rollouts"):
         settings("pqn", memory="gru", memory_burn_in_steps=3)
     with pytest.raises(UserError, match="prioritized"):
         settings("dqn", memory="gru", memory_priority_from_max=0.5)
@@ -334,8 +336,8 @@ def test_picking_rows_has_the_gradient_of_plain_indexing():
 @pytest.mark.parametrize(
     ("agent", "settings", "cure"),
     [
-        ("r2d2", {"agent.memory.size": 8}, "Did you mean --agent.memory.size?"),
-        ("recurrent_ppo", {"agent.memory": "gru"}, "Did you mean --agent.memory.size?"),
+        ("r2d2", {"agent.memory_size": 8}, "Did you mean --agent.memory.size?"),
+        ("recurrent_ppo", {"agent.memory_size": 8}, "Did you mean --agent.memory.size?"),
         ("pqn", {"agent.ensemble": "bootstrap"}, "bootdqn"),
         ("dqn", {"agent.ensemble": "5"}, "bootstrap, none. Its numbers are the settings below"),
         ("dqn", {"agent.memory": "--dry_run"}, "needs a value"),

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 
 import bellmax
 from bellmax import agents
+from bellmax.agents.value import microbatches
 from bellmax.networks.layers import NoisyDense
 from bellmax.presets.resolve import describe_given
 from bellmax.replay.device import batch_shapes
@@ -186,7 +187,7 @@ def test_dopamines_first_weights_loss_and_gradient(plain, monkeypatch):
 
     monkeypatch.setattr(jax.random, "normal", one_draw_for_the_batch)
     monkeypatch.setattr(jax.random, "uniform", fixed_draws)
-    monkeypatch.setattr(type(learner), "_count_microbatches", lambda *_: 1)
+    monkeypatch.setattr(microbatches, "count", lambda *_: 1)
     rng = np.random.default_rng(0)
     slow = jax.tree.map(lambda x: x * rng.uniform(0.5, 1.5, x.shape).astype(x.dtype), params)
     obs, next_obs = rng.integers(256, size=(2, SIZE, 4, 84, 84), dtype=np.uint8)

@@ -86,9 +86,11 @@ def test_each_loop_tells_the_actor_its_rewards_and_resumes(loop):
     train("parts", settings, steps=50)
     found = outcome(train("parts", settings, steps=104))
     assert_identical(found, outcome(train("whole", settings, steps=104)))
-    # Four steps into an episode that pays 0, 1, 1 and 1, the last reward is still to be added.
-    saved = found["loop"]["memory"] if loop == "host" else found["loop"]["actors"]
-    assert [[0.5 + 0.25, 4, 0, 1]] in [leaf.tolist() for leaf in saved]
+    # The run ends four steps into an episode that pays 0, 1, 1 and 1.
+    saved, expected = found["loop"].get("actors"), [[0.5 + 0.25 + 0.125, 4]]
+    if loop == "host":  # It adds the last reward when it chooses the next action.
+        saved, expected = found["loop"]["actor"]["previous"], [[0.5 + 0.25, 3]]
+    assert expected in [leaf.tolist() for leaf in saved]
 
 
 def test_choosing_a_risk_is_enough(caplog):

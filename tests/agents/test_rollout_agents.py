@@ -49,7 +49,7 @@ def build(kind, **parts):
 def test_acting_and_training_give_the_same_logits_across_episode_ends(parts):
     learner, state, rollout = build(agents.RecurrentAC, **SMALL, **parts, epsilon=0.1)
     seen, memory, actor = rollout.steps, rollout.memory, learner.actor_weights(state)
-    trained = jax.jit(learner.replay)(state.weights, rollout).logits
+    trained = jax.jit(learner.unroll)(state.weights, rollout).logits
     observe, logits = jax.jit(learner.observe), jax.jit(learner.logits)
     for t in range(T):
         memory = observe(actor, seen.obs[t], memory)
@@ -70,13 +70,13 @@ def test_the_actor_critic_agrees_with_rlax(ppo):
     )
     learner, state, rollout = build(kind, **parts, **passes)
     rollout = rollout._replace(log_prob=np.full((T, E), -1, np.float32))
-    seen, replay = rollout.steps, jax.jit(learner.replay)
+    seen, unroll = rollout.steps, jax.jit(learner.unroll)
 
     def value_after(t):
         """The critic's value had the episode gone on to the true successor of step t."""
         longer = jax.tree.map(lambda x: np.concatenate([x, x[:1]]), seen)
         longer.obs[t + 1], longer.terminated[t], longer.truncated[t] = seen.next_obs[t], 0, 0
-        return replay(state.weights, rollout._replace(steps=longer)).values[t + 1]
+        return unroll(state.weights, rollout._replace(steps=longer)).values[t + 1]
 
     reward = seen.reward.clip(-2, 2) * np.where(seen.reward < 0, 0.5, 1)
     next_values = np.array([value_after(t) for t in range(T)])
@@ -85,7 +85,7 @@ def test_the_actor_critic_agrees_with_rlax(ppo):
     ).ravel()
 
     def loss(params):
-        now = replay(state.weights._replace(params=params), rollout)
+        now = unroll(state.weights._replace(params=params), rollout)
         logits, action = now.logits.reshape(-1, 4)[:, [0, 1, 3]], np.minimum(seen.action.ravel(), 2)
         advantage, ones = returns - now.values.ravel(), np.ones(T * E)
         actor = rlax.policy_gradient_loss(logits, action, advantage, ones)
@@ -95,7 +95,7 @@ def test_the_actor_critic_agrees_with_rlax(ppo):
         return rlax.l2_loss(advantage).mean() + actor + 0.3 * rlax.entropy_loss(logits, ones)
 
     result = assert_descends(learner, state, rollout, loss)
-    critic = replay(state.weights, rollout).critic_features[-1]
+    critic = unroll(state.weights, rollout).critic.outputs[-1]
     assert_allclose(result.carry, critic * np.array([[1], [0]]), atol=1e-6)
 
 

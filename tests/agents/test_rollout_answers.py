@@ -47,7 +47,7 @@ def values_along(states, learner, state, _):
         return learner.q_values(state.weights, obs)[:, 0]
     steps = Transition(obs[:, None], None, None, None, no, no)
     rollout = agents.Rollout(steps, learner.initial_memory(1), learner.initial_carry(1))
-    return jax.jit(learner.replay)(state.weights, rollout).values[:, 0]
+    return jax.jit(learner.unroll)(state.weights, rollout).values[:, 0]
 
 
 @pytest.mark.slow
@@ -134,7 +134,8 @@ def test_novelty():
     parts = {"novelty": novelty, "segment_steps": 50, "memory": None, "gamma": 0}
     learned = _, state, metrics = learn(tasks.categories, steps=160_000, **parts)
     expected = np.array([0, 0.1823, 0.9808, 3.1781])
-    assert_allclose(novelty.bonus(state.novelty, np.arange(4)), expected, atol=0.1)
+    logits = state.weights.collections["novelty"]["logits"]
+    assert_allclose(novelty.bonus(logits, np.arange(4)), expected, atol=0.1)
     # It is the state reached that pays, so every state is worth the same.
     assert_allclose(values_along(range(3), *learned), expected @ [0.7, 0.2, 0.09, 0.01], atol=0.02)
     assert metrics["return"] == 0
