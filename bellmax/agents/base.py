@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from bellmax.agents.exploration import ActionRule
@@ -28,7 +29,7 @@ class Update(NamedTuple):
     Attributes:
       state: the new state.
       metrics: scalars to log, `loss` among them.
-      errors: each step's error, [B], from which a prioritized replay sets its priority; or None.
+      errors: each step's error, [B], which sets its priority in prioritized replay; or None.
       carry: the `carry` of the same environments' next rollout, or None.
     """
 
@@ -53,25 +54,33 @@ class Agent(Part):
 
     gamma: float = setting(0.99, "The discount factor.", at_least=0, at_most=1, role="network")
     torso: Torso = setting(
-        Auto(), "The hidden layers; any Flax module's class serves too.", role="network"
+        Auto(),
+        "The network's hidden layers: a built-in torso, or a Flax module as module:Name.",
+        role="network",
     )
-    optimizer: Optimizer = setting(Adam(), "The optimizer; any Optax one as optax:name.")
+    optimizer: Optimizer = setting(Adam(), "The optimizer. Name any of Optax's as optax:name.")
     normalize: bool = setting(
-        False, "Standardise features and images, from the first data seen.", role="network"
+        False,
+        "Observation normalization: standardise inputs with statistics of the first data seen.",
+        role="network",
     )
     reward_scale: float = setting(
-        1.0, "Multiplies rewards for learning only.", above=0, role="network"
+        1.0,
+        "Multiplies the rewards that the agent learns from. Reported returns are not scaled.",
+        above=0,
+        role="network",
     )
     reward_clip: float | None = setting(
-        None, "Bounds the size of scaled rewards, for learning only.", above=0, role="network"
+        None,
+        "Reward clipping: limits the scaled rewards to plus or minus this, for learning only.",
+        above=0,
+        role="network",
     )
 
     def build(self, spec: Spec, *, run_steps: int) -> "Learner":
-        """Makes the agent's pure functions for a task.
+        """Makes the agent's pure functions for the task `spec`.
 
-        Args:
-          spec: the task's observations and actions.
-          run_steps: the length of the run, to which a share such as "20%" refers.
+        `run_steps` is the length of the run, to which a percentage such as "20%" refers.
         """
         self.check_actions(spec)
         return fix_shares(self, run_steps).bind(spec)
@@ -87,12 +96,7 @@ class Agent(Part):
         """Makes the learner for the task `spec`. `build` calls it once every span is in steps."""
 
     def shape_reward(self, reward: AnyArray, bonus: AnyArray = None) -> AnyArray:
-        """Raw rewards as the agent learns from them: `clip(reward_scale * reward + bonus)`.
-
-        Args:
-          reward: a NumPy or JAX array of any shape.
-          bonus: an exploration bonus of the same shape, if there is one.
-        """
+        """Computes `clip(reward_scale * reward + bonus)`, on NumPy or JAX arrays of any shape."""
         if self.reward_scale != 1:
             reward = reward * self.reward_scale
         if bonus is not None:
@@ -100,32 +104,6 @@ class Agent(Part):
         if self.reward_clip is not None:
             reward = reward.clip(-self.reward_clip, self.reward_clip)
         return reward
-
-
-class AdaptiveAgent(Agent):
-    """The settings with which the built-in agents suit a task's units and its actions."""
-
-    normalize_returns: float | None = setting(
-        None,
-        "Rewards are divided by a running unit, so that returns lie within about this of 0. "
-        "Atoms, thresholds and temperatures are then in that unit. none does no such thing.",
-        above=0,
-        role="network",
-    )
-    renormalize: bool = setting(
-        False,
-        "With normalize, follow features that begin to vary or leave their first range.",
-        role="network",
-    )
-    branching: bool = setting(
-        False,
-        "Score each part of a composite action separately, not each combination.",
-        role="network",
-    )
-
-    def check_actions(self, spec: Spec) -> None:
-        if not self.branching:
-            super().check_actions(spec)
 
 
 class Learner(abc.ABC):
@@ -157,17 +135,12 @@ class Learner(abc.ABC):
 
     @abc.abstractmethod
     def init(self, key: Array) -> Any:
-        """A fresh state, whose random values follow from `key`."""
+        """Returns a fresh state, whose random values follow from `key`."""
 
     def calibrate(self, state: Any, obs: Array) -> Any:
-        """Fits the input scaling, if the weights have one. Call it before the first update.
+        """Returns the state with its observation normalization, if it has one, fitted to `obs`.
 
-        Args:
-          state: the agent's.
-          obs: a sample of packed observations, [B, ...].
-
-        Returns:
-          The state with the fitted scaler.
+        Call it before the first update, with a sample of packed observations, [B, ...].
         """
         if state.weights.scaler is None:
             return state
@@ -179,7 +152,7 @@ class Learner(abc.ABC):
         """Learns from one batch.
 
         Args:
-          state: as `init` or the last update gave it.
+          state: the state that `init` or the last update returned.
           batch: a `Batch` for a `ReplayLearner`, and a `Rollout` for a `RolloutLearner`.
           key: a fresh random key.
           steps: the run's step count, which drives schedules and periods.
@@ -189,7 +162,7 @@ class Learner(abc.ABC):
         """
 
     def window_options(self) -> dict[str, Any]:
-        """Which steps a sample covers, as keyword arguments of `Replay`. Every loop obeys them.
+        """Says which steps a sample covers, as keyword arguments of `Replay`, for every loop.
 
         Add `n_step` for longer returns, and `sequence_steps` and `burn_in_steps` for a
         `batch.sequence` of consecutive steps.
@@ -197,19 +170,19 @@ class Learner(abc.ABC):
         return {"gamma": self.agent.gamma, "shape_reward": self.agent.shape_reward}
 
     def initial_extras(self, num_envs: int) -> dict[str, Array] | None:
-        """Zeros, each [E, ...], for the arrays that are stored beside each step; or None."""
+        """Returns zeros, each [E, ...], for the arrays to store beside each step, or None."""
         return None
 
     def step_extras(
         self, previous: dict[str, Array], *, action: Array, reward: Array, memory: Any, key: Array
     ) -> dict[str, Array]:
-        """What is stored beside a step, and comes back as the `extras` of its batches.
+        """Returns the arrays to store beside a step. Batches hold them as `extras`.
 
         Args:
           previous: the extras of the episode's step before, or zeros at its start.
-          action: the step's, [E].
+          action: the actions taken, [E].
           reward: the step's raw reward, [E].
-          memory: the actor's, from before it saw the step's observation. In a data set it is zeros.
+          memory: the actor state from before the step's observation. In a data set it is zeros.
           key: a fresh random key.
 
         Returns:
@@ -233,13 +206,9 @@ class Learner(abc.ABC):
         return memory
 
     def after_step(self, memory: Any, reward: Array, done: Array, key: Array) -> Any:
-        """Updates the memory with a step's outcome. By default it only calls `forget`.
+        """Updates the memory with a step's raw rewards, [E]. By default it only calls `forget`.
 
-        Args:
-          memory: as `observe` gave it for this step.
-          reward: the raw rewards, [E].
-          done: marks the environments whose next observation starts an episode, [E].
-          key: a fresh random key.
+        `done` [E] marks the environments whose next observation starts an episode.
         """
         return self.forget(memory, done)
 
@@ -260,11 +229,11 @@ class Learner(abc.ABC):
         """Chooses actions in training. The loop then mixes in the random ones of `explore`.
 
         Args:
-          weights: the state's.
+          weights: the agent's `state.weights`.
           obs: packed observations, [E, ...].
           key: a fresh random key.
           mask: legal actions, [E, A], or None if all are.
-          memory: as `observe` gave it for these observations.
+          memory: what `observe` returned for these observations.
 
         Returns:
           Action indices, [E].
@@ -272,29 +241,23 @@ class Learner(abc.ABC):
 
     @abc.abstractmethod
     def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        """What a finished policy maximises. It involves no randomness.
+        """Returns the action scores, [B, A], that the trained policy maximizes.
 
-        Args:
-          weights: the state's.
-          obs: packed observations, [B, ...].
-          memory: as `observe` gave it for these observations.
-
-        Returns:
-          A score for each action, [B, A].
+        It involves no randomness. The arguments are those of `act`.
         """
 
     def logits(
         self, weights: Weights, obs: Array, *, mask: Array | None = None, memory: Any = None
     ) -> Array:
-        """The log-probabilities that `act` draws from, [B, A]. The arguments are those of `act`."""
+        """Returns the log-probabilities that `act` samples from, [B, A], for its arguments."""
         raise UserError(f"The {self.agent.choice_name} agent has no action probabilities.")
 
     def q_values(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        """Expected returns, [B, A], at packed observations [B, ...], in the task's own units."""
+        """Returns the action values, [B, A], in the environment's own units of reward."""
         raise UserError(f"The {self.agent.choice_name} agent has no action values.")
 
     def disagreement(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        """The standard deviation of `q_values` over the members of an ensemble, [B, A]."""
+        """Returns the standard deviation of `q_values` over an ensemble's members, [B, A]."""
         raise UserError(
             f"The {self.agent.choice_name} agent has no ensemble. Train one, such as bootdqn."
         )
@@ -302,21 +265,21 @@ class Learner(abc.ABC):
     def quantiles(
         self, weights: Weights, obs: Array, levels: Array, *, memory: Any = None
     ) -> Array:
-        """Return quantiles, [B, L, A], at packed observations [B, ...] and `levels` [L]."""
+        """Returns the quantiles of each action's return, [B, L, A], at the `levels` [L]."""
         raise UserError(f"The {self.agent.choice_name} agent has no return distribution.")
 
 
 class ReplayLearner(Learner):
-    """The functions of an agent whose `update` takes a `Batch` from a replay or a data set.
+    """The functions of an agent whose `update` takes a `Batch` from a replay buffer or a data set.
 
     Attributes:
-      sampling: how its experience is kept and drawn. A subclass sets it.
+      sampling: how experience is stored and sampled. A subclass sets it.
     """
 
     sampling: Sampling
 
     def make_replay(self, num_envs: int = 1) -> Replay:
-        """An empty replay for `num_envs` environments, whose batches `update` takes."""
+        """Makes an empty replay buffer for `num_envs` environments, to sample batches from."""
         options = self.window_options()
         if (extras := self.initial_extras(num_envs)) is not None:
             options = options | {"extras": extras}
@@ -324,7 +287,7 @@ class ReplayLearner(Learner):
 
 
 def zero_where(done: AnyArray, tree: Any) -> Any:
-    """Arrays [E, ...] with zeros for the environments that are `done` [E]."""
+    """Zeroes the rows of arrays [E, ...] that belong to environments that are `done` [E]."""
 
     def zero_rows(array: AnyArray) -> AnyArray:
         keep = ~done
@@ -333,7 +296,6 @@ def zero_where(done: AnyArray, tree: Any) -> Any:
     return jax.tree.map(zero_rows, tree)
 
 
-def expect_shape(part: Part, what: str, found: Any, shape: tuple[int, ...]) -> None:
-    """Checks the shape that a plug-in returned, since a wrong one might broadcast silently."""
-    if (given := getattr(found, "shape", found)) != shape:
-        raise UserError(f"{part.choice_name} must return {what}, of shape {shape}, not {given}.")
+def merge_leading_axes(tree: Any) -> Any:
+    """Reshapes each array from [M, N, ...] to [M * N, ...]."""
+    return jax.tree.map(lambda x: jax.lax.collapse(jnp.asarray(x), 0, 2), tree)

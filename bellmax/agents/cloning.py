@@ -12,7 +12,7 @@ from bellmax import losses
 from bellmax.agents.base import ReplayLearner, Update, Weights
 from bellmax.agents.composed import ComposedAgent, Objective
 from bellmax.agents.hooks import TrainingPass
-from bellmax.agents.scoring import ScoringLearner, ScoringState
+from bellmax.agents.network_learner import NetworkLearner, NetworkState
 from bellmax.losses.actions import hide_illegal
 from bellmax.replay import Uniform
 from bellmax.settings import setting
@@ -29,7 +29,9 @@ class BC(ComposedAgent, name="bc"):
 
     needs_data = True
 
-    gamma: float = setting(0.99, "The discount that `ope` uses by default.", at_least=0, at_most=1)
+    gamma: float = setting(
+        0.99, "The discount factor for off-policy evaluation.", at_least=0, at_most=1
+    )
 
     @classmethod
     def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
@@ -37,15 +39,19 @@ class BC(ComposedAgent, name="bc"):
         return dict.fromkeys(("reward_scale", "reward_clip"), reason)
 
     def bind(self, spec: Spec) -> "CloningLearner":
-        return CloningLearner(self, spec, memory=None)
+        return CloningLearner(self, spec)
 
 
-class CloningLearner(ScoringLearner, ReplayLearner):
+class CloningLearner(NetworkLearner, ReplayLearner):
     """The pure functions of `BC`."""
 
     sampling = Uniform()
 
-    def update(self, state: ScoringState, batch: Batch, key: Array, steps: AnyArray) -> Update:
+    def __init__(self, agent: BC, spec: Spec) -> None:
+        super().__init__(agent, spec)
+        self._make_network(memory=None)
+
+    def update(self, state: NetworkState, batch: Batch, key: Array, steps: AnyArray) -> Update:
         chex.assert_equal_shape_prefix([batch.obs, batch.action], 1)
         steps = jnp.asarray(steps)
 
@@ -62,7 +68,7 @@ class CloningLearner(ScoringLearner, ReplayLearner):
         params = state.weights.params
         grads, objective = jax.grad(loss_fn, has_aux=True)(params)
         params, optimizer = self.agent.optimizer.step(params, grads, state.optimizer, steps)
-        state = ScoringState(objective.weights._replace(params=params), optimizer)
+        state = NetworkState(objective.weights._replace(params=params), optimizer)
         state = self._after_update(state, batch, key, steps)
         return Update(state, objective.metrics | {"loss": objective.loss})
 

@@ -1,23 +1,19 @@
 """What all built-in agents share: a network with an action layout, and parts that have hooks."""
 
 import abc
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bellmax.agents.base import AdaptiveAgent, Agent, Learner, Metrics
+from bellmax.agents.base import Agent, Learner, Metrics
 from bellmax.agents.branching import layouts
 from bellmax.agents.hooks import Extension, Hooks, TrainingPass
 from bellmax.agents.normalization import Normalizer
 from bellmax.agents.parts.auxiliary import Auxiliary
 from bellmax.agents.parts.novelty import Bonus
-from bellmax.networks import Network
 from bellmax.networks.network import Weights
-from bellmax.networks.recurrent import RecurrentLayer
-from bellmax.networks.recurrent_value import RecurrentNetwork
 from bellmax.settings import setting
 from bellmax.spaces.spec import Spec
 from bellmax.spaces.steps import Batch
@@ -29,31 +25,43 @@ class ComposedAgent(Agent):
     """An agent whose learner calls the `Hooks` of its parts."""
 
     auxiliary: Auxiliary | None = setting(
-        None, "An auxiliary loss on the torso's features.", role="objective"
+        None, "An auxiliary loss on the torso's features, as module:Name.", role="objective"
     )
-    extension: Extension | None = setting(None, "A further step or loss in each update.")
+    extension: Extension | None = setting(
+        None, "An addition to each update, such as periodic resets of the network."
+    )
 
     def parts_with_hooks(self) -> list[Hooks]:
         """Returns the settings that are `Hooks`, those of a subclass too, in order."""
         return [value for value in vars(self).values() if isinstance(value, Hooks)]
 
-    def make_normalizer(self, spec: Spec) -> Normalizer:
-        """Makes what keeps the running statistics of rewards and observations."""
-        return Normalizer(spec)
 
-
-class RewardAgent(ComposedAgent, AdaptiveAgent):
+class RewardAgent(ComposedAgent):
     """A built-in agent that learns from rewards."""
 
+    normalize_returns: float | None = setting(
+        None,
+        "Reward normalization: divides rewards by a running scale, so that returns stay within "
+        "about this distance of 0. Atoms, thresholds and temperatures then refer to the scaled "
+        "rewards. none turns it off.",
+        above=0,
+        role="network",
+    )
+    renormalize: bool = setting(
+        False,
+        "With normalize, keep rescaling any feature that starts to vary or leaves its first range.",
+        role="network",
+    )
+    branching: bool = setting(
+        False,
+        "Action branching: score each action dimension separately, not every combination.",
+        role="network",
+    )
     novelty: Bonus | None = setting(None, "An exploration bonus for reaching novel observations.")
 
-    def make_normalizer(self, spec: Spec, *, counts_costs: bool = False) -> Normalizer:
-        return Normalizer(
-            spec,
-            return_bound=self.normalize_returns,
-            follows_inputs=self.normalize and self.renormalize,
-            counts_costs=counts_costs,
-        )
+    def check_actions(self, spec: Spec) -> None:
+        if not self.branching:
+            super().check_actions(spec)
 
 
 class Objective(NamedTuple):
@@ -77,7 +85,8 @@ class ComposedLearner(Learner):
 
     Attributes:
       hooks: the parts that have hooks, in the order in which they are called.
-      layout: how the network's outputs correspond to actions.
+      layout: how the network's outputs correspond to actions in training.
+      policy_layout: the same for the trained policy's `scores`.
       normalizer: keeps the running statistics of rewards and observations.
     """
 
@@ -85,9 +94,12 @@ class ComposedLearner(Learner):
 
     def __init__(self, agent: ComposedAgent, spec: Spec, *, needs_list: bool = False) -> None:
         self.agent, self.spec = agent, spec
-        self.layout, self._policy_layout = layouts(agent, spec, needs_list=needs_list)
         self.hooks = agent.parts_with_hooks()
-        self.normalizer = agent.make_normalizer(spec)
+        self.normalizer, branching = Normalizer(spec), False
+        if isinstance(agent, RewardAgent):
+            follows_inputs, branching = agent.normalize and agent.renormalize, agent.branching
+            self.normalizer = Normalizer(spec, agent.normalize_returns, follows_inputs)
+        self.layout, self.policy_layout = layouts(spec, branching=branching, needs_list=needs_list)
 
     @abc.abstractmethod
     def features(
@@ -123,15 +135,6 @@ class ComposedLearner(Learner):
             options |= {name: max(value, options.get(name, 0)) for name, value in asked.items()}
         return options
 
-    def _make_value_network(
-        self, memory: RecurrentLayer | None, **options: Any
-    ) -> Network | RecurrentNetwork:
-        """Makes a `ValueNetwork` with these `options`, behind a recurrent layer if there is one."""
-        make_module: Any = functools.partial(self.layout.module, **options)
-        if memory:
-            return RecurrentNetwork(make_module, self.agent.torso, memory, self.spec)
-        return Network(make_module(self.agent.torso), self.spec)
-
     def _with_variables_of_parts(self, weights: Weights, key: Array) -> Weights:
         for part in self.hooks:
             params, state = part.init_variables(self, weights, part.own_key(key))
@@ -141,7 +144,7 @@ class ComposedLearner(Learner):
         return self.normalizer.init(weights)
 
     def reward_bonus(self, weights: Weights, obs: Array) -> Any:
-        """Sums the parts' bonuses for reaching `obs`, with any leading axes; or gives None."""
+        """Sums the parts' bonuses for reaching `obs`, or returns None if no part gives one."""
         flat = obs.reshape(-1, *self.spec.obs_shape)
         bonuses = [p.reward_bonus(self, weights, flat) for p in self.hooks if p.gives_bonus]
         leading_axes = obs.shape[: -len(self.spec.obs_shape)]

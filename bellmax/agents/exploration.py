@@ -1,6 +1,6 @@
 """Exploration: action rules and epsilon schedules.
 
-A worker is one of the E environments that collect experience. Each has an epsilon of its own.
+Each of the E environments that collect experience has an epsilon of its own.
 """
 
 import abc
@@ -25,12 +25,12 @@ class Schedule(Part):
 
     @abc.abstractmethod
     def epsilon(self, floor: AnyArray, steps: AnyArray, episodes: AnyArray) -> AnyArray:
-        """Each worker's epsilon at a point in the run.
+        """Returns each environment's epsilon at a point in the run.
 
         Args:
-          floor: each worker's lowest epsilon, [E]. The caller raises the result to it.
-          steps: steps since the end of the warm-up, over all workers; 0 during the warm-up.
-          episodes: episodes finished since the start of the run, over all workers.
+          floor: each environment's lowest epsilon, [E]. The caller raises the result to it.
+          steps: steps since the end of the warm-up, over all environments; 0 during the warm-up.
+          episodes: episodes finished since the start of the run, over all environments.
 
         Returns:
           Epsilon, in a shape that broadcasts with `floor`.
@@ -38,13 +38,15 @@ class Schedule(Part):
 
 
 class _Falling(Schedule):
-    start: float = setting(1.0, "The first epsilon.", at_least=0, at_most=1)
+    start: float = setting(1.0, "The initial epsilon.", at_least=0, at_most=1)
 
 
 class Linear(_Falling, name="linear"):
     """Epsilon falls linearly from `start` to the floor, over steps after the warm-up."""
 
-    decay_steps: Span = setting("20%", "The span of the fall.", at_least=1)
+    decay_steps: Span = setting(
+        "20%", "The number of steps over which epsilon falls to its floor.", at_least=1
+    )
 
     def epsilon(self, floor: AnyArray, steps: AnyArray, episodes: AnyArray) -> AnyArray:
         return _line(self.start, floor, steps / float(self.decay_steps))
@@ -53,10 +55,12 @@ class Linear(_Falling, name="linear"):
 class LinearInEpisodes(_Falling, name="linear_episodes"):
     """Epsilon falls linearly from `start` to the floor, over finished episodes.
 
-    Episodes are counted over all workers, including those of the warm-up.
+    Episodes are counted over all environments, including those of the warm-up.
     """
 
-    decay_episodes: int = setting(200, "Episodes until the floor is reached.", at_least=1)
+    decay_episodes: int = setting(
+        200, "The number of episodes over which epsilon falls.", at_least=1
+    )
 
     def epsilon(self, floor: AnyArray, steps: AnyArray, episodes: AnyArray) -> AnyArray:
         return _line(self.start, floor, episodes / float(self.decay_episodes))
@@ -69,8 +73,10 @@ class Exponential(_Falling, name="exponential"):
     `asymptotic` it is `floor + (start - floor) * left`.
     """
 
-    half_life_steps: Span = setting("5%", "The span in which epsilon halves.", at_least=1)
-    asymptotic: bool = setting(False, "What halves is epsilon's distance from the floor.")
+    half_life_steps: Span = setting("5%", "The half-life of epsilon, in steps.", at_least=1)
+    asymptotic: bool = setting(
+        False, "Halve epsilon's distance from its floor, not epsilon itself."
+    )
 
     def epsilon(self, floor: AnyArray, steps: AnyArray, episodes: AnyArray) -> AnyArray:
         left = 0.5 ** (steps / float(self.half_life_steps))
@@ -83,7 +89,7 @@ class Reciprocal(_Falling, name="reciprocal"):
     epsilon = max(floor, start / (1 + rate * episodes))
     """
 
-    rate: float = setting(0.1, "The weight of an episode.", above=0)
+    rate: float = setting(0.1, "Epsilon is start / (1 + rate * episodes).", above=0)
 
     def epsilon(self, floor: AnyArray, steps: AnyArray, episodes: AnyArray) -> AnyArray:
         return self.start / (1 + self.rate * episodes)
@@ -110,14 +116,9 @@ class ActionRule(Part):
     """
 
     def choose(self, scores: Array, key: Array) -> Array:
-        """Picks an action for each worker: by default the best, with ties broken at random.
+        """Picks an action index for each environment, [E]: by default the best, with random ties.
 
-        Args:
-          scores: action scores, [E, A], with minus infinity for illegal actions.
-          key: a JAX random key.
-
-        Returns:
-          Action indices, [E].
+        The `scores`, [E, A], are minus infinity for illegal actions.
         """
         best = scores == scores.max(axis=-1, keepdims=True)
         return jnp.where(best, jax.random.uniform(key, scores.shape), -1).argmax(axis=-1)
@@ -128,29 +129,17 @@ class ActionRule(Part):
         return type(self).choose is ActionRule.choose
 
     def floors(self, num_envs: int, rng: np.random.Generator) -> np.ndarray:
-        """Each worker's lowest epsilon, chosen when the loop is built.
+        """Returns each environment's lowest epsilon, [E], which is 0 by default.
 
-        Args:
-          num_envs: the number of workers, E.
-          rng: a generator seeded from the run's seed.
-
-        Returns:
-          The floors, [E]; zeros by default.
+        It is called once when the loop is built, with a generator that is seeded from the run's
+        seed.
         """
         return np.zeros(num_envs)
 
     def epsilon(self, floors: AnyArray, steps: AnyArray, episodes: AnyArray) -> AnyArray:
-        """Each worker's chance of a uniformly random legal action in place of the chosen one.
+        """Returns each environment's probability of a random action, by default its floor.
 
-        The arguments are NumPy arrays in the host loop, and traced JAX arrays in the compiled loop.
-
-        Args:
-          floors: the result of `floors`, [E].
-          steps: steps since the end of the warm-up, over all workers.
-          episodes: episodes finished since the start of the run, over all workers.
-
-        Returns:
-          Epsilon for each worker; by default its floor.
+        The arguments are those of `Schedule.epsilon`, with the result of `floors`.
         """
         return floors
 
@@ -158,19 +147,19 @@ class ActionRule(Part):
 class EpsilonGreedy(ActionRule, name="epsilon_greedy"):
     """The best action, or with probability epsilon a uniformly random legal one.
 
-    Epsilon follows `schedule`, and never falls below the worker's `floor` until `stop_steps`.
+    Epsilon follows `schedule`, and never falls below the environment's `floor` until `stop_steps`.
     """
 
-    schedule: Schedule = setting(Linear(), "How epsilon falls to the floor.")
+    schedule: Schedule = setting(Linear(), "How epsilon decays to its floor.")
     floor: float | tuple[float, ...] | Literal["sampled"] = setting(
         0.05,
-        "The lowest epsilon: one number, a list with one per environment, or sampled, which gives "
-        "each 0.1, 0.01 or 0.5 with chance 0.4, 0.3, 0.3 (Mnih et al., 2016).",
+        "The final epsilon: one number, a list with one for each environment, or sampled, which "
+        "draws 0.1, 0.01 or 0.5 for each with probability 0.4, 0.3 and 0.3 (Mnih et al., 2016).",
         at_least=0,
         at_most=1,
     )
     stop_steps: Span | None = setting(
-        None, "Epsilon is 0 once this span has followed the warm-up; none is never.", at_least=1
+        None, "Set epsilon to 0 this many steps after the warm-up. none never does.", at_least=1
     )
 
     def floors(self, num_envs: int, rng: np.random.Generator) -> np.ndarray:
@@ -201,7 +190,9 @@ class AlwaysGreedy(ActionRule, name="greedy"):
 class Boltzmann(ActionRule, name="boltzmann"):
     """Samples a legal action from `softmax(scores / temperature)`."""
 
-    temperature: float = setting(1.0, "In units of reward; lower is greedier.", above=0)
+    temperature: float = setting(
+        1.0, "The softmax temperature, in reward units. Lower is greedier.", above=0
+    )
 
     def choose(self, scores: Array, key: Array) -> Array:
         return jax.random.categorical(key, scores / self.temperature)

@@ -1,9 +1,11 @@
-"""Learning that does not depend on the units of rewards and observations.
+"""Running normalization of rewards and observations, so that their scale does not matter.
 
-The statistics lie among the weights' collections, so they are saved and exported with them, and a
-target network keeps those that it was copied with.
+The network learns from rewards divided by a running scale, called the unit. The statistics are
+among the weights' collections, so they are saved and exported with them, and a target network keeps
+those that it was copied with.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,23 +17,23 @@ from bellmax.spaces.spec import Spec
 
 REWARDS, INPUTS = "reward_statistics", "input_statistics"  # Their names among the collections.
 
-_WINDOW = 1 << 16  # The rewards that a running mean covers.
+_WINDOW = 1 << 16  # The number of rewards that a running mean covers.
 _COSTS_WORTH_A_TRY = 10  # In episodes.
 _LEAST_DECAY = 1e-4  # Bounds the horizon where nothing is discounted.
 
 
 class RewardStatistics(NamedTuple):
-    """Running means over the rewards r and discounts d that updates have seen.
+    """Running means over the rewards r and the discounts d that updates have seen.
 
-    They are of rewards alone. Bootstrapped targets would feed the unit back into itself.
+    They use no bootstrapped targets, which would feed the unit back into itself.
 
     Attributes:
-      size: of |r|.
-      square: of r^2.
-      decay: of 1 - d.
-      square_decay: of 1 - d^2.
+      size: the mean of |r|.
+      square: the mean of r^2.
+      decay: the mean of 1 - d.
+      square_decay: the mean of 1 - d^2.
       largest: the largest |r| so far.
-      covered: the rewards that the means cover.
+      covered: the number of rewards that the means cover.
     """
 
     size: Array
@@ -51,80 +53,77 @@ class RewardStatistics(NamedTuple):
         return RewardStatistics(size, square, decay, square_decay, largest, covered)
 
     def return_bound(self) -> Array:
-        """A size that few returns exceed: twice their mean, and three of their deviations."""
+        """Estimates a size that few returns exceed: 2 means plus 3 standard deviations."""
         mean = self.size / jnp.maximum(self.decay, _LEAST_DECAY)
         deviation = jnp.sqrt(self.square / jnp.maximum(self.square_decay, _LEAST_DECAY))
         return jnp.maximum(2 * mean + 3 * deviation, 1.5 * self.largest)
 
 
+@dataclasses.dataclass
 class Normalizer:
-    """Keeps the statistics that an agent's `normalize_returns` and `renormalize` ask for.
+    """Keeps the running statistics for `normalize_returns` and `renormalize`.
 
-    Weights that lack them are left as they are.
+    Attributes:
+      return_bound: the size that returns are scaled to, or None to leave rewards as they are.
+      follows_inputs: whether the observation scaler is widened as observations leave its range.
     """
 
-    def __init__(
-        self,
-        spec: Spec,
-        *,
-        return_bound: float | None = None,
-        follows_inputs: bool = False,
-        counts_costs: bool = False,
-    ) -> None:
-        self._spec, self._bound = spec, return_bound
-        self._follows_inputs, self._counts_costs = follows_inputs, counts_costs
+    spec: Spec
+    return_bound: float | None = None
+    follows_inputs: bool = False
 
     def init(self, weights: Weights) -> Weights:
-        if self._bound:
+        if self.return_bound:
             fresh = {"all": jnp.zeros(len(RewardStatistics._fields)), "unit": jnp.ones(())}
-            fresh |= {"free": jnp.zeros(()), "best": jnp.zeros(())} if self._counts_costs else {}
             weights = weights.with_collection(REWARDS, fresh)
-        size = sum(field.size for field in self._spec.fields if field.kind == "real")
-        if self._follows_inputs and size:
+        size = sum(field.size for field in self.spec.fields if field.kind == "real")
+        if self.follows_inputs and size:
             weights = weights.with_collection(INPUTS, {"range": jnp.zeros((2, size))})
         return weights
 
     def observe(
         self, weights: Weights, obs: Array, reward: Array, discount: Array, weight: Any = None
     ) -> Weights:
-        """The weights once they have seen a batch.
+        """Adds B steps to whichever statistics the online `weights` hold.
 
-        Args:
-          weights: the online ones.
-          obs: packed observations, [B, ...].
-          reward: rewards after any `reward_scale` and `reward_clip`, [B].
-          discount: what follows each reward is multiplied by, [B].
-          weight: importance weights, [B], or None.
+        The rewards are those after `reward_scale` and `reward_clip`, and `weight` holds any
+        importance weights.
         """
-        if self._bound and (rewards := weights.collection(REWARDS)):
-            statistics = RewardStatistics(*rewards["all"])
-            statistics = statistics.add(jnp.asarray(reward), jnp.asarray(discount), weight)
-            unit = jnp.where(statistics.largest > 0, statistics.return_bound() / self._bound, 1)
-            changed = {"all": jnp.stack(statistics), "unit": unit}
-            if "free" in rewards:  # The share of the rewards that are 0, and the largest gain.
+        if self.return_bound and (rewards := weights.collection(REWARDS)):
+            stats = RewardStatistics(*rewards["all"])
+            stats = stats.add(jnp.asarray(reward), jnp.asarray(discount), weight)
+            unit = jnp.where(stats.largest > 0, stats.return_bound() / self.return_bound, 1)
+            changed = {"all": jnp.stack(stats), "unit": unit}
+            if "free" in rewards:
                 gap = jnp.average(reward == 0, weights=weight) - rewards["free"]
-                changed["free"] = rewards["free"] + reward.size / statistics.covered * gap
+                changed["free"] = rewards["free"] + reward.size / stats.covered * gap
                 changed["best"] = jnp.maximum(rewards["best"], reward.max())
             weights = weights.with_collection(REWARDS, changed)
         if inputs := weights.collection(INPUTS):
             assert weights.scaler
-            sample = real_features(self._spec, obs)
-            scaler, seen = widen(weights.scaler, inputs["range"], sample)
+            scaler, seen = widen(weights.scaler, inputs["range"], real_features(self.spec, obs))
             weights = weights._replace(scaler=scaler).with_collection(INPUTS, {"range": seen})
         return weights
 
 
+def with_cost_statistics(weights: Weights) -> Weights:
+    """Also tracks the fraction of rewards that are 0 and the best reward, for `typical_reward`."""
+    rewards, fresh = weights.collection(REWARDS), {"free": jnp.zeros(()), "best": jnp.zeros(())}
+    return weights.with_collection(REWARDS, rewards | fresh) if rewards else weights
+
+
 def unit_of(weights: Weights) -> Array | float:
-    """The reward that an output of 1 stands for."""
+    """Returns the reward that a network output of 1 stands for."""
     rewards = weights.collection(REWARDS)
     return rewards["unit"] if rewards else 1.0
 
 
 def typical_reward(weights: Weights) -> Array | float:
-    """The size of the rewards that are not 0, in the network's unit; 1 without statistics.
+    """Returns the typical size of non-zero rewards in the network's unit, or 1 without statistics.
 
-    Until something has been gained, costs say little about what could be. If doing nothing is free,
-    it is then several times what an episode costs, or exploring would never look worth it.
+    This scales an ensemble's priors. Until a positive reward has been seen, costs say little about
+    how large one could be. If doing nothing is free, the result is then several times the cost of
+    an episode, since exploring would otherwise never look worthwhile.
     """
     if not (rewards := weights.collection(REWARDS)):
         return 1.0
@@ -136,18 +135,18 @@ def typical_reward(weights: Weights) -> Array | float:
 
 
 def denormalized(weights: Weights, values: Array) -> Array:
-    """The network's returns in the unit that its rewards had."""
+    """Converts the network's returns back to the scale of the rewards."""
     return values * unit_of(weights) if weights.collection(REWARDS) else values
 
 
 def conversion(slow: Weights, online: Weights) -> Array:
-    """What takes a target network's returns to the online unit, once it has one of its own."""
+    """Returns the factor that converts the target network's returns to the online unit."""
     has_unit = RewardStatistics(*slow.collections[REWARDS]["all"]).largest > 0
     return jnp.where(has_unit, unit_of(slow) / unit_of(online), 1)
 
 
 def with_first_range(weights: Weights, spec: Spec, obs: Array) -> Weights:
-    """Notes the range of the observations, [B, ...], that the scaler has been fitted to."""
+    """Records the range of the observations, [B, ...], that the scaler has been fitted to."""
     if not weights.collection(INPUTS):
         return weights
     sample = real_features(spec, obs)

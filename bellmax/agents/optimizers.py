@@ -23,66 +23,56 @@ class Optimizer(Part):
 
     Gradients are clipped by value and then by norm, pass through `transformation`, and are scaled
     by the decay. An optimizer of your own overrides `transformation`. Any Optax function or
-    finished transformation can also be given where an optimizer is expected.
+    ready-made transformation can also be given where an optimizer is expected.
 
     Attributes:
-      elementwise: whether it is blind to the parameters' shapes, so that a small network can be
+      elementwise: whether it ignores the parameters' shapes, so that a small network can be
         optimised as one flat vector.
     """
 
     elementwise: ClassVar[bool] = False
 
-    clip_norm: float | None = setting(10.0, "Clip the gradient's global norm to this.", above=0)
-    clip_value: float | None = setting(None, "Clip each gradient element to this.", above=0)
+    clip_norm: float | None = setting(10.0, "Gradient clipping: the largest global norm.", above=0)
+    clip_value: float | None = setting(
+        None, "Gradient clipping: the largest size of each element.", above=0
+    )
     decay_steps: Span | None = setting(
-        None, "The learning rate falls linearly over this span; none keeps it.", at_least=1
+        None,
+        "Decay the learning rate linearly over this many steps. none keeps it constant.",
+        at_least=1,
     )
     decay_to: float = setting(
-        0.02, "The share of the learning rate left after the decay.", at_least=0, at_most=1
+        0.02, "The final learning rate, as a fraction of the initial one.", at_least=0, at_most=1
     )
 
     @abc.abstractmethod
     def transformation(self) -> optax.GradientTransformation:
-        """The optimizer itself, with its learning rate, and without clipping or decay.
+        """Returns the optimizer itself, with its learning rate but without clipping or decay.
 
-        Returns:
-          A transformation whose state is any tree of JAX arrays, random keys among them.
+        Its state may be any tree of JAX arrays, random keys among them.
         """
 
     @classmethod
     def adopt(cls, value: Any) -> "Optimizer | None":
-        """An Optax transformation, or a function that makes one, as an optimizer; else None."""
+        """Wraps an Optax transformation, or a function that makes one, as an optimizer."""
         if isinstance(value, optax.GradientTransformation):
             return Given(instance=Ref("<given from Python>:<transformation>", value))
         return Optax(factory=value) if callable(value) else None
 
     def init(self, params: Any) -> optax.OptState:
-        """The state before the first step.
+        """Returns the state before the first step, for any tree of `params`.
 
-        It holds plain arrays alone, so that any loop can carry, copy and save it: a random key
-        is kept as its data, and no type is weak.
-
-        Args:
-          params: any tree of arrays.
+        It holds only plain arrays, so that any loop can carry, copy and save it: a random key is
+        stored as its data, and no type is weak.
         """
         return jax.tree.map(_to_carried, self._chain(params).init(params))
 
     def step(
         self, params: Any, grads: Any, state: optax.OptState, steps: Array
     ) -> tuple[Any, optax.OptState]:
-        """Clips the gradients, and takes one step at the current learning rate.
+        """Returns the parameters and the state after one gradient step at the run's `steps`.
 
-        Args:
-          params: any tree of arrays.
-          grads: the loss's gradient, in the same structure.
-          state: what `init` or the last step gave.
-          steps: the run's step count, which drives the decay.
-
-        Returns:
-          The new parameters and the new state.
-
-        Raises:
-          UserError: if the transformation needs more than gradients and parameters.
+        Raises UserError if the transformation needs more than gradients and parameters.
         """
         chain = self._chain(params)
         template = jax.eval_shape(chain.init, params)
@@ -133,9 +123,9 @@ class _WithRate(Optimizer):
 class _WithMoments(_WithRate):
     elementwise = True
 
-    beta1: float = setting(0.9, "Decay of the gradient's running mean.", at_least=0, below=1)
-    beta2: float = setting(0.999, "Decay of its running square.", at_least=0, below=1)
-    eps: float = setting(1e-8, "Added to the denominator.", above=0)
+    beta1: float = setting(0.9, "The decay rate of the first moment.", at_least=0, below=1)
+    beta2: float = setting(0.999, "The decay rate of the second moment.", at_least=0, below=1)
+    eps: float = setting(1e-8, "The epsilon that is added to the denominator.", above=0)
 
 
 class Adam(_WithMoments, name="adam"):
@@ -145,9 +135,7 @@ class Adam(_WithMoments, name="adam"):
     means of the gradient and of its square.
     """
 
-    weight_decay: float = setting(
-        0.0, "Each update shrinks the parameters by this times the rate, as in AdamW.", at_least=0
-    )
+    weight_decay: float = setting(0.0, "Decoupled weight decay, as in AdamW.", at_least=0)
 
     def transformation(self) -> optax.GradientTransformation:
         common = (self.learning_rate, self.beta1, self.beta2, self.eps)
@@ -159,7 +147,7 @@ class Adam(_WithMoments, name="adam"):
 class RAdam(_WithMoments, name="radam"):
     """Rectified Adam (Liu et al., 2020).
 
-    Takes plain momentum steps until the running square is reliable, and then phases in Adam's
+    Takes plain momentum steps until the second moment is reliable, and then phases in Adam's
     scaling, so it needs no warm-up.
     """
 
@@ -176,9 +164,9 @@ class RMSProp(_WithRate, name="rmsprop"):
 
     elementwise = True
 
-    beta2: float = setting(0.95, "Decay of the gradient's running square.", at_least=0, below=1)
-    eps: float = setting(1e-5, "Added under the square root.", above=0)
-    centered: bool = setting(True, "Divide by the spread of the gradient, not its size.")
+    beta2: float = setting(0.95, "The decay rate of the second moment.", at_least=0, below=1)
+    eps: float = setting(1e-5, "The epsilon that is added under the square root.", above=0)
+    centered: bool = setting(True, "Divide by the gradient's standard deviation, not its RMS.")
 
     def transformation(self) -> optax.GradientTransformation:
         return optax.rmsprop(self.learning_rate, self.beta2, self.eps, centered=self.centered)
@@ -191,8 +179,10 @@ class Optax(_WithRate, name="optax"):
     one that also needs the loss, such as `optax.lbfgs`, is refused.
     """
 
-    factory: Ref = setting(Ref("optax:sgd"), "The function, as module:name.")
-    args: dict = setting({}, "Its other keyword arguments, as JSON.")
+    factory: Ref = setting(
+        Ref("optax:sgd"), "The function that makes the optimizer, as module:name."
+    )
+    args: dict = setting({}, "Further keyword arguments for the factory, as JSON.")
 
     def transformation(self) -> optax.GradientTransformation:
         factory = self.factory.get()
@@ -206,12 +196,12 @@ class Optax(_WithRate, name="optax"):
 
 
 class Given(Optimizer, name="given"):
-    """A finished Optax transformation, with its own learning rate.
+    """A ready-made Optax transformation, with its own learning rate.
 
     Unlike the other optimizers, it clips nothing unless `clip_norm` or `clip_value` is set.
     """
 
-    instance: Ref = setting(Ref(""), "The transformation, as module:name.")
+    instance: Ref = setting(Ref(""), "The Optax transformation, as module:name.")
     clip_norm: float | None = None
 
     def transformation(self) -> optax.GradientTransformation:

@@ -1,4 +1,4 @@
-"""Q-learning from many workers, with no replay buffer and no target network."""
+"""Q-learning from many parallel environments, with no replay buffer and no target network."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,21 +9,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from bellmax import losses
-from bellmax.agents.base import Update, Weights, zero_where
+from bellmax.agents.base import Update, Weights, merge_leading_axes, zero_where
 from bellmax.agents.composed import Objective, RewardAgent
 from bellmax.agents.exploration import ActionRule, EpsilonGreedy
 from bellmax.agents.hooks import TrainingPass
+from bellmax.agents.network_learner import NetworkLearner, NetworkState
 from bellmax.agents.normalization import denormalized, unit_of
 from bellmax.agents.optimizers import Optimizer, RAdam
 from bellmax.agents.parts.memory import Memory
-from bellmax.agents.rollout import (
-    MinibatchLearner,
-    RolloutAgent,
-    episode_ends,
-    join_time,
-    swap_time,
-)
-from bellmax.agents.scoring import ScoringLearner, ScoringState
+from bellmax.agents.rollout import MinibatchLearner, RolloutAgent, episode_ends, swap_time
 from bellmax.losses.actions import hide_illegal
 from bellmax.networks import Auto, Torso
 from bellmax.networks.recurrent_value import EncodedObs
@@ -48,17 +42,24 @@ class PQN(RolloutAgent, RewardAgent, name="pqn"):
         2, "The number of epochs over each rollout.", at_least=1, at_most=MOST_ROWS
     )
     minibatches: int = setting(
-        8, "Minibatches per epoch. It is lowered until they are of equal size.", at_least=1
+        8,
+        "The number of minibatches per epoch. It is lowered until they are of equal size.",
+        at_least=1,
     )
     cut_traces: bool = setting(
-        False, "End each trace before an action that is not greedy, so that exploring adds no bias."
+        False,
+        "Watkins's Q(lambda): cut each trace at an exploratory action, which removes its bias.",
     )
     loss_scale: float = setting(
-        1.0, "Multiplies the loss; 2 gives the whole squared error.", above=0
+        1.0, "Multiplies the TD loss. 2 turns half the squared error into the MSE.", above=0
     )
-    explore: ActionRule = setting(EpsilonGreedy(), "How actions are chosen in training.")
+    explore: ActionRule = setting(
+        EpsilonGreedy(), "The exploration rule, which chooses actions in training."
+    )
     memory: Memory | None = setting(
-        None, "A recurrent layer. Minibatches then split environments.", role="network"
+        None,
+        "A recurrent layer (RNN). Each minibatch then holds whole environments' rollouts.",
+        role="network",
     )
 
     @classmethod
@@ -69,17 +70,18 @@ class PQN(RolloutAgent, RewardAgent, name="pqn"):
         return PQNLearner(self, spec)
 
 
-class PQNLearner(ScoringLearner, MinibatchLearner):
+class PQNLearner(NetworkLearner, MinibatchLearner):
     """The pure functions of `PQN`. With a recurrent layer, its memory is the RNN state."""
 
     agent: PQN
 
     def __init__(self, agent: PQN, spec: Spec) -> None:
-        super().__init__(agent, spec, agent.memory)
+        super().__init__(agent, spec)
+        self._make_network(agent.memory)
         self.explore = agent.explore
         self.acts_greedily = agent.explore.is_greedy and not (self.layout.branches or agent.memory)
 
-    def update(self, state: ScoringState, batch: Rollout, key: Array, steps: AnyArray) -> Update:
+    def update(self, state: NetworkState, batch: Rollout, key: Array, steps: AnyArray) -> Update:
         agent, seen = self.agent, batch.steps
         chex.assert_rank([seen.action, seen.reward], 2)
         state = state._replace(weights=self._update_normalization(state.weights, seen))
@@ -94,12 +96,12 @@ class PQNLearner(ScoringLearner, MinibatchLearner):
             loss = agent.loss_scale * losses.td_loss(q, target, kappa=None).mean()
             weights = weights._replace(collections=collections)
             metrics = {"q": q.mean() * unit_of(weights)}
-            features = features[:, : -self._rnn_size or None]
+            features = self._without_rnn(features)
             current = TrainingPass(weights, weights, self._as_batch(batch, slots), features)
             return self._add_extra_losses(Objective(loss, metrics, weights), current, key)
 
         columns = seen.obs, seen.action, returns, jnp.arange(returns.size).reshape(returns.shape)
-        data = tuple(map(join_time, columns))
+        data = merge_leading_axes(columns)
         if agent.memory:  # A minibatch then holds the whole segments of some environments.
             data = batch.memory, *swap_time((episode_ends(seen), *columns))
         state, metrics = self._train_epochs(
@@ -112,7 +114,7 @@ class PQNLearner(ScoringLearner, MinibatchLearner):
         layout, seen = self.layout, batch.steps
         next_q = self._next_q(weights, batch)
         greedy = hide_illegal(*layout.rows(next_q, seen.next_mask)).argmax(axis=-1)
-        next_value = layout.select(next_q, layout.index(greedy))
+        next_value = layout.select(next_q, layout.join_actions(greedy))
         if self.agent.cut_traces:  # The trace ends and bootstraps, as it does at a time limit.
             next_action = jnp.roll(seen.action, -1, axis=0)
             explores = layout.select(next_q, next_action) < next_value
@@ -128,10 +130,8 @@ class PQNLearner(ScoringLearner, MinibatchLearner):
             next_q = self._q(weights, next_obs, self.observe(weights, next_obs, memory))
             return zero_where(done, memory), next_q
 
-        seen = batch.steps
-        return jax.lax.scan(one_step, batch.memory, (seen.obs, seen.next_obs, episode_ends(seen)))[
-            1
-        ]
+        by_step = batch.steps.obs, batch.steps.next_obs, episode_ends(batch.steps)
+        return jax.lax.scan(one_step, batch.memory, by_step)[1]
 
     def _unroll(
         self, weights: Weights, segments: tuple[Any, ...], key: Array
@@ -139,7 +139,10 @@ class PQNLearner(ScoringLearner, MinibatchLearner):
         """Runs the RNN over segments [E, T, ...], and flattens them to rows of `EncodedObs`."""
         memory, (done, obs, *others) = segments[0], swap_time(segments[1:])
         _, encodings, collections = self.network.unroll(weights, obs, memory, done, train_key=key)
-        rows = EncodedObs(join_time(obs), encodings, encodings), *map(join_time, others)
+        rows = (
+            EncodedObs(merge_leading_axes(obs), encodings, encodings),
+            *merge_leading_axes(others),
+        )
         return weights._replace(collections=collections), rows
 
     def initial_memory(self, num_envs: int) -> Array | None:
@@ -158,10 +161,10 @@ class PQNLearner(ScoringLearner, MinibatchLearner):
         memory: Any = None,
     ) -> Array:
         rows = hide_illegal(*self.layout.rows(self._q(weights, obs, memory), mask))
-        return self.layout.index(self.agent.explore.choose(rows, key))
+        return self.layout.join_actions(self.agent.explore.choose(rows, key))
 
     def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        return denormalized(weights, self._policy_layout.read(self._outputs(weights, obs, memory)))
+        return denormalized(weights, self.policy_layout.read(self._outputs(weights, obs, memory)))
 
     def q_values(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
         self.spec.require_listed("Values are given for")

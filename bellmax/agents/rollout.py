@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from bellmax import losses
-from bellmax.agents.base import Agent, Learner, Metrics
+from bellmax.agents.base import Agent, Learner, Metrics, merge_leading_axes
 from bellmax.agents.composed import ComposedLearner, Objective
 from bellmax.agents.normalization import unit_of
 from bellmax.hardware import sharding
@@ -35,7 +35,8 @@ class RolloutAgent(Agent):
     )
     trace_lambda: float = setting(
         0.9,
-        "The lambda of GAE and of lambda-returns: 0 gives one-step targets, and 1 sums of rewards.",
+        "GAE lambda, also used for lambda-returns. 0 gives one-step targets, 1 Monte Carlo "
+        "returns.",
         at_least=0,
         at_most=1,
     )
@@ -57,11 +58,9 @@ class MinibatchLearner(ComposedLearner, RolloutLearner):
     agent: Any
 
     def _update_normalization(self, weights: Weights, steps: Transition) -> Weights:
-        reward, discount = self.agent.shape_reward(steps.reward), self._discounts(steps)
-        return self.normalizer.observe(weights, *map(join_time, (steps.obs, reward, discount)))
-
-    def _discounts(self, steps: Transition) -> Array:
-        return step_discounts(steps, self.agent.gamma, jnp)
+        reward = self.agent.shape_reward(steps.reward)
+        discount = step_discounts(steps, self.agent.gamma, jnp)
+        return self.normalizer.observe(weights, *merge_leading_axes((steps.obs, reward, discount)))
 
     def _lambda_returns(self, weights: Weights, steps: Transition, next_value: Array) -> Array:
         """Computes the targets, [T, E], in the network's unit and with any exploration bonus."""
@@ -138,11 +137,6 @@ class MinibatchLearner(ComposedLearner, RolloutLearner):
 def episode_ends(steps: Transition) -> Array:
     """Marks the steps after which the environment was reset."""
     return jnp.logical_or(steps.terminated, steps.truncated) if steps.done is None else steps.done
-
-
-def join_time(x: Array) -> Array:
-    """Reshapes [T, E, ...] to [T * E, ...]."""
-    return jnp.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
 
 
 def swap_time(tree: Any) -> Any:

@@ -18,7 +18,7 @@ def memory_needs(learner: Learner, template: Any) -> dict[str, float]:
 
 
 def scratch_flags(learner: Learner, flags: str) -> str:
-    """Puts the agent's unusually large sizes in front of `flags`. Their bounds mark the sizes."""
+    """Lists the flags of the agent's unusually large size settings, followed by `flags`."""
     large = [
         f"--agent.{name}"
         for name, field, value in walk(learner.agent)

@@ -33,14 +33,9 @@ def to_plain(state: Any) -> Any:
 
 
 def from_plain(template: Any, plain: Any) -> Any:
-    """Undoes `to_plain`.
+    """Inverts `to_plain`, for a `template` that is a state or its shapes and types.
 
-    Args:
-      template: a state, or its shapes and types, which `plain` must have.
-      plain: what `to_plain` gave.
-
-    Raises:
-      UserError: if the two do not fit.
+    Raises UserError if `plain` does not have those shapes and types.
     """
     expected, structure = jax.tree.flatten(template)
     try:

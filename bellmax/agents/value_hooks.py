@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import flax.struct
+import jax.numpy as jnp
 from jax import Array
 
 from bellmax.agents.base import zero_where
 from bellmax.agents.hooks import Hooks
-from bellmax.networks.network import Weights
+from bellmax.networks.network import Forward, Weights
 from bellmax.spaces.steps import Batch
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from bellmax.agents.parts.heads import Evaluate, Target
     from bellmax.agents.value.learner import ValueLearner
     from bellmax.agents.value.policy import ValuePolicy
+    from bellmax.agents.value.q_function import QFunction
 
 
 class UpdateInputs(NamedTuple):
@@ -38,6 +40,8 @@ class UpdateInputs(NamedTuple):
 
 # Computes the loss from the weights that get the gradient.
 ObjectiveFn: TypeAlias = Callable[[Weights, UpdateInputs], "Objective"]
+# Calls the network as `Network.apply` does: with weights, observations and embedded levels.
+NetworkFn: TypeAlias = Callable[..., Forward]
 
 
 @flax.struct.dataclass
@@ -69,6 +73,17 @@ class ValueHooks(Hooks):
     def embed_condition(self, weights: Weights, condition: Array) -> Array:
         """Turns the condition of `ConditionedObs` into network inputs, [B, condition_size]."""
         return condition
+
+    def wrap_network(self, learner: "QFunction", apply: NetworkFn) -> NetworkFn:
+        """Wraps each call of the network. By default it only feeds in the part's condition."""
+
+        def conditioned(weights: Weights, obs: Any, *args: Any, **options: Any) -> Forward:
+            condition = jnp.zeros((len(obs), self.condition_size))
+            if isinstance(obs, ConditionedObs):
+                obs, condition = obs.obs, self.embed_condition(weights, obs.condition)
+            return apply(weights, obs, *args, condition, **options)
+
+        return conditioned if self.condition_size else apply
 
     # Learning, in the order of the calls.
 

@@ -149,7 +149,7 @@ def test_the_mean_of_each_target_is_the_papers_scalar_target(head, backup):
 
 
 @pytest.mark.slow
-def test_noise_explores_in_training_and_rests_in_a_finished_policy():
+def test_noisy_layers_explore_in_training_and_are_off_in_a_trained_policy():
     learner, state = build(agents.Rainbow, noise=2.0)
     obs = np.ones((200, 3), np.float32)
     assert len(set(jax.jit(learner.act)(state.weights, obs, KEY).tolist())) == 4
@@ -171,7 +171,7 @@ def test_a_random_shift_is_one_of_the_padded_images_crops():
 
 
 @pytest.mark.slow
-def test_a_batch_in_pieces_gives_the_same_update(monkeypatch):
+def test_microbatches_give_the_same_update(monkeypatch):
     spec = Spec(fields=(Field(kind="image", shape=(5, 5)),), action_sizes=(4,))
     learner, state = build(agents.CQL, spec, optimizer=optax.sgd(1.0))
     b, results = random_batch(spec, weight=np.linspace(0.2, 1, 6, dtype=np.float32)), []
@@ -295,13 +295,13 @@ def test_boltzmann_draws_from_the_softmax():
         (agents.Reciprocal(), (0.5, 0.6)),
     ],
 )
-def test_schedules_fall_to_each_workers_floor(schedule, halfway, xp):
+def test_epsilon_schedules_decay_to_each_environments_floor(schedule, halfway, xp):
     rule, floors = agents.EpsilonGreedy(schedule=schedule), xp.array([0.1, 0.6])
     for steps, expected in ((0, (1, 1)), (100, halfway), (10**6, (0.1, 0.6))):
         assert_allclose(rule.epsilon(floors, steps, steps // 10), expected, 1e-6)
 
 
-def test_sampled_floors():
+def test_sampled_epsilon_floors_have_the_published_probabilities():
     floors = agents.EpsilonGreedy(floor="sampled").floors(5000, np.random.default_rng(0))
     assert_allclose([(floors == x).mean() for x in (0.1, 0.01, 0.5)], [0.4, 0.3, 0.3], atol=0.02)
 
@@ -315,7 +315,7 @@ def test_sampled_floors():
         ({"decay_steps": 100, "decay_to": 0.2}, (1.8, 2.4)),
     ],
 )
-def test_clipping_and_decay(changes, expected):
+def test_gradient_clipping_and_learning_rate_decay(changes, expected):
     optimizer = agents.Optax(factory="optax:sgd", learning_rate=1, **changes)
     params = jnp.zeros(2)
     new, _ = optimizer.step(params, jnp.array([3.0, 4]), optimizer.init(params), 50)
@@ -332,7 +332,7 @@ def test_clipping_and_decay(changes, expected):
         (agents.Optax(factory=optax.lion, args={"b1": 0.5}), optax.lion(1e-3, b1=0.5)),
     ],
 )
-def test_optimizers_equal_optaxs(ours, theirs):
+def test_optimizers_agree_with_optax(ours, theirs):
     ours = dataclasses.replace(ours, clip_norm=None)
     params = {"a": jnp.ones(2), "b": jnp.ones((1, 2))}
     grads = {"a": jnp.array([3.0, -4]), "b": jnp.array([[0.1, 20]])}

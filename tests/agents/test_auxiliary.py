@@ -12,6 +12,7 @@ import bellmax
 from bellmax import UserError, agents
 from bellmax.networks import MLP
 from bellmax.replay import Batch, Transition
+from tests.agents import exhaustive
 from tests.helpers import assert_descends, vector_spec
 
 KEY = jax.random.key(0)
@@ -31,7 +32,7 @@ def dense(params, x):
 
 
 @pytest.mark.slow
-def test_it_trains_the_torso_and_its_own_layers_and_stays_out_of_the_priorities():
+def test_an_auxiliary_loss_trains_the_torso_and_its_own_layers_but_sets_no_priority():
     parts = {"torso": MLP(sizes=[4], activation="tanh"), "optimizer": optax.sgd(1.0)}
     agent = agents.DQN(auxiliary=NextFeatures(weight=0.3), head=agents.Scalar(kappa=None), **parts)
     learner = agent.build(vector_spec(), run_steps=9)
@@ -82,7 +83,7 @@ class Audit(agents.Auxiliary):
         (agents.RecurrentAC, {"memory": agents.GRUMemory(size=4)}),
     ],
 )
-def test_a_rollout_gives_it_sequences_that_stop_with_their_episodes(kind, own):
+def test_sequences_from_a_rollout_stop_with_their_episodes(kind, own):
     agent = kind(auxiliary=Audit(), torso=MLP(sizes=[4]), reward_clip=None, **own)
     learner = agent.build(vector_spec(), run_steps=9)
     obs, next_obs = OBS.reshape(2, 3, 2, 3)
@@ -101,8 +102,8 @@ def test_a_rollout_gives_it_sequences_that_stop_with_their_episodes(kind, own):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loop", ["host", "compiled", "offline"])
-def test_the_example_falls_in_every_loop(loop):
+@pytest.mark.parametrize("loop", ["host", exhaustive("compiled"), exhaustive("offline")])
+def test_the_example_loss_decreases_in_every_loop(loop):
     settings = {"agent.auxiliary": "examples.auxiliary:SelfPredictive", "agent.torso.sizes": (8, 8)}
     settings |= {"log_steps": 160, "eval_episodes": 0, "batch_size": 8}
     budget, own = "steps", {"agent": "dqn", "env": "CartPole-v1", "loop": loop, "warmup_steps": 32}
@@ -132,13 +133,13 @@ class Averaged(agents.Auxiliary):
         (agents.RecurrentPPO(auxiliary=NextFeatures()), "no layer for"),
     ],
 )
-def test_one_that_could_not_work_is_refused(agent, words):
+def test_an_auxiliary_loss_that_cannot_work_is_refused(agent, words):
     learner = agent.build(vector_spec(), run_steps=9)
     with pytest.raises(UserError, match=words):
         jax.eval_shape(lambda: learner.update(learner.init(KEY), BATCH, KEY, 1))
 
 
-def test_an_agent_that_would_ignore_it_has_no_such_setting():
+def test_an_agent_that_calls_no_hooks_refuses_an_auxiliary_loss():
     with pytest.raises(UserError, match=r"--agent\.auxiliary is not used with"):
         given = {"agent.auxiliary": NextFeatures}
         bellmax.configure(agent="examples.agent:Residual", env="CartPole-v1", settings=given)

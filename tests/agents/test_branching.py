@@ -1,4 +1,4 @@
-"""Scoring an action's parts separately, against the same network with every combination listed."""
+"""Action branching, against the same network with every combination listed."""
 
 import itertools
 
@@ -19,6 +19,7 @@ from bellmax.spaces.acting import uniform_actions
 from bellmax.spaces.fields import Field
 from bellmax.spaces.spec import Spec
 from bellmax.spaces.steps import Rollout, Transition
+from tests.agents import exhaustive
 from tests.agents.test_agents import random_batch
 
 KEY, SIZES = jax.random.key(0), (2, 4, 3)
@@ -68,7 +69,7 @@ class Switches(DeviceEnv):
         return state
 
 
-def test_a_combination_is_worth_the_value_plus_its_parts_advantages():
+def test_a_combination_is_worth_the_value_plus_the_advantage_in_each_dimension():
     rng, layout = np.random.default_rng(0), Branched(spec_with())
     value, parts = rng.normal(size=(1, 1, 5)), [rng.normal(size=(1, n, 5)) for n in SIZES]
     parts = [part - part.mean(axis=1, keepdims=True) for part in parts]
@@ -79,8 +80,8 @@ def test_a_combination_is_worth_the_value_plus_its_parts_advantages():
     assert_allclose(layout.joined(outputs)[0], expected, atol=1e-5)
     every = jnp.arange(len(COMBINATIONS))
     assert_allclose(layout.select(outputs.repeat(len(every), 0), every), expected, atol=1e-5)
-    assert_array_equal(layout.digits(every), np.ravel(COMBINATIONS))
-    assert_array_equal(layout.index(layout.digits(every)), every)
+    assert_array_equal(layout.split_actions(every), np.ravel(COMBINATIONS))
+    assert_array_equal(layout.join_actions(layout.split_actions(every)), every)
 
 
 def both_ways(agent, batch):
@@ -105,15 +106,15 @@ def both_ways(agent, batch):
 @pytest.mark.parametrize(
     ("kind", "parts"),
     [
-        (agents.DeepMellow, {"backup": agents.Mellowmax(omega=0.5)}),
+        exhaustive(agents.DeepMellow, {"backup": agents.Mellowmax(omega=0.5)}),
         (agents.MDQN, {"backup": agents.Munchausen(temperature=1, floor=-1e9)}),
-        (agents.CQL, {"head": agents.Quantile(num_quantiles=3), "double": True}),
+        exhaustive(agents.CQL, {"head": agents.Quantile(num_quantiles=3), "double": True}),
     ],
 )
-def test_an_update_by_parts_is_that_over_all_combinations(kind, parts):
+def test_a_branching_update_equals_one_over_all_combinations(kind, parts):
     agent = kind(torso=MLP(sizes=[4]), branching=True, **parts)
-    by_parts, listed = both_ways(agent, random_batch(spec_with()))
-    jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-4), by_parts, listed)
+    branched, listed = both_ways(agent, random_batch(spec_with()))
+    jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-4), branched, listed)
 
 
 @pytest.mark.slow
@@ -121,16 +122,16 @@ def test_an_update_by_parts_is_that_over_all_combinations(kind, parts):
     "agent",
     [
         agents.PQN(torso=MLP(sizes=[4]), branching=True, cut_traces=True, epochs=1, minibatches=1),
-        agents.RecurrentAC(memory=None, dense_size=4, branching=True),
+        exhaustive(agents.RecurrentAC(memory=None, dense_size=4, branching=True)),
     ],
     ids=["pqn", "recurrent_ac"],
 )
-def test_so_is_a_rollouts(agent):
+def test_a_branching_rollout_update_equals_one_over_all_combinations(agent):
     batch = jax.tree.map(lambda x: x.reshape(3, 2, *x.shape[1:]), random_batch(spec_with()))
     ends = batch.discount == 0
     steps = Transition(batch.obs, batch.action, batch.reward, batch.next_obs, ends, ends & False)
-    by_parts, listed = both_ways(agent, Rollout(steps))
-    jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-4), by_parts, listed)
+    branched, listed = both_ways(agent, Rollout(steps))
+    jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-4), branched, listed)
 
 
 def test_random_actions_are_uniform_over_the_legal_combinations():
@@ -141,13 +142,13 @@ def test_random_actions_are_uniform_over_the_legal_combinations():
 
 
 @pytest.mark.parametrize(("count", "branching"), [(2, False), (3, True), (10, True)])
-def test_it_is_the_default_for_many_combinations(count, branching):
+def test_branching_is_the_default_for_many_combinations(count, branching):
     for agent in ("dqn", "pqn", "recurrent_ppo"):
         config = bellmax.configure(agent=agent, env=Dials, env_args={"count": count})
         assert config.agent.branching == branching
 
 
-def test_what_needs_a_list_of_actions_says_so():
+def test_too_many_actions_are_refused_where_they_must_be_listed():
     with pytest.raises(bellmax.UserError, match=r"--agent\.branching.*390,625"):
         agents.DQN().build(spec_with((5,) * 8), run_steps=1)
     with pytest.raises(bellmax.UserError, match=r"--agent\.branching.*390,625"):
@@ -181,8 +182,9 @@ def test_too_many_actions_to_list_with_masks_from_training_to_export():
     bellmax.export(run, out="exported")  # It compares the exported policy with the original.
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
-def test_the_compiled_loop_explores_every_part():
+def test_the_compiled_loop_explores_every_action_dimension():
     settings = {"agent.torso.sizes": 4, "loop": "compiled", "epsilon": 1, "eval_episodes": 0}
     run = bellmax.train(agent="pqn", env=Switches, steps=1024, settings=settings, progress=False)
     returns = [record["return"] for record in run.metrics if "return" in record]

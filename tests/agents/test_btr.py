@@ -72,6 +72,7 @@ def test_a_constant_epsilon_does_not_stop():
     assert config.agent.explore.epsilon(np.full(1, 0.3), config.steps, 0) == 0.3
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_atari_network_has_the_published_shapes_and_lowers(published):
     def layer(*shape):
@@ -125,7 +126,7 @@ def test_spectral_norm_and_its_gradient_are_those_of_an_svd():
 
 
 @pytest.mark.slow
-def test_spectral_norms_vectors_move_once_in_an_update_in_pieces(monkeypatch):
+def test_spectral_norm_takes_one_power_iteration_per_update_with_microbatches(monkeypatch):
     spec = Spec(fields=(Field(kind="image", shape=(6, 6)),), action_sizes=(4,))
     torso = Impala(channels=[3], sizes=[4], spectral_norm=True)
     learner = agents.DQN(torso=torso, optimizer=optax.sgd(1.0)).build(spec, run_steps=1)

@@ -6,6 +6,7 @@ import pytest
 
 import bellmax
 from bellmax import agents
+from tests.agents import exhaustive
 from tests.helpers import train_and_resume
 
 
@@ -75,7 +76,8 @@ SMALL |= {"batch_size": 4, "eval_episodes": 0, "log_steps": "100%"}
 def cases():
     """All features at once in each loop, and then every pair in each loop."""
     for loop in LOOPS:
-        yield pytest.param(tuple(FEATURES), loop, id=f"all-{loop}")
+        marks = () if loop == "host" else pytest.mark.exhaustive
+        yield pytest.param(tuple(FEATURES), loop, id=f"all-{loop}", marks=marks)
         for pair in itertools.combinations(list(FEATURES)[:8], 2):
             yield pytest.param(pair, loop, id="-".join([*pair, loop]), marks=pytest.mark.exhaustive)
 
@@ -105,8 +107,8 @@ def test_features_train_together_and_resume_exactly(features, loop, logs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("agent", ["pqn", "recurrent_ppo"])
-@pytest.mark.parametrize("loop", ["host", pytest.param("compiled", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("agent", [exhaustive("pqn"), "recurrent_ppo"])
+@pytest.mark.parametrize("loop", ["host", exhaustive("compiled")])
 def test_rollout_agents_combine_memory_an_auxiliary_loss_rnd_and_resets(agent, loop):
     settings = {"agent": agent, "env": "CartPole-v1", "loop": loop, "steps": 64, "num_envs": 2}
     settings |= {"agent.segment_steps": 4, "agent.torso.sizes": 8, "checkpoint_steps": 36}

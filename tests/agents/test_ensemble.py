@@ -65,7 +65,7 @@ def test_each_member_learns_from_its_own_target_and_its_own_steps(shared):
     assert_identical(result.state.weights.collections, state.weights.collections)
 
 
-def test_a_member_acts_and_a_policy_takes_the_mean_and_the_spread():
+def test_one_member_acts_and_a_policy_reports_the_mean_and_the_standard_deviation():
     learner, state = boot()
     obs, weights = random_batch().obs, state.weights
     each = np.array([member_q(state, weights.params, obs, member) for member in range(MEMBERS)])
@@ -84,7 +84,7 @@ def test_a_member_acts_and_a_policy_takes_the_mean_and_the_spread():
         Policy(plain, state.weights).disagreement(obs[0])
 
 
-def test_priors_follow_the_size_of_the_rewards_and_of_what_trying_costs():
+def test_priors_scale_with_the_rewards_and_with_the_cost_of_exploring():
     learner, state = boot(normalize=True, normalize_returns=10)
 
     @jax.jit
@@ -155,7 +155,8 @@ def test_one_member_acts_for_a_whole_episode_and_masks_are_drawn_once(loop):
     assert len(np.unique(masks, axis=0)) > 400
 
 
-def test_it_finds_a_reward_that_dithering_would_not(optimised):
+@pytest.mark.exhaustive
+def test_bootdqn_solves_deep_sea(optimised):
     """Random actions reach it once in 4,096 episodes."""
     settings = {"preset": "bootdqn/default", "episodes": 700, "eval_episodes": 1}
     run = bellmax.train(env="bsuite/deep_sea/1", out="run", settings=settings, progress=False)

@@ -29,9 +29,9 @@ def test_bcq_backs_up_and_takes_only_actions_that_the_logs_often_take():
     online["imitation"] = jax.tree.map(lambda x: -4 * x, online["imitation"])
 
     def choice(obs):
-        chances = np.array(jax.nn.softmax(stream(learner, state, online, obs)[0]))
+        probs = np.array(jax.nn.softmax(stream(learner, state, online, obs)[0]))
         q = outputs(learner, online, obs)[..., 0]
-        return np.where(chances > 0.9 * chances.max(1, keepdims=True), q, -np.inf).argmax(1)
+        return np.where(probs > 0.9 * probs.max(1, keepdims=True), q, -np.inf).argmax(1)
 
     best = choice(b.next_obs)
     assert (best != outputs(learner, online, b.next_obs)[..., 0].argmax(1)).any()
@@ -47,7 +47,7 @@ def test_bcq_backs_up_and_takes_only_actions_that_the_logs_often_take():
     assert (learner.scores(state.weights, b.next_obs).argmax(1) == best).all()
 
 
-def test_iql_fits_an_expectile_and_a_weighted_clone():
+def test_iql_fits_an_expectile_and_an_advantage_weighted_policy():
     learner, state = build(agents.IQL, optimizer=optax.sgd(1.0))
     b, online = random_batch(), state.weights.params
     y = b.reward + b.discount * stream(learner, state, online, b.next_obs)[1]

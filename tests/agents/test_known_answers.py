@@ -13,6 +13,7 @@ from bellmax.networks import MLP
 from bellmax.replay import Prioritized, Transition, Uniform
 from bellmax.training import HostLoop
 from tests import tasks
+from tests.agents import exhaustive
 from tests.helpers import vector_spec
 
 COMMON = {
@@ -55,26 +56,33 @@ def values(policy, states):
     "parts",
     [
         {},
-        {"run": {"num_envs": 8}},
+        exhaustive({"run": {"num_envs": 8}}),
         {"double": True, "dueling": True, "replay": Prioritized()},
-        {"target": None, "reward_scale": 2},
+        exhaustive({"target": None, "reward_scale": 2}),
         {"target": agents.Polyak(rate=0.1)},
-        {"kind": agents.QRDQN, "head": agents.Quantile(num_quantiles=4)},
-        {"kind": agents.IQN, "head": agents.Implicit(score_samples=4, cosines=8), "dueling": True},
+        exhaustive({"kind": agents.QRDQN, "head": agents.Quantile(num_quantiles=4)}),
+        exhaustive(
+            {
+                "kind": agents.IQN,
+                "head": agents.Implicit(score_samples=4, cosines=8),
+                "dueling": True,
+            }
+        ),
     ],
     ids=lambda parts: "-".join(parts),
 )
-def test_chain(parts):
+def test_value_agents_learn_the_chain(parts):
     assert_allclose(values(learn(tasks.chain, **parts), 4), CHAIN, atol=0.01)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [agents.C51, agents.Rainbow])
+@pytest.mark.parametrize("kind", [agents.C51, exhaustive(agents.Rainbow)])
 @pytest.mark.usefixtures("optimised")
-def test_chain_on_atoms(kind):
+def test_categorical_agents_learn_the_chain(kind):
     assert_allclose(values(learn(tasks.chain, kind, head=ATOMS, n_step=1), 4), CHAIN, atol=0.01)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.accelerator(1)
 @pytest.mark.parametrize(
@@ -86,7 +94,7 @@ def test_chain_on_atoms(kind):
     ids=["chain", "time_limit"],
 )
 @pytest.mark.usefixtures("optimised")
-def test_btr(env, parts, expected):
+def test_btr_learns_exact_values(env, parts, expected):
     head = dataclasses.replace(agents.BTR.head, cosines=4)
     optimizer = dataclasses.replace(COMMON["optimizer"], learning_rate=0.01)
     policy = learn(env, agents.BTR, head=head, optimizer=optimizer, **parts)
@@ -94,11 +102,12 @@ def test_btr(env, parts, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("n", [1, 3, 7])
-def test_time_limit(n):
+@pytest.mark.parametrize("n", [exhaustive(1), 3, exhaustive(7)])
+def test_n_step_returns_bootstrap_at_a_time_limit(n):
     assert_allclose(values(learn(tasks.time_limit, n_step=n), 2)[:, 0], [9, 10], atol=0.02)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
 def test_rainbow_bootstraps_at_a_time_limit():
@@ -109,26 +118,27 @@ def test_rainbow_bootstraps_at_a_time_limit():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("n", [1, 3, 7])
-def test_corridor(n):
+@pytest.mark.parametrize("n", [exhaustive(1), 3, exhaustive(7)])
+def test_n_step_returns_stop_at_a_termination(n):
     expected = [4.5883, 3.987, 4.43, 2.7, 3]
     assert_allclose(values(learn(tasks.corridor, n_step=n), 5)[:, 0], expected, atol=0.01)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kappa", "expected"), [(0.01, (0, 1, 2, 3)), (1, (0.5143, 1.1032, 1.8968, 2.4857))]
+    ("kappa", "expected"), [(0.01, (0, 1, 2, 3)), exhaustive(1, (0.5143, 1.1032, 1.8968, 2.4857))]
 )
-def test_two_coins(kappa, expected):
+def test_qrdqn_learns_the_quantiles_of_two_coins(kappa, expected):
     head = agents.Quantile(num_quantiles=4, kappa=kappa)
     policy = learn(tasks.two_coins, agents.QRDQN, head=head, gamma=0.5, steps=20_000)
     assert_allclose(policy.quantiles(0, [1 / 8, 3 / 8, 5 / 8, 7 / 8])[:, 0], expected, atol=0.05)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [agents.C51, agents.Rainbow])
 @pytest.mark.usefixtures("optimised")
-def test_two_coins_on_atoms(kind):
+def test_categorical_agents_learn_the_distribution_of_two_coins(kind):
     head = agents.Categorical(num_atoms=7, low=-1, high=5)
     policy = learn(tasks.two_coins, kind, head=head, gamma=0.5, steps=20_000)
     assert policy.quantiles(0, [1 / 8, 3 / 8, 5 / 8, 7 / 8])[:, 0].tolist() == [0, 1, 2, 3]
@@ -140,14 +150,14 @@ def test_two_coins_on_atoms(kind):
     ("kind", "head"),
     [
         (agents.QRDQN, agents.Quantile(num_quantiles=64, kappa=0.01)),
-        (agents.IQN, agents.Implicit(kappa=0.01, cosines=16)),
-        (agents.C51, agents.Categorical(num_atoms=41)),
+        exhaustive(agents.IQN, agents.Implicit(kappa=0.01, cosines=16)),
+        exhaustive(agents.C51, agents.Categorical(num_atoms=41)),
     ],
     ids=["qrdqn", "iqn", "c51"],
 )
-@pytest.mark.parametrize(("risk_in_target", "root"), [(True, 0.45), (False, 1.8)])
+@pytest.mark.parametrize(("risk_in_target", "root"), [(True, 0.45), exhaustive(False, 1.8)])
 @pytest.mark.usefixtures("optimised")
-def test_safe_or_gamble(kind, head, risk_in_target, root):
+def test_risk_measures_score_a_gamble_as_their_formulas_say(kind, head, risk_in_target, root):
     options = {"head": head, "risk": agents.CVaR(level=0.25), "risk_in_target": risk_in_target}
     if kind is agents.IQN:  # Its levels are random, which adds noise.
         options["optimizer"] = dataclasses.replace(COMMON["optimizer"], learning_rate=0.007)
@@ -172,20 +182,22 @@ def test_safe_or_gamble(kind, head, risk_in_target, root):
     ("parts", "expected"),
     [
         ({"kind": agents.DeepMellow, "backup": agents.Mellowmax(omega=1)}, (6.581, 5.581)),
-        ({"kind": agents.DeepMellow, "backup": agents.Mellowmax(omega=5)}, (8.764, 7.764)),
-        (
+        exhaustive(
+            {"kind": agents.DeepMellow, "backup": agents.Mellowmax(omega=5)}, (8.764, 7.764)
+        ),
+        exhaustive(
             {"head": agents.Quantile(num_quantiles=4), "backup": agents.Mellowmax(omega=1)},
             (6.581, 5.581),
         ),
-        (
+        exhaustive(
             {
                 "head": agents.Categorical(num_atoms=11, low=0, high=10),
                 "backup": agents.Mellowmax(omega=1),
             },
             (6.581, 5.581),
         ),
-        ({"kind": agents.MDQN, "backup": MUNCHAUSEN}, (10.508, 8.508)),
-        (
+        exhaustive({"kind": agents.MDQN, "backup": MUNCHAUSEN}, (10.508, 8.508)),
+        exhaustive(
             {
                 "kind": agents.MIQN,
                 "head": agents.Implicit(score_samples=8, cosines=4),
@@ -194,7 +206,7 @@ def test_safe_or_gamble(kind, head, risk_in_target, root):
             },
             (10.508, 8.508),
         ),
-        (
+        exhaustive(
             {
                 "kind": agents.BTR,
                 "head": dataclasses.replace(agents.BTR.head, cosines=4),
@@ -207,12 +219,13 @@ def test_safe_or_gamble(kind, head, risk_in_target, root):
     ],
 )
 @pytest.mark.usefixtures("optimised")
-def test_loop(parts, expected):
+def test_soft_backups_reach_their_fixed_points(parts, expected):
     assert_allclose(learn(tasks.loop, **parts).q_values(0), expected, atol=0.02)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
-def test_rare_prize():
+def test_importance_weights_remove_the_bias_of_prioritized_replay():
     replay = Prioritized(beta=1, beta_steps=None)
     policy = learn(tasks.rare_prize, head=SQUARED, replay=replay, steps=20_000)
     assert policy.q_values(0)[0] == pytest.approx(0.1, abs=0.015)
@@ -240,11 +253,14 @@ def test_masks_hold_in_acting_exploring_and_the_target(backup, value):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("replay", [Uniform(), Prioritized()], ids=["uniform", "prioritized"])
 @pytest.mark.parametrize(
-    ("alpha", "expected"), [(0.1, (0.0564, 0.4926)), (0.5, (0.1518, -0.3664)), (0.225, (0.1, 0.1))]
+    "replay", [Uniform(), exhaustive(Prioritized())], ids=["uniform", "prioritized"]
 )
-def test_offline_bandit(replay, alpha, expected):
+@pytest.mark.parametrize(
+    ("alpha", "expected"),
+    [(0.1, (0.0564, 0.4926)), exhaustive(0.5, (0.1518, -0.3664)), exhaustive(0.225, (0.1, 0.1))],
+)
+def test_cql_reaches_its_fixed_point_on_an_offline_bandit(replay, alpha, expected):
     """Also shows that the parts fit together in a loop of one's own."""
     agent = agents.CQL(
         **COMMON, head=SQUARED, regularizer=agents.Conservative(alpha=alpha), replay=replay

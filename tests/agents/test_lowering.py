@@ -1,6 +1,6 @@
 """Every update lowers for accelerators, to operations that are quick when made deterministic.
 
-By default, each agent meets vectors, and each torso and kind of learner meets pictures.
+By default, each agent meets vectors, and each torso and kind of learner meets images.
 BELLMAX_END_TO_END=pairs gives every agent every torso.
 """
 
@@ -21,9 +21,10 @@ from bellmax.replay.device import Ring, batch_shapes
 from bellmax.replay.windows import Window
 from bellmax.spaces.fields import Field
 from bellmax.spaces.spec import Spec
+from tests.agents import exhaustive
 from tests.helpers import vector_spec
 
-PICTURES = Spec(fields=(Field(kind="image", shape=(36, 36, 2)),), action_sizes=(3,))
+IMAGES = Spec(fields=(Field(kind="image", shape=(36, 36, 2)),), action_sizes=(3,))
 AGENTS = [name for name, cls in agents.Agent.choices.items() if "bellmax." in cls.__module__]
 TORSOS = [name for name, cls in Torso.choices.items() if "bellmax." in cls.__module__]
 PAIRS = list(zip(itertools.cycle(["dqn", "pqn", "bc", "recurrent_ppo"]), TORSOS))
@@ -81,14 +82,19 @@ def test_the_search_finds_both_kinds_of_scatter():
     assert not scatters(lowered(lambda x: x.at[1].set(0), np.ones(3)))
 
 
+# Between them, these agents have every kind of learner, and most parts.
+MAIN_AGENTS = {"bc", "bootdqn", "btr", "pqn", "r2d2", "rainbow", "recurrent_ppo"}
+ON_VECTORS = [(name, None) if name in MAIN_AGENTS else exhaustive(name, None) for name in AGENTS]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "torso"), [*itertools.product(AGENTS, [None]), *PAIRS])
+@pytest.mark.parametrize(("name", "torso"), [*ON_VECTORS, *PAIRS])
 def test_the_update_lowers_for_cuda_and_tpu(name, torso):
     kind = agents.Agent.choices[name]
     if torso:
         parts = {"torso": Impala(channels=[2]) if torso == "impala" else torso}
         parts |= {"augment": "shift"} if issubclass(kind, agents.ValueAgent) else {}
-        text = lowered_update(kind(**parts), PICTURES)
+        text = lowered_update(kind(**parts), IMAGES)
     else:
         text = lowered_update(kind(**EXTRAS.get(name, {})), vector_spec(masked=True))
     assert scatters(text) == []

@@ -1,4 +1,4 @@
-"""Memory in the value update and in PQN, against models that take one step at a time."""
+"""Recurrent value agents and PQN, against models that take one step at a time."""
 
 import functools
 
@@ -23,6 +23,7 @@ from bellmax.replay.windows import Window
 from bellmax.settings import flatten
 from bellmax.spaces.steps import Rollout
 from bellmax.training import HostLoop
+from tests.agents import exhaustive
 from tests.agents.test_agents import KEY, build
 from tests.helpers import assert_identical, vector_spec
 
@@ -89,7 +90,7 @@ def stepper(learner):
 
 
 def naive_errors(step, state, steps, stored, row, env, *, corrects):
-    """Those of the sequence around one step, from a plain list of the steps."""
+    """Computes the TD errors of the sequence around one step, from a plain list of the steps."""
     first = last = row
     while first > ADDED - KEPT and not steps[first - 1].done[env]:
         first -= 1
@@ -124,8 +125,8 @@ def naive_errors(step, state, steps, stored, row, env, *, corrects):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("corrects", [False, True])
-def test_losses_and_priorities_across_episode_ends_and_the_rings_seam(corrects):
+@pytest.mark.parametrize("corrects", [exhaustive(False), True])
+def test_losses_and_priorities_across_episode_ends_and_the_buffers_wraparound(corrects):
     learner, state = r2d2(correct_returns=corrects)
     replay, steps, stored = filled(learner)
     weight = np.linspace(0.2, 1, KEPT * ENVS, dtype=np.float32)
@@ -145,20 +146,20 @@ def test_losses_and_priorities_across_episode_ends_and_the_rings_seam(corrects):
 
 
 @pytest.mark.slow
-def test_the_device_gives_the_hosts_sequences():
+def test_the_device_and_host_buffers_give_the_same_sequences():
     learner, _ = r2d2()
     replay, steps, stored = filled(learner)
     rows = np.arange(ADDED - KEPT, ADDED)
-    by_place = rows[np.argsort(rows % KEPT)]
-    columns = jax.tree.map(lambda *x: np.array(x)[by_place], *steps)
-    source = DeviceSteps(Ring(columns, {"memory": stored[by_place]}), ADDED)
+    by_slot = rows[np.argsort(rows % KEPT)]
+    columns = jax.tree.map(lambda *x: np.array(x)[by_slot], *steps)
+    source = DeviceSteps(Ring(columns, {"memory": stored[by_slot]}), ADDED)
     slots = (rows[:, None] % KEPT * ENVS + np.arange(ENVS)).ravel()
     found = jax.jit(functools.partial(Window(**learner.window_options()).gather, source))(slots)
     assert_identical(jax.device_get(found.sequence), replay.get(replay.slots()).sequence)
 
 
 @pytest.mark.slow
-def test_the_burn_in_shapes_the_memory_but_carries_no_gradient():
+def test_the_burn_in_changes_the_rnn_state_but_gets_no_gradient():
     learner, state = r2d2()
     batch = (replay := filled(learner)[0]).get(replay.slots())
     update = jax.jit(learner.update)
@@ -187,7 +188,7 @@ def test_rescaling_agrees_with_rlax_and_stays_exact_near_zero():
 
 
 @pytest.mark.slow
-def test_pqn_carries_its_memory_through_a_rollout():
+def test_pqn_carries_its_rnn_state_through_a_rollout():
     parts = {"memory": agents.GRUMemory(size=SIZE), "epochs": 1, "minibatches": 1}
     agent = agents.PQN(torso=MLP(sizes=[8]), gamma=GAMMA, trace_lambda=0.5, **parts)
     learner = agent.build(SPEC, run_steps=100)
@@ -211,7 +212,7 @@ def test_pqn_carries_its_memory_through_a_rollout():
 
 
 @pytest.mark.slow
-def test_the_replay_keeps_the_memory_from_before_each_step():
+def test_the_replay_buffer_stores_the_rnn_state_from_before_each_step():
     settings = {"agent.memory.size": SIZE, "agent.memory.burn_in_steps": 0, "num_envs": 2}
     config = bellmax.configure(agent="r2d2", env=Cue, warmup_steps=500, settings=settings)
     with HostLoop(config) as loop:
@@ -270,8 +271,10 @@ RISKY = {"agent": "qrdqn", "agent.risk": "cvar", "agent.normalize_returns": 3}
     "settings",
     [
         ONLINE | {"agent": "r2d2", "env": Cue},
-        ONLINE | RISKY | {"env": DeviceCue, "loop": "compiled"},
-        {"agent": "pqn", "env": Cue, "steps": 8_000, "num_envs": 8, "agent.segment_steps": 8},
+        exhaustive(ONLINE | RISKY | {"env": DeviceCue, "loop": "compiled"}),
+        exhaustive(
+            {"agent": "pqn", "env": Cue, "steps": 8_000, "num_envs": 8, "agent.segment_steps": 8}
+        ),
     ],
     ids=lambda settings: settings["agent"],
 )
@@ -280,6 +283,7 @@ def test_a_cue_in_an_episodes_first_step_is_learned(settings):
     assert bellmax.evaluate(run, episodes=30)["mean_return"] == 1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_cql_uses_the_history_in_logs_and_ope_follows_it():
     data = bellmax.collect(env=Cue, episodes=1_500, out="data", progress=False)
@@ -293,7 +297,7 @@ def test_cql_uses_the_history_in_logs_and_ope_follows_it():
     assert values["blind"] == pytest.approx(0.5, abs=0.12)
 
 
-def test_a_batch_counts_sequences_and_idle_settings_are_refused():
+def test_a_batch_counts_sequences_and_unused_settings_are_refused():
     def settings(agent, **given):
         named = {f"agent.{name.replace('_', '.', 1)}": value for name, value in given.items()}
         return flatten(bellmax.configure(agent=agent, env="CartPole-v1", settings=named))
@@ -327,10 +331,10 @@ def test_centered_sequences_cover_an_episodes_steps_about_evenly():
 def test_picking_rows_has_the_gradient_of_plain_indexing():
     rows, weights = jnp.array([0, 2, 2, 1, 3, 5]), jnp.array([1.0, 2, 0, 3, 4, 5])
 
-    def slope(pick):
+    def gradient(pick):
         return jax.jit(jax.grad(lambda x: weights @ jnp.sin(pick(x)).sum(axis=1)))(jnp.ones((7, 2)))
 
-    assert_allclose(slope(EncodedObs(None, None, None, rows).pick), slope(lambda x: x[rows]))
+    assert_allclose(gradient(EncodedObs(None, None, None, rows).pick), gradient(lambda x: x[rows]))
 
 
 @pytest.mark.parametrize(
@@ -344,7 +348,7 @@ def test_picking_rows_has_the_gradient_of_plain_indexing():
         ("r2d2", {"agent.n_step": 17}, "Lower it to 16, or raise --agent.memory.sequence_steps"),
     ],
 )
-def test_a_likely_mistake_gets_its_cure(agent, settings, cure):
+def test_the_error_for_a_likely_mistake_names_the_fix(agent, settings, cure):
     with pytest.raises(bellmax.UserError) as error:
         bellmax.configure(agent=agent, env="CartPole-v1", settings=settings)
     assert cure in str(error.value)

@@ -18,6 +18,7 @@ from bellmax.networks import Scaler
 from bellmax.networks.inputs import widen
 from bellmax.training import CompiledLoop, HostLoop
 from tests import tasks
+from tests.agents import exhaustive
 from tests.agents.test_known_answers import CHAIN, learn, values
 from tests.helpers import vector_spec
 
@@ -70,9 +71,11 @@ def trained(**settings):
     "settings",
     [
         REPLAYING | {"agent": "qrdqn"},
-        REPLAYING | {"agent": "c51"},
-        ROLLING | {"agent": "pqn", "loop": "compiled"},
-        ROLLING | {"agent": "recurrent_ppo", "agent.memory.size": 4, "agent.dense_size": 4},
+        exhaustive(REPLAYING | {"agent": "c51"}),
+        exhaustive(ROLLING | {"agent": "pqn", "loop": "compiled"}),
+        exhaustive(
+            ROLLING | {"agent": "recurrent_ppo", "agent.memory.size": 4, "agent.dense_size": 4}
+        ),
     ],
     ids=lambda settings: settings["agent"],
 )
@@ -93,9 +96,9 @@ def test_other_units_give_the_same_network_and_values_in_those_units(settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [agents.DQN, agents.C51])
+@pytest.mark.parametrize("kind", [agents.DQN, exhaustive(agents.C51)])
 @pytest.mark.usefixtures("optimised")
-def test_the_chain_paid_in_thousands(kind):
+def test_reward_normalization_learns_a_chain_that_pays_thousands(kind):
     def env():
         return gymnasium.wrappers.TransformReward(tasks.chain(), lambda reward: 1000 * reward)
 
@@ -123,6 +126,7 @@ BANDIT = {"agent": "dqn", "env": Arms, "steps": 2_000, "warmup_steps": 100, "ste
 BANDIT |= {"agent.torso.sizes": 32, RATE: 0.02, "batch_size": 16}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize("level", [0.0, 7.0])
 def test_a_constant_observation_does_not_kill_the_network(level):
@@ -131,7 +135,7 @@ def test_a_constant_observation_does_not_kill_the_network(level):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [1e-5, 1e5])
+@pytest.mark.parametrize("size", [1e-5, exhaustive(1e5)])
 def test_a_feature_that_begins_to_vary_is_learned(size):
     policy, _ = trained(**BANDIT, env_args={"size": size})
     q = policy.predict(np.float32([[7, -size], [7, size]])).q_values
@@ -148,14 +152,14 @@ def test_only_features_that_leave_their_range_are_rescaled():
 
 
 @pytest.mark.slow
-def test_returns_of_several_steps_end_at_the_optimal_values_although_play_is_random():
+def test_switching_to_one_step_returns_reaches_the_optimal_values_under_random_actions():
     assert abs(values(learn(tasks.chain, n_step=3), 4) - CHAIN).max() > 0.1
     policy = learn(tasks.chain, n_step=3, n_step_stop_steps="40%")
     assert_allclose(values(policy, 4), CHAIN, atol=0.01)
 
 
 @pytest.mark.slow
-def test_so_do_cut_traces():
+def test_cut_traces_reach_the_optimal_values_under_random_actions():
     settings = {"agent.gamma": 0.9, "agent.trace_lambda": 1, "agent.normalize_returns": 5}
     settings |= {"agent.torso.sizes": 16, RATE: 0.02, "agent.segment_steps": 8}
     policy, _ = trained(agent="pqn", env=tasks.chain, epsilon=1, steps=40_000, **settings)

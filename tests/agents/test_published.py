@@ -23,6 +23,7 @@ from bellmax.runs.resume import continue_with
 from bellmax.settings import flatten
 from bellmax.settings.tree import walk
 from bellmax.spaces.steps import Batch
+from tests.agents import exhaustive
 from tests.agents.test_agents import KEY, build
 
 ACTIONS, SIZE = 6, 2
@@ -58,7 +59,7 @@ def assert_uniform(values, bound):
     assert rms == pytest.approx(bound / 3**0.5, rel=2 / values.size**0.5 + 0.005)
 
 
-def assert_first_weights(params, shapes, bound, *, random_biases=()):
+def assert_initial_weights(params, shapes, bound, *, random_biases=()):
     """`shapes` are the kernels'. Noisy layers start as Fortunato et al. have it, at 0.1."""
     found = flatten_dict(params, sep="/")
     assert {name: x.shape for name, x in found.items() if name.endswith("kernel")} == {
@@ -174,12 +175,12 @@ DOPAMINE = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("plain", DOPAMINE)
-def test_dopamines_first_weights_loss_and_gradient(plain, monkeypatch):
+@pytest.mark.parametrize("plain", [dqn, exhaustive(qrdqn), exhaustive(iqn), exhaustive(rainbow)])
+def test_dopamines_initial_weights_loss_and_gradient(plain, monkeypatch):
     rate = 1_000  # So that the step dwarfs the rounding of the weights.
     learner, state = first_state(f"{plain.__name__}/atari", **{"agent.optimizer": optax.sgd(rate)})
     params, (bound, shapes) = jax.device_get(state.weights.params), DOPAMINE[plain]
-    assert_first_weights(params, CONVOLUTIONS | shapes, bound)
+    assert_initial_weights(params, CONVOLUTIONS | shapes, bound)
 
     def one_draw_for_the_batch(key, shape):
         assert shape[0] == 1
@@ -225,7 +226,7 @@ def test_dopamines_priorities_and_importance_weights(preset, weights):
 
 
 @pytest.mark.slow
-def test_drq_chooses_and_values_the_next_action_in_one_picture():
+def test_drq_chooses_and_values_the_next_action_in_one_image():
     draws = []
 
     class Recorded(agents.Augmentation):
@@ -251,14 +252,14 @@ def test_dqn_zoos_biases():
     plain = CONVOLUTIONS | {"Dense_0": (3136, 512), "actions": (512, ACTIONS)}
     params = first_state("dqn/atari-double")[1].weights.params
     shared = params.pop("actions_bias")
-    assert_first_weights(params, plain, None, random_biases=plain)
+    assert_initial_weights(params, plain, None, random_biases=plain)
     assert shared.shape == (1,) and 0 < abs(shared[0]) < 512**-0.5
     assert "bias" not in params["actions"]
 
     hidden = dict.fromkeys(("NoisyDense_0", "NoisyDense_1"), (3136, 512))
     shapes = CONVOLUTIONS | noisy(**hidden, actions=(512, ACTIONS * 51), value=(512, 51))
     params = first_state("rainbow/atari-paper")[1].weights.params
-    assert_first_weights(params, shapes, None, random_biases=CONVOLUTIONS)
+    assert_initial_weights(params, shapes, None, random_biases=CONVOLUTIONS)
     assert [set(params[name]["mean"]) for name in ("actions", "value")] == [{"kernel"}] * 2
 
 
@@ -276,6 +277,7 @@ def test_noise_is_cut():
     assert 1.9 < np.square(noise).max() <= 2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_cleanrls_pqn():
     config, (_, state) = configure("pqn/atari"), first_state("pqn/atari")

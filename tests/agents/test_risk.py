@@ -8,6 +8,7 @@ from bellmax import UserError, agents
 from bellmax.exporting.runtime import Policy as Exported
 from bellmax.policies.evaluation import describe_risk
 from tests import device_tasks, tasks
+from tests.agents import exhaustive
 from tests.agents.test_known_answers import learn
 from tests.helpers import TINY, assert_identical, outcome, train
 
@@ -34,6 +35,7 @@ def exact_cvar(choices):
     return np.mean(sorted(returns)[:2])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("risk", "expected"), [(agents.CVaR(level=0.5), 1), (agents.Neutral(), 1.5)]
@@ -43,6 +45,7 @@ def test_risk_at_each_step_can_be_worse_than_none(risk, expected):
     assert exact_cvar(second_choices(policy)) == expected
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_one_threshold_serves_all_start_states():
     """From each start alone, the safe choice has the better CVaR."""
@@ -79,7 +82,7 @@ def test_static_cvar_from_training_to_evaluation_and_export(cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loop", ["host", "compiled"])
+@pytest.mark.parametrize("loop", ["host", exhaustive("compiled")])
 def test_each_loop_tells_the_actor_its_rewards_and_resumes(loop):
     settings = STATIC | {"env": device_tasks.TimeLimit, "loop": loop, "agent.gamma": 0.5}
     settings |= {"schedule_steps": 100}
@@ -93,7 +96,7 @@ def test_each_loop_tells_the_actor_its_rewards_and_resumes(loop):
     assert expected in [leaf.tolist() for leaf in saved]
 
 
-def test_choosing_a_risk_is_enough(caplog):
+def test_choosing_a_risk_measure_sets_the_defaults_that_it_needs(caplog):
     def configured(**changes):
         return bellmax.configure(agent="iqn", env=tasks.small_stakes, settings=changes).agent
 
@@ -105,6 +108,7 @@ def test_choosing_a_risk_is_enough(caplog):
     assert "Train with --agent.head.kappa=0" in caplog.text
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_cvar_sees_a_risk_that_is_smaller_than_1():
     settings = {"agent.risk": "cvar", "steps": 6000}

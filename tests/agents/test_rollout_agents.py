@@ -15,6 +15,7 @@ from bellmax import agents
 from bellmax.envs.spaces import spec_of
 from bellmax.networks import MLP
 from bellmax.replay import Transition
+from tests.agents import exhaustive
 from tests.helpers import assert_descends, assert_identical, vector_spec
 
 KEY = jax.random.key(0)
@@ -61,7 +62,7 @@ def test_acting_and_training_give_the_same_logits_across_episode_ends(parts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ppo", [False, True])
+@pytest.mark.parametrize("ppo", [exhaustive(False), True])
 def test_the_actor_critic_agrees_with_rlax(ppo):
     parts = SMALL | {"negative_scale": 0.5, "epsilon": 0.1, "optimizer": optax.sgd(1.0)}
     parts |= {"entropy": agents.ConstantEntropy(weight=0.3)}
@@ -120,7 +121,7 @@ def test_pqn_agrees_with_rlax():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [agents.PQN, agents.RecurrentPPO])
+@pytest.mark.parametrize("kind", [agents.PQN, exhaustive(agents.RecurrentPPO)])
 def test_each_epoch_takes_every_step_once(kind):
     """With a tiny rate, minibatches add up to the gradient of the whole, once per epoch."""
     sizes = {"torso": MLP(sizes=[4])} if kind is agents.PQN else SMALL

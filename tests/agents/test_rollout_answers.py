@@ -13,6 +13,7 @@ from bellmax.networks import MLP
 from bellmax.replay import Transition
 from bellmax.training import HostLoop
 from tests import tasks
+from tests.agents import exhaustive
 
 COMMON = {
     "gamma": 0.9,
@@ -51,20 +52,24 @@ def values_along(states, learner, state, _):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trace", [0, 0.5, 1])
-@pytest.mark.parametrize("kind", [agents.RecurrentAC, agents.PQN])
-def test_corridor(kind, trace):
+@pytest.mark.parametrize("trace", [exhaustive(0), 0.5, exhaustive(1)])
+@pytest.mark.parametrize("kind", [agents.RecurrentAC, exhaustive(agents.PQN)])
+def test_lambda_returns_learn_the_corridor(kind, trace):
     values = values_along(range(5), *learn(tasks.corridor, kind, trace_lambda=trace))
     assert_allclose(values, [4.5883, 3.987, 4.43, 2.7, 3], atol=0.02)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trace", [0, 1])
+@pytest.mark.parametrize("trace", [exhaustive(0), 1])
 @pytest.mark.parametrize(
     ("kind", "parts"),
-    [(agents.RecurrentAC, {}), (agents.RecurrentPPO, {"memory": None}), (agents.PQN, {})],
+    [
+        exhaustive(agents.RecurrentAC, {}),
+        exhaustive(agents.RecurrentPPO, {"memory": None}),
+        (agents.PQN, {}),
+    ],
 )
-def test_time_limit(kind, parts, trace):
+def test_lambda_returns_bootstrap_at_a_time_limit(kind, parts, trace):
     # Adam must forget the large first gradients, or the last steps are too small.
     optimizer = dataclasses.replace(COMMON["optimizer"], beta2=0.9)
     learned = learn(tasks.time_limit, kind, optimizer=optimizer, trace_lambda=trace, **parts)
@@ -74,7 +79,7 @@ def test_time_limit(kind, parts, trace):
 
 @pytest.mark.slow
 @pytest.mark.accelerator(1)
-def test_chain_with_pqn():
+def test_pqn_learns_the_chain():
     learner, state, _ = learn(tasks.chain, agents.PQN, trace_lambda=0, run={"epsilon": 1})
     expected = [(0.5, 0.855), (0.95, 0.81), (0.2, 0.9), (0, 1)]
     assert_allclose(learner.q_values(state.weights, np.arange(4.0)[:, None]), expected, atol=0.02)
@@ -85,11 +90,11 @@ def test_chain_with_pqn():
     ("kind", "parts", "expected"),
     [
         (agents.RecurrentAC, {}, 0.75),
-        (agents.RecurrentPPO, {"shared": True}, 0.75),
-        (agents.RecurrentAC, {"memory": None}, 0.5),
+        exhaustive(agents.RecurrentPPO, {"shared": True}, 0.75),
+        exhaustive(agents.RecurrentAC, {"memory": None}, 0.5),
     ],
 )
-def test_cue(kind, parts, expected):
+def test_only_a_recurrent_agent_remembers_a_cue(kind, parts, expected):
     slower = agents.Adam(learning_rate=0.005)
     options = {
         "segment_steps": 12,
@@ -108,9 +113,13 @@ def test_cue(kind, parts, expected):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "trace"),
-    [(agents.RecurrentAC, 0), (agents.RecurrentAC, 0.5), (agents.RecurrentPPO, 1)],
+    [
+        exhaustive(agents.RecurrentAC, 0),
+        (agents.RecurrentAC, 0.5),
+        exhaustive(agents.RecurrentPPO, 1),
+    ],
 )
-def test_entropy_bandit(kind, trace):
+def test_the_entropy_bonus_gives_a_softmax_policy_on_a_bandit(kind, trace):
     entropy = agents.ConstantEntropy(weight=0.5)
     learner, state, _ = learn(tasks.bandit, kind, trace_lambda=trace, entropy=entropy)
     assert_allclose(bellmax.Policy(learner, state.weights).probabilities(0)[0], 0.8808, atol=0.025)
@@ -128,8 +137,9 @@ def test_a_tuned_weight_finds_the_one_that_gives_its_target():
     assert metrics["entropy/weight"] == pytest.approx(0.5, abs=0.08)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
-def test_novelty():
+def test_the_novelty_bonus_converges_to_each_categorys_surprise():
     novelty = agents.DiscreteNovelty(scale=1, rate=0.7)
     parts = {"novelty": novelty, "segment_steps": 50, "memory": None, "gamma": 0}
     learned = _, state, metrics = learn(tasks.categories, steps=160_000, **parts)
@@ -141,7 +151,7 @@ def test_novelty():
     assert metrics["return"] == 0
 
 
-def test_the_novelty_model_by_hand():
+def test_the_novelty_model_follows_its_formulas():
     novelty, logits = agents.DiscreteNovelty(), np.log([0.7, 0.2, 0.09, 0.01])
     bonus = novelty.bonus(logits, np.arange(4))
     assert_allclose(bonus / 0.0015, [0, 0.1823, 0.9808, 3.1781], atol=1e-4)
@@ -150,14 +160,14 @@ def test_the_novelty_model_by_hand():
 
 
 @pytest.mark.slow
-def test_the_next_observation_is_predicted_up_to_its_chance():
+def test_the_prediction_loss_converges_to_the_next_observations_variance():
     _, _, metrics = learn(tasks.categories, prediction_weight=1, segment_steps=25)
     p = np.array([0.7, 0.2, 0.09, 0.01])
     assert metrics["prediction_loss"] == pytest.approx((p * (1 - p)).mean() / 2, rel=0.1)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [agents.RecurrentPPO, agents.PQN])
-def test_masks(kind):
+@pytest.mark.parametrize("kind", [exhaustive(agents.RecurrentPPO), agents.PQN])
+def test_rollout_agents_respect_action_masks(kind):
     learner, state, _ = learn(tasks.masked, kind, steps=4000, run={"epsilon": 0.3})
     assert bellmax.Policy(learner, state.weights).act(1, mask=[1, 0, 1]) == 2

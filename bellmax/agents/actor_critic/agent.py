@@ -45,16 +45,21 @@ class RecurrentAC(RolloutAgent, RewardAgent, name="recurrent_ac"):
     )
     shared: bool = setting(False, "The critic shares the actor's torso and RNN.", role="network")
     epsilon: float = setting(
-        0.0, "The weight of a uniform distribution mixed into the policy.", at_least=0, at_most=1
+        0.0,
+        "The weight of a uniform distribution that is mixed into the policy.",
+        at_least=0,
+        at_most=1,
     )
     negative_scale: float = setting(
-        1.0, "Multiplies rewards below 0, after clipping.", at_least=0, role="network"
+        1.0, "Multiplies negative rewards, after reward clipping.", at_least=0, role="network"
     )
-    normalize_advantages: bool = setting(False, "Standardise each rollout's advantages.")
+    normalize_advantages: bool = setting(
+        False, "Advantage normalization: standardise each rollout's GAE advantages."
+    )
     entropy: Entropy = setting(ConstantEntropy(), "The entropy coefficient.")
     prediction_weight: float = setting(
         0.0,
-        "The weight of a head that predicts the next observation; 0 has none.",
+        "The weight of an auxiliary loss that predicts the next observation. 0 turns it off.",
         at_least=0,
         role="objective",
     )
@@ -91,8 +96,8 @@ class RecurrentAC(RolloutAgent, RewardAgent, name="recurrent_ac"):
 class RecurrentPPO(RecurrentAC, name="recurrent_ppo"):
     """The recurrent actor-critic with a clipped objective (Schulman et al., 2017).
 
-    The actor maximises `min(r A, clip(r, 1 - c, 1 + c) A)`, where r is the action's probability
-    over what it was when it was taken, for several passes over each rollout
+    The actor maximises `min(r A, clip(r, 1 - c, 1 + c) A)`, where r is the ratio of the action's
+    probability to its probability when it was taken, for several epochs over each rollout
     (https://arxiv.org/abs/1707.06347).
     """
 
@@ -102,7 +107,8 @@ class RecurrentPPO(RecurrentAC, name="recurrent_ppo"):
     )
     minibatches: int = setting(
         4,
-        "Minibatches of environments per epoch. It is lowered until they are of equal size.",
+        "The number of minibatches per epoch, each with whole environments' rollouts. It is "
+        "lowered until they are of equal size.",
         at_least=1,
     )
 

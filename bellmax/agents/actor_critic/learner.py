@@ -9,13 +9,13 @@ import optax
 from jax import Array
 
 from bellmax import losses
-from bellmax.agents.actor_critic import networks
 from bellmax.agents.actor_critic.prediction import NextObservationLoss
-from bellmax.agents.base import Update, Weights
+from bellmax.agents.actor_critic.readouts import make_readouts
+from bellmax.agents.base import Update, Weights, merge_leading_axes
 from bellmax.agents.branching import Branched
 from bellmax.agents.composed import Objective
 from bellmax.agents.hooks import TrainingPass
-from bellmax.agents.rollout import MinibatchLearner, episode_ends, join_time, swap_time
+from bellmax.agents.rollout import MinibatchLearner, episode_ends, swap_time
 from bellmax.agents.streams import Stream
 from bellmax.losses.actions import hide_illegal
 from bellmax.networks import Forward
@@ -66,29 +66,24 @@ class ActorCriticLearner(MinibatchLearner):
     def __init__(self, agent: "RecurrentAC", spec: Spec) -> None:
         super().__init__(agent, spec)
         self._core = RecurrentCore(agent.torso, agent.memory, spec)
-        self._policy, self._value = networks.make_readouts(
+        self._policy, self._value = make_readouts(
             agent.torso.gives, agent.dense_size, self.layout.width
         )
         if agent.prediction_weight:
-            rnn_size = agent.memory.size if agent.memory else None
-            sizes: Any = {"hidden_size": agent.dense_size, "rnn_size": rnn_size}
-            self.hooks.append(NextObservationLoss(agent.prediction_weight, **sizes))
+            self.hooks.append(NextObservationLoss())
 
     def init(self, key: Array) -> ActorCriticState:
         agent, keys = self.agent, jax.random.split(key, 5)
         core = self._core.init(keys[0], normalize=agent.normalize)
         x = self._core.step(core, self.blank_obs(), self.initial_memory(1)).outputs
         check_action_rows(agent.torso, x, self.layout.width)
-        actor = {
-            "core": networks.as_variables(core.params),
-            "policy": self._policy.init(keys[1], x),
-        }
+        actor = {"core": _as_variables(core), "policy": self._policy.init(keys[1], x)}
         critic = {"value": self._value.init(keys[2], x)}
         weights = Weights({"actor": actor, "critic": critic}, core.scaler)
         weights = weights.with_collection("actor", core.collections)
         if not agent.shared:
             critic_core = self._core.init(keys[3])
-            critic["core"] = networks.as_variables(critic_core.params)
+            critic["core"] = _as_variables(critic_core)
             weights = weights.with_collection("critic", critic_core.collections)
         weights = self._with_variables_of_parts(weights, key)
         return ActorCriticState(weights, agent.optimizer.init(weights.params), agent.entropy.init())
@@ -150,37 +145,53 @@ class ActorCriticLearner(MinibatchLearner):
             "log_prob/min": log_prob.min(),
             "log_prob/max": log_prob.max(),
         }
-        weights, inputs = now.weights, join_time(now.actor.outputs)
-        current = TrainingPass(
-            weights, weights, self._as_batch(rollout), now.actor.features, inputs
-        )
+        weights, batch = now.weights, self._as_batch(rollout)
+        inputs = merge_leading_axes(now.actor.outputs)
+        current = TrainingPass(weights, weights, batch, now.actor.features, inputs)
         objective = Objective(value_loss - gain.mean(), metrics, weights)
         return self._add_extra_losses(objective, current, key)
 
     def unroll(self, weights: Weights, rollout: Rollout, key: Array | None = None) -> Unrolled:
         """Runs the actor and the critic over a rollout. A `key` makes it a training pass."""
         obs, done = rollout.steps.obs, episode_ends(rollout.steps)
-        actor = networks.unroll(self._core, weights, "actor", obs, rollout.memory, done, key)
+        actor = self._run_core(weights, "actor", obs, rollout.memory, done, key)
         critic, after = actor, weights.with_collection("actor", actor.collections)
         if not self.agent.shared:
             key = None if key is None else jax.random.fold_in(key, Stream.CRITIC)
-            critic = networks.unroll(self._core, weights, "critic", obs, rollout.carry, done, key)
+            critic = self._run_core(weights, "critic", obs, rollout.carry, done, key)
             after = after.with_collection("critic", critic.collections)
         logits = self._log_policy(self._read_policy(weights, actor.outputs), rollout.steps.mask)
         return Unrolled(logits, self._read_value(weights, critic.outputs), actor, critic, after)
 
+    def _run_core(
+        self,
+        weights: Weights,
+        owner: str,
+        obs: Array,
+        state: Array | None,
+        done: Array | None = None,
+        train_key: Array | None = None,
+    ) -> Forward:
+        """Runs the torso and the RNN of the `"actor"` or the `"critic"` over `obs`, [T, E, ...]."""
+        if state is None and self.agent.memory:
+            raise ValueError(f"The rollout lacks the {owner}'s starting RNN state.")
+        params = weights.params[owner].get("core", {}).get("params", {})
+        own = Weights(params, weights.scaler, weights.collection(owner))
+        done = jnp.zeros(obs.shape[:2], bool) if done is None else done
+        return self._core.unroll(own, obs, state, done, train_key=train_key)
+
     def _next_values(self, weights: Weights, seen: Transition, before: Unrolled) -> Array:
         """Computes V of each step's true next observation, which no step holds at a time limit."""
         owner = "actor" if self.agent.shared else "critic"
-        state = join_time(before.critic.outputs) if self.agent.memory else None
-        x = networks.unroll(self._core, weights, owner, join_time(seen.next_obs)[None], state)
+        state = merge_leading_axes(before.critic.outputs) if self.agent.memory else None
+        x = self._run_core(weights, owner, merge_leading_axes(seen.next_obs)[None], state)
         return self._read_value(weights, x.outputs[0]).reshape(seen.reward.shape)
 
     def features(
         self, weights: Weights, obs: Array, key: Array | None = None, train: bool = False
     ) -> Array:
         state, key = self.initial_memory(len(obs)), key if train else None
-        return networks.unroll(self._core, weights, "actor", obs[None], state, None, key).features
+        return self._run_core(weights, "actor", obs[None], state, None, key).features
 
     def _is_torso(self, path: list[str]) -> bool:
         return path[1] == "core"
@@ -208,7 +219,7 @@ class ActorCriticLearner(MinibatchLearner):
     def observe(self, weights: Weights, obs: Array, memory: Any) -> Array | None:
         if memory is None:
             return None
-        return networks.unroll(self._core, weights, "actor", obs[None], memory).outputs[0]
+        return self._run_core(weights, "actor", obs[None], memory).outputs[0]
 
     def act(
         self,
@@ -220,10 +231,10 @@ class ActorCriticLearner(MinibatchLearner):
         memory: Any = None,
     ) -> Array:
         logits = self._log_policy(self._policy_outputs(weights, obs, memory), mask)
-        return self.layout.index(losses.categorical_sample(logits, key))
+        return self.layout.join_actions(losses.categorical_sample(logits, key))
 
     def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
-        return self._policy_layout.read(self._policy_outputs(weights, obs, memory))
+        return self.policy_layout.read(self._policy_outputs(weights, obs, memory))
 
     def logits(
         self, weights: Weights, obs: Array, *, mask: Array | None = None, memory: Any = None
@@ -240,7 +251,7 @@ class ActorCriticLearner(MinibatchLearner):
             return self._read_policy(weights, memory)
         if self.agent.memory:
             raise ValueError("This agent needs memory=, as `observe` gives it for this `obs`.")
-        core = networks.unroll(self._core, weights, "actor", obs[None], None)
+        core = self._run_core(weights, "actor", obs[None], None)
         return self._read_policy(weights, core.outputs[0])
 
     def _read_policy(self, weights: Weights, x: Array) -> Array:
@@ -256,4 +267,11 @@ class ActorCriticLearner(MinibatchLearner):
         return losses.mixed_logits(scores, self.agent.epsilon, mask=legal)
 
     def _log_prob(self, logits: Array, action: Array) -> Array:
-        return self.layout.total(losses.categorical_log_prob(logits, self.layout.digits(action)))
+        return self.layout.total(
+            losses.categorical_log_prob(logits, self.layout.split_actions(action))
+        )
+
+
+def _as_variables(core: Weights) -> dict[str, Any]:
+    """Wraps a core's parameters in the form in which they are stored."""
+    return {"params": core.params} if core.params else {}

@@ -1,6 +1,7 @@
 """Data augmentation: random changes to images that should leave their action values the same."""
 
 import abc
+from collections.abc import Callable
 
 import chex
 import jax
@@ -13,25 +14,17 @@ from bellmax.settings import Part, setting
 class Augmentation(Part):
     """A random transformation of the images in a training batch.
 
-    It is applied with a draw of its own in each of an update's passes through a network, and never
-    when acting. A subclass defines `apply`.
+    It is drawn afresh for each forward pass of an update, and is never applied when acting.
+    A subclass defines `apply`.
     """
 
     @abc.abstractmethod
     def apply(self, images: Array, key: Array) -> Array:
-        """Transforms a batch of images.
+        """Transforms a batch of float images, [B, H, W, C], with one `key` for the batch."""
 
-        Args:
-          images: float images as the network takes them, [B, H, W, C].
-          key: a JAX random key, one for the whole batch.
-
-        Returns:
-          The transformed images, [B, H, W, C].
-        """
-
-    def apply_to_each(self, images: list[Array], key: Array) -> list[Array]:
-        """Transforms each image field of a batch, with a key of its own."""
-        return list(map(self.apply, images, jax.random.split(key, len(images))))
+    def bind(self, key: Array) -> Callable[[list[Array]], list[Array]]:
+        """Returns a function that transforms each image field of a batch with its own key."""
+        return lambda images: list(map(self.apply, images, jax.random.split(key, len(images))))
 
 
 class RandomShift(Augmentation, name="shift"):
@@ -42,11 +35,12 @@ class RandomShift(Augmentation, name="shift"):
     together (Kostrikov et al., 2021, https://arxiv.org/abs/2004.13649).
     """
 
-    pixels: int = setting(
-        4, "The largest move. The edge is repeated into the gap.", at_least=0, at_most=1_024
-    )
+    pixels: int = setting(4, "The largest random shift, in pixels.", at_least=0, at_most=1_024)
     intensity: float = setting(
-        0.05, "The spread of a factor on all pixels, cut at twice this.", at_least=0, below=0.5
+        0.05,
+        "The standard deviation of a random brightness factor, clipped at two of them.",
+        at_least=0,
+        below=0.5,
     )
 
     def apply(self, images: Array, key: Array) -> Array:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Var
 
-from bellmax.agents.base import expect_shape
 from bellmax.agents.hooks import ExtraLoss, Hooks, TrainingPass
+from bellmax.agents.parts.heads.base import expect_shape
 from bellmax.agents.streams import Stream
 from bellmax.errors import UserError
 from bellmax.networks import flax_modules, network
@@ -40,22 +40,18 @@ class Encoder:
         self._features, self._online, self._slow, self._key = learner.features, online, slow, key
 
     def online(self, obs: Array) -> Array:
-        """The features in training mode, with a gradient.
+        """Computes features, [..., F], in training mode and with a gradient.
 
-        Args:
-          obs: packed observations with any leading axes, such as `batch.next_obs`.
-
-        Returns:
-          Features with the same leading axes, [..., F].
+        The packed observations `obs` may have any leading axes.
         """
         return self._encode(self._online, obs, train=True)
 
     def target(self, obs: Array) -> Array:
-        """As `online`, but by the target network if the agent has one, and with no gradient."""
+        """Computes features with the target network, if there is one, and without a gradient."""
         return jax.lax.stop_gradient(self._encode(self._slow, obs, train=False))
 
     def structure(self, obs: Array) -> Any:
-        """Packed observations, [B, ...], in the environment's own structure and with its values.
+        """Unpacks observations, [B, ...], into the environment's own structure and values.
 
         This is what a plain Flax torso gets, unless `normalize` is on: a Dict by field name, each
         Box in its shape as float32, and categories as int32.
@@ -70,7 +66,7 @@ class Encoder:
 
 
 class Auxiliary(Hooks, Part):
-    """Adds `weight * mean(loss)` to the agent's own loss. It stays out of the priorities.
+    """Adds `weight * mean(loss)` to the agent's own loss. It does not affect priorities.
 
     `loss` runs inside a Flax Linen module, so it creates its layers inline, and the agent's
     optimizer trains them together with the network.
@@ -83,13 +79,13 @@ class Auxiliary(Hooks, Part):
     owner = "auxiliary"
     sequence_steps: ClassVar[int] = 0
 
-    weight: float = setting(1.0, "Multiplies the auxiliary loss.", at_least=0)
+    weight: float = setting(1.0, "The weight of the auxiliary loss.", at_least=0)
 
     @abc.abstractmethod
     def loss(
         self, features: Array, batch: Batch, encoder: Encoder
     ) -> Array | tuple[Array, Mapping[str, Array]]:
-        """The loss of each step of the batch.
+        """Computes the loss of each step of the batch.
 
         Args:
           features: the torso's features at `batch.obs`, as the agent's own loss uses them, [B, F].

@@ -44,7 +44,7 @@ class Backup(Part):
 
     @abc.abstractmethod
     def policy(self, scores: Array, mask: Array | None) -> tuple[Array, Array]:
-        """The target policy at the next state, and a bonus that is added to that state's value.
+        """Returns the target policy at the next state, and a bonus for that state's value.
 
         Args:
           scores: the next state's action scores, [B, A]. Illegal actions are not yet masked.
@@ -56,16 +56,10 @@ class Backup(Part):
         """
 
     def reward_term(self, scores: Array, action: Array, mask: Array | None) -> Array:
-        """An addition to the reward. It is used only if `has_reward_term` is true.
+        """Computes an addition to the reward, [B]. It is called only if `has_reward_term` is set.
 
-        Args:
-          scores: those at the state where the action was taken, [B, A]. They are the target
-            network's, unless `online_reward_term` is true.
-          action: the actions taken, [B].
-          mask: the legal actions at that state, [B, A], or None if all are.
-
-        Returns:
-          The addition, [B]; zero by default.
+        `scores` and `mask`, both [B, A], belong to the state where `action` [B] was taken. The
+        scores are the target network's, unless `online_reward_term` is true.
         """
         return jnp.zeros(len(scores))
 
@@ -91,7 +85,9 @@ class Mellowmax(Backup, name="mellowmax"):
     policy `softmax(omega * Q)` with the bonus `-KL(policy || uniform) / omega`.
     """
 
-    omega: float = setting(10.0, "Sharpness, in 1 / reward: 0 is the mean.", at_least=0)
+    omega: float = setting(
+        10.0, "The inverse temperature, in 1 / reward. 0 gives the mean.", at_least=0
+    )
 
     def policy(self, scores: Array, mask: Array | None) -> tuple[Array, Array]:
         peak = losses.masked_max(scores, mask=mask)[:, None]
@@ -117,10 +113,14 @@ class Munchausen(Backup, name="munchausen"):
 
     has_reward_term = True
 
-    temperature: float = setting(0.03, "The softmax's temperature, in reward.", above=0)
-    scale: float = setting(0.9, "The weight of the log-policy.", at_least=0, at_most=1)
-    floor: float = setting(-1.0, "The lowest temperature * log-policy.", at_most=0)
-    online: bool = setting(False, "The reward's log-policy is the online network's.")
+    temperature: float = setting(0.03, "The entropy temperature (tau), in reward units.", above=0)
+    scale: float = setting(
+        0.9, "The weight (alpha) of the log-policy in the reward.", at_least=0, at_most=1
+    )
+    floor: float = setting(-1.0, "The lower clip (l0) of temperature * log-policy.", at_most=0)
+    online: bool = setting(
+        False, "Take the reward's log-policy from the online network, as BTR does."
+    )
 
     @property
     def online_reward_term(self) -> bool:

@@ -1,4 +1,4 @@
-"""Ensembles: several value functions that disagree where the data leaves room for it."""
+"""Ensembles: several value functions that disagree where data is scarce."""
 
 import abc
 
@@ -17,32 +17,35 @@ class Ensemble(Part):
     mean. A subclass defines `weights`.
     """
 
-    members: int = setting(10, "How many there are.", at_least=2, at_most=MOST_COPIES)
+    members: int = setting(10, "The number of ensemble members.", at_least=2, at_most=MOST_COPIES)
     prior_scale: float = setting(
         3.0,
-        "The spread of the priors, in rewards; with normalize_returns, in typical rewards. 0 has "
-        "no priors.",
+        "The scale of the randomized prior functions, in reward units, or with normalize_returns "
+        "in typical rewards. 0 turns them off.",
         at_least=0,
     )
-    shared: bool = setting(True, "The members share the torso, up to its last hidden layer.")
+    shared: bool = setting(
+        True, "The ensemble's members share the torso, except its last hidden layer."
+    )
 
     @abc.abstractmethod
     def weights(self, key: Array, size: int) -> Array:
-        """How much each member will learn from new steps. They are drawn once, and stored.
+        """Draws each member's loss weight for `size` new steps, [size, members].
 
-        Args:
-          key: a JAX random key.
-          size: the number of steps, E.
-
-        Returns:
-          Weights with a mean of 1, [E, members].
+        The weights have a mean of 1. They are drawn once, and stored in the replay buffer.
         """
 
 
 class Bootstrap(Ensemble, name="bootstrap"):
-    """Each member learns from a random share of the steps (Osband et al., 2016)."""
+    """Each member learns from a random subset of the steps (Osband et al., 2016)."""
 
-    mask_chance: float = setting(0.5, "That share.", above=0, at_most=1, role="hyperparameter")
+    mask_chance: float = setting(
+        0.5,
+        "The probability that a member trains on a given step.",
+        above=0,
+        at_most=1,
+        role="hyperparameter",
+    )
 
     def weights(self, key: Array, size: int) -> Array:
         return jax.random.bernoulli(key, self.mask_chance, (size, self.members)) / self.mask_chance

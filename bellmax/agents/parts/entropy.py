@@ -18,33 +18,20 @@ class Entropy(Part):
     `adapt` run under `jit`.
     """
 
-    weight: float = setting(0.01, "The entropy's weight, at the start.", at_least=0)
+    weight: float = setting(0.01, "The entropy coefficient, or its initial value.", at_least=0)
 
     def init(self) -> Any:
-        """The initial state: any tree of arrays, or None if the weight needs no state."""
+        """Returns the initial state: any tree of arrays, or None if the weight needs no state."""
         return None
 
     def current(self, state: Any, steps: Array) -> Array:
-        """The weight to use in an update.
-
-        Args:
-          state: the result of `init`, or of the latest `adapt`.
-          steps: the run's step count, a scalar.
-
-        Returns:
-          The weight c, a scalar.
-        """
+        """Returns the weight c, a scalar, for the update at the run's step count `steps`."""
         return jnp.asarray(self.weight)
 
     def adapt(self, state: Any, entropy: Array) -> Any:
-        """Updates the state, once after each rollout has been learned from.
+        """Returns the next state, of the same structure and shapes. It is called once per rollout.
 
-        Args:
-          state: the result of `init`, or of the previous call.
-          entropy: the policy's mean entropy during the update, in nats, a scalar.
-
-        Returns:
-          The new state, with the same structure and shapes.
+        `entropy` is the policy's mean entropy during the update, in nats.
         """
         return state
 
@@ -56,12 +43,12 @@ class ConstantEntropy(Entropy, name="constant"):
 class ScheduledEntropy(Entropy, name="scheduled"):
     """A weight that moves linearly from `weight` to `final_weight`, and then stays there."""
 
-    final_weight: float = setting(0.0, "The weight at the line's end, and after it.", at_least=0)
-    decay_steps: Span = setting("100%", "The span of the line.", at_least=1)
+    final_weight: float = setting(0.0, "The final entropy coefficient.", at_least=0)
+    decay_steps: Span = setting("100%", "The number of steps to reach final_weight.", at_least=1)
 
     def current(self, state: Any, steps: Array) -> Array:
-        share = jnp.minimum(steps / float(self.decay_steps), 1)
-        return self.weight + share * (self.final_weight - self.weight)
+        progress = jnp.minimum(steps / float(self.decay_steps), 1)
+        return self.weight + progress * (self.final_weight - self.weight)
 
 
 class TunedEntropy(Entropy, name="tuned"):
@@ -72,8 +59,10 @@ class TunedEntropy(Entropy, name="tuned"):
     to 8.
     """
 
-    target: float = setting(0.3, "The entropy to keep, in nats; at most log(actions).", at_least=0)
-    learning_rate: float = setting(0.02, "About the change of log c per update.", above=0)
+    target: float = setting(0.3, "The target entropy in nats, at most log(actions).", at_least=0)
+    learning_rate: float = setting(
+        0.02, "The learning rate of the log of the coefficient.", above=0
+    )
 
     def check(self) -> None:
         if not self.weight:

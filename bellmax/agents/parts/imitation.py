@@ -58,21 +58,17 @@ class Imitation(ValueHooks, Part):
 
     @abc.abstractmethod
     def loss(self, logits: Array, value: Array, q: Array, batch: Batch) -> Array:
-        """The loss of each step, [B].
+        """Computes each step's loss, [B], from the part's `logits` [B, A] and state `value` [B].
 
-        Args:
-          logits: [B, A].
-          value: [B].
-          q: the target network's value of the logged action, without a gradient, [B].
-          batch: B steps.
+        `q` [B] is the target network's value of the logged action, without a gradient.
         """
 
     @abc.abstractmethod
     def scores(self, logits: Array, scores: Array) -> Array:
-        """What the policy maximises, [B, A], given the head's `scores`."""
+        """Returns the scores that the policy maximizes, [B, A], given the head's `scores`."""
 
     def allowed(self, logits: Array, mask: Array | None) -> Array | None:
-        """The actions that the backup may choose among, [B, A], of those that `mask` allows."""
+        """Narrows `mask` to the actions that the backup may choose among, [B, A]."""
         return mask
 
     def own_key(self, key: Array) -> Array:
@@ -121,7 +117,10 @@ class BatchConstrained(Imitation, name="bcq"):
     """
 
     threshold: float = setting(
-        0.3, "An action's least probability, as a share of the highest one.", above=0, below=1
+        0.3,
+        "BCQ's threshold on an action's probability, relative to the likeliest action's.",
+        above=0,
+        below=1,
     )
 
     def loss(self, logits: Array, value: Array, q: Array, batch: Batch) -> Array:
@@ -152,10 +151,15 @@ class InSample(Imitation, name="iql"):
     has_own_target = True
 
     expectile: float = setting(
-        0.7, "How near V is to the best logged action: 0.5 is their mean.", above=0, below=1
+        0.7,
+        "IQL's expectile. 0.5 fits V to the mean of Q, and values near 1 to its maximum.",
+        above=0,
+        below=1,
     )
     beta: float = setting(
-        3.0, "How much the policy favours better actions, in 1 / reward: 0 clones.", at_least=0
+        3.0,
+        "The inverse temperature of the advantage weights. 0 gives behaviour cloning.",
+        at_least=0,
     )
 
     def loss(self, logits: Array, value: Array, q: Array, batch: Batch) -> Array:

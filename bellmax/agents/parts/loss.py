@@ -19,13 +19,13 @@ class Loss(Part):
     A subclass defines `__call__`. A plain function of the same three arrays serves too; its further
     arguments need defaults, and become settings.
 
-    With a distributional head, this loss also sets the replay's priorities. With a scalar head they
+    With a distributional head, this loss also sets the replay priorities. With a scalar head they
     still come from the TD error.
     """
 
     @abc.abstractmethod
     def __call__(self, prediction: Array, target: Array, levels: Array) -> Array:
-        """The loss of each step in a batch.
+        """Computes the loss of each step in a batch.
 
         Args:
           prediction: quantiles, [B, N]. A scalar head has N = 1; a categorical head gives logits.
@@ -39,16 +39,10 @@ class Loss(Part):
 
     @classmethod
     def adopt(cls, value: Any) -> "type[Loss] | None":
-        """Makes a `Loss` class from a plain function.
+        """Makes a `Loss` class from a plain function, or returns None for any other `value`.
 
-        Args:
-          value: what was given for the setting.
-
-        Returns:
-          The class, or None if `value` is not a function.
-
-        Raises:
-          UserError: if the function cannot take three arrays, or a further argument has no default.
+        Raises UserError if the function cannot take three arrays, or if a further argument has no
+        default.
         """
         return _from_function(value) if inspect.isfunction(inspect.unwrap(value)) else None
 

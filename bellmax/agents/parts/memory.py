@@ -21,7 +21,7 @@ class Memory(Part):
     size: int = setting(64, "The size of the RNN state.", at_least=1, at_most=MOST_ROWS)
     sequence_steps: int = setting(
         16,
-        "Steps in a sequence, through which gradients flow.",
+        "The length of the training sequences, over which gradients flow through the RNN.",
         at_least=1,
         at_most=MOST_COPIES,
         role="hyperparameter",
@@ -40,7 +40,8 @@ class Memory(Part):
     )
     priority_from_max: float = setting(
         0.9,
-        "A sequence's priority has this share of its largest error, and the rest of their mean.",
+        "The weight (eta) of a sequence's largest TD error in its priority, against the mean "
+        "error.",
         at_least=0,
         at_most=1,
         role="hyperparameter",
@@ -79,12 +80,12 @@ class GRUMemory(Memory, name="gru"):
 
     span_steps: int = setting(
         16,
-        "Its units' time constants start at values from 2 steps up to this.",
+        "The longest initial time constant of the GRU's units, in steps. The shortest is 2.",
         at_least=2,
         role="hyperparameter",
     )
     overwrites_zeros: bool = setting(
-        True, "An episode's first input replaces the whole state, even in slow units."
+        True, "Let an episode's first input overwrite the whole RNN state, even in slow units."
     )
 
     def unroll(self, inputs: Array, memory: Array, done: Array, restart: Array) -> Array:

@@ -53,65 +53,37 @@ class Novelty(Bonus):
 
     owner = "novelty"
 
-    scale: float = setting(0.0015, "The bonus per nat of surprise.", above=0)
+    scale: float = setting(0.0015, "The exploration bonus per nat of surprise.", above=0)
     threshold: float | None = setting(
-        None, "Surprise below this pays nothing; none is log(K * 400 / 384), just above uniform."
+        None,
+        "Surprise below this many nats earns no bonus. none is log(K * 400 / 384) for K "
+        "categories, just above that of a uniform distribution.",
     )
-    rate: float = setting(2.0, "How fast the model follows each batch's frequencies.", above=0)
+    rate: float = setting(2.0, "The learning rate of the model of category frequencies.", above=0)
 
     @abc.abstractmethod
     def count(self, spec: Spec) -> int:
-        """The number of categories.
-
-        Args:
-          spec: the task's observations and actions.
-
-        Returns:
-          K, a Python integer.
-
-        Raises:
-          UserError: if these observations cannot be categorised in this way.
-        """
+        """Returns the number of categories K, or raises UserError if the task does not suit."""
 
     @abc.abstractmethod
     def categorize(self, spec: Spec, obs: Array, scaler: Scaler | None) -> Array:
-        """Assigns each observation to a category. It runs under `jit`.
+        """Assigns each packed observation to a category from 0 to K - 1, [B]. It runs under `jit`.
 
-        Args:
-          spec: the task's observations and actions.
-          obs: packed observations, [B, ...].
-          scaler: the agent's standardisation of its inputs, or None if it has none.
-
-        Returns:
-          Integers from 0 to K - 1, [B].
+        `scaler` is the agent's observation normalization, or None if it has none.
         """
 
     def bonus(self, logits: Array, categories: Array) -> Array:
-        """The bonus for reaching each of some categories.
-
-        Args:
-          logits: the logits of the frequency model, [K].
-          categories: the categories reached, [...].
-
-        Returns:
-          The bonus, from 0 to `10 * scale`, [...].
-        """
+        """Computes the bonus for reaching each of `categories`, under the model's `logits` [K]."""
         chex.assert_rank(logits, 1)
         usual = math.log(len(logits) * 400 / 384) if self.threshold is None else self.threshold
         surprise = -jax.nn.log_softmax(logits)[categories]
         return self.scale * jnp.clip(surprise - usual, 0, _LARGEST_SURPRISE)
 
     def learn(self, logits: Array, categories: Array) -> Array:
-        """Moves the model towards a batch's frequencies f: `logits + rate * (f - softmax(logits))`.
+        """Moves the logits towards the frequencies f of a batch's `categories`.
 
-        This is one gradient step on the batch's mean log-likelihood.
-
-        Args:
-          logits: the logits of the frequency model, [K].
-          categories: the categories reached in the batch, [...].
-
-        Returns:
-          The new logits, [K].
+        The result is `logits + rate * (f - softmax(logits))`, one gradient step on the
+        log-likelihood.
         """
         # `bincount` would be a scatter, which is very slow on a GPU that must be deterministic.
         starts = jnp.searchsorted(jnp.sort(categories.ravel()), jnp.arange(len(logits) + 1))
@@ -170,8 +142,10 @@ class OneHotNovelty(Novelty, name="one_hot"):
     It suits observations that contain a one-hot vector, such as a position on a grid.
     """
 
-    start: int = setting(0, "The slice's first index in the flat observation.", at_least=0)
-    stop: int | None = setting(None, "The index after its last; none is the end.", at_least=1)
+    start: int = setting(0, "The flat index where the one-hot vector starts.", at_least=0)
+    stop: int | None = setting(
+        None, "The index just past the one-hot vector. none is the end.", at_least=1
+    )
 
     def count(self, spec: Spec) -> int:
         size = math.prod(spec.obs_shape)
@@ -195,9 +169,15 @@ class HashNovelty(Novelty, name="hash"):
     any kind and range of observation.
     """
 
-    categories: int = setting(256, "K.", at_least=2, at_most=_MOST_CATEGORIES)
-    projections: int = setting(4, "Random directions.", at_least=1, at_most=256)
-    width: float = setting(2.0, "A cell's width along each; see also --agent.normalize.", above=0)
+    categories: int = setting(
+        256, "The number of hash buckets.", at_least=2, at_most=_MOST_CATEGORIES
+    )
+    projections: int = setting(
+        4, "The number of random projections to hash.", at_least=1, at_most=256
+    )
+    width: float = setting(
+        2.0, "The cell width along each projection. See also --agent.normalize.", above=0
+    )
 
     def count(self, spec: Spec) -> int:
         return self.categories

@@ -12,16 +12,18 @@ class Regularizer(Part):
     """A penalty on the online network's action values.
 
     `alpha * penalty` is added to each step's loss, before the importance weights. It does not
-    affect the replay's priorities. A subclass defines `penalty`.
+    affect the replay priorities. A subclass defines `penalty`.
     """
 
     alpha: float = setting(
-        1.0, "The penalty's weight. A quantile loss sums over N, so scale it with N.", at_least=0
+        1.0,
+        "The penalty's weight. A quantile loss sums over its N quantiles, so scale it with N.",
+        at_least=0,
     )
 
     @abc.abstractmethod
     def penalty(self, q: Array, action: Array, mask: Array | None) -> Array:
-        """The penalty of each step in a batch, before it is multiplied by `alpha`.
+        """Computes the penalty of each step in a batch, before it is multiplied by `alpha`.
 
         Args:
           q: the online network's expected returns, without any risk distortion, [B, A].

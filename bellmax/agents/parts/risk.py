@@ -1,7 +1,7 @@
 """Risk distortions: how a return distribution is turned into an action's score."""
 
 import abc
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from jax import Array
 
@@ -22,22 +22,18 @@ class Risk(Part):
     subclass defines `distort`.
     """
 
+    has_own_scores: ClassVar[bool] = False
+
     @abc.abstractmethod
     def distort(self, tau: Array) -> Array:
-        """Maps uniform quantile levels to those that score an action.
+        """Maps uniform quantile levels, of any shape, to those that score an action.
 
-        The map must be elementwise and rising, from [0, 1] into [0, 1].
-
-        Args:
-          tau: quantile levels, [...].
-
-        Returns:
-          The distorted levels, [...].
+        The map must be elementwise and increasing, from [0, 1] into [0, 1].
         """
 
-    def action_scores(self, head: "Head", evaluate: "Evaluate", key: Array | None) -> Array:
-        """Scores each action, [B, A], from the network's outputs. `key` draws IQN's levels."""
-        return head.scores(evaluate, head.levels("score", len(evaluate.obs), key), self)
+    def action_scores(self, head: "Head", evaluate: "Evaluate") -> Array:
+        """Scores each action, [B, A], in place of `head.scores`, if `has_own_scores` is set."""
+        raise NotImplementedError
 
     @property
     def is_neutral(self) -> bool:
@@ -60,8 +56,10 @@ class CVaR(Risk, name="cvar"):
     `StaticCVaR` does.
     """
 
-    level: float = setting(0.25, "Outcomes above this level are ignored.", above=0, at_most=1)
-    low: float = setting(0.0, "Outcomes below this level are ignored.", at_least=0, below=1)
+    level: float = setting(
+        0.25, "The CVaR level: the worst fraction that counts.", above=0, at_most=1
+    )
+    low: float = setting(0.0, "Ignore the outcomes below this quantile level.", at_least=0, below=1)
 
     def check(self) -> None:
         if self.low >= self.level:
@@ -78,7 +76,7 @@ class Wang(Risk, name="wang"):
     it gives every outcome some weight.
     """
 
-    eta: float = setting(-0.75, "Averse below 0, seeking above.")
+    eta: float = setting(-0.75, "Risk-averse below 0, and risk-seeking above.")
 
     def distort(self, tau: Array) -> Array:
         return losses.wang(tau, self.eta)
@@ -93,7 +91,12 @@ class CPW(Risk, name="cpw"):
     """
 
     # Below 0.28 the map is no longer monotonic.
-    eta: float = setting(0.71, "1 is neutral; 0.71 fits people.", at_least=0.28, at_most=10)
+    eta: float = setting(
+        0.71,
+        "The curvature. 1 is risk-neutral, and 0.71 matches human choices.",
+        at_least=0.28,
+        at_most=10,
+    )
 
     def distort(self, tau: Array) -> Array:
         return losses.cpw(tau, self.eta)
@@ -106,7 +109,7 @@ class Pow(Risk, name="pow"):
     (Dabney et al., 2018, https://arxiv.org/abs/1806.06923).
     """
 
-    eta: float = setting(-2.0, "Averse below 0, seeking above.")
+    eta: float = setting(-2.0, "Risk-averse below 0, and risk-seeking above.")
 
     def distort(self, tau: Array) -> Array:
         return losses.power(tau, self.eta)

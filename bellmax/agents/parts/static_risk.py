@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _GRID = 33  # The number of starting thresholds that are compared.
 _RATE = 0.01  # The step size of the running means.
-_MARGIN = 0.1  # How far the thresholds reach beyond the returns, as a share of their range.
+_MARGIN = 0.1  # How far the thresholds reach beyond the returns, as a fraction of their range.
 _MEAN_WEIGHT = 0.01  # Where no action falls short, the mean return decides.
 _STEPS = "episode_steps"  # Among a step's extras: its number in its episode, from 1.
 
@@ -51,11 +51,11 @@ class Thresholds(NamedTuple):
     batches: Array
     starts: Array
 
-    def at(self, share: Array | float) -> Array:
-        """Returns the threshold at a `share` of the way through their range."""
-        return self.low + self._width() * (share * (1 + 2 * _MARGIN) - _MARGIN)
+    def at(self, fraction: Array | float) -> Array:
+        """Returns the threshold at a `fraction` of the way through their range."""
+        return self.low + self._width() * (fraction * (1 + 2 * _MARGIN) - _MARGIN)
 
-    def share_of(self, threshold: Array) -> Array:
+    def fraction_of(self, threshold: Array) -> Array:
         """Inverts `at`."""
         return ((threshold - self.low) / self._width() + _MARGIN) / (1 + 2 * _MARGIN)
 
@@ -81,18 +81,20 @@ class StaticCVaR(ValueHooks, Risk, name="static_cvar"):
 
     owner = "static_cvar"
     condition_size = 16
-    needs_action_list = changes_acting = reads_rewards = True
+    has_own_scores = needs_action_list = changes_acting = reads_rewards = True
 
-    level: float = setting(0.25, "The share of worst episodes that counts.", above=0, at_most=1)
+    level: float = setting(
+        0.25, "The CVaR level: the worst fraction that counts.", above=0, at_most=1
+    )
 
     def distort(self, tau: Array) -> Array:
         return losses.cvar(tau, self.level)
 
     def embed_condition(self, weights: Weights, condition: Array) -> Array:
-        share = self._thresholds(weights).share_of(condition).clip(0, 1)
-        return losses.cosine_embedding(share, self.condition_size)
+        fraction = self._thresholds(weights).fraction_of(condition).clip(0, 1)
+        return losses.cosine_embedding(fraction, self.condition_size)
 
-    def action_scores(self, head: Head, evaluate: Evaluate, key: Array | None) -> Array:
+    def action_scores(self, head: Head, evaluate: Evaluate) -> Array:
         # Far beyond every return, a threshold changes no choice, and would only cost precision.
         thresholds = self._thresholds(evaluate.weights)
         threshold = evaluate.obs.condition.clip(thresholds.at(-1), thresholds.at(2))
@@ -133,8 +135,8 @@ class StaticCVaR(ValueHooks, Risk, name="static_cvar"):
 
     def prepare_batch(self, learner: "ValueLearner", inputs: UpdateInputs, key: Array) -> Batch:
         """Pairs each step with a random threshold, and its successor with the one that follows."""
-        batch, shares = inputs.batch, jax.random.uniform(key, inputs.batch.reward.shape)
-        threshold = self._thresholds(inputs.online).at(shares)
+        batch, fractions = inputs.batch, jax.random.uniform(key, inputs.batch.reward.shape)
+        threshold = self._thresholds(inputs.online).at(fractions)
         following = (threshold - batch.reward) / jnp.where(batch.discount > 0, batch.discount, 1)
         return batch._replace(
             obs=ConditionedObs(batch.obs, threshold),
@@ -185,7 +187,7 @@ class StaticCVaR(ValueHooks, Risk, name="static_cvar"):
 
 
 def _returns(head: Head, evaluate: Evaluate) -> Array:
-    """Returns equally likely returns, [B, A, N]. Even levels see a tail better than random ones."""
+    """Computes quantiles, [B, A, N], at even levels, which cover a tail better than random ones."""
     return evaluate(head.levels("score", len(evaluate.obs), None))
 
 

@@ -16,25 +16,22 @@ class TargetNetwork(Part):
 
     @abc.abstractmethod
     def follow(self, target: Any, online: Any, last_steps: Array, steps: Array) -> Any:
-        """Moves the target network, just before an update.
+        """Returns the `target` network's arrays, moved towards the `online` network's.
 
-        It is called on the parameters and, if there are any, again on the collections.
-
-        Args:
-          target: the target network's arrays.
-          online: the online network's, in the same structure.
-          last_steps: the run's step count at the update before.
-          steps: its step count now.
-
-        Returns:
-          The target's new arrays.
+        It is called before each update on the parameters, and again on any other variables. `steps`
+        is the run's step count now, and `last_steps` is its value at the previous update.
         """
 
 
 class Hard(TargetNetwork, name="hard"):
-    """Copied whenever the step count crosses a multiple of the period."""
+    """Hard updates: a full copy whenever the step count crosses a multiple of the period."""
 
-    period_steps: int = setting(500, "Steps between copies.", at_least=1, at_most=2**31 - 1)
+    period_steps: int = setting(
+        500,
+        "The number of steps between updates of the target network.",
+        at_least=1,
+        at_most=2**31 - 1,
+    )
 
     def follow(self, target: Any, online: Any, last_steps: Array, steps: Array) -> Any:
         due = steps // self.period_steps > last_steps // self.period_steps
@@ -44,7 +41,7 @@ class Hard(TargetNetwork, name="hard"):
 class Polyak(TargetNetwork, name="polyak"):
     """A running average of the online network: `(1 - rate) * target + rate * online`."""
 
-    rate: float = setting(0.005, "The online network's share, per update.", above=0, at_most=1)
+    rate: float = setting(0.005, "The Polyak averaging rate (tau), per update.", above=0, at_most=1)
 
     def follow(self, target: Any, online: Any, last_steps: Array, steps: Array) -> Any:
         return optax.incremental_update(online, target, self.rate)

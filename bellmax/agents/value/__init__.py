@@ -1,1 +1,1 @@
-"""Q-learning from a replay: the settings, the one update, and the named agents."""
+"""Q-learning from a replay buffer: the settings, the one update, and the named agents."""

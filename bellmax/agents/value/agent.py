@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 from bellmax.agents.composed import RewardAgent
 from bellmax.agents.exploration import ActionRule, EpsilonGreedy
-from bellmax.agents.normalization import Normalizer
 from bellmax.agents.parts.augmentation import Augmentation
 from bellmax.agents.parts.backups import Backup, Greedy
 from bellmax.agents.parts.ensemble import Ensemble
@@ -34,96 +33,114 @@ _log = logging.getLogger("bellmax")
 
 
 class ValueAgent(RewardAgent):
-    """Q-learning from a replay, put together from parts.
+    """Off-policy Q-learning from a replay buffer, put together from parts.
 
     The `backup` turns the next state's scores into a policy and a bonus, which give the target
     `reward + discount * (bonus + Z(s', policy))`. The `head` says what Z is, and fits the taken
     action's prediction to that target. `ValueLearner` holds the update.
     """
 
-    head: Head = setting(Scalar(), "What the network predicts for each action.", role="network")
+    head: Head = setting(
+        Scalar(),
+        "What the network predicts for each action: a value or a return distribution.",
+        role="network",
+    )
     loss: Loss | None = setting(
-        None, "A loss of your own, in place of the head's.", role="objective"
+        None,
+        "A loss function of your own, as module:name, in place of the head's.",
+        role="objective",
     )
     loss_scale: float = setting(
-        1.0, "Multiplies the loss; 2 gives the whole squared error.", above=0
+        1.0, "Multiplies the TD loss. 2 turns half the squared error into the MSE.", above=0
     )
     backup: Backup = setting(
-        Greedy(), "How the next state's actions become a target.", role="objective"
+        Greedy(),
+        "The Bellman backup: how the next state's action values become a target.",
+        role="objective",
     )
     regularizer: Regularizer | None = setting(
-        None, "A penalty on the action values.", role="objective"
+        None, "A penalty on the action values, such as CQL's.", role="objective"
     )
     risk: Risk = setting(
-        Neutral(), "How return distributions are scored.", role="objective", after_training=True
+        Neutral(),
+        "The risk measure that turns a return distribution into an action's score.",
+        role="objective",
+        after_training=True,
     )
     risk_in_target: bool = setting(
-        True, "Risk also picks the target's action, not only acting's.", role="objective"
+        True,
+        "Use the risk measure to choose the target's next action too, not only to act.",
+        role="objective",
     )
-    target: TargetNetwork | None = setting(Hard(), "The target network; none allocates none.")
-    double: bool = setting(False, "The online network picks the target's action.", role="objective")
+    target: TargetNetwork | None = setting(
+        Hard(), "How the target network is updated. none trains without one."
+    )
+    double: bool = setting(
+        False,
+        "Double Q-learning: the online network chooses the target's next action.",
+        role="objective",
+    )
     dueling: bool = setting(
-        False, "Separate streams for the value and the advantages.", role="network"
+        False,
+        "Dueling network: separate streams for the state value and the advantages.",
+        role="network",
     )
     shared_streams: bool = setting(
-        False, "They read one last hidden layer, not one each.", role="network"
+        False, "The dueling value and advantage streams share their hidden layer.", role="network"
     )
     output_bias: Literal["each", "shared", "zero"] = setting(
         "each",
-        "Whether each output has a bias, all have one that is shared, or it is zero.",
+        "The output layer's biases: one for each output, one shared by all, or zero.",
         role="network",
     )
     noise: float | None = setting(
         None,
-        "Makes the last layers noisy, with this first spread; none keeps them plain.",
+        "Noisy networks: the initial noise scale (sigma) of the last layers. none has no noise.",
         above=0,
         role="network",
     )
     shared_noise: bool = setting(
-        False, "One draw of that noise serves all environments, or all steps of a batch."
+        False, "Noisy layers draw one noise sample for a whole batch, not one for each row."
     )
     noise_cut: float | None = setting(
-        None, "Its normal draws are truncated at this size; none leaves them whole.", above=0
+        None, "Truncate the noisy layers' Gaussian noise at this many standard deviations.", above=0
     )
-    augment: Augmentation | None = setting(None, "Random changes to the images in updates.")
-    n_step: int = setting(1, "Rewards summed before the bootstrap.", at_least=1, at_most=10_000)
+    augment: Augmentation | None = setting(None, "Data augmentation of the images in each update.")
+    n_step: int = setting(1, "The n of n-step returns.", at_least=1, at_most=10_000)
     n_step_stop_steps: Span | None = setting(
         None,
-        "After this span, a built-in replay's returns are of one step, which exploring does not "
-        "bias; none keeps n_step.",
+        "Switch to one-step returns, which exploration does not bias, after this many steps. It "
+        "needs a built-in replay buffer. none never switches.",
         at_least=1,
         at_most=MOST_STEPS,
     )
-    replay: Sampling = setting(Uniform(), "How experience is kept and drawn.")
-    explore: ActionRule = setting(EpsilonGreedy(), "How actions are chosen in training.")
-    demo_margin: float | None = setting(
-        None, "The lead that the actions of --demos are pushed to have; none adds no loss.", above=0
+    replay: Sampling = setting(Uniform(), "The replay buffer, and how it is sampled.")
+    explore: ActionRule = setting(
+        EpsilonGreedy(), "The exploration rule, which chooses actions in training."
     )
-    demo_weight: float = setting(1.0, "The weight of that margin loss.", above=0)
+    demo_margin: float | None = setting(
+        None,
+        "The margin of DQfD's large-margin loss on the actions of --demos. none adds no such loss.",
+        above=0,
+    )
+    demo_weight: float = setting(
+        1.0, "The weight of the large-margin loss on demonstrations.", above=0
+    )
     imitation: Imitation | None = setting(
-        None, "Keeps the policy near the data's actions.", role="objective"
+        None, "Keeps the policy close to the logged actions, as BCQ and IQL do.", role="objective"
     )
     memory: Memory | None = setting(
-        None, "A recurrent layer. A batch then counts sequences.", role="network"
+        None, "A recurrent layer (RNN). The batch size then counts sequences.", role="network"
     )
     ensemble: Ensemble | None = setting(
-        None, "Several networks; one acts in each episode.", role="network"
+        None, "An ensemble of Q-networks, of which one acts in each episode.", role="network"
     )
     rescale_values: bool = setting(
         False,
-        "Learn about the root of each return, which tames large ones but favours sure ones.",
+        "Value rescaling (Pohlen et al., 2018): learn roughly the square root of the return. This "
+        "copes with large returns, but is biased towards low-variance ones.",
         role="network",
     )
-
-    @property
-    def rescales(self) -> bool:
-        """Whether the network's outputs are squashed returns. Logits never are."""
-        return self.rescale_values and not self.head.gives_logits
-
-    @property
-    def target_risk(self) -> Risk:
-        """The risk measure that chooses the target's action."""
-        return self.risk if self.risk_in_target else Neutral()
 
     @property
     def shortens_returns(self) -> bool:
@@ -146,9 +163,6 @@ class ValueAgent(RewardAgent):
         mixes_logits = self.head.gives_logits and self.backup.soft
         return mixes_logits or any(part.needs_action_list for part in parts)
 
-    def make_normalizer(self, spec: Spec, *, counts_costs: bool = False) -> Normalizer:
-        return super().make_normalizer(spec, counts_costs=bool(self.ensemble))
-
     @classmethod
     def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
         reasons = {}
@@ -166,7 +180,7 @@ class ValueAgent(RewardAgent):
             reason = "belongs to the head's own loss, which --agent.loss replaces. Remove it."
             reasons |= dict.fromkeys(("head.kappa", "head.priority_from"), reason)
         if chosen["imitation"] and chosen["imitation"].has_own_target:
-            reasons["double"] = "belongs to the backup, which iql does without. Remove it."
+            reasons["double"] = "has no effect with iql, whose target chooses no action. Remove it."
         if fields(cls)["noise"].convert("agent.noise", chosen["noise"]) is None:
             reasons["shared_noise"] = "has no effect without noise, such as --agent.noise=0.5."
             reasons["noise_cut"] = reasons["shared_noise"]
@@ -184,7 +198,7 @@ class ValueAgent(RewardAgent):
             self._check_static_risk()
         if self._has_mean_output and (self.loss or isinstance(self.risk, StaticCVaR)):
             raise UserError(
-                "--agent.loss and static_cvar know only quantiles. "
+                "--agent.loss and static_cvar cannot train an output for the mean. "
                 "Add --agent.head.with_mean=false."
             )
         if self.memory:
@@ -221,7 +235,7 @@ class ValueAgent(RewardAgent):
     def _check_memory(self, memory: Memory) -> None:
         if self.n_step > memory.sequence_steps:
             raise UserError(
-                f"A window ends with its sequence, so --agent.n_step={self.n_step} cannot fit. "
+                f"--agent.n_step={self.n_step} is longer than the RNN's training sequences. "
                 f"Lower it to {memory.sequence_steps}, or raise --agent.memory.sequence_steps."
             )
         has_own_target = self.imitation or isinstance(self.risk, StaticCVaR)
@@ -249,7 +263,7 @@ class ValueAgent(RewardAgent):
             )
         if self.n_step > 1:
             raise UserError(
-                "Longer windows would teach static_cvar the risk of other actions than its own. "
+                "With n-step returns, static_cvar would learn the risk of the behaviour policy. "
                 "Use --agent.n_step=1."
             )
 

@@ -16,7 +16,7 @@ class DQN(ValueAgent, name="dqn"):
     """Deep Q-learning (Mnih et al., 2015).
 
     Fits each action's expected return to `r + gamma * max Q_target(s')` with the Huber loss. It
-    uses a uniform replay, a target network that is copied periodically, and epsilon-greedy
+    uses a uniform replay buffer, a target network that is copied periodically, and epsilon-greedy
     exploration.
 
     Paper: https://www.nature.com/articles/nature14236
@@ -51,7 +51,7 @@ class DeepMellow(ValueAgent, name="mellowmax"):
     """A mellowmax backup in place of a target network (Kim et al., 2019).
 
     Fits each action's value to `r + gamma * mellowmax(Q(s'))`, computed with the online network,
-    and samples from a prioritized replay. The best `backup.omega` depends on the scale of the
+    and uses prioritized replay. The best `backup.omega` depends on the scale of the
     rewards.
     """
 
@@ -163,7 +163,7 @@ class BTR(ValueAgent, name="btr"):
     """Munchausen IQN with dueling, noisy layers, n-step and priorities (Clark et al., 2025).
 
     Beyond The Rainbow explores by both its noise and an epsilon, which stops halfway through the
-    run. Its presets for pictures add the paper's torso: `Impala` with spectral normalisation and
+    run. Its presets for images add the paper's torso: `Impala` with spectral normalisation and
     adaptive max-pooling.
 
     Paper: https://arxiv.org/abs/2411.03820
@@ -185,7 +185,7 @@ class R2D2(ValueAgent, name="r2d2"):
     """Recurrent Q-learning from prioritized sequences (Kapturowski et al., 2019).
 
     Double, dueling DQN with a `GRUMemory`, 5-step returns and rescaled values. A sequence starts
-    from the memory that the actor had there, which a burn-in refreshes.
+    from the RNN state that the actor had there, which a burn-in refreshes.
 
     Paper: https://openreview.net/forum?id=r1lyTjAqYX
     """
@@ -204,7 +204,7 @@ class BootDQN(ValueAgent, name="bootdqn"):
     """Bootstrapped DQN with randomized priors (Osband et al., 2018).
 
     One member of a `Bootstrap` ensemble acts greedily for a whole episode. Where the members
-    disagree, some of them plan a way there, so it finds rewards that random actions never reach.
+    disagree, some are optimistic and go there. This finds rewards that random actions never reach.
 
     Paper: https://arxiv.org/abs/1806.03335
     """

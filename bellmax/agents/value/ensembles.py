@@ -24,7 +24,6 @@ class Members(ValueHooks):
     """Draws the member that acts in each episode, and averages the loss over all members."""
 
     owner = "member"
-    needs_whole_batch = False
     changes_acting = True
 
     def __init__(self, ensemble: Ensemble) -> None:

@@ -4,6 +4,7 @@
 ensembles and the like wrap it from files of their own, which `wrappers.py` lists.
 """
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import chex
@@ -12,18 +13,19 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from bellmax.agents.base import Metrics, ReplayLearner, Update, expect_shape
+from bellmax.agents.base import Metrics, ReplayLearner, Update
 from bellmax.agents.composed import Objective
 from bellmax.agents.hooks import TrainingPass
-from bellmax.agents.normalization import unit_of
-from bellmax.agents.parts.heads import Target
+from bellmax.agents.parts.heads.base import Target, expect_shape
+from bellmax.agents.parts.risk import Neutral
+from bellmax.agents.parts.targets import TargetNetwork
 from bellmax.agents.value import microbatches, penalties, wrappers
 from bellmax.agents.value.policy import ValuePolicy
-from bellmax.agents.value.priors import PRIORS
-from bellmax.agents.value_hooks import ObjectiveFn, UpdateInputs
+from bellmax.agents.value.priors import PRIORS, Priors
+from bellmax.agents.value.sequences import with_plain_obs
+from bellmax.agents.value_hooks import ObjectiveFn, UpdateInputs, ValueHooks
 from bellmax.losses.rescaling import squash
 from bellmax.networks.network import Weights
-from bellmax.networks.recurrent_value import EncodedObs, TargetWeights
 from bellmax.spaces.spec import Spec
 from bellmax.spaces.steps import AnyArray, Batch
 
@@ -57,12 +59,16 @@ class ValueLearner(ValuePolicy, ReplayLearner):
     def __init__(self, agent: "ValueAgent", spec: Spec, *, fast_paths: bool = False) -> None:
         super().__init__(agent, spec, needs_list=agent.needs_action_list or not fast_paths)
         self.explore, self.sampling = agent.explore, agent.replay
+        self.target_risk = agent.risk if agent.risk_in_target else Neutral()
         self.hooks = [*wrappers.wrappers_for(self), *self.hooks]
+        self.value_hooks = [part for part in self.hooks if isinstance(part, ValueHooks)]
         self.has_ensemble = bool(agent.ensemble)
         self.reads_rewards = any(part.reads_rewards for part in self.value_hooks)
         self.acts_greedily = fast_paths and wrappers.acts_greedily(self)
         self.value_caveat = penalties.value_caveat(agent)
-        self._may_use_microbatches = fast_paths and spec.has_images
+        self._batch_gradients: microbatches.Gradients = self._gradients
+        if fast_paths and spec.has_images:
+            self._batch_gradients = partial(microbatches.accumulate, self, self._gradients)
 
     def init(self, key: Array) -> ValueState:
         weights = self._fresh_weights(key)
@@ -76,41 +82,32 @@ class ValueLearner(ValuePolicy, ReplayLearner):
     def update(self, state: ValueState, batch: Batch, key: Array, steps: AnyArray) -> Update:
         chex.assert_rank([batch.action, batch.reward, batch.discount], 1)
         chex.assert_equal_shape_prefix(jax.tree.leaves(batch), 1)
-        steps = jnp.asarray(steps, jnp.int32)
+        agent, steps = self.agent, jnp.asarray(steps, jnp.int32)
 
         # 1. Move the target network towards the online one.
-        slow = state.weights
-        if self.agent.target:
-            slow = self._next_target_network(state, steps)
-            state = state._replace(target_params=slow.params, target_collections=slow.collections)
-            slow = slow.with_collection(PRIORS, state.weights.collection(PRIORS))
+        online = slow = state.weights
+        if agent.target:
+            params = agent.target.follow(state.target_params, online.params, state.steps, steps)
+            state, slow = state._replace(target_params=params), online._replace(params=params)
+            if online.collections:
+                state, slow = _follow_collections(agent.target, state, slow, steps)
 
-        # 2. Let the wrappers prepare the batch.
-        inputs = UpdateInputs(state.weights, slow, batch, key, steps)
+        # 2. Take a gradient step on the loss.
+        inputs = UpdateInputs(online, slow, batch, key, steps)
         for part in self.value_hooks:
             inputs = part.before_update(self, inputs)
-
-        # 3. Take a gradient step on the loss.
-        if self._may_use_microbatches:
-            grads, objective = microbatches.accumulate(self, self._gradients, inputs)
-        else:
-            grads, objective = self._gradients(inputs)
-        params, optimizer = self.agent.optimizer.step(
-            state.weights.params, grads, state.optimizer, steps
-        )
+        grads, objective = self._batch_gradients(inputs)
+        params, optimizer = agent.optimizer.step(online.params, grads, state.optimizer, steps)
         weights = objective.weights._replace(params=params)
         state = state._replace(weights=weights, optimizer=optimizer, steps=steps)
-        state = self._after_update(state, batch, key, steps)
+        if self.hooks:
+            state = self._after_update(state, batch, key, steps)
         return Update(state, objective.metrics | {"loss": objective.loss}, objective.errors)
 
     def target(self, online: Weights, slow: Weights, batch: Batch, key: Array) -> Target:
-        """Computes the Bellman target, which gets no gradient.
+        """Computes the Bellman target of B n-step transitions. It gets no gradient.
 
-        Args:
-          online: the weights that are being trained.
-          slow: the target network's weights, or the online ones if there is none.
-          batch: B n-step transitions.
-          key: a random key for quantile levels, noise and augmentation.
+        `slow` is the target network's weights, or the `online` ones if there is none.
         """
         for part in self.value_hooks:
             if (target := part.replace_target(self, online, batch)) is not None:
@@ -122,43 +119,30 @@ class ValueLearner(ValuePolicy, ReplayLearner):
         next_q = chooser = self.evaluate(slow, batch.next_obs, level_key, augment=True)
         if self.agent.double:
             chooser = self.evaluate(online, batch.next_obs, choice_key, augment=True)
-        scores = self.agent.target_risk.action_scores(head, chooser, choice_key)
+        scores = self.action_scores(chooser, self.target_risk, choice_key)
         scores, legal = layout.rows(scores, batch.next_mask)
         policy, bonus = backup.policy(scores, legal)
         expect_shape(backup, "a probability for each action", policy, scores.shape)
         expect_shape(backup, "a bonus for each step", bonus, (len(scores),))
 
         offset = batch.reward + batch.discount * layout.total(bonus)
-        if backup.has_reward_term:  # Munchausen adds the log-policy to the reward.
-            weights = online if backup.online_reward_term else slow
-            current_q = self.evaluate(weights, batch.obs, reward_key, augment=True)
-            scores = self.agent.target_risk.action_scores(head, current_q, reward_key)
-            scores, legal = layout.rows(scores, batch.mask)
-            offset += layout.total(backup.reward_term(scores, layout.digits(batch.action), legal))
-
+        if backup.has_reward_term:
+            offset += self._reward_term(online, slow, batch, reward_key)
         outputs = next_q(head.levels("target", len(batch.action), level_key))
-        return Target(*layout.under(outputs, policy), offset, batch.discount)
+        return Target(*layout.for_target(outputs, policy), offset, batch.discount)
 
     def loss(
         self, weights: Weights, batch: Batch, target: Target, outputs: Array, levels: Array | None
     ) -> tuple[Array, Array, Metrics]:
-        """Computes each step's loss: the head's, plus any regularizer and demonstration margin.
+        """Returns the losses [B], the errors [B] that set priorities, and scalar metrics to log.
 
-        Args:
-          weights: the online weights, whose parameters get the gradient.
-          batch: B n-step transitions.
-          target: what `target` returned.
-          outputs: the online network's outputs at `batch.obs`, in training mode, [B, A, N].
-          levels: for IQN, the quantile levels of those outputs, [B, N]; otherwise None.
-
-        Returns:
-          The losses, [B], which the update weights and averages; the errors that set the
-          priorities, [B]; and scalar metrics to log.
+        `outputs` [B, A, N] are those of the online `weights` at `batch.obs`, in training mode, and
+        for IQN at the quantile `levels` [B, N]. The update weights and averages the losses.
         """
         agent, head = self.agent, self.agent.head
         prediction = self.layout.select(outputs, batch.action)
-        metrics = {"q": head.mean(prediction[:, None]).mean() * unit_of(weights)}
-        if agent.rescales:
+        metrics = {"q": head.mean(prediction[:, None]).mean()}
+        if agent.rescale_values and not head.gives_logits:
             prediction, target = squash(prediction), Target.certain(squash(target.outcomes()))
         losses, errors = head.loss(prediction, target, levels)
         if agent.loss:
@@ -172,50 +156,43 @@ class ValueLearner(ValuePolicy, ReplayLearner):
 
     def _objective(self, weights: Weights, inputs: UpdateInputs) -> Objective:
         """Computes the mean loss of one network on B transitions."""
-        sampled, (target_key, key) = inputs.batch, jax.random.split(inputs.key)
+        online, slow, batch = inputs.online, inputs.slow, inputs.batch
+        target_key, key = jax.random.split(inputs.key)
         for part in self.value_hooks:
-            inputs = inputs._replace(batch=part.prepare_batch(self, inputs, part.own_key(key)))
-        online, slow, batch = inputs[:3]
+            batch = part.prepare_batch(self, inputs._replace(batch=batch), part.own_key(key))
 
         target = self.target(online, slow, jax.lax.stop_gradient(batch), target_key)
         levels = self.agent.head.prediction_levels(self.evaluate(online, batch.obs), key)
-        forward = self.forward(weights, batch.obs, levels, key, augment=True, train=True)
+        forward = self.evaluate(weights, batch.obs, key, augment=True).forward(levels, train=True)
         outputs = self.layout.read(forward.outputs)
         losses, errors, metrics = self.loss(weights, batch, target, outputs, levels)
         expect_shape(self.agent, "a loss for each step", losses, batch.action.shape)
 
         weights = weights._replace(collections=forward.collections)
         objective = Objective(batch.mean(losses) * self.agent.loss_scale, metrics, weights, errors)
-        features = self._without_rnn(forward.features)
-        current = TrainingPass(weights, slow, _with_plain_obs(sampled), features, batch.obs, target)
+        if not self.hooks:
+            return objective
+        sampled, features = with_plain_obs(inputs.batch), self._without_rnn(forward.features)
+        current = TrainingPass(weights, slow, sampled, features, batch.obs, target)
         return self._add_extra_losses(objective, current, key)
 
     def _gradients(self, inputs: UpdateInputs) -> tuple[Any, Objective]:
-        """Differentiates `_objective`, inside the wrappers for sequences and ensembles."""
-        objective_fn: ObjectiveFn = self._objective
-        for part in reversed(self.value_hooks):
-            objective_fn = part.wrap_objective(self, objective_fn)
-        inputs = inputs._replace(slow=TargetWeights(*inputs.slow))
-
         def loss_fn(params: Any) -> tuple[Array, Objective]:
             objective = objective_fn(inputs.online._replace(params=params), inputs)
             return objective.loss, objective
 
+        objective_fn: ObjectiveFn = self._objective
+        for part in reversed(self.value_hooks):
+            objective_fn = part.wrap_objective(self, objective_fn)
         return jax.grad(loss_fn, has_aux=True)(inputs.online.params)
 
-    def _next_target_network(self, state: ValueState, steps: Array) -> Weights:
-        """Moves the target network's parameters and collections. Priors never change."""
-        assert self.agent.target
-        online, follow = state.weights.with_collection(PRIORS, None), self.agent.target.follow
-        params = follow(state.target_params, online.params, state.steps, steps)
-        collections = online.collections
-        if collections is not None:
-            followed = follow(state.target_collections, collections, state.steps, steps)
-            # An integer counter has no running average, so it is copied.
-            collections = jax.tree.map(
-                lambda slow, now: slow if slow.dtype == now.dtype else now, followed, collections
-            )
-        return Weights(params, online.scaler, collections)
+    def _reward_term(self, online: Weights, slow: Weights, batch: Batch, key: Array) -> Array:
+        """Computes the backup's addition to the reward, such as Munchausen's log-policy."""
+        backup, layout = self.agent.backup, self.layout
+        weights = online if backup.online_reward_term else slow
+        q = self.evaluate(weights, batch.obs, key, augment=True)
+        scores, legal = layout.rows(self.action_scores(q, self.target_risk, key), batch.mask)
+        return layout.total(backup.reward_term(scores, layout.split_actions(batch.action), legal))
 
     def window_options(self) -> dict[str, Any]:
         options = super().window_options() | {"n_step": self.agent.n_step}
@@ -223,14 +200,21 @@ class ValueLearner(ValuePolicy, ReplayLearner):
 
     def calibrate(self, state: ValueState, obs: Array) -> ValueState:
         state = super().calibrate(state, obs)
-        if self._priors and state.weights.scaler is not None:
-            state = state._replace(weights=self._priors.calibrate(state.weights, obs))
+        for part in self.hooks:
+            if isinstance(part, Priors) and state.weights.scaler is not None:
+                state = state._replace(weights=part.calibrate(state.weights, obs))
         return state
 
 
-def _with_plain_obs(batch: Batch) -> Batch:
-    """Replaces a recurrent agent's `EncodedObs` by the packed observations."""
-    if not isinstance(batch.obs, EncodedObs):
-        return batch
-    obs, next_obs = (encoded.pick(encoded.obs) for encoded in (batch.obs, batch.next_obs))
-    return batch._replace(obs=obs, next_obs=next_obs)
+def _follow_collections(
+    target: TargetNetwork, state: ValueState, slow: Weights, steps: Array
+) -> tuple[ValueState, Weights]:
+    """Moves the target network's other variables, such as batch statistics. Priors are fixed."""
+    online = state.weights.with_collection(PRIORS, None).collections
+    if online is None:
+        return state, slow
+    moved = target.follow(state.target_collections, online, state.steps, steps)
+    # An integer counter has no running average, so it is copied.
+    moved = jax.tree.map(lambda new, now: new if new.dtype == now.dtype else now, moved, online)
+    slow = slow._replace(collections=slow.collections | moved)
+    return state._replace(target_collections=moved), slow

@@ -65,7 +65,7 @@ def count(learner: "ValueLearner", weights: Weights, batch: Batch) -> int:
     """
     agent, weights = learner.agent, learner.first_member(weights)
     has_state = set(weights.collections or ()) - {POWER_ITERATION, REWARDS, INPUTS, PRIORS}
-    needs_whole_batch = any(part.needs_whole_batch for part in learner.hooks)
+    needs_whole_batch = any(part.needs_whole_batch for part in agent.parts_with_hooks())
     if has_state or needs_whole_batch or isinstance(agent.torso, ModuleTorso):
         return 1
     obs, steps = batch.obs, 1

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 import jax.numpy as jnp
 from jax import Array
 
-from bellmax.agents.base import Metrics, expect_shape
+from bellmax.agents.base import Metrics
+from bellmax.agents.parts.heads.base import expect_shape
 from bellmax.losses.conservative import large_margin
 from bellmax.spaces.steps import Batch
 
@@ -19,7 +20,7 @@ def add(
 ) -> tuple[Array, Metrics]:
     """Adds the penalties on the action values `q` [B, A] to each step's loss, and logs them."""
     agent, layout = learner.agent, learner.layout
-    (q, legal), action = layout.rows(q, batch.mask), layout.digits(batch.action)
+    (q, legal), action = layout.rows(q, batch.mask), layout.split_actions(batch.action)
     if agent.regularizer:
         penalty = agent.regularizer.penalty(q, action, legal)
         expect_shape(agent.regularizer, "a penalty for each step", penalty, (len(q),))

@@ -13,7 +13,7 @@ from bellmax.agents.parts.risk import Neutral
 from bellmax.agents.streams import Stream
 from bellmax.agents.value import members
 from bellmax.agents.value.ensembles import Members
-from bellmax.agents.value.q_function import QFunction
+from bellmax.agents.value.q_function import Evaluation, QFunction
 from bellmax.agents.value.sequences import Sequences
 from bellmax.losses.actions import hide_illegal
 from bellmax.networks.network import Weights
@@ -72,14 +72,12 @@ class ValuePolicy(QFunction):
         mask: Array | None = None,
         memory: Any = None,
     ) -> Array:
-        inputs, score_key = (
-            self._inputs(weights, obs, memory),
-            jax.random.fold_in(key, Stream.ACTING),
-        )
+        inputs = self._inputs(weights, obs, memory)
+        score_key = jax.random.fold_in(key, Stream.ACTING)
 
         def score(own: Weights) -> Array:
             evaluate = self.evaluate(own, inputs, score_key)
-            scores = self.agent.risk.action_scores(self.agent.head, evaluate, score_key)
+            scores = self.action_scores(evaluate, self.agent.risk, score_key)
             return self._policy_scores(evaluate, scores)
 
         if memory and Members.owner in memory:
@@ -87,11 +85,11 @@ class ValuePolicy(QFunction):
         else:
             scores = self.mean_over_members(score, weights)
         rows = hide_illegal(*self.layout.rows(scores, mask))
-        return self.layout.index(self.agent.explore.choose(rows, key))
+        return self.layout.join_actions(self.agent.explore.choose(rows, key))
 
     def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
         def score(evaluate: Evaluate) -> Array:
-            scores = self.agent.risk.action_scores(self.agent.head, evaluate, None)
+            scores = self.action_scores(evaluate, self.agent.risk, None)
             return self._policy_scores(evaluate, denormalized(weights, scores))
 
         return self.mean_over_members(self._reading(score, weights, obs, memory), weights)
@@ -128,7 +126,7 @@ class ValuePolicy(QFunction):
 
     def _q(self, evaluate: Evaluate) -> Array:
         self.spec.require_listed("Values are given for")
-        scaled = Neutral().action_scores(self.agent.head, evaluate, None)
+        scaled = self.action_scores(evaluate, Neutral(), None)
         return self.in_reward_units(evaluate.weights, scaled)
 
     def _reading(
@@ -136,7 +134,7 @@ class ValuePolicy(QFunction):
     ) -> Callable[[Weights], Array]:
         """Makes a function of one member's weights that `read`s the trained policy's network."""
         inputs = self._inputs(weights, obs, memory)
-        return lambda own: read(self.evaluate(own, inputs, layout=self._policy_layout))
+        return lambda own: read(Evaluation(self, own, inputs, self.policy_layout))
 
     def _inputs(self, weights: Weights, obs: Array, memory: Any) -> Any:
         for part in self.value_hooks:

@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bellmax.agents.base import Learner
+from bellmax.agents.base import Learner, merge_leading_axes
 from bellmax.agents.composed import Objective
 from bellmax.agents.parts.memory import Memory
 from bellmax.agents.value_hooks import ObjectiveFn, UpdateInputs, ValueHooks
 from bellmax.losses.actions import select
 from bellmax.networks import Forward
 from bellmax.networks.network import Weights
-from bellmax.networks.recurrent_value import EncodedObs, RecurrentNetwork
+from bellmax.networks.recurrent_value import EncodedObs, RecurrentNetwork, TargetWeights
 from bellmax.spaces.steps import Batch, StepSequence, step_discounts
 
 if TYPE_CHECKING:
@@ -32,7 +32,6 @@ class Sequences(ValueHooks):
     """Keeps the actor's RNN state, stores it beside each step, and unrolls the RNN in updates."""
 
     owner = "memory"
-    needs_whole_batch = False
     changes_acting = True
 
     def __init__(self, memory: Memory, network: RecurrentNetwork) -> None:
@@ -87,16 +86,18 @@ class Sequences(ValueHooks):
             batch = inputs.batch
             online = self._unroll(learner, weights, inputs, train=True)
             slow = self._unroll(learner, inputs.slow, inputs, train=False)
-            obs = join_rows(jnp.swapaxes(batch.sequence.obs[:, self._burn_in :], 0, 1))
+            obs = merge_leading_axes(jnp.swapaxes(batch.sequence.obs[:, self._burn_in :], 0, 1))
 
             def encoded(times: Array) -> EncodedObs:
                 rows = times * len(times) + jnp.arange(len(times))[:, None]
                 return EncodedObs(obs, online.features, slow.features, rows.ravel())
 
-            rows = join_rows(batch._replace(sequence=self._steps_ahead(learner, batch)))
+            rows = merge_leading_axes(batch._replace(sequence=self._steps_ahead(learner, batch)))
             rows = rows._replace(obs=encoded(batch.obs), next_obs=encoded(batch.next_obs))
             weights = weights._replace(collections=online.collections)
-            result = objective(weights, inputs._replace(batch=rows))
+            result = objective(
+                weights, inputs._replace(batch=rows, slow=TargetWeights(*inputs.slow))
+            )
             return result._replace(errors=self._sequence_errors(result.errors, batch))
 
         return on_sequences
@@ -107,11 +108,11 @@ class Sequences(ValueHooks):
         if not self._memory.correct_returns:
             return rows
         evaluate = learner.evaluate(inputs.slow, rows.obs)
-        scores = agent.target_risk.action_scores(agent.head, evaluate, None)
+        scores = learner.action_scores(evaluate, learner.target_risk, None)
         scores, legal = layout.rows(scores, rows.mask)
         policy, bonus = agent.backup.policy(scores, legal)
         value = (policy * scores).sum(axis=1) + bonus
-        regret = layout.total(value - select(scores, layout.digits(rows.action)))
+        regret = layout.total(value - select(scores, layout.split_actions(rows.action)))
 
         shape = (-1, self._length)
         regret, discounts = regret.reshape(shape), rows.extras[_DISCOUNT].reshape(shape)
@@ -187,9 +188,12 @@ def n_step_sums(
     return (weights * _at(terms, times)).sum(axis=-1, where=is_inside), products[..., -1]
 
 
-def join_rows(tree: Any) -> Any:
-    """Merges the first two axes of each array."""
-    return jax.tree.map(lambda x: jnp.reshape(x, (-1, *x.shape[2:])), tree)
+def with_plain_obs(batch: Batch) -> Batch:
+    """Replaces a recurrent agent's `EncodedObs` by the packed observations."""
+    if not isinstance(batch.obs, EncodedObs):
+        return batch
+    obs, next_obs = (encoded.pick(encoded.obs) for encoded in (batch.obs, batch.next_obs))
+    return batch._replace(obs=obs, next_obs=next_obs)
 
 
 def _at(tree: Any, times: Array) -> Any:

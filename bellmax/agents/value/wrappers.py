@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 import jax
 
+from bellmax.agents.value import rewards
 from bellmax.agents.value.ensembles import Members
-from bellmax.agents.value.returns import BonusRewards, ShorterReturns
+from bellmax.agents.value.priors import Priors
 from bellmax.agents.value.sequences import Sequences
-from bellmax.agents.value.units import NormalizeRewards, UpdateStatistics
 from bellmax.agents.value_hooks import ValueHooks
 
 if TYPE_CHECKING:
@@ -15,20 +15,24 @@ if TYPE_CHECKING:
 
 
 def wrappers_for(learner: "ValueLearner") -> list[ValueHooks]:
-    """Lists the wrappers, outermost first. Plain DQN has none."""
+    """Lists the wrappers, in the order in which their hooks are called. Plain DQN has none."""
     agent, wrappers = learner.agent, list[ValueHooks]()
     if agent.normalize_returns or (agent.normalize and agent.renormalize):
-        wrappers.append(UpdateStatistics())
+        wrappers.append(rewards.UpdateStatistics())
     if any(part.gives_bonus for part in learner.hooks):
-        wrappers.append(BonusRewards(agent.n_step))
+        wrappers.append(rewards.BonusRewards(agent.n_step))
     if agent.memory:
         wrappers.append(Sequences(agent.memory, learner.network))
     elif agent.shortens_returns:
-        wrappers.append(ShorterReturns())
+        wrappers.append(rewards.ShorterReturns())
     if agent.normalize_returns:
-        wrappers.append(NormalizeRewards())
+        wrappers.append(rewards.NormalizeRewards())
+    if agent.rescale_values and not agent.head.gives_logits:
+        wrappers.append(rewards.RescaleValues())
     if agent.ensemble:
         wrappers.append(Members(agent.ensemble))
+        if agent.ensemble.prior_scale:
+            wrappers.append(Priors(agent, learner.spec, learner.layout))
     return wrappers
 
 

@@ -54,14 +54,7 @@ class Target(NamedTuple):
         return cls(outcomes[:, None], ones[:, None], jnp.zeros_like(ones), ones)
 
     def outcomes(self) -> Array:
-        """The target as N equally likely returns, for heads whose outputs are returns.
-
-        At each level, the actions' outputs are averaged under the policy, discounted, and added to
-        the offset.
-
-        Returns:
-          The target returns, [B, N].
-        """
+        """Computes the N equally likely target returns, [B, N], if the outputs are returns."""
         mixed = (self.policy[..., None] * self.outputs).sum(axis=1)
         return self.offset[:, None] + self.discount[:, None] * mixed
 
@@ -84,7 +77,7 @@ class Head(Part):
 
     @property
     def outputs(self) -> int:
-        """The network's outputs per action: N, or 1 for a head that takes its levels as inputs."""
+        """The number of outputs per action: N, or 1 for a head that takes levels as inputs."""
         return 1
 
     @property
@@ -93,73 +86,39 @@ class Head(Part):
         return False
 
     def levels(self, role: Role, batch_size: int, key: Array | None) -> Array | None:
-        """The quantile levels to feed to the network, for a head that takes them as inputs.
+        """Returns the quantile levels to feed to the network, [B, N], or None if it takes none.
 
-        Args:
-          role: `"prediction"` or `"target"` for the two sides of the loss, or `"score"` for
-            choosing actions.
-          batch_size: the number of observations, B.
-          key: a JAX random key, or None to ask for deterministic levels.
-
-        Returns:
-          The levels, [B, N], or None (the default) if the network takes none.
+        The `role` is a side of the loss, `"prediction"` or `"target"`, or `"score"` for choosing
+        actions. Without a `key`, the levels are deterministic.
         """
         return None
 
     def prediction_levels(self, evaluate: Evaluate, key: Array) -> Array | None:
-        """The levels that an update trains, for a head that chooses them from the observations."""
+        """Returns the levels that an update trains. A head may derive them from `evaluate`."""
         return self.levels("prediction", len(evaluate.obs), key)
 
     def embed(self, levels: Array) -> Array:
-        """Encodes quantile levels as features for the network.
-
-        Args:
-          levels: quantile levels, [B, N].
-
-        Returns:
-          C features for each level, [B, N, C]; by default the level itself.
-        """
+        """Encodes quantile levels, [B, N], as C network inputs each, [B, N, C]."""
         return levels[..., None]
 
     def mean(self, outputs: Array) -> Array:
-        """The expected return of each action.
-
-        Args:
-          outputs: the network's outputs, [B, A, N].
-
-        Returns:
-          The action values, [B, A].
-        """
+        """Computes each action's expected return, [B, A], from the outputs, [B, A, N]."""
         return outputs.mean(axis=-1)
 
     def shifted(self, outputs: Array, amount: Array) -> Array:
-        """The outputs for returns that are larger by `amount`, as an ensemble's priors need.
-
-        Args:
-          outputs: the network's outputs, [B, A, N].
-          amount: [B, A, 1].
-        """
+        """Changes the outputs, [B, A, N], so that the returns grow by `amount`, [B, A, 1]."""
         return outputs + amount
 
     def scores(self, evaluate: Evaluate, levels: Array | None, risk: Risk) -> Array:
-        """The scores by which actions are ranked: their values under a risk distortion.
+        """Scores each action, [B, A], under `risk`, at the `levels` of the role `"score"`.
 
-        The default ignores `risk`, and gives the expected returns.
-
-        Args:
-          evaluate: runs the network on the batch. It maps levels, [B, N] or None, to outputs,
-            [B, A, N].
-          levels: what the method `levels` gave for the role `"score"`.
-          risk: the distortion to apply.
-
-        Returns:
-          The scores, [B, A].
+        The default ignores `risk`, and returns the expected returns.
         """
         return self.mean(evaluate(levels))
 
     @abc.abstractmethod
     def loss(self, prediction: Array, target: Target, levels: Array | None) -> tuple[Array, Array]:
-        """The loss of each step in a batch, and the error that sets its replay priority.
+        """Computes each step's loss, and the error that sets its priority in the replay buffer.
 
         Args:
           prediction: the online network's outputs for the action taken, [B, N].
@@ -173,19 +132,13 @@ class Head(Part):
         """
 
     def metrics(self, target: Target) -> dict[str, Array]:
-        """Scalars to log about a batch's target; none by default."""
+        """Returns scalars to log about a batch's target."""
         return {}
 
     def fitted_to(self, target: Target, levels: Array | None) -> tuple[Array, Array]:
-        """The `target` and `levels` arguments for a custom `Loss` that replaces this head's own.
+        """Returns the `target` and `levels` arguments of a custom `Loss`, which documents them.
 
-        Args:
-          target: the Bellman target.
-          levels: the levels of the prediction, [B, N], or None if the network takes none.
-
-        Returns:
-          target: equally likely returns, [B, N'], or a categorical head's probabilities.
-          levels: the given levels or else the N midpoints, [B, N], or a categorical head's atoms.
+        A head that takes no levels as inputs passes the N midpoints.
         """
         outcomes = target.outcomes()
         if levels is None:
@@ -193,20 +146,12 @@ class Head(Part):
         return outcomes, levels
 
     def quantiles(self, evaluate: Evaluate, levels: Array) -> Array:
-        """Quantiles of each action's return distribution.
+        """Returns each action's return quantiles, [B, A, L], at `levels` from 0 to 1, [B, L].
 
-        Args:
-          evaluate: runs the network on the batch, as in `scores`.
-          levels: the L levels wanted, from 0 to 1, [B, L].
-
-        Returns:
-          The quantiles, [B, A, L].
-
-        Raises:
-          UserError: if the head has no return distribution, which is the default.
+        The default raises UserError, for a head without a return distribution.
         """
         raise UserError(
-            f"A {self.choice_name} head has no return distribution. Do without it, or train an "
+            f"A {self.choice_name} head has no return distribution. To get one, train an "
             "agent such as qrdqn, iqn or c51."
         )
 
@@ -221,7 +166,7 @@ class Scalar(Head, name="scalar"):
     distributional = False
 
     kappa: float | None = setting(
-        1.0, "The Huber threshold; none gives half the squared error.", above=0
+        1.0, "The Huber loss's threshold. none gives half the squared error.", above=0
     )
 
     @property
@@ -231,3 +176,9 @@ class Scalar(Head, name="scalar"):
     def loss(self, prediction: Array, target: Target, levels: Array | None) -> tuple[Array, Array]:
         q, y = prediction[:, 0], target.outcomes()[:, 0]
         return losses.td_loss(q, y, kappa=self.kappa), y - q
+
+
+def expect_shape(part: Part, what: str, found: Any, shape: tuple[int, ...]) -> None:
+    """Checks the shape that a plug-in returned, since a wrong one might broadcast silently."""
+    if (given := getattr(found, "shape", found)) != shape:
+        raise UserError(f"{part.choice_name} must return {what}, of shape {shape}, not {given}.")

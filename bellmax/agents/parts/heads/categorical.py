@@ -23,9 +23,15 @@ class Categorical(Head, name="categorical"):
 
     gives_logits = True
 
-    num_atoms: int = setting(51, "The number of atoms.", at_least=2, at_most=MOST_COPIES)
-    low: float = setting(-10.0, "The lowest atom, after scaling. Lower returns count as it.")
-    high: float = setting(10.0, "The highest atom, after scaling. Higher returns count as it.")
+    num_atoms: int = setting(
+        51, "The number of atoms in the return distribution.", at_least=2, at_most=MOST_COPIES
+    )
+    low: float = setting(
+        -10.0, "V_min: the lowest atom, in scaled rewards. Lower returns are clipped."
+    )
+    high: float = setting(
+        10.0, "V_max: the top atom, in scaled rewards. Higher returns are clipped."
+    )
 
     def check(self) -> None:
         if self.low >= self.high:
@@ -54,16 +60,10 @@ class Categorical(Head, name="categorical"):
         return (weights * self.support).sum(axis=-1)
 
     def probabilities(self, target: Target) -> Array:
-        """The target distribution, projected onto the atoms.
+        """Projects the target distribution onto the atoms, and returns its probabilities, [B, N].
 
         The actions' distributions are mixed under the backup's policy. Each atom z then moves to
         `offset + discount * z`, and its probability is shared between the two nearest atoms.
-
-        Args:
-          target: the Bellman target, whose outputs are logits.
-
-        Returns:
-          The probability of each atom, [B, N].
         """
         return losses.project(*self.distribution(target), self.support)
 
@@ -75,7 +75,7 @@ class Categorical(Head, name="categorical"):
         return {"beyond_atoms": (probabilities * is_outside).sum(axis=-1).mean()}
 
     def distribution(self, target: Target) -> tuple[Array, Array]:
-        """The target's possible returns and their probabilities, both [B, N]."""
+        """Returns the target's possible returns and their probabilities, both [B, N]."""
         mixed = (target.policy[..., None] * jax.nn.softmax(target.outputs)).sum(axis=1)
         return target.offset[:, None] + target.discount[:, None] * self.support, mixed
 

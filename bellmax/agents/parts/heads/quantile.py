@@ -17,12 +17,14 @@ class QuantileRegression(Head):
     """A head that is trained with the quantile Huber loss."""
 
     kappa: float = setting(
-        1.0, "The Huber threshold. Only a small one learns true quantiles.", at_least=0
+        1.0,
+        "The quantile Huber loss's threshold. Only a small one learns true quantiles.",
+        at_least=0,
     )
     priority_from: Literal["loss", "error"] = setting(
         "loss",
-        "What sets a step's priority: its loss, or its absolute errors, summed over the predicted "
-        "quantiles and averaged over the target's.",
+        "What sets a step's replay priority: its loss, or its absolute TD errors, summed over the "
+        "predicted quantiles and averaged over the target's.",
     )
 
     @property
@@ -47,12 +49,12 @@ class Quantile(QuantileRegression, name="quantile"):
 
     N quantiles cannot see an outcome that is rarer than 1 in 2N, however large it is. `with_mean`
     adds a last output for the expected return. Its loss is `N / 4` times the squared TD error,
-    which for small errors pulls as hard as all the quantiles together.
+    so that for small errors its gradient is as large as that of all the quantiles together.
     """
 
-    num_quantiles: int = setting(32, "Quantiles per action.", at_least=1, at_most=MOST_COPIES)
+    num_quantiles: int = setting(32, "The number of quantiles.", at_least=1, at_most=MOST_COPIES)
     with_mean: bool = setting(
-        False, "Learn the expected return beside the quantiles, so that rare outcomes count."
+        False, "Also learn the expected return, so that rare large outcomes are not missed."
     )
 
     @property
@@ -104,19 +106,28 @@ class Implicit(QuantileRegression, name="implicit"):
     """
 
     prediction_samples: int = setting(
-        8, "Levels drawn for the prediction (N).", at_least=1, at_most=MOST_COPIES
+        8,
+        "The number of quantile levels sampled for the prediction (N).",
+        at_least=1,
+        at_most=MOST_COPIES,
     )
     target_samples: int = setting(
-        8, "Levels drawn for the target (N').", at_least=1, at_most=MOST_COPIES
+        8,
+        "The number of quantile levels sampled for the target (N').",
+        at_least=1,
+        at_most=MOST_COPIES,
     )
     score_samples: int = setting(
-        32, "Levels drawn for choosing an action (K).", at_least=1, at_most=MOST_COPIES
+        32,
+        "The number of quantile levels sampled to choose an action (K).",
+        at_least=1,
+        at_most=MOST_COPIES,
     )
     cosines: int = setting(
-        64, "The size of a level's cosine embedding.", at_least=1, at_most=MOST_COPIES
+        64, "The size of the cosine embedding of a quantile level.", at_least=1, at_most=MOST_COPIES
     )
     first_cosine: int = setting(
-        1, "The index of the embedding's first cosine.", at_least=0, at_most=MOST_COPIES
+        1, "The lowest frequency in the cosine embedding.", at_least=0, at_most=MOST_COPIES
     )
 
     def levels(self, role: Role, batch_size: int, key: Array | None) -> Array:

@@ -1,14 +1,7 @@
-"""The actor's and the critic's networks: a recurrent core each, followed by a readout."""
-
-from typing import Any
+"""The layers that turn the actor's and the critic's features into logits and a value."""
 
 import flax.linen as nn
-import jax.numpy as jnp
 from jax import Array
-
-from bellmax.networks import Forward
-from bellmax.networks.network import Weights
-from bellmax.networks.recurrent import RecurrentCore
 
 
 class Readout(nn.Module):
@@ -47,26 +40,3 @@ def make_readouts(gives: str, size: int, num_outputs: int) -> tuple[Readout, Rea
     is_identity = gives == "action_outputs"
     policy = PerActionReadout(size, 1, gain=0.01, is_identity=is_identity)
     return policy, PerActionReadout(size, 1, is_value=True, is_identity=is_identity)
-
-
-def unroll(
-    core: RecurrentCore,
-    weights: Weights,
-    owner: str,
-    obs: Array,
-    state: Array | None,
-    done: Array | None = None,
-    train_key: Array | None = None,
-) -> Forward:
-    """Runs the core of the `"actor"` or the `"critic"` over observations [T, E, ...]."""
-    if state is None and core.initial_state(1) is not None:
-        raise ValueError(f"The rollout lacks the {owner}'s starting RNN state.")
-    params = weights.params[owner].get("core", {}).get("params", {})
-    own = Weights(params, weights.scaler, weights.collection(owner))
-    done = jnp.zeros(obs.shape[:2], bool) if done is None else done
-    return core.unroll(own, obs, state, done, train_key=train_key)
-
-
-def as_variables(params: Any) -> dict[str, Any]:
-    """Wraps a core's parameters in the form in which they are stored."""
-    return {"params": params} if params else {}
