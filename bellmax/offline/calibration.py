@@ -22,7 +22,7 @@ from bellmax.policies.logged import predict_at
 from bellmax.policies.policy import Policy
 
 # The value, the lead, and the 95% interval of the mean lead of similar rows.
-RESULTS = ("value", "lead", "lead_low", "lead_high")
+RESULTS: tuple[str, ...] = ("value", "lead", "lead_low", "lead_high")
 _KNOTS = (2, 3, 5)
 
 

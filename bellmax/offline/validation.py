@@ -172,7 +172,12 @@ def _run(
 
     warnings: list[logging.LogRecord] = []
     log = logging.getLogger("bellmax")
-    log.addFilter(warnings.append)  # It returns None, so nothing is shown unless the trial wins.
+
+    def hold_back(record: logging.LogRecord) -> bool:
+        warnings.append(record)  # It matters only if the trial wins.
+        return False
+
+    log.addFilter(hold_back)
     try:
         driver.train(
             config, {config.seed: folder}, progress.bar_only(), given, callback=Callback(score)
@@ -184,7 +189,7 @@ def _run(
             stop.signal_number,
         ) from None
     finally:
-        log.removeFilter(warnings.append)
+        log.removeFilter(hold_back)
     return scores, warnings
 
 

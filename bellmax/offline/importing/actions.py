@@ -72,10 +72,10 @@ def read(
     return fields, labels
 
 
-def spec_entries(labels: Sequence[Any]) -> dict[str, Any]:
+def spec_entries(labels: Sequence[Any], mask: np.ndarray | None) -> dict[str, Any]:
     """Returns the fields of a `Spec` that describe these actions."""
     named = () if list(labels) == list(range(len(labels))) else tuple(labels)
-    return {"action_sizes": (len(labels),), "action_labels": named}
+    return {"action_sizes": (len(labels),), "action_labels": named, "masked": mask is not None}
 
 
 def _read_labels(columns: Sequence[Cells], keep_empty: ArrayLike) -> tuple[np.ndarray, list[Any]]:

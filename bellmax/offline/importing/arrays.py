@@ -65,7 +65,7 @@ def write(source: Mapping[str, Any] | Path, folder: Path, options: ImportOptions
         report.notes.append("There are no terminals or timeouts, so each row is an episode.")
     observed = {role: arrays[role] for role in ("obs", "next_obs") if role in arrays}
     spec = _observation_spec(list(observed.values()), options.pictures)
-    spec = dataclasses.replace(spec, masked="mask" in fields, **actions.spec_entries(labels))
+    spec = dataclasses.replace(spec, **actions.spec_entries(labels, fields.get("mask")))
     fields |= {role: x.reshape(count, *spec.obs_shape) for role, x in observed.items()}
     first = np.append(True, (fields["terminated"] | fields["truncated"])[:-1])
     episodes.write(Rows(first=first, numbers=numbers, **fields), spec, report, folder, options)

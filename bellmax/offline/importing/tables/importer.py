@@ -71,7 +71,7 @@ class _Importer:
         self._check_ends(rows)
         self._refuse_leaks(rows, columns)
         self._record_column_names()
-        entries = actions.spec_entries(labels) | {"masked": rows.mask is not None}
+        entries = actions.spec_entries(labels, rows.mask)
         spec = Spec(fields=features.fields(columns), columns=tuple(columns), **entries)
         return rows, spec, self._report
 
