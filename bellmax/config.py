@@ -164,7 +164,7 @@ class Config(Settings):
 
     frame_store: Literal["auto", "host", "device"] = setting(
         "auto",
-        "Where observations are stored; auto takes the accelerator if they fit there.",
+        "Where the replay buffer keeps observations; auto uses the accelerator if they fit.",
         role="hardware",
         needs=("online", "host"),
     )
@@ -194,7 +194,7 @@ class Config(Settings):
         False, "Evaluate with noisy layers and sampled actions switched on.", after_training=True
     )
     eval_episode_steps: int = setting(
-        27_000, "Evaluation cuts episodes at this length.", at_least=1, after_training=True
+        27_000, "Evaluation truncates episodes at this length.", at_least=1, after_training=True
     )
     checkpoint_steps: Span = setting(
         100_000, "Steps between checkpoints.", at_least=1, role="reporting"
@@ -242,7 +242,7 @@ class Config(Settings):
         if (self.env_groups or 1) > self.num_envs:
             raise UserError(
                 f"--env_groups={self.env_groups} is more than the {self.num_envs} environment(s) "
-                "to share out. Lower it, or raise --num_envs."
+                "to divide. Lower it, or raise --num_envs."
             )
 
     @classmethod

@@ -43,11 +43,11 @@ class Draft:
 
     @property
     def chosen(self) -> Flat:
-        """Everything that has been decided on top of the preset."""
+        """The rules' defaults and the user's settings, which together override the preset."""
         return self.defaults | self.given
 
     def parts(self) -> Flat:
-        """Lists the settings that exist so far. Only parts show their chosen values."""
+        """Lists the settings that exist with the chosen parts. Other values are the preset's."""
         return {entry.name: entry.value for entry in walk(self.base, self.chosen)}
 
     def changes(self) -> Flat:

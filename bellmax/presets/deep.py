@@ -92,7 +92,7 @@ _ENSEMBLE: Flat = {
     "agent.replay.beta": 0.3,
     "agent.replay.beta_steps": None,
 }
-# Members that agree too soon would never try another action in a state that they know.
+# Without epsilon, members that agree too early would never try another action.
 _EARLY_EPSILON: Flat = {
     "agent.explore": "epsilon_greedy",
     "agent.explore.schedule": "linear_episodes",

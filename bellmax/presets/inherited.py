@@ -1,4 +1,4 @@
-"""The settings that a run inherits from its `start_from` run, which is called the source."""
+"""Finds the settings that a run inherits from its `start_from` run, which is called the source."""
 
 import os
 from collections.abc import Mapping
@@ -15,8 +15,8 @@ from bellmax.settings.tree import walk, walk_defaults, with_former_values
 from bellmax.storage import exports, weights
 from bellmax.storage.folder import RunFolder
 
-_RATE_SHARE = 0.02
-_LOGS_SHARE = 0.85
+_LEARNING_RATE_FACTOR = 0.02
+_DEMO_SHARE = 0.85
 
 
 def read_source(given: Mapping[str, Any], out: str | os.PathLike[str] | None) -> tuple[Flat, bool]:
@@ -60,7 +60,7 @@ def task(given: Mapping[str, Any], source: Flat) -> Flat:
 
 
 def network(draft: Draft) -> Flat:
-    """The network is the source's, and so is the objective if the agent is the same.
+    """Inherits the source's network, and also its objective if the agent is the same.
 
     A part's settings are inherited only if the new run has the same part.
     """
@@ -98,11 +98,11 @@ def _distinguishing(agent: type[Agent], other: type[Any]) -> set[str]:
 
 
 def from_logs(draft: Draft) -> Flat:
-    """An offline policy that goes online keeps training on its data set, so as not to forget it.
+    """Keeps an offline policy's data set in each batch when it is fine-tuned online.
 
-    Its first experience is narrow, and a greedy policy swings with small changes of its values. So
-    training goes on much as it ended: mostly on the logs, with the same n-step targets, and at the
-    learning rate to which the offline presets decay.
+    The first online steps cover few states, and small changes in the values can flip a greedy
+    policy. So training continues much as it ended: mostly on the logs, with the same n-step
+    targets, and at the learning rate to which the offline presets decay.
     """
     source, given = draft.source, draft.given
     found = {}
@@ -112,7 +112,7 @@ def from_logs(draft: Draft) -> Flat:
     elif source.get("data") not in (None, UNKNOWN_SOURCE) and not draft.base.data:
         present = draft.parts()
         if RATE in present:
-            found[RATE] = float(f"{present[RATE] * _RATE_SHARE:.3g}")
+            found[RATE] = float(f"{present[RATE] * _LEARNING_RATE_FACTOR:.3g}")
             found["agent.n_step"] = source.get("agent.n_step")
         if "demos" in present and "demos" not in given:
             if not Path(source["data"]).expanduser().is_dir():
@@ -120,7 +120,7 @@ def from_logs(draft: Draft) -> Flat:
                     f"{given['start_from']} learned from {source['data']}, which is not there. "
                     "Name those logs with --demos, or give --demos=none and risk forgetting them."
                 )
-            found |= {"demos": source["data"], "demo_share": _LOGS_SHARE}
+            found |= {"demos": source["data"], "demo_share": _DEMO_SHARE}
             found["batch_size"] = 2 * present["batch_size"]  # This leaves room for new steps.
     return {name: value for name, value in found.items() if value is not None}
 

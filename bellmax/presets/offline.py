@@ -14,14 +14,14 @@ FEWEST_VALIDATION_UNITS = 30  # Episodes, or clusters.
 _SCALE = "agent.reward_scale"
 _ALPHA = "agent.regularizer.alpha"
 _RETURN_STD = 7.0
-_PASSES = 15
-_UPDATES_PER_STEP_AHEAD = 300  # Three copies of the target network.
+_EPOCHS = 15
+_UPDATES_PER_HORIZON_STEP = 300  # Three copies of the target network.
 _FEWEST_UPDATES = 2_000
 _FEW_EPISODES_PER_ACTION = 500
-_FAR_AHEAD = 64
+_LONG_HORIZON = 64
 _SEQUENCE, _LONGEST_BURN_IN = 32, 96
 _SAMPLED_STEPS = 1_000_000
-# Averaging independent networks removes most of the luck from a run that cannot be validated.
+# An ensemble of independent networks reduces the variance of a run that cannot be validated.
 _AVERAGED: Flat = {
     "agent.ensemble": "bootstrap",
     "agent.ensemble.members": 4,
@@ -80,25 +80,25 @@ def fitted(config: Config) -> Flat:
     assert config.data
     training = dataclasses.replace(config, validation=0).split(Dataset(config.data))[0]
     gamma, given = config.agent.gamma, flatten(config)
-    # Values must travel back from as far as the agent looks, but more passes only fit the noise.
+    # Values need enough updates to propagate over the horizon, but further epochs only overfit.
     longest = int(training.index["length"].max())
-    ahead = min(longest, 1 / max(1 - gamma, 1e-9))
+    horizon = min(longest, 1 / max(1 - gamma, 1e-9))
     has_memory, sequence = bool(given.get("agent.memory")), min(longest, _SEQUENCE)
     batch_steps = config.batch_size * (math.sqrt(sequence) if has_memory else 1)
-    wanted = max(_UPDATES_PER_STEP_AHEAD * ahead, _PASSES * training.steps / batch_steps)
+    wanted = max(_UPDATES_PER_HORIZON_STEP * horizon, _EPOCHS * training.steps / batch_steps)
     settings: Flat = {"updates": min(config.updates, max(_FEWEST_UPDATES, round(wanted, -3)))}
     if has_memory:  # Data sets hold no RNN state, so the burn-in goes back to its episode's start.
         settings["agent.memory.sequence_steps"] = max(sequence, given["agent.n_step"])
         settings["agent.memory.burn_in_steps"] = min(longest - sequence, _LONGEST_BURN_IN)
     if given.get(_SCALE) == 1 and not config.start_from:
         returns = training.at_most(_SAMPLED_STEPS).returns_to_go(gamma)
-        # Returns that hardly differ must not be blown up beyond what a network can reach.
+        # The mean bounds the scale too, so that nearly constant returns do not become huge.
         if (std := max(returns.std(), abs(returns.mean()) / 5)) > 1e-30:
             settings[_SCALE] = float(f"{_RETURN_STD / std:.4g}")
     if alpha := given.get(_ALPHA):
         # More episodes need a smaller penalty, and so does a shorter horizon.
         few = _FEW_EPISODES_PER_ACTION * training.spec.num_actions
-        uncertainty = min(1, few / len(training)) * min(1, ahead / _FAR_AHEAD)
+        uncertainty = min(1, few / len(training)) * min(1, horizon / _LONG_HORIZON)
         settings[_ALPHA] = float(f"{alpha * math.sqrt(uncertainty):.3g}")
         is_plain = not (has_memory or given["agent.ensemble"] or config.start_from)
         if is_plain and longest > 1 and _is_too_small_to_validate(config, training):

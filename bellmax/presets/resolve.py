@@ -28,7 +28,7 @@ def configure(given: Mapping[str, Any], out: Folder = None) -> Config:
             raise UserError(
                 f"{name}= takes a data set, not a {type(data).__name__}. Make one with import_data."
             )
-    draft = start_draft(*_spell_out(given, out))
+    draft = start_draft(*_normalize(given, out))
     if "epsilon" in draft.given:
         epsilon = draft.given.pop("epsilon")
         draft.given |= _constant_epsilon(epsilon, draft.given, draft.base)
@@ -43,7 +43,7 @@ def base_config(given: Mapping[str, Any]) -> Config:
 
 def expand(given: Mapping[str, Any], out: Folder = None) -> Flat:
     """Adds the settings of a user's own preset, and those that `start_from` passes on."""
-    given, source, has_begun = _spell_out(given, out)
+    given, source, has_begun = _normalize(given, out)
     if not source or not (given.get("env") or given.get("data")):
         return given
     draft = start_draft(given, source, has_begun)
@@ -56,7 +56,7 @@ def describe_given(given: Mapping[str, Any], out: Folder = None) -> Flat:
 
     A name that ends in a dot stands for every setting below it.
     """
-    given = _spell_out(given, out)[0]
+    given = _normalize(given, out)[0]
     preset = given.pop("preset", None)
     names = {*given, *(f"{name}." for name, value in given.items() if is_object(value))}
     if "epsilon" in names:
@@ -78,7 +78,7 @@ def is_offline(given: Mapping[str, Any]) -> bool:
     return bool(read_setting("data", given))
 
 
-def _spell_out(given: Mapping[str, Any], out: Folder) -> tuple[Flat, Flat, bool]:
+def _normalize(given: Mapping[str, Any], out: Folder) -> tuple[Flat, Flat, bool]:
     """Adds a user's own preset and the source's task, and moves each `env.NAME` to `env_args`.
 
     Returns:

@@ -70,6 +70,7 @@ _ACTOR_CRITIC_ANY_TASK: Flat = {
     "agent.renormalize": True,
     "agent.reward_clip": None,
 }
+_FEEDFORWARD: Flat = {k: v for k, v in _ACTOR_CRITIC.items() if k != "agent.memory.size"}
 _NOVELTY: Flat = {
     "steps": 400_000,
     "agent.memory": None,
@@ -81,7 +82,7 @@ _ACTOR_CRITIC_KINDS: Table = {
     "default": ("", _ACTOR_CRITIC | _ACTOR_CRITIC_ANY_TASK),
     "cartpole": ("", _ACTOR_CRITIC | {"steps": 200_000, "agent.reward_scale": 0.1}),
     "popgym": ("", _ACTOR_CRITIC | {"steps": 200_000}),
-    "mountaincar": ("with the novelty bonus", _ACTOR_CRITIC | _NOVELTY),
+    "mountaincar": ("with the novelty bonus", _FEEDFORWARD | _NOVELTY),
     "pixels": ("", _SHARED_PIXELS | _ACTOR_CRITIC_ANY_TASK | {"steps": 1_000_000, SIZES: (256,)}),
     "minatar": ("", _SHARED_PIXELS | {"steps": 5_000_000, "num_envs": 32, SIZES: (128,)}),
 }

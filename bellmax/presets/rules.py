@@ -4,6 +4,7 @@ A rule reads the `Draft` and proposes defaults. The user's settings always win, 
 earlier rule. Proposals are ignored for settings that do not exist, or whose part is an object.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
@@ -27,7 +28,7 @@ _SCHEDULE = "agent.explore.schedule"
 
 
 def keep_reward_units(draft: Draft) -> Flat:
-    """Returns are not normalized if the user has given a scale in the task's own units."""
+    """Turns return normalization off if the user has given a scale in the task's own units."""
     given = draft.given.keys() & {"agent.reward_scale", "agent.head.low", "agent.head.high"}
     if given or isinstance(draft.given.get("agent.head"), Categorical):
         return _undo_preset(draft, "normalize_returns")
@@ -35,7 +36,7 @@ def keep_reward_units(draft: Draft) -> Flat:
 
 
 def cover_returns_with_atoms(draft: Draft) -> Flat:
-    """A categorical head on another head's preset gets the atoms of C51's preset for that task."""
+    """Gives a categorical head the atoms of C51's preset, if its own preset has none."""
     name, c51 = draft.parts().get("agent.head"), PRESETS.get(f"c51/{draft.preset.kind}")
     is_chosen = "agent.head" in draft.given and "agent.head.low" not in draft.preset.settings
     if not (c51 and is_chosen and issubclass(known_part(Head, str(name)), Categorical)):
@@ -44,18 +45,18 @@ def cover_returns_with_atoms(draft: Draft) -> Flat:
 
 
 def keep_plain_quantiles(draft: Draft) -> Flat:
-    """A user's loss and static CVaR read only quantiles, so the head has no output for the mean."""
+    """Drops the head's output for the mean if a user's loss or static CVaR would not train it."""
     is_static = "static" in str(draft.given.get("agent.risk")).lower()
     return {"agent.head.with_mean": False} if is_static or draft.given.get("agent.loss") else {}
 
 
 def keep_n_step(draft: Draft) -> Flat:
-    """An `n_step` that was chosen holds for the whole run."""
+    """Keeps a given or inherited `n_step` constant for the whole run."""
     return _undo_preset(draft, "n_step_stop_steps") if "agent.n_step" in draft.chosen else {}
 
 
 def keep_raw_observations(draft: Draft) -> Flat:
-    """A user's Flax torso may rely on raw observations, so only tables are normalized for it."""
+    """Leaves observations unnormalized for a user's Flax torso, unless the data is a table."""
     agent, data = draft.base.agent, draft.base.data
     value = draft.chosen.get("agent.torso", agent.torso)
     torso = fields(type(agent))["torso"].select("agent.torso", Torso, value)
@@ -65,7 +66,7 @@ def keep_raw_observations(draft: Draft) -> Flat:
 
 
 def branch_many_actions(draft: Draft) -> Flat:
-    """The presets for any task score the dimensions of a large action space separately."""
+    """Turns on action branching for a large action space that no preset was tuned on."""
     if not draft.untuned_task or "agent.renormalize" not in draft.preset.settings:
         return {}
     spec = draft.untuned_task.declared_spec
@@ -75,7 +76,7 @@ def branch_many_actions(draft: Draft) -> Flat:
 
 
 def use_bsuite_budget(draft: Draft) -> Flat:
-    """A bsuite experiment prescribes its number of episodes."""
+    """Sets the budget to the number of episodes that a bsuite experiment prescribes."""
     env, has_budget = draft.base.env, draft.base.data or draft.given.keys() & {"steps", "episodes"}
     if env and env.name.startswith(bsuite.PREFIX) and not has_budget:
         return {"episodes": bsuite.episode_budget(env.name)}
@@ -83,19 +84,19 @@ def use_bsuite_budget(draft: Draft) -> Flat:
 
 
 def count_only_episodes(draft: Draft) -> Flat:
-    """A budget in episodes replaces the preset's steps, which then only set the schedules."""
+    """Lifts the limit on steps for a budget in episodes. The preset's steps set the schedules."""
     if read_setting("episodes", draft.chosen) and "steps" not in draft.given:
         return {"steps": None, "schedule_steps": draft.base.steps}
     return {}
 
 
 def prepare_for_risk(draft: Draft) -> Flat:
-    """Risk needs exact quantiles, and static CVaR needs one-step targets too."""
+    """Uses the plain quantile loss with a risk measure, and one-step targets with static CVaR."""
     parts, needs = draft.parts(), Flat()
     risk = parts.get("agent.risk", "neutral")
     if risk == "neutral" or parts.get("agent.head") not in ("quantile", "implicit", "fractions"):
         return needs
-    if not (draft.given.get("preset") and draft.preset.atari):  # That one stays as published.
+    if not (draft.given.get("preset") and draft.preset.atari):  # Keep published values.
         needs["agent.head.kappa"] = 0
     if risk == "static_cvar":
         needs |= {"agent.n_step": 1, "agent.head.score_samples": 32}
@@ -104,33 +105,32 @@ def prepare_for_risk(draft: Draft) -> Flat:
 
 
 def resize_batch_for_memory(draft: Draft) -> Flat:
-    """Adding or removing an RNN converts the batch size between steps and sequences."""
+    """Converts the batch size between steps and sequences if an RNN is added or removed."""
     agent, batch_size = draft.base.agent, draft.base.batch_size
-    if not isinstance(agent, ValueAgent) or bool(draft.parts()["agent.memory"]) == bool(
-        agent.memory
-    ):
+    wants_memory = bool(draft.parts().get("agent.memory"))
+    if not isinstance(agent, ValueAgent) or wants_memory == bool(agent.memory):
         return {}
     if not agent.memory:
-        return {"batch_size": -(-batch_size // _STEPS_PER_SEQUENCE)}
+        return {"batch_size": math.ceil(batch_size / _STEPS_PER_SEQUENCE)}
     shorter = {"agent.n_step": 1} if agent.memory.correct_returns else {}
     return {"batch_size": batch_size * _STEPS_PER_SEQUENCE} | shorter
 
 
 def evaluate_often_to_stop_early(draft: Draft) -> Flat:
-    """Early stopping needs frequent evaluations."""
+    """Evaluates more often if a rule for early stopping reads the evaluations."""
     stops = any(read_setting(n, draft.given) is not None for n in ("stop_at_return", "patience"))
     return {"eval_steps": "5%"} if stops and draft.base.eval_steps == Config.eval_steps else {}
 
 
 def start_at_final_epsilon(draft: Draft) -> Flat:
-    """A fine-tuned agent acts by its weights from the first step, unless a schedule is given."""
+    """Skips the epsilon decay when fine-tuning, unless the user has given a schedule."""
     has_schedule = any(name.startswith(_SCHEDULE) for name in draft.given)
     is_fine_tuned = read_setting("start_from", draft.given) is not None
     return {_SCHEDULE: "constant"} if is_fine_tuned and not has_schedule else {}
 
 
 def fit_to_data(draft: Draft) -> Flat:
-    """An offline preset takes its budget, reward scale and penalty from the data set."""
+    """Derives an offline preset's budget, reward scale and penalty from the data set."""
     if not draft.preset.offline or draft.preset.published:
         return {}
     return offline.fitted(override(draft.base, draft.changes()))

@@ -1,1 +1,1 @@
-"""A run's life on disk: starting, recording, stopping, resuming and reading it."""
+"""Starts, records, stops, resumes and reads training runs."""

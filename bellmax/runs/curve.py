@@ -1,4 +1,4 @@
-"""The learning curve of one run."""
+"""Draws the learning curve of one run."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any

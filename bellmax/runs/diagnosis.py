@@ -13,11 +13,11 @@ from bellmax.settings import flatten
 from bellmax.storage.history import Record
 from bellmax.training.loop import Loop
 
-_FEWEST_STEPS = 2_000  # A shorter run is only a test, from which nobody expects a policy.
+_FEWEST_STEPS = 2_000  # A shorter run is a smoke test, and is not expected to learn.
 _FEWEST_RECORDS = 10
 _OBSERVATIONS = 64
 _MOST_BEYOND_ATOMS = 0.05
-_RARE = 0.05
+_RARE_FRACTION = 0.05
 _SAMPLED_STEPS = 1_000_000
 _MARGIN = 3  # Soft backups legitimately exceed the largest possible return, up to this factor.
 
@@ -32,8 +32,8 @@ def diagnose(loop: Loop, policy: Policy, records: Sequence[Record]) -> list[str]
         *_no_signal(loop, agent, records),
         *_clipped_atoms(agent, last),
         *_rare_returns(loop.config),
-        *_diverged(loop, agent, last),
-        *_dead(loop, agent, policy),
+        *_diverged_values(loop, agent, last),
+        *_dead_network(loop, agent, policy),
     ]
 
 
@@ -68,15 +68,15 @@ def _rare_returns(config: Config) -> Iterator[str]:
         return
     returns = Dataset(config.data).episodes.at_most(_SAMPLED_STEPS).returns()
     sizes = np.sort(np.abs(returns - np.median(returns)))[::-1]
-    if sizes[: int(_RARE * len(sizes))].sum() > sizes.sum() / 2:
+    if sizes[: int(_RARE_FRACTION * len(sizes))].sum() > sizes.sum() / 2:
         yield (
-            f"Under {_RARE:.0%} of the episodes hold most of the gains or losses, and this head "
-            "hardly counts such rare outcomes. Its values are not the means, so it may rank "
-            "actions wrongly. Use --agent=cql, dqn or qrdqn with their presets for --data."
+            f"Under {_RARE_FRACTION:.0%} of the episodes hold most of the gains or losses, and "
+            "this head underweights rare outcomes. Its values are not expected returns, so it may "
+            "rank actions wrongly. Use --agent=cql, dqn or qrdqn with their presets for --data."
         )
 
 
-def _diverged(loop: Loop, agent: Mapping[str, Any], last: Record) -> Iterator[str]:
+def _diverged_values(loop: Loop, agent: Mapping[str, Any], last: Record) -> Iterator[str]:
     gamma, scale = loop.config.agent.gamma, loop.config.agent.reward_scale
     if "q" not in last or gamma == 1 or not loop.largest_reward:
         return
@@ -93,7 +93,7 @@ def _diverged(loop: Loop, agent: Mapping[str, Any], last: Record) -> Iterator[st
         )
 
 
-def _dead(loop: Loop, agent: Mapping[str, Any], policy: Policy) -> Iterator[str]:
+def _dead_network(loop: Loop, agent: Mapping[str, Any], policy: Policy) -> Iterator[str]:
     obs = loop.recent_observations()
     obs = obs[:: len(obs) // _OBSERVATIONS + 1]
     is_intended = agent.get("optimizer.weight_decay", 0) >= 1

@@ -3,11 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import logging
 import signal
-import time
-import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,8 +19,7 @@ from bellmax.runs import curve, multi_host, resume
 from bellmax.runs.introduction import introduce
 from bellmax.runs.progress import Progress
 from bellmax.runs.recorder import Job, Recorder, rebuild
-from bellmax.runs.signals import StopRequest
-from bellmax.runs.watching import services, stopping
+from bellmax.runs.watching import services, stopping, tracking
 from bellmax.runs.watching.callbacks import Callback
 from bellmax.settings import flatten
 from bellmax.storage.folder import RunFolder
@@ -47,8 +45,8 @@ def train(
     """Starts, resumes or extends the run of each seed in its folder.
 
     The host loop trains the seeds in turn, and the compiled loop trains them together. If one
-    fails, the others go on. `given` says which settings are the user's own; see
-    `resume.continue_with`. A dry run stops before the first step, and writes nothing.
+    fails, the others go on. `given` names the settings that the user chose, as `describe_given`
+    returns them. A dry run stops before the first step, and writes nothing.
     """
     if config.track:
         services.require(config.track)
@@ -60,10 +58,10 @@ def train(
         )
     if hosts.size() > 1 and jax.process_index():
         return multi_host.follow(_python_loop)
-    failures: list[RunError] = []
+    leader, failures = multi_host.Leader(), list[RunError]()
     with contextlib.ExitStack() as stack:
         stack.callback(memory.give_back)
-        leader = stack.enter_context(multi_host.leading()) if hosts.size() > 1 else None
+        stack.push(leader.dismiss)
         groups: dict[str | int, list[Job]] = {}
         for seed, folder in folders.items():
             stack.enter_context(folder.locked())
@@ -74,10 +72,13 @@ def train(
         for jobs in groups.values():
             for job in jobs:
                 _report_earlier_launch(job, progress, dry_run=dry_run)
-            if not all(job.is_finished for job in jobs):
-                failures += _train_together(
-                    jobs, progress, leader, callback, named=len(folders) > 1, dry_run=dry_run
-                )
+            if all(job.is_finished for job in jobs):
+                continue
+            with _recording(jobs, progress, leader, callback) as recorders:
+                if dry_run:
+                    continue
+                _drive(recorders, progress, leader)
+            failures += _report_ending(recorders, leader.stop.signal_number, len(folders) > 1)
         if failures:
             raise RunError("\n".join(map(str, failures))) from failures[0].__cause__
 
@@ -86,13 +87,13 @@ def _prepare(config: Config, folder: RunFolder, given: Mapping[str, Any]) -> Job
     """Reads what the folder already holds, and checks `config` against it."""
     saved = folder.read_config()
     checkpoint = folder.checkpoints.scan(required=bool(saved) and folder.history.path.exists())
-    if checkpoint:  # Its copy of the record has a checksum.
+    if checkpoint:  # Its copy of config.json is safer, since it has a checksum.
         saved = checkpoint.header["config"]
     if saved:
         config = resume.continue_with(config, saved, folder.path, given=given)
         return Job(config, folder, checkpoint, saved["given"])
     folder.refuse_foreign_files()
-    if config.start_from:  # This refuses a seed without a source before any other is trained.
+    if config.start_from:  # Check that every seed has a source before any is trained.
         starting.source_of(config.start_from, config.seed)
     return Job(dataclasses.replace(config, schedule_steps=config.run_steps), folder, None, given)
 
@@ -100,11 +101,11 @@ def _prepare(config: Config, folder: RunFolder, given: Mapping[str, Any]) -> Job
 def _report_earlier_launch(job: Job, progress: Progress, *, dry_run: bool) -> None:
     """Tells the user if the run is already finished, or is extended past its schedules."""
     if job.checkpoint and job.is_finished:
-        limit = stopping.name_limit(job.config, job.checkpoint.header)
+        limit = stopping.flags_to_raise(job.config, job.checkpoint.header)
         progress.say(f"{job.folder.path} is finished. Raise {limit} to train further.")
         if not dry_run:
             rebuild(job.folder, job.checkpoint, job.config.track)
-    elif job.checkpoint and (note := resume.spent_rate(job.config)):
+    elif job.checkpoint and (note := resume.decay_warning(job.config)):
         progress.say(f"{job.folder.path}: {note}")
 
 
@@ -112,48 +113,77 @@ def _python_loop(config: Config) -> Loop:
     return OfflineLoop(config) if config.data else HostLoop(config)
 
 
-def _train_together(
-    jobs: Sequence[Job],
-    progress: Progress,
-    leader: multi_host.Leader | None,
-    callback: Callback | None,
-    *,
-    named: bool,
-    dry_run: bool,
-) -> list[RunError]:
-    """Trains jobs that share a loop, and returns their failures, with the seeds if `named`."""
-    config, stop = jobs[0].config, StopRequest()
+@contextlib.contextmanager
+def _recording(
+    jobs: Sequence[Job], progress: Progress, leader: multi_host.Leader, callback: Callback | None
+) -> Iterator[list[Recorder]]:
+    """Builds the loop that the jobs share, and yields a recorder for each unfinished job."""
+    config = jobs[0].config
     if all(job.checkpoint for job in jobs):  # The run that they started from may be gone.
         config = dataclasses.replace(config, start_from=None, start_checkpoint="last")
     loops: Sequence[Loop]
     if config.loop == "compiled":
         # Finished seeds stay in the vmap, since rounding can depend on its width.
         loops = CompiledLoop.together(config, [job.config.seed for job in jobs])
-    elif leader:
-        led = multi_host.LedLoop(leader, _python_loop, config, jobs[0].checkpoint, stop)
-        loops = [typing.cast(Loop, led)]
     else:
+        leader.order("start", settings=json.dumps(flatten(config)))
         loops = [_python_loop(config)]
     with contextlib.ExitStack() as stack:
         stack.callback(loops[0].release)  # A notebook's traceback would keep the replay buffer.
         stack.callback(loops[0].close)
-        stack.enter_context(stop)
+        stack.enter_context(leader.stop)
         stack.callback(progress.close)
         policy = Policy(loops[0].learner, loops[0].state.weights)
         recorders = [
-            Recorder(job, loop, policy, progress, stop, callback)
+            Recorder(job, loop, policy, progress, leader, callback)
             for job, loop in zip(jobs, loops, strict=True)
             if not job.is_finished
         ]
         first = recorders[0]
         introduce(first.loop, first.record, first.folder.path, progress, together=len(recorders))
-        if dry_run:
-            return []
-        stack.callback(Recorder.close_all, recorders)
-        _drive(recorders, progress, stop)
+        stack.callback(
+            lambda: tracking.finish({r.tracker: r.status for r in recorders if r.tracker})
+        )
+        yield recorders
+
+
+def _drive(recorders: Sequence[Recorder], progress: Progress, leader: multi_host.Leader) -> None:
+    """Advances loops that step together. Each joins when the others reach its checkpoint."""
+    waiting = sorted(recorders, key=lambda recorder: recorder.first_step)
+    active: list[Recorder] = []
+    config, shown = waiting[0].config, recorders[0]
+    unit = "updates" if config.data else "steps"
+    budget = ("episodes", config.episodes) if config.episodes else (unit, config.step_limit)
+    while True:
+        while waiting and (not active or waiting[0].first_step <= active[0].loop.steps):
+            active.append(waiting.pop(0))
+            active[-1].begin()
+        episodes = [episode for r in active for episode in r.loop.statistics.recent]
+        progress.show(active[0].loop.counts(), *budget, episodes)
+        is_stopping = leader.stop()  # It is read once, so that all seeds save the same step.
+        for recorder in active:
+            with recorder.catching_failure():
+                recorder.attend(stopping=is_stopping)
+        active = [recorder for recorder in active if recorder.status == "running"]
+        draw = functools.partial(curve.draw, shown.folder.history.records, shown.record["settings"])
+        progress.plot(draw, is_last=not active)
+        if active:
+            until = min([r.next_due() for r in active] + [r.first_step for r in waiting])
+            with active[0].catching_failure():
+                leader.advance(active[0].loop, until)
+            if active[0].failure:
+                del active[0]
+        if not active and (leader.stop() or not waiting):
+            return
+
+
+def _report_ending(
+    recorders: Sequence[Recorder], signal_number: int, has_seeds: bool
+) -> list[RunError]:
+    """Logs warnings and returns the failures. Raises if a callback or a signal ended training."""
     failures = []
     for recorder in recorders:
-        seed = f"Seed {recorder.config.seed}: " if named else ""
+        seed = f"Seed {recorder.config.seed}: " if has_seeds else ""
         if error := recorder.callback_error:
             error.add_note(f"The run is saved at step {recorder.loop.steps:,}, and can resume.")
             raise error
@@ -166,43 +196,9 @@ def _train_together(
     if unfinished := [r for r in recorders if r.status in ("running", "interrupted")]:
         out = unfinished[0].folder.path
         raise Interrupted(
-            f"Stopped by {signal.Signals(stop.signal_number).name} and saved at step "
+            f"Stopped by {signal.Signals(signal_number).name} and saved at step "
             f"{unfinished[0].loop.steps:,}. To continue, run the same again with "
-            f"--out={out.parent if named else out}.",
-            stop.signal_number,
+            f"--out={out.parent if has_seeds else out}.",
+            signal_number,
         )
     return failures
-
-
-def _drive(recorders: Sequence[Recorder], progress: Progress, stop: StopRequest) -> None:
-    """Advances loops that step together. Each joins when the others reach its checkpoint."""
-    waiting = sorted(recorders, key=lambda recorder: recorder.first_step)
-    active: list[Recorder] = []
-    config, shown = waiting[0].config, recorders[0]
-    unit = "updates" if config.data else "steps"
-    budget = ("episodes", config.episodes) if config.episodes else (unit, config.step_limit)
-    while active or (waiting and (not stop() or len(waiting) == len(recorders))):
-        while waiting and (not active or waiting[0].first_step <= active[0].loop.steps):
-            active.append(waiting.pop(0))
-            active[-1].begin()
-        episodes = [episode for r in active for episode in r.loop.statistics.recent]
-        progress.show(active[0].loop.counts(), *budget, episodes)
-        is_stopping = stop()  # It is read once, so that all seeds save the same step.
-        for recorder in active:
-            with recorder.catching_failure():
-                recorder.attend(stopping=is_stopping)
-        active = [recorder for recorder in active if recorder.status == "running"]
-        draw = functools.partial(curve.draw, shown.folder.history.records, shown.record["settings"])
-        progress.plot(draw, is_last=not active)
-        if active:
-            until = min([r.next_due() for r in active] + [r.first_step for r in waiting])
-            with active[0].catching_failure():
-                active[0].loop.advance(until, pause=_pause_soon(stop))
-            if active[0].failure:
-                del active[0]
-
-
-def _pause_soon(stop: StopRequest) -> Callable[[], bool]:
-    """Returns a `pause` function that is true after a short time, or after a signal."""
-    deadline = time.monotonic() + multi_host.SLICE_SECONDS
-    return lambda: stop() or time.monotonic() > deadline

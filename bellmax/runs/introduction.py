@@ -61,7 +61,7 @@ def introduce(
         progress.say(message)
     for name in spec.left_out:
         _log.warning("The observation's field %r is not numeric, and is left out.", name)
-    _warn_if_nothing_is_random(loop, record["settings"])
+    _warn_if_always_greedy(loop, record["settings"])
     if not config.data and config.step_limit < (first := loop.schedule.next_cycle(0)):
         replays = isinstance(loop.learner, ReplayLearner)
         _log.warning(
@@ -72,7 +72,7 @@ def introduce(
         )
 
 
-def _warn_if_nothing_is_random(loop: Loop, settings: Mapping[str, Any]) -> None:
+def _warn_if_always_greedy(loop: Loop, settings: Mapping[str, Any]) -> None:
     """Warns if the agent is fully greedy, as Rainbow is when its noisy layers are turned off."""
     config, rule = loop.config, loop.learner.explore
     has_noise = settings.get("agent.noise") or settings.get("agent.ensemble")
@@ -86,5 +86,5 @@ def _warn_if_nothing_is_random(loop: Loop, settings: Mapping[str, Any]) -> None:
     if not np.any(rule.epsilon(floors, start, start)):
         _log.warning(
             "Nothing explores after the warm-up: epsilon is 0, and there is no --agent.noise. "
-            "If that is not meant, add --agent.explore=epsilon_greedy --agent.explore.floor=0.01."
+            "To explore, add --agent.explore=epsilon_greedy --agent.explore.floor=0.01."
         )

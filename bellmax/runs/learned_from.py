@@ -13,7 +13,7 @@ from bellmax.datasets import Dataset
 from bellmax.datasets.episode_ids import EpisodeIds, UnknownOverlapError
 from bellmax.errors import UserError
 from bellmax.spaces.spec import Spec
-from bellmax.storage import files, weights
+from bellmax.storage import files, migrations, weights
 from bellmax.storage.folder import fingerprints
 from bellmax.training.starting import source_of
 
@@ -36,15 +36,18 @@ class LearnedFrom(NamedTuple):
     def of(
         cls, record: Mapping[str, Any], folder: Path | None, *, within: tuple[Path, ...] = ()
     ) -> "LearnedFrom":
-        """Reads a run's file. Without one, as for an export, it derives the ids from `record`."""
+        """Reads a run's file, or else derives the ids from `record`, as it must for an export.
+
+        `within` lists the runs that are already being read, to detect a cycle.
+        """
         saved = _read(folder / _FILE) if folder else {}
-        if "sources" in saved:
-            return cls([EpisodeIds(**source) for source in saved["sources"]], [])
-        found, settings = cls(*_own_sources(record)), record["settings"]
-        if found.lost and saved:  # Format 1 holds the steps of the run's own training episodes.
-            learned = np.ones(len(saved["lengths"]), bool)
-            ids = EpisodeIds(None, learned, record["spec"], saved["steps"], saved["lengths"])
-            found = cls([ids], [])
+        sources, is_complete = migrations.episode_sources(saved, record["spec"])
+        stored = cls([EpisodeIds(**source) for source in sources], [])
+        if is_complete:
+            return stored
+        found, settings = _own_sources(record), record["settings"]
+        if found.lost and saved:
+            found = stored
         if start := settings.get("start_from"):
             try:
                 source = Path(source_of(start, settings["seed"])).expanduser()
@@ -83,7 +86,7 @@ class LearnedFrom(NamedTuple):
         return seen
 
 
-def _own_sources(record: Mapping[str, Any]) -> tuple[list[EpisodeIds], list[str]]:
+def _own_sources(record: Mapping[str, Any]) -> LearnedFrom:
     """Returns the ids in a run's data and demonstrations, and the paths of any that are gone."""
     settings, sources, lost = record["settings"], [], []
     for name, fingerprint in fingerprints(record).items():
@@ -97,7 +100,7 @@ def _own_sources(record: Mapping[str, Any]) -> tuple[list[EpisodeIds], list[str]
         if name == "data":
             learned = ~dataset.held_out_by(settings)
         sources.append(EpisodeIds.of(dataset, learned, Spec.from_json(record["spec"])))
-    return sources, lost
+    return LearnedFrom(sources, lost)
 
 
 def _read(path: Path) -> dict[str, Any]:

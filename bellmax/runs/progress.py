@@ -22,9 +22,9 @@ class Progress:
     A terminal gets a bar, a notebook a bar and a curve, and a log file a periodic line.
     """
 
-    def __init__(self, *, shown: bool) -> None:
+    def __init__(self, *, shown: bool, with_messages: bool = True) -> None:
         self._shown, self._in_notebook = shown, "ipykernel" in sys.modules
-        self._says = shown
+        self._says = shown and with_messages
         self._bar: Any = None
         self._image: Any = None
         self._last_line: tuple[float, int] | None = None  # The time and the count of the last line.
@@ -32,9 +32,7 @@ class Progress:
 
     def bar_only(self) -> "Progress":
         """Returns a `Progress` for a trial run, which shows no messages and no curve."""
-        progress = Progress(shown=self._shown)
-        progress._says = False
-        return progress
+        return Progress(shown=self._shown, with_messages=False)
 
     def say(self, message: str) -> None:
         """Prints a message above the bar."""

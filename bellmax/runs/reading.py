@@ -70,7 +70,7 @@ class Run:
 
     @property
     def metrics(self) -> list[dict[str, float]]:
-        """The logged records, oldest first. Each has `steps`, and the means since the last."""
+        """The logged records, oldest first. Each has `steps`, and means since the one before."""
         return RunFolder(self.path).read_records()
 
     def plot(self) -> "Figure":
@@ -119,8 +119,8 @@ class Trained(NamedTuple):
         if "agent.risk_in_target" in flat:  # Evaluation computes no targets, so any risk is fine.
             flat = flat | {"agent.risk_in_target": False}
         changes = changes or {}
-        env, saw_stacks = str(changes.get("env")), self.spec.fields[0].channels_first
-        if not flat["env"] and takes_protocol(env, {}, own_rules=not saw_stacks):
+        env, has_atari_frames = str(changes.get("env")), self.spec.fields[0].channels_first
+        if not flat["env"] and takes_protocol(env, {}, own_rules=not has_atari_frames):
             # It learned offline, so the protocol comes from its data set.
             flat = flat | {"env": env, "protocol": usual_protocol(env)}
             flat |= self.data_origin.get("protocol", {})
@@ -143,8 +143,8 @@ class Trained(NamedTuple):
     def policy(self, config: Config) -> Policy:
         """Builds a policy of `config`'s agent from the weights."""
         device.current()
-        recorded = self.header["config"].get("code", {})
-        for name in resume.edited(recorded, resume.own_code(config, with_env=False)):
+        record = self.header["config"]
+        for name in resume.edited(record.get("code", {}), resume.own_code(config, with_env=False)):
             _log.warning(
                 "%s has been edited since training, so the policy may act differently.", name
             )
@@ -152,7 +152,6 @@ class Trained(NamedTuple):
         if not learner or flatten(learner.agent) != flatten(config.in_steps().agent):
             learner = config.agent.build(self.spec, run_steps=config.run_steps)
         policy = Policy(learner, states.weights_from_plain(self.weights))
-        record = self.header["config"]
         settings = {k: v for k, v in record["settings"].items() if not k.startswith("agent.")}
         settings |= {f"agent.{name}": value for name, value in flatten(config.agent).items()}
         policy._header = self.header | {"config": record | {"settings": settings}}

@@ -4,12 +4,13 @@ import contextlib
 import copy
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from bellmax.agents import states
 from bellmax.config import Config
 from bellmax.envs.seeds import derive_seed
 from bellmax.errors import RunError, UserError
@@ -21,12 +22,11 @@ from bellmax.runs import curve, resume
 from bellmax.runs.diagnosis import diagnose
 from bellmax.runs.introduction import count_parameters
 from bellmax.runs.learned_from import LearnedFrom
+from bellmax.runs.multi_host import Leader
 from bellmax.runs.progress import Progress
-from bellmax.runs.signals import StopRequest
+from bellmax.runs.watching import tracking
 from bellmax.runs.watching.callbacks import Callback
-from bellmax.runs.watching.evaluations import Evaluations
-from bellmax.runs.watching.stopping import early_stop, is_finished
-from bellmax.runs.watching.tracking import Tracker
+from bellmax.runs.watching.stopping import early_stop, is_finished, with_evaluation
 from bellmax.settings import flatten
 from bellmax.spaces.spec import Spec
 from bellmax.storage import files
@@ -40,7 +40,7 @@ _log = logging.getLogger("bellmax")
 
 
 class Job(NamedTuple):
-    """One seed's run, with the checkpoint to resume from and the settings that began it."""
+    """One seed's run, with the checkpoint to resume from and the names of the user's settings."""
 
     config: Config
     folder: RunFolder
@@ -54,7 +54,7 @@ class Job(NamedTuple):
 
 
 class Recorder:
-    """Records one launch of a run. Nothing here affects what the loop computes.
+    """Logs, evaluates and saves a run during one launch, without affecting what it computes.
 
     Attributes:
       first_step: the step at which this launch begins.
@@ -63,6 +63,7 @@ class Recorder:
       failure: the error, if the run has failed.
       callback_error: what the callback raised, if that stopped the run.
       problems: the warnings of `diagnose`, once the run has finished.
+      tracker: the connection to the service of `--track`, once the run has begun.
     """
 
     def __init__(
@@ -71,18 +72,18 @@ class Recorder:
         loop: Loop,
         policy: Policy,
         progress: Progress,
-        stop: StopRequest,
-        callback: Callback | None = None,
+        leader: Leader,
+        callback: Callback | None,
     ) -> None:
         self.config, self.folder, self.checkpoint, given = job
-        self.loop, self.policy, self.progress, self.stop = loop, policy, progress, stop
+        self.loop, self.policy, self.progress, self.leader = loop, policy, progress, leader
         self.first_step = self.saved_step = job.checkpoint.header["steps"] if job.checkpoint else 0
         self.status, self.problems = "running", list[str]()
         self.failure: RunError | None = None
         self.callback_error: Exception | None = None
         self._callback, self._callback_stops = callback, False
         self._stopped_by: str | None = None
-        self._tracker: Tracker | None = None
+        self.tracker: tracking.Tracker | None = None
         self.parameters = count_parameters(loop)
         self.record: dict[str, Any] = {
             "format_version": files.FORMAT_VERSION,
@@ -98,7 +99,8 @@ class Recorder:
         if self.config.eval_episodes and loop.task:
             self.periods["eval"] = loop.config.eval_steps
         self.done_at = dict.fromkeys(self.periods, 0)  # The step at which each was last done.
-        self.evaluations = Evaluations()
+        self.scores: dict[str, Any] = {"evaluation": None, "best": None, "stale_evaluations": 0}
+        self._best_weights: Any = None
         self.started = self.saved_time = self.drawn_time = time.monotonic()
         self.logged_seconds = 0.0
 
@@ -111,7 +113,7 @@ class Recorder:
         self.folder.write_config(self.record)
         if not self.checkpoint:
             self._save()
-        self._tracker = _publish_history(self.folder, self.record, self.config.track)
+        self.tracker = _publish_history(self.folder, self.record, self.config.track)
 
     def attend(self, *, stopping: bool) -> None:
         """Does whatever is due, and ends the launch if the run is over or `stopping` is set."""
@@ -154,24 +156,15 @@ class Recorder:
             with contextlib.suppress(RunError):
                 _write_summary_and_curve(self.folder, self._header() | {"error": str(error)})
 
-    @staticmethod
-    def close_all(recorders: Sequence["Recorder"]) -> None:
-        """Ends all tracked runs at once, so that a service that is down is waited for only once."""
-        trackers = {one._tracker: one.status for one in recorders if one._tracker}
-        for tracker, status in trackers.items():
-            tracker.end(status)
-        for tracker in trackers:
-            tracker.wait()
-
     @property
     def _is_over(self) -> bool:
         return self.loop.finished or self._stopped_by is not None
 
-    def _is_due(self, job: str) -> bool:
-        """Whether the step count has crossed a multiple of the job's period, or the run is over."""
-        if job not in self.periods:
+    def _is_due(self, action: str) -> bool:
+        """Whether it is time to `log`, `eval` or `save`: after each period, and at the end."""
+        if action not in self.periods:
             return False
-        period, last, steps = int(self.periods[job]), self.done_at[job], self.loop.steps
+        period, last, steps = int(self.periods[action]), self.done_at[action], self.loop.steps
         return steps // period > last // period or (self._is_over and steps > last)
 
     def _log_and_evaluate(self) -> None:
@@ -183,6 +176,7 @@ class Recorder:
     def _log(self) -> None:
         seconds, steps = time.monotonic() - self.started, self.loop.steps
         speed = (steps - self.done_at["log"]) / max(seconds - self.logged_seconds, 1e-9)
+        self.leader.order("drain")
         self._append(self.loop.drain() | {"steps_per_second": round(speed, 1)})
         self.done_at["log"], self.logged_seconds = steps, seconds
 
@@ -191,8 +185,12 @@ class Recorder:
         assert loop.task
         self.policy.weights = loop.state.weights
         seed = derive_seed(self.config.seed, loop.steps)
-        if result := evaluate(self.policy, loop.task, self.config, seed=seed, stop=self.stop):
-            self.evaluations.add(result, loop.counts(), self.policy.weights)
+        if result := evaluate(
+            self.policy, loop.task, self.config, seed=seed, stop=self.leader.stop
+        ):
+            self.scores = with_evaluation(self.scores, result, loop.counts())
+            if self.scores["best"]["steps"] == loop.steps:
+                self._best_weights = states.to_plain(self.policy.weights)
             self.done_at["eval"] = loop.steps
             scores = {"eval/return": result["mean_return"], "eval/length": result["mean_length"]}
             if "human_normalized" in result:
@@ -203,8 +201,8 @@ class Recorder:
         """Passes a record to the log files, the tracker and the callback."""
         timings = {"seconds": round(time.monotonic() - self.started, 4), "time": time.time()}
         self.folder.history.append(record := record | timings)
-        if self._tracker:
-            self._tracker.send(self.folder.history.records)
+        if self.tracker:
+            self.tracker.send(self.folder.history.records)
         if self._callback and not self.callback_error:
             try:
                 self._callback_stops |= self._callback(record, self._copy_policy, self.config.seed)
@@ -225,45 +223,49 @@ class Recorder:
             **self.loop.counts(),
             "seconds": round(time.monotonic() - self.started, 3),
             "parameters": self.parameters,
-            **self.evaluations.header(),
+            **self.scores,
             "config": self.record,
         }
 
     def _save(self) -> dict[str, Any]:
         """Saves a checkpoint, and returns its header."""
         self.done_at["save"] = self.loop.steps
+        self.leader.order("snapshot")
         snapshot = self.loop.snapshot()
         parts = {
             "weights": snapshot["agent"]["state"].pop("weights"),
             "loop": snapshot,
             "driver": {"done_at": self.done_at, "logged_seconds": self.logged_seconds},
-            **self.evaluations.parts(),
         }
-        header = self._header()
-        self.folder.checkpoints.save(
-            header, parts, {"log": self.folder.history, **self.loop.tables}
-        )
+        if self.scores["best"]:
+            parts["best"] = self._best_weights
+        header, tables = self._header(), {"log": self.folder.history, **self.loop.tables}
+        self.folder.checkpoints.save(header, parts, tables)
         self.saved_step, self.saved_time = self.loop.steps, time.monotonic()
         return header
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         loop = self.loop
         _compare_with_saved(self.record, checkpoint.header["config"], loop, self.folder)
+        self.leader.order("open", folder=str(checkpoint.folder.resolve()))
+        self.leader.order("restore")  # By now, a host that cannot open it has said so.
         restarted = loop.restore(checkpoint.load_loop(), checkpoint.load_table)
         checkpoint.load_table("log", self.folder.history)
         self.record |= loop.task_record()  # Only now does the loop know where it started from.
         own = checkpoint.load("driver")
         self.done_at |= own["done_at"]
         self.logged_seconds = own["logged_seconds"]
-        self.evaluations.restore(checkpoint)
+        self.scores = {name: checkpoint.header[name] for name in self.scores}
+        if self.scores["best"]:
+            self._best_weights = checkpoint.load("best")
+        elif self.scores["evaluation"]:
+            _log.warning("This run has kept no best checkpoint so far. It does so from now on.")
         self.saved_time = time.monotonic()
         self.started = self.saved_time - checkpoint.header["seconds"]
         self.progress.say(
             f"Resumed at step {loop.steps:,} in {self.folder.path}: restored parameters, "
             f"optimizer, schedules, random streams, logs, {loop.describe_restored(restarted)}."
         )
-        if self.evaluations.last and not self.evaluations.best:
-            _log.warning("This run has kept no best checkpoint so far. It does so from now on.")
         if restarted:
             _log.warning(
                 "%d environment(s) could not be restored from their seed and actions, and begin a "
@@ -278,19 +280,18 @@ def rebuild(folder: RunFolder, checkpoint: Checkpoint, track: str | None) -> Non
     folder.write_config(checkpoint.header["config"])
     _write_summary_and_curve(folder, checkpoint.header)
     if tracker := _publish_history(folder, checkpoint.header["config"], track):
-        tracker.end("finished")
-        tracker.wait()
+        tracking.finish({tracker: "finished"})
 
 
 def _publish_history(
     folder: RunFolder, record: dict[str, Any], track: str | None
-) -> Tracker | None:
+) -> tracking.Tracker | None:
     """Writes the episode ids and the logs so far, and starts a tracker if `track` names one."""
     LearnedFrom.keep(record, folder.path)
     folder.history.rewrite()
     if not track:
         return None
-    tracker = Tracker(folder, record["settings"], track)
+    tracker = tracking.Tracker(folder, record["settings"], track)
     tracker.send(folder.history.records)
     return tracker
 
@@ -304,15 +305,14 @@ def _write_summary_and_curve(folder: RunFolder, header: dict[str, Any]) -> None:
 def _compare_with_saved(
     record: dict[str, Any], saved: dict[str, Any], loop: Loop, folder: RunFolder
 ) -> None:
-    """Refuses other spaces, and warns of other versions, hardware or user code."""
+    """Raises if the spaces have changed, and warns if versions, hardware or user code have."""
     if Spec.from_json(saved["spec"]) != loop.learner.spec:
         raise UserError(
             f"The environment's observations or actions have changed since {folder.path} was "
             "saved. Change them back, or use another --out."
         )
     before, now = (
-        {**one["versions"], "device": one["device"], **one.get("execution", {})}
-        for one in (saved, record)
+        {**one["versions"], "device": one["device"], **one["execution"]} for one in (saved, record)
     )
     if changes := [f"{k} {v} -> {now.get(k)}" for k, v in before.items() if now.get(k) != v]:
         _log.warning("The run goes on, but not bit for bit: %s.", ", ".join(changes))

@@ -21,7 +21,7 @@ from bellmax.storage import files, migrations
 from bellmax.storage.folder import fingerprints
 
 _SHOWN_DIFFERENCES = 6
-_READING = ("pictures", "masks")  # Their `auto` may be decided differently by a later release.
+_AUTO_SETTINGS = ("pictures", "masks")  # A later release may resolve their `auto` differently.
 
 _log = logging.getLogger("bellmax")
 
@@ -59,14 +59,14 @@ def continue_with(
       folder: the run's folder, for messages.
       given: the result of `describe_given`. With it, a default that has changed since the run
         began keeps its saved value.
-      cure: advice to give in place of the usual one.
+      cure: the advice for the error message, in place of the usual advice.
 
     Raises:
       UserError: if a setting differs that must not change.
     """
     config = _read_env_as_saved(config, record)
-    reading = {name: value for name, value in flatten(config).items() if name in _READING}
-    saved = with_former_values(Config, reading | record["settings"])
+    resolved = {name: value for name, value in flatten(config).items() if name in _AUTO_SETTINGS}
+    saved = with_former_values(Config, resolved | record["settings"])
     for name, fingerprint in fingerprints(record).items():
         if path := vars(config)[name]:  # A data set may move, but not change.
             if Dataset(path).fingerprint != fingerprint:
@@ -77,12 +77,12 @@ def continue_with(
             saved[name] = path
     if config.schedule_steps is None:
         config = dataclasses.replace(config, schedule_steps=saved["schedule_steps"])
-    # Without its own `given`, a record cannot tell a new default budget from an extension.
+    # If the record does not say what was given, a larger budget counts as an extension.
     given_then = record.get("given") or {}
     if given and (given_then or _conflicts(config, saved)):
         kept = _with_saved_defaults(config, saved, given, given_then or given)
         if kept != config and not _conflicts(kept, saved):
-            if "chosen" not in given_then:  # What validation has chosen is expected to differ.
+            if "chosen" not in given_then:  # Values that validation chose are expected to differ.
                 _warn_of_kept_defaults(config, kept, folder)
             config = kept
     if conflicts := _conflicts(config, saved):
@@ -95,7 +95,7 @@ def continue_with(
     return config
 
 
-def spent_rate(config: Config) -> str | None:
+def decay_warning(config: Config) -> str | None:
     """Returns a warning if a run is extended past the end of its learning rate decay."""
     optimizer = config.in_steps().agent.optimizer
     span = optimizer.decay_steps
@@ -117,22 +117,15 @@ def _read_env_as_saved(config: Config, record: Mapping[str, Any]) -> Config:
         config = dataclasses.replace(config, env_args=saved["env_args"])
     if config.data:
         return config
-    if "masks" not in saved and not config.protocol:  # An older record tells only by its spec.
-        then, now = Spec.from_json(record["spec"]), config.task().spec
-        if choice_of(now) != choice_of(then):
-            saved["pictures"] = choice_of(then)
-        if now.masked and not then.masked:
-            saved["masks"] = False
-            _log.warning(
-                "This run began without the environment's action masks, and goes on without them. "
-                "To use them, start a new run with another --out."
-            )
-    left_open = [name for name in _READING if vars(config)[name] == "auto"]
+    if "masks" not in saved and not config.protocol:
+        then = Spec.from_json(record["spec"])
+        saved |= migrations.pictures_and_masks_from_spec(then, config.task().spec, choice_of)
+    left_open = [name for name in _AUTO_SETTINGS if vars(config)[name] == "auto"]
     return override(config, {name: saved[name] for name in left_open if name in saved})
 
 
 def _conflicts(config: Config, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the settings that have changed but must not. A changed part hides its settings."""
+    """Returns the settings that have changed but must not, except those inside a changed part."""
     conflicts: dict[str, Any] = {}
     for name, field, value in walk(config):
         old = value if field.may_change_on_resume else saved.get(name, value)
@@ -172,7 +165,7 @@ def _with_saved_defaults(
             if name in values and (is_in_new_part or (name, values[name]) not in current.items()):
                 changes[name] = values[name]
         return override(config, changes)
-    except UserError:  # They do not go with what was given, so the caller shows the difference.
+    except UserError:  # They conflict with what was given, which the caller then reports.
         return config
 
 

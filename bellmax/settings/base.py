@@ -20,7 +20,7 @@ Role: TypeAlias = Literal[
 ]
 Need: TypeAlias = Literal["online", "offline", "replay", "host"]
 
-# Upper bounds for integer settings. Below them, the memory check refuses what does not fit.
+# Upper bounds for integer settings. The memory check refuses smaller values that do not fit.
 MOST_STEPS = 2_000_000_000  # Agents count steps in 32 bits.
 MOST_ROWS = 1_000_000  # For the width of a layer, and the batches or steps in one call.
 MOST_COPIES = 65_536  # For processes, and a head's atoms, quantiles and cosines.
@@ -31,7 +31,7 @@ _BOUNDS = {
     "at_most": operator.le,
     "below": operator.lt,
 }
-_PASSED_ON = ("role", "after_training")  # From a parent class's field, and from a part's selector.
+_INHERITED = ("role", "after_training")  # From a base class's field, or from the enclosing part.
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 200
@@ -91,14 +91,8 @@ def setting(
     Returns:
       A dataclass field, to assign to an annotated name.
     """
-    optional: dict[str, Any] = {
-        "at_least": at_least,
-        "above": above,
-        "at_most": at_most,
-        "below": below,
-        "role": role,
-        "after_training": after_training,
-    }
+    bounds = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
+    optional: dict[str, Any] = {**bounds, "role": role, "after_training": after_training}
     metadata = {name: value for name, value in optional.items() if value is not None}
     metadata |= {"help": help, "identifies_run": identifies_run, "needs": needs}
     metadata["formerly"] = default if formerly is dataclasses.MISSING else formerly
@@ -151,8 +145,8 @@ class FieldInfo(NamedTuple):
 
     def inherit(self, parent: Mapping[str, Any]) -> "FieldInfo":
         """Returns a copy that takes its role from the metadata `parent`, unless it has its own."""
-        passed_on = {key: parent[key] for key in _PASSED_ON if key in parent}
-        return self._replace(metadata={**passed_on, **self.metadata}) if passed_on else self
+        inherited = {key: parent[key] for key in _INHERITED if key in parent}
+        return self._replace(metadata={**inherited, **self.metadata}) if inherited else self
 
     def convert(self, name: str, value: Any) -> Any:
         """Converts `value` to this field's type, and checks its bounds."""
@@ -205,7 +199,7 @@ class FieldInfo(NamedTuple):
         if text.startswith("--"):
             return f"needs a value, as in --{name}=NAME. {hint}"
         if text.isdigit():
-            hint += f" Its numbers are the settings below it, --{name}.NAME."
+            hint += f" Give a number to one of its settings, as --{name}.NAME."
         if "." in text or not family.choices:
             hint = "Name one of your own as module:Name, with a colon."
         return f"has no choice {text!r}. {hint}"

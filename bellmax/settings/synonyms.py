@@ -1,4 +1,7 @@
-"""What other libraries call Bellmax's settings: Stable-Baselines3, CleanRL, Dopamine and d3rlpy."""
+"""Other names for Bellmax's settings, which error messages use to suggest the right one.
+
+They come from Stable-Baselines3, CleanRL, Dopamine, d3rlpy and earlier releases of Bellmax.
+"""
 
 _OURS = {
     "agent": "algo algorithm",
@@ -38,7 +41,7 @@ _OURS = {
     "agent.explore.floor": "exploration_final_eps end_e epsilon_train",
     "agent.explore.schedule.start": "exploration_initial_eps start_e",
     "agent.explore.schedule.decay_steps": "exploration_fraction epsilon_decay_period",
-    "agent.memory.size": "memory_size lstm_hidden_size",
+    "agent.memory.size": "agent.memory_size memory_size lstm_hidden_size",
     "agent.head.num_quantiles": "n_quantiles",
     "agent.head.num_atoms": "n_atoms",
     "agent.head.low": "v_min vmin",
@@ -47,6 +50,6 @@ _OURS = {
 
 
 def ours(name: str) -> list[str]:
-    """Returns the settings that another library calls `name`, the most specific first."""
+    """Returns the settings that `name` may stand for, the most specific first."""
     word = name.lower().replace("-", "_")
     return [own for own, others in reversed(_OURS.items()) if word in others.split()]

@@ -1,4 +1,4 @@
-"""Nested settings as a flat mapping from dotted names to values."""
+"""Lists and changes nested settings by their dotted names."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 
 def walk(settings: Settings, changes: Mapping[str, Any] | None = None) -> Iterator[Entry]:
     """Yields every setting that exists once the parts named in `changes` are chosen."""
-    return _walk(type(settings), _values(settings), changes or {}, "")
+    return _walk(type(settings), vars(settings), changes or {}, "")
 
 
 def walk_defaults(cls: type[Settings]) -> Iterator[Entry]:
@@ -40,7 +40,7 @@ def walk_defaults(cls: type[Settings]) -> Iterator[Entry]:
 def unused(settings: Settings, changes: Mapping[str, Any] | None = None) -> dict[str, str]:
     """Returns the reason why each setting that `walk` leaves out has no effect."""
     reasons: dict[str, str] = {}
-    list(_walk(type(settings), _values(settings), changes or {}, "", reasons))
+    list(_walk(type(settings), vars(settings), changes or {}, "", reasons))
     return reasons
 
 
@@ -84,7 +84,7 @@ def override(settings: S, changes: Mapping[str, Any]) -> S:
     for name in changes:
         if name not in entries:
             raise unknown_setting(name, entries, unused(settings, changes))
-    return _build(type(settings), _values(settings), changes, "")
+    return _build(type(settings), vars(settings), changes, "")
 
 
 def with_former_values(cls: type[Settings], saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -151,25 +151,21 @@ def _explain(name: str, entries: Mapping[str, Entry], reasons: Mapping[str, str]
                 cure = f"Remove it, or choose one that has it: --{selector}={', '.join(owners)}."
                 chosen = values.to_text(entry.value)
                 return f"--{name} is not used with --{selector}={chosen}. {cure}"
-    names = list(entries)
-    nested = [known for known in names if known.endswith(f".{name.rpartition('.')[2]}")]
-    part, _, last = name.rpartition(".")
-    beside = [known.rpartition(".")[2] for known in names if known.rpartition(".")[0] == part]
-    hint = f"Did you mean --{nested[0]}?" if nested else ""
-    if part in entries and entries[part].field.family and "." in part:
-        chosen = values.to_text(entries[part].value)
-        if beside:
-            hint = suggest(last, beside, prefix=f"--{part}.")
-        elif ":" in chosen:
-            hint = f"--{part}={chosen} has none; a field needs a type annotation."
-        else:
-            hint = f"--{part}={chosen} has none."
-    hint = hint or suggest(name, names, prefix="--")
+    hint = _closest(name, entries) or suggest(name, entries, prefix="--")
     return f"There is no setting --{name}. {hint or 'Add --helpfull to list them.'}"
 
 
-def _values(settings: Settings) -> dict[str, Any]:
-    return {name: getattr(settings, name) for name in fields(type(settings))}
+def _closest(name: str, entries: Mapping[str, Entry]) -> str:
+    """Suggests a setting of the same part, or one whose last word is the same, or nothing."""
+    part, _, last = name.rpartition(".")
+    if "." in part and part in entries and entries[part].field.family:
+        if own := [key.rpartition(".")[2] for key in entries if key.rpartition(".")[0] == part]:
+            return suggest(last, own, prefix=f"--{part}.")
+        chosen = values.to_text(entries[part].value)
+        hint = "; a field needs a type annotation" if ":" in chosen else ""
+        return f"--{part}={chosen} has none{hint}."
+    nested = [known for known in entries if known.endswith(f".{last}")]
+    return f"Did you mean --{nested[0]}?" if nested else ""
 
 
 def _defaults(cls: type) -> dict[str, Any]:
@@ -178,21 +174,21 @@ def _defaults(cls: type) -> dict[str, Any]:
 
 def _child(
     path: str, field: FieldInfo, current: Any, changes: Mapping[str, Any]
-) -> tuple[type[Part], dict[str, Any]] | None:
+) -> tuple[type[Part], Mapping[str, Any]] | None:
     """Returns the class and the starting values of the part at `path`, without building it."""
     assert field.family
     choice = field.select(path, field.family, changes.get(path, current))
     if choice is None:
         return None
     if not isinstance(choice, type):
-        return type(choice), _values(choice)
+        return type(choice), vars(choice)
     start = _defaults(choice)
     if isinstance(current, Part):
         old = fields(type(current))
         for name, new in fields(choice).items():
             shared = name in old and old[name].owner is new.owner
             if choice is type(current) or (shared and old[name].default == new.default):
-                start[name] = getattr(current, name)
+                start[name] = vars(current)[name]
     return choice, start
 
 

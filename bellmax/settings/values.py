@@ -44,7 +44,7 @@ def _split_calls(text: str) -> list[str]:
     for piece in text.strip("[] ").split(","):
         if calls and calls[-1].count("(") > calls[-1].count(")"):
             calls[-1] += f",{piece}"
-        elif _word(piece) not in ("", "none"):
+        elif _lowercase(piece) not in ("", "none"):
             calls.append(piece)
     return calls
 
@@ -58,7 +58,7 @@ def members(kind: Any) -> tuple[Any, ...]:
 def parse(value: Any, kind: Any) -> Any:
     """Converts `value` to the type `kind`. A ValueError says what was expected instead."""
     options = members(kind)
-    if type(None) in options and (value is None or _word(value) in ("none", "null")):
+    if type(None) in options and (value is None or _lowercase(value) in ("none", "null")):
         return None
     if int in options and str in options:
         options = (int, Share)
@@ -69,8 +69,8 @@ def parse(value: Any, kind: Any) -> Any:
     raise ValueError(" or ".join(_expected(option) for option in options))
 
 
-def _word(value: Any) -> str | None:
-    """Normalizes text for comparison. Anything else gives None."""
+def _lowercase(value: Any) -> str | None:
+    """Strips and lowercases text for comparison. Returns None for anything else."""
     return value.strip().lower() if isinstance(value, str) else None
 
 
@@ -78,7 +78,7 @@ def _parse_as(value: Any, kind: Any) -> Any:
     origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
     if kind is bool:
         spellings = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-        if (word := _word(str(value))) in spellings:
+        if (word := _lowercase(str(value))) in spellings:
             return spellings[word]
     elif kind in (int, float):
         if isinstance(value, str | numbers.Real) and not isinstance(value, bool):
@@ -89,8 +89,8 @@ def _parse_as(value: Any, kind: Any) -> Any:
         if re.fullmatch(r"\d+(\.\d+)?%", value) and float(value[:-1]) > 0:
             return Share(value)
     elif origin is Literal:
-        if _word(value) in arguments:
-            return _word(value)
+        if _lowercase(value) in arguments:
+            return _lowercase(value)
     elif origin is tuple:
         if isinstance(value, str) and arguments[0] is Call:
             value = _split_calls(value)

@@ -1,1 +1,1 @@
-"""Everything that a run writes to disk."""
+"""Reads and writes the files of runs, exports, sweeps and searches."""

@@ -1,4 +1,4 @@
-"""Two generations of checkpoints that share no file.
+"""Saves and loads checkpoints, in two generations that share no file.
 
 Saves alternate between the folders `a` and `b`. New files get new names, and renaming the
 manifest commits them, so a save that fails at any point leaves both generations as they were.
@@ -11,8 +11,7 @@ import dataclasses
 import json
 import logging
 import os
-import typing
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -38,7 +37,7 @@ class Table(Protocol):
 
 
 class _DamagedError(Exception):
-    """Says what is wrong with a checkpoint."""
+    """A checkpoint is damaged, in the way that the message says."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,21 +70,16 @@ class Checkpoint:
         if not intact:
             raise _DamagedError("its manifest is damaged")
         files.check_version(manifest, folder)
-        header = migrations.upgrade_header(manifest["header"])
+        header = migrations.upgrade_summary(manifest["header"])
+        header["config"] = migrations.upgrade_record(header["config"])
         return cls(
             folder, manifest["serial"], header, manifest["files"], manifest["format_version"]
         )
 
-    def verify(self, parts: Collection[str] | None = None) -> None:
-        """Verifies the checksums of all files, or only those of `parts`."""
-        for entry in self.entries:
-            if parts is None or entry["part"] in parts:
-                self._read(entry)
-
     def load(self, part: str) -> Any:
         """Reads a part that is not a table, such as `weights`."""
         (entry,) = self._of(part)
-        return migrations.upgrade_part(part, self._decode(entry))
+        return migrations.upgrade_arrays(self._decode(entry))
 
     def load_loop(self) -> dict[str, Any]:
         """Reads the loop's snapshot. Its weights are a separate part, for policies to read."""
@@ -132,7 +126,7 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """The checkpoints of one run."""
+    """Finds, verifies and saves the checkpoints of one run."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -153,8 +147,8 @@ class Checkpoints:
                 found.append(Checkpoint.open(slot))
         return max(found, key=lambda checkpoint: checkpoint.serial, default=None)
 
-    def scan(self, *, required: bool, parts: Collection[str] | None = None) -> Checkpoint | None:
-        """Verifies both generations, or only their `parts`, and returns the newest intact one.
+    def scan(self, *, required: bool, part: str | None = None) -> Checkpoint | None:
+        """Verifies both generations, or one `part` of each, and returns the newest intact one.
 
         Returns None only if no save was ever completed and none is `required`.
         """
@@ -163,11 +157,14 @@ class Checkpoints:
             names = [path.name for path in slot.glob("[!.]*")]
             if not names:
                 continue
+            # Files from any save after the first show that a save was once completed.
             required |= any(not name.startswith("000001-") for name in names)
             try:
                 checkpoint = Checkpoint.open(slot)
                 self._serial = max(self._serial, checkpoint.serial)
-                checkpoint.verify(parts)
+                for entry in checkpoint.entries:
+                    if part in (None, entry["part"]):
+                        checkpoint._read(entry)
                 verified.append(checkpoint)
             except _DamagedError as damage:
                 problems.append(f"{slot} cannot be used: {damage}")
@@ -185,12 +182,14 @@ class Checkpoints:
 
     def require(self, part: str) -> Checkpoint:
         """Returns the newest checkpoint in which `part` is intact, or raises UserError."""
-        return typing.cast(Checkpoint, self.scan(required=True, parts=[part]))
+        checkpoint = self.scan(required=True, part=part)
+        assert checkpoint
+        return checkpoint
 
     def save(
         self, header: dict[str, Any], parts: Mapping[str, Any], tables: Mapping[str, Table]
     ) -> None:
-        """Replaces the older generation."""
+        """Saves a checkpoint in place of the older generation."""
         slot = next(s for s in self._slots if not self.latest or s != self.latest.folder)
         old = next((checkpoint for checkpoint in self._intact if checkpoint.folder == slot), None)
         self._serial += 1

@@ -30,7 +30,6 @@ def drafting(out: str | os.PathLike[str], manifest: str) -> Iterator[Path]:
     taken = UserError(f"{out} already holds something else. Use another --out, or remove it.")
     prefix = f".{path.name[:100]}.draft-{files.checksum(platform.node().encode())[:8]}"
     draft = path.with_name(f"{prefix}-{os.getpid()}-{secrets.token_hex(4)}")
-    created = [folder for folder in path.parents if not folder.exists()]
     fatal = [number for number in ending_signals() if signal.getsignal(number) is signal.SIG_DFL]
 
     def interrupt(number: int, _: object) -> None:
@@ -38,7 +37,8 @@ def drafting(out: str | os.PathLike[str], manifest: str) -> Iterator[Path]:
         name = signal.Signals(number).name
         raise Interrupted(f"Stopped by {name}. {out} was not written.", number)
 
-    try:
+    with files.removing_new_folders(path.parent), contextlib.ExitStack() as stack:
+        stack.callback(shutil.rmtree, draft, ignore_errors=True)
         try:
             occupied = path.exists() and (not path.is_dir() or any(path.iterdir()))
             if occupied and not (path / manifest).is_file():
@@ -57,11 +57,6 @@ def drafting(out: str | os.PathLike[str], manifest: str) -> Iterator[Path]:
                 draft.replace(path)
             elif not filecmp.cmp(draft / manifest, path / manifest, shallow=False):
                 raise taken
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        for folder in created:
-            with contextlib.suppress(OSError):
-                folder.rmdir()
 
 
 def _remove_orphans(folder: Path, prefix: str) -> None:

@@ -1,7 +1,6 @@
 """Reads and writes the weights and the manifest of an exported policy."""
 
 import io
-import json
 import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from bellmax.errors import UserError, describe
 from bellmax.storage import files, migrations
 
 FORMAT_VERSION = 2
@@ -73,9 +71,8 @@ def write(
 
 def read(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the manifest and the weights. None of the folder's code is run."""
-    try:
-        record = json.loads((folder / MANIFEST).read_bytes())
-        files.check_version(record, folder, FORMAT_VERSION)
+    cure = "Export it again."
+    with files.reading_json(folder / MANIFEST, FORMAT_VERSION, cure, subject=folder) as record:
         data = (folder / WEIGHTS).read_bytes()
         if files.checksum(data) != record["sha256"][WEIGHTS]:
             raise ValueError(f"{WEIGHTS} fails its checksum")
@@ -88,11 +85,7 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             arrays = {name: files.from_storable(x, dtypes.get(name)) for name, x in stored.items()}
             weights = unflatten(record["layout"], arrays)
         record["config"] = migrations.upgrade_record(record["config"])
-        return record, migrations.upgrade_part("weights", weights)
-    except UserError:
-        raise
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise UserError(f"{folder} is damaged ({describe(error)}). Export it again.") from error
+        return record, migrations.upgrade_arrays(weights)
 
 
 def _escape(key: str) -> str:

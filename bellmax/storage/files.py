@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 import zstandard
 
-from bellmax.errors import RunError, UserError
+from bellmax.errors import RunError, UserError, describe
 
 FORMAT_VERSION = 2
 _ARRAY = "$array"
@@ -29,6 +29,33 @@ def check_version(record: Mapping[str, Any], path: Path, newest: int = FORMAT_VE
 
 
 @contextlib.contextmanager
+def reading_json(
+    path: Path, newest: int, cure: str, *, subject: Path | None = None
+) -> Iterator[dict[str, Any]]:
+    """Yields a JSON file's content. An error in the block means that it or `subject` is damaged."""
+    try:
+        record = json.loads(path.read_bytes())
+        check_version(record, path.parent, newest)
+        yield record
+    except UserError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"{subject or path} is damaged ({describe(error)}). {cure}") from error
+
+
+@contextlib.contextmanager
+def removing_new_folders(path: Path) -> Iterator[None]:
+    """After the block, removes `path` and its parents if the block made them and they are empty."""
+    missing = [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
+    try:
+        yield
+    finally:
+        for folder in missing:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+
+@contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turns a failed write into an error that says what happened."""
     try:
@@ -40,7 +67,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write(path: Path, data: bytes) -> None:
-    """Writes a file through to the disk, or leaves none."""
+    """Writes a file and syncs it to the disk. If that fails, the file is removed."""
     try:
         with writing(path), path.open("wb") as file:
             file.write(data)

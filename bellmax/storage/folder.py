@@ -1,8 +1,9 @@
-"""The run folder: its lock and its plain files."""
+"""Locks a run folder, and reads and writes its files other than the checkpoints."""
 
 import contextlib
 import importlib.metadata
 import json
+import os
 import platform
 import re
 from collections.abc import Iterator, Mapping
@@ -11,10 +12,8 @@ from typing import Any
 
 from bellmax import __version__
 from bellmax.errors import UserError
-from bellmax.settings.values import to_text
-from bellmax.storage import files, locks, migrations
+from bellmax.storage import files, flagfiles, locks, migrations
 from bellmax.storage.checkpoints import Checkpoints
-from bellmax.storage.flagfiles import flag_line
 from bellmax.storage.history import History, Record
 
 FOLDS = "folds"  # Holds the copies that `ope` trains.
@@ -86,50 +85,39 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Creates the folder and keeps other processes out. An unused new folder is removed."""
-        created: list[Path] = []
-        try:
-            with self._lock(created):
-                try:
-                    yield
-                finally:
-                    if not self.checkpoints.folder.exists():
-                        for name in (".lock", *(_OWN_NAMES if created else ())):
-                            with contextlib.suppress(OSError):
-                                (self.path / name).unlink()
-        finally:
-            for folder in reversed(created):
-                with contextlib.suppress(OSError):
-                    folder.rmdir()
+        leftovers = (".lock",) if os.path.lexists(self.path) else (".lock", *_OWN_NAMES)
+        with files.removing_new_folders(self._absolute), self._lock():
+            try:
+                yield
+            finally:
+                if not self.checkpoints.folder.exists():
+                    for name in leftovers:
+                        with contextlib.suppress(OSError):
+                            (self.path / name).unlink()
 
-    def _lock(self, created: list[Path]) -> contextlib.AbstractContextManager:
-        """Takes the lock, and adds any folders that it has to create to `created`."""
+    def _lock(self) -> contextlib.AbstractContextManager:
         try:
-            for folder in (*reversed(self.path.parents), self.path):
-                if not folder.is_dir():
-                    folder.mkdir(exist_ok=True)
-                    created.append(folder)
+            self.path.mkdir(parents=True, exist_ok=True)
             return locks.acquire(self._absolute / ".lock")
         except locks.Held as held:
             raise UserError(
                 f"Another process is training in {self.path}. Stop it, or use another --out.{held}"
             ) from None
         except OSError as error:
-            reason = "a file is in the way" if isinstance(error, FileExistsError) else None
-            raise UserError(
-                f"Cannot write to {self.path}: {reason or error.strerror}. Use another --out."
-            ) from error
+            is_blocked = isinstance(error, FileExistsError | NotADirectoryError)
+            reason = "a file is in the way" if is_blocked else error.strerror
+            raise UserError(f"Cannot write to {self.path}: {reason}. Use another --out.") from error
 
     def read_config(self) -> dict[str, Any] | None:
         """Reads `config.json`. Returns None unless Bellmax wrote it and it is readable."""
-        path = self.path / "config.json"
         try:
-            record = json.loads(path.read_bytes())
-            record["versions"]["bellmax"], record["settings"].items()
-            files.check_version(record, self.path)
-        except UserError:
-            raise
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            record = json.loads((self.path / "config.json").read_bytes())
+            is_ours = "bellmax" in record["versions"] and isinstance(record["settings"], dict)
+            if not (is_ours and isinstance(record["format_version"], int)):
+                return None
+        except (OSError, ValueError, LookupError, TypeError):
             return None
+        files.check_version(record, self.path)
         return migrations.upgrade_record(record)
 
     def require_run(self) -> None:
@@ -156,8 +144,9 @@ class RunFolder:
         A run counts as finished only if nothing was logged after the step that it names.
         """
         summary: dict[str, Any] | None = None
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             written = json.loads((self.path / "summary.json").read_bytes())
+            written = migrations.upgrade_summary(written)
             summary = written | {"steps": int(written["steps"]), "status": written["status"]}
         saved = self.checkpoints.newest()
         if saved and (not summary or saved.header["steps"] > summary["steps"]):
@@ -207,8 +196,7 @@ class RunFolder:
     def write_config(self, record: Mapping[str, Any]) -> None:
         """Writes `config.json` and `flags.txt`."""
         files.replace_json(self.path / "config.json", record)
-        lines = ["# To repeat this run: bellmax train --flagfile=flags.txt"]
+        comments = ["To repeat this run: bellmax train --flagfile=flags.txt"]
         if (step := record.get("start", {}).get("steps")) is not None:
-            lines.append(f"# That needs the run of --start_from as it was at step {step:,}.")
-        lines += [flag_line(name, to_text(value)) for name, value in record["settings"].items()]
-        files.replace(self.path / "flags.txt", "".join(f"{line}\n" for line in lines).encode())
+            comments.append(f"That needs the run of --start_from as it was at step {step:,}.")
+        flagfiles.write(self.path / "flags.txt", record["settings"], comments)

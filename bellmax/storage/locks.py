@@ -10,7 +10,7 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.
 
 
 class Held(Exception):
-    """Another process has the lock. The message is empty, or says how to free a stale one."""
+    """Another process has the lock. The message is empty, or says how to free a stale lock."""
 
 
 def acquire(path: Path, *, wait_seconds: float = 0) -> contextlib.AbstractContextManager:

@@ -6,32 +6,42 @@ current formats. A new setting needs no migration: see `formerly` in `bellmax.se
 
 import contextlib
 import json
+import logging
 import sys
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from flax import traverse_util
 
+from bellmax.spaces.spec import Spec
+
 _MEMORY_SIZE = "agent.memory_size"
 
 
 def upgrade_record(record: Mapping[str, Any]) -> dict[str, Any]:
     """Upgrades a run's record: `config.json`, or its copy in a checkpoint or an export."""
-    record = {**record, "given": record.get("given"), "code": record.get("code", {})}
+    record = {**record, "given": record.get("given")}
+    record |= {name: record.get(name, {}) for name in ("code", "execution")}
     return _without_memory_size(record) if _is_old_actor_critic(record["settings"]) else record
 
 
-def upgrade_header(header: Mapping[str, Any]) -> dict[str, Any]:
-    """Upgrades the header of a checkpoint. Release 0.1 kept no best evaluation."""
-    added = {"best": header.get("best"), "stale_evaluations": header.get("stale_evaluations", 0)}
-    return {**header, **added, "config": upgrade_record(header["config"])}
+def upgrade_summary(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """Upgrades `summary.json`, or a checkpoint's header. Release 0.1 kept no best evaluation."""
+    added = {"best": summary.get("best"), "stale_evaluations": summary.get("stale_evaluations", 0)}
+    return {**summary, **added}
 
 
-def upgrade_part(part: str, tree: Any) -> Any:
-    """Upgrades a checkpoint's `weights`, `best`, `loop` or `driver`, or an export's `weights`."""
-    return _name_bfloat16(tree)
+def upgrade_arrays(tree: Any) -> Any:
+    """Restores the dtype of bfloat16 arrays, which release 0.1 saved as raw pairs of bytes."""
+    if isinstance(tree, dict):
+        return {name: upgrade_arrays(node) for name, node in tree.items()}
+    if isinstance(tree, list):
+        return [upgrade_arrays(node) for node in tree]
+    if isinstance(tree, np.ndarray) and tree.dtype == np.dtype("V2"):
+        return tree.view(ml_dtypes.bfloat16)
+    return tree
 
 
 def loop_from_format_1(loop: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,6 +64,37 @@ def env_args_from_release_1(args: Mapping[str, Any]) -> Any:
     with contextlib.suppress(AttributeError, TypeError, ValueError):
         return json.loads(json.dumps(args, default=lambda array: array.tolist()))
     return None
+
+
+def pictures_and_masks_from_spec(
+    then: Spec, now: Spec, image_choice: Callable[[Spec], Any]
+) -> dict[str, Any]:
+    """Infers the settings `pictures` and `masks` for a run that is older than they are.
+
+    `then` is the run's saved spec, and `now` is the environment's spec under today's defaults.
+    """
+    settings = {}
+    if image_choice(now) != image_choice(then):
+        settings["pictures"] = image_choice(then)
+    if now.masked and not then.masked:
+        settings["masks"] = False
+        logging.getLogger("bellmax").warning(
+            "This run began without the environment's action masks, and goes on without them. "
+            "To use them, start a new run with another --out."
+        )
+    return settings
+
+
+def episode_sources(saved: Mapping[str, Any], spec: Any) -> tuple[list[dict[str, Any]], bool]:
+    """Returns the episode ids in a `learned_from` file, and whether they are complete.
+
+    Format 1 holds only the run's own training episodes, and not those of its `start_from` run.
+    """
+    if saved.get("format_version") != 1:
+        return saved.get("sources", []), bool(saved)
+    learned = np.ones(len(saved["lengths"]), bool)
+    source = {"fingerprint": None, "learned": learned, "spec": spec}
+    return [source | {"steps": saved["steps"], "lengths": saved["lengths"]}], False
 
 
 def export_weights_from_format_1(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
@@ -112,7 +153,7 @@ def _is_old_actor_critic(names: Container[str]) -> bool:
 
 
 def _without_memory_size(record: dict[str, Any]) -> dict[str, Any]:
-    """Describes an actor-critic's GRU by `agent.memory`. Format 1 had only its size."""
+    """Replaces the actor-critics' former setting `agent.memory_size` with `agent.memory`."""
     settings = dict(record["settings"])
     size = settings.pop(_MEMORY_SIZE)
     settings["agent.memory"] = "gru" if size else None
@@ -126,19 +167,24 @@ def _without_memory_size(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _host_actor(loop: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Joins the memory and the ensemble members, which format 1 kept apart, as `Actor` does."""
+    """Builds the host loop's actor state. Format 1 kept RNN states and ensemble members apart."""
     members, count = [loop["members"]] if "members" in loop else [], len(loop["envs"])
-    before = _actor_state(loop["memory"], members, settings)
-    outcome = [np.zeros(count, np.float32), np.zeros(count, bool)] if before else []
-    actor = {"previous": before + outcome}
+    # The actor applies `after_step` to this state, with a reward of 0, which counts one more step.
+    previous = _actor_state(loop["memory"], members, settings, uncounted_steps=1)
+    outcome = [np.zeros(count, np.float32), np.zeros(count, bool)] if previous else []
+    actor = {"previous": previous + outcome}
     if chosen := loop.get("chosen"):
-        after = _actor_state(chosen["memory"], members, settings, has_observed=True)
+        before = _actor_state(loop["memory"], members, settings)
+        after = _actor_state(chosen["memory"], members, settings, uncounted_steps=1)
         actor["chosen"] = [chosen["actions"], *before, *after]
     return actor
 
 
 def _compiled_actors(arrays: list[np.ndarray], settings: Mapping[str, Any]) -> list[np.ndarray]:
-    """Converts the memory, which precedes the last scalar. Running episodes go to member 0."""
+    """Converts the compiled loop's actor state, which precedes the last scalar in `arrays`.
+
+    Format 1 did not save the ensemble members, so running episodes continue with member 0.
+    """
     end = max(index for index, array in enumerate(arrays) if array.ndim == 0)
     has_memory = settings.get("agent.memory") or settings.get("agent.risk") == "static_cvar"
     start = end - 1 if has_memory else end
@@ -151,25 +197,17 @@ def _actor_state(
     members: list[np.ndarray],
     settings: Mapping[str, Any],
     *,
-    has_observed: bool = False,
+    uncounted_steps: int = 0,
 ) -> list[np.ndarray]:
-    """Lists the members, the RNN state and static CVaR's state, which was four last columns."""
+    """Lists the arrays of an actor state: ensemble members, RNN state and static CVaR's state.
+
+    Format 1 appended static CVaR's state to the RNN state, as four more columns.
+    """
     if settings.get("agent.risk") != "static_cvar":
         return members + memory
     rnn_state, (earned, observations, _, reward) = memory[0][:, :-4], memory[0][:, -4:].T
     clip = settings["agent.reward_clip"] or np.inf
     reward = np.clip(reward * settings["agent.reward_scale"], -clip, clip)
     earned = earned + settings["agent.gamma"] ** np.maximum(observations - 1, 0) * reward
-    own = np.stack([earned, observations - has_observed], axis=1).astype(np.float32)
+    own = np.stack([earned, observations - uncounted_steps], axis=1).astype(np.float32)
     return [*members, rnn_state, own] if rnn_state.size else [*members, own]
-
-
-def _name_bfloat16(tree: Any) -> Any:
-    """Restores the dtype of bfloat16 arrays, which release 0.1 saved as raw pairs of bytes."""
-    if isinstance(tree, dict):
-        return {name: _name_bfloat16(node) for name, node in tree.items()}
-    if isinstance(tree, list):
-        return [_name_bfloat16(node) for node in tree]
-    if isinstance(tree, np.ndarray) and tree.dtype == np.dtype("V2"):
-        return tree.view(ml_dtypes.bfloat16)
-    return tree

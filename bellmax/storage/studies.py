@@ -1,18 +1,15 @@
-"""The files of a sweep, which list its runs, and of a search, which record its trials."""
+"""Reads and writes the list of a sweep's runs, and the trials of a hyperparameter search."""
 
 import contextlib
 import dataclasses
 import hashlib
-import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from bellmax.errors import UserError, describe
-from bellmax.settings.values import to_text
-from bellmax.storage import files, locks, migrations
-from bellmax.storage.flagfiles import flag_line
+from bellmax.errors import UserError
+from bellmax.storage import files, flagfiles, locks, migrations
 
 FORMAT_VERSION = 2
 MANIFEST = "sweep.json"
@@ -101,7 +98,7 @@ def read_sweep(study: Path) -> list[Planned]:
     if not (path := study / MANIFEST).is_file():
         return []
     cure = "Remove it and run the sweep again, which keeps the runs."
-    with _reading(path, FORMAT_VERSION, cure) as record:
+    with files.reading_json(path, FORMAT_VERSION, cure) as record:
         if record["format_version"] == 1:
             record = migrations.sweep_from_format_1(record)
         runs = [Planned(**run) for run in record["runs"]]
@@ -133,7 +130,7 @@ def read_search(study: Path) -> SearchRecord | None:
                 raise UserError(f"{study} holds {name}, but no search. Use another --out.")
         return None
     cure = "Restore it from a copy, or use another --out."
-    with _reading(path, SEARCH_FORMAT_VERSION, cure) as record:
+    with files.reading_json(path, SEARCH_FORMAT_VERSION, cure) as record:
         if record["format_version"] == 1:
             record = migrations.search_from_format_1(record)
         problem = {name: record["problem"][name] for name in ("seeds", "space", "settings", "code")}
@@ -150,22 +147,7 @@ def write_search(study: Path, search: SearchRecord) -> None:
 
 
 def write_flagfile(path: Path, settings: Mapping[str, Any], comment: str) -> None:
-    lines = [f"# {' '.join(comment.split())}"]
-    lines += [flag_line(name, to_text(value)) for name, value in settings.items()]
-    files.replace(path, "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
-
-
-@contextlib.contextmanager
-def _reading(path: Path, version: int, cure: str) -> Iterator[dict[str, Any]]:
-    """Yields the content of a JSON file, and reports any error in the block as damage to it."""
-    try:
-        record = json.loads(path.read_bytes())
-        files.check_version(record, path.parent, version)
-        yield record
-    except UserError:
-        raise
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is damaged ({describe(error)}). {cure}") from error
+    flagfiles.write(path, settings, [comment])
 
 
 def _file_name(text: str) -> str:

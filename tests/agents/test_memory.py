@@ -343,7 +343,7 @@ def test_picking_rows_has_the_gradient_of_plain_indexing():
         ("r2d2", {"agent.memory_size": 8}, "Did you mean --agent.memory.size?"),
         ("recurrent_ppo", {"agent.memory_size": 8}, "Did you mean --agent.memory.size?"),
         ("pqn", {"agent.ensemble": "bootstrap"}, "bootdqn"),
-        ("dqn", {"agent.ensemble": "5"}, "bootstrap, none. Its numbers are the settings below"),
+        ("dqn", {"agent.ensemble": "5"}, "bootstrap, none. Give a number to one of its"),
         ("dqn", {"agent.memory": "--dry_run"}, "needs a value"),
         ("r2d2", {"agent.n_step": 17}, "Lower it to 16, or raise --agent.memory.sequence_steps"),
     ],

@@ -41,7 +41,7 @@ PONG = {
     "agent.torso": "small",
     "steps": 600,
 }
-# It has the most that could differ between two runs: convolutions, pooling, noise and priorities.
+# BTR has the most sources of nondeterminism: convolutions, pooling, noise and priorities.
 BTR = PONG | {"agent": "btr", "agent.torso": "impala", "agent.torso.channels": "8,8"}
 BTR |= {"num_envs": 4, "steps_per_update": 8, "overlap": True}
 IN_TURNS = {"env_groups": 2, "frame_store": "device"}
@@ -114,6 +114,7 @@ def test_signal_saves_the_current_step(name):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_live_run_locks_its_folder_and_saves_when_its_job_is_terminated():
     settings = TINY | {"steps": 10**8, "processes": 1}
     process = start("train", *flags(settings), "--out=run")
@@ -159,7 +160,12 @@ def test_a_stuck_worker_does_not_outlive_its_parent():
             "Step 250: Environment 0 crashed in step .OSError: the simulator is gone",
             marks=EXHAUSTIVE,
         ),
-        ("die", 1, "Step 250: The worker of environment 0 was killed by signal 9"),
+        pytest.param(
+            "die",
+            1,
+            "Step 250: The worker of environment 0 was killed by signal 9",
+            marks=EXHAUSTIVE,
+        ),
         ("huge", 0, r"The loss became NaN or infinite in the update of step 2\d\d"),
     ],
 )
@@ -220,6 +226,12 @@ def test_other_changes_are_refused_with_the_difference(changes, shown):
     assert contents("run") == before
 
 
+def test_locked_folder_is_refused():
+    with RunFolder("run").locked(), pytest.raises(UserError, match="Another process"):
+        train()
+    assert not Path("run").exists()
+
+
 def test_someone_elses_files_are_not_overwritten():
     Path("run").mkdir()
     Path("run/config.json").write_text("{}")
@@ -268,7 +280,7 @@ def test_a_run_in_format_1_opens_and_continues():
 
 @pytest.fixture
 def new_defaults(monkeypatch):
-    """Call it to retune the preset of `TINY`, with a value, a part, and a setting of that part."""
+    """Returns a function that changes a value, a part and its setting in the preset of `TINY`."""
 
     def change():
         changes = {"agent.gamma": 0.5, "agent.target": "polyak", "agent.target.rate": 0.5}

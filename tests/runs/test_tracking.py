@@ -57,7 +57,7 @@ def test_mlflow_gets_each_record_once_through_a_kill_an_outage_and_an_extension(
     with monkeypatch.context() as outage:
         outage.setattr(services.SERVICES["mlflow"], "send", None)
         run = train(changes=settings | {"steps": 500})
-    assert caplog.text.count("is not taking records") == 1 and run.summary["steps"] == 500
+    assert caplog.text.count("is not accepting records") == 1 and run.summary["steps"] == 500
     train(changes=settings | {"steps": 500})
     found, history = sent()
     assert sorted((m.step, m.value) for m in history) == [
@@ -67,13 +67,13 @@ def test_mlflow_gets_each_record_once_through_a_kill_an_outage_and_an_extension(
 
 
 def test_a_run_ends_normally_while_its_server_never_answers(client, monkeypatch, caplog):
-    monkeypatch.setattr(tracking, "_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(tracking, "_TIMEOUT_SECONDS", 0.5)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
         assert train(track="mlflow").summary["status"] == "finished"
         assert "bellmax-mlflow" in [thread.name for thread in threading.enumerate()]
-    assert caplog.text.count("is not taking records (no answer in") == 1
+    assert caplog.text.count("is not accepting records (no answer in") == 1
 
 
 def test_records_are_sent_in_order_once_a_failed_service_is_back(monkeypatch):
@@ -99,8 +99,7 @@ def test_records_are_sent_in_order_once_a_failed_service_is_back(monkeypatch):
     tracker = tracking.Tracker(RunFolder(Path.cwd()), {}, "flaky")
     tracker.send([{"steps": steps} for steps in (10, 20, 30)])
     assert is_complete.wait(60)
-    tracker.end("finished")
-    tracker.wait()
+    tracking.finish({tracker: "finished"})
     assert taken == [10, 20, 30, "finished"]
     assert json.loads(Path("tracking.json").read_text())["flaky"] == {"id": "run", "sent": 3}
 
@@ -127,6 +126,7 @@ def test_processes_that_start_together_share_one_new_store(client):
     assert len(store.search_runs([store.get_experiment_by_name("bellmax").experiment_id])) == 3
 
 
+@pytest.mark.exhaustive
 def test_wandb_continues_one_run_offline():
     pytest.importorskip("wandb")
     here = str(Path.cwd())

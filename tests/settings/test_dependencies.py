@@ -34,7 +34,7 @@ def test_a_network_is_not_blamed_for_a_flax_that_does_not_import(monkeypatch):
         train(changes={"agent.torso": "my_torso:Torso"})
 
 
-def test_a_mistake_in_the_users_module_is_still_the_users():
+def test_import_error_in_a_users_module_names_its_line():
     Path("typo_torso.py").write_text("from flax import linnen\n")
     with pytest.raises(UserError, match=r"Cannot import typo_torso: .*line 1"):
         train(changes={"agent.torso": "typo_torso:Torso"})
@@ -49,6 +49,7 @@ def test_a_broken_extra_is_not_called_missing(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_broken_core_package_gives_one_line_from_the_command_and_from_python():
     Path("optax.py").write_text("raise ImportError('no symbol')")
     variables = {"PYTHONPATH": os.pathsep.join([str(Path.cwd()), str(ROOT)])}

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 import optax
 import pytest
@@ -18,7 +17,7 @@ from bellmax.agents import states
 from bellmax.checking import agent as agent_trials
 from bellmax.hardware import keys
 from bellmax.hardware.packing import Packing
-from bellmax.storage import files, migrations
+from bellmax.storage import files
 from tests.helpers import TINY, assert_identical, train, train_and_resume
 
 
@@ -61,14 +60,9 @@ def test_key_from_an_integer_seed_uses_philox():
     assert jax.random.key_impl(found) == "philox2x32"
 
 
-def test_an_archive_holds_its_arrays_alone():
+def test_archive_holds_only_its_arrays_and_their_tree():
     data = zstandard.ZstdDecompressor().stream_reader(files.encode([np.ones(2)])).readall()
     assert np.load(io.BytesIO(data)).files == ["0", "tree"]
-
-
-def test_bfloat16_that_was_saved_without_its_name_opens():
-    array = np.array([1.5, -3], ml_dtypes.bfloat16)
-    assert migrations.upgrade_part("loop", {"x": [array.view("V2")]})["x"][0].tolist() == [1.5, -3]
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""Monitoring a run: evaluations, early stopping, callbacks and experiment trackers."""
+"""Monitoring a run: early stopping, callbacks and experiment trackers."""

@@ -1,9 +1,28 @@
-"""Decides when a run is over: its budget is spent, or a rule stops it early."""
+"""Tracks a run's best evaluation, and decides when the run is over."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from bellmax.config import Config
+
+
+def with_evaluation(
+    scores: Mapping[str, Any], result: Mapping[str, Any], counts: Mapping[str, int]
+) -> dict[str, Any]:
+    """Updates three entries of a checkpoint's header with an evaluation at the loop's `counts`.
+
+    `evaluation` is the latest result, and `best` the best one, where a tie goes to the latest.
+    `stale_evaluations` counts those since the best return last rose, once learning has begun.
+    """
+    score, best = result["mean_return"], scores["best"]
+    is_stale = best and score <= best["mean_return"] and counts["updates"]
+    if not best or score >= best["mean_return"]:
+        best = {"steps": counts["steps"], "updates": counts["updates"], "mean_return": score}
+    return {
+        "evaluation": {"steps": counts["steps"], **result},
+        "best": best,
+        "stale_evaluations": scores["stale_evaluations"] + 1 if is_stale else 0,
+    }
 
 
 def early_stop(config: Config, header: Mapping[str, Any]) -> str | None:
@@ -12,7 +31,7 @@ def early_stop(config: Config, header: Mapping[str, Any]) -> str | None:
     if last and last["steps"] == header["steps"]:
         if config.stop_at_return is not None and last["mean_return"] >= config.stop_at_return:
             return "stop_at_return"
-        if config.patience and header.get("stale_evaluations", 0) >= config.patience:
+        if config.patience and header["stale_evaluations"] >= config.patience:
             return "patience"
     if config.max_seconds and header["steps"] and header["seconds"] >= config.max_seconds:
         return "max_seconds"
@@ -28,7 +47,7 @@ def is_finished(config: Config, header: Mapping[str, Any]) -> bool:
     return is_spent or early_stop(config, header) is not None
 
 
-def name_limit(config: Config, header: Mapping[str, Any]) -> str:
+def flags_to_raise(config: Config, header: Mapping[str, Any]) -> str:
     """Returns the flags that a finished run must raise to train further."""
     if setting := early_stop(config, header):
         return f"--{setting}"

@@ -1,11 +1,9 @@
 """Implements `--track`: a background thread sends a run's records, so training never waits."""
 
-import json
 import logging
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from bellmax.errors import UserError, describe
@@ -15,7 +13,7 @@ from bellmax.storage.folder import RunFolder
 from bellmax.storage.history import Record
 
 _FILE = "tracking.json"
-_PATIENCE_SECONDS = 30  # A call that takes longer than this counts as a failure of the service.
+_TIMEOUT_SECONDS = 30  # A call that takes longer than this counts as a failure of the service.
 _RETRY_SECONDS = 10
 _GATHER_SECONDS = 3  # Each request holds the GIL, so records are sent in batches.
 _BATCH_RECORDS = 100
@@ -46,7 +44,11 @@ class Tracker:
     def __init__(self, folder: RunFolder, settings: Mapping[str, Any], name: str) -> None:
         self._name, self._settings = name, settings
         self._service, self._path = connect(name), folder.path.absolute() / _FILE
-        self._saved = _read(self._path)
+        self._saved: dict[str, Any] = {}
+        if self._path.exists():
+            cure = "Delete it, to begin another tracked run."
+            with files.reading_json(self._path, files.FORMAT_VERSION, cure) as saved:
+                self._saved = saved
         self._known: dict[str, Any] = self._saved.setdefault(name, {})
         self._records: Sequence[Record] = []
         self._status: str | None = None  # It is set once the run has ended.
@@ -112,9 +114,9 @@ class Tracker:
     def _is_stuck(self) -> bool:
         """Whether the current call has taken too long, in which case it also warns."""
         began = self._call_began
-        if began is None or time.monotonic() - began < _PATIENCE_SECONDS:
+        if began is None or time.monotonic() - began < _TIMEOUT_SECONDS:
             return False
-        self._warn(f"no answer in {_PATIENCE_SECONDS} seconds")
+        self._warn(f"no answer in {_TIMEOUT_SECONDS} seconds")
         return True
 
     def _warn(self, cause: str) -> None:
@@ -124,11 +126,14 @@ class Tracker:
         cure = "What is missing is sent once it is back, or by running the same command again."
         if not self._is_open and self._known.get("id"):
             cure += f" To begin another tracked run, delete {self._path}."
-        _log.warning("%s is not taking records (%s). The run goes on. %s", self._name, cause, cure)
+        _log.warning(
+            "%s is not accepting records (%s). The run goes on. %s", self._name, cause, cure
+        )
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes()) if path.exists() else {}
-    except ValueError as error:
-        raise UserError(f"{path} is damaged. Delete it, to begin another tracked run.") from error
+def finish(statuses: Mapping[Tracker, str]) -> None:
+    """Ends tracked runs together, so that a service that is down is waited for only once."""
+    for tracker, status in statuses.items():
+        tracker.end(status)
+    for tracker in statuses:
+        tracker.wait()

@@ -73,7 +73,7 @@ def test_a_killed_extension_is_not_finished():
     "damage",
     [
         "short",
-        "no summary",
+        pytest.param("no summary", marks=pytest.mark.exhaustive),
         pytest.param("missing", marks=pytest.mark.exhaustive),
         pytest.param("garbled", marks=pytest.mark.exhaustive),
     ],
@@ -89,7 +89,7 @@ def test_a_damaged_log_is_read_from_the_checkpoint_or_left_out(damage):
     }[damage]()
     assert (run.metrics, final_score(run)) == (records, score)
     shutil.rmtree("run/checkpoints")
-    with pytest.raises(UserError, match=r"lost some of its log|unfinished"):
+    with pytest.raises(UserError, match=r"lost part of its log|unfinished"):
         final_score(run)
 
 
@@ -106,6 +106,7 @@ def test_a_running_tensorboard_follows_a_resume():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_run_survives_a_closed_pipe_and_saves_on_sighup():
     settings = TINY | {"steps": 10**8, "processes": 1}
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be under nohup.

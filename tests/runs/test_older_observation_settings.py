@@ -40,7 +40,7 @@ def test_older_run_reads_images_masks_and_env_args_as_before(caplog):
         continue_with(configure(masks=True), record, Path("run"))
 
 
-def test_a_released_spec_is_written_as_it_was():
+def test_spec_is_serialized_as_in_the_release():
     """Importing into the folder of the same import compares the two manifests."""
     folder = ROOT / "tests/data/dataset-format-1"
     (manifest,) = folder.glob("*.json")
