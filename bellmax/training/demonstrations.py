@@ -1,4 +1,4 @@
-"""A share of each batch from a data set, in any loop."""
+"""Implements `--demos`: fills part of each batch from a data set, in any loop."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,19 +19,19 @@ _CALIBRATION_STEPS = 1024
 
 
 def own_batch_size(config: Config) -> int:
-    """The steps of a batch that do not come from `--demos`. Each side has at least one."""
+    """Returns how many steps of a batch are not demonstrations. Each kind has at least one."""
     if not config.demos:
         return config.batch_size
-    shown = round(config.demo_share * config.batch_size)
-    return config.batch_size - min(max(shown, 1), config.batch_size - 1)
+    demos = round(config.demo_share * config.batch_size)
+    return config.batch_size - min(max(demos, 1), config.batch_size - 1)
 
 
 class Demonstrations:
-    """The data set of `--demos`, in the observations and actions of a run's own task.
+    """The data set of `--demos`, converted to the observations and actions of the run's task.
 
     Attributes:
       dataset: the data.
-      batch_size: its steps in each batch.
+      batch_size: the number of demonstrated steps in each batch.
     """
 
     def __init__(self, learner: ReplayLearner, config: Config) -> None:
@@ -43,23 +43,25 @@ class Demonstrations:
         try:
             self._bridge = Bridge(logged, learner.spec, config.demos, logged=True)
         except UserError as error:
-            raise UserError(f"In --demos: {error} --demos=none does without.") from None
+            raise UserError(
+                f"In --demos: {error} To train without them, use --demos=none."
+            ) from None
         self._own_actions = self._match_actions(config.demos)
         if any(f.gaps for f in logged.fields) and not any(f.gaps for f in learner.spec.fields):
             raise UserError(
-                f"{config.demos} has missing numbers, and this task has none. Fill them."
+                f"{config.demos} has missing values, but this task has none. Fill them in."
             )
         if learner.initial_extras(1) is not None:
             columns = extras.of_episodes(learner, self._episodes, config.seed)
             self._episodes.arrays = {**self._episodes.arrays, "extras": columns}
 
     def _match_actions(self, name: str) -> np.ndarray | None:
-        """The learner's index of each of the data's actions, unless there are too many to list."""
-        logged, places = self.dataset.spec, self._bridge.actions
-        if not len(places):
+        """Maps the data's action indices to the task's. Returns None if there are too many."""
+        logged, indices = self.dataset.spec, self._bridge.actions
+        if not len(indices):
             return None
         own = np.full(logged.num_actions, -1, np.int32)
-        own[places[places >= 0]] = np.flatnonzero(places >= 0)
+        own[indices[indices >= 0]] = np.flatnonzero(indices >= 0)
         for index in np.unique(self._episodes.arrays["action"]).tolist():
             if own[index] < 0:
                 raise UserError(
@@ -69,31 +71,31 @@ class Demonstrations:
         return own
 
     def draw(self, rng: np.random.Generator, count: int | None) -> Batch:
-        """Windows for `count` batches, [count, B, ...]. Every step is equally likely."""
+        """Samples `count` batches uniformly, [count, B, ...]."""
         assert count
         return self.windows(rng.integers(len(self.dataset), size=(count, self.batch_size)))
 
     def observations(self) -> np.ndarray:
-        """A sample for the input scaling, which must suit states that only they reach."""
+        """Returns a sample for the normalization, which must also cover the expert's states."""
         rows = self._episodes.locate(self._episodes.sample(_CALIBRATION_STEPS)).row
         return self._bridge.obs(self._episodes.obs(rows))
 
-    def windows(self, ranks: np.ndarray) -> Batch:
-        """Those that start at the steps of these ranks."""
-        batch = self._episodes.windows(ranks, **self._learner.window_options())
+    def windows(self, indices: np.ndarray) -> Batch:
+        """Returns the batch of the steps at `indices`."""
+        batch = self._episodes.windows(indices, **self._learner.window_options())
         steps = batch.sequence
         if steps is not None:
             steps = steps._replace(
                 obs=self._obs(steps.obs),
                 action=self._actions(steps.action),
-                mask=self._masks(steps.mask, steps.obs.shape[: ranks.ndim + 1]),
+                mask=self._masks(steps.mask, steps.obs.shape[: indices.ndim + 1]),
             )
         return batch._replace(
             obs=self._obs(batch.obs),
             action=self._actions(batch.action),
             next_obs=self._obs(batch.next_obs),
-            mask=self._masks(batch.mask, ranks.shape),
-            next_mask=self._masks(batch.next_mask, ranks.shape),
+            mask=self._masks(batch.mask, indices.shape),
+            next_mask=self._masks(batch.next_mask, indices.shape),
             sequence=steps,
         )
 
@@ -116,13 +118,13 @@ class Demonstrations:
 
 
 def draw_on_device(windows: Batch, size: int, key: jax.Array) -> Batch:
-    """Under `jit`: `size` of all the demonstrations' `windows`."""
-    ranks = jax.random.randint(jax.random.fold_in(key, 1), (size,), 0, len(windows.action))
-    return jax.tree.map(lambda column: column[ranks], windows)
+    """Under `jit`, samples `size` steps from `windows`, which holds all demonstrations."""
+    indices = jax.random.randint(jax.random.fold_in(key, 1), (size,), 0, len(windows.action))
+    return jax.tree.map(lambda column: column[indices], windows)
 
 
 class MixedSource(Source):
-    """Batches whose first steps are from `own`, and whose others are what `draw_demos` gives."""
+    """Appends the steps of `draw_demos` to each batch of `own`."""
 
     def __init__(self, own: Source, draw_demos: Callable[[Any, int | None], Batch]) -> None:
         self._own, self._draw_demos = own, draw_demos
@@ -138,7 +140,7 @@ class MixedSource(Source):
 
 
 def mix(own: Batch, demos: Batch, xp: Any = jnp) -> Batch:
-    """One batch of both. The demonstrations get the others' mean importance weight."""
+    """Concatenates two batches. Demonstrations get the mean importance weight of `own`."""
     if own.weight is not None:
         mean = own.weight.mean(axis=-1, keepdims=True)
         demos = demos._replace(weight=xp.broadcast_to(mean, demos.action.shape))

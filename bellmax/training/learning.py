@@ -1,21 +1,16 @@
-"""The learning step of every loop: draw a batch, update, and tell the source what was learned."""
+"""`Source`, from which every loop samples its batches, and to which it returns their errors."""
 
 import abc
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jax import Array
-
-from bellmax.agents import Learner, ReplayLearner
+from bellmax.agents import ReplayLearner
 from bellmax.errors import UserError
-from bellmax.hardware import sharding
 from bellmax.replay.sampling import is_built_in
 from bellmax.spaces.steps import AnyArray
-from bellmax.training import metrics
 
 
 class Feedback(NamedTuple):
-    """What updates tell their source: the errors at the `slots` of their batches, and a carry."""
+    """The updates' errors at the `slots` of their batches, and a rollout's `Update.carry`."""
 
     slots: AnyArray = None
     errors: AnyArray = None
@@ -23,7 +18,7 @@ class Feedback(NamedTuple):
 
 
 class Source(abc.ABC):
-    """Where batches come from: a replay, a rollout or a data set, on the host or on the device.
+    """A replay buffer, a rollout or a data set, on the host or on the device.
 
     Attributes:
       batch_flag: the flag that sets the size of a batch, for messages about memory.
@@ -33,7 +28,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def draw(self, random: Any, steps: AnyArray, count: int | None) -> tuple[Any, AnyArray]:
-        """A batch, and the slots that it came from.
+        """Samples a batch, and returns it with the slots in which its steps are stored.
 
         Args:
           random: a NumPy generator on the host, and a key on the device.
@@ -43,38 +38,11 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def learned(self, feedback: Feedback) -> None:
-        """Takes the result of the updates on an earlier draw."""
-
-
-def learning_step(
-    source: Source,
-    update: Callable[[Any, AnyArray], Feedback],
-    random: Any,
-    steps: AnyArray,
-    count: int | None = None,
-) -> None:
-    """Runs `update(batch, slots)` on a draw from `source`, and hands the feedback back."""
-    batch, slots = source.draw(random, steps, count)
-    source.learned(update(batch, slots))
-
-
-def apply_update(
-    learner: Learner,
-    state: Any,
-    sums: Array,
-    batch: Any,
-    key: Array,
-    steps: Array,
-    names: list[str],
-) -> tuple[Any, Array, Feedback]:
-    """Under `jit`: the state after one update, the metrics' sums with its own, and its feedback."""
-    result = learner.update(state, sharding.split_batch(batch), key, steps)
-    sums = metrics.add(sums, result.metrics, names)
-    return result.state, sums, Feedback(errors=result.errors, carry=result.carry)
+        """Takes the result of the updates on earlier batches, for example to set priorities."""
 
 
 def owner_of_replay(learner: ReplayLearner) -> str | None:
-    """The name of the user's part or agent that brings a replay of its own, if one does."""
+    """Returns the name of the user's part or agent that has a custom replay buffer, or None."""
     if not is_built_in(learner.sampling):
         return learner.sampling.choice_name
     if type(learner).make_replay is not ReplayLearner.make_replay:
@@ -82,7 +50,7 @@ def owner_of_replay(learner: ReplayLearner) -> str | None:
     return None
 
 
-def require_built_in_replay(learner: ReplayLearner, flag: str, cure: str) -> None:
-    """A loop with storage of its own, chosen by `flag`, must not ignore a user's replay."""
+def require_built_in_replay(learner: ReplayLearner, flag: str, advice: str) -> None:
+    """Refuses a custom replay buffer, which the storage that `flag` chooses would ignore."""
     if owner := owner_of_replay(learner):
-        raise UserError(f"{owner} brings a replay of its own, which {flag} cannot use. {cure}")
+        raise UserError(f"{owner} has a custom replay buffer, which {flag} cannot use. {advice}")

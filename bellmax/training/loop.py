@@ -1,4 +1,4 @@
-"""What the host, compiled and offline loops have in common."""
+"""`Loop`, the base class of the host, compiled and offline loops."""
 
 import abc
 import dataclasses
@@ -8,63 +8,55 @@ from typing import Any, Self
 
 import numpy as np
 
-from bellmax.agents import Learner
-from bellmax.agents.base import ReplayLearner
+from bellmax.agents import Learner, ReplayLearner
 from bellmax.config import Config
 from bellmax.envs import Task
 from bellmax.envs.seeds import derive_seed
 from bellmax.envs.statistics import EpisodeStatistics, logged_envs
 from bellmax.errors import UserError
 from bellmax.hardware import device, memory, sharding
-from bellmax.spaces.steps import AnyArray
 from bellmax.training import starting
 from bellmax.training.demonstrations import Demonstrations
 from bellmax.training.schedule import UpdateSchedule
 
-CALIBRATION_STEPS = 4096  # The most observations that the input scaling is fitted to.
-ENV_BYTES = 100  # The least that a loop keeps for each environment.
+CALIBRATION_STEPS = 4096  # The normalization is fitted to at most this many observations.
+_ENV_BYTES = 100  # A loop needs at least this much memory for each environment.
 
 
 class Loop(abc.ABC):
     """Trains an agent, and writes nothing to disk.
 
-        with HostLoop(config) as loop:
-            for state, metrics in loop:
-                ...
-
-    Each iteration covers `log_steps`. The next one may donate the state, so copy what you keep.
-    Where the loop is paused has no effect on what it computes.
+    Iterating yields the agent's state and the metrics every `log_steps`. Pausing a loop never
+    changes what it computes.
 
     Attributes:
-      config: the settings, with every span in steps.
-      learner: the agent's functions.
-      task: the environment, which a loop that learns from data may lack.
+      config: the settings, with every percentage converted to steps.
+      learner: the agent's pure functions.
+      task: the environment, or None for an offline loop without one.
     """
 
     def __init__(self, config: Config, task: Task | None, learner: Learner) -> None:
         config.agent.check_actions(learner.spec)
-        memory.require({"--num_envs": config.num_envs * ENV_BYTES})
+        memory.require({"--num_envs": config.num_envs * _ENV_BYTES})
         flag, size = "num_envs", config.num_envs
         if isinstance(learner, ReplayLearner):
             flag, size = "batch_size", config.batch_size
         if size % sharding.count():
-            raise UserError(
-                f"{sharding.count()} devices need a --{flag} that is a multiple of that."
-            )
+            raise UserError(f"--{flag} must be a multiple of the {sharding.count()} devices.")
         self.config, self.task, self.learner = config, task, learner
         self.schedule = UpdateSchedule.of(config)
         self.statistics = EpisodeStatistics(config.num_envs)
         self._rng = np.random.default_rng(derive_seed(config.seed, "host"))
-        self.floors = np.zeros(config.num_envs)
+        self.floors = np.zeros(config.num_envs)  # Each environment's final epsilon.
         if learner.explore:
             self.floors = learner.explore.floors(config.num_envs, self._rng)
-        self._demos = None
+        self.demos = None
         if config.demos and isinstance(learner, ReplayLearner):
-            self._demos = Demonstrations(learner, config)
+            self.demos = Demonstrations(learner, config)
         self._start_record: dict[str, Any] | None = None
 
-    def _started(self, fresh: Any) -> Any:
-        """A fresh state, with the weights of `start_from`."""
+    def _with_source_weights(self, fresh: Any) -> Any:
+        """Copies the weights of `--start_from` into a fresh state."""
         state, self._start_record = starting.start(self.config, self.learner.spec, fresh)
         return state
 
@@ -75,12 +67,12 @@ class Loop(abc.ABC):
     @property
     @abc.abstractmethod
     def steps(self) -> int:
-        """Steps taken, over all environments."""
+        """The number of steps so far, summed over all environments."""
 
     @property
     @abc.abstractmethod
     def updates(self) -> int:
-        """Updates done."""
+        """The number of updates so far."""
 
     @property
     @abc.abstractmethod
@@ -93,15 +85,15 @@ class Loop(abc.ABC):
 
     @abc.abstractmethod
     def check(self) -> None:
-        """Raises RunError if something has stopped being finite."""
+        """Raises RunError if the loss or another metric has become NaN or infinite."""
 
     @abc.abstractmethod
     def recent_observations(self) -> np.ndarray:
-        """Some packed ones that it has learned from, [B, ...]. There may be none."""
+        """Returns some packed training observations, [B, ...]. There may be none."""
 
     @property
     def largest_reward(self) -> float:
-        """The largest size of a raw reward so far."""
+        """The largest absolute raw reward so far."""
         return self.statistics.largest_reward
 
     @property
@@ -117,14 +109,15 @@ class Loop(abc.ABC):
             yield self.state, self.drain()
 
     def counts(self) -> dict[str, int]:
-        """The `steps`, `updates` and `episodes` so far."""
+        """Returns the numbers of `steps`, `updates` and `episodes` so far."""
         return {"steps": self.steps, "updates": self.updates, "episodes": self.statistics.episodes}
 
     def drain(self) -> dict[str, float]:
-        """The counters, the schedules' values, and the metrics' means since the last call."""
+        """Returns the counters, the schedules' values, and mean metrics since the last call."""
         record: dict[str, float] = dict(self.counts())
-        if self.learner.explore:
-            epsilon = self._epsilon(self.steps, self.statistics.episodes).tolist()
+        if explore := self.learner.explore:
+            steps = np.maximum(0, self.steps - self.schedule.first_step)
+            epsilon = explore.epsilon(self.floors, steps, self.statistics.episodes).tolist()
             record["epsilon"] = sum(epsilon) / len(epsilon)
             record |= {f"worker/{env}/epsilon": epsilon[env] for env in logged_envs(len(epsilon))}
         if isinstance(self.learner, ReplayLearner):
@@ -133,50 +126,43 @@ class Loop(abc.ABC):
 
     @abc.abstractmethod
     def _drain_updates(self) -> dict[str, float]:
-        """The means of the updates' metrics since the last call."""
-
-    def _epsilon(self, steps: AnyArray, episodes: int) -> np.ndarray:
-        if not self.learner.explore:
-            return self.floors
-        learning_steps = np.maximum(0, steps - self.schedule.first_step)
-        return self.learner.explore.epsilon(self.floors, learning_steps, episodes)
-
-    # What a checkpoint needs.
+        """Returns the means of the updates' metrics since the last call."""
 
     def task_record(self) -> dict[str, Any]:
-        """What the run's record says of the task."""
+        """Describes the task and its data, for the run's `config.json`."""
         record: dict[str, Any] = {"spec": dataclasses.asdict(self.learner.spec)}
-        if self._demos:
+        if self.demos:
             record["demos"] = {
-                "fingerprint": self._demos.dataset.fingerprint,
-                "steps": len(self._demos.dataset),
-                "steps_per_batch": self._demos.batch_size,
+                "fingerprint": self.demos.dataset.fingerprint,
+                "steps": len(self.demos.dataset),
+                "steps_per_batch": self.demos.batch_size,
             }
         return record | ({"start": self._start_record} if self._start_record else {})
 
     def execution(self) -> dict[str, Any]:
-        """The settings of the hardware that can change the run's numbers, as they were resolved."""
+        """Returns the resolved hardware settings that can change the run's results."""
         return {} if device.platform() == "cpu" else self.config.numerics._asdict()
 
     def describe_restored(self, restarted: int) -> str:
-        """What `restore` brought back beyond the agent."""
+        """Describes what `restore` brought back besides the agent."""
         count, kept = self.config.num_envs, "the rollout so far"
         if isinstance(self.learner, ReplayLearner):
-            kept = f"a replay of {min(self.steps, self.learner.sampling.capacity_steps):,} steps"
+            stored = min(self.steps, self.learner.sampling.capacity_steps)
+            kept = f"a replay buffer of {stored:,} steps"
         return f"{kept} and {count - restarted} of {count} environment(s)"
 
     @abc.abstractmethod
     def snapshot(self) -> dict[str, Any]:
-        """Everything but the rows of `tables`."""
+        """Returns what a checkpoint needs, apart from the rows of `tables`."""
 
     @property
     @abc.abstractmethod
     def tables(self) -> dict[str, Any]:
-        """What is too long to be saved whole each time."""
+        """The large tables, such as the replay buffer, which checkpoints save incrementally."""
 
     @abc.abstractmethod
     def restore(self, saved: Mapping[str, Any], load_table: Callable[[str, Any], None]) -> int:
-        """Undoes `snapshot`. Gives the number of environments that had to begin a new episode."""
+        """Restores a snapshot. Returns how many environments had to start a new episode."""
 
     @abc.abstractmethod
     def close(self) -> None:
@@ -184,7 +170,7 @@ class Loop(abc.ABC):
 
     @abc.abstractmethod
     def release(self) -> None:
-        """After `close`, frees the stored experience now, whatever still refers to the loop."""
+        """After `close`, frees the stored steps even if something still refers to the loop."""
 
     def __enter__(self) -> Self:
         return self

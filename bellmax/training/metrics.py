@@ -1,4 +1,4 @@
-"""The metrics of updates: summed on the device, and fetched only when they are logged."""
+"""Sums the updates' metrics on the device, and fetches them only when they are logged."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from bellmax.agents import states
 from bellmax.errors import RunError
 from bellmax.training.schedule import UpdateSchedule
 
-_SIZE = 32  # A fixed size spares tracing the update twice to count its metrics.
+_SIZE = 32  # With a fixed size, the update need not be traced just to count its metrics.
 
 
 def zero_sums() -> np.ndarray:
@@ -19,39 +19,38 @@ def zero_sums() -> np.ndarray:
 
 
 def add(sums: Array, metrics: Mapping[str, Array], names: list[str]) -> Array:
-    """Adds one update's metrics under `jit`, and puts their order into `names`."""
+    """Under `jit`, adds one update's metrics to `sums`, and writes their order into `names`."""
     names[:] = sorted(metrics)
     if len(names) >= _SIZE:
         raise ValueError(f"An update may give at most {_SIZE - 1} metrics, not {len(names)}.")
-    totals = sums + jnp.pad(
-        jnp.stack([metrics[name] for name in names]), (1, _SIZE - 1 - len(names))
-    )
-    # The first entry counts updates for as long as all is well, which dates a failure.
+    values = jnp.stack([metrics[name] for name in names])
+    totals = sums + jnp.pad(values, (1, _SIZE - 1 - len(names)))
+    # The first entry counts updates while all sums are finite, which tells when a run diverged.
     return totals + (jnp.arange(_SIZE) == 0) * jnp.isfinite(totals).all()
 
 
 class UpdateMetrics:
-    """Reads one run's sums. `updates` is always the number that the run has done."""
+    """Reads one run's sums. The methods' `updates` is the run's total number of updates."""
 
     def __init__(self, schedule: UpdateSchedule, names: list[str]) -> None:
         self._schedule, self._names = schedule, names
         self._drained_updates = 0
 
     def check(self, sums: np.ndarray) -> None:
-        """Raises if a metric has stopped being finite."""
+        """Raises RunError if a metric is NaN or infinite."""
         bad = [name for name, total in self._totals(sums).items() if not np.isfinite(total)]
         if bad:
             name = "loss" if "loss" in bad else bad[0]
             raise self.divergence(name, self._drained_updates + int(sums[0]))
 
     def drain(self, sums: np.ndarray, updates: int) -> dict[str, float]:
-        """The means since the last call. The caller then starts the sums afresh."""
+        """Returns the means since the last call. The caller must then reset the sums to zero."""
         self.check(sums)
         count, self._drained_updates = updates - self._drained_updates, updates
         return {name: total / count for name, total in self._totals(sums).items() if count}
 
     def snapshot(self, state: Any, sums: np.ndarray, updates: int) -> dict[str, Any]:
-        """Refuses a state that is not finite, so that no such checkpoint is ever written."""
+        """Returns the agent's part of a checkpoint. Raises RunError if it is not finite."""
         self.check(sums)
         plain = states.to_plain(state)
         if not states.is_finite(plain):
@@ -64,7 +63,7 @@ class UpdateMetrics:
         }
 
     def restore(self, saved: Mapping[str, Any]) -> np.ndarray:
-        """Gives the sums of a snapshot."""
+        """Restores a snapshot, and returns its sums."""
         if not self._names:  # No update has been traced yet.
             self._names[:] = sorted(name for name in saved["sums"] if name)
         self._drained_updates, sums = saved["drained_updates"], zero_sums()

@@ -1,4 +1,4 @@
-"""When updates fall due."""
+"""Decides after which steps the updates run."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from bellmax.spaces.steps import AnyArray
 
 
 class UpdateSchedule(NamedTuple):
-    """Updates run in cycles, each as soon as the last of its `cycle` updates is due."""
+    """Updates run in cycles of `cycle`. A cycle runs as soon as its last update is due."""
 
     first_step: int
     steps_per_update: float
@@ -25,7 +25,7 @@ class UpdateSchedule(NamedTuple):
         return cls(config.warmup_steps, config.steps_per_update, cycle, config.slowdown_steps)
 
     def due_step(self, update: AnyArray) -> AnyArray:
-        """The step count at which an update, or each of many, is due and reads its schedules."""
+        """Returns the step count at which an update, or each in an array of them, is due."""
         span = (update + 1) * self.steps_per_update
         if self.slowdown_steps:
             span = span + span**2 / (4 * self.slowdown_steps)
@@ -33,5 +33,5 @@ class UpdateSchedule(NamedTuple):
         return int(steps) if isinstance(steps, float) else steps.astype(int)
 
     def next_cycle(self, updates: int) -> int:
-        """The step count at which the cycle after `updates` updates runs."""
+        """Returns the step count at which the next cycle runs, once `updates` are done."""
         return self.due_step(updates + self.cycle - 1)

@@ -1,4 +1,4 @@
-"""Finding a run's mistakes of shape and type without compiling or computing anything."""
+"""Finds a run's shape and type errors without compiling or computing anything."""
 
 import jax
 import jax.numpy as jnp
@@ -35,5 +35,5 @@ def trace(config: Config) -> None:
         jax.eval_shape(first_update, batch)
     except UserError:
         raise
-    except Exception as error:  # A part of the user's own may raise anything.
+    except Exception as error:  # A user's plug-in may raise anything.
         raise UserError(f"The first update would fail: {describe_in_place(error)}") from error

@@ -36,14 +36,14 @@ pytestmark = pytest.mark.slow
 COMPILED = {"loop": "compiled", "num_envs": 3}
 RAMP = agents.Optax(factory="optax:sgd", learning_rate=0.05, decay_steps="100%")
 EQUAL = {"torso": Auto(sizes=[6]), "normalize": True, "optimizer": RAMP}
-# A replay of one step leaves no choice of batch.
+# A replay buffer of one step leaves no choice of batch.
 ONE_STEP = {"num_envs": 1, "warmup_steps": 0, "steps_per_update": 1, "batch_size": 2}
 
 
 @pytest.mark.parametrize(
     ("agent", "settings"),
     [
-        (
+        pytest.param(
             agents.RecurrentPPO(
                 **EQUAL,
                 memory=agents.GRUMemory(size=4),
@@ -52,9 +52,14 @@ ONE_STEP = {"num_envs": 1, "warmup_steps": 0, "steps_per_update": 1, "batch_size
                 entropy="tuned",
             ),
             {},
+            marks=pytest.mark.exhaustive,
         ),
         (agents.PQN(**EQUAL, segment_steps=3, minibatches=2), {"env_args": {"goal": 4}}),
-        (agents.IQN(**EQUAL, replay=Prioritized(capacity_steps=1), target="polyak"), ONE_STEP),
+        pytest.param(
+            agents.IQN(**EQUAL, replay=Prioritized(capacity_steps=1), target="polyak"),
+            ONE_STEP,
+            marks=pytest.mark.exhaustive,
+        ),
     ],
     ids=["recurrent_ppo", "pqn", "iqn"],
 )
@@ -66,12 +71,8 @@ def test_both_loops_make_equal_updates_from_equal_data(agent, settings):
         for (ours, logged), (theirs, expected) in zip(compiled, host, strict=True):
             jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-3, 1e-5), ours, theirs)
             assert logged == pytest.approx(expected, rel=1e-3, abs=1e-5)
-    assert (
-        max(
-            jax.tree.leaves(jax.tree.map(lambda a, b: abs(a - b).max(), first, ours.weights.params))
-        )
-        > 0.01
-    )
+    changes = jax.tree.map(lambda a, b: abs(a - b).max(), first, ours.weights.params)
+    assert max(jax.tree.leaves(changes)) > 0.01
 
 
 @pytest.mark.accelerator(2)
@@ -80,7 +81,7 @@ def test_both_loops_make_equal_updates_from_equal_data(agent, settings):
     ("settings", "seeds"),
     [
         (TINY | {"num_envs": 3, "agent.replay": "prioritized", "agent.normalize": True}, [0]),
-        (TINY_PPO, [0, 1, 2]),
+        pytest.param(TINY_PPO, [0, 1, 2], marks=pytest.mark.exhaustive),
     ],
     ids=["replay", "rollout"],
 )
@@ -98,7 +99,7 @@ def test_fixed_trip_counts_give_the_same_bits_as_variable_ones(settings, seeds, 
 
 
 @given(st.sampled_from([5, 2000]), st.integers(0, 2**32))
-def test_the_device_tree_finds_what_a_running_sum_finds(capacity, seed):
+def test_the_device_sum_tree_matches_a_cumulative_sum(capacity, seed):
     rng, tree, model = (
         np.random.default_rng(seed),
         device_tree.empty_tree(capacity),
@@ -117,7 +118,7 @@ def test_the_device_tree_finds_what_a_running_sum_finds(capacity, seed):
 
 
 @pytest.mark.accelerator(2)
-def test_of_repeated_leaves_the_last_counts_and_no_place_is_written_twice():
+def test_the_last_priority_of_a_repeated_leaf_wins_and_indices_are_unique():
     rng, model = np.random.default_rng(0), np.zeros(2048)
     leaves, priorities = rng.choice([3, 4, 70, 2000], 512), np.float32(rng.integers(99, size=512))
     for leaf, priority in zip(leaves, priorities, strict=True):
@@ -134,10 +135,11 @@ update_tree, find = jax.jit(device_tree.update_tree), jax.jit(device_tree.find)
 @pytest.mark.parametrize(
     ("env", "parts", "expected"),
     [
-        (
+        pytest.param(
             device_tasks.Chain,
             {"replay": "prioritized"},
             [(0.5, 0.855), (0.95, 0.81), (0.2, 0.9), (0, 1)],
+            marks=pytest.mark.exhaustive,
         ),
         (device_tasks.TimeLimit, {"n_step": 3}, [[9], [10]]),
     ],
@@ -167,6 +169,7 @@ def test_known_answers_in_every_seed(env, parts, expected):
 @pytest.mark.parametrize(
     "settings", [TINY | {"agent.replay": "prioritized"}, TINY_PPO], ids=["dqn", "ppo"]
 )
+@pytest.mark.exhaustive
 def test_periods_and_stops_do_not_change_what_is_learned(settings):
     settings = settings | COMPILED | {"schedule_steps": 400, "progress": False}
     whole = outcome(bellmax.train(out="whole", **settings))
@@ -179,7 +182,8 @@ def test_periods_and_stops_do_not_change_what_is_learned(settings):
     assert len(bellmax.evaluate(run, episodes=3)["returns"]) == 3
 
 
-def test_seeds_that_stopped_at_different_steps_end_as_unbroken_ones():
+@pytest.mark.exhaustive
+def test_seeds_that_stopped_at_different_steps_resume_exactly():
     settings = COMPILED | {"seeds": "0-3", "schedule_steps": 400, "agent.replay.capacity_steps": 90}
     whole = [outcome(run) for run in train("whole", **settings)]
     assert len({str(run["weights"]) for run in whole}) == 4
@@ -206,6 +210,7 @@ def test_one_seeds_fault_does_not_stop_the_others():
     assert [run.summary["steps"] for run in train(**settings)] == [402] * 4
 
 
+@pytest.mark.exhaustive
 def test_seeds_spread_over_devices():
     devices = {"JAX_NUM_CPU_DEVICES": "3"}
     process = start(
@@ -224,7 +229,9 @@ def test_seeds_in_the_host_loop_are_ordinary_runs():
         bellmax.load("run")
 
 
-@pytest.mark.parametrize("name", ["mellowmax", "recurrent_ppo"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("mellowmax", marks=pytest.mark.exhaustive), "recurrent_ppo"]
+)
 def test_the_whole_program_lowers_for_cuda_and_tpu(name):
     config = bellmax.configure(agent=name, env="MinAtar/Breakout-v1").in_steps()
     program = Program(config, task := config.task(), config.agent.bind(task.spec))

@@ -39,13 +39,13 @@ def record(script, out="demos", **options):
     return bellmax.collect(script, out=out, progress=False, **options)
 
 
-def test_the_margin_loss_is_how_far_the_action_is_from_leading():
+def test_the_large_margin_loss_has_known_values():
     q = [[1.0, 2.0, 5.0], [1.0, 2.0, 5.0], [1.0, 2.0, 5.0], [1.0, 4.5, 5.0]]
     mask = np.array([[1, 1, 1], [1, 1, 0], [1, 1, 1], [1, 1, 1]], bool)
     assert_allclose(losses.large_margin(q, [0, 0, 2, 2], 0.8, mask=mask), [4.8, 1.8, 0, 0.3], 1e-5)
 
 
-def test_a_script_is_recorded_as_it_plays_and_claims_no_chances(cli):
+def test_a_script_is_recorded_without_action_probabilities(cli):
     status, *_ = cli("collect", f"{__name__}:lean", "--env=CartPole-v1", "--steps=50", "--out=a")
     data = bellmax.Dataset("a")
     ((steps, _),) = episodes_of(data)
@@ -54,7 +54,7 @@ def test_a_script_is_recorded_as_it_plays_and_claims_no_chances(cli):
     assert "propensity" not in data.episodes.arrays
 
 
-def test_a_script_sees_the_environments_own_observations_and_gives_its_own_actions():
+def test_a_script_sees_the_environments_own_observations_and_returns_its_own_actions():
     def script(obs, info):
         return [len(obs["name"]) - 4, info["hint"]]
 
@@ -97,7 +97,9 @@ def test_a_tables_actions_are_matched_by_label_and_fill_their_share():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("where", ["host", "compiled", "offline"])
+@pytest.mark.parametrize(
+    "where", ["host", "compiled", pytest.param("offline", marks=pytest.mark.exhaustive)]
+)
 def test_the_margin_makes_each_loop_imitate_and_a_resume_is_exact(where):
     demos = record(always_right)  # Which no reward would teach.
     settings = TINY | {"demos": demos, "agent.demo_margin": 5, "agent.demo_weight": 100}

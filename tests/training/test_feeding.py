@@ -33,7 +33,7 @@ def saved_rows(out):
 
 @pytest.fixture
 def accelerator(monkeypatch):
-    """The CPU, passing for a GPU with `accelerator.free` bytes."""
+    """Makes the CPU pass for a GPU with `accelerator.free` bytes."""
 
     class Accelerator:
         free = 1e12
@@ -48,12 +48,14 @@ def accelerator(monkeypatch):
     "settings",
     [
         PRIORITIZED | {"steps_per_update": 2},
-        PRIORITIZED | {"overlap": True, "env_groups": 2},
-        ROLLOUT | {"env_groups": 2},
+        pytest.param(
+            PRIORITIZED | {"overlap": True, "env_groups": 2}, marks=pytest.mark.exhaustive
+        ),
+        pytest.param(ROLLOUT | {"env_groups": 2}, marks=pytest.mark.exhaustive),
     ],
     ids=["two-cycles-a-step", "overlap", "rollout"],
 )
-def test_a_run_may_move_its_frames_and_ends_the_same(settings):
+def test_frame_store_can_change_on_resume(settings):
     """Up to rounding, since XLA compiles an update a little differently beside other work."""
     expected = outcome(run("host", settings, frame_store="host"))
     for steps, store in [(60, "device"), (116, "host"), (240, "device")]:
@@ -65,7 +67,7 @@ def test_a_run_may_move_its_frames_and_ends_the_same(settings):
 
 @pytest.mark.slow
 @pytest.mark.accelerator(2)
-def test_checkpoints_do_not_say_where_the_frames_were():
+def test_checkpoints_do_not_depend_on_frame_store():
     for store in ("host", "device"):
         run(store, PRIORITIZED, frame_store=store, overlap=True, env_groups=2)
     assert_identical(outcome("device"), outcome("host"))
@@ -73,6 +75,7 @@ def test_checkpoints_do_not_say_where_the_frames_were():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_groups_change_nothing_in_a_rollout_of_greedy_actions():
     settings = SCREEN | {"agent": "pqn", "agent.segment_steps": 6, "eval_episodes": 0}
     one, two = (outcome(run(f"{n}", settings, env_groups=n, processes=n - 1 and 2)) for n in (1, 2))
@@ -94,7 +97,7 @@ def test_only_the_first_group_acts_on_weights_that_are_one_cycle_old():
                 np.where(mask, scores(weights, obs), -np.inf).argmax(axis=1)
                 for weights in (old, loop.state.weights)
             )
-            assert loop.snapshot()["chosen"]["actions"].tolist() == [*before[:2], *after[2:]]
+            assert loop.snapshot()["actor"]["chosen"][0].tolist() == [*before[:2], *after[2:]]
             differed |= (before != after).any()
     assert differed
 
@@ -105,6 +108,20 @@ def test_groups_that_run_ahead_stop_at_a_budget_of_episodes_as_others_do():
     settings |= {"episodes": 30, "env_groups": 2, "log_steps": 10_000}
     ahead, plain = (outcome(run(f"{count}", settings, processes=count)) for count in (2, 0))
     assert_identical(ahead, plain)
+
+
+def test_a_pause_waits_for_a_step_that_a_group_has_started():
+    config = bellmax.configure(settings=REPLAY | {"env_groups": 2})
+    with HostLoop(config) as paused, HostLoop(config) as whole:
+        for envs, _ in paused.envs.groups:
+            envs.steps_in_background = True
+        paused.advance(100, pause=lambda: True)
+        assert paused.steps == 8
+        while paused.steps < 100:
+            paused.snapshot()
+            paused.advance(100, pause=lambda: True)
+        whole.advance(100)
+        assert_identical(paused.snapshot(), whole.snapshot())
 
 
 @pytest.mark.slow
@@ -192,10 +209,9 @@ def test_mistakes_are_explained(given, words):
 def test_many_environments_log_few_series():
     with HostLoop(
         bellmax.configure(
-            settings=TINY
-            | {"env": tasks.bandit, "num_envs": 4096, "warmup_steps": 10**5, "steps": 10**5}
+            settings=TINY | {"num_envs": 128, "warmup_steps": 300, "env": tasks.bandit}
         )
     ) as loop:
-        loop.advance(4096)
+        loop.advance(128)
         names = [name for name in loop.drain() if name.startswith("worker/")]
-    assert len(names) == 64 and "worker/3968/return" in names
+    assert len(names) == 64 and "worker/124/return" in names

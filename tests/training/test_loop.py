@@ -19,7 +19,14 @@ def loop_for(**settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("num_envs", [1, 4, 7])
+@pytest.mark.parametrize(
+    "num_envs",
+    [
+        pytest.param(1, marks=pytest.mark.exhaustive),
+        pytest.param(4, marks=pytest.mark.exhaustive),
+        7,
+    ],
+)
 def test_periods_do_not_depend_on_the_number_of_environments(num_envs):
     settings = {"agent.target.period_steps": 501, "steps": 5010, "steps_per_update": 10}
     with loop_for(num_envs=num_envs, warmup_steps=0, **settings) as loop:
@@ -50,7 +57,7 @@ def test_nothing_is_traced_again_while_schedules_move():
 
 def test_the_network_is_skipped_while_every_environment_explores():
     with loop_for(epsilon=1) as loop:
-        loop._launcher._act = loop._actors[0]._scores = None
+        loop._actor._network.scores = None
         loop.advance(100)
         assert loop.steps == 100
 
@@ -81,7 +88,7 @@ def test_evaluation_does_not_favour_short_episodes():
 
 
 @pytest.mark.slow
-def test_evaluation_ends_where_episodes_do_not():
+def test_evaluation_truncates_endless_episodes():
     run = train(
         env=lambda: tasks.Counter(itertools.repeat(-1)), eval_episodes=1, eval_episode_steps=30
     )
@@ -89,7 +96,7 @@ def test_evaluation_ends_where_episodes_do_not():
 
 
 @pytest.mark.slow
-def test_a_budget_in_episodes():
+def test_the_budget_can_be_in_episodes():
     config = {name: value for name, value in TINY.items() if name != "steps"}
     run = bellmax.train(settings=config | {"env": tasks.corridor, "episodes": 20}, progress=False)
     assert (run.summary["episodes"], run.summary["steps"]) == (20, 100)
@@ -139,7 +146,7 @@ def test_evaluation_stops_stepping_what_has_finished(monkeypatch, env):
     assert sum(steps) == sum(result["lengths"]) == (60 if env == "counter" else 36)
 
 
-def test_updates_thin_out_with_the_root_of_the_steps():
+def test_slowdown_spaces_updates_by_the_square_root_of_the_steps():
     schedule = UpdateSchedule(first_step=100, steps_per_update=50, cycle=1, slowdown_steps=2_000)
     due = schedule.due_step(np.arange(400))
     assert list(map(schedule.due_step, range(400))) == due.tolist()

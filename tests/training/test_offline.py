@@ -59,7 +59,7 @@ def test_the_offline_bandit_from_a_data_set(replay, alpha, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scale", [1e-4, 1e5])
+@pytest.mark.parametrize("scale", [pytest.param(1e-4, marks=pytest.mark.exhaustive), 1e5])
 def test_the_defaults_find_the_rare_better_action_at_any_reward_scale(scale):
     assert bellmax.load(learn("cql", bandit(("a", "b"), scale))).act({"x": 1}) == "b"
 
@@ -73,6 +73,7 @@ def test_cloning_learns_the_logged_frequencies():
 
 @pytest.mark.slow
 @pytest.mark.accelerator(1)
+@pytest.mark.exhaustive
 def test_the_chain_with_gamma_1_evaluated_online():
     data = bellmax.collect(env=tasks.chain, steps=500, out="data", progress=False)
     run = learn("dqn", data, 2000, changes={"agent.gamma": 1}, env=tasks.chain, eval_steps="100%")
@@ -104,7 +105,8 @@ def test_scaling_is_fitted_to_the_training_episodes_alone():
 
 
 @pytest.mark.slow
-def test_a_killed_run_on_moved_data_ends_as_an_unbroken_one():
+@pytest.mark.exhaustive
+def test_a_killed_run_resumes_exactly():
     data = bellmax.collect(env="CartPole-v1", steps=300, out="data", progress=False)
     changes = {"agent.replay": "prioritized", "checkpoint_steps": 70, "log_steps": 50}
     whole = learn("cql", data, 3010, "whole", changes)
@@ -122,9 +124,14 @@ def test_a_killed_run_on_moved_data_ends_as_an_unbroken_one():
     assert bellmax.Run("run").metrics[-1]["updates"] < 3010
     shutil.move("data", "moved")
     assert_identical(outcome(learn("cql", "moved", 3010, "run", changes)), outcome(whole))
-    assert learn("cql", "moved", 3020, "run", changes).summary["updates"] == 3020
+
+
+def test_the_data_may_move_but_not_change():
+    learn("cql", bandit(), 20)
+    shutil.move("data", "moved")
+    assert learn("cql", "moved", 30).summary["updates"] == 30
     with pytest.raises(UserError, match="does not hold the data"):
-        learn("cql", bandit(out="other"), 3020, "run", changes)
+        learn("cql", bandit(scale=2, out="other"), 40)
 
 
 @pytest.mark.parametrize(

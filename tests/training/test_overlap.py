@@ -31,15 +31,15 @@ def test_acting_and_errors_lag_by_exactly_one_call():
     for call in range(3):
         batch = jax.tree.map(lambda x: rng.random(x.shape).astype(x.dtype), shapes)
         weights = jax.tree.map(np.array, plain.state.weights)
-        assert_identical(tuple(lagging.run(batch, np.array(call))), tuple(before))
+        assert_identical(tuple(lagging.run(batch, np.array(call), 1)), tuple(before))
         assert_identical(lagging.weights_of(lagging.acting), weights)
-        before = plain.run(batch, np.array(call))
+        before = plain.run(batch, np.array(call), 1)
     assert_identical(lagging.state, plain.state)
     lagging.close()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("offline", [False, True])
+@pytest.mark.parametrize("offline", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_timing_and_resuming_change_nothing(monkeypatch, offline):
     settings, budget = TINY | LAGGING | {"schedule_steps": 200}, "steps"
     if offline:
@@ -50,8 +50,8 @@ def test_timing_and_resuming_change_nothing(monkeypatch, offline):
     def run(out, steps):
         return bellmax.train(out=out, settings=settings | {budget: steps}, progress=False)
 
-    whole, call = outcome(run("whole", 200)), Updater._call
-    monkeypatch.setattr(Updater, "_call", lambda *given: time.sleep(0.002) or call(*given))
+    whole, keep = outcome(run("whole", 200)), Updater._keep
+    monkeypatch.setattr(Updater, "_keep", lambda *given: time.sleep(0.002) or keep(*given))
     run("parts", 100)
     assert_identical(outcome(run("parts", 200)), whole)
 
@@ -62,6 +62,6 @@ def test_a_divergence_in_the_thread_is_reported():
         train(changes=LAGGING | {"agent.optimizer.learning_rate": 1e30})
 
 
-def test_agents_that_need_their_newest_weights_refuse_it():
+def test_on_policy_agents_refuse_overlap():
     with pytest.raises(bellmax.UserError, match="older policy"):
         HostLoop(bellmax.configure(agent="recurrent_ppo", env="CartPole-v1", overlap=True))

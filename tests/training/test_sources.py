@@ -1,4 +1,4 @@
-"""What reaches an update of one's own, in each loop."""
+"""Checks what each loop passes to a custom agent's update."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -129,7 +129,11 @@ def run_in(loop, agent, out, length, **more):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("loop", "agent"),
-    [*((loop, Sequences) for loop in LOOPS), ("host", Segments), ("compiled", Segments)],
+    [
+        *((loop, Sequences) for loop in LOOPS),
+        ("host", Segments),
+        pytest.param("compiled", Segments, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_sequences_and_extras_reach_the_update_and_resume(loop, agent):
     whole = run_in(loop, agent, "whole", 420)
@@ -174,7 +178,7 @@ class Doubled(agents.DQN):
         return DoubledLearner(self, spec)
 
 
-def test_a_replay_of_ones_own_gives_its_batches_and_hears_the_errors():
+def test_a_custom_replay_buffer_supplies_batches_and_receives_errors():
     settings = TINY | {"agent": Doubled, "agent.replay": OnlyBuilds, "agent.n_step": 1}
     with bellmax.training.HostLoop(bellmax.configure(settings=settings)) as loop:
         *_, (_, metrics) = loop
@@ -183,7 +187,7 @@ def test_a_replay_of_ones_own_gives_its_batches_and_hears_the_errors():
 
 
 @pytest.mark.slow
-def test_a_run_with_a_replay_of_ones_own_resumes_between_two_records():
+def test_a_custom_replay_buffer_resumes_between_two_log_records():
     own = {"agent": Doubled, "agent.replay": OnlyBuilds, "schedule_steps": 400}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Recorder, "_log", lambda self: self.done_at.update(log=self.loop.steps))
@@ -192,8 +196,8 @@ def test_a_run_with_a_replay_of_ones_own_resumes_between_two_records():
 
 
 @pytest.mark.parametrize("loop", ["compiled", "offline"])
-def test_loops_with_storage_of_their_own_refuse_it(loop):
-    with pytest.raises(UserError, match="OnlyBuilds brings a replay of its own"):
+def test_other_loops_refuse_a_custom_replay_buffer(loop):
+    with pytest.raises(UserError, match="OnlyBuilds has a custom replay buffer"):
         run_in(loop, "dqn", "run", 10, **{"agent.replay": OnlyBuilds})
 
 

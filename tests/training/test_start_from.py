@@ -95,15 +95,20 @@ def test_a_run_resumes_once_its_source_is_gone(source, loop, cli):
     assert_identical(outcome("run"), outcome("whole"))
 
 
-def test_source_can_be_a_best_checkpoint_an_export_or_a_recurrent_agent(source):
-    def first_weights(**settings):
-        with HostLoop(bellmax.configure(settings=settings)) as loop:
-            return jax.device_get(loop.state.weights.params)
+def first_weights(**settings):
+    with HostLoop(bellmax.configure(settings=settings)) as loop:
+        return jax.device_get(loop.state.weights.params)
 
+
+def test_source_can_be_a_best_checkpoint_or_an_export(source):
     best = bellmax.load(source, checkpoint="best")
     expected = jax.device_get(best.weights.params)
     assert_identical(first_weights(start_from=source, start_checkpoint="best", **SMALL), expected)
     assert_identical(first_weights(start_from=bellmax.export(best, out="x"), **SMALL), expected)
+
+
+@pytest.mark.exhaustive
+def test_source_can_be_a_recurrent_agent():
     recurrent = bellmax.train(out="ppo", settings=TINY_PPO, progress=False)
     expected = jax.device_get(bellmax.load(recurrent).weights.params)
     assert_identical(first_weights(start_from=recurrent), expected)

@@ -1,1 +1,1 @@
-"""The compiled loop: environment, replay and updates in one program, for one seed or many."""
+"""The compiled loop: environments, replay buffer and updates in one XLA program."""

@@ -1,4 +1,4 @@
-"""Compiled runs, as the driver and a user's own `for` statement see them."""
+"""`CompiledLoop`, and the group of seeds that advance together behind it."""
 
 import concurrent.futures
 import dataclasses
@@ -22,16 +22,16 @@ from bellmax.training.loop import Loop
 
 _RECENT_STEPS = 1024
 _CALL_SECONDS = 0.2
-_SMALL_BYTES = 100_000  # Of weights. A network up to this size is quicker on one core.
+_SMALL_BYTES = 100_000  # A network with up to this many bytes of weights is faster on one core.
 
 
 class CompiledLoop(Loop):
-    """Trains with the environment, the replay and the updates in one compiled program.
+    """Trains with the environment, the replay buffer and the updates in one compiled program.
 
-    Iterating gives the agent's state and the metrics every `log_steps`, as with `HostLoop`.
+    Iterating yields the agent's state and the metrics every `log_steps`, as with `HostLoop`.
 
     Args:
-      config: the run's settings. Its environment must have a JAX form.
+      config: the run's settings. Its environment must be written in JAX.
     """
 
     def __init__(self, config: Config) -> None:
@@ -43,7 +43,7 @@ class CompiledLoop(Loop):
 
         Args:
           config: the settings that they share.
-          seeds: each one's seed, in place of the config's.
+          seeds: the seeds, which replace the config's.
 
         Returns:
           A loop for each seed, in the same order.
@@ -52,13 +52,13 @@ class CompiledLoop(Loop):
         _SeedGroup(config, loops)
         return list(loops.values())
 
-    def _attach(self, group: "_SeedGroup", shard: Shard, lane: int) -> None:
-        self._group, self._shard, self._lane = group, shard, lane
+    def _attach(self, group: "_SeedGroup", shard: Shard, index: int) -> None:
+        self._group, self._shard, self._index = group, shard, index
         self._metrics = metrics.UpdateMetrics(self.schedule, group.program.names)
-        self._ring = RingTable(shard, lane, lambda: group.rows)
+        self._ring = RingTable(shard, index, lambda: group.rows)
         self._fault: str | None = None
         if self.config.start_from:
-            shard.write(lane, "state", self._started(self.state))
+            shard.write(index, "state", self._with_source_weights(self.state))
 
     @property
     def steps(self) -> int:
@@ -87,7 +87,7 @@ class CompiledLoop(Loop):
         return np.concatenate(self._ring.read_rows(rows)[0])
 
     def _read_episode_log(self, episode_log: np.ndarray, first_row: int) -> None:
-        """Counts the episodes that ended, and notes the first fault."""
+        """Counts the episodes that ended, and records the first invalid step."""
         if self._fault:
             return
         for row, env in np.argwhere(episode_log[..., 2])[:1].tolist():
@@ -98,18 +98,17 @@ class CompiledLoop(Loop):
         largest = float(episode_log[..., 3].max(initial=0))
         self.statistics.largest_reward = max(self.statistics.largest_reward, largest)
         rows, envs = episode_log[..., 1].nonzero()
-        for env, (score, length, *_) in zip(
-            envs.tolist(), episode_log[rows, envs].tolist(), strict=True
-        ):
+        entries = episode_log[rows, envs].tolist()
+        for env, (score, length, *_) in zip(envs.tolist(), entries, strict=True):
             self.statistics.count_episode(env, score, int(length))
 
     def _drain_updates(self) -> dict[str, float]:
         means = self._metrics.drain(self._read("sums"), self.updates)
-        self._shard.write(self._lane, "sums", metrics.zero_sums())
+        self._shard.write(self._index, "sums", metrics.zero_sums())
         return means
 
     def _read(self, name: str) -> Any:
-        return self._shard.read(self._lane, name)
+        return self._shard.read(self._index, name)
 
     def snapshot(self) -> dict[str, Any]:
         self.check()
@@ -127,7 +126,7 @@ class CompiledLoop(Loop):
         return {"replay": self._ring}
 
     def restore(self, saved: Mapping[str, Any], load_table: Callable[[str, Any], None]) -> int:
-        """Also moves the counters of all seeds that run together."""
+        """Restores this seed, and sets the counters of all seeds that run with it."""
         group, agent = self._group, saved["agent"]
         group.rows, group.updates = saved["steps"] // self.config.num_envs, agent["updates"]
         parts = {
@@ -137,7 +136,7 @@ class CompiledLoop(Loop):
             "sums": self._metrics.restore(agent),
         }
         for name, value in parts.items():
-            self._shard.write(self._lane, name, value)
+            self._shard.write(self._index, name, value)
         load_table("replay", self._ring)
         self.statistics.restore(saved["tally"])
         self._fault, self._start_record = None, saved.get("start")
@@ -151,15 +150,15 @@ class CompiledLoop(Loop):
 
 
 def _host_drives_loops() -> bool:
-    """Whether fixed trip counts repay a second compilation. Only XLA's GPU runtime needs them."""
+    """Checks whether fixed trip counts are worth a second compilation, as they are on a GPU."""
     return device.platform() == "gpu"
 
 
 class _SeedGroup:
-    """Seeds in lock-step, in shards of equal size: one for each device, or else for each core."""
+    """Advances seeds together, in equal shards: one for each device, or on a CPU for each core."""
 
     def __init__(self, config: Config, loops: Mapping[int, CompiledLoop]) -> None:
-        places = device.spread()
+        targets = device.spread()
         config = config.in_steps()
         task = config.task()
         learner = config.agent.bind(task.spec)
@@ -171,22 +170,21 @@ class _SeedGroup:
             Loop.__init__(loop, dataclasses.replace(config, seed=seed), task, learner)
 
         streams = [Streams.of(seed, loop.floors) for seed, loop in loops.items()]
-        lanes = -(-len(streams) // len(places))
-        streams += streams[-1:] * (-len(streams) % lanes)
+        per_shard = -(-len(streams) // len(targets))
+        streams += streams[-1:] * (-len(streams) % per_shard)  # Pads the last shard.
         weights = jax.eval_shape(learner.init, jax.random.key(0)).weights
         small = states.count_bytes(weights) <= _SMALL_BYTES
-        threads = len(streams) == lanes and not small
+        threads = len(streams) == per_shard and not small
         self._block = self.program.planner.steady_block() if _host_drives_loops() else None
-        functions = Functions(
-            self.program, lanes, self._block, threads=threads, small=small, numerics=config.numerics
-        )
+        tuning = {"threads": threads, "small": small, "numerics": config.numerics}
+        functions = Functions(self.program, per_shard, self._block, **tuning)
         self._shards = [
-            Shard(functions, streams[start : start + lanes], place)
-            for start, place in zip(range(0, len(streams), lanes), places, strict=False)
+            Shard(functions, streams[start : start + per_shard], target)
+            for start, target in zip(range(0, len(streams), per_shard), targets, strict=False)
         ]
         self._start()
         for index, loop in enumerate(self._loops):
-            loop._attach(self, self._shards[index // lanes], index % lanes)
+            loop._attach(self, self._shards[index // per_shard], index % per_shard)
         self._threads = concurrent.futures.ThreadPoolExecutor(len(self._shards))
 
     def _start(self) -> None:
@@ -201,7 +199,7 @@ class _SeedGroup:
         }
         more = " or --seeds" if len(self._loops) > 1 else ""
         needs = {flag + more: count * size for flag, size in needs.items()}
-        windows, demos = None, self._loops[0]._demos
+        windows, demos = None, self._loops[0].demos
         if demos:
             size = len(demos.dataset) * states.count_bytes(demos.windows(np.arange(1)))
             needs["--demos' size, or use --loop=host"] = (count + 1) * size
@@ -218,23 +216,21 @@ class _SeedGroup:
             shard.start()
 
     def advance(self, until_rows: int, pause: Callable[[], bool]) -> None:
-        planner = self.program.planner
-        scales = self._shards[0].template.state.weights.scaler is not None
-        scales = scales and not any(loop._keeps_scaling for loop in self._loops)
-        demos = self._loops[0]._demos
+        planner, demos = self.program.planner, self._loops[0].demos
+        must_calibrate = self._shards[0].template.state.weights.scaler is not None
+        must_calibrate = must_calibrate and not any(loop._keeps_scaling for loop in self._loops)
         while self._updates_due() or self.rows < until_rows:
             goal, learn = min(max(until_rows, self.rows), self.rows + self._rows_per_call), True
-            if scales and not self.updates:
-                if learn := self.rows == planner.first_learning_row():
+            if not self.updates and must_calibrate:
+                learn = self.rows == planner.first_learning_row()
+                if learn:
                     for shard in self._shards:
                         shard.calibrate(demos.observations() if demos else None)
-                else:
-                    goal = min(goal, planner.first_learning_row())
+            if not self.updates and (self._block or not learn):
+                goal = min(goal, planner.first_learning_row())  # Calibration or blocks come next.
             call = None
             if self._block and self.updates:
                 call = planner.next_call(self._block, self.rows, self.updates, until_rows)
-            elif self._block:  # The warm-up ends with its call, so that blocks can follow.
-                goal = min(goal, planner.first_learning_row())
             self._run(*call or (planner.plan(self.rows, self.updates, goal, learn=learn), None))
             if not self._updates_due() and pause():
                 break

@@ -1,4 +1,4 @@
-"""Cutting a run into calls of the compiled program. All of this runs on the host."""
+"""Divides a run into calls of the compiled program. All of this runs on the host."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from bellmax.training.schedule import UpdateSchedule
 
 _CALL_STEPS = 1 << 15
 _CALL_UPDATES = 4096
-_BLOCK_ITERATIONS = 64  # Rows and updates in a block. The host waits for the device once for all.
+_BLOCK_ITERATIONS = 64  # Rows plus updates in a block. The host waits only once per block.
 _LONGEST_PATTERN = 4  # Each phase of a pattern is compiled separately.
 
 
@@ -26,11 +26,11 @@ class Plan(NamedTuple):
     clock: AnyArray
 
     def counts(self) -> np.ndarray:
-        """The rows and updates done before the call, and after each row's updates, [P + 1, 2]."""
+        """Returns (rows, updates) before the call and after each row's updates, [P + 1, 2]."""
         counts = np.stack([self.rows, self.updates], axis=1)[: self.phases + 1]
-        is_rows_last = np.append(counts[1:, 0] != counts[:-1, 0], True)
-        is_rows_last[0] = True
-        return counts[is_rows_last]
+        is_last_of_row = np.append(counts[1:, 0] != counts[:-1, 0], True)
+        is_last_of_row[0] = True
+        return counts[is_last_of_row]
 
 
 class Block(NamedTuple):
@@ -49,7 +49,7 @@ class Block(NamedTuple):
         return self.repeats * sum(rows for rows, _ in self.pattern)
 
     def first_start(self, phases: np.ndarray) -> int | None:
-        """The first index at which `phases` [P, 2], as rows and updates, hold this block."""
+        """Finds where this block first begins in `phases`, [P, 2] as (rows, updates)."""
         own = np.tile(self.pattern, (self.repeats, 1))
         starts = range(len(self.pattern) + 1)
         return next((i for i in starts if np.array_equal(phases[i : i + len(own)], own)), None)
@@ -59,23 +59,23 @@ class Planner:
     """Turns the update schedule into plans.
 
     Attributes:
-      most_rows: the rows that one call can collect.
+      max_rows: how many rows one call can collect.
     """
 
     def __init__(self, schedule: UpdateSchedule, num_envs: int) -> None:
         self._schedule, self._num_envs = schedule, num_envs
-        self.most_rows = -(-_CALL_STEPS // num_envs)
-        self._most_cycles = -(-_CALL_UPDATES // schedule.cycle)
+        self.max_rows = -(-_CALL_STEPS // num_envs)
+        self._max_cycles = -(-_CALL_UPDATES // schedule.cycle)
 
     def first_learning_row(self) -> int:
         return max(1, -(-self._schedule.next_cycle(0) // self._num_envs))
 
     def plan(self, rows: int, updates: int, until_rows: int, *, learn: bool = True) -> Plan:
-        """The work from these counts towards `until_rows`, as far as one call can go."""
-        cycle, size = self._schedule.cycle, self._most_cycles
+        """Plans one call, which goes from these counts as far towards `until_rows` as it can."""
+        cycle, size = self._schedule.cycle, self._max_cycles
         clock = self._schedule.due_step(updates + np.arange(size * cycle))
         starts = np.maximum(-(-clock[cycle - 1 :: cycle] // self._num_envs), 1)
-        until_rows = min(until_rows, rows + self.most_rows, starts[-1] if learn else until_rows)
+        until_rows = min(until_rows, rows + self.max_rows, starts[-1] if learn else until_rows)
         cycles = np.count_nonzero(starts <= until_rows) if learn else 0
         plan = Plan(
             cycles + 1,
@@ -86,7 +86,7 @@ class Planner:
         return Plan(*(np.asarray(part, np.int32) for part in plan))
 
     def steady_block(self) -> Block | None:
-        """The block that the schedule repeats after the warm-up, if it has a short pattern."""
+        """Returns the block that repeats after the warm-up, or None if no short pattern does."""
         if self._schedule.slowdown_steps:
             return None
         cycle, cycles = self._schedule.cycle, np.arange(1, _CALL_UPDATES + 1)
@@ -97,14 +97,14 @@ class Planner:
             if np.array_equal(phases[length:], phases[:-length]):
                 pattern = tuple(map(tuple, phases[:length].tolist()))
                 period = int(phases[:length, 0].sum())
-                repeats = min(_BLOCK_ITERATIONS // phases[:length].sum(), self.most_rows // period)
+                repeats = min(_BLOCK_ITERATIONS // phases[:length].sum(), self.max_rows // period)
                 return Block(pattern, max(1, int(repeats)))
         return None
 
     def next_call(
         self, block: Block, rows: int, updates: int, until_rows: int
     ) -> tuple[Plan, Block | None] | None:
-        """A call of `block`, or one without it that ends where it can begin. None if none fits."""
+        """Plans `block`, or a general call up to its start. Returns None if no block fits."""
         counts = self.plan(rows, updates, min(until_rows, rows + 3 * block.rows)).counts()
         start = block.first_start(np.diff(counts, axis=0))
         if start is None:

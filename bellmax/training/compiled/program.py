@@ -1,4 +1,4 @@
-"""One seed's training as a pure function."""
+"""Expresses one seed's training as a pure function. A row is one step of every environment."""
 
 import functools
 from collections.abc import Callable
@@ -23,7 +23,7 @@ from bellmax.training import extras, metrics
 from bellmax.training.compiled.plans import Block, Plan, Planner
 from bellmax.training.compiled.sources import RolloutSource, Stored, source_for
 from bellmax.training.demonstrations import MixedSource, draw_on_device, own_batch_size
-from bellmax.training.learning import Feedback, Source, apply_update, learning_step
+from bellmax.training.learning import Feedback, Source
 from bellmax.training.loop import CALIBRATION_STEPS
 from bellmax.training.schedule import UpdateSchedule
 
@@ -33,11 +33,11 @@ FAULTS = (
     "returned a non-finite observation",
     "allows no action although its episode has not ended",
 )
-_Body: TypeAlias = Callable[[Array, Any], Any]  # Of a loop: from an index and a carry to a carry.
+_Body: TypeAlias = Callable[[Array, Any], Any]  # A loop's body maps (index, carry) to a carry.
 
 
 class Streams(NamedTuple):
-    """All that differs between seeds at the start: their streams' first words, and the floors."""
+    """What differs between seeds: each random stream's first seed, and the final epsilons."""
 
     init: AnyArray
     reset: AnyArray
@@ -48,12 +48,12 @@ class Streams(NamedTuple):
 
     @classmethod
     def of(cls, seed: int, floors: np.ndarray) -> "Streams":
-        words = {name: np.uint32(derive_seed(seed, name)) for name in cls._fields}
-        return cls(**words | {"floors": floors.astype(np.float32)})
+        seeds = {name: np.uint32(derive_seed(seed, name)) for name in cls._fields}
+        return cls(**seeds | {"floors": floors.astype(np.float32)})
 
 
 class Actors(NamedTuple):
-    """The running episodes, their returns, the agent's memory and extras, and those ended."""
+    """The environments, their returns so far, the actor state, the episode count and the extras."""
 
     env_state: EnvState
     returns: Array
@@ -63,7 +63,7 @@ class Actors(NamedTuple):
 
 
 class TrainingState(NamedTuple):
-    """All that changes. The counters are the host's, so that no loop's length differs by seed."""
+    """Everything that changes, except the counters, which the host keeps for all seeds."""
 
     state: Any
     sums: Array
@@ -73,7 +73,7 @@ class TrainingState(NamedTuple):
 
 
 class Program:
-    """Random numbers follow from the counters, so how a run is cut into calls has no effect.
+    """Trains one seed. Keys depend only on the counters, not on how the run is cut into calls.
 
     Attributes:
       planner: cuts the run into calls.
@@ -106,7 +106,7 @@ class Program:
         return TrainingState(state, sums, actors, self.source.initial_state(), ring)
 
     def calibrate(self, state: Any, ring: Ring, demo_obs: Array | None) -> Any:
-        """Fits the input scaling, once the ring has reached `first_learning_row`."""
+        """Fits the observation normalization, once the run has reached `first_learning_row`."""
         rows = self.planner.first_learning_row()
         obs = ring.steps.obs[:rows].reshape(-1, *self.learner.spec.obs_shape)
         obs = obs[:: len(obs) // CALIBRATION_STEPS + 1]
@@ -117,10 +117,10 @@ class Program:
     def run(
         self, training: TrainingState, streams: Streams, plan: Plan, demos: Batch | None
     ) -> tuple[TrainingState, Array]:
-        """Gives the new state, and a log [most_rows, E, 4] with a row for each row collected.
+        """Runs `plan`, and returns the new state and a log of the steps, [max_rows, E, 4].
 
         An entry holds the episode's return, its length if it ended, an index into `FAULTS`, and the
-        size of the reward. `demos` are all the windows of any demonstrations.
+        absolute reward. `demos` holds all demonstrations, if there are any.
         """
 
         def loop_over_updates(first: Array, last: Array, learn: _Body, before: Any) -> Any:
@@ -136,7 +136,7 @@ class Program:
             over_updates = functools.partial(loop_over_updates, first, last)
             return self._phase(before, streams, plan, demos, rows, over_rows, over_updates)
 
-        log = jnp.zeros((self.planner.most_rows, self.num_envs, 4))
+        log = jnp.zeros((self.planner.max_rows, self.num_envs, 4))
         return jax.lax.fori_loop(0, plan.phases, phase, (training, log))
 
     def run_block(
@@ -147,7 +147,7 @@ class Program:
         plan: Plan,
         demos: Batch | None,
     ) -> tuple[TrainingState, Array]:
-        """`run` for a plan that is exactly one `block`, with a fixed trip count in every loop.
+        """Replaces `run` for a plan of exactly one `block`. Every loop has a fixed trip count.
 
         A GPU's loops are driven by the host, which otherwise has to wait at each iteration for the
         device to say whether there is another.
@@ -190,43 +190,29 @@ class Program:
         stored = Stored(ring, until_rows, actors.memory)
 
         def learn(update: Array, before: tuple[Any, ...]) -> tuple[Any, ...]:
+            state, sums, source_state = before
             steps = plan.clock[update - plan.updates[0]]
-            return self._learn(before, stored, demos, streams, update, steps)
+            own = self.source.holding(stored, source_state)
+            batches = self._with_demos(own, demos)
+            batch, slots = batches.draw(_key(streams.sample, update), steps, None)
+            key = _key(streams.update, update)
+            result = self.learner.update(state, sharding.split_batch(batch), key, steps)
+            sums = metrics.add(sums, result.metrics, self.names)
+            batches.learned(Feedback(slots, result.errors, result.carry))
+            return result.state, sums, own.state
 
         state, sums, source = over_updates(learn, (state, sums, source))
         return TrainingState(state, sums, actors, source, ring), log
 
-    def _learn(
-        self,
-        before: tuple[Any, ...],
-        stored: Stored,
-        demos: Batch | None,
-        streams: Streams,
-        number: Array,
-        steps: Array,
-    ) -> tuple[Any, ...]:
-        """The agent's state, the metrics' sums and the source's state, after update `number`."""
-        state, sums, source_state = before
-        source, key = self.source.holding(stored, source_state), _key(streams.update, number)
-
-        def update(batch: Any, slots: Array | None) -> Feedback:
-            nonlocal state, sums
-            state, sums, feedback = apply_update(
-                self.learner, state, sums, batch, key, steps, self.names
-            )
-            return feedback._replace(slots=slots)
-
-        batches: Source = source
-        if demos is not None:
-            size = self._demos_per_batch
-            batches = MixedSource(source, lambda key, _: draw_on_device(demos, size, key))
-        learning_step(batches, update, _key(streams.sample, number), steps)
-        return state, sums, source.state
+    def _with_demos(self, source: Source, demos: Batch | None) -> Source:
+        if demos is None:
+            return source
+        return MixedSource(source, lambda key, _: draw_on_device(demos, self._demos_per_batch, key))
 
     def _collect(
         self, weights: Any, actors: Actors, streams: Streams, row: Array
     ) -> tuple[Actors, Transition, Any, Array]:
-        """One step of every environment: the actors after it, the step, its extras and its log."""
+        """Steps every environment. Returns the actors, the step, its extras and its log entry."""
         learner, env_state = self.learner, sharding.split(actors.env_state)
         obs, mask = env_state.obs, env_state.mask
         act_key, explore_key, env_key = jax.random.split(_key(streams.act, row), 3)
@@ -237,9 +223,8 @@ class Program:
             epsilon = learner.explore.epsilon(streams.floors, steps, actors.episodes)
             coins, draws = jax.random.uniform(explore_key, (2, self.num_envs))
             if len(choices := learner.spec.choices) > 1:
-                draws = jax.random.uniform(
-                    jax.random.fold_in(explore_key, 2), (len(choices), len(obs))
-                )
+                choices_key = jax.random.fold_in(explore_key, 2)
+                draws = jax.random.uniform(choices_key, (len(choices), len(obs)))
             actions = epsilon_greedy(actions, coins < epsilon, draws, choices, mask)
         after, step = self.envs.step(env_state, actions.astype(jnp.int32), env_key)
 
@@ -274,11 +259,12 @@ def _fixed_loop(first: Array, count: int, body: _Body, carry: Any) -> Any:
     return barrier(jax.lax.fori_loop(0, count, iteration, barrier(carry)))
 
 
-def _key(first_word: Array, counter: Array) -> Array:
-    return keys.key(first_word + counter.astype(jnp.uint32))
+def _key(first_seed: Array, counter: Array) -> Array:
+    return keys.key(first_seed + counter.astype(jnp.uint32))
 
 
 def _fault(spec: Spec, step: Transition) -> Array:
+    """Returns each environment's index into `FAULTS`."""
     finite = jnp.isfinite(step.obs) & jnp.isfinite(step.next_obs)
     fault = jnp.where(finite.reshape(len(finite), -1).all(axis=1), 0, 2)
     if step.mask is not None:

@@ -1,4 +1,4 @@
-"""The sources of batches on the device: a replay and a rollout, each over a ring of steps."""
+"""The sources of batches on the device: a replay buffer and a rollout, each a ring buffer."""
 
 import copy
 from typing import Any, NamedTuple, Self
@@ -25,7 +25,7 @@ from bellmax.training.learning import Feedback, Source, require_built_in_replay
 
 
 class Stored(NamedTuple):
-    """What a draw may read: the ring, the rows ever added, and the actor's memory now."""
+    """The ring buffer, the number of rows ever added to it, and the current actor state."""
 
     ring: replay.Ring
     rows: Array
@@ -36,7 +36,7 @@ class DeviceSource(Source):
     """A source inside a compiled loop, which carries its arrays from one iteration to the next.
 
     Attributes:
-      rows: the length of the ring.
+      rows: the length of the ring buffer.
       size_flag: the flag that sets it.
       state: the source's own arrays, which `learned` replaces.
     """
@@ -50,11 +50,11 @@ class DeviceSource(Source):
         return None
 
     def added(self, state: Any, row: Array) -> Any:
-        """The state once the `row`-th row has been written to the ring."""
+        """Returns the state after row number `row` has been written to the ring buffer."""
         return state
 
     def holding(self, stored: Stored, state: Any) -> Self:
-        """A copy that works on these arrays, for one learning step."""
+        """Returns a copy that works on these arrays, for one update."""
         source = copy.copy(self)
         source.stored, source.state = stored, state
         return source
@@ -73,7 +73,7 @@ class UniformSource(DeviceSource):
         return self._windows(slots), slots
 
     def learned(self, feedback: Feedback) -> None:
-        """Every step stays equally likely."""
+        """Does nothing, since every step stays equally likely."""
 
     def _filled(self) -> Array:
         return (jnp.minimum(self.stored.rows, self.rows) * self._num_envs).astype(jnp.uint32)
@@ -123,7 +123,7 @@ class PrioritizedSource(UniformSource):
 
 
 class RolloutSource(DeviceSource):
-    """The ring is one segment long. The state is its starting memory and its carry."""
+    """The ring buffer holds one rollout. The state is its first actor state and its carry."""
 
     size_flag = batch_flag = "--agent.segment_steps or --num_envs"
 

@@ -1,1 +1,1 @@
-"""The loops whose batches come from the host: online and offline."""
+"""The online and offline loops whose batches are sampled in Python. Start with `online.py`."""

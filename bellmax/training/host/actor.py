@@ -1,152 +1,148 @@
-"""One group of environments on the host, and the choice of their actions."""
+"""Chooses epsilon-greedy actions for a group of environments, and steps them."""
 
-import contextlib
-from collections.abc import Mapping
+import abc
+import contextvars
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
-from bellmax.agents import Learner, states
+from bellmax.agents.exploration import ActionRule
 from bellmax.envs.base import Envs
 from bellmax.envs.seeds import derive_seed
-from bellmax.hardware.packing import Packed
-from bellmax.replay.frames import FrameStore
+from bellmax.errors import RunError
 from bellmax.spaces.acting import epsilon_greedy, greedy_actions, uniform_actions
 from bellmax.spaces.steps import Transition
-from bellmax.training.host.exploration import Exploration
-from bellmax.training.host.launcher import Answer, Launcher, Request, episode_starts
-from bellmax.training.host.numpy_program import NumpyProgram, UnsuitableError
+from bellmax.training.host.numpy_program import NumpyProgram
 from bellmax.training.host.updater import Updater
+from bellmax.training.loop import Loop
+
+_BLOCK_STEPS = 256
 
 
-class Actor:
-    """Chooses actions for one group of environments, and steps them.
-
-    `choose` only starts the device's work, and `step` waits for it, so the host can step another
-    group in between. With `frames`, the transitions hold frame ids in place of observations.
+class Actor(abc.ABC):
+    """Acts in one group of environments: the slice `part` of all E.
 
     Attributes:
-      part: the group's slice of all environments.
-      has_chosen: whether the next step's actions are chosen, or being computed.
-      last_memory: the actor state from before the last step's observations.
+      steps: the run's step count, over all groups.
+      until_steps: the step count at which the loop stops.
+      actions: the next step's actions, or None until they are known.
+      state: the actor state after the last observation, such as an RNN state, or None.
+      outcome: with a state, the last step's rewards and `done` flags.
+      next_states: the actor state before and after the observations that `actions` answer.
+      last_states: for each group, the actor state before the last step's observations.
+      is_stepping: whether the environments are taking a step in the background.
+    """
+
+    def __init__(self, loop: Loop, updater: Updater, envs: Envs, part: slice) -> None:
+        self.envs, self.part = envs, part
+        self.steps = self.until_steps = 0
+        self.actions: Any = None
+        self.state: Any = None
+        self.outcome: Any = None
+        self.next_states: tuple[Any, Any] = None, None
+        self.last_states: list[Any] = [None]
+        self.is_stepping = False
+        self._updater, self._statistics = updater, loop.statistics
+        self._num_envs, self._choices = loop.config.num_envs, loop.learner.spec.choices
+        seed, warmup_steps = derive_seed(loop.config.seed, "explore"), loop.schedule.first_step
+        self._exploration = Exploration(loop.learner.explore, loop.floors, warmup_steps, seed, part)
+
+    @abc.abstractmethod
+    def choose_actions(self) -> None:
+        """Starts to choose the next step's actions, unless it has already."""
+
+    def wait_for_actions(self) -> np.ndarray:
+        return self.actions
+
+    def step_envs(self) -> Transition:
+        """Takes the chosen actions, and returns the transitions."""
+        self.steps += self._num_envs
+        try:
+            step = self.envs.receive() if self.is_stepping else self.envs.step(self.actions)
+        except RunError as error:
+            raise RunError(f"Step {self.steps:,}: {error}") from error.__cause__
+        self.actions, self.is_stepping = None, False
+        return step
+
+    def stop(self) -> None:
+        """Makes the loop stop after this step."""
+        self.until_steps = self.steps
+
+    def start_at(self, steps: int) -> None:
+        """Starts afresh from the environments' current observations."""
+        self.steps, self.actions = steps, None
+
+
+class NumpyActor(Actor):
+    """Runs a small network in NumPy. Other networks need a `DeviceActor`."""
+
+    def __init__(
+        self, loop: Loop, updater: Updater, envs: Envs, part: slice, program: NumpyProgram
+    ) -> None:
+        super().__init__(loop, updater, envs, part)
+        self._network = NumpyNetwork(program)
+        with np.errstate(all="ignore"):  # As in XLA. The update reports what is not finite.
+            self._without_warnings = contextvars.copy_context().run
+
+    def choose_actions(self) -> None:
+        if self.actions is not None:
+            return
+        envs, mask = self.envs, self.envs.mask
+        explorers, explores, draws = self._exploration.at(self.steps, self._statistics.episodes)
+        if explorers == envs.num_envs:
+            self.actions = uniform_actions(draws, self._choices, mask)
+        else:
+            scores = self._without_warnings(self._network.scores, self._updater.acting, envs.obs)
+            self.actions = greedy_actions(scores, mask, draws)
+            if explorers:
+                self.actions = epsilon_greedy(self.actions, explores, draws, self._choices, mask)
+
+
+class NumpyNetwork:
+    """Runs a network that `numpy_program.translate` has turned into NumPy calls."""
+
+    def __init__(self, program: NumpyProgram) -> None:
+        self._program = program
+        self._loaded_weights: Any = None
+
+    def scores(self, weights: Any, obs: np.ndarray) -> np.ndarray:
+        """Returns the scores, [E, A], in an array that the next call overwrites."""
+        if weights is not self._loaded_weights:
+            leaves, self._loaded_weights = jax.tree.leaves(weights), weights
+            for index, span, buffer in self._program.weights:
+                buffer[...] = np.asarray(leaves[index]).ravel()[span]
+        self._program.obs[...] = obs
+        for call in self._program.calls:
+            call()
+        return self._program.result
+
+
+class Exploration:
+    """Decides which of the environments in `part` take a random action.
+
+    NumPy's cost is mostly per call, so random numbers are drawn for a block of steps at once. They
+    depend only on the seed and the block's index, so a checkpoint need not save them.
     """
 
     def __init__(
-        self,
-        learner: Learner,
-        updater: Updater,
-        launcher: Launcher,
-        envs: Envs,
-        exploration: Exploration,
-        *,
-        seed: int,
-        frames: FrameStore | None = None,
+        self, rule: ActionRule | None, floors: np.ndarray, warmup_steps: int, seed: int, part: slice
     ) -> None:
-        self._updater, self._launcher, self._frames = updater, launcher, frames
-        self._envs, self._exploration = envs, exploration
-        self.part, self._choices = exploration.part, learner.spec.choices
-        self._first_seed = derive_seed(seed, "act") + self.part.start
-        self._memory = jax.tree.map(np.array, learner.initial_actor_state(envs.num_envs))
-        self._outcome = None if self._memory is None else episode_starts(envs.num_envs)
-        self.last_memory = None
-        self.has_chosen = self._is_stepping = False
-        self._actions: Any = None
-        self._answer = Answer(None)
-        self._must_explore = False  # Whether the random actions are still to be mixed in.
-        self._ids: Any = None
+        self._rule, self._floors, self._seed, self._part = rule, floors, seed, part
+        self._num_envs, self._rows = len(floors), -(-_BLOCK_STEPS // len(floors))
+        self._first_steps = np.arange(self._rows)[:, None] * self._num_envs - warmup_steps
+        self._block = self._episodes = -1
 
-        def scores(state: Packed, obs: Array) -> Array:
-            return learner.scores(updater.weights_of(state), obs)
-
-        self._numpy_scores: NumpyProgram | None = None
-        self._loaded: Packed | None = None
-        if learner.acts_greedily and not frames:
-            spec = learner.spec
-            obs = jax.ShapeDtypeStruct((envs.num_envs, *spec.obs_shape), spec.obs_dtype)
-            with contextlib.suppress(UnsuitableError):
-                self._numpy_scores = NumpyProgram(scores, updater.acting_template, obs)
-
-    def begin(self, row: int) -> None:
-        """Starts from the environments' current observations, after `row` steps of each."""
-        if self._frames:
-            self._ids = self._frames.begin(self._envs.obs, self.part, row)
-
-    def choose(self, steps: int, episodes: int) -> None:
-        """Chooses the actions of the step that follows `steps`, by the quickest of three ways."""
-        exploration, envs = self._exploration, self._envs
-        explorers = exploration.move_to(steps, episodes)
-        if explorers == envs.num_envs and self._memory is None:
-            self._actions = uniform_actions(exploration.draws, self._choices, envs.mask)
-            self.has_chosen, self._must_explore = True, False
-            if self._frames:
-                self._frames.send()
-        elif self._numpy_scores:
-            if (state := self._updater.acting) is not self._loaded:
-                self._numpy_scores.load(state)
-                self._loaded = state
-            scores = self._numpy_scores(envs.obs)
-            self._actions = greedy_actions(scores, envs.mask, exploration.draws)
-            self.has_chosen, self._must_explore = True, explorers > 0
-        else:
-            self.accept(self._launcher.act(self.request(steps, episodes)))
-
-    def request(self, steps: int, episodes: int) -> Request:
-        """Prepares the device's inputs, for a caller that launches the call itself."""
-        self._must_explore = self._exploration.move_to(steps, episodes) > 0
-        obs = self._ids if self._frames else self._envs.obs
-        seed = np.array(self._first_seed + steps, np.uint32)
-        return Request(obs, self._envs.mask, seed, self._memory, self._outcome)
-
-    def accept(self, answer: Answer) -> None:
-        """Stores the actions and the actor states that the device returned."""
-        self._answer, self._actions, self.has_chosen = answer, answer.actions, True
-
-    def start_early(self) -> None:
-        """Starts the next step now, if the environments can take it in the background."""
-        if self._envs.steps_in_background and not self._is_stepping:
-            self._envs.send(self._chosen_actions())
-            self._is_stepping = True
-
-    def step(self, row: int) -> Transition:
-        """Takes the chosen actions. Each environment has then taken `row` steps."""
-        envs = self._envs
-        step = envs.receive() if self._is_stepping else envs.step(self._chosen_actions())
-        self.has_chosen = self._is_stepping = False
-        if self._memory is not None:
-            _, self.last_memory, self._memory = self._answer
-            self._outcome = np.asarray(step.reward, np.float32), step.done
-        if self._frames:
-            step, self._ids = self._frames.follow(self._ids, step, envs.obs, self.part, row)
-        return step
-
-    def _chosen_actions(self) -> np.ndarray:
-        actions = np.asarray(self._actions)
-        if not self._must_explore:
-            return actions
-        explores, draws = self._exploration.explores, self._exploration.draws
-        return epsilon_greedy(actions, explores, draws, self._choices, self._envs.mask)
-
-    def snapshot(self) -> dict[str, Any]:
-        """Returns lists of arrays [E, ...], so that the snapshots of groups can be concatenated."""
-        saved = {"previous": states.to_leaves((self._memory, self._outcome))}
-        if self.has_chosen:
-            actions = self._chosen_actions().astype(np.int32)
-            saved["chosen"] = states.to_leaves(self._answer._replace(actions=actions))
-        return saved
-
-    def restore(self, saved: Mapping[str, Any], restarted: np.ndarray) -> None:
-        """Takes its part of all groups' snapshots. Episodes that `restarted` begin afresh."""
-
-        def own(template: Any, leaves: list[np.ndarray]) -> Any:
-            tree = states.from_leaves(template, [leaf[self.part] for leaf in leaves])
-            return jax.tree.map(np.array, tree)
-
-        self._memory, self._outcome = own((self._memory, self._outcome), saved["previous"])
-        if self._outcome is not None:
-            self._outcome[1][restarted[self.part]] = True
-        self.has_chosen = self._must_explore = False
-        if "chosen" in saved and not restarted[self.part].any():
-            actions = np.zeros(self._envs.num_envs, np.int32)
-            self.accept(own(Answer(actions, self._memory, self._memory), saved["chosen"]))
+    def at(self, steps: int, episodes: int) -> tuple[int, np.ndarray, np.ndarray]:
+        """Returns how many environments explore, which ones, and a random number for each."""
+        block, row = divmod(steps // self._num_envs, self._rows)
+        if block != self._block:
+            rng = np.random.default_rng([self._seed, block])
+            self._coins, self._draws = rng.random((2, self._rows, self._num_envs))
+            self._steps = np.maximum(0, self._first_steps + block * self._coins.size)
+            self._block, self._episodes = block, -1
+        if episodes != self._episodes:  # Epsilon may depend on the number of episodes.
+            epsilon = self._rule.epsilon(self._floors, self._steps, episodes) if self._rule else 0
+            self._explores = (self._coins < epsilon)[:, self._part]
+            self._counts, self._episodes = self._explores.sum(axis=1).tolist(), episodes
+        return self._counts[row], self._explores[row], self._draws[row, self._part]

@@ -1,18 +1,17 @@
-"""Running a tiny JAX function in NumPy, where calling XLA would cost more than the arithmetic."""
+"""Translates a tiny JAX network into NumPy calls, which cost less than a call of XLA."""
 
-import contextvars
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import Var
 from numpy.lib.array_utils import byte_bounds
 
-_MOST_CALLS = 40
-_MOST_PRODUCTS = 1 << 18  # Multiply-adds. Beyond this, NumPy's BLAS also starts threads.
+_MAX_CALLS = 40
+_MAX_PRODUCTS = 1 << 18  # Multiply-adds. Beyond this, NumPy's BLAS also starts threads.
 
 _UFUNCS: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -26,52 +25,45 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
 
 
 class UnsuitableError(Exception):
-    """The function is too large for NumPy to be quicker, or uses an operation not known here."""
+    """The function is too large for NumPy to be faster, or uses an unsupported operation."""
 
 
-class NumpyProgram:
-    """`function(fixed, x)` as a list of NumPy calls on arrays that are allocated once.
+class NumpyProgram(NamedTuple):
+    """A function of (weights, obs), as NumPy calls on arrays that are allocated once.
 
-    Changes of shape become views, which cost nothing when the program runs.
-
-    Args:
-      function: takes a tree and an array, and returns one array.
-      fixed: the shapes of the tree, whose values `load` sets.
-      x: the shape of the array.
+    Attributes:
+      weights: for each leaf that is read: its index, the flat slice that is read, and its buffer.
+      obs: the buffer for the observations.
+      calls: compute `result` from the buffers. Reshaping needs no call, since it is a view.
     """
 
-    def __init__(self, function: Callable[[Any, Any], Any], fixed: Any, x: Any) -> None:
-        traced = jax.make_jaxpr(function)(fixed, x)
-        self._calls: list[functools.partial] = []
+    weights: list[tuple[int, slice, np.ndarray]]
+    obs: np.ndarray
+    calls: list[functools.partial]
+    result: np.ndarray
+
+
+def translate(function: Callable[[Any, Any], Any], weights: Any, obs: Any) -> NumpyProgram:
+    """Translates `function(weights, obs)` for arguments of these shapes."""
+    traced, translator = jax.make_jaxpr(function)(weights, obs), _Translator()
+    inputs = [np.zeros(aval.shape, aval.dtype) for aval in traced.in_avals]
+    (result,) = translator.add_jaxpr(traced, inputs)
+    read = [result, *(array for call in translator.calls for array in call.args)]
+    buffers = []
+    for index, leaf in enumerate(inputs[:-1]):
+        if views := [array for array in read if np.may_share_memory(leaf, array)]:
+            span = _span_of(views, leaf)
+            buffers.append((index, span, leaf.reshape(-1)[span]))
+    return NumpyProgram(buffers, inputs[-1], translator.calls, result)
+
+
+class _Translator:
+    def __init__(self) -> None:
+        self.calls: list[functools.partial] = []
         self._products = 0
-        inputs = [np.zeros(aval.shape, aval.dtype) for aval in traced.in_avals]
-        (self._result,) = self._add_all(traced, inputs)
-        *leaves, self._x = inputs
-        read = [self._result, *(array for call in self._calls for array in call.args)]
-        self._used = []  # Each leaf's number, the part of it that is read, and where that is kept.
-        for index, leaf in enumerate(leaves):
-            if views := [array for array in read if np.may_share_memory(leaf, array)]:
-                span = _span_of(views, leaf)
-                self._used.append((index, span, leaf.reshape(-1)[span]))
-        with np.errstate(all="ignore"):  # As in XLA. The update reports what is not finite.
-            self._quietly = contextvars.copy_context().run
 
-    def load(self, fixed: Any) -> None:
-        leaves = jax.tree.leaves(fixed)
-        for index, span, array in self._used:
-            array[...] = np.asarray(leaves[index]).ravel()[span]
-
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        """The result, which the next call overwrites."""
-        self._x[...] = x
-        self._quietly(self._run)
-        return self._result
-
-    def _run(self) -> None:
-        for call in self._calls:
-            call()
-
-    def _add_all(self, traced: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def add_jaxpr(self, traced: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Adds the calls of a traced function, and returns the arrays that hold its results."""
         jaxpr = traced.jaxpr
         arrays = dict(zip(jaxpr.invars, inputs, strict=True))
         arrays |= zip(jaxpr.constvars, map(np.asarray, traced.consts), strict=True)
@@ -83,22 +75,22 @@ class NumpyProgram:
             name, params = equation.primitive.name, equation.params
             given = [read(var) for var in equation.invars]
             if name in ("jit", "custom_jvp_call"):
-                results = self._add_all(params.get("jaxpr") or params["call_jaxpr"], given)
+                results = self.add_jaxpr(params.get("jaxpr") or params["call_jaxpr"], given)
             else:
                 aval = equation.outvars[0].aval
                 if len(equation.outvars) > 1 or not isinstance(aval.dtype, np.dtype):
                     raise UnsuitableError(name)
                 results = [self._add(name, params, given, np.zeros(aval.shape, aval.dtype))]
             arrays |= zip(equation.outvars, results, strict=True)
-            if len(self._calls) > _MOST_CALLS or self._products > _MOST_PRODUCTS:
+            if len(self.calls) > _MAX_CALLS or self._products > _MAX_PRODUCTS:
                 raise UnsuitableError("its size")
         return [read(var) for var in jaxpr.outvars]
 
     def _add(self, name: str, params: Any, given: list[np.ndarray], out: np.ndarray) -> np.ndarray:
-        """The array that will hold one operation's result: a view if possible, or else `out`."""
+        """Adds one operation. Returns the array of its result: a view if possible, or `out`."""
 
         def call(function: Callable[..., Any], *arrays: np.ndarray, **options: Any) -> np.ndarray:
-            self._calls.append(functools.partial(function, *arrays, out=out, **options))
+            self.calls.append(functools.partial(function, *arrays, out=out, **options))
             return out
 
         if not out.size:
@@ -137,7 +129,7 @@ class NumpyProgram:
 
 
 def _span_of(views: Sequence[np.ndarray], whole: np.ndarray) -> slice:
-    """The stretch of `whole`, flattened, that holds all of these views of it."""
+    """Returns the smallest slice of the flattened `whole` that contains all its `views`."""
     origin, _ = byte_bounds(whole)
     starts, ends = zip(*map(byte_bounds, views), strict=True)
     return slice((min(starts) - origin) // whole.itemsize, (max(ends) - origin) // whole.itemsize)

@@ -1,4 +1,4 @@
-"""The offline loop: updates on a data set, with nothing collected."""
+"""The offline loop, which trains on a data set and collects nothing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,9 +19,9 @@ from bellmax.policies.logged import predict_at
 from bellmax.policies.policy import Policy
 from bellmax.spaces.steps import Batch
 from bellmax.training import extras
+from bellmax.training.host import allocation
 from bellmax.training.host.base import HostBatchLoop
 from bellmax.training.host.sources.dataset import DatasetSource
-from bellmax.training.learning import learning_step
 
 _HELD_OUT_BATCHES = 16
 _HELD_OUT_STEPS = 2_048
@@ -30,7 +30,7 @@ _HELD_OUT_STEPS = 2_048
 class OfflineLoop(HostBatchLoop):
     """Trains on a data set, and collects nothing. Each of its steps is one update.
 
-    Iterating gives the agent's state and the metrics every `log_steps`, as with `HostLoop`. The
+    Iterating yields the agent's state and the metrics every `log_steps`, as with `HostLoop`. The
     metrics include the loss and the agreement with the logged actions on held-out episodes.
 
     Args:
@@ -53,13 +53,15 @@ class OfflineLoop(HostBatchLoop):
             Bridge(task.spec, spec, task.name)
             note_other_env(self.dataset.origin, task.name)
         super().__init__(config, task, config.agent.bind(spec))
-        self._source = DatasetSource(self.learner, config, self._training)
+        source = DatasetSource(self.learner, config, self._training)
         if self.learner.initial_extras(1) is not None:
             columns = extras.of_episodes(self.learner, self.dataset.episodes, config.seed)
             for episodes in (self._training, self._held_out):
                 episodes.arrays = {**episodes.arrays, "extras": columns}
-        self._start_updater(self._start_source({}))
-        self._calibrate()
+        updater = allocation.make_updater(self, source)
+        allocation.allocate_state(self, source, updater)
+        self._learn_from(source, updater)
+        self._fit_normalization()
         self._policy: Policy | None = None
         self._measure = device.jit(self._held_out_metrics, numerics=config.numerics)
 
@@ -76,13 +78,14 @@ class OfflineLoop(HostBatchLoop):
         limit, cycle = self.config.step_limit, self.schedule.cycle
         while self.updates < min(until_steps, limit):
             count = min(cycle - self.updates % cycle, limit - self.updates)
-            learning_step(self._batches, self._updater.run, self._rng, self.steps, count)
+            batches, slots = self._batches.draw(self._rng, self.steps, count)
+            self._batches.learned(self._updater.run(batches, slots, count))
             if pause():
                 break
         self.check()
 
     def drain(self) -> dict[str, float]:
-        """The counters, the metrics' means, and the loss and agreement on held-out episodes."""
+        """Returns the counters, the mean metrics, and the held-out loss and agreement."""
         record = self.counts() | self.learner.sampling.sample_options(self.steps)
         record |= self._drain_updates()
         if self._held_out.steps:
@@ -92,7 +95,7 @@ class OfflineLoop(HostBatchLoop):
             found = [self._measure(state, self._held_out.windows(row, **options)) for row in ranks]
             loss, agreement = np.mean(jax.device_get(found), axis=0).tolist()
             if self.learner.initial_memory(1) is not None:
-                agreement = self._agreement_with_memory(state.weights)
+                agreement = self._recurrent_agreement(state.weights)
             record |= {"holdout/loss": loss, "holdout/agreement": agreement}
         return record
 
@@ -101,8 +104,8 @@ class OfflineLoop(HostBatchLoop):
         scores = hide_illegal(self.learner.scores(state.weights, batch.obs), batch.mask)
         return loss, (scores.argmax(axis=-1) == batch.action).mean()
 
-    def _agreement_with_memory(self, weights: Weights) -> float:
-        """A policy with a memory has to see whole episodes."""
+    def _recurrent_agreement(self, weights: Weights) -> float:
+        """Measures the agreement of a recurrent policy, which has to see whole episodes."""
         self._policy = self._policy or Policy(self.learner, weights)
         self._policy.weights = weights
         episodes, spec = self._held_out.at_most(_HELD_OUT_STEPS), self.learner.spec
@@ -121,4 +124,4 @@ class OfflineLoop(HostBatchLoop):
         }
 
     def describe_restored(self, restarted: int) -> str:
-        return "and priorities" if self._source.wants_errors else "and the place in the data"
+        return "and priorities" if self._source.wants_errors else "and the position in the data"

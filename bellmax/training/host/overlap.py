@@ -1,4 +1,4 @@
-"""Running each call of updates while the host prepares the next one."""
+"""Implements `--overlap`: runs updates on a thread while the host prepares the next batches."""
 
 import concurrent.futures
 from collections.abc import Mapping
@@ -16,9 +16,9 @@ from bellmax.training.schedule import UpdateSchedule
 
 
 class OverlappingUpdater(Updater):
-    """An `Updater` whose `run` only starts the work, and gives the feedback of the call before.
+    """An `Updater` whose `run` only starts the updates, and returns the previous call's feedback.
 
-    Acting and priorities therefore lag by exactly one call, however long the calls take.
+    The acting weights and the priorities therefore lag by exactly one call, however long it takes.
     """
 
     _acts_with_a_copy = True
@@ -32,6 +32,35 @@ class OverlappingUpdater(Updater):
         self._running: concurrent.futures.Future | None = None
         self._feedback = Feedback()
 
+    def run(self, batches: Any, slots: np.ndarray | None, count: int) -> Feedback:
+        call = self._calls.get(count) or self.compile(batches)
+        inputs = call.pack((batches, self._clock(count)))
+        if not self._replicated:
+            inputs = jax.device_put(inputs, self._device)
+        self.catch_up()
+        feedback = self._feedback
+        self.updates += count
+
+        def update() -> tuple[Feedback, Packed]:
+            with jax.default_device(self._device):  # A thread does not inherit it.
+                updated = call.run(*self._packed, self._sums, inputs)
+                return self._keep(updated, slots), self._local(updated.weights)
+
+        self._running = self._thread.submit(update)
+        if hosts.size() > 1:  # All hosts must exchange gradients and steps in the same order.
+            self._wait()
+        return feedback
+
+    def catch_up(self) -> None:
+        """Waits for the running updates, and acts with their weights from now on."""
+        self._wait()
+        self.acting = self._newest
+
+    def _wait(self) -> None:
+        if self._running:
+            self._feedback, self._newest = self._running.result()
+            self._running = None
+
     def weights_of(self, acting: Packed) -> Weights:
         return self._weights.unpack(acting)
 
@@ -39,36 +68,8 @@ class OverlappingUpdater(Updater):
         super().set_state(state)
         self.acting = self._newest = self._copy(state.weights)
 
-    def catch_up(self) -> None:
-        self._wait()
-        self.acting = self._newest
-
-    def run(self, batches: Any, slots: np.ndarray | None = None) -> Feedback:
-        inputs, count = self._inputs(batches)
-        if not self._whole:
-            inputs = jax.device_put(inputs, self._device)
-        self.catch_up()
-        feedback = self._feedback
-        self.updates += count
-
-        def work() -> tuple[Feedback, Packed]:
-            with jax.default_device(self._device):  # Another thread does not inherit it.
-                updated = self._call(inputs, count)
-                return self._keep(updated, slots), self._own_copy(updated.weights)
-
-        self._running = self._thread.submit(work)
-        if hosts.size() > 1:  # Hosts must exchange updates and steps in one order.
-            self._wait()
-        return feedback
-
     def _copy(self, weights: Weights) -> Packed:
-        packed = self._place(self._weights.pack_host(jax.device_get(weights)))
-        return self._own_copy(packed)
-
-    def _wait(self) -> None:
-        if self._running:
-            self._feedback, self._newest = self._running.result()
-            self._running = None
+        return self._local(self._to_devices(self._weights.pack_host(jax.device_get(weights))))
 
     def snapshot(self) -> dict[str, Any]:
         saved = super().snapshot()

@@ -1,4 +1,4 @@
-"""What `--frame_store=auto` and `--env_groups=none` come to, on the hardware at hand."""
+"""Resolves `--frame_store=auto` and `--env_groups=none` for the current hardware."""
 
 import math
 
@@ -8,11 +8,11 @@ from bellmax.errors import UserError
 from bellmax.hardware import device, hosts, sharding
 from bellmax.training.learning import owner_of_replay, require_built_in_replay
 
-_LEAST_BYTES = 1024  # A smaller observation is as cheap to send as to look up.
+_MIN_BYTES = 1024  # A smaller observation is as cheap to send as to look up.
 
 
 def wants_frames_on_device(config: Config, learner: Learner) -> bool:
-    """Whether frames are to stay on the device. Whether they fit there is found out later."""
+    """Decides whether to try keeping frames on the device. They may turn out not to fit."""
     if config.frame_store == "device":
         if sharding.count() > 1:
             raise UserError("--frame_store=device is for one device. Use --frame_store=host.")
@@ -25,11 +25,11 @@ def wants_frames_on_device(config: Config, learner: Learner) -> bool:
         return False
     if config.demos or (isinstance(learner, ReplayLearner) and owner_of_replay(learner)):
         return False
-    return math.prod(learner.spec.obs_shape) * learner.spec.obs_dtype.itemsize >= _LEAST_BYTES
+    return math.prod(learner.spec.obs_shape) * learner.spec.obs_dtype.itemsize >= _MIN_BYTES
 
 
 def count_groups(config: Config, learner: Learner) -> int:
-    """How many groups of environments take turns."""
+    """Returns the number of groups of environments that take turns."""
     if hosts.size() > 1:
         if (config.env_groups or 1) > 1:
             raise UserError(

@@ -1,4 +1,4 @@
-"""Environments that are spread over hosts, and look whole on each of them."""
+"""Spreads a run's environments over several hosts."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,10 +14,10 @@ from bellmax.spaces.steps import Transition
 
 
 class SharedEnvs(Envs):
-    """Each host steps its share, and hears what the others saw.
+    """Steps this host's share of the environments, and receives the other hosts' transitions.
 
-    Every host therefore holds the same replay and draws the same batches, as one host would.
-    `options` are those of `Task.open`.
+    Every host therefore holds the same replay buffer, and samples the same batches as a single
+    host would. `options` are passed to `Task.open`.
     """
 
     def __init__(self, task: Task, *, num_envs: int, **options: Any) -> None:
@@ -28,21 +28,21 @@ class SharedEnvs(Envs):
         self._part = slice(own.start, own.stop)
         self._steps, self._rest = hosts.Channel(), hosts.Channel()
         self._own = task.open(num_envs=len(own), first=own.start, **options)
-        self._everywhere(self._rest, lambda: None)
+        self._on_all_hosts(self._rest, lambda: None)
 
-    def _everywhere(self, channel: hosts.Channel, call: Callable[[], Any]) -> list[Any]:
-        """Every host's result. One's failure is raised on all."""
+    def _on_all_hosts(self, channel: hosts.Channel, call: Callable[[], Any]) -> list[Any]:
+        """Runs `call`, and returns every host's result. If one host fails, all of them raise."""
         try:
             message = {"result": call(), "obs": self._own.obs, "mask": self._own.mask}
         except RunError as error:
             message = {"error": str(error)}
-        heard = channel.gather(message)
-        for failed in (one for one in heard if "error" in one):
+        replies = channel.gather(message)
+        for failed in (one for one in replies if "error" in one):
             raise RunError(failed["error"])
-        self.obs = np.concatenate([one["obs"] for one in heard])
+        self.obs = np.concatenate([one["obs"] for one in replies])
         if self.spec.masked:
-            self.mask = np.concatenate([one["mask"] for one in heard])
-        return [one["result"] for one in heard]
+            self.mask = np.concatenate([one["mask"] for one in replies])
+        return [one["result"] for one in replies]
 
     def step(self, actions: np.ndarray) -> Transition:
         def own_step() -> list[Any]:
@@ -50,14 +50,14 @@ class SharedEnvs(Envs):
             return list(step._replace(obs=None, metrics=list(step.metrics)))
 
         obs = self.obs
-        return join_steps(self._everywhere(self._steps, own_step), obs)
+        return join_steps(self._on_all_hosts(self._steps, own_step), obs)
 
     def snapshot(self) -> list[Mapping[str, Any]]:
-        return [one for part in self._everywhere(self._rest, self._own.snapshot) for one in part]
+        return [one for part in self._on_all_hosts(self._rest, self._own.snapshot) for one in part]
 
     def restore(self, snapshots: Sequence[Mapping[str, Any]]) -> np.ndarray:
         own = snapshots[self._part]
-        return np.concatenate(self._everywhere(self._rest, lambda: self._own.restore(own)))
+        return np.concatenate(self._on_all_hosts(self._rest, lambda: self._own.restore(own)))
 
     def close(self) -> None:
         self._own.close()

@@ -1,4 +1,4 @@
-"""The interface of the sources that give NumPy batches."""
+"""The interface of the sources that return NumPy batches."""
 
 import abc
 from collections.abc import Callable, Mapping
@@ -18,28 +18,24 @@ class HostSource(Source):
     """A source of NumPy batches.
 
     Attributes:
-      needs: the bytes that it will take, by flag.
-      wants_errors: whether `learned` reads the updates' errors. It is known after `start`.
+      needs: the bytes of memory that it takes, by the flag that sets them.
+      wants_errors: whether `learned` reads the updates' errors.
     """
 
     needs: dict[str, float]
     wants_errors = False
 
     @abc.abstractmethod
-    def start(self) -> None:
-        """Allocates what it needs."""
-
-    @abc.abstractmethod
     def shapes(self, count: int) -> Any:
-        """The shapes and types of a draw of `count` batches, or None if only a draw can tell."""
+        """Returns the shapes and types of `count` batches, or None if they are not known yet."""
 
     @abc.abstractmethod
     def observations(self) -> np.ndarray:
-        """A sample of those stored, [B, ...]."""
+        """Returns a sample of the stored observations, [B, ...]."""
 
     @abc.abstractmethod
     def snapshot(self) -> dict[str, Any]:
-        """Everything but the rows of `tables`."""
+        """Returns what a checkpoint needs, apart from the rows of `tables`."""
 
     @property
     def tables(self) -> dict[str, Any]:
@@ -51,22 +47,20 @@ class HostSource(Source):
 
 
 class OnlineSource(HostSource):
-    """A source that keeps an actor's steps until they are learned from.
+    """A source that stores the actors' steps.
 
     Attributes:
-      frames: if they stay on the device, their store. The steps that are added and the batches that
-        are drawn then hold ids for observations. `shapes` and checkpoints are the same either way.
-      size_flag: the flag that sets how many steps are kept.
-      wants_memory: whether the next `add` reads the actor's memory.
+      frames: the store of frames that stay on the device, or None. With one, steps and batches hold
+        frame ids in place of observations. `shapes` and checkpoints are the same either way.
+      size_flag: the flag that sets how many steps are stored.
     """
 
     frames: FrameStore | None = None
     size_flag: str
-    wants_memory = False
 
     @abc.abstractmethod
-    def add(self, step: Transition, memory: Any, extras: Any) -> None:
-        """Takes a step, the actor's memory from before it, and the agent's extras."""
+    def add(self, step: Transition, actor_states: list[Any], extras: Any = None) -> None:
+        """Stores a step and its extras. `actor_states` has each group's state before the step."""
 
     @abc.abstractmethod
     def truncate(self, which: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""Batches from a data set."""
+"""Samples batches from a data set."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,6 +8,7 @@ import numpy as np
 from bellmax.agents import ReplayLearner
 from bellmax.config import Config
 from bellmax.datasets import Episodes
+from bellmax.hardware import memory
 from bellmax.replay.priorities import FIRST_PRIORITY, PrioritySampler
 from bellmax.replay.sampling import priorities_of
 from bellmax.spaces.steps import Batch
@@ -20,50 +21,48 @@ _PRIORITY_BYTES = 40  # For each step: the sum tree, and a checkpoint's copies.
 
 
 class DatasetSource(HostSource):
-    """Draws from the steps of `episodes`, by their ranks."""
+    """Samples the steps of `episodes`. A slot is a step's index among them."""
 
     def __init__(self, learner: ReplayLearner, config: Config, episodes: Episodes) -> None:
         require_built_in_replay(learner, "--data", "Use --agent.replay=uniform or prioritized.")
         self._learner, self._batch_size, self._episodes = learner, own_batch_size(config), episodes
-        self._priorities = priorities_of(learner.sampling)
         self._sampler: PrioritySampler | None = None
-        self.wants_errors = self._priorities is not None
-        priority_bytes = self.wants_errors * episodes.steps * _PRIORITY_BYTES
-        self.needs = {"--data_share, or use --agent.replay=uniform": priority_bytes}
-
-    def start(self) -> None:
-        if self._priorities is not None:
-            self._sampler = PrioritySampler(self._episodes.steps, self._priorities)
-            self._sampler.set_priorities(self._all_ranks(), np.array(FIRST_PRIORITY))
+        self.needs = {}
+        if priorities := priorities_of(learner.sampling):
+            size = episodes.steps * _PRIORITY_BYTES
+            self.needs = {"--data_share, or use --agent.replay=uniform": size}
+            memory.require(self.needs)
+            self._sampler, self.wants_errors = PrioritySampler(episodes.steps, priorities), True
+            self._sampler.set_priorities(self._all_slots(), np.array(FIRST_PRIORITY))
 
     def shapes(self, count: int) -> Batch:
         return draw_shapes(self._learner, (count, self._batch_size), weighted=self.wants_errors)
 
     def observations(self) -> np.ndarray:
-        ranks = self._episodes.sample(CALIBRATION_STEPS)
-        return self._episodes.obs(self._episodes.locate(ranks).row)
+        slots = self._episodes.sample(CALIBRATION_STEPS)
+        return self._episodes.obs(self._episodes.locate(slots).row)
 
     def draw(self, random: Any, steps: int, count: int | None) -> tuple[Batch, np.ndarray]:
         assert count
         shape, weight = (count, self._batch_size), None
         if self._sampler:
             beta = self._learner.sampling.sample_options(steps)["beta"]
-            ranks, weight = self._sampler.draw(shape, random, beta, self._episodes.steps)
+            slots, weight = self._sampler.draw(shape, random, beta, self._episodes.steps)
         else:
-            ranks = (random.random(shape) * self._episodes.steps).astype(np.intp)
-        batch = self._episodes.windows(ranks, **self._learner.window_options())
-        return batch._replace(weight=weight), ranks
+            slots = (random.random(shape) * self._episodes.steps).astype(np.intp)
+        batch = self._episodes.windows(slots, **self._learner.window_options())
+        return batch._replace(weight=weight), slots
 
     def learned(self, feedback: Feedback) -> None:
         if self._sampler and feedback.errors is not None:
             self._sampler.set_errors(feedback.slots, feedback.errors)
 
     def snapshot(self) -> dict[str, Any]:
-        return {"priorities": self._sampler and self._sampler.tree.get(self._all_ranks())}
+        return {"priorities": self._sampler and self._sampler.tree.get(self._all_slots())}
 
     def restore(self, saved: Mapping[str, Any], load_table: Callable[[str, Any], None]) -> None:
         if self._sampler:
-            self._sampler.set_priorities(self._all_ranks(), saved["priorities"])
+            self._sampler.set_priorities(self._all_slots(), saved["priorities"])
 
-    def _all_ranks(self) -> np.ndarray:
+    def _all_slots(self) -> np.ndarray:
         return np.arange(self._episodes.steps)

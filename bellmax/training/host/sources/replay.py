@@ -1,4 +1,4 @@
-"""Batches from a replay buffer on the host."""
+"""Stores steps in a replay buffer on the host, and samples batches from it."""
 
 import copy
 import dataclasses
@@ -10,7 +10,7 @@ import numpy as np
 
 from bellmax.agents import ReplayLearner, states
 from bellmax.config import Config
-from bellmax.hardware.memory import available_bytes
+from bellmax.hardware.memory import available_bytes, require
 from bellmax.replay.frames import FrameStore
 from bellmax.replay.resident import resident_replay
 from bellmax.spaces.steps import Batch, Transition
@@ -32,7 +32,7 @@ class ReplaySource(OnlineSource):
     size_flag = "--agent.replay.capacity_steps"
 
     def __init__(self, learner: ReplayLearner, config: Config, *, on_device: bool = False) -> None:
-        self._learner, self._config, self._batch_size = learner, config, own_batch_size(config)
+        self._learner, self._batch_size = learner, own_batch_size(config)
         sampling, spec, num_envs = learner.sampling, learner.spec, config.num_envs
         # Pages that are never written take no memory, so a short run needs only its own steps.
         kept_steps = min(sampling.capacity_steps, config.step_limit) + 2 * num_envs
@@ -42,17 +42,14 @@ class ReplaySource(OnlineSource):
                 spec, num_envs=num_envs, rows=kept_steps // num_envs, draw=draw
             )
             spec = self.frames.id_spec
-        step_bytes = sampling.replay_class.step_bytes(spec) + states.count_bytes(
-            learner.initial_extras(1)
-        )
+        extras_bytes = states.count_bytes(learner.initial_extras(1))
+        step_bytes = sampling.replay_class.step_bytes(spec) + extras_bytes
         self.needs = {self.size_flag: step_bytes * kept_steps}
+        require(self.needs)
         if sampling.capacity_steps > max(kept_steps, available_bytes() / step_bytes):
             # The system may refuse even to reserve the pages that this run will never write.
-            self._learner = copy.copy(learner)
-            self._learner.sampling = dataclasses.replace(sampling, capacity_steps=kept_steps)
-
-    def start(self) -> None:
-        learner, num_envs = self._learner, self._config.num_envs
+            learner = copy.copy(learner)
+            learner.sampling = dataclasses.replace(sampling, capacity_steps=kept_steps)
         self.replay: Any
         if self.frames:
             options = learner.window_options() | {"extras": learner.initial_extras(num_envs)}
@@ -71,7 +68,7 @@ class ReplaySource(OnlineSource):
         shape = count, self._batch_size
         return draw_shapes(self._learner, shape, weighted=self.wants_errors)
 
-    def add(self, step: Transition, memory: Any, extras: Any) -> None:
+    def add(self, step: Transition, actor_states: list[Any], extras: Any = None) -> None:
         self._add(step, extras=extras)
 
     def observations(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Rollouts that are collected on the host."""
+"""Collects steps on the host into rollouts."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,6 +12,7 @@ from bellmax.replay.device import Ring
 from bellmax.replay.frames import FrameStore
 from bellmax.spaces.steps import Rollout, Transition
 from bellmax.training.host.sources.base import OnlineSource
+from bellmax.training.host.turns import join
 from bellmax.training.learning import Feedback
 from bellmax.training.loop import CALIBRATION_STEPS
 
@@ -30,25 +31,19 @@ class RolloutSource(OnlineSource):
             spec = self.frames.id_spec
         self._row_shapes = Ring.shapes(spec, (self._num_envs,), learner.initial_extras(1))
         self.needs = {}
-
-    @property
-    def wants_memory(self) -> bool:  # type: ignore[override]
-        return not self._rows
-
-    def start(self) -> None:
         self._rows: list[Ring] = []
         self._learned_rows: list[Ring] = []
-        self._memory, self._carry = jax.tree.map(np.array, self._blank())
+        self._first_state, self._carry = jax.tree.map(np.array, self._initial())
 
     def shapes(self, count: int) -> Rollout:
         learner = self._learner
         shape = learner.agent.segment_steps, self._num_envs
         ring = Ring.shapes(learner.spec, shape, learner.initial_extras(1))
-        return jax.eval_shape(lambda ring: _as_draw(ring, *self._blank()), ring)
+        return jax.eval_shape(lambda ring: _as_draw(ring, *self._initial()), ring)
 
-    def add(self, step: Transition, memory: Any, extras: Any) -> None:
+    def add(self, step: Transition, actor_states: list[Any], extras: Any = None) -> None:
         if not self._rows:
-            self._memory = jax.device_get(memory)
+            self._first_state = join(actor_states)
         self._rows.append(Ring(step._replace(metrics=()), extras))
 
     def observations(self) -> np.ndarray:
@@ -59,7 +54,7 @@ class RolloutSource(OnlineSource):
         return self.frames.read(obs) if self.frames else obs
 
     def draw(self, random: Any, steps: int, count: int | None) -> tuple[Rollout, None]:
-        return _as_draw(self._stacked(), self._memory, self._carry), None
+        return _as_draw(self._stacked(), self._first_state, self._carry), None
 
     def learned(self, feedback: Feedback) -> None:
         self._learned_rows = self._rows[-_KEPT_ROWS:]
@@ -69,13 +64,13 @@ class RolloutSource(OnlineSource):
         steps, extras = self._stacked()
         if self.frames:
             steps = _map_observations(self.frames.read, steps)
-        start = states.to_leaves((self._memory, self._carry))
+        start = states.to_leaves((self._first_state, self._carry))
         return {"rollout": {"steps": steps._asdict(), "extras": extras, "start": start}}
 
     def restore(self, saved: Mapping[str, Any], load_table: Callable[[str, Any], None]) -> None:
         rollout = saved["rollout"]
-        start = states.from_leaves(self._blank(), rollout["start"])
-        self._memory, self._carry = jax.tree.map(np.array, start)
+        start = states.from_leaves(self._initial(), rollout["start"])
+        self._first_state, self._carry = jax.tree.map(np.array, start)
         steps = Transition(**rollout["steps"])._replace(metrics=())
         if self.frames:
             steps = _map_observations(self.frames.add_observations, steps)
@@ -90,9 +85,9 @@ class RolloutSource(OnlineSource):
         last = last._replace(truncated=last.truncated | which, done=last.done | which)
         self._rows[-1] = Ring(last, extras)
 
-    def _blank(self) -> tuple[Any, Any]:
-        memory = self._learner.initial_actor_state(self._num_envs)
-        return memory, self._learner.initial_carry(self._num_envs)
+    def _initial(self) -> tuple[Any, Any]:
+        actor_state = self._learner.initial_actor_state(self._num_envs)
+        return actor_state, self._learner.initial_carry(self._num_envs)
 
     def _stacked(self) -> Ring:
         def stack(row: jax.ShapeDtypeStruct, *values: np.ndarray) -> np.ndarray:
@@ -107,7 +102,7 @@ def _map_observations(
     return steps._replace(obs=function(steps.obs), next_obs=function(steps.next_obs))
 
 
-def _as_draw(ring: Ring, memory: Any, carry: Any) -> Rollout:
-    """A rollout is always the only batch of its draw."""
-    rollout = Rollout(ring.steps, memory, carry, extras=ring.extras)
+def _as_draw(ring: Ring, actor_state: Any, carry: Any) -> Rollout:
+    """Returns the rollout as a stack of one batch, since a cycle has only one update."""
+    rollout = Rollout(ring.steps, actor_state, carry, extras=ring.extras)
     return jax.tree.map(lambda x: x[None], rollout)
