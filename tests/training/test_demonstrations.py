@@ -64,9 +64,9 @@ def test_a_script_sees_the_environments_own_observations_and_returns_its_own_act
 @pytest.mark.parametrize(
     ("script", "env", "message"),
     [
-        (lambda obs: 2, "CartPole-v1", "returned 2, which is no action"),
-        (lambda obs: 0.5, "CartPole-v1", "no action"),
-        (lambda obs: None, "CartPole-v1", "no action"),
+        (lambda obs: 2, "CartPole-v1", "returned 2, which is not an action"),
+        (lambda obs: 0.5, "CartPole-v1", "not an action"),
+        (lambda obs: None, "CartPole-v1", "not an action"),
         (lambda obs: obs[9], "CartPole-v1", "failed: IndexError"),
         (lambda obs, mask: mask.argmin(), "Taxi-v4", "which the mask forbids"),
     ],
