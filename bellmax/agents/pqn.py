@@ -1,6 +1,5 @@
 """Q-learning from many parallel environments, with no replay buffer and no target network."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import chex
@@ -10,14 +9,14 @@ from jax import Array
 
 from bellmax import losses
 from bellmax.agents.base import Update, Weights, merge_leading_axes, zero_where
-from bellmax.agents.composed import Objective, RewardAgent
+from bellmax.agents.composed import Objective
 from bellmax.agents.exploration import ActionRule, EpsilonGreedy
 from bellmax.agents.hooks import TrainingPass
 from bellmax.agents.network_learner import NetworkLearner, NetworkState
 from bellmax.agents.normalization import denormalized, unit_of
 from bellmax.agents.optimizers import Optimizer, RAdam
 from bellmax.agents.parts.memory import Memory
-from bellmax.agents.rollout import MinibatchLearner, RolloutAgent, episode_ends, swap_time
+from bellmax.agents.rollout import MinibatchAgent, MinibatchLearner, episode_ends, swap_time
 from bellmax.losses.actions import hide_illegal
 from bellmax.networks import Auto, Torso
 from bellmax.networks.recurrent_value import EncodedObs
@@ -27,7 +26,7 @@ from bellmax.spaces.spec import Spec
 from bellmax.spaces.steps import AnyArray, Rollout
 
 
-class PQN(RolloutAgent, RewardAgent, name="pqn"):
+class PQN(MinibatchAgent, name="pqn"):
     """Replay-free Q-learning with LayerNorm and lambda-returns (Gallici et al., 2025).
 
     Each rollout's targets are Peng's Q(lambda) returns under the current weights,
@@ -61,10 +60,6 @@ class PQN(RolloutAgent, RewardAgent, name="pqn"):
         "A recurrent layer (RNN). Each minibatch then holds whole environments' rollouts.",
         role="network",
     )
-
-    @classmethod
-    def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
-        return Memory.unused_in_rollouts()
 
     def bind(self, spec: Spec) -> "PQNLearner":
         return PQNLearner(self, spec)

@@ -1,6 +1,6 @@
 """The base of the agents that learn from fresh rollouts, without a replay buffer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from jax import Array
 
 from bellmax import losses
 from bellmax.agents.base import Agent, Learner, Metrics, merge_leading_axes
-from bellmax.agents.composed import ComposedLearner, Objective
+from bellmax.agents.composed import ComposedLearner, Objective, RewardAgent
 from bellmax.agents.normalization import unit_of
 from bellmax.hardware import sharding
 from bellmax.networks.network import Weights
@@ -52,10 +52,20 @@ class RolloutLearner(Learner):
         return None
 
 
+class MinibatchAgent(RolloutAgent, RewardAgent):
+    """The base of `pqn` and the actor-critics."""
+
+    @classmethod
+    def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
+        names = ("sequence_steps", "burn_in_steps", "correct_returns", "priority_from_max")
+        reason = "is for a replay buffer. This agent trains on rollouts of --agent.segment_steps."
+        return {f"memory.{name}": reason for name in names}
+
+
 class MinibatchLearner(ComposedLearner, RolloutLearner):
     """What `pqn` and the actor-critics share: lambda-returns, and epochs of minibatches."""
 
-    agent: Any
+    agent: MinibatchAgent
 
     def _update_normalization(self, weights: Weights, steps: Transition) -> Weights:
         reward = self.agent.shape_reward(steps.reward)

@@ -94,7 +94,7 @@ def weights_from_plain(plain: Mapping[str, Any]) -> Weights:
 
 
 def is_finite(plain: Any) -> bool:
-    """Whether no array holds NaN or infinity."""
+    """Returns whether all arrays are free of NaN and infinity."""
     return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(plain))
 
 

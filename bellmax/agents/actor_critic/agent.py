@@ -1,17 +1,13 @@
 """The settings of the actor-critics: plain policy gradient, and PPO's clipped objective."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 from bellmax import losses
 from bellmax.agents.actor_critic.learner import ActorCriticLearner
-from bellmax.agents.composed import RewardAgent
 from bellmax.agents.parts.entropy import ConstantEntropy, Entropy
 from bellmax.agents.parts.memory import GRUMemory, Memory
-from bellmax.agents.rollout import RolloutAgent
+from bellmax.agents.rollout import MinibatchAgent
 from bellmax.networks import Auto, Torso
 from bellmax.settings import setting
 from bellmax.settings.base import MOST_ROWS
@@ -19,7 +15,7 @@ from bellmax.spaces.spec import Spec
 from bellmax.spaces.steps import AnyArray
 
 
-class RecurrentAC(RolloutAgent, RewardAgent, name="recurrent_ac"):
+class RecurrentAC(MinibatchAgent, name="recurrent_ac"):
     """An on-policy advantage actor-critic (A2C) with RNNs, and one gradient step per rollout.
 
     With lambda-returns G and GAE advantages `A = G - V`, it minimizes the mean of
@@ -63,10 +59,6 @@ class RecurrentAC(RolloutAgent, RewardAgent, name="recurrent_ac"):
         at_least=0,
         role="objective",
     )
-
-    @classmethod
-    def unused(cls, chosen: Mapping[str, Any]) -> Mapping[str, str]:
-        return Memory.unused_in_rollouts()
 
     def bind(self, spec: Spec) -> ActorCriticLearner:
         return ActorCriticLearner(self, spec)

@@ -1,6 +1,6 @@
 """The actor-critic's optional loss for predicting the next observation."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,6 +10,9 @@ from bellmax.agents.actor_critic.readouts import Readout
 from bellmax.agents.hooks import ExtraLoss, Hooks, TrainingPass
 from bellmax.networks import flat_features
 from bellmax.networks.network import Weights
+
+if TYPE_CHECKING:
+    from bellmax.agents.actor_critic.learner import ActorCriticLearner
 
 
 class NextObservationLoss(Hooks):
@@ -23,7 +26,9 @@ class NextObservationLoss(Hooks):
         readout = Readout(agent.dense_size, flat_features(learner.spec, obs).shape[1])
         return readout.init(key, jnp.zeros((1, width + learner.layout.width))), None
 
-    def extra_loss(self, learner: Any, current: TrainingPass, key: Array) -> ExtraLoss:
+    def extra_loss(
+        self, learner: "ActorCriticLearner", current: TrainingPass, key: Array
+    ) -> ExtraLoss:
         agent, batch, weights = learner.agent, current.batch, current.weights
         actual = flat_features(learner.spec, batch.next_obs, weights.scaler)
         state = current.inputs if agent.memory else current.features

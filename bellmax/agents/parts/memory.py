@@ -53,13 +53,6 @@ class Memory(Part):
         lengths = {"sequence_steps": self.sequence_steps, "burn_in_steps": self.burn_in_steps}
         return lengths | {"n_step": 1, "centered": True}
 
-    @staticmethod
-    def unused_in_rollouts() -> dict[str, str]:
-        """Lists the settings that an agent without a replay buffer ignores, with the reason."""
-        names = ("sequence_steps", "burn_in_steps", "correct_returns", "priority_from_max")
-        reason = "is for a replay buffer. This agent trains on rollouts of --agent.segment_steps."
-        return {f"memory.{name}": reason for name in names}
-
     @abc.abstractmethod
     def unroll(self, inputs: Array, memory: Array, done: Array, restart: Array) -> Array:
         """Runs the layer over T steps of E episodes. It runs inside a Flax module.

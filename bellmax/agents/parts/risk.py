@@ -20,6 +20,9 @@ class Risk(Part):
     (Dabney et al., 2018, https://arxiv.org/abs/1806.06923). Lowering the levels is risk-averse, and
     raising them is risk-seeking. Any distortion but `Neutral` needs a distributional head. A
     subclass defines `distort`.
+
+    Attributes:
+      has_own_scores: whether `action_scores` is called in place of the head's `scores`.
     """
 
     has_own_scores: ClassVar[bool] = False
@@ -32,7 +35,7 @@ class Risk(Part):
         """
 
     def action_scores(self, head: "Head", evaluate: "Evaluate") -> Array:
-        """Scores each action, [B, A], in place of `head.scores`, if `has_own_scores` is set."""
+        """Scores each action, [B, A], from the network's outputs."""
         raise NotImplementedError
 
     @property

@@ -20,6 +20,7 @@ from bellmax.spaces.spec import Spec
 
 if TYPE_CHECKING:
     from bellmax.agents.value.agent import ValueAgent
+    from bellmax.agents.value.q_function import QFunction
 
 PRIORS = "priors"  # The name of the collection that holds them.
 
@@ -50,7 +51,7 @@ class Priors(ValueHooks):
     def own_key(self, key: Array) -> Array:
         return jax.random.fold_in(key, Stream.PRIORS)
 
-    def wrap_network(self, learner: Any, apply: NetworkFn) -> NetworkFn:
+    def wrap_network(self, learner: "QFunction", apply: NetworkFn) -> NetworkFn:
         def with_prior(weights: Weights, obs: Any, *args: Any, **options: Any) -> Forward:
             forward = apply(weights, obs, *args, **options)
             outputs = learner.agent.head.shifted(forward.outputs, self._values(weights, obs))

@@ -17,6 +17,7 @@ from bellmax.spaces.steps import step_discounts
 
 if TYPE_CHECKING:
     from bellmax.agents.value.learner import ValueLearner
+    from bellmax.agents.value.q_function import QFunction
 
 
 class BonusRewards(ValueHooks):
@@ -100,9 +101,9 @@ class NormalizeRewards(ValueHooks):
     def wrap_objective(self, learner: "ValueLearner", objective: ObjectiveFn) -> ObjectiveFn:
         def logging_in_reward_units(weights: Weights, inputs: UpdateInputs) -> Objective:
             result = objective(weights, inputs)
-            if "q" in result.metrics:
-                result.metrics["q"] *= unit_of(weights)
-            return result
+            if "q" not in (metrics := result.metrics):
+                return result
+            return result._replace(metrics=metrics | {"q": metrics["q"] * unit_of(weights)})
 
         return logging_in_reward_units
 
@@ -110,7 +111,7 @@ class NormalizeRewards(ValueHooks):
 class RescaleValues(ValueHooks):
     """For value rescaling, converts the network's squashed outputs back to returns."""
 
-    def wrap_network(self, learner: Any, apply: NetworkFn) -> NetworkFn:
+    def wrap_network(self, learner: "QFunction", apply: NetworkFn) -> NetworkFn:
         def unsquashed(*args: Any, **options: Any) -> Forward:
             forward = apply(*args, **options)
             return forward._replace(outputs=unsquash(forward.outputs))
