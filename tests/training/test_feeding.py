@@ -103,6 +103,7 @@ def test_only_the_first_group_acts_on_weights_that_are_one_cycle_old():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_groups_that_run_ahead_stop_at_a_budget_of_episodes_as_others_do():
     settings = {name: value for name, value in REPLAY.items() if name != "steps"}
     settings |= {"episodes": 30, "env_groups": 2, "log_steps": 10_000}

@@ -126,7 +126,9 @@ def test_periods_and_processes_do_not_change_what_is_learned():
         assert_identical(plain["weights"], outcome(train("other", common, seed=1))["weights"])
 
 
-@pytest.mark.parametrize("env", ["counter", "ALE/Pong-v5"])
+@pytest.mark.parametrize(
+    "env", ["counter", pytest.param("ALE/Pong-v5", marks=pytest.mark.exhaustive)]
+)
 def test_evaluation_stops_stepping_what_has_finished(monkeypatch, env):
     settings, steps = TINY | {"num_envs": 3, "eval_episodes": 3}, []
     if env == "counter":

@@ -39,7 +39,7 @@ def bandit(actions=(0, 1), scale=1, out="data"):
     ("replay", "alpha", "expected"),
     [
         (Uniform(), 0.1, (0.0564, 0.4926)),
-        (Uniform(), 0.5, (0.1518, -0.3664)),
+        pytest.param(Uniform(), 0.5, (0.1518, -0.3664), marks=pytest.mark.exhaustive),
         (Prioritized(beta=1, beta_steps=None), 0.1, (0.0564, 0.4926)),
     ],
 )

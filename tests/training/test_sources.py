@@ -202,6 +202,7 @@ def test_other_loops_refuse_a_custom_replay_buffer(loop):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_example_agent_runs_compiled():
     settings = {k: v for k, v in TINY.items() if not k.startswith("agent")}
     run = bellmax.train(
