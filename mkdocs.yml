@@ -67,6 +67,8 @@ nav:
   - Home: index.md
   - Tutorials:
       - tutorials/environment.md
+      - offline.md
+      - tutorials/idea.md
   - Guide:
       - Training:
           - configuration.md
@@ -84,7 +86,6 @@ nav:
           - studies.md
           - tuning.md
       - Offline:
-          - offline.md
           - ope.md
           - data.md
       - Extending:
@@ -93,19 +94,20 @@ nav:
           - networks.md
   - Agents:
       - Overview: agents/index.md
-      - With a replay:
+      - With a replay buffer:
           - agents/dqn.md
           - agents/c51.md
           - agents/rainbow.md
           - agents/qrdqn.md
           - agents/iqn.md
+          - agents/fqf.md
           - agents/mellowmax.md
           - agents/mdqn.md
           - agents/miqn.md
           - agents/btr.md
           - agents/r2d2.md
           - agents/bootdqn.md
-      - Without a replay:
+      - On-policy:
           - Shared rules: agents/rollouts.md
           - agents/pqn.md
           - agents/recurrent_ac.md
@@ -115,6 +117,10 @@ nav:
           - agents/bcq.md
           - agents/iql.md
           - agents/bc.md
+      - Additions to any agent:
+          - agents/hl_gauss.md
+          - agents/rnd.md
+          - agents/resets.md
   - Reference:
       - Overview: reference/index.md
       - bellmax: reference/bellmax.md
