@@ -6,25 +6,41 @@ import bellmax
 from bellmax.agents import Agent
 from bellmax.settings import override
 from notebooks.stand_in import customers_like_hillstroms
-from tests.helpers import ROOT
+from tests.helpers import ROOT, train
 
 PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
 
 
+def examples_on(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+
+
 def run_examples(page):
     names = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S):
+    for code in examples_on(page):
         exec(code, names := {"__name__": "example"})
     return names
 
 
 @pytest.mark.slow
+def test_the_ideas_in_the_tutorial_pass_their_checks_and_train(monkeypatch, tmp_path):
+    blocks = examples_on("tutorials/idea.md")
+    module = "\n".join(block for block in blocks if block.startswith("# ideas.py"))
+    (tmp_path / "ideas.py").write_text(module)
+    monkeypatch.syspath_prepend(tmp_path)
+    bellmax.check("ideas:cauchy", agent="dqn")
+    bonus = bellmax.load(train("bonus", {"agent.novelty": "ideas:FarFromMean"}))
+    assert bonus.weights.collections["FarFromMean"]["mean"].any()
+    assert run_examples("tutorials/idea.md")["run"].summary["steps"] == 3_000
+
+
+@pytest.mark.exhaustive
 def test_the_library_pages_examples_run(capsys):
     run_examples("library.md")
     assert "[0 1 1 2 2 2 2 2 2 2]" in capsys.readouterr().out
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("optimised")
 def test_the_offline_tutorial_finds_the_best_action_in_a_table_like_its_download(monkeypatch):
     customers = customers_like_hillstroms()
@@ -38,7 +54,7 @@ def test_the_offline_tutorial_finds_the_best_action_in_a_table_like_its_download
 
 
 @pytest.mark.slow
-def test_the_example_of_judging_rules_ranks_them():
+def test_the_off_policy_evaluation_example_ranks_its_rules():
     ranked = run_examples("ope.md")["result"]["candidates"]
     assert [one["verdict"] for one in ranked] == ["better", "cannot tell"]
 

@@ -27,11 +27,9 @@ import bellmax
 from bellmax.envs import DeviceEnv
 from tests.helpers import assert_identical, train_and_resume
 
-# Flax 0.12.12 cannot import it on jax 0.12.2.
-
 pytestmark = pytest.mark.slow
 
-PICTURE = spaces.Box(0, 255, (16, 16, 2), np.uint8)
+IMAGE = spaces.Box(0, 255, (16, 16, 2), np.uint8)
 OBSERVATIONS = {
     "vector": spaces.Box(-1, 1, (3,)),
     "discrete": spaces.Discrete(5, start=-2),
@@ -42,8 +40,8 @@ OBSERVATIONS = {
         arm=spaces.Dict(angles=spaces.Box(-1, 1, (2, 2)), grip=spaces.MultiBinary(1)),
         goal=spaces.Tuple((spaces.Discrete(2, start=1), spaces.Box(0, 1, ()))),
     ),
-    "picture": PICTURE,
-    "picture_and_vector": spaces.Dict(image=PICTURE, speed=spaces.Box(-1, 1, (3,))),
+    "image": IMAGE,
+    "image_and_vector": spaces.Dict(image=IMAGE, speed=spaces.Box(-1, 1, (3,))),
 }
 ACTIONS = {
     "discrete": spaces.Discrete(3, start=-1),
@@ -52,7 +50,7 @@ ACTIONS = {
     "masked": spaces.Discrete(4),
 }
 REPLAY_AGENTS = ("dqn", "qrdqn", "iqn", "mellowmax", "cql", "c51", "rainbow", "mdqn", "miqn", "btr")
-REPLAY_AGENTS += ("r2d2", "bootdqn")
+REPLAY_AGENTS += ("r2d2", "bootdqn", "fqf")
 ROLLOUT_AGENTS = ("pqn", "recurrent_ac", "recurrent_ppo")
 DATA_AGENTS = ("bc", "bcq", "iql")
 AGENTS = (*REPLAY_AGENTS, *ROLLOUT_AGENTS, *DATA_AGENTS)
@@ -109,7 +107,7 @@ OWN = {
 }
 OPTIONS = AGENTS, OBSERVATIONS, ACTIONS, LOOPS, ("", *OWN)
 COVERING = [
-    Case("dqn", "picture_and_vector", "discrete", "host"),
+    Case("dqn", "image_and_vector", "discrete", "host"),
     Case("qrdqn", "multi_discrete", "multi_binary", "compiled"),
     Case("iqn", "vector", "masked", "host", "nnx"),
     Case("mellowmax", "multi_binary", "multi_discrete", "host"),
@@ -118,24 +116,23 @@ COVERING = [
     Case("rainbow", "tuple", "discrete", "host"),
     Case("mdqn", "discrete", "multi_binary", "host"),
     Case("miqn", "vector", "discrete", "offline"),
-    Case("btr", "picture", "masked", "host"),
-    Case("r2d2", "picture", "masked", "compiled", "ensemble"),
+    Case("btr", "image", "masked", "host"),
+    Case("r2d2", "image", "masked", "compiled", "ensemble"),
     Case("bootdqn", "tuple", "multi_discrete", "host"),
+    Case("fqf", "dict", "multi_discrete", "host"),
     Case("pqn", "tuple", "masked", "compiled", "memory"),
     Case("recurrent_ac", "dict", "multi_discrete", "host", "linen"),
     Case("recurrent_ppo", "vector", "discrete", "host"),
-    Case("bc", "picture", "multi_binary", "offline"),
+    Case("bc", "image", "multi_binary", "offline"),
     Case("bcq", "vector", "masked", "offline", "memory"),
-    Case("iql", "picture", "multi_discrete", "offline"),
+    Case("iql", "image", "multi_discrete", "offline"),
 ]
 
 
 def is_possible(case):
-    if case.own == "memory" and case.agent in ("bc", "recurrent_ac", "recurrent_ppo"):
+    if case.own == "memory" and case.agent == "bc":
         return False
     if case.own == "ensemble" and case.agent in ("bc", *ROLLOUT_AGENTS):
-        return False
-    if case.own == "auxiliary" and case.agent == "r2d2":  # Both need sequences of their own.
         return False
     if case.agent in DATA_AGENTS:
         return case.loop == "offline"
@@ -159,6 +156,7 @@ def pairwise_cases():
     return chosen
 
 
+QUICK = ("dqn", "qrdqn", "c51", "recurrent_ppo", "bc")  # Together they cover all three loops.
 CASES = pairwise_cases() if os.environ.get("BELLMAX_END_TO_END") == "pairs" else COVERING
 
 
@@ -246,7 +244,7 @@ def settings_of(case):
         settings |= {"agent.memory.size": 4, "agent.dense_size": 4}
     elif not case.own:
         settings["agent.torso.sizes"] = 8
-    if case.agent == "btr" and "picture" in case.obs and not case.own:
+    if case.agent == "btr" and "image" in case.obs and not case.own:
         settings |= {"agent.torso.channels": 2, "agent.noise": None}  # Both are slow to compile.
     if case.agent in ROLLOUT_AGENTS:
         settings["agent.segment_steps"] = 4
@@ -314,11 +312,15 @@ def test_the_default_cases_cover_every_agent_space_and_loop():
         if agent.__module__.startswith("bellmax.")
     }
     assert built_in == set(AGENTS)
-    for place, options in enumerate(OPTIONS):
-        assert {case[place] for case in COVERING} >= set(options)
+    for index, options in enumerate(OPTIONS):
+        assert {case[index] for case in COVERING} >= set(options)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(c, marks=() if c.agent in QUICK else pytest.mark.exhaustive) for c in CASES],
+    ids=str,
+)
 def test_from_training_to_an_export_that_acts_alone(case, without_bellmax):
     run = train_and_resume(settings_of(case))
     assert bellmax.evaluate(run, episodes=1, epsilon=0.3)["returns"] == [EPISODE_STEPS]

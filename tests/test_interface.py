@@ -18,6 +18,8 @@ from tests.helpers import ROOT
 PACKAGES = ["", ".agents", ".envs", ".losses", ".networks", ".replay", ".settings", ".training"]
 COMMANDS = ["train", "eval", "sweep", "report", "check", "collect", "ope", "export", "list", "tune"]
 COMMANDS += ["data import", "data inspect", "select", "predict"]
+# Users gain by these breaks, and the changelog has the upgrade step for each.
+REMOVED = {"bellmax.agents.RecurrentAC.memory_size", "bellmax.agents.RecurrentPPO.memory_size"}
 
 
 def public():
@@ -61,7 +63,7 @@ def interface(help_of):
                         found.update(arguments(f"{name}.{member}", function))
             if issubclass(value, Settings) and value is not Settings:
                 found.update(f"{name}.{field}" for field in fields(value))
-            if Part in value.__bases__:
+            if issubclass(value, Part) and value is not Part:
                 found.update(f"{name}={choice}" for choice in value.choices)
     for command in COMMANDS:
         found.update(
@@ -70,11 +72,13 @@ def interface(help_of):
     return found
 
 
-def test_nothing_that_was_released_is_gone(cli):
+def test_every_released_name_still_exists_or_has_an_upgrade_step(cli):
     current = interface(lambda command: cli(*command.split(), "--helpfull")[1])
     for release in (1, 2):
         released = json.loads((ROOT / f"tests/data/interface-{release}.json").read_text())
-        assert set(released) - current == set()
+        assert set(released) - current <= REMOVED
+    changelog = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
+    assert all(name.rpartition(".")[2] in changelog for name in REMOVED)
 
 
 def test_the_overviews_list_only_public_names():
@@ -86,7 +90,7 @@ def test_the_overviews_list_only_public_names():
     assert listed and listed <= {name for name, _ in public()}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_reference_lists_every_public_name_and_no_other(tmp_path):
     command = [sys.executable, "-m", "mkdocs", "build", "--quiet", f"--site-dir={tmp_path}"]
     subprocess.run(command, cwd=ROOT, check=True)
