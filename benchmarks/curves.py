@@ -21,6 +21,7 @@ SEEDS = range(3)
 COLORS = ("#0072b2", "#d55e00", "#009e73")
 # Each curve's name, with its agent and whether that learns from a data set.
 CURVES = {name: (name, agent.needs_data) for name, agent in Agent.choices.items()}
+del CURVES["fqf"]  # `benchmarks.extensions` draws its curves.
 CURVES["cql-offline"] = ("cql", True)
 
 
@@ -64,11 +65,13 @@ def draw(name, runs, logged_return):
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     figure.legend(frameon=False, loc="outside right center", handlelength=1.2)
     tidy(axes)
-    return (
-        Image.open(io.BytesIO(to_png(figure)))
-        .convert("RGB")
-        .quantize(method=Image.Quantize.MAXCOVERAGE)
-    )
+    return to_image(figure)
+
+
+def to_image(figure):
+    """Renders a figure with a small palette, which keeps the file small."""
+    image = Image.open(io.BytesIO(to_png(figure)))
+    return image.convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE)
 
 
 def main():
