@@ -54,9 +54,8 @@ def test_hl_gauss_refuses_a_risk_measure():
 
 
 def test_a_categorical_head_on_a_preset_for_dqn_gets_atoms_that_cover_the_returns():
-    head = bellmax.configure(
-        agent="dqn", env="CartPole-v1", **{"agent.head": "hl_gauss"}
-    ).agent.head
+    config = bellmax.configure(agent="dqn", env="CartPole-v1", **{"agent.head": "hl_gauss"})
+    head = config.agent.head
     assert (head.low, head.high) == (0, 200)
 
 
