@@ -93,15 +93,15 @@ def train(
       out: the run folder; by default a new one under `runs/`.
       seeds: several seeds, such as `range(16)` or `"0-3,7"`. Each gets the run folder `out/seed-N`.
       settings: any flag of `bellmax train` by its dotted name, as in `{"agent.gamma": 0.9}`.
-      device: `cpu`, `gpu`, `gpu:1` or `tpu`; by default JAX's first.
+      device: the device to train on: `cpu`, `gpu`, `gpu:1` or `tpu`. The default is JAX's first.
       num_devices: how many of this host's devices share each update.
       num_hosts: how many processes share the updates and the environments. Each calls `train`.
       host_index: this process's number among them. Host 0 writes the run.
       coordinator: `ADDRESS:PORT`, where host 0 listens for the others.
       progress: whether to report on standard error.
-      callback: is called with each logged record, a dict, evaluations included. If it returns
-        True, the run is saved and stops, and can be resumed. If it has a further parameter named
-        `policy` or `seed`, it also gets a `Policy` with the weights so far, or the run's seed.
+      callback: a function that is called with each logged record (a dict), including evaluations.
+        If it returns True, the run is saved and stops, and can be resumed. A parameter named
+        `policy` receives the current `Policy`, and one named `seed` receives the run's seed.
       dry_run: whether to only check the run: everything is built and the loss is traced, but
         nothing is trained or written.
       **named: more flags, such as `steps=50_000`, `start_from="runs/old"` or `data="data/logs"`.
@@ -153,7 +153,7 @@ def load(run: str | os.PathLike[str], *, risk: Any = None, checkpoint: str = "la
 
     Args:
       run: a run folder, or the folder of an exported policy.
-      risk: a risk distortion to act by in place of the trained one, as a name such as `"cvar"` or
+      risk: a risk measure that replaces the one used in training. Give a name such as `"cvar"`, or
         an object such as `CVaR(level=0.1)`. It needs a distributional agent.
       checkpoint: `"last"`, or `"best"` for the weights with the best evaluation in training.
 
@@ -187,8 +187,8 @@ def evaluate(
     `lengths`; the returns' `quantiles` by level, and their `cvar` at `cvar_level`; and
     `cut_episodes`, the number that reached `eval_episode_steps`. It records `episodes`, `epsilon`,
     `env`, `protocol`, `checkpoint`, and the `steps` that the policy was trained for. The 57 Atari
-    games add `human_normalized`, unless a lowered limit cut a game short. A video adds its path as
-    `video`, and its episode's return as `video_return`.
+    games add `human_normalized`, unless a lowered `eval_episode_steps` truncated a game. A video
+    adds its path as `video`, and its episode's return as `video_return`.
 
     Args:
       run: a run folder, the folder of an exported policy, or a `Policy`.
@@ -202,7 +202,8 @@ def evaluate(
       settings: changes by dotted name to `agent.risk`, `env`, `env_args`, `max_episode_steps`,
         `wrappers`, `frame_stack`, `masks`, `protocol`, `num_envs` or `eval_episode_steps`.
       device: as in `train`.
-      cvar_level: the fraction of worst episodes in `cvar`; by default the policy's own, or 0.25.
+      cvar_level: `cvar` is the mean return of this fraction of the episodes, taking the worst. The
+        default is the policy's own CVaR level, or else 0.25.
 
     Returns:
       The results, by the names above.

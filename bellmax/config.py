@@ -43,10 +43,14 @@ class Config(Settings):
         None, "A Gymnasium id, module:Id, or module:function that builds one.", identifies_run=True
     )
     data: str | None = setting(
-        None, "A data set for offline RL. --env then only evaluates.", identifies_run=True
+        None,
+        "A data set for offline RL. --env is then used only for evaluation.",
+        identifies_run=True,
     )
     start_from: str | None = setting(
-        None, "Fine-tune this run or export, on its own task by default.", identifies_run=True
+        None,
+        "A run or an export to fine-tune. By default, its task is used too.",
+        identifies_run=True,
     )
     start_checkpoint: Literal["last", "best"] = setting("last", "Which checkpoint to start from.")
     demos: str | None = setting(
@@ -75,7 +79,9 @@ class Config(Settings):
         needs=("online", "host"),
     )
     loop: Literal["host", "compiled"] = setting(
-        "host", "Run the loop in Python, or compile it with a JAX environment.", needs=("online",)
+        "host",
+        "The training loop: host runs in Python, and compiled needs a JAX environment.",
+        needs=("online",),
     )
     num_envs: int = _count(
         1, "The number of parallel environments.", after_training=True, needs=("online",)
@@ -146,7 +152,7 @@ class Config(Settings):
     )
     updates_per_cycle: int | None = setting(
         None,
-        "How many updates run together; none runs them as soon as they are due.",
+        "Gradient updates per compiled call; none runs updates as soon as they are due.",
         at_least=1,
         at_most=MOST_ROWS,
         needs=("replay",),
@@ -159,7 +165,9 @@ class Config(Settings):
         needs=("online", "replay"),
     )
     overlap: bool = setting(
-        False, "Collect steps while updates run, with weights one cycle old.", needs=("host",)
+        False,
+        "Step the environments while updates run, acting with the previous update cycle's weights.",
+        needs=("host",),
     )
 
     frame_store: Literal["auto", "host", "device"] = setting(
@@ -170,7 +178,8 @@ class Config(Settings):
     )
     env_groups: int | None = setting(
         None,
-        "Groups of environments that step in turn; none is 2 for images on an accelerator.",
+        "Split the environments into this many groups, which take turns to step. none chooses 2 "
+        "for images on an accelerator, and otherwise 1.",
         at_least=1,
         role="hardware",
         needs=("online", "host"),
@@ -180,14 +189,19 @@ class Config(Settings):
     )
     matmul_precision: Literal["auto", "float32", "tensorfloat32", "bfloat16"] = setting(
         "auto",
-        "The precision of float32 matmuls on an accelerator; auto is JAX's, or else tensorfloat32.",
+        "The precision of float32 matmuls on an accelerator; auto uses JAX's setting if there is "
+        "one, and otherwise tensorfloat32.",
         role="hardware",
     )
 
     log_steps: Span = setting("1%", "Steps between logged records.", at_least=1, role="reporting")
     eval_steps: Span = setting("20%", "Steps between evaluations.", at_least=1, role="reporting")
     eval_episodes: int = setting(
-        10, "Episodes per evaluation; 0 is off.", at_least=0, at_most=MOST_STEPS, role="reporting"
+        10,
+        "Episodes per evaluation; 0 turns evaluation off.",
+        at_least=0,
+        at_most=MOST_STEPS,
+        role="reporting",
     )
     eval_epsilon: float = setting(0.0, "Epsilon during evaluation.", at_least=0, at_most=1)
     eval_stochastic: bool = setting(
@@ -374,5 +388,5 @@ def names_with_role(*roles: Role) -> list[str]:
 
 
 def _needing(need: Need, reason: str) -> dict[str, str]:
-    """Maps each top-level setting that has this need to `reason`."""
+    """Maps each top-level setting whose `needs` include this one to `reason`."""
     return {name: reason for name, f in fields(Config).items() if need in f.metadata["needs"]}

@@ -30,7 +30,7 @@ class Update(NamedTuple):
       state: the new state.
       metrics: scalars to log, `loss` among them.
       errors: each step's error, [B], which sets its priority in prioritized replay; or None.
-      carry: the `carry` of the same environments' next rollout, or None.
+      carry: the state to pass as `carry` with the next rollout of the same environments, or None.
     """
 
     state: Any
@@ -40,7 +40,7 @@ class Update(NamedTuple):
 
 
 class Agent(Part):
-    """The learning algorithm, as frozen settings. `build` turns them into pure functions.
+    """An algorithm's immutable hyperparameters. `build` turns them into pure functions.
 
     An agent with an update of its own overrides `bind`.
 
@@ -86,14 +86,14 @@ class Agent(Part):
         return fix_shares(self, run_steps).bind(spec)
 
     def check_actions(self, spec: Spec) -> None:
-        """Raises UserError if the task has too many actions for the agent to list."""
+        """Raises UserError if the task has too many actions for the agent to enumerate."""
         spec.require_listed(
             "Without --agent.branching, which the built-in agents have, there can be"
         )
 
     @abc.abstractmethod
     def bind(self, spec: Spec) -> "Learner":
-        """Makes the learner for the task `spec`. `build` calls it once every span is in steps."""
+        """Makes the learner for the task `spec`. `build` first converts percentages to steps."""
 
     def shape_reward(self, reward: AnyArray, bonus: AnyArray = None) -> AnyArray:
         """Computes `clip(reward_scale * reward + bonus)`, on NumPy or JAX arrays of any shape."""
@@ -107,7 +107,9 @@ class Agent(Part):
 
 
 class Learner(abc.ABC):
-    """An agent's pure functions, for one task. The caller owns keys, `jit` and donation.
+    """An agent's pure functions, for one task.
+
+    The caller supplies the random keys, applies `jit`, and decides which buffers to donate.
 
     A state is a named tuple of arrays with a field `weights`. The `memory` is the actor state: what
     the actor carries from one step to the next, such as an RNN state. It is any pytree with a
@@ -118,11 +120,12 @@ class Learner(abc.ABC):
         memory = learner.after_step(memory, reward, done, other_key)
 
     Attributes:
-      explore: the rule whose epsilon a loop applies, or None if the agent explores by itself.
-      acts_greedily: whether `act` only takes the best of `scores`, so a loop may do that for it.
+      explore: the epsilon-greedy rule that a loop applies, or None if `act` itself explores.
+      acts_greedily: whether `act` is just the argmax of `scores`, which a loop may compute itself.
       reads_rewards: whether `after_step` uses the reward, so that a trained policy needs it too.
       has_ensemble: whether `disagreement` is defined.
-      value_caveat: why `q_values` are not expected returns, if they are not. A policy says it once.
+      value_caveat: if `q_values` are not expected returns, the reason. A trained policy shows this
+        message once.
     """
 
     agent: Agent
@@ -135,7 +138,7 @@ class Learner(abc.ABC):
 
     @abc.abstractmethod
     def init(self, key: Array) -> Any:
-        """Returns a fresh state, whose random values follow from `key`."""
+        """Returns the initial state, with parameters drawn at random from `key`."""
 
     def calibrate(self, state: Any, obs: Array) -> Any:
         """Returns the state with its observation normalization, if it has one, fitted to `obs`.
@@ -179,7 +182,7 @@ class Learner(abc.ABC):
         """Returns the arrays to store beside a step. Batches hold them as `extras`.
 
         Args:
-          previous: the extras of the episode's step before, or zeros at its start.
+          previous: the extras of the previous step, or zeros at the start of an episode.
           action: the actions taken, [E].
           reward: the step's raw reward, [E].
           memory: the actor state from before the step's observation. In a data set it is zeros.
@@ -226,7 +229,7 @@ class Learner(abc.ABC):
         mask: Array | None = None,
         memory: Any = None,
     ) -> Array:
-        """Chooses actions in training. The loop then mixes in the random ones of `explore`.
+        """Chooses actions in training. The loop then applies the epsilon-greedy rule `explore`.
 
         Args:
           weights: the agent's `state.weights`.
@@ -249,7 +252,7 @@ class Learner(abc.ABC):
     def logits(
         self, weights: Weights, obs: Array, *, mask: Array | None = None, memory: Any = None
     ) -> Array:
-        """Returns the log-probabilities that `act` samples from, [B, A], for its arguments."""
+        """Returns the log-probabilities that `act` samples from, [B, A], given the same inputs."""
         raise UserError(f"The {self.agent.choice_name} agent has no action probabilities.")
 
     def q_values(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:

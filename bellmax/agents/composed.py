@@ -49,7 +49,7 @@ class RewardAgent(ComposedAgent):
     )
     renormalize: bool = setting(
         False,
-        "With normalize, keep rescaling any feature that starts to vary or leaves its first range.",
+        "With normalize, rescale any feature that starts to vary or leaves its initial range.",
         role="network",
     )
     branching: bool = setting(

@@ -23,7 +23,10 @@ class Topology(Settings):
     """The devices and hosts that train one agent. Each field is also a flag of `bellmax train`."""
 
     num_devices: int = setting(
-        1, "Devices of this host that share each update.", at_least=1, at_most=MOST_COPIES
+        1,
+        "The number of this host's devices that share each update.",
+        at_least=1,
+        at_most=MOST_COPIES,
     )
     num_hosts: int = setting(
         1, "Processes that share the updates and environments.", at_least=1, at_most=MOST_COPIES

@@ -66,7 +66,7 @@ class Fractions(agents.Hooks, agents.Implicit, name="fractions"):
 
 
 class FQF(agents.IQN, name="fqf"):
-    """IQN with quantile levels that it learns to place (Yang et al., 2019).
+    """IQN with learned quantile levels (Yang et al., 2019).
 
     Paper: https://arxiv.org/abs/1911.02140
     """

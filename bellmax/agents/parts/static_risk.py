@@ -35,7 +35,7 @@ _STEPS = "episode_steps"  # Among a step's extras: its number in its episode, fr
 
 
 class Thresholds(NamedTuple):
-    """Running means, in the network's unit, that place the thresholds.
+    """Running means, in the network's unit, that determine the thresholds.
 
     Attributes:
       low: the mean of the lowest target return in a batch.

@@ -1,7 +1,7 @@
 """The update of every value-based agent.
 
 `update`, `target` and `loss` are the whole algorithm. Reward normalization, recurrent sequences,
-ensembles and the like wrap it from files of their own, which `wrappers.py` lists.
+ensembles and the like are wrappers around it. Each has its own file, and `wrappers.py` lists them.
 """
 
 from functools import partial
@@ -50,10 +50,11 @@ class ValueLearner(ValuePolicy, ReplayLearner):
     `bind`. All parts still apply.
 
     Args:
-      agent: the settings, with every span in steps.
+      agent: the hyperparameters, with every percentage of the run converted to steps.
       spec: the task.
-      fast_paths: allows speed-ups that are right only if `act` and `scores` are not overridden,
-        `loss` treats each step separately, and no override needs a list of all composite actions.
+      fast_paths: turns on optimizations that are correct only under three conditions: `act` and
+        `scores` are not overridden, `loss` treats each transition separately, and no override needs
+        to enumerate all combinations of a multi-dimensional action.
     """
 
     def __init__(self, agent: "ValueAgent", spec: Spec, *, fast_paths: bool = False) -> None:
@@ -209,7 +210,7 @@ class ValueLearner(ValuePolicy, ReplayLearner):
 def _follow_collections(
     target: TargetNetwork, state: ValueState, slow: Weights, steps: Array
 ) -> tuple[ValueState, Weights]:
-    """Moves the target network's other variables, such as batch statistics. Priors are fixed."""
+    """Updates the target network's non-trainable variables, except for the fixed priors."""
     online = state.weights.with_collection(PRIORS, None).collections
     if online is None:
         return state, slow

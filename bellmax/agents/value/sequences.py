@@ -168,7 +168,7 @@ def after_burn_in(learner: Learner, batch: Batch) -> StepSequence:
 
 
 def step_weights(steps: StepSequence, weight: Array | None) -> Array:
-    """Spreads each sequence's importance weight over its real steps, so that they sum to T."""
+    """Divides each sequence's importance weight among its valid steps, whose shares sum to T."""
     shares = steps.valid * steps.valid.shape[1] / steps.valid.sum(axis=1, keepdims=True)
     return shares if weight is None else shares * weight[:, None]
 

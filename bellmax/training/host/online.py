@@ -1,4 +1,4 @@
-"""The host loop, which steps environments and samples batches in Python, and compiles the agent."""
+"""The host loop: environments and sampling run in Python, and only the agent is compiled."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -21,7 +21,7 @@ class HostLoop(HostBatchLoop):
     """Trains on any environment, stepping it from Python. It writes nothing to disk.
 
     Iterating yields the agent's state and the metrics every `log_steps`. The next iteration may
-    donate that state's arrays to an update, so copy what you keep.
+    reuse the memory of that state's arrays (JAX buffer donation), so copy any that you keep.
 
         with HostLoop(config) as loop:
             for state, metrics in loop:
