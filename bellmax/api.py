@@ -22,6 +22,7 @@ from bellmax.runs.reading import Run, Trained, check_changes
 from bellmax.runs.watching.callbacks import Callback
 from bellmax.settings import Settings, flatten, override, setting
 from bellmax.settings.values import parse_seeds
+from bellmax.spaces import limits
 from bellmax.storage.folder import RunFolder, fresh_path
 
 __all__ = ["Policy", "Run", "configure", "evaluate", "load", "train"]
@@ -254,7 +255,9 @@ def evaluate(
 class EvalOptions(Settings):
     """The options of `evaluate`, which are also the flags of `bellmax eval`."""
 
-    episodes: int = setting(10, "The number of episodes.", at_least=1)
+    episodes: int = setting(
+        10, "The number of episodes.", at_least=1, at_most=limits.MOST_EVALUATION_EPISODES
+    )
     epsilon: float | None = setting(
         None, "The probability of a random action; none is the run's.", at_least=0, at_most=1
     )

@@ -17,16 +17,18 @@ from bellmax.envs.images import IMAGE_CHOICE_HELP, ImageChoice
 from bellmax.errors import UserError
 from bellmax.hardware.device import Numerics
 from bellmax.settings import Ref, Settings, Span, override, setting
-from bellmax.settings.base import MOST_COPIES, MOST_ROWS, MOST_STEPS, Need, Role, fields
+from bellmax.settings.base import Need, Role, fields
 from bellmax.settings.references import Call
 from bellmax.settings.tree import fix_shares
+from bellmax.spaces import limits
 
 UNKNOWN_SOURCE = "unknown"  # The `env` or `data` of a policy that a user's own loop trained.
 _REQUIRED = typing.cast(Any, dataclasses.MISSING)
 
-# Three kinds of setting that recur below.
+# Four kinds of setting that recur below.
 _task = functools.partial(setting, role="task", after_training=True)
-_count = functools.partial(setting, at_least=1, at_most=MOST_STEPS)
+_count = functools.partial(setting, at_least=1, at_most=limits.MOST_STEPS)
+_rows = functools.partial(setting, at_least=1, at_most=limits.MOST_ROWS)
 _offline = functools.partial(setting, needs=("offline",))
 
 
@@ -59,13 +61,20 @@ class Config(Settings):
     demo_share: float = setting(0.25, "The fraction of each batch from --demos.", above=0, below=1)
     env_args: dict[str, Any] = _task({}, "Keyword arguments for the environment, as JSON.")
     max_episode_steps: int | None = _task(
-        None, "A time limit in place of the environment's.", at_least=1, at_most=2**31 - 1
+        None,
+        "A time limit in place of the environment's.",
+        at_least=1,
+        at_most=limits.LONGEST_PERIOD,
     )
     wrappers: tuple[Call, ...] = _task(
         (), "Wrappers, innermost first: module:Name, or Gymnasium's Name(size=3).", needs=("host",)
     )
     frame_stack: int = _task(
-        1, "How many recent observations are stacked.", at_least=1, at_most=128, needs=("host",)
+        1,
+        "How many recent observations are stacked.",
+        at_least=1,
+        at_most=limits.MOST_STACKED_FRAMES,
+        needs=("host",),
     )
     pictures: ImageChoice = setting("auto", IMAGE_CHOICE_HELP, role="task", needs=("online",))
     masks: Masks = _task(
@@ -83,14 +92,14 @@ class Config(Settings):
         "The training loop: host runs in Python, and compiled needs a JAX environment.",
         needs=("online",),
     )
-    num_envs: int = _count(
+    num_envs: int = _rows(
         1, "The number of parallel environments.", after_training=True, needs=("online",)
     )
     processes: int = setting(
         0,
         "The number of worker processes for the environments; 0 uses this process.",
         at_least=0,
-        at_most=MOST_COPIES,
+        at_most=limits.MOST_PROCESSES,
         role="hardware",
         needs=("online", "host"),
     )
@@ -120,7 +129,7 @@ class Config(Settings):
     holdout_by: Literal["random", "time"] = _offline(
         "random", "Hold out random episodes, or the latest ones."
     )
-    fold: int = _offline(0, "The index of the held-out fold.", at_least=0, at_most=MOST_COPIES)
+    fold: int = _offline(0, "The index of the held-out fold.", at_least=0, at_most=limits.MOST_RUNS)
     validation: float | None = _offline(
         None,
         "The fraction of the remaining episodes on which the penalty and the number of updates are "
@@ -135,14 +144,14 @@ class Config(Settings):
         None, "The run length that percentages such as 20% refer to; none takes the first --steps."
     )
 
-    batch_size: int = _count(
+    batch_size: int = _rows(
         64, "The batch size, in steps. With an RNN it counts sequences.", needs=("replay",)
     )
     steps_per_update: float = setting(
         4.0,
         "Environment steps per gradient update: the inverse of the replay ratio. May be below 1.",
         at_least=1e-3,
-        at_most=MOST_STEPS,
+        at_most=limits.MOST_STEPS,
         needs=("online", "replay"),
     )
     slowdown_steps: int | None = _count(
@@ -154,14 +163,14 @@ class Config(Settings):
         None,
         "Gradient updates per compiled call; none runs updates as soon as they are due.",
         at_least=1,
-        at_most=MOST_ROWS,
+        at_most=limits.MOST_ROWS,
         needs=("replay",),
     )
     warmup_steps: int = setting(
         1_000,
         "Steps that fill the replay buffer before learning starts.",
         at_least=0,
-        at_most=MOST_STEPS,
+        at_most=limits.MOST_STEPS,
         needs=("online", "replay"),
     )
     overlap: bool = setting(
@@ -200,7 +209,7 @@ class Config(Settings):
         10,
         "Episodes per evaluation; 0 turns evaluation off.",
         at_least=0,
-        at_most=MOST_STEPS,
+        at_most=limits.MOST_EVALUATION_EPISODES,
         role="reporting",
     )
     eval_epsilon: float = setting(0.0, "Epsilon during evaluation.", at_least=0, at_most=1)
@@ -314,7 +323,7 @@ class Config(Settings):
 
         If the only budget is in episodes, this is the largest count allowed, two billion.
         """
-        return self.updates if self.data else self.steps or MOST_STEPS
+        return self.updates if self.data else self.steps or limits.MOST_STEPS
 
     @property
     def numerics(self) -> Numerics:

@@ -21,7 +21,7 @@ from bellmax.losses.actions import hide_illegal
 from bellmax.networks import Auto, Torso
 from bellmax.networks.recurrent_value import EncodedObs
 from bellmax.settings import setting
-from bellmax.settings.base import MOST_ROWS
+from bellmax.spaces import limits
 from bellmax.spaces.spec import Spec
 from bellmax.spaces.steps import AnyArray, Rollout
 
@@ -38,7 +38,7 @@ class PQN(MinibatchAgent, name="pqn"):
     optimizer: Optimizer = RAdam()
     trace_lambda: float = 0.65
     epochs: int = setting(
-        2, "The number of epochs over each rollout.", at_least=1, at_most=MOST_ROWS
+        2, "The number of epochs over each rollout.", at_least=1, at_most=limits.MOST_EPOCHS
     )
     minibatches: int = setting(
         8,

@@ -17,7 +17,7 @@ from bellmax.networks.network import Weights
 from bellmax.replay.device import DeviceSteps, Ring
 from bellmax.replay.windows import Window
 from bellmax.settings import setting
-from bellmax.settings.base import MOST_ROWS
+from bellmax.spaces import limits
 from bellmax.spaces.steps import AnyArray, Rollout, Transition, step_discounts
 
 
@@ -31,7 +31,7 @@ class RolloutAgent(Agent):
         32,
         "The rollout length: steps of each environment per update.",
         at_least=1,
-        at_most=MOST_ROWS,
+        at_most=limits.MOST_ROWS,
     )
     trace_lambda: float = setting(
         0.9,

@@ -6,8 +6,8 @@ import numpy as np
 
 from bellmax.agents import Learner
 from bellmax.agents.states import count_bytes
-from bellmax.settings.base import MOST_ROWS
 from bellmax.settings.tree import walk
+from bellmax.spaces import limits
 
 _USUAL_SIZE = 1024
 
@@ -22,7 +22,7 @@ def scratch_flags(learner: Learner, flags: str) -> str:
     large = [
         f"--agent.{name}"
         for name, field, value in walk(learner.agent)
-        if _USUAL_SIZE < field.metadata.get("at_most", 0) <= MOST_ROWS
+        if _USUAL_SIZE < field.metadata.get("at_most", 0) <= limits.MOST_ROWS
         and np.max(value or 0) > _USUAL_SIZE
     ]
     return " or ".join([*(flag for flag in large if flag not in flags), flags])

@@ -1,7 +1,7 @@
 """The protocols under which Atari games are played."""
 
 from bellmax.settings import Part, setting
-from bellmax.settings.base import MOST_COPIES
+from bellmax.spaces import limits
 
 # The arguments that a game takes under a protocol, by ALE's names, with their defaults.
 GAME_ARGUMENTS = {"mode": None, "difficulty": None, "obs_type": "grayscale"}
@@ -21,19 +21,27 @@ class Protocol(Part):
         0,
         "A game starts with fewer random no-ops than this.",
         at_least=0,
-        at_most=MOST_COPIES,
+        at_most=limits.LONGEST_WINDOW,
     )
     life_loss_terminal: bool = setting(
         False, "Treat a lost life as terminal for learning. The game and its score go on."
     )
     full_action_space: bool = setting(False, "Offer all 18 actions, not only the game's own.")
-    frame_skip: int = setting(4, "Frames per step.", at_least=1, at_most=MOST_COPIES)
+    frame_skip: int = setting(4, "Frames per step.", at_least=1, at_most=limits.LONGEST_WINDOW)
     frame_size: int = setting(
-        84, "Height and width of a frame, in pixels.", at_least=16, at_most=4_096
+        84,
+        "Height and width of a frame, in pixels.",
+        at_least=16,
+        at_most=limits.LONGEST_IMAGE_SIDE,
     )
-    frame_stack: int = setting(4, "Frames in an observation.", at_least=1, at_most=128)
+    frame_stack: int = setting(
+        4, "Frames in an observation.", at_least=1, at_most=limits.MOST_STACKED_FRAMES
+    )
     episode_frames: int = setting(
-        108_000, "Truncate a game after this many frames.", at_least=1, at_most=2**31 - 1
+        108_000,
+        "Truncate a game after this many frames.",
+        at_least=1,
+        at_most=limits.LONGEST_PERIOD,
     )
 
 

@@ -1,6 +1,5 @@
 """Converting Gymnasium spaces to a `Spec`."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,12 +7,10 @@ import numpy as np
 from gymnasium import spaces
 
 from bellmax.envs.images import ImageChoice, check_choice, read_array
+from bellmax.envs.sizes import check_actions, check_fields, check_spaces
 from bellmax.errors import UserError
-from bellmax.spaces.actions import MOST_LISTED_ACTIONS
 from bellmax.spaces.fields import Field
 from bellmax.spaces.spec import Spec
-
-_MOST_ACTIONS = 2**31 - 1  # An action is stored as one int32.
 
 
 def spec_of(
@@ -24,23 +21,16 @@ def spec_of(
     pictures: ImageChoice = "auto",
 ) -> Spec:
     """Builds the `Spec` of an environment with these spaces. `pictures` is the flag's value."""
+    check_spaces(observations, actions)
     parts = tuple(_action_parts(actions, ()))
     sizes = tuple(size for part in parts for size in part.sizes)
-    if max(sizes) > MOST_LISTED_ACTIONS:
-        raise UserError(
-            f"This environment has a choice among {max(sizes):,} actions, and the limit is "
-            f"{MOST_LISTED_ACTIONS:,}. Wrap it to offer fewer, or to offer them as MultiDiscrete."
-        )
-    if math.prod(sizes) > _MOST_ACTIONS:
-        raise UserError(
-            f"This environment has {math.prod(sizes):,} different actions, and the limit is "
-            f"{_MOST_ACTIONS:,}. Wrap it to offer fewer, or to set its parts over several steps."
-        )
+    check_actions(sizes)
     found = list(_fields(observations, (), pictures, optional=False))
     fields = tuple(field for field in found if isinstance(field, Field))
     if not fields:
         raise UserError("This environment's observations hold no numbers. Wrap it to encode them.")
     check_choice(fields, pictures)
+    check_fields(fields)
     is_tuple = isinstance(actions, spaces.Tuple)
     return Spec(
         fields=fields,

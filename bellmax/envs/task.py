@@ -22,6 +22,7 @@ from bellmax.settings import Ref
 from bellmax.settings.python_values import find_unsaved
 from bellmax.settings.references import Call
 from bellmax.settings.values import parse
+from bellmax.spaces import limits
 from bellmax.spaces.spec import Spec
 
 if TYPE_CHECKING:
@@ -77,6 +78,8 @@ class Task:
         self.name, source, args = ref.name, look_up(ref), dict(args or {})
         if frame_stack < 1:
             raise UserError(f"--frame_stack must be at least 1, not {frame_stack}.")
+        calls, what = parse(wrappers, tuple[Call, ...]), "--wrappers lists {} wrappers"
+        limits.require_within(len(calls), limits.MOST_NESTING, what, "Combine some.")
         if unsaved := find_unsaved(args):
             raise UserError(
                 f"The environment was given a Python object, {unsaved.name}, which a run's record "
@@ -94,7 +97,7 @@ class Task:
             args=args,
             protocol=protocol or None,
             max_episode_steps=max_episode_steps,
-            wrappers=[find_wrapper(wrapper) for wrapper in parse(wrappers, tuple[Call, ...])],
+            wrappers=[find_wrapper(wrapper) for wrapper in calls],
             frame_stack=frame_stack,
             images=parse(pictures, ImageChoice),
             masks=masks,

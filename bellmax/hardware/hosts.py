@@ -13,7 +13,7 @@ from jax.experimental import multihost_utils
 from bellmax.errors import RunError, UserError, describe
 from bellmax.hardware import device, sharding
 from bellmax.settings import Settings, setting
-from bellmax.settings.base import MOST_COPIES
+from bellmax.spaces import limits
 
 _HEADER = 8  # The number of bytes that hold a message's length.
 _WAIT_SECONDS = 300
@@ -26,10 +26,13 @@ class Topology(Settings):
         1,
         "The number of this host's devices that share each update.",
         at_least=1,
-        at_most=MOST_COPIES,
+        at_most=limits.MOST_PROCESSES,
     )
     num_hosts: int = setting(
-        1, "Processes that share the updates and environments.", at_least=1, at_most=MOST_COPIES
+        1,
+        "Processes that share the updates and environments.",
+        at_least=1,
+        at_most=limits.MOST_PROCESSES,
     )
     host_index: int = setting(0, "This host's index. Host 0 writes the run.", at_least=0)
     coordinator: str | None = setting(None, "ADDRESS:PORT, where host 0 listens for the others.")

@@ -15,7 +15,8 @@ from bellmax.networks.initializers import Initializers, Scheme
 from bellmax.networks.inputs import Inputs
 from bellmax.settings import Part, setting
 from bellmax.settings.arguments import as_setting
-from bellmax.settings.base import MOST_COPIES, MOST_ROWS, fields
+from bellmax.settings.base import fields
+from bellmax.spaces import limits
 
 # Each layer's channels, kernel size and stride.
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
@@ -40,7 +41,7 @@ class Torso(Part):
     _also_takes: ClassVar[str] = ", or the class of a Flax module"
 
     sizes: tuple[int, ...] = setting(
-        (128, 128), "Widths of the dense layers.", at_least=1, at_most=MOST_ROWS
+        (128, 128), "Widths of the dense layers.", at_least=1, at_most=limits.MOST_UNITS
     )
     activation: Literal["relu", "elu", "gelu", "silu", "tanh"] = setting(
         "relu", "The activation function."
@@ -59,6 +60,10 @@ class Torso(Part):
         "The type in which the hidden layers compute. bfloat16 suits accelerators, and wide dense "
         "layers on a CPU that supports it. Parameters, outputs and losses stay float32.",
     )
+
+    def check(self) -> None:
+        what = "--agent.torso.sizes lists {} layers"
+        limits.require_within(len(self.sizes), limits.MOST_LAYERS, what, "Use fewer.")
 
     @classmethod
     def adopt(cls, value: Any) -> "Torso | type[Torso] | None":
@@ -220,7 +225,7 @@ class Impala(_Convolutional, name="impala"):
 
     sizes: tuple[int, ...] = (512,)
     channels: tuple[int, ...] = setting(
-        (16, 32, 32), "The channels of each stage.", at_least=1, at_most=MOST_COPIES
+        (16, 32, 32), "The channels of each stage.", at_least=1, at_most=limits.MOST_UNITS
     )
     spectral_norm: bool = setting(
         False, "Divide each kernel in the residual blocks by its largest singular value."
@@ -232,8 +237,13 @@ class Impala(_Convolutional, name="impala"):
         None,
         "Max-pool the last feature maps to this height and width; none leaves them as they are.",
         at_least=1,
-        at_most=MOST_COPIES,
+        at_most=limits.LONGEST_IMAGE_SIDE,
     )
+
+    def check(self) -> None:
+        super().check()
+        what = "--agent.torso.channels makes {} layers, five for each stage"
+        limits.require_within(5 * len(self.channels), limits.MOST_LAYERS, what, "Use fewer.")
 
     def convolve(self, image: Array) -> Array:
         def same_size(x: Array, channels: int, *, spectral_norm: bool = False) -> Array:
@@ -267,6 +277,9 @@ class ModuleTorso(Torso):
     __annotations__ = dict.fromkeys(fields(Torso), ClassVar)
 
     module_class: ClassVar[type]
+
+    def check(self) -> None:
+        """Accepts any arguments, since only the module knows what they mean."""
 
 
 @functools.cache

@@ -6,6 +6,7 @@ from bellmax.replay.priorities import Priorities
 from bellmax.replay.prioritized import PrioritizedReplay
 from bellmax.replay.ring import Replay
 from bellmax.settings import Part, Span, setting
+from bellmax.spaces import limits
 from bellmax.spaces.spec import Spec
 from bellmax.spaces.steps import AnyArray
 
@@ -20,7 +21,10 @@ class Sampling(Part):
     replay_class: ClassVar[type[Replay]] = Replay
 
     capacity_steps: int = setting(
-        100_000, "The replay buffer's size, over all environments.", at_least=1, at_most=2**40
+        100_000,
+        "The replay buffer's size, over all environments.",
+        at_least=1,
+        at_most=limits.MOST_STORED_STEPS,
     )
 
     def build(self, spec: Spec, **options: Any) -> Replay:

@@ -20,11 +20,6 @@ Role: TypeAlias = Literal[
 ]
 Need: TypeAlias = Literal["online", "offline", "replay", "host"]
 
-# Upper bounds for integer settings. The memory check refuses smaller values that do not fit.
-MOST_STEPS = 2_000_000_000  # Agents count steps in 32 bits.
-MOST_ROWS = 1_000_000  # For the width of a layer, and the batches or steps in one call.
-MOST_COPIES = 65_536  # For processes, and a head's atoms, quantiles and cosines.
-
 _BOUNDS = {
     "at_least": operator.ge,
     "above": operator.gt,

@@ -18,9 +18,7 @@ import numpy as np
 from bellmax.errors import UserError
 from bellmax.settings import python_values
 from bellmax.settings.references import Call, Ref
-
-_MOST_NESTING = 64
-_MOST_SEEDS = 512  # Each holds a lock, and systems commonly allow 1,024 open files.
+from bellmax.spaces.limits import MOST_NESTING, MOST_SEEDS
 
 
 class Share(str):
@@ -121,7 +119,7 @@ def read_json(text: str) -> Any:
     """Parses JSON from a flag. Raises ValueError if it is malformed or nested too deeply."""
     brackets = re.findall(r"[][{}]", re.sub(r'"(?:[^"\\]|\\.)*"', "", text))
     depths = itertools.accumulate(1 if bracket in "[{" else -1 for bracket in brackets)
-    if max(depths, default=0) > _MOST_NESTING:
+    if max(depths, default=0) > MOST_NESTING:
         raise ValueError(text)
     return json.loads(text)
 
@@ -144,24 +142,25 @@ def _expected(kind: Any) -> str:
         float: "a number",
         str: "text",
         Share: "a percentage of the run such as 20%",
-        dict: f'a JSON object such as {{"key": 1}}, at most {_MOST_NESTING} levels deep',
+        dict: f'a JSON object such as {{"key": 1}}, at most {MOST_NESTING} levels deep',
     }.get(origin, f"a {origin.__name__}")
 
 
 def parse_seeds(seeds: Any) -> list[int]:
     """Returns sorted, distinct seeds from numbers, or from text such as "0-3,7"."""
     is_list = isinstance(seeds, Iterable) and not isinstance(seeds, str)
-    text = ",".join(map(str, seeds)) if is_list else str(seeds)
     found: set[int] = set()
-    for item in text.split(","):
+    for item in map(str, seeds) if is_list else str(seeds).split(","):
         span = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", item)
         first, last = (int(span[1]), int(span[2] or span[1])) if span else (1, 0)
-        if not 0 <= last - first < _MOST_SEEDS - len(found):
+        if not 0 <= last - first < MOST_SEEDS - len(found):
             raise UserError(
-                f"--seeds must list up to {_MOST_SEEDS} whole numbers or rising ranges, "
+                f"--seeds must list up to {MOST_SEEDS} whole numbers or rising ranges, "
                 f"such as 0-15 or 0,3,7-9, not {item.strip()!r}."
             )
         found.update(range(first, last + 1))
+    if not found:
+        raise UserError("--seeds is empty. Give whole numbers or rising ranges, such as 0-15.")
     return sorted(found)
 
 

@@ -10,8 +10,7 @@ import numpy as np
 
 from bellmax.errors import UserError
 from bellmax.spaces.fields import Field, nest
-
-MOST_LISTED_ACTIONS = 100_000
+from bellmax.spaces.limits import MOST_LISTED_ACTIONS
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -11,10 +11,9 @@ from bellmax.errors import UserError
 from bellmax.presets.resolve import describe_given
 from bellmax.settings import Part, flatten
 from bellmax.settings.values import to_text
+from bellmax.spaces import limits
 from bellmax.storage.studies import Planned, read_sweep
 from bellmax.studies.jobs import Job, configure, make_job
-
-_MAX_RUNS = 100_000
 
 _log = logging.getLogger("bellmax")
 
@@ -54,7 +53,10 @@ def list_jobs(
     common: Mapping[str, Any],
 ) -> list[Job]:
     """Lists every run. All runs of one seed come first, so early results cover every method."""
-    _check_grid(grid, common, len(seeds))
+    count = len(methods) * (len(envs) or 1) * len(seeds) * math.prod(map(len, grid.values()))
+    advice = "Give fewer --grid values, --seeds, --envs or --agents, or split it up."
+    limits.require_within(count, limits.MOST_RUNS, "This sweep has {} runs", advice)
+    _check_grid(grid, common)
     cells, used, skipped = {}, set[str](), dict[str, str]()
     for method, env, values in itertools.product(
         methods, envs or [None], itertools.product(*grid.values())
@@ -91,7 +93,7 @@ def list_jobs(
     return jobs
 
 
-def _check_grid(grid: Mapping[str, Sequence[Any]], common: Mapping[str, Any], seeds: int) -> None:
+def _check_grid(grid: Mapping[str, Sequence[Any]], common: Mapping[str, Any]) -> None:
     for name in ("agent", "env", "seed"):
         if name in common or name in grid:
             raise UserError(f"A sweep takes --{name}s in place of --{name}. Rename the flag.")
@@ -101,5 +103,3 @@ def _check_grid(grid: Mapping[str, Sequence[Any]], common: Mapping[str, Any], se
                 f"--grid.{name} has no values, or repeats one. Separate values by commas, or by "
                 "semicolons if they are lists."
             )
-    if seeds * math.prod(map(len, grid.values())) > _MAX_RUNS:
-        raise UserError(f"This grid has over {_MAX_RUNS:,} runs for each method. Split it up.")

@@ -133,3 +133,13 @@ def test_the_cvar_of_returns_counts_a_part_of_an_episode():
     found = describe_risk([10, 0, 4, 2], 0.375)
     assert found["cvar"] == pytest.approx((0 + 0.5 * 2) / 1.5)
     assert found["quantiles"] == {"0.05": 0, "0.25": 0, "0.5": 2, "0.75": 4, "0.95": 10}
+
+
+def test_a_head_without_scores_refuses_a_risk_measure():
+    class Samples(agents.Head):
+        def loss(self, prediction, target, levels):
+            return prediction[:, 0], prediction[:, 0]
+
+    agents.DQN(head=Samples())
+    with pytest.raises(bellmax.UserError, match="Give that head a `scores` method"):
+        agents.DQN(head=Samples(), risk=agents.CVaR())

@@ -75,9 +75,9 @@ def test_a_users_part_brings_its_own_flags(cli):
         ([*TRAIN, "--device=tpu:9"], "There is no device"),
         ([*TRAIN, "--flagfile=absent"], "Cannot read the flagfile"),
         ([*TRAIN, "--out=/dev/null/run"], "Cannot write to"),
-        ([*TRAIN, "--agent.torso.sizes=1e6,1e6"], "Lower --agent.torso.sizes"),
-        ([*TRAIN, "--batch_size=2e9"], "Lower --batch_size"),
-        ([*TRAIN, "--num_envs=2e9", "--updates_per_cycle=1"], "Lower --num_envs"),
+        ([*TRAIN, "--agent.torso.sizes=65536,65536,65536,65536"], "Lower --agent.torso.sizes"),
+        ([*TRAIN, "--batch_size=2e9"], "--batch_size must be"),
+        ([*TRAIN, "--num_envs=2e9", "--updates_per_cycle=1"], "--num_envs must be"),
         (
             [
                 "train",

@@ -98,10 +98,10 @@ def test_value_over_its_limit_is_refused_with_its_flag_named(cli, flag):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "change", [{"updates_per_cycle": 10**6}, {"agent.head.num_quantiles": 60_000}]
+    "change", [{"updates_per_cycle": 10**6}, {"agent.head.num_quantiles": 2_000}]
 )
 def test_memory_error_names_the_unusually_large_setting(change, monkeypatch):
-    monkeypatch.setattr("bellmax.hardware.memory.available_bytes", lambda: 3e7)
+    monkeypatch.setattr("bellmax.hardware.memory.available_bytes", lambda: 3e6)
     with pytest.raises(UserError, match=f"Lower --{next(iter(change))}"):
         bellmax.train(settings=TINY | {"agent": "qrdqn"} | change, dry_run=True)
 

@@ -10,7 +10,7 @@ from bellmax.agents.parts.memory import GRUMemory, Memory
 from bellmax.agents.rollout import MinibatchAgent
 from bellmax.networks import Auto, Torso
 from bellmax.settings import setting
-from bellmax.settings.base import MOST_ROWS
+from bellmax.spaces import limits
 from bellmax.spaces.spec import Spec
 from bellmax.spaces.steps import AnyArray
 
@@ -36,7 +36,7 @@ class RecurrentAC(MinibatchAgent, name="recurrent_ac"):
         128,
         "The size of the dense layer after the RNN.",
         at_least=1,
-        at_most=MOST_ROWS,
+        at_most=limits.MOST_UNITS,
         role="network",
     )
     shared: bool = setting(False, "The critic shares the actor's torso and RNN.", role="network")
@@ -95,7 +95,7 @@ class RecurrentPPO(RecurrentAC, name="recurrent_ppo"):
 
     clip_ratio: float = setting(0.2, "PPO's clip range for the probability ratio.", above=0)
     epochs: int = setting(
-        4, "The number of epochs over each rollout.", at_least=1, at_most=MOST_ROWS
+        4, "The number of epochs over each rollout.", at_least=1, at_most=limits.MOST_EPOCHS
     )
     minibatches: int = setting(
         4,

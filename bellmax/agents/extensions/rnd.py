@@ -9,6 +9,7 @@ from jax import Array
 from bellmax import agents, networks
 from bellmax.agents import ComposedLearner, ExtraLoss, TrainingPass, Weights
 from bellmax.settings import setting
+from bellmax.spaces import limits
 
 
 class RND(agents.Bonus, name="rnd"):
@@ -23,7 +24,7 @@ class RND(agents.Bonus, name="rnd"):
 
     scale: float = setting(0.05, "The bonus for an observation with the mean error.", above=0)
     max_ratio: float = setting(10.0, "The bonus is at most this many times `scale`.", above=0)
-    size: int = setting(64, "The width of both networks.", at_least=1, at_most=4096)
+    size: int = setting(64, "The width of both networks.", at_least=1, at_most=limits.MOST_UNITS)
 
     def init_variables(self, learner: ComposedLearner, weights: Weights, key: Array) -> Any:
         predictor, target = (self._network(learner).init(k).params for k in jax.random.split(key))

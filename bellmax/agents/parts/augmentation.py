@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bellmax.settings import Part, setting
+from bellmax.spaces import limits
 
 
 class Augmentation(Part):
@@ -35,7 +36,9 @@ class RandomShift(Augmentation, name="shift"):
     together (Kostrikov et al., 2021, https://arxiv.org/abs/2004.13649).
     """
 
-    pixels: int = setting(4, "The largest random shift, in pixels.", at_least=0, at_most=1_024)
+    pixels: int = setting(
+        4, "The largest random shift, in pixels.", at_least=0, at_most=limits.LONGEST_IMAGE_SIDE
+    )
     intensity: float = setting(
         0.05,
         "The standard deviation of a random brightness factor, clipped at two of them.",

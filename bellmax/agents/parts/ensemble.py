@@ -6,7 +6,7 @@ import jax
 from jax import Array
 
 from bellmax.settings import Part, setting
-from bellmax.settings.base import MOST_COPIES
+from bellmax.spaces import limits
 
 
 class Ensemble(Part):
@@ -17,7 +17,9 @@ class Ensemble(Part):
     mean. A subclass defines `weights`.
     """
 
-    members: int = setting(10, "The number of ensemble members.", at_least=2, at_most=MOST_COPIES)
+    members: int = setting(
+        10, "The number of ensemble members.", at_least=2, at_most=limits.MOST_MEMBERS
+    )
     prior_scale: float = setting(
         3.0,
         "The scale of the randomized prior functions, in reward units, or with normalize_returns "

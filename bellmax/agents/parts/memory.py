@@ -7,7 +7,7 @@ from jax import Array
 
 from bellmax.networks.recurrent import GRU
 from bellmax.settings import Part, setting
-from bellmax.settings.base import MOST_COPIES, MOST_ROWS
+from bellmax.spaces import limits
 
 
 class Memory(Part):
@@ -18,19 +18,19 @@ class Memory(Part):
     batch size counts sequences. A subclass defines `unroll`.
     """
 
-    size: int = setting(64, "The size of the RNN state.", at_least=1, at_most=MOST_ROWS)
+    size: int = setting(64, "The size of the RNN state.", at_least=1, at_most=limits.MOST_UNITS)
     sequence_steps: int = setting(
         16,
         "The length of the training sequences, over which gradients flow through the RNN.",
         at_least=1,
-        at_most=MOST_COPIES,
+        at_most=limits.LONGEST_WINDOW,
         role="hyperparameter",
     )
     burn_in_steps: int = setting(
         4,
         "Burn-in: earlier steps that only refresh the stored RNN state.",
         at_least=0,
-        at_most=MOST_COPIES,
+        at_most=limits.LONGEST_WINDOW,
         role="hyperparameter",
     )
     correct_returns: bool = setting(

@@ -16,6 +16,7 @@ from bellmax.errors import UserError
 from bellmax.networks import Scaler, flat_features
 from bellmax.networks.network import Weights
 from bellmax.settings import Part, setting
+from bellmax.spaces import limits
 from bellmax.spaces.spec import Spec
 from bellmax.spaces.steps import Batch
 
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from bellmax.agents.composed import ComposedLearner
 
 _LARGEST_SURPRISE = 10
-_MOST_CATEGORIES = 1 << 22
 
 
 class Bonus(Hooks, Part):
@@ -124,10 +124,10 @@ class DiscreteNovelty(Novelty, name="discrete"):
 
     def count(self, spec: Spec) -> int:
         count = math.prod(size for field in spec.fields for size in field.sizes)
-        if any(field.kind != "category" for field in spec.fields) or count > _MOST_CATEGORIES:
+        if any(field.kind != "category" for field in spec.fields) or count > limits.MOST_BUCKETS:
             raise UserError(
                 f"The discrete novelty needs discrete observations with at most "
-                f"{_MOST_CATEGORIES:,} values. Use --agent.novelty=hash."
+                f"{limits.MOST_BUCKETS:,} values. Use --agent.novelty=hash."
             )
         return count
 
@@ -170,10 +170,10 @@ class HashNovelty(Novelty, name="hash"):
     """
 
     categories: int = setting(
-        256, "The number of hash buckets.", at_least=2, at_most=_MOST_CATEGORIES
+        256, "The number of hash buckets.", at_least=2, at_most=limits.MOST_BUCKETS
     )
     projections: int = setting(
-        4, "The number of random projections to hash.", at_least=1, at_most=256
+        4, "The number of random projections to hash.", at_least=1, at_most=limits.MOST_PROJECTIONS
     )
     width: float = setting(
         2.0, "The cell width along each projection. See also --agent.normalize.", above=0

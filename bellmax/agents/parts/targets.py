@@ -9,6 +9,7 @@ import optax
 from jax import Array
 
 from bellmax.settings import Part, setting
+from bellmax.spaces import limits
 
 
 class TargetNetwork(Part):
@@ -30,7 +31,7 @@ class Hard(TargetNetwork, name="hard"):
         500,
         "The number of steps between updates of the target network.",
         at_least=1,
-        at_most=2**31 - 1,
+        at_most=limits.LONGEST_PERIOD,
     )
 
     def follow(self, target: Any, online: Any, last_steps: Array, steps: Array) -> Any:

@@ -23,7 +23,8 @@ from bellmax.errors import UserError
 from bellmax.replay import Sampling, Uniform
 from bellmax.replay.sampling import is_built_in
 from bellmax.settings import Span, setting
-from bellmax.settings.base import MOST_STEPS, fields
+from bellmax.settings.base import fields
+from bellmax.spaces import limits
 from bellmax.spaces.spec import Spec
 from bellmax.spaces.steps import AnyArray
 
@@ -106,13 +107,13 @@ class ValueAgent(RewardAgent):
         None, "Truncate the noisy layers' Gaussian noise at this many standard deviations.", above=0
     )
     augment: Augmentation | None = setting(None, "Data augmentation of the images in each update.")
-    n_step: int = setting(1, "The n of n-step returns.", at_least=1, at_most=10_000)
+    n_step: int = setting(1, "The n of n-step returns.", at_least=1, at_most=limits.LONGEST_WINDOW)
     n_step_stop_steps: Span | None = setting(
         None,
         "Switch to one-step returns, which exploration does not bias, after this many steps. It "
         "needs a built-in replay buffer. none never switches.",
         at_least=1,
-        at_most=MOST_STEPS,
+        at_most=limits.MOST_STEPS,
     )
     replay: Sampling = setting(Uniform(), "The replay buffer, and how it is sampled.")
     explore: ActionRule = setting(
@@ -210,6 +211,11 @@ class ValueAgent(RewardAgent):
                 f"Risk needs a return distribution, and a {self.head.choice_name} head has none. "
                 "Use --agent=iqn, qrdqn or c51."
             )
+        if risky and type(self.head).scores is Head.scores and not self.risk.has_own_scores:
+            raise UserError(
+                f"{self.head.choice_name} scores actions by their means, so --agent.risk would "
+                "have no effect. Give that head a `scores` method, or remove --agent.risk."
+            )
         if risky and self.risk_in_target and self.backup.soft:
             raise UserError(
                 f"The {backup} backup's bonus holds for expected returns only, so risk cannot "
@@ -282,11 +288,6 @@ class ValueAgent(RewardAgent):
             _log.warning(
                 "A strong CQL penalty lands mostly on the lowest quantiles, which distorts what "
                 "--agent.risk reads."
-            )
-        if type(self.head).scores is Head.scores:
-            _log.warning(
-                "--agent.risk has no effect: %s scores actions by their means. Give it `scores`.",
-                self.head.choice_name,
             )
         head = self.head
         if isinstance(head, QuantileRegression) and not self.loss and head.kappa >= _BLUNT_KAPPA:

@@ -12,6 +12,7 @@ from bellmax.envs.seeds import GlobalGenerators
 from bellmax.envs.single import masks
 from bellmax.envs.single.building import Builder, layers
 from bellmax.envs.single.player import InterfaceError, Player, Profile
+from bellmax.envs.sizes import check_fields
 from bellmax.envs.spaces import spec_of
 from bellmax.errors import RunError, UserError
 from bellmax.spaces.acting import uniform_actions
@@ -46,6 +47,7 @@ def probe(make: Builder) -> tuple[Profile, list[str]]:
     recipe = make.recipe
     with make.trial() as (env, generators):
         trial = trial_profile(env, images=recipe.images, use_masks=recipe.masks)
+        check_fields(trial.frame.fields, recipe.frame_stack)
         # A JAX environment has masks in every state or in none, so one step is enough.
         has_mask = _play(env, trial, 1 if make.adapter else _STEPS)
         warnings = [*trial.frame.notices.given, *_find_problems(env, trial, has_mask=has_mask)]

@@ -16,10 +16,10 @@ from bellmax.offline.importing.cells import Cells, flags_of
 from bellmax.offline.importing.options import ImportOptions
 from bellmax.offline.importing.rows import Report, require_memory
 from bellmax.spaces.columns import plain_name, plain_text
+from bellmax.spaces.limits import MOST_LOGGED_ACTIONS
 
 _log = logging.getLogger("bellmax")
 
-MAX_ACTIONS = 10_000
 NO_ACTION = "none"  # The label of an empty cell, under --missing_action=keep.
 _JOINT = "+"  # Joins the parts of an action that has several columns.
 _SEPARATORS = "|;,\n"  # The first of these that occurs separates the labels in a mask's cells.
@@ -83,7 +83,7 @@ def _read_labels(columns: Sequence[Cells], keep_empty: ArrayLike) -> tuple[np.nd
 
     An empty cell gives -1, or the action "none" in the rows that `keep_empty` flags.
     """
-    parts = [cells.labels(MAX_ACTIONS, _ADVICE) for cells in columns]
+    parts = [cells.labels(MOST_LOGGED_ACTIONS, _ADVICE) for cells in columns]
     for cells, (codes, found) in zip(columns, parts, strict=True):
         if sum(isinstance(label, float) for label in found) > max(20, len(codes) // 10):
             raise UserError(f"Column {cells.name!r} holds continuous numbers. {_ADVICE}")
@@ -102,8 +102,10 @@ def _combine(columns: Sequence[Cells], parts: list[tuple]) -> tuple[np.ndarray, 
     for part, labels in parts:
         codes = np.unique(codes * len(labels) + part, return_inverse=True)[1]
     examples = np.unique(codes, return_index=True)[1]
-    if len(examples) > MAX_ACTIONS:
-        raise UserError(f"Columns {names} have more than {MAX_ACTIONS:,} combinations. {_ADVICE}")
+    if len(examples) > MOST_LOGGED_ACTIONS:
+        raise UserError(
+            f"Columns {names} have more than {MOST_LOGGED_ACTIONS:,} combinations. {_ADVICE}"
+        )
     found = []
     for row in examples:
         words = ["" if own[part[row]] is None else str(own[part[row]]) for part, own in parts]

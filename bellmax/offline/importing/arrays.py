@@ -15,9 +15,10 @@ from bellmax.envs.images import ImageChoice, is_image
 from bellmax.envs.spaces import spec_of
 from bellmax.errors import UserError, some
 from bellmax.offline.importing import actions, episodes
-from bellmax.offline.importing.cells import MAX_CATEGORIES, Cells
+from bellmax.offline.importing.cells import Cells
 from bellmax.offline.importing.options import ImportOptions
 from bellmax.offline.importing.rows import Report, Rows, explaining, require_memory
+from bellmax.spaces.limits import MOST_CATEGORIES
 from bellmax.spaces.spec import Spec
 
 # The accepted names of each array, with D4RL's first.
@@ -109,6 +110,8 @@ def _observation_spec(both: list[np.ndarray], pictures: ImageChoice) -> Spec:
     obs = both[0]
     if any(x.dtype.kind not in "biuf" or x.shape != obs.shape for x in both):
         raise UserError("Observations must be numbers, and next_observations of the same shape.")
+    if not obs.size:
+        raise UserError("The observations are empty. If there is nothing to observe, give zeros.")
     low, high = (f([f(x, axis=None) for x in both]) for f in (np.fmin.reduce, np.fmax.reduce))
     if not max(-float(low), float(high)) <= np.finfo(np.float32).max:
         raise UserError("The observations hold infinity, or nothing but NaN. Correct them.")
@@ -118,7 +121,7 @@ def _observation_spec(both: list[np.ndarray], pictures: ImageChoice) -> Spec:
         pictures = not gaps and bool(low >= 0) and is_image(obs.shape[1:], low, high, obs.dtype)
     elif pictures and gaps:
         raise UserError("Images cannot hold NaN. Correct the observations, or remove --pictures.")
-    if obs.ndim == 1 and obs.dtype.kind in "iu" and low >= 0 and high < MAX_CATEGORIES:
+    if obs.ndim == 1 and obs.dtype.kind in "iu" and low >= 0 and high < MOST_CATEGORIES:
         space = spaces.Discrete(int(high) + 1)
     elif obs.ndim > 2 and low >= 0 and high <= 255 and not gaps:
         kind = np.float32 if obs.dtype.kind == "f" else np.uint8

@@ -15,7 +15,6 @@ import pyarrow.csv
 from bellmax.errors import UserError
 from bellmax.spaces.columns import ERROR_CELLS, FALSE_WORDS, MISSING_WORDS, TRUE_WORDS, plain_text
 
-MAX_CATEGORIES = 20_000  # Over all columns.
 _SPACES = " '\u2019\u00a0\u202f"
 _MINUS = "\u2212"
 _WITH_UNIT = r"^[-+]?[$€£¥]?\s*[-+]?\d[\d.,]*\s*[%$€£¥]?$"

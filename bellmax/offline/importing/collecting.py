@@ -28,6 +28,7 @@ from bellmax.presets.choosing import has_protocol
 from bellmax.runs.progress import Progress
 from bellmax.runs.reading import Trained, check_changes, is_eval_setting
 from bellmax.settings import Ref, Settings, flatten, override, setting
+from bellmax.spaces import limits
 from bellmax.spaces.acting import action_probabilities
 from bellmax.storage.drafts import drafting
 
@@ -35,8 +36,12 @@ from bellmax.storage.drafts import drafting
 class CollectOptions(Settings):
     """What is recorded. Each field is also a flag of `bellmax collect`."""
 
-    steps: int | None = setting(None, "Steps to record, cutting the last episode.", at_least=1)
-    episodes: int | None = setting(None, "Whole episodes to record.", at_least=1)
+    steps: int | None = setting(
+        None, "Steps to record, cutting the last episode.", at_least=1, at_most=limits.MOST_STEPS
+    )
+    episodes: int | None = setting(
+        None, "Whole episodes to record.", at_least=1, at_most=limits.MOST_STEPS
+    )
     epsilon: float | None = setting(
         None, "The exploration rate; none is 0.1, or 0 for a script.", at_least=0, at_most=1
     )

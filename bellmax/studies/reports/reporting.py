@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from bellmax import __version__
 from bellmax.errors import UserError
 from bellmax.figures import pages, plotting
+from bellmax.spaces import limits
 from bellmax.storage import files
 from bellmax.storage.spreadsheets import to_csv
 from bellmax.studies.arguments import checked
@@ -77,7 +78,7 @@ def report(
       UserError: if there are no runs, if they cannot be compared, or if `out` holds other files.
     """
     score = checked("score", score, Literal["final", "training", "best"])
-    resamples = checked("resamples", resamples, int, at_least=100, at_most=1_000_000)
+    resamples = checked("resamples", resamples, int, at_least=100, at_most=limits.MOST_RESAMPLES)
     given_ranges, folder = scoring.parse_ranges(ranges or {}), Path(out).expanduser()
     if not runs:
         raise UserError("Name the folder of a sweep, or of some runs.")

@@ -11,6 +11,7 @@ from bellmax.errors import RunError, UserError
 from bellmax.hardware.device import without_preallocation
 from bellmax.runs.progress import Progress
 from bellmax.settings import dependencies, flatten
+from bellmax.spaces import limits
 from bellmax.storage import studies
 from bellmax.studies.arguments import checked
 from bellmax.studies.dispatch import Dispatcher
@@ -88,7 +89,7 @@ def tune(
         raise UserError("--out is empty. Name a folder.")
     study, bar = Path(out).expanduser(), Progress(shown=progress)
     dispatcher = Dispatcher(study, bar, workers=workers, cores=cores, ray=ray, device=device)
-    trials = checked("trials", trials, int, at_least=1)
+    trials = checked("trials", trials, int, at_least=1, at_most=limits.MOST_RUNS)
     chosen = {name: value for name, value in (("agent", agent), ("env", env)) if value is not None}
     given = {**chosen, **named, **(settings or {})}
     problem = Problem(study, given, search or {}, start or {}, seeds, confirm_seeds, add_usual)

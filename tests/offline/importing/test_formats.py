@@ -5,6 +5,7 @@ import datetime
 import gzip
 import json
 import uuid
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +50,7 @@ def workbook(sheets, merged=()):
     return "logs.xlsx"
 
 
+@pytest.mark.filterwarnings("error:.*merged:DeprecationWarning")
 def test_a_workbook_may_have_titles_remarks_and_merged_cells(clean):
     day = datetime.datetime(2024, 1, 31)
     rows = [
@@ -63,6 +65,19 @@ def test_a_workbook_may_have_titles_remarks_and_merged_cells(clean):
     ]
     data = load(workbook({"Notes": [["Read me"]], "May": rows}, merged=["B4:B5"]))
     assert (data.fingerprint, data.origin["rows_read"]) == (clean, 5)
+
+
+def test_an_ods_workbook_is_read_although_its_merged_cells_cannot_be(clean):
+    def cell(value):
+        text = f'office:value-type="string" office:string-value="{value}"'
+        return f"<table:table-cell {'' if value is None else text}></table:table-cell>"
+
+    rows = (f"<table:table-row>{''.join(map(cell, x))}</table:table-row>" for x in (HEADER, *ROWS))
+    with zipfile.ZipFile("logs.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", f'<table:table table:name="May">{"".join(rows)}</table:table>')
+    assert load("logs.ods").fingerprint == clean
 
 
 def test_an_ambiguous_workbook_needs_its_sheet(clean):

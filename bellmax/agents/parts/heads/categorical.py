@@ -10,7 +10,7 @@ from bellmax.agents.parts.heads.base import Evaluate, Head, Target
 from bellmax.agents.parts.risk import Risk
 from bellmax.errors import UserError
 from bellmax.settings import setting
-from bellmax.settings.base import MOST_COPIES
+from bellmax.spaces import limits
 
 
 class Categorical(Head, name="categorical"):
@@ -24,7 +24,10 @@ class Categorical(Head, name="categorical"):
     gives_logits = True
 
     num_atoms: int = setting(
-        51, "The number of atoms in the return distribution.", at_least=2, at_most=MOST_COPIES
+        51,
+        "The number of atoms in the return distribution.",
+        at_least=2,
+        at_most=limits.MOST_QUANTILES,
     )
     low: float = setting(
         -10.0, "V_min: the lowest atom, in scaled rewards. Lower returns are clipped."

@@ -10,7 +10,7 @@ from bellmax import losses
 from bellmax.agents.parts.heads.base import Evaluate, Head, Role, Target
 from bellmax.agents.parts.risk import Risk
 from bellmax.settings import setting
-from bellmax.settings.base import MOST_COPIES
+from bellmax.spaces import limits
 
 
 class QuantileRegression(Head):
@@ -52,7 +52,9 @@ class Quantile(QuantileRegression, name="quantile"):
     so that for small errors its gradient is as large as that of all the quantiles together.
     """
 
-    num_quantiles: int = setting(32, "The number of quantiles.", at_least=1, at_most=MOST_COPIES)
+    num_quantiles: int = setting(
+        32, "The number of quantiles.", at_least=1, at_most=limits.MOST_QUANTILES
+    )
     with_mean: bool = setting(
         False, "Also learn the expected return, so that rare large outcomes are not missed."
     )
@@ -109,25 +111,31 @@ class Implicit(QuantileRegression, name="implicit"):
         8,
         "The number of quantile levels sampled for the prediction (N).",
         at_least=1,
-        at_most=MOST_COPIES,
+        at_most=limits.MOST_QUANTILES,
     )
     target_samples: int = setting(
         8,
         "The number of quantile levels sampled for the target (N').",
         at_least=1,
-        at_most=MOST_COPIES,
+        at_most=limits.MOST_QUANTILES,
     )
     score_samples: int = setting(
         32,
         "The number of quantile levels sampled to choose an action (K).",
         at_least=1,
-        at_most=MOST_COPIES,
+        at_most=limits.MOST_QUANTILES,
     )
     cosines: int = setting(
-        64, "The size of the cosine embedding of a quantile level.", at_least=1, at_most=MOST_COPIES
+        64,
+        "The size of the cosine embedding of a quantile level.",
+        at_least=1,
+        at_most=limits.MOST_QUANTILES,
     )
     first_cosine: int = setting(
-        1, "The lowest frequency in the cosine embedding.", at_least=0, at_most=MOST_COPIES
+        1,
+        "The lowest frequency in the cosine embedding.",
+        at_least=0,
+        at_most=limits.MOST_QUANTILES,
     )
 
     def levels(self, role: Role, batch_size: int, key: Array | None) -> Array:

@@ -11,7 +11,14 @@ from bellmax.errors import UserError
 from bellmax.offline.importing import text
 from bellmax.offline.importing.options import FileOptions
 from bellmax.offline.importing.readers import delimited, folders, json_lines, workbooks
-from bellmax.offline.importing.readers.base import Request, Source, Table, column_of, without_binary
+from bellmax.offline.importing.readers.base import (
+    Request,
+    Source,
+    Table,
+    check_width,
+    column_of,
+    without_binary,
+)
 from bellmax.offline.importing.rows import explaining
 from bellmax.spaces.columns import plain_name
 
@@ -73,6 +80,7 @@ def _open_parquet(path: Path) -> Source:
     with explaining(*problem):
         data = dataset.dataset(path, format="parquet")
         count, leaves = data.count_rows(), list(_leaves(data.schema))
+    check_width(len(leaves))
 
     @explaining(*problem)
     def read(index: int) -> pa.ChunkedArray:
@@ -90,9 +98,11 @@ def _leaves(fields: Iterable[pa.Field]) -> Iterator[tuple[str, ...]]:
 
 def _open_frame(frame: Any) -> Source:
     if isinstance(frame, Mapping) or hasattr(frame, "iloc"):
-        names, columns = [str(name) for name in frame], [cells for _, cells in frame.items()]
+        check_width(len(names := [str(name) for name in frame]))
+        columns = [cells for _, cells in frame.items()]
     elif hasattr(frame, "__arrow_c_stream__"):
         whole = pa.table(frame)
+        check_width(whole.num_columns)
         names, columns = whole.column_names, whole.columns
     else:
         raise UserError(

@@ -16,6 +16,7 @@ from bellmax.errors import UserError
 from bellmax.offline.importing.cells import Cells, is_number
 from bellmax.offline.importing.options import FileOptions
 from bellmax.offline.importing.rows import reasons
+from bellmax.spaces import limits
 from bellmax.spaces.columns import plain_name
 
 TITLE_ROWS = 200  # The header is looked for in this many rows.
@@ -109,6 +110,12 @@ class Source(NamedTuple):
     @classmethod
     def of(cls, table: Table) -> "Source":
         return cls(table.header, lambda _: table)
+
+
+def check_width(count: int) -> None:
+    """Refuses a table with too many columns. A reader calls it before it works on each of them."""
+    advice = "Keep only those that --obs and the other flags need, or import arrays instead."
+    limits.require_within(count, limits.MOST_COLUMNS, "The table has {} columns", advice)
 
 
 def looks_like_data(cells: Sequence[str]) -> bool:

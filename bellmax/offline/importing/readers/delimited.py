@@ -44,12 +44,22 @@ def read(path: Path, request: Request) -> Source:
     with text.opened(path) as file:
         decoded = io.TextIOWrapper(file, encoding, newline="")
         every_line = iter(lambda: decoded.readline(_BLOCK_BYTES), "")
-        lines = list(itertools.islice(every_line, 5 * base.TITLE_ROWS))
+        lines = []
+        for line in itertools.islice(every_line, 5 * base.TITLE_ROWS):
+            base.check_width(_count_cells(line))
+            lines.append(line)
     if (layout := _find_layout(lines, request)) is None:
         raise UserError(f"{path} is empty. Give a file with a header and rows.")
     line_bytes = len("".join(lines).encode(encoding)) / len(lines)
     load = functools.partial(_load, path, encoding, layout, request.scratch)
     return Source(layout.header, load, path.stat().st_size / line_bytes)
+
+
+def _count_cells(line: str) -> int:
+    """Counts a line's cells by its commonest separator. Spaces count only if it has no other."""
+    unquoted = re.sub(r'"[^"]*"', "x", line)
+    separators = max(map(unquoted.count, _SEPARATORS.strip()))
+    return separators + 1 if separators else len(unquoted.split())
 
 
 def _find_layout(lines: list[str], request: Request) -> _Layout | None:

@@ -13,7 +13,14 @@ import pyarrow as pa
 
 from bellmax.errors import UserError, some
 from bellmax.offline.importing import text
-from bellmax.offline.importing.readers.base import Request, Source, Table, concatenate, natural_key
+from bellmax.offline.importing.readers.base import (
+    Request,
+    Source,
+    Table,
+    check_width,
+    concatenate,
+    natural_key,
+)
 from bellmax.spaces.columns import plain_name
 
 # These formats have a log that says which files are current. Each is recognised by a pattern.
@@ -30,6 +37,7 @@ def read(folder: Path, request: Request, open_file: Callable[[Path, Request], So
     # The first spelling of a column's name is the one that is shown.
     spelling = collections.ChainMap(*(part.names for part in parts))
     keys = list(dict.fromkeys(key for part in parts for key in part.names))
+    check_width(len(keys))
     header = [spelling[key] for key in keys]
 
     def load(indices: Sequence[int]) -> Table:

@@ -17,7 +17,14 @@ import pyarrow as pa
 
 from bellmax.errors import UserError
 from bellmax.offline.importing import text
-from bellmax.offline.importing.readers.base import Request, Source, Table, column_of, concatenate
+from bellmax.offline.importing.readers.base import (
+    Request,
+    Source,
+    Table,
+    check_width,
+    column_of,
+    concatenate,
+)
 from bellmax.offline.importing.rows import require_memory
 
 _BLOCK_ROWS = 20_000
@@ -38,6 +45,7 @@ def read(path: Path, request: Request) -> Source:
             blocks.append(_columns(path, objects))
             _require_memory(path, sum(column.nbytes for column in blocks[-1].values()))
     header = list(dict.fromkeys(name for columns in blocks for name in columns))
+    check_width(len(header))
     if not header:
         raise UserError(f"{path} is empty. {_ADVICE}")
 
@@ -72,6 +80,7 @@ def _records(path: Path, lines: io.TextIOWrapper) -> Iterator[tuple[int, dict[st
         for row, record in enumerate(found, 1) if is_array else [(number, found)]:
             if not isinstance(record, dict):
                 raise UserError(f"Row {row} of {path} is not an object. {_ADVICE}")
+            check_width(len(record))
             yield row, record
 
 
@@ -86,7 +95,8 @@ def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _columns(path: Path, objects: Sequence[dict], prefix: str = "") -> dict[str, pa.ChunkedArray]:
     columns: dict[str, pa.ChunkedArray] = {}
-    for key in dict.fromkeys(itertools.chain.from_iterable(objects)):
+    check_width(len(keys := dict.fromkeys(itertools.chain.from_iterable(objects))))
+    for key in keys:
         values = [record.get(key) for record in objects]
         if dict in set(map(type, values)):
             inner = [value if isinstance(value, dict) else {} for value in values]

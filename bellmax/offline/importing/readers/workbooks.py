@@ -26,7 +26,7 @@ def read(path: Path, request: Request) -> Source:
             sheet, top = _find_header(path, calamine.load_workbook(file), request)
         rows = sheet.to_python(skip_empty_area=False)
     # A cell that is merged down several rows, as an id often is, applies to each of them.
-    for (first, left), (last, _) in sheet.merged_cell_ranges or ():
+    for (first, left), (last, _) in _merged_cells(sheet):
         if last >= top and first < len(rows) and left < len(rows[first]):
             for row in rows[first + 1 : (last if first > top else top) + 1]:
                 row[left] = rows[first][left]
@@ -52,7 +52,7 @@ def _find_header(
             hint = suggest(wanted, [one.name for one in every])
             raise UserError(f"{path} has no sheet {wanted!r}. {hint}".strip())
     found = []  # For each sheet with any content: its expected names, itself and its header's row.
-    for sheet in map(book.get_sheet_by_name, names):
+    for sheet in (_load_sheet(book, name) for name in names):
         top = sheet.to_python(skip_empty_area=False, nrows=base.TITLE_ROWS)
         scores = [request.score(row) for row in top]
         if (score := max(scores, default=(0, 0))) > (0, 0):
@@ -67,6 +67,21 @@ def _find_header(
     if len(found) > 1:
         logging.getLogger("bellmax").warning(f"Only the sheet {listed} of {path} is read.")
     return best[0]
+
+
+def _load_sheet(book: calamine.CalamineWorkbook, name: str) -> calamine.CalamineSheet:
+    try:
+        return book.get_sheet_by_name(name, load_merged_cells=True)
+    except calamine.MergedCellsNotSupported:  # calamine cannot read those of an ODS file.
+        return book.get_sheet_by_name(name, load_merged_cells=False)
+
+
+def _merged_cells(sheet: calamine.CalamineSheet) -> list[tuple[tuple[int, int], tuple[int, int]]]:
+    """Returns the first and the last (row, column) of each merged range."""
+    try:
+        return sheet.merged_cell_ranges
+    except calamine.MergedCellsNotSupported:
+        return []
 
 
 def _is_remark(row: list[Any], header: list[str]) -> bool:

@@ -8,15 +8,18 @@ import numpy as np
 import pyarrow as pa
 
 from bellmax.errors import some
-from bellmax.offline.importing.cells import MAX_CATEGORIES, Cells
+from bellmax.offline.importing.cells import Cells
 from bellmax.offline.importing.options import ImportOptions
 from bellmax.offline.importing.readers.base import Table
 from bellmax.offline.importing.rows import Report
 from bellmax.offline.importing.tables import times
 from bellmax.spaces.columns import DAY_SECONDS, Column, plain_name
 from bellmax.spaces.fields import Field
+from bellmax.spaces.limits import MOST_CATEGORIES
 
-_TOO_MANY_ADVICE = f"All columns together may have {MAX_CATEGORIES:,}. Leave it out, or group them."
+_TOO_MANY_ADVICE = (
+    f"All columns together may have {MOST_CATEGORIES:,}. Leave it out, or group them."
+)
 
 
 def read(
@@ -29,7 +32,7 @@ def read(
     """Returns the observations and any next ones in the rows' `order`, [N, D], and the columns."""
     obs, next_obs, categorical = indices["obs"], indices["next_obs"], set(indices["categorical"])
     arrays = np.empty((2 if next_obs else 1, len(order), len(obs)), np.float32)
-    columns, room = [], MAX_CATEGORIES
+    columns, room = [], MOST_CATEGORIES
     for feature, index in enumerate(obs):
         cells = table.cells(index)
         if next_obs:
