@@ -112,7 +112,7 @@ def train(
 
     Raises:
       UserError: for bad input, before anything is written.
-      RunError: if training cannot go on. The last checkpoint is intact.
+      RunError: if training cannot go on. The last healthy weights are saved first.
       Interrupted: after a signal, once the run is saved.
     """
     topology = Topology(

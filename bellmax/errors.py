@@ -3,11 +3,14 @@
 import contextlib
 import difflib
 import linecache
+import logging
 import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+
+_warned: set[str] = set()
 
 
 class UserError(ValueError):
@@ -25,7 +28,7 @@ class PluginError(UserError):
 class RunError(RuntimeError):
     """A failure while running, such as a non-finite loss, a crashed environment or a full disk.
 
-    The run's last checkpoint is intact, so training can resume once the cause is fixed.
+    The message of a training run says what was saved, and from which step it can resume.
     """
 
 
@@ -69,6 +72,22 @@ def handling(signals: Iterable[int], handler: Callable[[int, object], None]) -> 
     finally:
         for number, old in previous.items():
             signal.signal(number, signal.SIG_DFL if old is None else old)
+
+
+@contextlib.contextmanager
+def inessential(what: str) -> Iterator[None]:
+    """Lets training go on if the block fails. `what` names its output, such as a plot."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        warn_of_skipped(what, describe(error.__cause__ or error)[:300])
+
+
+def warn_of_skipped(what: str, cause: str) -> None:
+    """Warns that an inessential output failed, unless this process has already said so."""
+    if what not in _warned:
+        _warned.add(what)
+        logging.getLogger("bellmax").warning("Skipped %s (%s). The run goes on.", what, cause)
 
 
 def suggest(name: str, options: Iterable[str], *, prefix: str = "") -> str:

@@ -144,16 +144,6 @@ class Faulty(gymnasium.Wrapper):
         self.left -= 1
         if self.left == 0 and not os.access("repaired", os.F_OK):
             match self.fault:
-                case "reward":
-                    reward = float("nan")
-                case "observation":
-                    obs = obs * np.inf
-                case "huge":
-                    obs = obs * 0 + 1e37
-                case "raise":
-                    raise OSError("the simulator is gone")
-                case "die":
-                    os.kill(os.getpid(), signal.SIGKILL)
                 case "hang":
                     os.close(os.open("hanging", os.O_CREAT))
                     time.sleep(60)

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from bellmax.errors import RunError, describe
+from bellmax.errors import describe, warn_of_skipped
 from bellmax.spaces.spec import Spec
 from bellmax.spaces.steps import Transition
 
@@ -116,15 +116,19 @@ class Envs(abc.ABC):
         self.close()
 
 
+def abandoned(snapshot: Snapshot) -> Snapshot:
+    """Returns a snapshot that matches no observation, so that `restore` starts a new episode."""
+    return {**snapshot, "obs_crc": None}
+
+
 def measure(metrics: MetricsFn, obs: object, info: Mapping[str, Any]) -> dict[str, float]:
-    """Calls a user's metrics function, and checks what it returns."""
+    """Calls a user's metrics function, and leaves out whatever is not a finite number."""
     try:
         measured = {str(name): float(value) for name, value in metrics(obs, info).items()}
-    except Exception as error:
-        raise RunError(
-            f"The metrics function must map (obs, info) to a dict of numbers ({describe(error)})."
-        ) from error
-    for name, value in measured.items():
-        if not math.isfinite(value):
-            raise RunError(f"The metrics function returned {value} for {name!r}.")
+    except (Exception, SystemExit) as error:
+        cause = f"it must map (obs, info) to a dict of numbers: {describe(error)}"
+        warn_of_skipped("the steps at which the metrics function fails", cause)
+        return {}
+    for name in [name for name, value in measured.items() if not math.isfinite(value)]:
+        warn_of_skipped(f"non-finite values of the metric {name!r}", str(measured.pop(name)))
     return measured

@@ -13,7 +13,7 @@ from bellmax.launch.evaluate import CHECKPOINT, define_changes
 from bellmax.launch.flags import CommandLine
 from bellmax.launch.options import JSON, parameters
 from bellmax.offline.importing.collecting import CollectOptions, as_script, collect
-from bellmax.runs.reading import Trained
+from bellmax.runs.reading import stored_config
 from bellmax.settings.tree import walk
 
 
@@ -28,5 +28,5 @@ def main(arguments: Sequence[str]) -> None:
 
 def _config(run: str | None) -> Config:
     if run and not as_script(run):
-        return Trained.open(run).config()
+        return stored_config(run)
     return Config.from_flat({"agent": "dqn", "env": "any"})

@@ -11,7 +11,7 @@ from bellmax.config import Config
 from bellmax.hardware import device
 from bellmax.launch.flags import CommandLine, as_settings
 from bellmax.launch.options import JSON, parameters
-from bellmax.runs.reading import EVAL_SETTINGS, Trained, check_changes, is_eval_setting
+from bellmax.runs.reading import EVAL_SETTINGS, check_changes, is_eval_setting, stored_config
 from bellmax.settings import flatten
 from bellmax.settings.base import fields
 from bellmax.settings.tree import Entry, walk
@@ -38,7 +38,7 @@ def define_changes(line: CommandLine, config_of: Callable[[str | None], Config])
 
 def config_of(run: str | None) -> Config:
     """Returns a run's config. Without a run, the help shows a distributional agent's flags."""
-    return Trained.open(run).config() if run else api.configure(agent="iqn", env="CartPole-v1")
+    return stored_config(run) if run else api.configure(agent="iqn", env="CartPole-v1")
 
 
 def _print(result: Mapping[str, Any]) -> None:

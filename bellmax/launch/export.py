@@ -10,7 +10,7 @@ from bellmax.exporting import export, onnx_format, source
 from bellmax.launch.evaluate import CHECKPOINT, config_of
 from bellmax.launch.flags import CommandLine, as_settings
 from bellmax.launch.options import parameters
-from bellmax.runs.reading import Trained
+from bellmax.runs.reading import Run, stored_config
 from bellmax.settings.tree import walk
 
 
@@ -26,8 +26,10 @@ def main(arguments: Sequence[str]) -> None:
     options = line.read("the run to export")
     run = line.positional[0]
     if line.given:
-        options["risk"] = vars(Trained.open(run).config(line.given).agent)["risk"]
+        options["risk"] = vars(stored_config(run, line.given).agent)["risk"]
     folder = export(run, **options)
+    if options.get("checkpoint") == "best":
+        print(f"The best checkpoint is that of step {Run(run).summary['best']['steps']:,}.")
     if options.get("format") == "onnx":
         print(f"{folder / onnx_format.MODEL} agrees with the policy in ONNX Runtime.")
         print(f"{folder / onnx_format.MANIFEST} describes its inputs and outputs.")

@@ -54,10 +54,10 @@ def run(arguments: Sequence[str]) -> int:
     except (UserError, RunError) as error:
         if os.environ.get("BELLMAX_TRACEBACK"):
             raise
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt as interrupt:
-        print(str(interrupt) or "Stopped. Any earlier checkpoint is intact.", file=sys.stderr)
+        print(str(interrupt) or "Stopped.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
         return 128 + getattr(interrupt, "signal_number", signal.SIGINT)
     finally:
         log.removeHandler(notices)

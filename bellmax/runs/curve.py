@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from bellmax.figures import plotting
 from bellmax.figures.plotting import BLUE, RED, new_figure, tidy
 
 if TYPE_CHECKING:
@@ -20,6 +21,14 @@ _STYLES: tuple[dict[str, Any], ...] = (
 def title(settings: Mapping[str, Any]) -> str:
     """Names a run by its agent and its task."""
     return f"{settings['agent']} on {settings.get('data') or settings['env']}"
+
+
+def to_png(records: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> bytes:
+    """Draws the curve as an image. It needs no LaTeX, whatever the user's style says."""
+    import matplotlib
+
+    with matplotlib.rc_context({"text.usetex": False}):
+        return plotting.to_png(draw(records, settings))
 
 
 def draw(records: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> "Figure":

@@ -15,7 +15,7 @@ from bellmax.config import Config
 from bellmax.errors import Interrupted, RunError, UserError
 from bellmax.hardware import hosts, memory
 from bellmax.policies.policy import Policy
-from bellmax.runs import curve, multi_host, resume
+from bellmax.runs import curve, multi_host, rescue, resume
 from bellmax.runs.introduction import introduce
 from bellmax.runs.progress import Progress
 from bellmax.runs.recorder import Job, Recorder, rebuild
@@ -28,6 +28,7 @@ from bellmax.training.compiled.loop import CompiledLoop
 from bellmax.training.host.offline import OfflineLoop
 from bellmax.training.host.online import HostLoop
 from bellmax.training.loop import Loop
+from bellmax.training.metrics import NonFiniteError
 from bellmax.training.tracing import trace
 
 _log = logging.getLogger("bellmax")
@@ -78,7 +79,15 @@ def train(
                 if dry_run:
                     continue
                 _drive(recorders, progress, leader)
-            failures += _report_ending(recorders, leader.stop.signal_number, len(folders) > 1)
+            for recorder in recorders:
+                _recover_weights(recorder, progress, leader)
+            failures += _report_problems(recorders, len(folders) > 1)
+            try:
+                _raise_if_stopped(recorders, leader.stop.signal_number, len(folders) > 1)
+            except SystemExit:
+                if not failures:  # Otherwise a callback's exit status would hide them.
+                    raise
+                break
         if failures:
             raise RunError("\n".join(map(str, failures))) from failures[0].__cause__
 
@@ -113,6 +122,10 @@ def _python_loop(config: Config) -> Loop:
     return OfflineLoop(config) if config.data else HostLoop(config)
 
 
+def _without_source(config: Config) -> Config:
+    return dataclasses.replace(config, start_from=None, start_checkpoint="last")
+
+
 @contextlib.contextmanager
 def _recording(
     jobs: Sequence[Job], progress: Progress, leader: multi_host.Leader, callback: Callback | None
@@ -120,7 +133,7 @@ def _recording(
     """Builds the loop that the jobs share, and yields a recorder for each unfinished job."""
     config = jobs[0].config
     if all(job.checkpoint for job in jobs):  # The run that they started from may be gone.
-        config = dataclasses.replace(config, start_from=None, start_checkpoint="last")
+        config = _without_source(config)
     loops: Sequence[Loop]
     if config.loop == "compiled":
         # Finished seeds stay in the vmap, since rounding can depend on its width.
@@ -154,45 +167,90 @@ def _drive(recorders: Sequence[Recorder], progress: Progress, leader: multi_host
     config, shown = waiting[0].config, recorders[0]
     unit = "updates" if config.data else "steps"
     budget = ("episodes", config.episodes) if config.episodes else (unit, config.step_limit)
-    while True:
-        while waiting and (not active or waiting[0].first_step <= active[0].loop.steps):
-            active.append(waiting.pop(0))
-            active[-1].begin()
-        episodes = [episode for r in active for episode in r.loop.statistics.recent]
-        progress.show(active[0].loop.counts(), *budget, episodes)
-        is_stopping = leader.stop()  # It is read once, so that all seeds save the same step.
+    draw = functools.partial(curve.to_png, shown.folder.history.records, shown.record["settings"])
+    with _saving_weights(active):
+        while True:
+            while waiting and (not active or waiting[0].first_step <= active[0].loop.steps):
+                waiting[0].begin()
+                active.append(waiting.pop(0))
+            episodes = [episode for r in active for episode in r.loop.statistics.recent]
+            progress.show(active[0].loop.counts(), *budget, episodes)
+            is_stopping = leader.stop()  # It is read once, so that all seeds save the same step.
+            for recorder in active:
+                try:
+                    recorder.attend(stopping=is_stopping)
+                except RunError as error:  # The other seeds go on.
+                    recorder.fail(error, can_resume=True)
+            active[:] = [recorder for recorder in active if recorder.status == "running"]
+            progress.plot(draw, is_last=not active)
+            if active:
+                loop = active[0].loop
+                until = min([r.next_due() for r in active] + [r.first_step for r in waiting])
+                try:
+                    leader.advance(loop, until)
+                except RunError as error:
+                    active.pop(0).fail(error, can_resume=loop.has_lost_episodes)
+            if not active and (leader.stop() or not waiting):
+                return
+
+
+@contextlib.contextmanager
+def _saving_weights(active: Sequence[Recorder]) -> Iterator[None]:
+    """Saves the weights of the `active` runs if anything unforeseen ends them, and raises it."""
+    try:
+        yield
+    except (Exception, SystemExit, KeyboardInterrupt) as error:
         for recorder in active:
-            with recorder.catching_failure():
-                recorder.attend(stopping=is_stopping)
-        active = [recorder for recorder in active if recorder.status == "running"]
-        draw = functools.partial(curve.draw, shown.folder.history.records, shown.record["settings"])
-        progress.plot(draw, is_last=not active)
+            recorder.fail(error, can_resume=False)
         if active:
-            until = min([r.next_due() for r in active] + [r.first_step for r in waiting])
-            with active[0].catching_failure():
-                leader.advance(active[0].loop, until)
-            if active[0].failure:
-                del active[0]
-        if not active and (leader.stop() or not waiting):
-            return
+            error.add_note(rescue.describe_saved(active[0].folder))
+        if isinstance(error, SystemExit):  # The run has failed, whatever the status says.
+            message = f"Something called sys.exit({error.code!r}) during training."
+            raise RunError(" ".join([message, *getattr(error, "__notes__", ())])) from error
+        raise
 
 
-def _report_ending(
-    recorders: Sequence[Recorder], signal_number: int, has_seeds: bool
-) -> list[RunError]:
-    """Logs warnings and returns the failures. Raises if a callback or a signal ended training."""
+def _recover_weights(recorder: Recorder, progress: Progress, leader: multi_host.Leader) -> None:
+    """If a NaN has overwritten a run's weights, computes the last healthy ones again."""
+    failure, checkpoint = recorder.failure, recorder.folder.checkpoints.latest
+    if not isinstance(failure, NonFiniteError) or not checkpoint or hosts.size() > 1:
+        return
+    if recorder.loop.updates <= checkpoint.header["updates"] or leader.stop():
+        return
+    progress.say(
+        f"{recorder.folder.path} failed at step {failure.steps:,}. Training again from step "
+        f"{checkpoint.header['steps']:,} to recover its last healthy weights. Ctrl-C skips this."
+    )
+    config = _without_source(recorder.config)
+    make_loop = functools.partial(
+        CompiledLoop if config.loop == "compiled" else _python_loop, config
+    )
+    recorder.save_weights(rescue.retrain(make_loop, checkpoint, failure.steps, leader))
+
+
+def _report_problems(recorders: Sequence[Recorder], has_seeds: bool) -> list[RunError]:
+    """Logs the runs' warnings, and returns their failures."""
     failures = []
     for recorder in recorders:
         seed = f"Seed {recorder.config.seed}: " if has_seeds else ""
-        if error := recorder.callback_error:
-            error.add_note(f"The run is saved at step {recorder.loop.steps:,}, and can resume.")
-            raise error
         for problem in recorder.problems:
             _log.warning("%s%s", seed, problem)
         if recorder.failure:
-            intact = f"The checkpoint of step {recorder.saved_step:,} is intact."
-            failures.append(RunError(f"{seed}{recorder.failure} {intact}"))
+            saved = rescue.describe_saved(recorder.folder)
+            failures.append(RunError(f"{seed}{recorder.failure} {saved}"))
             failures[-1].__cause__ = recorder.failure.__cause__
+    return failures
+
+
+def _raise_if_stopped(recorders: Sequence[Recorder], signal_number: int, has_seeds: bool) -> None:
+    """Raises if a callback's exception or a signal has ended training."""
+    for recorder in recorders:
+        if error := recorder.callback_error:
+            saved = rescue.describe_saved(recorder.folder)
+            if isinstance(error, SystemExit):  # Python prints no notes for it.
+                _log.warning("The callback called sys.exit. %s", saved)
+            error.add_note(saved)
+            raise error
     if unfinished := [r for r in recorders if r.status in ("running", "interrupted")]:
         out = unfinished[0].folder.path
         raise Interrupted(
@@ -201,4 +259,3 @@ def _report_ending(
             f"--out={out.parent if has_seeds else out}.",
             signal_number,
         )
-    return failures

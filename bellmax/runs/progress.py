@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from bellmax.figures import plotting
+from bellmax.errors import inessential
 
 with warnings.catch_warnings(action="ignore"):  # A notebook without widgets gets a text bar.
     from tqdm.auto import tqdm
@@ -55,18 +55,19 @@ class Progress:
         else:
             self._write_line(count, unit, total, episodes)
 
-    def plot(self, draw: Callable[[], Any], *, is_last: bool) -> None:
-        """In a notebook, keeps the figure that `draw` makes up to date."""
+    def plot(self, draw: Callable[[], bytes], *, is_last: bool) -> None:
+        """In a notebook, keeps the PNG image that `draw` makes up to date."""
         is_due = time.monotonic() - self._plotted_time >= _PLOT_SECONDS
         if not (self._says and self._in_notebook) or not (is_due or is_last):
             return
-        from IPython import display
+        with inessential("the notebook's learning curve"):
+            from IPython import display
 
-        image = display.Image(plotting.to_png(draw()), width=600)
-        if self._image:
-            self._image.update(image)
-        else:
-            self._image = display.display(image, display_id=True)
+            image = display.Image(draw(), width=600)
+            if self._image:
+                self._image.update(image)
+            else:
+                self._image = display.display(image, display_id=True)
         self._plotted_time = time.monotonic()
 
     def close(self) -> None:

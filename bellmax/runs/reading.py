@@ -82,7 +82,7 @@ class Run:
         return curve.draw(self.metrics, self.settings)
 
     def _header(self) -> dict[str, Any]:
-        return RunFolder(self.path).checkpoints.require("weights").header
+        return RunFolder(self.path).require_with("weights").header
 
 
 class Trained(NamedTuple):
@@ -100,7 +100,9 @@ class Trained(NamedTuple):
     def open(cls, run: str | os.PathLike[str] | Policy, checkpoint: str = "last") -> "Trained":
         """Opens a run's `last` or `best` checkpoint, an exported policy, or a `Policy`."""
         if isinstance(run, str | os.PathLike):
-            return cls(*weights.read(run, checkpoint))
+            trained = cls(*weights.read(run, checkpoint))
+            weights.check_for_use(run, trained.header, checkpoint)
+            return trained
         if not isinstance(run, Policy):
             raise UserError(f"Give a run's folder or a bellmax.Policy, not a {type(run).__name__}.")
         if checkpoint != "last":
@@ -156,6 +158,11 @@ class Trained(NamedTuple):
         settings |= {f"agent.{name}": value for name, value in flatten(config.agent).items()}
         policy._header = self.header | {"config": record | {"settings": settings}}
         return policy
+
+
+def stored_config(run: str, changes: Mapping[str, Any] | None = None) -> Config:
+    """Returns the config of a run or an export, whatever the state of its weights."""
+    return Trained(*weights.read(run)).config(changes)
 
 
 def _header_of(learner: Learner) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +13,11 @@ import jax.numpy as jnp
 from bellmax.agents import states
 from bellmax.config import Config
 from bellmax.envs.seeds import derive_seed
-from bellmax.errors import RunError, UserError
-from bellmax.figures import plotting
-from bellmax.hardware import device
+from bellmax.errors import RunError, UserError, describe, describe_in_place, inessential
+from bellmax.hardware import device, hosts
 from bellmax.policies.evaluation import evaluate
 from bellmax.policies.policy import Policy
-from bellmax.runs import curve, resume
+from bellmax.runs import curve, rescue, resume
 from bellmax.runs.diagnosis import diagnose
 from bellmax.runs.introduction import count_parameters
 from bellmax.runs.learned_from import LearnedFrom
@@ -58,7 +57,6 @@ class Recorder:
 
     Attributes:
       first_step: the step at which this launch begins.
-      saved_step: the step of the newest checkpoint.
       status: running, finished, stopped (by the callback), interrupted or failed.
       failure: the error, if the run has failed.
       callback_error: what the callback raised, if that stopped the run.
@@ -77,10 +75,10 @@ class Recorder:
     ) -> None:
         self.config, self.folder, self.checkpoint, given = job
         self.loop, self.policy, self.progress, self.leader = loop, policy, progress, leader
-        self.first_step = self.saved_step = job.checkpoint.header["steps"] if job.checkpoint else 0
+        self.first_step = self._saved_step = job.checkpoint.header["steps"] if job.checkpoint else 0
         self.status, self.problems = "running", list[str]()
-        self.failure: RunError | None = None
-        self.callback_error: Exception | None = None
+        self.failure: BaseException | None = None
+        self.callback_error: BaseException | None = None
         self._callback, self._callback_stops = callback, False
         self._stopped_by: str | None = None
         self.tracker: tracking.Tracker | None = None
@@ -101,6 +99,7 @@ class Recorder:
         self.done_at = dict.fromkeys(self.periods, 0)  # The step at which each was last done.
         self.scores: dict[str, Any] = {"evaluation": None, "best": None, "stale_evaluations": 0}
         self._best_weights: Any = None
+        self._is_log_complete = True
         self.started = self.saved_time = self.drawn_time = time.monotonic()
         self.logged_seconds = 0.0
 
@@ -109,7 +108,7 @@ class Recorder:
         if self.checkpoint:
             self._restore(self.checkpoint)
             # This comes first, so that an extended run that is killed does not look finished.
-            self.folder.write_summary(self._header())
+            _write_summary(self.folder, self._header())
         self.folder.write_config(self.record)
         if not self.checkpoint:
             self._save()
@@ -128,17 +127,18 @@ class Recorder:
         elif stopping or is_cut_short:
             self.status = "interrupted"
         elif self._callback_stops:
-            self.status = "stopped"
+            self.status = "stopped" if _is_deliberate(self.callback_error) else "failed"
         if self.status != "running":
             _write_summary_and_curve(self.folder, self._save())
             if self.status == "finished":
-                self.problems = diagnose(self.loop, self.policy, self.folder.history.records)
+                with inessential(f"the diagnosis of {self.folder.path}"):
+                    self.problems = diagnose(self.loop, self.policy, self.folder.history.records)
             return
         is_overdue = time.monotonic() - self.saved_time >= self.config.checkpoint_seconds
         if self._is_due("save") or is_overdue:
             self._save()
         if time.monotonic() - self.drawn_time >= _CURVE_SECONDS:
-            _write_summary_and_curve(self.folder, self._header())
+            self._summarize()
             self.drawn_time = time.monotonic()
 
     def next_due(self) -> int:
@@ -146,15 +146,35 @@ class Recorder:
         periods = map(int, self.periods.values())
         return min((self.loop.steps // period + 1) * period for period in periods)
 
-    @contextlib.contextmanager
-    def catching_failure(self) -> Iterator[None]:
-        """Marks the run as failed if the block raises RunError, so that other seeds can go on."""
-        try:
-            yield
-        except RunError as error:
-            self.status, self.failure = "failed", error
-            with contextlib.suppress(RunError):
-                _write_summary_and_curve(self.folder, self._header() | {"error": str(error)})
+    def fail(self, error: BaseException, *, can_resume: bool) -> None:
+        """Ends the launch after `error`, and saves as much as it can.
+
+        That is a whole checkpoint if the loop `can_resume` from where it is, and the disk has room.
+        Otherwise it is the current weights if they are healthy, and the best ones in any case.
+        """
+        self.status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        self.failure = error
+        is_saved = self.loop.has_lost_episodes and self.loop.steps == self._saved_step
+        if can_resume and not is_saved and hosts.size() == 1:  # Other hosts may be gone.
+            with contextlib.suppress(Exception):
+                self._save()
+        found = rescue.healthy_weights(self.loop)
+        if not found and (best := self.scores["best"]):
+            counts = {name: best[name] for name in ("steps", "updates")}
+            found = rescue.Healthy(counts, self._best_weights)
+        self.save_weights(found)
+
+    def save_weights(self, found: rescue.Healthy | None) -> None:
+        """Saves a failed run's weights, unless newer ones are on disk, and writes its summary."""
+        if found:
+            header, parts = self._header() | found.counts, {"weights": found.weights}
+            best = {"best": self._best_weights} if self.scores["best"] else {}
+            try:
+                self.folder.rescue(header, parts | best)
+            except RunError:
+                with contextlib.suppress(RunError):  # The disk may have room for one set.
+                    self.folder.rescue(header | {"best": None}, parts)
+        self._summarize()
 
     @property
     def _is_over(self) -> bool:
@@ -185,9 +205,16 @@ class Recorder:
         assert loop.task
         self.policy.weights = loop.state.weights
         seed = derive_seed(self.config.seed, loop.steps)
-        if result := evaluate(
-            self.policy, loop.task, self.config, seed=seed, stop=self.leader.stop
-        ):
+        try:
+            result = evaluate(self.policy, loop.task, self.config, seed=seed, stop=self.leader.stop)
+        except RunError:
+            raise
+        except (Exception, SystemExit) as error:  # For example, a copy could not be built.
+            raise RunError(f"In evaluation: {describe_in_place(error).rstrip('.')}.") from error
+        if result:
+            best = self.scores["best"]
+            if best and not best["updates"] and not self.config.start_from:
+                self.scores["best"] = None  # Untrained weights give way, however lucky they were.
             self.scores = with_evaluation(self.scores, result, loop.counts())
             if self.scores["best"]["steps"] == loop.steps:
                 self._best_weights = states.to_plain(self.policy.weights)
@@ -200,13 +227,17 @@ class Recorder:
     def _append(self, record: dict[str, Any]) -> None:
         """Passes a record to the log files, the tracker and the callback."""
         timings = {"seconds": round(time.monotonic() - self.started, 4), "time": time.time()}
-        self.folder.history.append(record := record | timings)
+        record, was_complete = record | timings, self._is_log_complete
+        self._is_log_complete = False
+        with inessential(f"the log files of {self.folder.path.absolute()}"):
+            self.folder.history.append(record)
+            self._is_log_complete = was_complete
         if self.tracker:
             self.tracker.send(self.folder.history.records)
         if self._callback and not self.callback_error:
             try:
                 self._callback_stops |= self._callback(record, self._copy_policy, self.config.seed)
-            except Exception as error:  # The run is saved before this is raised again.
+            except (Exception, SystemExit) as error:  # It is raised again once the run is saved.
                 self.callback_error, self._callback_stops = error, True
 
     def _copy_policy(self) -> Policy:
@@ -217,8 +248,11 @@ class Recorder:
         return policy
 
     def _header(self) -> dict[str, Any]:
+        error = self.failure or self.callback_error
+        text = str(error) if isinstance(error, RunError | UserError) else error and describe(error)
         return {
             "status": self.status,
+            **({"error": text} if self.status == "failed" else {}),
             "stopped_by": self._stopped_by if self.status == "finished" else None,
             **self.loop.counts(),
             "seconds": round(time.monotonic() - self.started, 3),
@@ -241,8 +275,21 @@ class Recorder:
             parts["best"] = self._best_weights
         header, tables = self._header(), {"log": self.folder.history, **self.loop.tables}
         self.folder.checkpoints.save(header, parts, tables)
-        self.saved_step, self.saved_time = self.loop.steps, time.monotonic()
+        self.folder.remove_outdated_rescue(header)
+        self._saved_step, self.saved_time = self.loop.steps, time.monotonic()
+        if not self._is_log_complete or not (self.folder.path / "config.json").exists():
+            with inessential(f"the log files of {self.folder.path.absolute()}"):
+                self.folder.write_config(self.record)
+                LearnedFrom.keep(self.record, self.folder.path)
+                self.folder.history.rewrite()
+                self._is_log_complete = True
         return header
+
+    def _summarize(self) -> None:
+        """Writes the summary between saves. It names only a best checkpoint that is on disk."""
+        saved = self.folder.newest_with("best")
+        best = saved.header["best"] if saved else None
+        _write_summary_and_curve(self.folder, self._header() | {"best": best})
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         loop = self.loop
@@ -288,7 +335,8 @@ def _publish_history(
 ) -> tracking.Tracker | None:
     """Writes the episode ids and the logs so far, and starts a tracker if `track` names one."""
     LearnedFrom.keep(record, folder.path)
-    folder.history.rewrite()
+    with inessential(f"the log files of {folder.path.absolute()}"):
+        folder.history.rewrite()
     if not track:
         return None
     tracker = tracking.Tracker(folder, record["settings"], track)
@@ -296,10 +344,21 @@ def _publish_history(
     return tracker
 
 
+def _is_deliberate(error: BaseException | None) -> bool:
+    """Whether a callback that raised `error`, if anything, meant to stop without a failure."""
+    return error is None or (isinstance(error, SystemExit) and not error.code)
+
+
+def _write_summary(folder: RunFolder, header: dict[str, Any]) -> None:
+    with inessential(f"the summary of {folder.path.absolute()}"):
+        folder.write_summary(header)
+
+
 def _write_summary_and_curve(folder: RunFolder, header: dict[str, Any]) -> None:
-    folder.write_summary(header)
-    figure = curve.draw(folder.history.records, header["config"]["settings"])
-    files.replace(folder.path / "curve.png", plotting.to_png(figure))
+    _write_summary(folder, header)
+    with inessential(f"the learning curve of {folder.path.absolute()}"):
+        image = curve.to_png(folder.history.records, header["config"]["settings"])
+        files.replace(folder.path / "curve.png", image)
 
 
 def _compare_with_saved(

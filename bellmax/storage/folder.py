@@ -6,14 +6,15 @@ import json
 import os
 import platform
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from bellmax import __version__
-from bellmax.errors import UserError
+from bellmax.errors import RunError, UserError
 from bellmax.storage import files, flagfiles, locks, migrations
-from bellmax.storage.checkpoints import Checkpoints
+from bellmax.storage.checkpoints import Checkpoint, Checkpoints
 from bellmax.storage.history import History, Record
 
 FOLDS = "folds"  # Holds the copies that `ope` trains.
@@ -65,13 +66,32 @@ def last_line(path: Path) -> str:
         return ""
 
 
+def _choose(found: list[Checkpoint | None], part: str) -> Checkpoint | None:
+    """Returns the checkpoint with the latest `weights`, or with the highest trained `best`."""
+
+    def rank(checkpoint: Checkpoint) -> tuple[float, ...]:
+        header = checkpoint.header
+        if part == "best" and (best := header["best"]):
+            return 1, best["updates"] > 0, best["mean_return"], header["steps"]
+        return 0, header["steps"]
+
+    return max(filter(None, found), key=rank, default=None)
+
+
 class RunFolder:
-    """One run on disk. It still finds its files if the working folder changes."""
+    """One run on disk. It still finds its files if the working folder changes.
+
+    Attributes:
+      checkpoints: the whole checkpoints, from which the run resumes.
+      rescued: the weights of a run that ended when no whole checkpoint could be saved.
+      history: the logged records.
+    """
 
     def __init__(self, path: str | Path) -> None:
         self._given = Path(path).expanduser()
         self._absolute = self._given.absolute()
         self.checkpoints = Checkpoints(self._absolute / "checkpoints")
+        self.rescued = Checkpoints(self.checkpoints.folder / "rescued")
         self.history = History(self._absolute)
 
     @property
@@ -138,6 +158,37 @@ class RunFolder:
         what = "is not a Bellmax run" if self.path.exists() else "does not exist"
         raise UserError(f"{self.path} {what}. Give the folder that training wrote to (--out).")
 
+    def newest_with(self, part: str) -> Checkpoint | None:
+        """Returns the checkpoint with the newest `weights` or the `best`, by the manifests."""
+        return _choose([self.checkpoints.newest(), self.rescued.newest()], part)
+
+    def require_with(self, part: str) -> Checkpoint:
+        """Works like `newest_with`, but verifies the part, and raises UserError if none loads."""
+        rescued = None
+        with contextlib.suppress(UserError):
+            rescued = self.rescued.scan(required=False, part=part)
+        try:
+            whole = self.checkpoints.require(part)
+        except UserError:
+            if not rescued:
+                raise
+            return rescued
+        return _choose([whole, rescued], part) or whole
+
+    def rescue(self, header: dict[str, Any], parts: Mapping[str, Any]) -> None:
+        """Saves weights alone, unless a checkpoint already has newer ones."""
+        saved = self.newest_with("weights")
+        if not saved or saved.header["steps"] < header["steps"]:
+            with contextlib.suppress(UserError):
+                self.rescued.scan(required=False)
+            self.rescued.save(header, parts, {})
+
+    def remove_outdated_rescue(self, header: Mapping[str, Any]) -> None:
+        """Removes the rescued weights if the whole checkpoint of `header` has caught up."""
+        rescued, is_final = self.rescued.newest(), header["status"] == "finished"
+        if rescued and (is_final or rescued.header["steps"] <= header["steps"]):
+            shutil.rmtree(self.rescued.folder, ignore_errors=True)
+
     def read_summary(self) -> dict[str, Any] | None:
         """Reads `summary.json`, or the checkpoint's summary if that is newer or the only one.
 
@@ -148,7 +199,7 @@ class RunFolder:
             written = json.loads((self.path / "summary.json").read_bytes())
             written = migrations.upgrade_summary(written)
             summary = written | {"steps": int(written["steps"]), "status": written["status"]}
-        saved = self.checkpoints.newest()
+        saved = self.checkpoints.newest() if summary else self.newest_with("weights")
         if saved and (not summary or saved.header["steps"] > summary["steps"]):
             summary = summary_of(saved.header)
         if summary and summary["status"] == "finished" and self.logged_steps() > summary["steps"]:
@@ -190,8 +241,14 @@ class RunFolder:
             finished.checkpoints.folder.rename(self.checkpoints.folder)
 
     def write_summary(self, header: Mapping[str, Any]) -> None:
-        """Writes `summary.json` from a checkpoint's header."""
-        files.replace_json(self.path / "summary.json", summary_of(header))
+        """Writes `summary.json` from a checkpoint's header. If that fails, removes the old one."""
+        path = self.path / "summary.json"
+        try:
+            files.replace_json(path, summary_of(header))
+        except RunError:
+            with contextlib.suppress(OSError):
+                path.unlink()  # Readers then take the status from the checkpoint.
+            raise
 
     def write_config(self, record: Mapping[str, Any]) -> None:
         """Writes `config.json` and `flags.txt`."""

@@ -1,11 +1,15 @@
 """Reads the weights of a run folder or an exported policy."""
 
+import logging
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from bellmax.errors import UserError
 from bellmax.storage import exports
 from bellmax.storage.folder import RunFolder
+
+_log = logging.getLogger("bellmax")
 
 
 def read(
@@ -21,7 +25,7 @@ def read(
         return exports.read(folder.path)
     folder.require_run()
     part = "weights" if checkpoint == "last" else "best"
-    saved = folder.checkpoints.require(part)
+    saved = folder.require_with(part)
     if checkpoint == "last":
         return saved.header, saved.load(part)
     if not (best := saved.header["best"]):
@@ -33,3 +37,31 @@ def read(
             cause = "it is never evaluated, which takes --env and --eval_episodes"
         raise UserError(f"{folder.path} has no best checkpoint: {cause}. Use the last one.")
     return saved.header | {"steps": best["steps"], "updates": best["updates"]}, saved.load(part)
+
+
+def check_for_use(path: str | os.PathLike[str], header: Mapping[str, Any], checkpoint: str) -> None:
+    """Refuses a run's weights if they never trained, and names their step if it is not the last.
+
+    Only a run that has finished without any update, as a smoke test does, gives untrained weights.
+    """
+    folder = RunFolder(os.fspath(path))
+    if exports.holds(folder.path):
+        return
+    summary = folder.read_summary() or header
+    status, steps = summary["status"], header["steps"]
+    last_step = max(summary["steps"], folder.logged_steps(), steps)
+    if not header["updates"] and not header["config"].get("start"):
+        problem = f"The weights of {folder.path} are those of step {steps:,}, before any update"
+        if status != "finished":
+            raise UserError(f"{problem}. Run its train command again to train them.")
+        if summary["updates"]:
+            raise UserError(f"{problem}. Use --checkpoint=last.")
+        _log.warning("%s. Raise --steps to train them.", problem)
+    elif status == "failed" or (steps < last_step and (checkpoint, status) != ("best", "finished")):
+        _log.warning(
+            "Using the weights of step %s. %s reached step %s, and its status is %s.",
+            f"{steps:,}",
+            folder.path,
+            f"{last_step:,}",
+            status,
+        )

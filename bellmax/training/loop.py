@@ -33,7 +33,11 @@ class Loop(abc.ABC):
       config: the settings, with every percentage converted to steps.
       learner: the agent's pure functions.
       task: the environment, or None for an offline loop without one.
+      has_lost_episodes: whether an environment has failed in `advance`. A snapshot is then still
+        valid, and starts new episodes when it is restored.
     """
+
+    has_lost_episodes = False
 
     def __init__(self, config: Config, task: Task | None, learner: Learner) -> None:
         config.agent.check_actions(learner.spec)
@@ -85,7 +89,7 @@ class Loop(abc.ABC):
 
     @abc.abstractmethod
     def check(self) -> None:
-        """Raises RunError if the loss or another metric has become NaN or infinite."""
+        """Raises RunError if the loss has become NaN or infinite."""
 
     @abc.abstractmethod
     def recent_observations(self) -> np.ndarray:

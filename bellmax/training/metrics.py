@@ -1,5 +1,6 @@
 """Sums the updates' metrics on the device, and fetches them only when they are logged."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,10 +9,18 @@ import numpy as np
 from jax import Array
 
 from bellmax.agents import states
-from bellmax.errors import RunError
+from bellmax.errors import RunError, warn_of_skipped
 from bellmax.training.schedule import UpdateSchedule
 
 _SIZE = 32  # With a fixed size, the update need not be traced just to count its metrics.
+
+
+class NonFiniteError(RunError):
+    """An invalid number may have reached the weights, which were healthy before step `steps`."""
+
+    def __init__(self, message: str, steps: int = 0) -> None:
+        super().__init__(message)
+        self.steps = steps
 
 
 def zero_sums() -> np.ndarray:
@@ -25,8 +34,9 @@ def add(sums: Array, metrics: Mapping[str, Array], names: list[str]) -> Array:
         raise ValueError(f"An update may give at most {_SIZE - 1} metrics, not {len(names)}.")
     values = jnp.stack([metrics[name] for name in names])
     totals = sums + jnp.pad(values, (1, _SIZE - 1 - len(names)))
-    # The first entry counts updates while all sums are finite, which tells when a run diverged.
-    return totals + (jnp.arange(_SIZE) == 0) * jnp.isfinite(totals).all()
+    # The first entry counts updates while the loss is finite, which tells when a run diverged.
+    loss = totals[names.index("loss") + 1] if "loss" in names else totals
+    return totals + (jnp.arange(_SIZE) == 0) * jnp.isfinite(loss).all()
 
 
 class UpdateMetrics:
@@ -37,17 +47,20 @@ class UpdateMetrics:
         self._drained_updates = 0
 
     def check(self, sums: np.ndarray) -> None:
-        """Raises RunError if a metric is NaN or infinite."""
-        bad = [name for name, total in self._totals(sums).items() if not np.isfinite(total)]
-        if bad:
-            name = "loss" if "loss" in bad else bad[0]
-            raise self.divergence(name, self._drained_updates + int(sums[0]))
+        """Raises RunError if the loss is NaN or infinite. Without one, every metric counts."""
+        totals = self._totals(sums)
+        for name in ["loss"] if "loss" in totals else totals:
+            if not math.isfinite(totals[name]):
+                raise self.divergence(name, self._drained_updates + int(sums[0]))
 
     def drain(self, sums: np.ndarray, updates: int) -> dict[str, float]:
         """Returns the means since the last call. The caller must then reset the sums to zero."""
         self.check(sums)
         count, self._drained_updates = updates - self._drained_updates, updates
-        return {name: total / count for name, total in self._totals(sums).items() if count}
+        means = {name: total / count for name, total in self._totals(sums).items() if count}
+        for name in [name for name, mean in means.items() if not math.isfinite(mean)]:
+            warn_of_skipped(f"non-finite values of the metric {name!r}", str(means.pop(name)))
+        return means
 
     def snapshot(self, state: Any, sums: np.ndarray, updates: int) -> dict[str, Any]:
         """Returns the agent's part of a checkpoint. Raises RunError if it is not finite."""
@@ -70,11 +83,12 @@ class UpdateMetrics:
         sums[: len(self._names) + 1] = [saved["sums"].get(name, 0) for name in ["", *self._names]]
         return sums
 
-    def divergence(self, name: str, update: int) -> RunError:
-        return RunError(
-            f"The {name} became NaN or infinite in the update of step "
-            f"{self._schedule.due_step(update):,}. Try a lower --agent.optimizer.learning_rate or "
-            "--agent.reward_scale."
+    def divergence(self, name: str, update: int) -> NonFiniteError:
+        steps = int(self._schedule.due_step(update))
+        return NonFiniteError(
+            f"The {name} became NaN or infinite in the update of step {steps:,}. Try a lower "
+            "--agent.optimizer.learning_rate or --agent.reward_scale.",
+            steps,
         )
 
     def _totals(self, sums: np.ndarray) -> dict[str, float]:

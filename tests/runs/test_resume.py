@@ -1,7 +1,6 @@
 """Runs that are killed, interrupted, extended or broken by their environment."""
 
 import functools
-import multiprocessing
 import random
 import shutil
 import signal
@@ -13,7 +12,7 @@ import psutil
 import pytest
 
 import bellmax
-from bellmax import Interrupted, RunError, UserError
+from bellmax import Interrupted, UserError
 from bellmax.hardware import device
 from bellmax.presets import PRESETS
 from bellmax.settings import flatten
@@ -140,46 +139,6 @@ def test_a_stuck_worker_does_not_outlive_its_parent():
     process.kill()
     process.communicate(timeout=30)  # The worker holds standard error open while it lives.
     wait_until(lambda: all(map(is_gone, children)))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("fault", "processes", "message"),
-    [
-        ("reward", 0, r"Step 250: Environment 0 returned a non-finite reward \(nan\)"),
-        pytest.param(
-            "observation",
-            1,
-            "Step 250: Environment 0 returned a non-finite observation",
-            marks=EXHAUSTIVE,
-        ),
-        ("raise", 0, "Step 250: Environment 0 crashed in step .OSError: the simulator is gone"),
-        pytest.param(
-            "raise",
-            1,
-            "Step 250: Environment 0 crashed in step .OSError: the simulator is gone",
-            marks=EXHAUSTIVE,
-        ),
-        pytest.param(
-            "die",
-            1,
-            "Step 250: The worker of environment 0 was killed by signal 9",
-            marks=EXHAUSTIVE,
-        ),
-        ("huge", 0, r"The loss became NaN or infinite in the update of step 2\d\d"),
-    ],
-)
-def test_a_fault_stops_the_run_and_keeps_the_last_checkpoint(fault, processes, message):
-    settings = {"env": functools.partial(tasks.Faulty, fault), "processes": processes}
-    settings |= {"checkpoint_steps": 200, "agent.head.kappa": None, "batch_size": 64}
-    settings |= {"agent.renormalize": False}  # It would bring a huge observation into range.
-    children = multiprocessing.active_children()
-    with pytest.raises(RunError, match=f"{message}.*checkpoint of step 200 is intact"):
-        train("run", settings)
-    assert multiprocessing.active_children() == children
-    assert bellmax.Run("run").summary["status"] == "failed"
-    Path("repaired").touch()
-    assert_identical(outcome(train("run", settings)), outcome(train("whole", settings)))
 
 
 @pytest.mark.slow

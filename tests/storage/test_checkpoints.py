@@ -60,6 +60,7 @@ def fail_at(patch, number, error):
 
     patch.setattr(os, "fsync", fsync)
     patch.setattr(os, "replace", replace)
+    return calls
 
 
 @pytest.mark.slow
@@ -74,10 +75,11 @@ def test_run_resumes_after_a_failure_at_any_write_or_rename(runs, full_disk):
     for number in itertools.count():
         out = shutil.copytree(part, f"run{number}")
         with pytest.MonkeyPatch.context() as patch:
-            fail_at(patch, number, error)
+            calls = fail_at(patch, number, error)
             try:
                 train(out, SETTINGS)
-                break
+                if next(calls) <= number:  # Nothing failed, not even a log file.
+                    break
             except (RunError, PowerCut) as stopped:
                 assert isinstance(stopped, PowerCut) or "No space left" in str(stopped)
         assert RunFolder(out).checkpoints.scan(required=True).header["steps"] in (300, 400)

@@ -12,7 +12,6 @@ import numpy as np
 
 from bellmax.agents import sizes, states
 from bellmax.config import Config
-from bellmax.errors import RunError
 from bellmax.hardware import device, memory
 from bellmax.training import metrics
 from bellmax.training.compiled.plans import Block, Plan
@@ -56,7 +55,7 @@ class CompiledLoop(Loop):
         self._group, self._shard, self._index = group, shard, index
         self._metrics = metrics.UpdateMetrics(self.schedule, group.program.names)
         self._ring = RingTable(shard, index, lambda: group.rows)
-        self._fault: str | None = None
+        self._fault: tuple[str, int] | None = None  # Its message and its step.
         if self.config.start_from:
             shard.write(index, "state", self._with_source_weights(self.state))
 
@@ -79,7 +78,7 @@ class CompiledLoop(Loop):
 
     def check(self) -> None:
         if self._fault:
-            raise RunError(self._fault)
+            raise metrics.NonFiniteError(*self._fault)
         self._metrics.check(self._read("sums"))
 
     def recent_observations(self) -> np.ndarray:
@@ -93,7 +92,7 @@ class CompiledLoop(Loop):
         for row, env in np.argwhere(episode_log[..., 2])[:1].tolist():
             steps = (first_row + row + 1) * self.config.num_envs
             fault = FAULTS[int(episode_log[row, env, 2])]
-            self._fault = f"Step {steps:,}: Environment {env} {fault}."
+            self._fault = f"Step {steps:,}: Environment {env} {fault}.", steps
             return
         largest = float(episode_log[..., 3].max(initial=0))
         self.statistics.largest_reward = max(self.statistics.largest_reward, largest)

@@ -11,10 +11,10 @@ from bellmax.training.host.actor import Actor
 from bellmax.training.host.turns import join
 
 
-def snapshot(actors: Sequence[Actor]) -> dict[str, Any]:
-    """Saves the next actions too, since a group may have chosen them before the last update."""
+def snapshot(actors: Sequence[Actor], *, with_actions: bool) -> dict[str, Any]:
+    """Saves the actor states, and the next actions, which may predate the last update."""
     saved = {"previous": states.to_leaves(join([(one.state, one.outcome) for one in actors]))}
-    if actors[0].steps:
+    if with_actions:
         chosen = []
         for actor in actors:
             actor.choose_actions()

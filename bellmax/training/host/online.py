@@ -1,11 +1,13 @@
 """The host loop: environments and sampling run in Python, and only the agent is compiled."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from bellmax.config import Config
-from bellmax.errors import UserError
+from bellmax.envs.base import Snapshot, abandoned
+from bellmax.errors import RunError, UserError
 from bellmax.hardware import device
 from bellmax.replay import Replay
 from bellmax.training.host import actor_checkpoints, placement, setup
@@ -54,6 +56,7 @@ class HostLoop(HostBatchLoop):
             self._extras = ExtrasQueue(self, source, updater, self._actor)
         self._store = self._extras.add if self._extras else source.add
         self._episode_limit = config.episodes or math.inf
+        self._saved_envs: list[Snapshot] = []
 
     def advance(self, until_steps: int, *, pause: Callable[[], bool] = lambda: False) -> None:
         actor, updater, schedule = self._actor, self._updater, self.schedule
@@ -61,7 +64,11 @@ class HostLoop(HostBatchLoop):
         due_step = schedule.next_cycle(updater.updates)
         while actor.steps < actor.until_steps and self.statistics.episodes < self._episode_limit:
             actor.choose_actions()
-            step = actor.step_envs()
+            try:
+                step = actor.step_envs()
+            except RunError:
+                self._drop_failed_step()
+                raise
             self.statistics.add(step)
             self._store(step, actor.last_states)
             while actor.steps >= due_step:
@@ -75,6 +82,13 @@ class HostLoop(HostBatchLoop):
         if self._extras:
             self._extras.flush()
         updater.check()
+
+    def _drop_failed_step(self) -> None:
+        """Makes everything but the environments look as it did after the previous step."""
+        self._actor.steps -= self.config.num_envs
+        if self._extras:
+            self._extras.flush()
+        self.has_lost_episodes = True
 
     @property
     def steps(self) -> int:
@@ -92,13 +106,24 @@ class HostLoop(HostBatchLoop):
         return super().execution() | {"frame_store": store, "env_groups": self._groups}
 
     def snapshot(self) -> dict[str, Any]:
+        has_actions = self.steps > 0 and not self.has_lost_episodes
         return super().snapshot() | {
             "steps": self.steps,
-            "envs": self.envs.snapshot(),
+            "envs": self._snapshot_envs(),
+            **({"lost_episodes": True} if self.has_lost_episodes else {}),
             "tally": self.statistics.snapshot(),
             "extras": self._extras.snapshot() if self._extras else [],
-            "actor": actor_checkpoints.snapshot(self._actors),
+            "actor": actor_checkpoints.snapshot(self._actors, with_actions=has_actions),
         }
+
+    def _snapshot_envs(self) -> list[Snapshot]:
+        """After a failure, environments that no longer answer keep their last saved state."""
+        if not self.has_lost_episodes:
+            self._saved_envs = self.envs.snapshot()
+            return self._saved_envs
+        with contextlib.suppress(Exception):
+            self._saved_envs = self.envs.snapshot()
+        return [abandoned(snapshot) for snapshot in self._saved_envs]
 
     def restore(self, saved: Mapping[str, Any], load_table: Callable[[str, Any], None]) -> int:
         self._actor.steps = saved["steps"]
@@ -106,7 +131,8 @@ class HostLoop(HostBatchLoop):
             frames.seek(self.steps // self.config.num_envs)
         super().restore(saved, load_table)
         self.statistics.restore(saved["tally"])
-        restarted = self.envs.restore(saved["envs"])
+        self._saved_envs = saved["envs"]
+        restarted = self.envs.restore(self._saved_envs) | saved.get("lost_episodes", False)
         self._source.truncate(restarted)
         self.statistics.restart(restarted)
         if self._extras:
