@@ -144,7 +144,7 @@ def weights_at(settings_for):
         kind = {"host": HostLoop, "offline": OfflineLoop, "compiled": CompiledLoop}[name]
         found = {}
         with kind(bellmax.configure(settings=settings_for(name))) as loop:
-            for steps in (99, 100, 200, 249, 299, 300):
+            for steps in (99, 100, 179, 200, 249, 299, 300):
                 loop.advance(steps)
                 found[steps] = jax.tree.map(np.array, loop.state.weights.params)
         return found
@@ -172,7 +172,8 @@ def assert_carries_on(settings, status="failed"):
     assert not Path("run/checkpoints/rescued").exists()
 
 
-@pytest.mark.parametrize("at", EARLY_AND_LATE)
+# The copy that Bellmax probes before training takes fewer steps than these.
+@pytest.mark.parametrize("at", [pytest.param(180, marks=EXHAUSTIVE), 300])
 @pytest.mark.parametrize(
     ("fault", "processes", "message"),
     [
