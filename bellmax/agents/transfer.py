@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from bellmax.agents import states
+from bellmax.agents.alignment import Alignment, Path
 from bellmax.agents.normalization import INPUTS
 
 
@@ -26,14 +27,14 @@ class Transfer(NamedTuple):
     keeps_scaling: bool
 
 
-def transfer(state: Any, trained: Mapping[str, Any]) -> Transfer:
+def transfer(state: Any, trained: dict[str, Any], alignment: Alignment) -> Transfer:
     """Copies each layer that fits from `trained`, which `states.to_plain` made, into `state`.
 
     Whatever began as a copy of the weights, such as a target network, stays a copy of them.
     """
-    own = states.to_plain(state.weights)
-    copied = _copy_layers(own["params"], trained["params"])
-    _copy_layers(own["collections"], trained.get("collections"))
+    own, trained = states.to_plain(state.weights), alignment.fit_scaling(trained)
+    copied = _copy_layers(own, trained, "params", alignment)
+    _copy_layers(own, trained, "collections", alignment)
     keeps_scaling = own["scaler"] is not None and _fits(own["scaler"], trained["scaler"])
     if keeps_scaling:
         scaler = own["scaler"] = trained["scaler"]
@@ -51,30 +52,38 @@ def transfer(state: Any, trained: Mapping[str, Any]) -> Transfer:
     return Transfer(state._replace(weights=after), taken, fresh, keeps_scaling)
 
 
-def _copy_layers(own: Any, trained: Any) -> dict[str, bool]:
-    """Overwrites the layers of `own` in place, and says for each whether it was copied.
+def _copy_layers(
+    own: Mapping[str, Any], trained: Mapping[str, Any], root: str, alignment: Alignment
+) -> dict[str, bool]:
+    """Overwrites the layers of `own[root]` in place, and says for each whether it was copied.
 
     A layer comes from the same path if it fits. Agents nest their torsos differently, so it may
     also come from another module whose first layer fits, and which therefore reads the same input.
     """
-    ours, theirs = _layers(own), _layers(trained)
+    ours, theirs = _layers(own[root]), _layers(trained.get(root))
+
+    def fitted(path: Path, source: Path) -> dict[str, Any] | None:
+        """Returns the arrays of the layer at `source`, if they fit our layer at `path`."""
+        arrays, offered = _arrays(ours[path]), theirs.get(source, {})
+        found = {n: alignment.fit((root, *path, n), x, offered.get(n)) for n, x in arrays.items()}
+        return found if all(_fits(arrays[name], x) for name, x in found.items()) else None
+
     copied = {}
     for path, layer in ours.items():
         first = min(other for other in ours if other[:-1] == path[:-1])
         elsewhere = [
             other[:-1] + path[-1:]
             for other in theirs
-            if other[-1:] == first[-1:] and _layer_fits(ours[first], theirs[other])
+            if other[-1:] == first[-1:] and fitted(first, other)
         ]
-        matches = [p for p in (path, *elsewhere) if _layer_fits(layer, theirs.get(p, {}))]
-        copied["/".join(path)] = bool(matches)
-        for name, array in _arrays(layer).items() if matches else ():
-            source = theirs[matches[0]][name]
-            layer[name] = jax.tree.map(lambda old, new: new.astype(old.dtype), array, source)
+        match = next(filter(None, (fitted(path, source) for source in (path, *elsewhere))), {})
+        copied["/".join(path)] = bool(match)
+        for name, array in match.items():
+            layer[name] = jax.tree.map(lambda old, new: new.astype(old.dtype), layer[name], array)
     return copied
 
 
-def _layers(tree: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], dict[str, Any]]:
+def _layers(tree: Any, path: Path = ()) -> dict[Path, dict[str, Any]]:
     """Returns each dict within `tree` that directly holds arrays, by its path."""
     if not isinstance(tree, dict):
         return {}
@@ -86,10 +95,6 @@ def _layers(tree: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], dict
 
 def _arrays(layer: dict[str, Any]) -> dict[str, Any]:
     return {name: node for name, node in layer.items() if not isinstance(node, dict)}
-
-
-def _layer_fits(layer: dict[str, Any], other: dict[str, Any]) -> bool:
-    return all(_fits(array, other.get(name)) for name, array in _arrays(layer).items())
 
 
 def _fits(own: Any, other: Any) -> bool:

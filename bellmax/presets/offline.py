@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from bellmax.agents.units import is_same_scale
 from bellmax.config import Config
 from bellmax.datasets import Dataset, Episodes
 from bellmax.presets.names import BTR_TORSO, RATE, SIZES, Flat, Table, cross
@@ -90,11 +91,15 @@ def fitted(config: Config) -> Flat:
     if has_memory:  # Data sets hold no RNN state, so the burn-in goes back to its episode's start.
         settings["agent.memory.sequence_steps"] = max(sequence, given["agent.n_step"])
         settings["agent.memory.burn_in_steps"] = min(longest - sequence, _LONGEST_BURN_IN)
-    if given.get(_SCALE) == 1 and not config.start_from:
+    if _SCALE in given and (given[_SCALE] == 1 or config.start_from):
         returns = training.at_most(_SAMPLED_STEPS).returns_to_go(gamma)
         # The mean bounds the scale too, so that nearly constant returns do not become huge.
         if (std := max(returns.std(), abs(returns.mean()) / 5)) > 1e-30:
-            settings[_SCALE] = float(f"{_RETURN_STD / std:.4g}")
+            scale = float(f"{_RETURN_STD / std:.4g}")
+            # An inherited scale stays, unless these rewards are in other units.
+            is_suited = given.get("agent.normalize_returns") or is_same_scale(scale / given[_SCALE])
+            if not (config.start_from and is_suited):
+                settings[_SCALE] = scale
     if alpha := given.get(_ALPHA):
         # More episodes need a smaller penalty, and so does a shorter horizon.
         few = _FEW_EPISODES_PER_ACTION * training.spec.num_actions

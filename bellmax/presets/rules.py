@@ -133,7 +133,10 @@ def fit_to_data(draft: Draft) -> Flat:
     """Derives an offline preset's budget, reward scale and penalty from the data set."""
     if not draft.preset.offline or draft.preset.published:
         return {}
-    return offline.fitted(override(draft.base, draft.changes()))
+    fitted = offline.fitted(override(draft.base, draft.changes()))
+    if draft.source and not draft.has_begun and "agent.reward_scale" in fitted:
+        draft.defaults.pop("agent.reward_scale", None)  # The inherited one does not suit this data.
+    return fitted
 
 
 RULES: tuple[Rule, ...] = (

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from bellmax.agents import Learner, ReplayLearner
+from bellmax.agents import Learner, ReplayLearner, units
 from bellmax.config import Config
 from bellmax.envs import Task
 from bellmax.envs.seeds import derive_seed
@@ -61,8 +61,12 @@ class Loop(abc.ABC):
 
     def _with_source_weights(self, fresh: Any) -> Any:
         """Copies the weights of `--start_from` into a fresh state."""
-        state, self._start_record = starting.start(self.config, self.learner.spec, fresh)
+        state, self._start_record = starting.start(self.config, self.learner, fresh)
         return state
+
+    def _with_own_reward_unit(self) -> Any:
+        """Returns a fine-tuned state whose unit of reward suits the rewards seen so far."""
+        return units.forget_other_rewards(self.state, self.learner.agent, self.largest_reward)
 
     @property
     def _keeps_scaling(self) -> bool:

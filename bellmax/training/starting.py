@@ -5,13 +5,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from bellmax.agents import Learner, units
+from bellmax.agents.alignment import Alignment
 from bellmax.agents.transfer import transfer
 from bellmax.config import Config
+from bellmax.datasets import Dataset
 from bellmax.errors import UserError, some
-from bellmax.settings.tree import walk, with_former_values
+from bellmax.settings.base import Role
+from bellmax.settings.tree import flatten, walk, with_former_values
 from bellmax.settings.values import to_text
 from bellmax.spaces.spec import Spec
 from bellmax.storage import weights
+
+_SCALE, _BOUND = "agent.reward_scale", "agent.normalize_returns"
 
 _log = logging.getLogger("bellmax")
 
@@ -29,21 +35,32 @@ def source_of(start_from: str, seed: int) -> str:
     return str(Path(start_from, f"seed-{seed}"))
 
 
-def start(config: Config, spec: Spec, state: Any) -> tuple[Any, dict[str, Any]]:
+def start(config: Config, learner: Learner, state: Any) -> tuple[Any, dict[str, Any]]:
     """Copies the source's weights into a fresh `state`, and returns it with a record of that."""
     assert config.start_from
     source = source_of(config.start_from, config.seed)
     header, trained = weights.read(source, config.start_checkpoint)
-    result = transfer(state, trained)
+    record = header["config"]
+    then, spec = with_former_values(Config, record["settings"]), Spec.from_json(record["spec"])
+    trained, is_converted = _in_new_units(trained, record, then, config)
+    alignment = Alignment(learner, spec)
+    result = transfer(state, trained, alignment)
     if not result.taken:
         raise UserError(
             f"No layer of {source} fits this network, so nothing would be taken. Keep its agent "
             "and its torso, or leave out --start_from."
         )
-    _warn_of_other_settings(
-        source, with_former_values(Config, header["config"]["settings"]), config
-    )
-    _warn_of_other_order(source, Spec.from_json(header["config"]["spec"]), spec)
+    converted = (_SCALE, _BOUND) if is_converted else ()
+    if differing := [name for name in _differing(then, config, "network") if name not in converted]:
+        _log.warning(
+            "%s was trained with %s, so what it has learned may not fully carry over.",
+            source,
+            some([f"--{name}={to_text(then[name])}" for name in differing]),
+        )
+    if alignment.is_positional and spec.obs_shape == learner.spec.obs_shape:
+        _log.warning(
+            "No feature of %s has the same name here, so they are matched by position.", source
+        )
     return result.state, {
         "from": source,
         "steps": header["steps"],
@@ -65,41 +82,37 @@ def describe(record: Mapping[str, Any]) -> str:
     return text
 
 
-def _warn_of_other_settings(source: str, then: Mapping[str, Any], config: Config) -> None:
-    """Warns if a setting that the weights depend on differs from the source's."""
-    differing = [
+def _in_new_units(
+    trained: dict[str, Any], record: Mapping[str, Any], then: Mapping[str, Any], config: Config
+) -> tuple[dict[str, Any], bool]:
+    """Converts the source's values to this run's scale of rewards, and says whether that worked."""
+    agent = config.agent
+    if _SCALE not in then or _SCALE not in flatten(config):  # Behaviour cloning has no values.
+        return trained, True
+    converted, factor = units.convert(trained, then, agent)
+    if factor == 1:
+        # Without inherited statistics, the first update finds a unit that the network never had.
+        return converted, bool(then.get(_BOUND)) or not getattr(agent, "normalize_returns", None)
+    is_rescaled = agent.reward_scale != then[_SCALE] and not units.is_same_scale(factor)
+    if is_rescaled and _is_other_task(record, then, config):
+        return trained, True  # The scale was chosen for other rewards, which the outputs now suit.
+    if not units.has_linear_outputs(then, agent):
+        return converted, False
+    return converted | {"params": units.scale_outputs(trained["params"], factor)}, True
+
+
+def _is_other_task(record: Mapping[str, Any], then: Mapping[str, Any], config: Config) -> bool:
+    """Checks for another data set or another environment. Logs count as their environment's."""
+    if config.data or then["data"]:
+        is_offline = bool(config.data and then["data"])
+        return is_offline and record.get("fingerprint") != Dataset(str(config.data)).fingerprint
+    return bool(_differing(then, config, "task"))
+
+
+def _differing(then: Mapping[str, Any], config: Config, role: Role) -> list[str]:
+    """Names the settings with this `role` whose values differ from the source's."""
+    return [
         name
         for name, field, value in walk(config)
-        if field.role == "network" and then.get(name, value) != value
+        if field.role == role and then.get(name, value) != value
     ]
-    if differing:
-        _log.warning(
-            "%s was trained with %s, so what it has learned may not fully carry over.",
-            source,
-            some([f"--{name}={to_text(then[name])}" for name in differing]),
-        )
-
-
-def _warn_of_other_order(source: str, then: Spec, now: Spec) -> None:
-    """Warns if inputs or actions have the same shapes as the source's, but other meanings."""
-    if then.lists_actions and then.num_actions == now.num_actions:
-        before, after = ([str(s.action(i)) for i in range(s.num_actions)] for s in (then, now))
-        if before != after:
-            _log.warning(
-                "%s has the actions %s, which are taken to be %s, in that order.",
-                source,
-                some(before),
-                some(after),
-            )
-    is_comparable = bool(then.columns) == bool(now.columns) and then.obs_shape == now.obs_shape
-    if is_comparable and _input_names(then) != _input_names(now):
-        _log.warning(
-            "The observations of %s have other names or categories, and are matched by position.",
-            source,
-        )
-
-
-def _input_names(spec: Spec) -> list[Any]:
-    if spec.columns:
-        return [(column.name, column.labels) for column in spec.columns]
-    return [(field.path, field.size) for field in spec.fields]

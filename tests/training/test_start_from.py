@@ -126,10 +126,10 @@ def test_unusable_source_is_refused(source):
             bellmax.train(out="run", settings=settings, progress=False)
 
 
-def test_changed_reward_scale_gets_a_warning(source, caplog):
-    settings = SMALL | {"agent.reward_scale": 3}
+def test_a_change_that_cannot_be_converted_gets_a_warning(source, caplog):
+    settings = SMALL | {"agent.gamma": 0.5, "agent.reward_scale": 3}
     bellmax.train(start_from=source, settings=settings, dry_run=True, progress=False)
-    assert "was trained with --agent.reward_scale=1.0" in caplog.text
+    assert "was trained with --agent.gamma=0.995, so" in caplog.text
 
 
 def test_going_online_keeps_the_logs_in_each_batch_and_resumes_without_the_source(cli):

@@ -214,17 +214,26 @@ class _SeedGroup:
         for shard in self._shards:
             shard.start()
 
+    def _fit_normalization(self, has_scaler: bool) -> None:
+        """Fits the normalization of observations and rewards, unless an inherited one fits."""
+        for loop in self._loops:
+            if loop._start_record:
+                loop._shard.write(loop._index, "state", loop._with_own_reward_unit())
+        if has_scaler and not any(loop._keeps_scaling for loop in self._loops):
+            demos = self._loops[0].demos
+            for shard in self._shards:
+                shard.calibrate(demos.observations() if demos else None)
+
     def advance(self, until_rows: int, pause: Callable[[], bool]) -> None:
-        planner, demos = self.program.planner, self._loops[0].demos
-        must_calibrate = self._shards[0].template.state.weights.scaler is not None
-        must_calibrate = must_calibrate and not any(loop._keeps_scaling for loop in self._loops)
+        planner = self.program.planner
+        has_scaler = self._shards[0].template.state.weights.scaler is not None
+        must_calibrate = has_scaler or any(loop._start_record for loop in self._loops)
         while self._updates_due() or self.rows < until_rows:
             goal, learn = min(max(until_rows, self.rows), self.rows + self._rows_per_call), True
             if not self.updates and must_calibrate:
                 learn = self.rows == planner.first_learning_row()
                 if learn:
-                    for shard in self._shards:
-                        shard.calibrate(demos.observations() if demos else None)
+                    self._fit_normalization(has_scaler)
             if not self.updates and (self._block or not learn):
                 goal = min(goal, planner.first_learning_row())  # Calibration or blocks come next.
             call = None

@@ -24,7 +24,9 @@ class HostBatchLoop(Loop):
             updater.set_state(self._with_source_weights(self.state))
 
     def _fit_normalization(self) -> None:
-        """Fits the observation normalization, if the agent has one and has not inherited it."""
+        """Fits the normalization of observations and rewards, unless an inherited one fits."""
+        if self._start_record:
+            self._updater.set_state(self._with_own_reward_unit())
         if self._updater.template.weights.scaler is not None and not self._keeps_scaling:
             obs = self._source.observations()
             if self.demos:
