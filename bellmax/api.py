@@ -149,7 +149,13 @@ def train(
     return runs[0] if seeds is None else runs
 
 
-def load(run: str | os.PathLike[str], *, risk: Any = None, checkpoint: str = "last") -> Policy:
+def load(
+    run: str | os.PathLike[str],
+    *,
+    risk: Any = None,
+    checkpoint: str = "last",
+    stochastic: bool | None = None,
+) -> Policy:
     """Loads a trained policy.
 
     Args:
@@ -157,6 +163,7 @@ def load(run: str | os.PathLike[str], *, risk: Any = None, checkpoint: str = "la
       risk: a risk measure that replaces the one used in training. Give a name such as `"cvar"`, or
         an object such as `CVaR(level=0.1)`. It needs a distributional agent.
       checkpoint: `"last"`, or `"best"` for the weights with the best evaluation in training.
+      stochastic: whether the policy samples its actions; by default as the run's evaluation did.
 
     Returns:
       The policy, ready to act on raw observations.
@@ -165,7 +172,8 @@ def load(run: str | os.PathLike[str], *, risk: Any = None, checkpoint: str = "la
       UserError: if the folder holds no policy, or the agent cannot use `risk`.
     """
     trained = Trained.open(run, checkpoint)
-    return trained.policy(trained.config({} if risk is None else {"agent.risk": risk}))
+    changes = {"agent.risk": risk, "eval_stochastic": stochastic}
+    return trained.policy(trained.config({n: x for n, x in changes.items() if x is not None}))
 
 
 def evaluate(
@@ -201,7 +209,8 @@ def evaluate(
       video: a `.gif` or `.mp4` file for the first episode.
       distributions: whether the video shows each action's return distribution.
       settings: changes by dotted name to `agent.risk`, `env`, `env_args`, `max_episode_steps`,
-        `wrappers`, `frame_stack`, `masks`, `protocol`, `num_envs` or `eval_episode_steps`.
+        `wrappers`, `frame_stack`, `masks`, `protocol`, `num_envs`, `eval_stochastic` or
+        `eval_episode_steps`.
       device: as in `train`.
       cvar_level: `cvar` is the mean return of this fraction of the episodes, taking the worst. The
         default is the policy's own CVaR level, or else 0.25.

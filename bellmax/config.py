@@ -66,6 +66,9 @@ class Config(Settings):
         at_least=1,
         at_most=limits.LONGEST_PERIOD,
     )
+    env_may_change: bool = setting(
+        False, "Resume even if the environment's code or values have changed.", role="reporting"
+    )
     wrappers: tuple[Call, ...] = _task(
         (), "Wrappers, innermost first: module:Name, or Gymnasium's Name(size=3).", needs=("host",)
     )
@@ -214,10 +217,15 @@ class Config(Settings):
     )
     eval_epsilon: float = setting(0.0, "Epsilon during evaluation.", at_least=0, at_most=1)
     eval_stochastic: bool = setting(
-        False, "Evaluate with noisy layers and sampled actions switched on.", after_training=True
+        False,
+        "The trained policy samples as in training. By default, an actor-critic does if better.",
+        after_training=True,
     )
     eval_episode_steps: int = setting(
-        27_000, "Evaluation truncates episodes at this length.", at_least=1, after_training=True
+        27_000,
+        "Evaluation truncates episodes at this length. The default yields to a longer time limit.",
+        at_least=1,
+        after_training=True,
     )
     checkpoint_steps: Span = setting(
         100_000, "Steps between checkpoints.", at_least=1, role="reporting"
@@ -344,6 +352,12 @@ class Config(Settings):
         )
         validates = rest.pick(self.validation or 0)
         return rest.where(~validates), rest.where(validates), held_out
+
+    def episode_cap(self, task: Task) -> int | None:
+        """Returns the length at which evaluation truncates, or None if the task's limit does."""
+        is_default = self.eval_episode_steps == Config.eval_episode_steps
+        is_longer = is_default and (task.time_limit or 0) > self.eval_episode_steps
+        return None if is_longer else self.eval_episode_steps
 
     def check_copies(self) -> None:
         """Checks that the environment can be opened as many times as training needs.

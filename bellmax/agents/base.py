@@ -122,6 +122,7 @@ class Learner(abc.ABC):
     Attributes:
       explore: the epsilon-greedy rule that a loop applies, or None if `act` itself explores.
       acts_greedily: whether `act` is just the argmax of `scores`, which a loop may compute itself.
+      learns_to_sample: whether it optimizes a random policy, whose best action may be far worse.
       reads_rewards: whether `after_step` uses the reward, so that a trained policy needs it too.
       has_ensemble: whether `disagreement` is defined.
       value_caveat: if `q_values` are not expected returns, the reason. A trained policy shows this
@@ -132,6 +133,7 @@ class Learner(abc.ABC):
     spec: Spec
     explore: ActionRule | None = None
     acts_greedily = False
+    learns_to_sample = False
     reads_rewards = False
     has_ensemble = False
     value_caveat: str | None = None

@@ -279,7 +279,7 @@ def _learn(config: Config) -> str:
     chosen = []
     for obs in seen:
         policy.reset()
-        chosen.append(policy.act(obs))
+        chosen.append(policy.act(obs, "all"))
     best = exact.argmax(axis=1).tolist()
     problem = f"On a chain of 4 states it takes the actions {chosen}, but the best are {best}."
     if flatten(agent).get("novelty"):

@@ -81,7 +81,6 @@ class Bridge:
                     f"The policy takes images of whole numbers from 0 to {field.scale:g}, and "
                     f"{self._name} has other observations. Give one that matches."
                 )
-            target.note_rounding(field, values)
             parts.append(values.astype(field.dtype).view(target.obs_dtype))
         return np.concatenate(parts, axis=1).reshape(len(obs), *target.obs_shape)
 

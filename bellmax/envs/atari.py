@@ -64,6 +64,9 @@ class AtariBackend(Backend):
     def accepts(recipe: Recipe) -> bool:
         return recipe.protocol is not None
 
+    def time_limit(self) -> int:
+        return -(-self._protocol.episode_frames // self._protocol.frame_skip)
+
     def open(self, copies: Copies) -> Envs:
         if copies.processes:
             raise UserError("Atari games run on ALE's own threads. Remove --processes.")

@@ -76,6 +76,14 @@ class Backend(abc.ABC):
         """Reads the environment's spaces without taking a step, so it may lack stacks and masks."""
         return self.spec()
 
+    def time_limit(self) -> int | None:
+        """Returns the most steps that an episode can last, if the environment declares that."""
+        return self.recipe.max_episode_steps
+
+    def steps_checksum(self) -> int | None:
+        """Returns a checksum of the observations and rewards of some seeded steps, if it can."""
+        return None
+
     def examine(self, *, two_copies: bool) -> Independence:
         """Tests that a seed reproduces its episode and, if asked, that two copies can be open."""
         return Independence()

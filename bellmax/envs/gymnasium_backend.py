@@ -55,12 +55,23 @@ class GymnasiumBackend(Backend):
         with self._make.trial() as (env, _):
             return spec_of(env.observation_space, env.action_space, pictures=self.recipe.images)
 
+    def time_limit(self) -> int | None:
+        return self._probed[0].time_limit
+
+    def steps_checksum(self) -> int | None:
+        return None if self._is_gymnasiums_own else self._probed[0].steps_checksum
+
     def examine(self, *, two_copies: bool) -> Independence:
+        if self._is_gymnasiums_own:
+            return Independence()
+        return examine(self._make, two_copies=two_copies)
+
+    @property
+    def _is_gymnasiums_own(self) -> bool:
+        """Whether it is one of Gymnasium's environments without wrappers, which needs no test."""
         source = self.recipe.source
         entry_point = str(source.entry_point) if isinstance(source, EnvSpec) else ""
-        if entry_point.startswith("gymnasium.envs.") and not self.recipe.wrappers:
-            return Independence()  # Gymnasium's own environments need no test.
-        return examine(self._make, two_copies=two_copies)
+        return entry_point.startswith("gymnasium.envs.") and not self.recipe.wrappers
 
     def device_env(self) -> DeviceEnv | None:
         recipe = self.recipe

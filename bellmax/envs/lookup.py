@@ -1,5 +1,7 @@
 """Finding the registration, factory or wrapper that a name stands for."""
 
+import contextlib
+import dataclasses
 import functools
 import inspect
 import re
@@ -83,12 +85,26 @@ def look_up(ref: Ref) -> Any:
         if name not in gymnasium.registry and (not module or name.startswith("ALE/")):
             import_module("ale_py")  # Registers the games.
         if name in gymnasium.registry:
-            return gymnasium.registry[name]
+            return _self_contained(gymnasium.registry[name])
         if ref.name in BUILT_IN:
             return built_in(name)
         if not module or "-" in name or "/" in name:
             raise UserError(f"There is no environment {name!r}. {_hint(name)}")
     return ref.get()
+
+
+def registrations() -> list[EnvSpec]:
+    """Lists the registered ids for a worker process, which has not run the user's script."""
+    specs = gymnasium.registry.values()
+    return [_self_contained(spec) for spec in specs if not _is_from_ale(spec)]
+
+
+def _self_contained(spec: EnvSpec) -> EnvSpec:
+    """Replaces an entry point such as `__main__:Name` with the object, which can be sent."""
+    if str(spec.entry_point).startswith("__main__:"):
+        with contextlib.suppress(AttributeError):  # Building it will report that.
+            return dataclasses.replace(spec, entry_point=factory_of(spec))
+    return spec
 
 
 def find_wrapper(wrapper: Ref) -> Ref:

@@ -1,5 +1,6 @@
 """Gymnasium environments that step in worker processes."""
 
+import contextlib
 import os
 import pickle
 import signal
@@ -13,6 +14,7 @@ import numpy as np
 from bellmax.envs.backend import Copies
 from bellmax.envs.base import Envs, Snapshot
 from bellmax.envs.groups import join_steps, share_of
+from bellmax.envs.lookup import registrations
 from bellmax.envs.serial import SerialEnvs
 from bellmax.envs.single.player import Profile
 from bellmax.errors import RunError, UserError, describe, ending_signals
@@ -40,12 +42,13 @@ class ProcessEnvs(Envs):
                 f"The environment cannot be sent to a worker ({describe(error)}). Build it in a "
                 "module of its own, or use --processes=0."
             ) from error
+        ids = _pickle_registrations()
 
         def start_worker(index: int) -> Worker:
             share = share_of(self.num_envs, index, processes)
             worker = Worker(_serve, variables={"JAX_PLATFORMS": "cpu"})  # The learner has the GPU.
             self._workers[worker] = part = slice(share.start, share.stop)
-            worker.send((pickled, copies.indices[part]))
+            worker.send((pickled, ids, copies.indices[part]))
             return worker
 
         try:
@@ -115,6 +118,23 @@ class ProcessEnvs(Envs):
             self._workers.popitem()[0].stop()
 
 
+def _pickle_registrations() -> list[bytes]:
+    """Pickles each registered id that can be, since most have nothing to do with this run."""
+    ids = []
+    for spec in registrations():
+        with contextlib.suppress(Exception):
+            ids.append(cloudpickle.dumps(spec))
+    return ids
+
+
+def _register(ids: list[bytes]) -> None:
+    """Registers the parent process's ids in a worker."""
+    for pickled in ids:
+        with contextlib.suppress(Exception):
+            spec = pickle.loads(pickled)
+            gymnasium.registry[spec.id] = spec
+
+
 def _serve(parent: Channel) -> None:
     """Builds a worker's environments, and answers requests until the parent closes the pipe."""
     # Ctrl-C and job schedulers signal every process, but the parent needs its workers to save.
@@ -123,8 +143,9 @@ def _serve(parent: Channel) -> None:
     for number in (signal.SIGINT, *ending_signals()):
         signal.signal(number, lambda *_: None)
     try:
-        pickled, indices = parent.receive()
+        pickled, ids, indices = parent.receive()
         make, profile, copies = pickle.loads(pickled)
+        _register(ids)
         with SerialEnvs(make, profile, copies._replace(indices=indices)) as envs:
             result = None
             while True:

@@ -44,6 +44,24 @@ def spec_of(
     )
 
 
+def require_all_fields(spec: Spec) -> None:
+    """Raises UserError if the observation has a field that a network cannot read.
+
+    Only new runs and data sets call it, so those that left such a field out keep working.
+    """
+    if not spec.left_out:
+        return
+    advice = "remove it in a wrapper"
+    if not any("." in name for name in spec.left_out):
+        kept = list(dict.fromkeys(field.path[0] for field in spec.fields))
+        advice = f'add --wrappers="FilterObservation({kept})"'
+    raise UserError(
+        f"The observation's field {spec.left_out[0]!r} is not a Box or a discrete space, so a "
+        "network cannot read it. Encode it in a wrapper, as by padding a Sequence into a Box. To "
+        f"train without it, {advice}."
+    )
+
+
 def is_from_gym(value: object) -> bool:
     """Checks whether an environment or a space derives from a class of the old `gym` package."""
     return any(cls.__module__.partition(".")[0] == "gym" for cls in type(value).__mro__)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import gymnasium
 
+from bellmax.envs import fingerprint
 from bellmax.envs.atari import AtariBackend
 from bellmax.envs.backend import Backend, Copies, Masks, Recipe
 from bellmax.envs.base import Envs, MetricsFn
@@ -125,6 +126,17 @@ class Task:
     def declared_spec(self) -> Spec:
         """The spec that the spaces declare, without stacking or masks. Reading it takes no step."""
         return self._backend.declared_spec()
+
+    @property
+    def time_limit(self) -> int | None:
+        """The most steps that an episode can last, if that was given or is declared."""
+        return self._backend.time_limit()
+
+    def fingerprint(self) -> dict[str, int]:
+        """Returns checksums of the values that its factory is given, and of its first steps."""
+        steps = self._backend.steps_checksum()
+        found = fingerprint.of_recipe(self._backend.recipe)
+        return found if steps is None else found | {fingerprint.STEPS: steps}
 
     @functools.cached_property
     def allows_copies(self) -> bool:

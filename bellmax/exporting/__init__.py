@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
+import jax
+
 from bellmax.errors import UserError
 from bellmax.exporting import jax_format, onnx_format
 from bellmax.policies.policy import Policy
@@ -19,6 +21,7 @@ def export(
     format: Literal["jax", "onnx"] = "jax",
     risk: Any = None,
     checkpoint: str = "last",
+    stochastic: bool | None = None,
 ) -> Path:
     """Writes a policy, with its preprocessing and labels, as a folder that needs no Bellmax.
 
@@ -33,6 +36,7 @@ def export(
         to actions and values, and a `model.json` that describes it. It needs the extra `onnx`.
       risk: a risk measure that replaces the one used in training, as in `load`.
       checkpoint: as in `load`.
+      stochastic: whether the policy samples its actions; by default as the run's evaluation did.
 
     Returns:
       `out`.
@@ -45,7 +49,8 @@ def export(
         raise UserError(f"--format must be jax or onnx, not {format!r}.")
     trained = Trained.open(run, checkpoint)
     policy = trained.policy(trained.config({} if risk is None else {"agent.risk": risk}))
-    if risk is not None:
-        trained = Trained.open(policy)  # Its header names the new risk.
-    _WRITERS[format](policy, trained, out)
+    if stochastic is not None:
+        policy.stochastic = stochastic
+    with jax.enable_x64(False):
+        _WRITERS[format](policy, Trained.open(policy), out)  # Its header has both choices.
     return Path(out)

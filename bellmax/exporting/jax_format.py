@@ -26,7 +26,7 @@ def write(policy: Policy, trained: Trained, out: str | os.PathLike[str]) -> None
     record["reads_rewards"] = policy.learner.reads_rewards
     with drafting(out, exports.MANIFEST) as folder:
         with refusing("jax.export cannot serialize its network", _ADVICE):
-            contents = programs.serialize(policy.learner, trained.weights)
+            contents = programs.serialize(policy.learner, trained.weights, policy.stochastic)
         exports.write(folder, record, trained.weights, contents | {source.NAME: source.assemble()})
         with refusing("the export failed its check", _ADVICE):
             # An import would leave a `__pycache__`, and a module named `policy`, behind.

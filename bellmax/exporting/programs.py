@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from bellmax.agents import Learner, states
-from bellmax.exporting.runtime import PROGRAM, QUANTILES, with_known_sizes
+from bellmax.exporting.runtime import PROGRAM, QUANTILES, SAMPLER, with_known_sizes
 from bellmax.hardware.device import EXACT
-from bellmax.policies.forward import first_memory, forward, has_output
+from bellmax.policies.forward import first_memory, forward, has_output, sample
 from bellmax.storage import exports
 
 _PLATFORMS = ("cpu", "cuda", "tpu")
@@ -31,11 +31,12 @@ def memory_shapes(learner: Learner) -> list[tuple[int, ...]]:
     return [] if memory is None else [memory.shape[1:]]
 
 
-def serialize(learner: Learner, weights: Mapping[str, Any]) -> dict[str, bytes]:
+def serialize(learner: Learner, weights: Mapping[str, Any], stochastic: bool) -> dict[str, bytes]:
     """Returns the programs by file name. They take the plain `weights` as a flat dict of arrays.
 
     `PROGRAM` is (weights, obs, memory) -> (outputs, memory). An agent with a return distribution
-    also gets `QUANTILES`, which is (weights, obs, memory, levels [L]) -> [B, L, A].
+    also gets `QUANTILES`, which is (weights, obs, memory, levels [L]) -> [B, L, A]. A `stochastic`
+    policy gets `SAMPLER`, which is (weights, obs, memory after obs, mask, seeds) -> indices [B].
     """
     layout, arrays = exports.flatten(weights)
     live = states.weights_from_plain(weights)
@@ -58,14 +59,22 @@ def serialize(learner: Learner, weights: Mapping[str, Any]) -> dict[str, bytes]:
 
         return jax.vmap(at)(levels)
 
+    def sampler(arrays: Any, obs: Array, memory: list[Array], mask: Array, seed: Array) -> Array:
+        weights = states.weights_from_plain(exports.unflatten(layout, arrays))
+        return sample(learner, weights, obs, memory[0] if memory else None, mask, seed)
+
     spec = learner.spec
     size, count = jax.export.symbolic_shape("batch, levels")
     obs = jax.ShapeDtypeStruct((size, *spec.obs_shape), spec.obs_dtype)
     memory = [jax.ShapeDtypeStruct((size, *shape), jnp.float32) for shape in memory_shapes(learner)]
-    programs = {PROGRAM: _export_batched(step, arrays, obs, memory)}
+    programs = {PROGRAM: _export_batched(step, arrays, (obs, memory))}
     if has_output(learner, live, "quantiles"):
         levels = jax.ShapeDtypeStruct((count,), jnp.float32)
-        programs[QUANTILES] = _export_batched(quantiles, arrays, obs, memory, levels)
+        programs[QUANTILES] = _export_batched(quantiles, arrays, (obs, memory), levels)
+    if stochastic:
+        mask = jax.ShapeDtypeStruct((size, sum(spec.choices)), bool)
+        seeds = jax.ShapeDtypeStruct((size,), jnp.uint32)
+        programs[SAMPLER] = _export_batched(sampler, arrays, (obs, memory, mask, seeds))
     return programs
 
 
@@ -74,11 +83,15 @@ def map_rows(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *batches: jax.lax.map(lambda row: function(*row), batches)
 
 
-def _export_batched(function: Callable[..., Any], *arguments: Any) -> bytes:
-    """Exports `function`, which takes (arrays, obs, memory, ...) for one row, for a whole batch."""
+def _export_batched(
+    function: Callable[..., Any], arrays: Any, batches: tuple[Any, ...], *shared: Any
+) -> bytes:
+    """Exports `function`, which takes `arrays`, a row of each of `batches`, and `shared`."""
+    arguments = (arrays, *batches, *shared)
 
-    def batched(over_rows: Any, arrays: Any, obs: Array, memory: list[Array], *rest: Array) -> Any:
-        return over_rows(lambda *row: function(arrays, *row, *rest))(obs, memory)
+    def batched(over_rows: Any, arrays: Any, *rest: Any) -> Any:
+        own, common = rest[: len(batches)], rest[len(batches) :]
+        return over_rows(lambda *row: function(arrays, *row, *common))(*own)
 
     try:
         return _export(functools.partial(batched, jax.vmap), arguments)

@@ -55,8 +55,7 @@ def predict_step(
     """Returns a policy's `OUTPUTS` by name, for the arguments that `compare` gives to `run`."""
     if memory is not None:
         memory = policy.remember(reward, memory)
-    unmasked: Any = [None] * len(reward)  # Without any mask, a policy may warn.
-    prediction = policy.predict(obs, mask=unmasked, levels=levels, memory=memory)
+    prediction = policy.predict(obs, mask="all", levels=levels, memory=memory)
     return {name: vars(prediction)[name] for name in OUTPUTS}
 
 

@@ -12,6 +12,7 @@ import jax
 from bellmax.errors import UserError
 from bellmax.hardware import accelerators, memory, sharding
 from bellmax.hardware.cores import count_cores
+from bellmax.hardware.precision import in_32_bits
 
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
@@ -165,6 +166,7 @@ def jit(
       small: whether a CPU sums each array in a single pass, which for small arrays is quicker.
       **options: further arguments for `jax.jit`.
     """
+    function = in_32_bits(function)
     if platform() == "cpu":
         wanted = _cpu_options(threads=threads, small=small) if tuned else {}
         known = {name: value for name, value in wanted.items() if _is_known(name, value)}

@@ -60,6 +60,8 @@ def describe_returns(result: Mapping[str, Any]) -> str:
         f"(standard deviation {show_return(result['std_return'])}) "
         f"over {len(result['returns'])} evaluation episode(s)"
     )
+    if result.get("stochastic"):
+        text += " with sampled actions"
     if cut := result.get("cut_episodes"):
         text += f", {cut} of them cut by --eval_episode_steps"
     if "human_normalized" in result:

@@ -15,7 +15,9 @@ from bellmax.settings.tree import walk
 
 
 def main(arguments: Sequence[str]) -> None:
-    line = CommandLine(arguments, __doc__, parameters(export, "out", "format"), [CHECKPOINT])
+    line = CommandLine(
+        arguments, __doc__, parameters(export, "out", "format", "stochastic"), [CHECKPOINT]
+    )
     config = config_of(line.first)
     line.define_tree(lambda chosen: (e for e in walk(config, chosen) if _is_risk(e.name)))
     if "agent.risk" not in line.entries and any(map(_is_risk, as_settings(line.unknown))):

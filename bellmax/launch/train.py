@@ -33,6 +33,7 @@ _COMMON = """
     agent.optimizer.learning_rate agent.gamma agent.torso.sizes agent.replay.capacity_steps
     agent.segment_steps
 """
+_ARGUMENT_HELP = "An argument of the environment."
 _DEFINING_PARTS = ("agent.backup.", "agent.regularizer.", "agent.risk.")
 
 
@@ -45,6 +46,9 @@ def main(arguments: Sequence[str]) -> None:
     device.claim_process(line.given.get("device"))
     if not line.wants_help:  # Hosts must join before JAX starts, and an environment may start it.
         Topology(**{n: text for n, text in line.given.items() if n in fields(Topology)}).join()
+    # Choosing the preset builds the environment, which may need its arguments.
+    names = [argument.lstrip("-").partition("=")[0] for argument in line.unknown]
+    line.define(option(name, None, _ARGUMENT_HELP) for name in names if name.startswith("env."))
     top_level = {n: text for n, text in line.given.items() if n not in fields(Topology)}
     out = line.given.get("out")
     known = presets.expand(top_level, out)
@@ -53,7 +57,7 @@ def main(arguments: Sequence[str]) -> None:
     assumed = missing if line.wants_help else {}
     base = presets.base_config(assumed | known)
     line.define(
-        option(f"env.{name}", repr(default), "An argument of the environment.")
+        option(f"env.{name}", repr(default), _ARGUMENT_HELP)
         for name, default in presets.env_arguments(assumed | known).items()
     )
 
@@ -64,15 +68,12 @@ def main(arguments: Sequence[str]) -> None:
 
     line.define_tree(entries_for)
     reasons = unused(base, known | line.given)
-    unused_names = set(reasons)
-    if base.protocol:
-        reasons["env"] = "is not taken by Atari games. --helpfull lists the --protocol flags."
     line.refuse_the_rest(0, reasons)
     options = line.take_options()
     if "seeds" in options and not line.is_seed_typed:
         line.given.pop("seed", None)  # Every run's flagfile has a --seed.
     if line.wants_help:
-        _show_help(line, flatten(presets.configure(assumed | line.given)), unused_names)
+        _show_help(line, flatten(presets.configure(assumed | line.given)), set(reasons))
 
     result = api.train(settings=line.given, **options)
     if result is None:

@@ -104,7 +104,7 @@ class RecurrentCore:
 
     def initial_state(self, num_envs: int) -> Any:
         """Returns the RNN state at an episode's start, [E, H], or None without an RNN."""
-        return jnp.zeros((num_envs, self._layer.size)) if self._layer else None
+        return jnp.zeros((num_envs, self._layer.size), jnp.float32) if self._layer else None
 
     def init(self, key: Array, *, normalize: bool = False) -> Weights:
         """Initialises the weights, as `Network.init` does."""

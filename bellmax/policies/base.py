@@ -10,7 +10,6 @@ from bellmax.errors import UserError
 from bellmax.policies.arguments import read_levels, read_rewards
 from bellmax.policies.batch_policy import BatchPolicy
 from bellmax.policies.memory import require_rewards, with_rewards
-from bellmax.spaces.acting import choose_actions
 from bellmax.spaces.fields import MALFORMED
 
 
@@ -24,8 +23,9 @@ class BasePolicy(BatchPolicy):
         self._memory = self._first_memory
 
     def act(self, obs: Any, mask: ArrayLike | None = None) -> Any:
-        """Chooses the best legal action for one observation. Ties are broken at random.
+        """Chooses a legal action for one observation: the best or, if `stochastic`, a sampled one.
 
+        Ties are broken at random.
         If the policy has a memory, this adds the observation to it. So call `q_values` and similar
         methods before `act`, or they will see the observation twice.
 
@@ -34,6 +34,7 @@ class BasePolicy(BatchPolicy):
             names to values, or the values in the order of the columns.
           mask: legal actions, [A], in the order of `actions`, or one mask per action dimension, in
             a tuple or concatenated. A mask inside the observation is applied automatically.
+            A policy that was trained with other masks needs one, or `"all"` to allow every action.
 
         Returns:
           The action in the environment's own form, or its label.
@@ -52,8 +53,7 @@ class BasePolicy(BatchPolicy):
             require_rewards(self._memory)
         outputs = self._run(packed, self._memory, False, None)
         self._memory = outputs["memory"]
-        draws = self._rng.random((2, 1))
-        indices = choose_actions(outputs["scores"], legal, 0, draws, self._spec.choices)
+        indices = self._choose(packed, outputs, legal, 0, self._rng.random((2, 1)))
         return self._spec.action(int(indices[0]))
 
     def scores(self, obs: Any) -> np.ndarray:
@@ -143,7 +143,5 @@ class BasePolicy(BatchPolicy):
 
     def _legal(self, packed: np.ndarray, mask: ArrayLike | None) -> np.ndarray | None:
         """Returns the legal actions for one observation, [1, A], or None if all are legal."""
-        if mask is None:
-            self._warn_if_mask_is_needed()
-        given = None if mask is None else self._spec.mask_checked(mask)[None]
+        given = self._spec.mask_checked(mask)[None] if self._restricts(mask) else None
         return self._combine_masks(packed, given)

@@ -14,8 +14,7 @@ from bellmax.policies.batches import read_observations
 from bellmax.policies.chunks import predict_in_chunks
 from bellmax.policies.memory import require_rewards
 from bellmax.policies.prediction import Prediction
-from bellmax.spaces.acting import choose_actions
-from bellmax.spaces.notices import Notices
+from bellmax.spaces.acting import choose_actions, epsilon_greedy
 from bellmax.spaces.spec import Spec
 
 
@@ -29,11 +28,13 @@ class BatchPolicy(abc.ABC):
       reads_rewards: whether the memory must be given each reward.
     """
 
+    stochastic = False  # Whether it samples its actions, instead of taking the best.
+
     def __init__(
         self, spec: Spec, first_memory: np.ndarray | None, seed: int, *, reads_rewards: bool
     ) -> None:
         self._spec, self._first_memory, self._reads_rewards = spec, first_memory, reads_rewards
-        self._rng, self._notices = np.random.default_rng(seed), Notices()
+        self._rng = np.random.default_rng(seed)
 
     @abc.abstractmethod
     def _run(
@@ -41,6 +42,12 @@ class BatchPolicy(abc.ABC):
     ) -> dict[str, Any]:
         """Computes `scores` and `memory` for packed observations, and `q_values` and `quantiles`
         if `values` and `levels` ask for them. Raises UserError if the agent lacks those."""
+
+    @abc.abstractmethod
+    def _sample(
+        self, obs: np.ndarray, memory: np.ndarray | None, mask: np.ndarray, seeds: np.ndarray
+    ) -> np.ndarray:
+        """Samples each row's action index from its own seed. `memory` already includes `obs`."""
 
     @abc.abstractmethod
     def _has(self, output: Literal["q_values", "quantiles"]) -> bool:
@@ -73,11 +80,12 @@ class BatchPolicy(abc.ABC):
             trained on a table finds its columns by name, also in a dict, and ignores any others.
           mask: legal actions, [B, A], in the order of `actions`. Each row may have any form that
             `act` takes, and a tuple may hold an array [B, ...] for each action dimension.
+            `"all"` allows every action.
           levels: L numbers from 0 to 1, at which to compute quantiles.
           memory: required if the policy has a memory (an RNN state). Give None to start an episode
             in every row, or the last prediction's `memory`, [B, M]. `forget` resets some rows.
           epsilon: each row's probability of a uniformly random legal action.
-          seed: the seed for ties and random actions. None uses the policy's own generator.
+          seed: the seed for all random choices. None uses the policy's own generator.
 
         Returns:
           A `Prediction`, with a row for each observation.
@@ -87,9 +95,7 @@ class BatchPolicy(abc.ABC):
             invalid row. Rows are counted from 0.
         """
         batch = read_observations(self._spec, obs)
-        if mask is None:
-            self._warn_if_mask_is_needed()
-        legal = None if mask is None else read_masks(self._spec, mask, len(batch))
+        legal = read_masks(self._spec, mask, len(batch)) if self._restricts(mask) else None
         before = read_memory(memory, self._first_memory, len(batch))
         taus = None if levels is None else read_levels(levels)
         if taus is not None and not self._has("quantiles"):
@@ -133,24 +139,21 @@ class BatchPolicy(abc.ABC):
           levels: the levels at which to compute quantiles, [L].
           memory: the last prediction's `memory`, [B, M]. None starts an episode in every row.
           epsilon: as in `predict`. It needs `draws`.
-          draws: random numbers from [0, 1), [2, B], for exploration and for breaking ties. With
+          draws: random numbers from [0, 1), [2, B], for exploration, sampling and ties. With
             None, the first of the best actions is chosen.
           values: whether to compute `q_values`.
 
         Raises:
           UserError: if `levels` or `values` ask for an output that the agent does not have.
         """
-        if draws is None:
-            if epsilon:
-                raise UserError("epsilon needs draws, such as rng.random((2, len(obs))).")
-            draws = np.zeros((2, len(obs)))
+        if draws is None and epsilon:
+            raise UserError("epsilon needs draws, such as rng.random((2, len(obs))).")
         if memory is None and self._first_memory is not None:
             memory = self._first_memory.repeat(len(obs), axis=0)
         if self._reads_rewards:
             require_rewards(memory)
         outputs = self._run(obs, memory, values, levels)
-        legal = self._combine_masks(obs, mask)
-        indices = choose_actions(outputs["scores"], legal, epsilon, draws, self._spec.choices)
+        indices = self._choose(obs, outputs, self._combine_masks(obs, mask), epsilon, draws)
         return Prediction(actions=self._spec.action_array(indices), indices=indices, **outputs)
 
     def forget(self, memory: np.ndarray | None, done: ArrayLike) -> np.ndarray | None:
@@ -167,6 +170,23 @@ class BatchPolicy(abc.ABC):
             raise UserError(f"done must hold {len(memory)} flags, one for each row of the memory.")
         return np.where(ended[:, None], self._first_memory, memory)
 
+    def _choose(
+        self,
+        obs: np.ndarray,
+        outputs: dict[str, Any],
+        legal: np.ndarray | None,
+        epsilon: float,
+        draws: np.ndarray | None,
+    ) -> np.ndarray:
+        """Chooses action indices from the `outputs` of `_run`, as `predict_packed` describes."""
+        scores, choices = outputs["scores"], self._spec.choices
+        if draws is None or not self.stochastic:
+            draws = np.zeros((2, len(obs))) if draws is None else draws
+            return choose_actions(scores, legal, epsilon, draws, choices)
+        mask = np.ones(scores.shape, bool) if legal is None else legal
+        sampled = self._sample(obs, outputs["memory"], mask, (draws[1] * 2**32).astype(np.uint32))
+        return epsilon_greedy(sampled, draws[0] < epsilon, draws[1], choices, legal)
+
     def _combine_masks(self, obs: np.ndarray, mask: np.ndarray | None) -> np.ndarray | None:
         """Intersects `mask` with any mask in the packed observations, unless no action remains."""
         if not self._spec.mask_path:
@@ -175,9 +195,11 @@ class BatchPolicy(abc.ABC):
         legal = self._spec.masks_in(obs) & given
         return np.where(self._spec.allows_any(legal)[:, None], legal, given)
 
-    def _warn_if_mask_is_needed(self) -> None:
-        if self._spec.masked and not self._spec.mask_path:
-            self._notices.warn(
-                "This policy was trained with action masks, and without one it may choose an "
-                "illegal action. Give mask=."
+    def _restricts(self, mask: Any) -> bool:
+        """Checks whether a mask was given. Raises UserError if one is needed and was left out."""
+        if mask is None and self._spec.masked and not self._spec.mask_path:
+            raise UserError(
+                "This policy was trained with action masks, so it has not learned to avoid illegal "
+                'actions. Give mask=, or mask="all" if every action is legal.'
             )
+        return not (mask is None or (isinstance(mask, str) and mask == "all"))

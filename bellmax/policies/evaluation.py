@@ -15,7 +15,6 @@ from bellmax.envs.statistics import EpisodeStatistics
 from bellmax.errors import RunError
 from bellmax.policies.policy import Policy
 from bellmax.policies.video import VideoRecorder
-from bellmax.spaces.acting import epsilon_greedy
 
 _MOST_ENVS = 32
 _LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)
@@ -32,6 +31,34 @@ def describe_risk(returns: Sequence[float], level: float) -> dict[str, Any]:
         "cvar": float(np.average(ordered, weights=counted)),
         "cvar_level": level,
     }
+
+
+def evaluate_better_way(
+    policy: Policy, play: Callable[[], dict[str, Any] | None], training_returns: Sequence[float]
+) -> dict[str, Any] | None:
+    """Scores a policy that may have to stay random, and sets `stochastic` to the better way.
+
+    It plays greedily. Only if training, which samples, earns clearly more does it also play by
+    sampling, and only if that is clearly better too does it count.
+    """
+    policy.stochastic = False
+    greedy = play()
+    if not greedy or not _is_clearly_above(training_returns, greedy["returns"]):
+        return greedy
+    policy.stochastic = True
+    sampled = play()
+    if sampled and not _is_clearly_above(sampled["returns"], greedy["returns"]):
+        policy.stochastic = False
+        return greedy
+    return sampled
+
+
+def _is_clearly_above(first: Sequence[float], second: Sequence[float]) -> bool:
+    """Checks whether one mean exceeds another by more than two standard errors."""
+    if not first:
+        return False
+    error = np.sqrt(np.var(first) / len(first) + np.var(second) / len(second))
+    return bool(np.mean(first) - np.mean(second) > 2 * error + 1e-6 * abs(np.mean(second)))
 
 
 def evaluate(
@@ -54,7 +81,7 @@ def evaluate(
     if num_envs > 1 and not hosted and not task.allows_copies:
         num_envs = 1
     bridge = Bridge(task.spec, policy.learner.spec, task.name)
-    memory = None
+    memory, cap = None, config.episode_cap(task)
     quotas = [len(range(env, config.eval_episodes, num_envs)) for env in range(num_envs)]
     returns: list[float] = []
     lengths: list[int] = []
@@ -67,7 +94,7 @@ def evaluate(
             num_envs=num_envs,
             seed=derive_seed(seed, "eval"),
             processes=min(config.processes, num_envs),
-            cap_steps=config.eval_episode_steps,
+            cap_steps=cap,
             render=recorder is not None,
         ) as envs:
             while len(returns) < config.eval_episodes:
@@ -79,10 +106,6 @@ def evaluate(
                     obs, mask=mask, memory=memory, epsilon=config.eval_epsilon, draws=draws
                 )
                 actions = chosen.indices
-                if config.eval_stochastic:
-                    actions = policy._sample(obs, mask, chosen.memory, rng)
-                    explores, choices = draws[0] < config.eval_epsilon, policy.learner.spec.choices
-                    actions = epsilon_greedy(actions, explores, draws[1], choices, mask)
                 if recorder:
                     recorder.add_frame(envs, obs, memory, actions, bridge.actions)
                 step = envs.step(bridge.action(actions))
@@ -98,7 +121,7 @@ def evaluate(
     except RunError as error:
         raise RunError(f"In evaluation: {error}") from error.__cause__
     mean = float(np.mean(returns))
-    cut = sum(length >= config.eval_episode_steps for length in lengths)
+    cut = sum(length >= cap for length in lengths) if cap else 0
     # The reference scores are for whole games, so they do not apply under a shorter time limit.
     is_short = cut and config.eval_episode_steps < Config.eval_episode_steps
     is_usual = task.has_protocol and is_usual_game(config.env_args)
@@ -106,6 +129,7 @@ def evaluate(
     return {
         "mean_return": mean,
         **({} if normalized is None else {"human_normalized": normalized}),
+        **({"stochastic": True} if policy.stochastic else {}),
         "std_return": float(np.std(returns)),
         "mean_length": float(np.mean(lengths)),
         "cut_episodes": cut,

@@ -48,6 +48,14 @@ def forward(
     return floats | {"memory": join_memory(learner, after, jnp, status=AWAITS_REWARD)}
 
 
+def sample(
+    learner: Learner, weights: Weights, obs: Array, memory: Array | None, mask: Array, seed: Array
+) -> Array:
+    """Samples the index of one row's action as training does. `memory` already includes `obs`."""
+    state = split_memory(learner, None if memory is None else memory[None])
+    return learner.act(weights, obs[None], keys.key(seed), mask=mask[None], memory=state)[0]
+
+
 def observe(learner: Learner, weights: Weights, obs: Array, joined: Array | None) -> Any:
     """Unflattens the memory, and updates it with any reward that it holds, then with `obs`."""
     memory = split_memory(learner, joined)
@@ -66,11 +74,13 @@ def first_memory(learner: Learner) -> AnyArray:
 
 
 def has_output(learner: Learner, weights: Weights, output: str) -> bool:
-    """Checks whether the agent has `output`, which is "q_values" or "quantiles"."""
+    """Checks whether the agent has `output`, which is "q_values", "quantiles" or "logits"."""
     obs = jax.ShapeDtypeStruct((1, *learner.spec.obs_shape), learner.spec.obs_dtype)
 
     def attempt(weights: Weights, obs: Array) -> Any:
         memory = first_memory(learner)
+        if output == "logits":
+            return learner.logits(weights, obs, memory=observe(learner, weights, obs, memory))
         levels = jnp.full(1, 0.5) if output == "quantiles" else None
         return forward(learner, weights, obs, memory, output == "q_values", levels)
 

@@ -2,17 +2,20 @@
 
 import functools
 import logging
-from typing import Any
+from typing import Any, Self
 
+import cloudpickle
 import jax
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
 from bellmax.agents import Learner, Weights
-from bellmax.hardware import device, keys
+from bellmax.hardware import device
 from bellmax.policies.base import BasePolicy
-from bellmax.policies.forward import first_memory, forward, has_output, observe, split_memory
+from bellmax.policies.forward import first_memory, forward, has_output, observe, sample
+
+_PROGRAMS = ("_act", "_forward", "_logits")
 
 
 class Policy(BasePolicy):
@@ -26,32 +29,52 @@ class Policy(BasePolicy):
       learner: the agent's pure functions.
       weights: the `weights` of its state.
       seed: the seed for breaking ties and for random actions.
+      stochastic: whether it samples its actions as training does, instead of taking the best.
 
     Attributes:
       learner: as given.
       weights: as given. You can assign newer weights without recompiling.
+      stochastic: as given. `load` sets it as the run's evaluation did.
     """
 
-    def __init__(self, learner: Learner, weights: Weights, *, seed: int = 0) -> None:
+    def __init__(
+        self, learner: Learner, weights: Weights, *, seed: int = 0, stochastic: bool = False
+    ) -> None:
         self.learner, self.weights = learner, weights
         self._caveat = learner.value_caveat
         self._known_outputs: dict[str, bool] = {}
         self._header: dict[str, Any] | None = None  # Its checkpoint's header, if it has one.
+        self._compile()
+        super().__init__(
+            learner.spec, first_memory(learner), seed, reads_rewards=learner.reads_rewards
+        )
+        self.stochastic = stochastic
+
+    def _compile(self) -> None:
+        learner = self.learner
 
         def logits(weights: Weights, obs: Array, mask: Array | None, joined: Array | None) -> Array:
             memory = observe(learner, weights, obs, joined)
             return learner.logits(weights, obs, mask=mask, memory=memory)
 
-        def act(weights: Weights, obs: Array, mask: Any, joined: Any, seed: Array) -> Array:
-            memory = split_memory(learner, joined)
-            return learner.act(weights, obs, keys.key(seed), mask=mask, memory=memory)
-
-        self._act = device.jit(act)
+        over_rows = jax.vmap(functools.partial(sample, learner), in_axes=(None, 0, 0, 0, 0))
+        self._act = device.jit(over_rows)
         self._forward = device.jit(functools.partial(forward, learner), static_argnums=3)
         self._logits = device.jit(logits)
-        super().__init__(
-            learner.spec, first_memory(learner), seed, reads_rewards=learner.reads_rewards
-        )
+
+    def __copy__(self) -> Self:
+        """Makes a copy that shares the compiled programs."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> bytes:
+        """Pickles all but the compiled programs. A learner may hold local functions."""
+        return cloudpickle.dumps({n: x for n, x in vars(self).items() if n not in _PROGRAMS})
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state))
+        self._compile()
 
     @property
     def has_values(self) -> bool:
@@ -83,10 +106,10 @@ class Policy(BasePolicy):
             self._caveat = None
         return jax.tree.map(np.array, self._forward(self.weights, obs, memory, values, levels))
 
-    def _sample(self, obs: np.ndarray, mask: Any, memory: Any, rng: np.random.Generator) -> Any:
-        """Samples action indices as training does. `memory` must already include `obs`."""
-        seed = rng.integers(2**32, dtype=np.uint32)
-        return np.asarray(self._act(self.weights, obs, mask, memory, seed))
+    def _sample(
+        self, obs: np.ndarray, memory: np.ndarray | None, mask: np.ndarray, seeds: np.ndarray
+    ) -> np.ndarray:
+        return np.array(self._act(self.weights, obs, memory, mask, seeds))
 
     def _has(self, output: str) -> bool:
         if output not in self._known_outputs:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from bellmax.config import Config
+from bellmax.envs.spaces import require_all_fields
 from bellmax.errors import Interrupted, RunError, UserError
 from bellmax.hardware import hosts, memory
 from bellmax.policies.policy import Policy
@@ -100,6 +101,7 @@ def _prepare(config: Config, folder: RunFolder, given: Mapping[str, Any]) -> Job
         saved = checkpoint.header["config"]
     if saved:
         config = resume.continue_with(config, saved, folder.path, given=given)
+        resume.require_same_task(config, saved, folder.path)
         return Job(config, folder, checkpoint, saved["given"])
     folder.refuse_foreign_files()
     if config.start_from:  # Check that every seed has a source before any is trained.
@@ -146,7 +148,9 @@ def _recording(
         stack.callback(loops[0].close)
         stack.enter_context(leader.stop)
         stack.callback(progress.close)
-        policy = Policy(loops[0].learner, loops[0].state.weights)
+        if not (jobs[0].checkpoint or config.data or config.start_from):
+            require_all_fields(loops[0].learner.spec)
+        policy = Policy(loops[0].learner, loops[0].state.weights, stochastic=config.eval_stochastic)
         recorders = [
             Recorder(job, loop, policy, progress, leader, callback)
             for job, loop in zip(jobs, loops, strict=True)

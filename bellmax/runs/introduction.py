@@ -59,8 +59,6 @@ def introduce(
             message += " If the best value of one depends on the others, try"
             message += " --agent.branching=false."
         progress.say(message)
-    for name in spec.left_out:
-        _log.warning("The observation's field %r is not numeric, and is left out.", name)
     _warn_if_always_greedy(loop, record["settings"])
     if not config.data and config.step_limit < (first := loop.schedule.next_cycle(0)):
         replays = isinstance(loop.learner, ReplayLearner)

@@ -108,6 +108,8 @@ class Trained(NamedTuple):
         if checkpoint != "last":
             raise UserError("A Policy has one set of weights. Give checkpoint= to bellmax.load.")
         header = run._header or _header_of(run.learner)
+        settings = header["config"]["settings"] | {"eval_stochastic": run.stochastic}
+        header = header | {"config": header["config"] | {"settings": settings}, "evaluation": None}
         return cls(header, states.to_plain(run.weights), run.learner)
 
     @property
@@ -120,6 +122,8 @@ class Trained(NamedTuple):
         flat = with_former_values(Config, self.header["config"]["settings"])
         if "agent.risk_in_target" in flat:  # Evaluation computes no targets, so any risk is fine.
             flat = flat | {"agent.risk_in_target": False}
+        if (self.header.get("evaluation") or {}).get("stochastic"):
+            flat = flat | {"eval_stochastic": True}
         changes = changes or {}
         env, has_atari_frames = str(changes.get("env")), self.spec.fields[0].channels_first
         if not flat["env"] and takes_protocol(env, {}, own_rules=not has_atari_frames):
@@ -154,6 +158,7 @@ class Trained(NamedTuple):
         if not learner or flatten(learner.agent) != flatten(config.in_steps().agent):
             learner = config.agent.build(self.spec, run_steps=config.run_steps)
         policy = Policy(learner, states.weights_from_plain(self.weights))
+        policy.stochastic = config.eval_stochastic
         settings = {k: v for k, v in record["settings"].items() if not k.startswith("agent.")}
         settings |= {f"agent.{name}": value for name, value in flatten(config.agent).items()}
         policy._header = self.header | {"config": record | {"settings": settings}}

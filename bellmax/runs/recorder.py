@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import logging
 import time
 from collections.abc import Mapping
@@ -15,7 +16,7 @@ from bellmax.config import Config
 from bellmax.envs.seeds import derive_seed
 from bellmax.errors import RunError, UserError, describe, describe_in_place, inessential
 from bellmax.hardware import device, hosts
-from bellmax.policies.evaluation import evaluate
+from bellmax.policies.evaluation import evaluate, evaluate_better_way
 from bellmax.policies.policy import Policy
 from bellmax.runs import curve, rescue, resume
 from bellmax.runs.diagnosis import diagnose
@@ -82,6 +83,9 @@ class Recorder:
         self._callback, self._callback_stops = callback, False
         self._stopped_by: str | None = None
         self.tracker: tracking.Tracker | None = None
+        names = given["names"] if given else ()
+        is_decided = self.config.eval_stochastic or "eval_stochastic" in names
+        self._may_sample = loop.learner.learns_to_sample and not is_decided
         self.parameters = count_parameters(loop)
         self.record: dict[str, Any] = {
             "format_version": files.FORMAT_VERSION,
@@ -91,6 +95,7 @@ class Recorder:
             "settings": flatten(self.config),
             "given": given,
             "code": resume.own_code(self.config),
+            "env_fingerprint": loop.task.fingerprint() if loop.task else None,
             **loop.task_record(),
         }
         self.periods = {"log": loop.config.log_steps, "save": loop.config.checkpoint_steps}
@@ -205,8 +210,12 @@ class Recorder:
         assert loop.task
         self.policy.weights = loop.state.weights
         seed = derive_seed(self.config.seed, loop.steps)
+        play = functools.partial(
+            evaluate, self.policy, loop.task, self.config, seed=seed, stop=self.leader.stop
+        )
+        returns = [score for score, _ in loop.statistics.recent]
         try:
-            result = evaluate(self.policy, loop.task, self.config, seed=seed, stop=self.leader.stop)
+            result = evaluate_better_way(self.policy, play, returns) if self._may_sample else play()
         except RunError:
             raise
         except (Exception, SystemExit) as error:  # For example, a copy could not be built.

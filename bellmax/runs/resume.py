@@ -10,6 +10,7 @@ from typing import Any
 
 from bellmax.config import Config
 from bellmax.datasets import Dataset
+from bellmax.envs import fingerprint
 from bellmax.envs.images import choice_of
 from bellmax.errors import UserError, some
 from bellmax.settings import Ref, flatten, override, python_values
@@ -18,7 +19,7 @@ from bellmax.settings.tree import walk, with_former_values
 from bellmax.settings.values import to_text
 from bellmax.spaces.spec import Spec
 from bellmax.storage import files, migrations
-from bellmax.storage.folder import fingerprints
+from bellmax.storage.folder import fingerprints, versions
 
 _SHOWN_DIFFERENCES = 6
 _AUTO_SETTINGS = ("pictures", "masks")  # A later release may resolve their `auto` differently.
@@ -67,9 +68,9 @@ def continue_with(
     config = _read_env_as_saved(config, record)
     resolved = {name: value for name, value in flatten(config).items() if name in _AUTO_SETTINGS}
     saved = with_former_values(Config, resolved | record["settings"])
-    for name, fingerprint in fingerprints(record).items():
+    for name, checksum in fingerprints(record).items():
         if path := vars(config)[name]:  # A data set may move, but not change.
-            if Dataset(path).fingerprint != fingerprint:
+            if Dataset(path).fingerprint != checksum:
                 raise UserError(
                     f"{path} does not hold the data that {folder} was trained on. Give that data "
                     "set, or use another --out."
@@ -93,6 +94,27 @@ def continue_with(
         problem = f"{folder} holds a run with other settings, and only its budget may grow:"
         raise UserError("\n".join([problem, *_list_conflicts(conflicts, saved), cure]))
     return config
+
+
+def require_same_task(config: Config, record: Mapping[str, Any], folder: Path) -> None:
+    """Raises UserError if the environment has its saved name, but is built or plays differently."""
+    saved = record.get("env_fingerprint")
+    if not saved or config.env_may_change or (now := config.task().fingerprint()) == saved:
+        return
+    # What differs again in a second copy is state or chance, and does not define the task.
+    again = config.task().fingerprint()
+    changed = {name for name in saved | now if saved.get(name) != now.get(name) == again.get(name)}
+    if record["versions"] != versions():
+        changed -= {fingerprint.CODE, fingerprint.STEPS}
+    if fingerprint.STEPS not in saved.keys() & now.keys():  # They failed, then or now.
+        changed.discard(fingerprint.STEPS)
+    if changed:
+        raise UserError(
+            f"{folder} holds a run on another task: the environment differs in "
+            f"{some(sorted(changed), _SHOWN_DIFFERENCES)}. Use another --out, with "
+            f"--start_from={folder} to keep the weights. If the task is the same, add "
+            "--env_may_change."
+        )
 
 
 def decay_warning(config: Config) -> str | None:

@@ -99,9 +99,7 @@ class Field:
         """Flags the images among `rows` [B, size] that storing them as bytes would corrupt."""
         if self.dtype != "uint8" or rows.dtype == np.uint8 or rows.dtype.kind not in "iuf":
             return np.zeros(len(rows), bool)
-        inside = ((rows >= 0) & (rows < 256)).all(axis=1)
-        is_rescaled = (rows <= 1).all(axis=1) & (rows != np.trunc(rows)).any(axis=1)
-        return ~inside | is_rescaled
+        return ~((rows >= 0) & (rows < 256) & (rows == np.trunc(rows))).all(axis=1)
 
 
 def to_numbers(values: np.ndarray) -> np.ndarray:

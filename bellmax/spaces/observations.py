@@ -90,8 +90,6 @@ class ObservationSpec:
                 parts.append(field.convert(leaf))
             except ValueError as error:
                 raise ValueError(f"{error}{field.where}") from None
-            if field.kind == "image":
-                self.note_rounding(field, leaf)
         if len(parts) == 1:
             return parts[0].reshape(-1, *self.obs_shape) if self.has_images else parts[0]
         return np.concatenate([part.view(self.obs_dtype) for part in parts], axis=1)
@@ -113,14 +111,6 @@ class ObservationSpec:
             return True
         # The dot product is the quicker test, but it can overflow on finite numbers.
         return math.isfinite(np.vdot(obs, obs)) or bool(np.isfinite(obs).all())
-
-    def note_rounding(self, field: Field, values: np.ndarray) -> None:
-        """Warns once if storing a field's `values` as bytes would drop their fractions."""
-        if field.dtype == "uint8" and values.dtype.kind == "f" and (values % 1).any():
-            self.notices.warn(
-                "An image with the dtype uint8 holds fractions, which are rounded down. To keep "
-                "them, give its space the dtype float32."
-            )
 
     def split(self, obs: np.ndarray) -> list[np.ndarray]:
         """Splits packed observations [B, ...] into the stored values of each field, [B, size]."""

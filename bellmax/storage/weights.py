@@ -36,7 +36,8 @@ def read(
         elif not settings["env"] or not settings["eval_episodes"]:
             cause = "it is never evaluated, which takes --env and --eval_episodes"
         raise UserError(f"{folder.path} has no best checkpoint: {cause}. Use the last one.")
-    return saved.header | {"steps": best["steps"], "updates": best["updates"]}, saved.load(part)
+    own = {"steps": best["steps"], "updates": best["updates"], "evaluation": best}
+    return saved.header | own, saved.load(part)
 
 
 def check_for_use(path: str | os.PathLike[str], header: Mapping[str, Any], checkpoint: str) -> None:

@@ -94,13 +94,13 @@ def test_action_indices_cover_the_space(actions, expected):
 
 
 @pytest.mark.slow
-def test_a_structured_task_trains_and_acts_on_raw_observations(caplog):
+def test_a_structured_task_trains_and_acts_on_raw_observations():
     space = spaces.Dict(view=IMAGE, mission=spaces.Text(9), gear=spaces.Discrete(3, start=4))
-    run = train(
-        env=lambda: tasks.Spaces(space, spaces.Discrete(3, start=-1)),
-        changes={"agent.gamma": 0, "agent.n_step": 1, "agent.optimizer.learning_rate": 0.01},
-    )
-    assert "'mission' is not numeric" in caplog.text
+    changes = {"agent.gamma": 0, "agent.n_step": 1, "agent.optimizer.learning_rate": 0.01}
+    changes["env"] = lambda: tasks.Spaces(space, spaces.Discrete(3, start=-1))
+    with pytest.raises(bellmax.UserError, match="'mission' is not a Box") as refusal:
+        train(changes=changes)
+    run = train(changes=changes, wrappers=str(refusal.value).split('"')[1])  # Its own advice.
     assert bellmax.load(run).act(space.sample()) == 1
 
 

@@ -34,11 +34,10 @@ def test_values_that_do_not_fit_their_space_are_refused(space, obs, message):
         envs.make(scripted(space, obs=obs))
 
 
-def test_float_image_warns_only_if_it_is_rounded(caplog):
+def test_an_image_of_bytes_may_hold_floats_but_no_fractions():
     assert (first_seen(scripted(BYTES, obs=np.full(BYTES.shape, 200.0)))[0] == 200).all()
-    assert not caplog.text
-    first_seen(scripted(BYTES, obs=np.full(BYTES.shape, 200.5)))
-    assert caplog.text.count("rounded down") == 1
+    with pytest.raises(bellmax.UserError, match="whole numbers"):
+        first_seen(scripted(BYTES, obs=np.full(BYTES.shape, 200.5)))
 
 
 @pytest.mark.parametrize("reward", [np.array([2.0]), np.array([[2]]), [2], np.float32(2), 2])
@@ -122,8 +121,18 @@ def test_feature_lost_in_float32_gives_a_warning(caplog, start, warns):
     assert ("varies by 2 around 1.7e+09, which is lost in float32" in caplog.text) == warns
 
 
-def test_wrapper_that_hides_a_mask_gives_a_warning(caplog):
+def test_wrapper_that_hides_a_mask_is_refused_unless_masks_are_off():
     space = spaces.Dict(place=TWO, action_mask=spaces.MultiBinary(2))
     env = scripted(space, obs={"place": 0, "action_mask": np.int8([1, 0])})
-    assert first_seen(lambda: gymnasium.wrappers.FlattenObservation(env()))[1] is None
-    assert "A wrapper hides the action mask" in caplog.text
+    wrappers = ["FlattenObservation"]
+    with pytest.raises(bellmax.UserError, match="A wrapper hides the action mask"):
+        first_seen(env, wrappers=wrappers)
+    assert first_seen(env, wrappers=wrappers, masks=False)[1] is None
+
+
+def test_a_mask_under_another_name_is_refused_until_it_is_named():
+    space = spaces.Dict(place=TWO, legal_actions=spaces.MultiBinary(2))
+    env = scripted(space, obs={"place": 0, "legal_actions": np.int8([1, 0])})
+    with pytest.raises(bellmax.UserError, match="--masks=legal_actions"):
+        first_seen(env)
+    assert np.ravel(first_seen(env, masks="legal_actions")[1]).tolist() == [True, False]

@@ -161,16 +161,16 @@ def test_jax_env_may_give_tuple_masks_and_array_rewards():
 
 
 @pytest.mark.slow
-def test_a_policy_warns_once_without_its_mask_and_takes_any_form(caplog):
+def test_a_policy_needs_its_mask_and_takes_any_form():
     only = (np.int8([0, 0, 1]), np.int8([0, 1, 0, 0]))
     policy = bellmax.load(train(env=scripted(TWO, DIALS, action_masks=lambda: PARTS)))
     assert policy.act(0, mask=only).tolist() == [2, 1]
     for masks in ([only, np.concatenate(only)], tuple(np.stack([x, x]) for x in only)):
         assert policy.predict([0, 1], mask=masks).actions.tolist() == [[2, 1]] * 2
-    assert "trained with action masks" not in caplog.text
-    policy.act(0)
-    policy.predict([0])
-    assert caplog.text.count("trained with action masks") == 1
+    for unmasked in (policy.act, policy.predict):
+        with pytest.raises(bellmax.UserError, match="trained with action masks"):
+            unmasked([0])
+    assert policy.act(0, "all").tolist() == policy.predict([0], mask="all").actions[0].tolist()
 
 
 @pytest.mark.slow

@@ -335,8 +335,8 @@ def test_an_image_that_bytes_cannot_hold_is_refused():
     spec, image = Spec(fields=(field,), action_sizes=(2,)), np.arange(16).reshape(4, 4)
     learner = agents.DQN(torso=MLP(sizes=[2])).build(spec, run_steps=1)
     policy = Policy(learner, jax.jit(learner.init)(jax.random.key(0)).weights)
-    assert_allclose(policy.scores(image + 0.25), policy.scores(image.astype(np.uint8)))
-    for wrong in (image / 255, image + 256, -image):
+    assert_allclose(policy.scores(image), policy.scores(image.astype(np.uint8)))
+    for wrong in (image / 255, image + 0.25, image + 256, -image):
         with pytest.raises(UserError, match="from 0 to 255"):
             policy.act(wrong)
         with pytest.raises(UserError, match=r"Row 1 .*from 0 to 255"):

@@ -20,18 +20,18 @@ def always_right(obs):
 
 
 class Odd(gymnasium.Env):
-    """Its observation has text, and its actions have parts that do not start at 0."""
+    """Its observation is a Dict, and its actions have parts that do not start at 0."""
 
     observation_space = gymnasium.spaces.Dict(
-        x=gymnasium.spaces.Discrete(3, start=1), name=gymnasium.spaces.Text(5)
+        x=gymnasium.spaces.Discrete(3, start=1), size=gymnasium.spaces.Discrete(5)
     )
     action_space = gymnasium.spaces.MultiDiscrete([2, 3], start=[-1, 5])
 
     def reset(self, *, seed=None, options=None):
-        return {"x": 2, "name": "abc"}, {"hint": 7}
+        return {"x": 2, "size": 3}, {"hint": 7}
 
     def step(self, action):
-        return {"x": 2, "name": "abc"}, float(action[0] + action[1]), True, False, {}
+        return {"x": 2, "size": 3}, float(action[0] + action[1]), True, False, {}
 
 
 def record(script, out="demos", **options):
@@ -56,7 +56,7 @@ def test_a_script_is_recorded_without_action_probabilities(cli):
 
 def test_a_script_sees_the_environments_own_observations_and_returns_its_own_actions():
     def script(obs, info):
-        return [len(obs["name"]) - 4, info["hint"]]
+        return [obs["size"] - 4, info["hint"]]
 
     assert record(script, env=Odd, steps=2).episodes.returns().tolist() == [6, 6]
 

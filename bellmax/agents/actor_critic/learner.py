@@ -62,6 +62,7 @@ class ActorCriticLearner(MinibatchLearner):
     """
 
     agent: "RecurrentAC"
+    learns_to_sample = True
 
     def __init__(self, agent: "RecurrentAC", spec: Spec) -> None:
         super().__init__(agent, spec)

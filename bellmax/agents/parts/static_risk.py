@@ -105,7 +105,7 @@ class StaticCVaR(ValueHooks, Risk, name="static_cvar"):
     # Acting. The memory has two columns: the discounted reward so far, and the number of steps.
 
     def initial_memory(self, num_envs: int) -> Array:
-        return jnp.zeros((num_envs, 2))
+        return jnp.zeros((num_envs, 2), jnp.float32)
 
     def after_step(
         self, learner: "ValuePolicy", memory: Array, reward: Array, done: Array, key: Array

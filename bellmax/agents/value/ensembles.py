@@ -36,7 +36,7 @@ class Members(ValueHooks):
         return jnp.where(done, drawn, memory)
 
     def initial_extras(self, num_envs: int) -> dict[str, Array]:
-        return {_MASKS: jnp.zeros((num_envs, self._ensemble.members))}
+        return {_MASKS: jnp.zeros((num_envs, self._ensemble.members), jnp.float32)}
 
     def step_extras(self, previous: dict[str, Array], memory: Any, key: Array) -> dict[str, Array]:
         return {_MASKS: self._ensemble.weights(key, len(previous[_MASKS]))}

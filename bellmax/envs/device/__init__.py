@@ -17,6 +17,13 @@ BUILT_IN: dict[str, tuple[str, tuple[str, ...]]] = {
 }
 
 
+def take_step(env: "DeviceEnv", state: Any, action: Any, key: Any) -> tuple[Any, Any, Any, Any]:
+    """Calls `env.step`, and returns the state, the reward, `terminated` and `truncated`."""
+    result = env.step(state, action, key)
+    state, reward, terminated, truncated = (*result, False) if len(result) == 3 else result
+    return state, reward, terminated, truncated
+
+
 class DeviceEnv(abc.ABC):
     """The base class of an environment that is written as pure JAX functions.
 
@@ -42,7 +49,7 @@ class DeviceEnv(abc.ABC):
         """Returns the first state of an episode. `key` is a JAX random key."""
 
     @abc.abstractmethod
-    def step(self, state: Any, action: Any, key: Any) -> tuple[Any, Any, Any]:
+    def step(self, state: Any, action: Any, key: Any) -> tuple[Any, ...]:
         """Takes one action.
 
         Args:
@@ -54,6 +61,7 @@ class DeviceEnv(abc.ABC):
           state: the next state.
           reward: a scalar.
           terminated: whether the next state is terminal, a scalar. The time limit does not count.
+          truncated: optional. Whether the episode is cut off here, as by a limit of its own.
         """
 
     @abc.abstractmethod

@@ -7,7 +7,7 @@ import gymnasium
 import jax
 import numpy as np
 
-from bellmax.envs.device import DeviceEnv
+from bellmax.envs.device import DeviceEnv, take_step
 from bellmax.hardware import keys
 
 
@@ -33,8 +33,8 @@ class GymnasiumAdapter(gymnasium.Env):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         with jax.default_device(self._cpu):
             self._state, outputs = self._step(self._state, action, self._next_seed())
-        reward, terminated, (obs, info) = jax.tree.map(np.asarray, outputs)
-        return obs, float(reward.item()), bool(terminated), False, info
+        reward, terminated, truncated, (obs, info) = jax.tree.map(np.asarray, outputs)
+        return obs, float(reward.item()), bool(terminated), bool(truncated), info
 
     def _next_seed(self) -> np.ndarray:
         return np.array(self.np_random.random() * 2**32, np.uint32)
@@ -46,8 +46,8 @@ def _reset(env: DeviceEnv, seed: jax.Array) -> tuple[Any, Any]:
 
 
 def _step(env: DeviceEnv, state: Any, action: Any, seed: jax.Array) -> tuple[Any, Any]:
-    state, reward, terminated = env.step(state, action, keys.key(seed))
-    return state, (reward, terminated, _obs_and_info(env, state))
+    state, reward, terminated, truncated = take_step(env, state, action, keys.key(seed))
+    return state, (reward, terminated, truncated, _obs_and_info(env, state))
 
 
 def _obs_and_info(env: DeviceEnv, state: Any) -> tuple[Any, dict[str, Any]]:

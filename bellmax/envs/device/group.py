@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bellmax.envs.device import DeviceEnv
+from bellmax.envs.device import DeviceEnv, take_step
 from bellmax.errors import UserError, describe
+from bellmax.hardware.packing import is_key
 from bellmax.spaces.spec import Spec
 from bellmax.spaces.steps import Transition
 
@@ -27,6 +28,7 @@ class DeviceEnvs:
     def __init__(self, env: DeviceEnv, spec: Spec, *, num_envs: int, limit: int | None) -> None:
         self._env, self._spec, self._num_envs = env, spec, num_envs
         self._limit = limit or env.max_episode_steps
+        self._uses_x64 = jax.enable_x64.value  # It keeps its precision inside a 32-bit program.
         key = jax.random.key(0)
         try:
             jax.eval_shape(lambda: self._step(self._reset(key), jnp.int32(0), key))
@@ -38,27 +40,36 @@ class DeviceEnvs:
 
     def reset(self, key: Array) -> EnvState:
         """Starts an episode in each environment."""
-        return jax.vmap(self._reset)(jax.random.split(key, self._num_envs))
+        with jax.enable_x64(self._uses_x64):
+            return jax.vmap(self._reset)(jax.random.split(key, self._num_envs))
 
     def step(self, env_state: EnvState, actions: Array, key: Array) -> tuple[EnvState, Transition]:
         """Takes one action index in each environment, and resets those whose episode ends."""
-        return jax.vmap(self._step)(env_state, actions, jax.random.split(key, self._num_envs))
+        step_keys = jax.random.split(key, self._num_envs)
+        with jax.enable_x64(self._uses_x64):
+            return jax.vmap(self._step)(env_state, actions, step_keys)
 
     def _reset(self, key: Array) -> EnvState:
         return self._observe(self._env.reset(key), jnp.zeros((), jnp.int32))
 
     def _step(self, before: EnvState, index: Array, key: Array) -> tuple[EnvState, Transition]:
         step_key, reset_key = jax.random.split(key)
-        state, reward, ends = self._env.step(before.state, self._spec.action(index, jnp), step_key)
+        action = self._spec.action(index, jnp)
+        state, reward, *ends = take_step(self._env, before.state, action, step_key)
         after = self._observe(state, before.time + 1)
-        terminated = jnp.asarray(ends, bool).reshape(())
-        truncated = after.time >= self._limit if self._limit else jnp.zeros((), bool)
+        terminated, truncated = (jnp.asarray(flag, bool).reshape(()) for flag in ends)
+        if self._limit:
+            truncated |= after.time >= self._limit
+        if after.mask is not None:  # Nothing can be earned where nothing can be done.
+            terminated |= truncated & ~self._spec.allows_any(after.mask)
         done = terminated | truncated
         reward = jnp.asarray(reward, jnp.float32).reshape(())
         step = Transition(before.obs, index, reward, after.obs, terminated, truncated, done)
         step = step._replace(mask=before.mask, next_mask=after.mask)
 
         def pick(fresh: Array, old: Array) -> Array:
+            if is_key(fresh):
+                return jax.lax.select(done, fresh, old)
             if jnp.promote_types(fresh.dtype, old.dtype) != fresh.dtype:
                 raise TypeError(f"reset gives {fresh.dtype} where step gives {old.dtype}")
             return jax.lax.select(done, fresh, old.astype(fresh.dtype))
@@ -78,5 +89,7 @@ class DeviceEnvs:
         if spec.mask_path:
             mask &= spec.read_mask(spec.find_mask(raw), jnp)
         # An explicit dtype removes JAX's weak types, so the state's types stay fixed in a scan.
-        state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
+        state = jax.tree.map(
+            lambda x: x if is_key(x) else jnp.asarray(x, jnp.result_type(x)), state
+        )
         return EnvState(state, jnp.concatenate(parts).reshape(spec.obs_shape), mask, time)

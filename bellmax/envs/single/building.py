@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -46,8 +47,7 @@ class Builder:
         if render and _takes_render_mode(factory_of(factory)):
             args = {**args, "render_mode": "rgb_array"}
         if isinstance(factory, EnvSpec):
-            options: dict[str, Any] = {"max_episode_steps": limit, "disable_env_checker": True}
-            factory, limit = functools.partial(gymnasium.make, factory, **options), None
+            factory = functools.partial(gymnasium.make, factory, disable_env_checker=True)
         with _starting_in(self._folder):
             env = self.adapter or call_factory(self.recipe.name, factory, args)
         if isinstance(env, DeviceEnv):
@@ -57,7 +57,7 @@ class Builder:
         if self.adapter:
             env, limit = copy.copy(self.adapter), limit or self.adapter.device_env.max_episode_steps
         if limit:
-            env = gymnasium.wrappers.TimeLimit(env, limit)
+            env = _with_time_limit(env, limit)
         for wrapper in self.recipe.wrappers:
             env = _wrap(env, wrapper)
         return gymnasium.wrappers.TimeLimit(env, cap) if cap else env
@@ -116,6 +116,22 @@ def layers(env: gymnasium.Env) -> list[gymnasium.Env]:
     while isinstance(env, gymnasium.Wrapper):
         found.append(env := env.env)
     return found
+
+
+def time_limit(env: gymnasium.Env) -> int | None:
+    """Returns the shortest limit among an environment's `TimeLimit` wrappers, if it has any."""
+    return min((layer._max_episode_steps for layer in _time_limits(env)), default=None)
+
+
+def _time_limits(env: gymnasium.Env) -> list[gymnasium.wrappers.TimeLimit]:
+    return [layer for layer in layers(env) if isinstance(layer, gymnasium.wrappers.TimeLimit)]
+
+
+def _with_time_limit(env: gymnasium.Env, limit: int) -> gymnasium.Env:
+    """Lifts the time limits that an environment was built with, and adds this one."""
+    for layer in _time_limits(env):
+        layer._max_episode_steps = sys.maxsize
+    return gymnasium.wrappers.TimeLimit(env, limit)
 
 
 def close_quietly(env: gymnasium.Env) -> None:

@@ -13,6 +13,17 @@ from bellmax.envs.single.building import layers
 from bellmax.spaces.spec import Spec
 
 NAMES = ("action_mask", "action_masks")
+# These often hold a mask, but may also hold a list of indices, so the user must say.
+OTHER_NAMES = (
+    "legal_actions",
+    "legal_action_mask",
+    "legal_actions_mask",
+    "legal_moves",
+    "valid_actions",
+    "valid_action_mask",
+    "available_actions",
+    "avail_actions",
+)
 
 
 def names_for(masks: Masks) -> tuple[str, ...]:

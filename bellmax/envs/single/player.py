@@ -42,12 +42,16 @@ class Profile:
       depth: the number of observations in a stack.
       mask_names: the keys and attributes that may hold a mask. It is empty if masks are off.
       draws_globally: whether the environment draws from `numpy.random` or `random`.
+      time_limit: the limit of its `TimeLimit` wrappers, if it has any.
+      steps_checksum: a checksum of the steps that `probe` played, unless they failed.
     """
 
     frame: Spec
     depth: int = 1
     mask_names: tuple[str, ...] = ()
     draws_globally: bool = False
+    time_limit: int | None = None
+    steps_checksum: int | None = None
 
     @functools.cached_property
     def spec(self) -> Spec:
@@ -134,6 +138,8 @@ class Player:
         self.actions.append(action)
         self.score += reward
         self._observe(obs, info, terminated, truncated)
+        if truncated and self.spec.masked and not self.spec.allows_any(self.mask):
+            terminated = True  # Nothing can be earned where nothing can be done.
         return reward, terminated, truncated
 
     def _observe(self, raw: Any, info: Any, terminated: bool, truncated: bool) -> None:

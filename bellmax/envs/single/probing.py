@@ -1,6 +1,7 @@
 """Playing a few random steps before training, to find masks and mistakes."""
 
 import dataclasses
+import zlib
 from collections.abc import Iterator, Mapping
 
 import gymnasium
@@ -10,7 +11,7 @@ from bellmax.envs.backend import Masks
 from bellmax.envs.images import ImageChoice
 from bellmax.envs.seeds import GlobalGenerators
 from bellmax.envs.single import masks
-from bellmax.envs.single.building import Builder, layers
+from bellmax.envs.single.building import Builder, layers, time_limit
 from bellmax.envs.single.player import InterfaceError, Player, Profile
 from bellmax.envs.sizes import check_fields
 from bellmax.envs.spaces import spec_of
@@ -49,8 +50,8 @@ def probe(make: Builder) -> tuple[Profile, list[str]]:
         trial = trial_profile(env, images=recipe.images, use_masks=recipe.masks)
         check_fields(trial.frame.fields, recipe.frame_stack)
         # A JAX environment has masks in every state or in none, so one step is enough.
-        has_mask = _play(env, trial, 1 if make.adapter else _STEPS)
-        warnings = [*trial.frame.notices.given, *_find_problems(env, trial, has_mask=has_mask)]
+        has_mask, checksum = _play(env, trial, 1 if make.adapter else _STEPS)
+        warnings = [*trial.frame.notices.given, *_find_problems(env)]
     frame = trial.frame
     if recipe.frame_stack > 1 and any(f.kind == "image" and len(f.shape) > 3 for f in frame.fields):
         raise UserError(f"{recipe.name} already stacks its frames. Remove --frame_stack.")
@@ -64,29 +65,54 @@ def probe(make: Builder) -> tuple[Profile, list[str]]:
         depth=recipe.frame_stack,
         mask_names=trial.mask_names,
         draws_globally=generators.state() != GlobalGenerators(0).state(),
+        time_limit=time_limit(env),
+        steps_checksum=checksum,
     )
     return profile, warnings
 
 
-def _play(env: gymnasium.Env, profile: Profile, steps: int) -> bool:
-    """Plays random steps, and returns whether the environment showed an action mask."""
+def _play(env: gymnasium.Env, profile: Profile, steps: int) -> tuple[bool, int | None]:
+    """Plays random steps. Returns whether they showed an action mask, and their checksum."""
     player, rng = None, np.random.default_rng(0)
     reals = {field: list[np.ndarray]() for field in profile.frame.fields if field.kind == "real"}
+    checksum: int | None = 0
     try:
         player = Player(env, profile, 0, 0)
         for _ in range(steps):
             for field, seen in reals.items():
                 seen.append(np.array(field.find(player.raw)).ravel())
-            if any(player.step(random_action(player, rng))[1:]):
+            outcome = player.step(random_action(player, rng))
+            content = player.obs.tobytes() + np.array(outcome, np.float32).tobytes()
+            checksum = zlib.crc32(content, checksum or 0)
+            if any(outcome[1:]):
                 player.reset(player.episode + 1)
     except InterfaceError as error:
         raise UserError(str(error).replace("Environment 0", "The environment")) from error
     except RunError:  # Training will report it, with the step at which it happens.
-        pass
+        checksum = None
     for field, seen in reals.items():
         if warning := _lost_digits(field, np.array(seen)):
             profile.frame.notices.warn(warning)
-    return player.has_shown_mask if player else profile.frame.masked
+    if player and profile.mask_names == masks.NAMES and not player.has_shown_mask:
+        _refuse_unused_mask(player)
+    return player.has_shown_mask if player else profile.frame.masked, checksum
+
+
+def _refuse_unused_mask(player: Player) -> None:
+    """Raises UserError if there seems to be a mask that a wrapper hides, or under another name."""
+    inner = getattr(getattr(player.env.unwrapped, "observation_space", None), "spaces", ())
+    if isinstance(inner, Mapping) and inner.keys() & set(masks.NAMES):
+        raise UserError(
+            "A wrapper hides the action mask in the observation, so illegal actions would be "
+            "taken. Remove the wrapper, or put the mask in `info`. --masks=false ignores the mask."
+        )
+    keys = {*player.info, *(key for field in player.spec.fields for key in field.path)}
+    for name in masks.OTHER_NAMES:
+        if name in keys or masks.find_method(player.env, (name,)):
+            raise UserError(
+                f"The environment has {name!r}, which may say which actions are legal. If it holds "
+                f"a flag for each action, add --masks={name}. To ignore it, add --masks=false."
+            )
 
 
 def _lost_digits(field: Field, seen: np.ndarray) -> str | None:
@@ -104,14 +130,8 @@ def _lost_digits(field: Field, seen: np.ndarray) -> str | None:
     )
 
 
-def _find_problems(env: gymnasium.Env, profile: Profile, *, has_mask: bool) -> Iterator[str]:
+def _find_problems(env: gymnasium.Env) -> Iterator[str]:
     """Yields warnings about what an environment or its wrappers do that its spaces do not show."""
-    inner = getattr(getattr(env.unwrapped, "observation_space", None), "spaces", ())
-    if not has_mask and isinstance(inner, Mapping) and inner.keys() & profile.mask_names:
-        yield (
-            "A wrapper hides the action mask in the observation, so illegal actions will be taken. "
-            "Remove the wrapper, or put the mask in `info`. To ignore the mask, use --masks=false."
-        )
     for layer in layers(env):
         for name in _RUNNING_STATISTICS.keys() & vars(layer).keys():
             yield (

@@ -55,6 +55,30 @@ def convert(
     return ir.to_proto(model)
 
 
+def draw_noise_inside(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """Replaces the input `NOISE` with standard Gumbel noise that the model draws for itself."""
+    model = ir.from_proto(proto)
+    graph, nodes = model.graph, list[ir.Node]()
+    noise = next(value for value in graph.inputs if value.name == interface.NOISE)
+    assert noise.shape is not None
+
+    def add(operation: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        output = ir.val(f"{interface.NOISE}_{len(nodes)}")
+        nodes.append(ir.node(operation, inputs, attributes, outputs=[output]))
+        return output
+
+    batch, width = (
+        add("Shape", graph.inputs[0], end=1),
+        add("Constant", value_ints=[noise.shape[1]]),
+    )
+    zeros = add("ConstantOfShape", add("Concat", batch, width, axis=0))
+    uniform = add("RandomUniformLike", zeros, low=1e-20, high=1.0)
+    noise.replace_all_uses_with(add("Neg", add("Log", add("Neg", add("Log", uniform)))))
+    graph.insert_before(graph[0], nodes)
+    graph.inputs.remove(noise)
+    return ir.to_proto(model)
+
+
 def _remove_metadata(model: ir.Model) -> None:
     """Removes the converter's notes, which can hold stack traces with this machine's paths."""
     passes.ClearMetadataAndDocStringPass()(model)

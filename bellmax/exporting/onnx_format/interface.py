@@ -14,6 +14,7 @@ from bellmax.spaces.spec import Spec
 
 LEVELS = (0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95)
 MASK, MEMORY, REWARD = "mask", "memory_in", "reward"
+NOISE = "gumbel_noise"  # A policy that samples has this input until `draw_noise_inside` removes it.
 
 # For each name, the tensor's "dtype", its "shape" (which starts with "batch") and further details.
 Tensors = dict[str, dict[str, Any]]
@@ -29,6 +30,11 @@ def describe_inputs(learner: Learner) -> Tensors:
     if learner.reads_rewards:
         inputs[REWARD] = _tensor("float32", ())
     return inputs
+
+
+def noise_input(spec: Spec) -> Tensors:
+    """Describes the input that is added to the log-probabilities of a policy that samples."""
+    return {NOISE: _tensor("float32", (spec.num_actions,))}
 
 
 def observation_inputs(spec: Spec) -> Tensors:

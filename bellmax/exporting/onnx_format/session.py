@@ -35,11 +35,14 @@ class Session:
             mask = spec.masks_in(read_observations(spec, obs)[:])
         given = dict(zip(interface.observation_inputs(spec), self._leaves(obs), strict=True))
         given |= {interface.MASK: mask, interface.MEMORY: memory, interface.REWARD: reward}
+        # Noise this large decides the action of a policy that samples.
+        given[interface.NOISE] = 1e6 * self._rng.random(mask.shape).argsort(axis=1)
         feed = {name: np.asarray(given[name], x["dtype"]) for name, x in self._inputs.items()}
         names = [output.name for output in self._session.get_outputs()]
         found = dict(zip(names, self._session.run(names, feed), strict=True))
         # The model's own scores decide, since rounding may swap two that are almost equal.
-        if not np.array_equal(found["action"], self._best_actions(found["scores"], mask)):
+        scores: Any = feed.get(interface.NOISE, found["scores"])
+        if not np.array_equal(found["action"], self._best_actions(scores, mask)):
             raise ValueError(f"its actions are not the best legal ones, in a batch of {size}")
         return found
 

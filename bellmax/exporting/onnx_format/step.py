@@ -10,7 +10,7 @@ from jax import Array
 
 from bellmax.agents import Learner, Weights
 from bellmax.exporting.onnx_format import interface
-from bellmax.policies.forward import forward, has_output
+from bellmax.policies.forward import forward, has_output, observe
 from bellmax.policies.memory import with_rewards
 from bellmax.spaces.fields import nest
 from bellmax.spaces.spec import Spec
@@ -52,7 +52,12 @@ def step(learner: Learner, weights: Weights, given: dict[str, Array]) -> dict[st
     found = forward(learner, weights, obs, memory, has_values, levels)
     outputs = {name: array[0] for name, array in found.items() if array is not None}
     mask = _mask_in(spec, stored) if spec.mask_path else given.get(interface.MASK)
-    return {"action": _best_action(spec, outputs["scores"], mask), **outputs}
+    scores = outputs["scores"]
+    if interface.NOISE in given:  # The Gumbel-max trick: the best noisy logit is a sample.
+        legal = None if mask is None else (mask | ~spec.allows_any(mask))[None]
+        state = observe(learner, weights, obs, memory)
+        scores = learner.logits(weights, obs, mask=legal, memory=state)[0] + given[interface.NOISE]
+    return {"action": _best_action(spec, scores, mask), **outputs}
 
 
 def _stored_values(spec: Spec, given: dict[str, Array]) -> list[Array]:

@@ -1,6 +1,7 @@
 """Importing arrays under D4RL's names, from a dict or an NPZ file."""
 
 import dataclasses
+import re
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -26,13 +27,28 @@ _NAMES = {
     "obs": ("observations", "obs"),
     "action": ("actions",),
     "reward": ("rewards",),
-    "terminated": ("terminals", "terminations", "terminated", "dones"),
-    "truncated": ("timeouts", "truncations", "truncated"),
+    "terminated": ("terminals", "terminations", "terminated", "terminateds", "terminal"),
+    "truncated": (
+        "timeouts",
+        "truncations",
+        "truncated",
+        "truncateds",
+        "timeout",
+        "TimeLimit.truncated",
+        "infos/TimeLimit.truncated",
+    ),
+    "ended": ("dones", "done", "episode_terminals"),  # True at either kind of end.
     "next_obs": ("next_observations", "next_obs"),
     "propensity": ("propensities",),
     "log_propensity": ("infos/action_log_probs", "action_log_probs"),
     "action_masks": ("action_masks",),
 }
+_END_ROLES = {"terminated", "truncated", "ended"}
+# The names under which other libraries mark episodes, by rules that differ among them.
+_OTHER_END_NAME = re.compile(
+    r"(is_|not_|next_|episode_)?(done|terminal|terminated|truncated|first|last|start|end)s?"
+    r"|step_types?|(episode|eps)_ids?"
+)
 
 
 def write(source: Mapping[str, Any] | Path, folder: Path, options: ImportOptions) -> None:
@@ -61,15 +77,32 @@ def write(source: Mapping[str, Any] | Path, folder: Path, options: ImportOptions
         fields |= {"action": action.astype(np.int32), "mask": mask}
         columns("action")[0].refuse(~mask[numbers, fields["action"]], "is masked.")
         labels = list(range(mask.shape[1]))
-    if not arrays.keys() & {"terminated", "truncated"}:
+    if "ended" in arrays:
+        ended = columns("ended")[0].flags()
+        if "terminated" not in arrays:
+            fields["terminated"] = ended & ~fields["truncated"]
+        fields["truncated"] = fields["truncated"] | (ended & ~fields["terminated"])
+    if not arrays.keys() & _END_ROLES:
         fields["terminated"] = np.ones(count, bool)
         report.notes.append("There are no terminals or timeouts, so each row is an episode.")
     observed = {role: arrays[role] for role in ("obs", "next_obs") if role in arrays}
     spec = _observation_spec(list(observed.values()), options.pictures)
     spec = dataclasses.replace(spec, **actions.spec_entries(labels, fields.get("mask")))
     fields |= {role: x.reshape(count, *spec.obs_shape) for role, x in observed.items()}
+    if not options.last_row and _timeouts_pay_as_usual(fields):
+        options = dataclasses.replace(options, last_row="state")  # As D4RL's own reader does.
     first = np.append(True, (fields["terminated"] | fields["truncated"])[:-1])
     episodes.write(Rows(first=first, numbers=numbers, **fields), spec, report, folder, options)
+
+
+def _timeouts_pay_as_usual(fields: Mapping[str, np.ndarray]) -> bool:
+    """Checks that no reward at a timeout is outside the range of the episodes' other steps.
+
+    Those rows then hold no outcome of their episode, so learning loses nothing without them.
+    """
+    cut = fields["truncated"] & ~fields["terminated"]
+    last, usual = fields["reward"][cut], fields["reward"][~cut & ~fields["terminated"]]
+    return bool(last.size and usual.size and usual.min() <= last.min() <= last.max() <= usual.max())
 
 
 def _load_npz(path: Path) -> dict[str, Any]:
@@ -97,6 +130,12 @@ def _pick(source: Mapping[str, Any]) -> dict[str, Any]:
                 f"There is no array {names[0]!r} among {some(list(map(str, source)), 10)}. Use the "
                 "names observations, actions, rewards, terminals and timeouts."
             )
+    doubtful = [name for name in map(str, source) if _OTHER_END_NAME.fullmatch(name)]
+    if doubtful and not arrays.keys() & _END_ROLES:
+        raise UserError(
+            f"Bellmax cannot tell where episodes end from {some(doubtful, 4)}. Give terminals and "
+            "timeouts, which are true in the row of an episode's last action."
+        )
     count = len(arrays["action"])
     for role, array in arrays.items():
         if len(array) != count or not count:

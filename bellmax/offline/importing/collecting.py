@@ -20,6 +20,7 @@ from bellmax.datasets.stream import Stream
 from bellmax.envs import Envs
 from bellmax.envs.lookup import usual_protocol
 from bellmax.envs.seeds import derive_seed
+from bellmax.envs.spaces import require_all_fields
 from bellmax.envs.statistics import EpisodeStatistics
 from bellmax.errors import UserError
 from bellmax.offline.importing.scripts import Script
@@ -114,10 +115,12 @@ def collect(
         config = Config.from_flat({"agent": "dqn", **changes})
         epsilon = (options.epsilon or 0.0) if script else 1.0
     task, seed = config.task(), derive_seed(options.seed, "collect")
+    if not policy:
+        require_all_fields(task.spec)
     bridge = Bridge(task.spec, policy.learner.spec if policy else task.spec, task.name)
     with (
         drafting(out, layout.MANIFEST) as folder,
-        task.open(seed=seed, cap_steps=config.eval_episode_steps) as envs,
+        task.open(seed=seed, cap_steps=config.episode_cap(task)) as envs,
         contextlib.closing(Progress(shown=progress)) as bar,
     ):
         writer = Writer(folder, task.spec, propensities=not script)

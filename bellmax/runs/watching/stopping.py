@@ -18,6 +18,8 @@ def with_evaluation(
     is_stale = best and score <= best["mean_return"] and counts["updates"]
     if not best or score >= best["mean_return"]:
         best = {"steps": counts["steps"], "updates": counts["updates"], "mean_return": score}
+        if result.get("stochastic"):
+            best["stochastic"] = True
     return {
         "evaluation": {"steps": counts["steps"], **result},
         "best": best,

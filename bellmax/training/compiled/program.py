@@ -32,6 +32,7 @@ FAULTS = (
     "returned a non-finite reward",
     "returned a non-finite observation",
     "allows no action although its episode has not ended",
+    "returned an observation that is outside its discrete space",
 )
 _Body: TypeAlias = Callable[[Array, Any], Any]  # A loop's body maps (index, carry) to a carry.
 
@@ -267,6 +268,11 @@ def _fault(spec: Spec, step: Transition) -> Array:
     """Returns each environment's index into `FAULTS`."""
     finite = jnp.isfinite(step.obs) & jnp.isfinite(step.next_obs)
     fault = jnp.where(finite.reshape(len(finite), -1).all(axis=1), 0, 2)
+    for field, part in zip(spec.fields, spec.slices, strict=True):
+        if field.kind == "category":
+            both = jnp.stack([step.obs[:, part], step.next_obs[:, part]]).view(field.dtype)
+            inside = (both >= 0) & (both < np.array(field.sizes, np.float32)) & (both % 1 == 0)
+            fault = jnp.where(inside.all(axis=(0, 2)), fault, 4)
     if step.mask is not None:
         fault = jnp.where(spec.allows_any(step.mask), fault, 3)
     return jnp.where(jnp.isfinite(step.reward), fault, 1)

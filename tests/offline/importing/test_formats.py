@@ -245,3 +245,28 @@ def test_a_flag_for_another_kind_of_source_is_refused(source, options):
     Path("run/checkpoints").mkdir(parents=True)
     with pytest.raises(UserError, match=f"--{list(options)[-1]} is for"):
         bellmax.import_data(source, out="data", **options)
+
+
+_DIED, _CUT = np.array([0, 1, 0, 0, 0, 1], bool), np.array([0, 0, 0, 1, 0, 0], bool)
+_STEPS = {"observations": np.arange(6.0), "actions": np.arange(6) % 2, "rewards": np.ones(6)}
+
+
+@pytest.mark.parametrize(
+    "ends",
+    [
+        {"terminateds": _DIED, "truncateds": _CUT},
+        {"terminals": _DIED, "episode_terminals": _DIED | _CUT},
+        {"dones": _DIED | _CUT, "timeouts": _CUT},
+        {"dones": _DIED | _CUT, "terminated": _DIED},
+        {"dones": _DIED, "truncations": _CUT},
+    ],
+    ids=" and ".join,
+)
+def test_other_libraries_end_flags_tell_terminations_from_time_limits(ends):
+    data = bellmax.import_data(_STEPS | ends, out="data")
+    assert sorted(data.episodes.index["terminated"].tolist()) == [False, True, True]
+
+
+def test_end_flags_that_cannot_be_read_are_refused():
+    with pytest.raises(bellmax.UserError, match="from episode_starts"):
+        bellmax.import_data(_STEPS | {"episode_starts": np.roll(_DIED, 1)}, out="data")
