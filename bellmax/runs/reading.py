@@ -160,7 +160,7 @@ class Trained(NamedTuple):
         policy = Policy(learner, states.weights_from_plain(self.weights))
         policy.stochastic = config.eval_stochastic
         settings = {k: v for k, v in record["settings"].items() if not k.startswith("agent.")}
-        settings |= {f"agent.{name}": value for name, value in flatten(config.agent).items()}
+        settings |= {k: v for k, v in flatten(config).items() if k.startswith("agent.")}
         policy._header = self.header | {"config": record | {"settings": settings}}
         return policy
 
