@@ -265,7 +265,7 @@ class CallsPython(Torso):
 
 @pytest.mark.slow
 def test_a_network_that_cannot_be_serialized_gets_a_one_line_error(cli):
-    train(steps=4, changes={"agent.torso": CallsPython})
+    train(steps=60, changes={"agent.torso": CallsPython})
     status, _, err = cli("export", "run", "--out=policy")
     assert (status, len(err.splitlines()), "without callbacks" in err) == (2, 1, True)
     assert [path.name for path in Path().iterdir()] == ["run"]
