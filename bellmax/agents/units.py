@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bellmax.agents.base import Agent
-from bellmax.agents.composed import MEMBERS
+from bellmax.agents.composed import MEMBERS, RewardAgent
 from bellmax.agents.normalization import REWARDS, RewardStatistics
 
 SAME_SCALE = 10  # Rewards whose sizes differ by a larger factor count as being in other units.
@@ -22,6 +22,11 @@ def is_same_scale(ratio: float) -> bool:
     return 1 / SAME_SCALE <= ratio <= SAME_SCALE
 
 
+def return_bound(agent: Agent) -> float | None:
+    """Returns the size to which the agent normalizes returns, or None if it does not."""
+    return agent.normalize_returns if isinstance(agent, RewardAgent) else None
+
+
 def convert(
     trained: dict[str, Any], then: Mapping[str, Any], agent: Agent
 ) -> tuple[dict[str, Any], float]:
@@ -32,7 +37,7 @@ def convert(
     """
     collections = dict(trained.get("collections") or {})
     ratio = agent.reward_scale / then["agent.reward_scale"]
-    rewards, bound = collections.get(REWARDS), getattr(agent, "normalize_returns", None)
+    rewards, bound = collections.get(REWARDS), return_bound(agent)
     unit = ratio * (float(rewards["unit"]) if rewards else 1)
     if not bound:
         return trained, unit
@@ -62,7 +67,7 @@ def has_linear_outputs(then: Mapping[str, Any], agent: Agent) -> bool:
 
 def _both_normalize(then: Mapping[str, Any], agent: Agent) -> bool:
     """Checks whether both runs normalize returns. An ensemble's priors then follow the unit."""
-    return bool(then.get("agent.normalize_returns") and getattr(agent, "normalize_returns", None))
+    return bool(then.get("agent.normalize_returns") and return_bound(agent))
 
 
 def scale_outputs(params: Any, factor: float) -> Any:

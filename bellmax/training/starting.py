@@ -92,7 +92,7 @@ def _in_new_units(
     converted, factor = units.convert(trained, then, agent)
     if factor == 1:
         # Without inherited statistics, the first update finds a unit that the network never had.
-        return converted, bool(then.get(_BOUND)) or not getattr(agent, "normalize_returns", None)
+        return converted, bool(then.get(_BOUND)) or not units.return_bound(agent)
     is_rescaled = agent.reward_scale != then[_SCALE] and not units.is_same_scale(factor)
     if is_rescaled and _is_other_task(record, then, config):
         return trained, True  # The scale was chosen for other rewards, which the outputs now suit.
