@@ -12,10 +12,11 @@ from bellmax.errors import UserError
 from bellmax.offline.evaluation import candidates, comparison, page
 from bellmax.offline.evaluation.candidates import Saved
 from bellmax.offline.evaluation.estimation.estimator import Estimator
-from bellmax.offline.evaluation.estimation.logs import LONGEST_HORIZON, Question
+from bellmax.offline.evaluation.estimation.logs import Question
 from bellmax.offline.evaluation.folds import cross_fitted
 from bellmax.runs.progress import Progress
 from bellmax.settings import Settings, override, setting
+from bellmax.spaces.limits import LONGEST_HORIZON
 
 CAVEAT = (
     "Hidden confounding cannot be detected: if the logged actions depended on anything that the "

@@ -89,20 +89,8 @@ def write(source: Mapping[str, Any] | Path, folder: Path, options: ImportOptions
     spec = _observation_spec(list(observed.values()), options.pictures)
     spec = dataclasses.replace(spec, **actions.spec_entries(labels, fields.get("mask")))
     fields |= {role: x.reshape(count, *spec.obs_shape) for role, x in observed.items()}
-    if not options.last_row and _timeouts_pay_as_usual(fields):
-        options = dataclasses.replace(options, last_row="state")  # As D4RL's own reader does.
     first = np.append(True, (fields["terminated"] | fields["truncated"])[:-1])
     episodes.write(Rows(first=first, numbers=numbers, **fields), spec, report, folder, options)
-
-
-def _timeouts_pay_as_usual(fields: Mapping[str, np.ndarray]) -> bool:
-    """Checks that no reward at a timeout is outside the range of the episodes' other steps.
-
-    Those rows then hold no outcome of their episode, so learning loses nothing without them.
-    """
-    cut = fields["truncated"] & ~fields["terminated"]
-    last, usual = fields["reward"][cut], fields["reward"][~cut & ~fields["terminated"]]
-    return bool(last.size and usual.size and usual.min() <= last.min() <= last.max() <= usual.max())
 
 
 def _load_npz(path: Path) -> dict[str, Any]:

@@ -263,7 +263,7 @@ _STEPS = {"observations": np.arange(6.0), "actions": np.arange(6) % 2, "rewards"
     ids=" and ".join,
 )
 def test_other_libraries_end_flags_tell_terminations_from_time_limits(ends):
-    data = bellmax.import_data(_STEPS | ends, out="data")
+    data = bellmax.import_data(_STEPS | ends, last_row="state", out="data")
     assert sorted(data.episodes.index["terminated"].tolist()) == [False, True, True]
 
 

@@ -16,7 +16,6 @@ from bellmax.networks import Scaler
 from bellmax.networks.inputs import flat_features
 from bellmax.offline.evaluation.estimation.models import FOLDS, Rows
 
-LONGEST_HORIZON = 100_000
 _DIMENSIONS = 256
 _MEMORY_DIMENSIONS = 8
 _MIN_STD = 0.3  # No component of an RNN state is scaled up beyond this share of the first.
