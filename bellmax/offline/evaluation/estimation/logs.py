@@ -15,6 +15,7 @@ from bellmax.hardware import device
 from bellmax.networks import Scaler
 from bellmax.networks.inputs import flat_features
 from bellmax.offline.evaluation.estimation.models import FOLDS, Rows
+from bellmax.spaces.limits import LONGEST_HORIZON
 
 _DIMENSIONS = 256
 _MEMORY_DIMENSIONS = 8
