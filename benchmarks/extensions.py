@@ -7,6 +7,7 @@ import argparse
 from pathlib import Path
 
 import gymnasium
+from gymnasium.envs.toy_text.frozen_lake import generate_random_map
 from matplotlib.ticker import EngFormatter
 
 import bellmax
@@ -30,12 +31,18 @@ class SparseMountainCar(gymnasium.Wrapper):
         return obs, float(terminated), terminated, truncated, info
 
 
+def large_lake():
+    """Gymnasium's FrozenLake on a random 16 by 16 map, without slipping. Only the goal pays."""
+    lake = generate_random_map(size=16, p=0.85, seed=0)
+    return gymnasium.make("FrozenLake-v1", desc=lake, is_slippery=False)
+
+
 # For each page: its tasks, and the settings of each method that it compares.
 PAGES = {
     "hl_gauss": (CLASSIC, {"hl_gauss": COMPILED | {"agent.head": "hl_gauss"}}),
     "fqf": (CLASSIC, {"fqf": COMPILED | {"agent": "fqf"}}),
     "rnd": (
-        ("benchmarks.extensions:SparseMountainCar",),
+        ("benchmarks.extensions:large_lake", "benchmarks.extensions:SparseMountainCar"),
         {"rnd": {"agent": "dqn", "agent.novelty": "rnd"}, "no bonus": {"agent": "dqn"}},
     ),
     "resets": (
