@@ -9,10 +9,11 @@ from jax import Array
 
 from bellmax.agents.base import Agent, Learner, Metrics
 from bellmax.agents.branching import layouts
-from bellmax.agents.hooks import Extension, Hooks, TrainingPass
+from bellmax.agents.hooks import Extension, ExtraLoss, Hooks, TrainingPass
 from bellmax.agents.normalization import Normalizer
 from bellmax.agents.parts.auxiliary import Auxiliary
 from bellmax.agents.parts.novelty import Bonus
+from bellmax.errors import UserError
 from bellmax.networks.network import Weights
 from bellmax.settings import setting
 from bellmax.spaces.spec import Spec
@@ -137,7 +138,13 @@ class ComposedLearner(Learner):
 
     def _with_variables_of_parts(self, weights: Weights, key: Array) -> Weights:
         for part in self.hooks:
-            params, state = part.init_variables(self, weights, part.own_key(key))
+            variables = part.init_variables(self, weights, part.own_key(key))
+            if not (isinstance(variables, tuple) and len(variables) == 2):
+                raise UserError(
+                    f"{type(part).__name__}.init_variables must return a pair: (parameters, "
+                    "state). Use None for one that the part does not have."
+                )
+            params, state = variables
             if params is not None:
                 weights = weights._replace(params=weights.params | {part.owner: params})
             weights = part.with_own_state(weights, state)
@@ -156,6 +163,11 @@ class ComposedLearner(Learner):
         loss, metrics, weights, errors = objective
         for part in self.hooks:
             extra = part.extra_loss(self, current, part.own_key(key))
+            if not isinstance(extra, ExtraLoss) or jnp.ndim(extra.loss):
+                raise UserError(
+                    f"{type(part).__name__}.extra_loss must return an ExtraLoss with a scalar "
+                    "loss, such as ExtraLoss(current.batch.mean(losses))."
+                )
             loss, metrics = loss + extra.loss, metrics | dict(extra.metrics)
             if extra.state is not None:
                 weights = part.with_own_state(weights, jax.lax.stop_gradient(extra.state))

@@ -43,8 +43,10 @@ def _no_signal(loop: Loop, agent: Mapping[str, Any], records: Sequence[Record]) 
     cure = "Try a larger --steps."
     if loop.config.data:
         cure = "Check the reward column."
+    elif agent.get("novelty"):
+        cure = "Try a larger --agent.novelty.scale, or a larger --steps."
     elif "novelty" in agent:
-        cure = "Try --agent.novelty=hash, or a larger --steps."
+        cure = "Try --agent.novelty=rnd, or a larger --steps."
     elif loop.learner.explore:
         cure = "Try --agent.explore.floor=0.3, or a larger --steps."
     returns = [record["return"] for record in records if "return" in record]

@@ -18,6 +18,7 @@ from bellmax.spaces.spec import Spec
 from bellmax.storage import weights
 
 _SCALE, _BOUND = "agent.reward_scale", "agent.normalize_returns"
+_DUELING = "agent.dueling"
 
 _log = logging.getLogger("bellmax")
 
@@ -51,7 +52,10 @@ def start(config: Config, learner: Learner, state: Any) -> tuple[Any, dict[str, 
             "and its torso, or leave out --start_from."
         )
     converted = (_SCALE, _BOUND) if is_converted else ()
-    if differing := [name for name in _differing(then, config, "network") if name not in converted]:
+    differing = [name for name in _differing(then, config, "network") if name not in converted]
+    if then.get(_DUELING) and _DUELING not in flatten(config):  # The value stream is left behind.
+        differing.append(_DUELING)
+    if differing:
         _log.warning(
             "%s was trained with %s, so what it has learned may not fully carry over.",
             source,

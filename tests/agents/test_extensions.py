@@ -1,6 +1,7 @@
 """The parts that are written against the public API: HL-Gauss, FQF, RND and resets."""
 
 import ast
+import re
 
 import jax
 import jax.numpy as jnp
@@ -153,3 +154,30 @@ def test_a_reset_replaces_the_last_layers_and_mixes_the_torso_once_per_period():
                 assert_allclose(after[name]["kernel"], fresh[name]["kernel"], atol=1e-6)
             assert not any(leaf.any() for leaf in jax.tree.leaves(state.optimizer))
     assert changed_at == [12, 20]
+
+
+def test_the_manuals_extension_trains_its_own_parameters():
+    page = (ROOT / "docs/plugins.md").read_text(encoding="utf-8")
+    names = {"agents": agents, "jnp": jnp, "__name__": "example"}
+    exec(re.search(r"class PredictReward.*?(?=```)", page, re.S)[0], names)
+    learner = agents.DQN(torso=TORSO, extension=names["PredictReward"]()).bind(vector_spec())
+    batch = filled_replay(learner).get(np.arange(3))
+    result = jax.jit(learner.update)(learner.init(KEY), batch, KEY, 1)
+    assert result.metrics["reward_loss"] == 1
+    assert result.state.weights.params["PredictReward"]["kernel"].any()
+
+
+@pytest.mark.parametrize(
+    ("hook", "returned"),
+    [
+        ("init_variables", {"a": 1, "b": 2}),
+        ("extra_loss", 1.0),
+        ("extra_loss", agents.ExtraLoss(np.ones(3))),
+    ],
+)
+def test_a_hook_that_returns_the_wrong_thing_is_named(hook, returned):
+    part = type("Faulty", (agents.Extension,), {hook: lambda *_: returned})()
+    learner = agents.DQN(torso=TORSO, extension=part).bind(vector_spec())
+    batch = filled_replay(learner).get(np.arange(3))
+    with pytest.raises(bellmax.UserError, match=f"Faulty.{hook} must return"):
+        jax.eval_shape(lambda: learner.update(learner.init(KEY), batch, KEY, 1))

@@ -226,3 +226,10 @@ def clone(tmp_path_factory):
     data = bellmax.collect(env="CartPole-v1", steps=100, out=folder / "data", progress=False)
     settings = {"updates": 1, "agent.torso.sizes": (8, 8)}
     return bellmax.train("bc", data=data, out=folder / "run", settings=settings, progress=False)
+
+
+@pytest.mark.exhaustive
+def test_an_agent_without_a_value_stream_says_that_it_leaves_the_sources_behind(caplog):
+    source = train("source", steps=100)
+    bellmax.train("pqn", start_from=source, steps=64, eval_episodes=0, out="next", progress=False)
+    assert "--agent.dueling=true" in caplog.text
