@@ -28,7 +28,7 @@ def test_the_ideas_in_the_tutorial_pass_their_checks_and_train(monkeypatch, tmp_
     module = "\n".join(block for block in blocks if block.startswith("# ideas.py"))
     (tmp_path / "ideas.py").write_text(module)
     monkeypatch.syspath_prepend(tmp_path)
-    bellmax.check("ideas:cauchy", agent="dqn")
+    bellmax.check("ideas:cauchy", settings={"agent": "dqn"})
     bonus = bellmax.load(train("bonus", {"agent.novelty": "ideas:FarFromMean"}))
     assert bonus.weights.collections["FarFromMean"]["mean"].any()
     assert run_examples("tutorials/idea.md")["run"].summary["steps"] == 3_000

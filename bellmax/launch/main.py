@@ -54,15 +54,20 @@ def run(arguments: Sequence[str]) -> int:
     except (UserError, RunError) as error:
         if os.environ.get("BELLMAX_TRACEBACK"):
             raise
-        print(f"Error: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)
+        print(f"Error: {error}", *_notes(error), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt as interrupt:
-        print(str(interrupt) or "Stopped.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
+        print(str(interrupt) or "Stopped.", *_notes(interrupt), file=sys.stderr)
         return 128 + getattr(interrupt, "signal_number", signal.SIGINT)
     finally:
         log.removeHandler(notices)
         log.propagate = True
     return 0
+
+
+def _notes(error: BaseException) -> list[str]:
+    """Returns the notes on an error, without JAX's note on a traceback that is not shown."""
+    return [note for note in getattr(error, "__notes__", ()) if "JAX_TRACEBACK" not in note]
 
 
 def _dispatch(arguments: Sequence[str]) -> None:

@@ -4,5 +4,6 @@ from bellmax.settings.base import Part, Settings, setting
 from bellmax.settings.references import Ref
 from bellmax.settings.tree import flatten, override
 from bellmax.settings.values import Span
+from bellmax.spaces import limits
 
-__all__ = ["Part", "Ref", "Settings", "Span", "flatten", "override", "setting"]
+__all__ = ["Part", "Ref", "Settings", "Span", "flatten", "limits", "override", "setting"]

@@ -8,8 +8,7 @@ from jax import Array
 
 from bellmax import agents, losses
 from bellmax.agents import Evaluate, ExtraLoss, Risk, TrainingPass, Weights
-from bellmax.settings import setting
-from bellmax.spaces import limits
+from bellmax.settings import limits, setting
 
 
 class Fractions(agents.Hooks, agents.Implicit, name="fractions"):

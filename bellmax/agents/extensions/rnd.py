@@ -8,8 +8,7 @@ from jax import Array
 
 from bellmax import agents, networks
 from bellmax.agents import ComposedLearner, ExtraLoss, TrainingPass, Weights
-from bellmax.settings import setting
-from bellmax.spaces import limits
+from bellmax.settings import limits, setting
 
 
 class RND(agents.Bonus, name="rnd"):
