@@ -24,7 +24,7 @@ class Halving(agents.QRDQN):
 # Each feature's settings, and a check that it took part, given the policy and the logged metrics.
 FEATURES = {
     "memory": (
-        {"agent.memory": "gru", "agent.memory.size": 4, "agent.memory.sequence_steps": 4},
+        {"agent.memory": "gru", "agent.memory.size": 4, "agent.memory.sequence_steps": 8},
         lambda policy, logged: "core" in policy.weights.params,
     ),
     "ensemble": (
