@@ -18,7 +18,7 @@ from bellmax.policies.policy import Policy
 from bellmax.policies.video import VideoRecorder
 from bellmax.presets.resolve import describe_given
 from bellmax.runs.progress import Progress
-from bellmax.runs.reading import Run, Trained, check_changes
+from bellmax.runs.reading import Run, Trained, check_changes, first_env_of
 from bellmax.runs.watching.callbacks import Callback
 from bellmax.settings import Settings, flatten, override, setting
 from bellmax.settings.values import parse_seeds
@@ -240,12 +240,16 @@ def evaluate(
             "Evaluate it on an environment with the same spaces."
         )
     note_other_env(trained.data_origin, task.name)
+    trained_on = first_env_of(run, changes)
     with using(device):
         policy, recorder = trained.policy(config), None
         if options.video is not None:
             recorder = VideoRecorder(options.video, policy, distributions=options.distributions)
-        result = evaluation.evaluate(policy, task, config, seed=options.seed, recorder=recorder)
+        result = evaluation.evaluate(
+            policy, task, config, seed=options.seed, recorder=recorder, trained_on=trained_on
+        )
     assert result
+    evaluation.warn_of_hidden_state(task, config, trained_on)
     if recorder:
         recorder.save()
         result |= {"video": str(recorder.path), "video_return": recorder.score}

@@ -43,6 +43,7 @@ class Copies(NamedTuple):
     metrics: MetricsFn | None = None
     cap_steps: int | None = None
     render: bool = False
+    carried: Sequence[Any] = ()
 
 
 class Independence(NamedTuple):
@@ -83,6 +84,10 @@ class Backend(abc.ABC):
     def steps_checksum(self) -> int | None:
         """Returns a checksum of the observations and rewards of some seeded steps, if it can."""
         return None
+
+    def plays_in_order(self) -> bool:
+        """Checks whether an episode is known to depend on those before it."""
+        return False
 
     def examine(self, *, two_copies: bool) -> Independence:
         """Tests that a seed reproduces its episode and, if asked, that two copies can be open."""

@@ -59,9 +59,13 @@ class Envs(abc.ABC):
     def snapshot(self) -> list[Snapshot]:
         """Returns, for each environment, what `restore` needs to recreate its current state.
 
-        The environments themselves are not copied. A snapshot identifies the last seeded reset,
-        and holds the actions since then and a checksum of the observation.
+        The environments themselves are not copied. A snapshot holds the actions to repeat,
+        checksums of what they led to, and what the environment's `state_dict` gave, if it has one.
         """
+
+    def first_snapshot(self) -> Snapshot:
+        """Returns the snapshot of the first environment, from which an evaluation starts."""
+        return self.groups[0][0].snapshot()[0]
 
     @abc.abstractmethod
     def restore(self, snapshots: Sequence[Snapshot]) -> np.ndarray:

@@ -26,6 +26,8 @@ class Experiment(gymnasium.Env):
       bsuite_id: such as `deep_sea/5`.
     """
 
+    metadata = {"render_modes": [], "seed_every_episode": True}  # noqa: RUF012
+
     def __init__(self, bsuite_id: str) -> None:
         settings = _sweep().SETTINGS[bsuite_id]
         self._env = importlib.import_module("bsuite").load(bsuite_id.split("/")[0], settings)

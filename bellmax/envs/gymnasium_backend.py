@@ -46,7 +46,7 @@ class GymnasiumBackend(Backend):
 
     @functools.cached_property
     def _probed(self) -> tuple[Profile, list[str]]:
-        return probe(self._make)
+        return probe(self._make, is_known=self._is_gymnasiums_own)
 
     def spec(self) -> Spec:
         return self._probed[0].spec
@@ -60,6 +60,9 @@ class GymnasiumBackend(Backend):
 
     def steps_checksum(self) -> int | None:
         return None if self._is_gymnasiums_own else self._probed[0].steps_checksum
+
+    def plays_in_order(self) -> bool:
+        return self._probed[0].plays_in_order
 
     def examine(self, *, two_copies: bool) -> Independence:
         if self._is_gymnasiums_own:

@@ -1,4 +1,4 @@
-"""Seeding. Every episode has a seed of its own, so replaying its actions restores its state."""
+"""Seeding. Every episode has random numbers of its own, so a resume can replay it alone."""
 
 import contextlib
 import hashlib
@@ -14,7 +14,7 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 def derive_seed(*parts: int | str) -> int:
     """Hashes `parts` into a 31-bit seed, so that neighbouring runs share no random numbers.
 
-    Episode k of environment i is reset with `derive_seed(seed, i, k)`.
+    Episode k of environment i draws its random numbers from `derive_seed(seed, i, k)`.
     """
     digest = hashlib.blake2b(" ".join(map(str, parts)).encode(), digest_size=4).digest()
     return int.from_bytes(digest) >> 1
@@ -49,11 +49,27 @@ class GlobalGenerators:
 class OwnGenerators(gymnasium.Wrapper):
     """Gives an environment its own global generators, seeded at the start of each episode."""
 
+    generators: GlobalGenerators
+
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        self._generators = GlobalGenerators(seed or 0)
-        with self._generators.installed():
+        if seed is not None:
+            self.generators = GlobalGenerators(seed)
+        with self.generators.installed():
             return self.env.reset(seed=seed)
 
     def step(self, action: Any) -> Any:
-        with self._generators.installed():
+        with self.generators.installed():
             return self.env.step(action)
+
+
+def reseed_generators(env: gymnasium.Env, seed: int) -> None:
+    """Gives `np_random` and the global generators the states that `reset(seed=seed)` would.
+
+    The environment is not told of the seed, so it keeps its place in anything that a seed rewinds.
+    """
+    if isinstance(env, OwnGenerators):
+        env.generators = GlobalGenerators(seed)
+    # The generator changes in place, since the environment's parts may hold references to it.
+    bits = getattr(env.unwrapped._np_random, "bit_generator", None)
+    if isinstance(bits, np.random.PCG64):
+        bits.state = np.random.PCG64(seed).state

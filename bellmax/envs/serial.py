@@ -1,6 +1,7 @@
 """Gymnasium environments stepped one after another in this process."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from bellmax.envs.backend import Copies
 from bellmax.envs.base import Envs, Snapshot, measure
 from bellmax.envs.images import to_rgb
 from bellmax.envs.seeds import derive_seed
+from bellmax.envs.single import restoring
 from bellmax.envs.single.building import CRASHES, close_quietly, describe_crash
 from bellmax.envs.single.player import Player, Profile
 from bellmax.errors import RunError, UserError
@@ -24,15 +26,14 @@ class SerialEnvs(Envs):
 
     def __init__(self, make: Callable[[], gymnasium.Env], profile: Profile, copies: Copies) -> None:
         self.spec, self.num_envs, self._metrics = profile.spec, len(copies.indices), copies.metrics
+        self._make, self._profile, self._copies = make, profile, copies
         self.players: list[Player] = []
+        self._envs: dict[int, gymnasium.Env] = {}  # Those that are open, by their index.
         with contextlib.ExitStack() as opened:
             opened.callback(_return_to, Path.cwd())
+            opened.callback(self._close_copies)
             for count, index in enumerate(copies.indices):
-                env = profile.build(make, derive_seed(copies.seed, index, "build"))
-                if count and env.unwrapped is self.players[0].env.unwrapped:
-                    raise RunError("The environment factory must build a new one on each call.")
-                opened.callback(close_quietly, env)
-                self.players.append(Player(env, profile, copies.seed, index))
+                self.players.append(self._open_copy(index))
                 if count == 0:  # The first copy's memory includes imports, so measure from here.
                     base = memory.resident_bytes()
                 elif count.bit_count() == 1:  # Check again each time that the count doubles.
@@ -40,6 +41,28 @@ class SerialEnvs(Envs):
                     memory.require({"--num_envs": each * (self.num_envs - count - 1)})
             self._opened = opened.pop_all()
         self._gather()
+
+    def _open_copy(self, index: int) -> Player:
+        copies = self._copies
+        env = self._profile.build(self._make, derive_seed(copies.seed, index, "build"))
+        if self._envs and env.unwrapped is next(iter(self._envs.values())).unwrapped:
+            raise RunError("The environment factory must build a new one on each call.")
+        self._envs[index] = env
+        player = Player(env, self._profile, copies.seed, index)
+        if copies.carried:
+            player.load_carried(copies.carried)
+            player.reset(1, continues=True)
+        return player
+
+    def _rebuild(self, position: int) -> Player:
+        index = self.players[position].index
+        close_quietly(self._envs.pop(index))
+        self.players[position] = self._open_copy(index)
+        return self.players[position]
+
+    def _close_copies(self) -> None:
+        while self._envs:
+            close_quietly(self._envs.popitem()[1])
 
     def step(self, actions: np.ndarray) -> Transition:
         players, obs, mask = self.players, self.obs, self.mask
@@ -58,7 +81,7 @@ class SerialEnvs(Envs):
         if ended:
             done = terminated | truncated
             for player in ended:
-                player.reset(player.episode + 1)
+                player.next_episode()
             self._gather()
         return Transition(
             obs, actions, earned, next_obs, terminated, truncated, done, mask, next_mask, metrics
@@ -99,7 +122,10 @@ class SerialEnvs(Envs):
         return [player.snapshot() for player in self.players]
 
     def restore(self, snapshots: Sequence[Snapshot]) -> np.ndarray:
-        exact = [p.restore(saved) for p, saved in zip(self.players, snapshots, strict=True)]
+        exact = [
+            restoring.restore(player, saved, functools.partial(self._rebuild, at), self.num_envs)
+            for at, (player, saved) in enumerate(zip(self.players, snapshots, strict=True))
+        ]
         self._gather()
         return ~np.array(exact)
 

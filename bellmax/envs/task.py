@@ -11,13 +11,14 @@ import gymnasium
 from bellmax.envs import fingerprint
 from bellmax.envs.atari import AtariBackend
 from bellmax.envs.backend import Backend, Copies, Masks, Recipe
-from bellmax.envs.base import Envs, MetricsFn
+from bellmax.envs.base import Envs, MetricsFn, Snapshot
 from bellmax.envs.device import BUILT_IN, DeviceEnv
 from bellmax.envs.groups import EnvGroups, share_of
 from bellmax.envs.gymnasium_backend import GymnasiumBackend
 from bellmax.envs.images import ImageChoice
 from bellmax.envs.lookup import find_wrapper, is_atari, look_up, takes_protocol, usual_protocol
 from bellmax.envs.protocols import Protocol
+from bellmax.envs.single.history import History, with_one_episode
 from bellmax.errors import RunError, UserError
 from bellmax.settings import Ref
 from bellmax.settings.python_values import find_unsaved
@@ -143,6 +144,25 @@ class Task:
         """Whether several independent copies can be open in this process."""
         return not self._backend.examine(two_copies=True).conflict
 
+    @property
+    def plays_in_order(self) -> bool:
+        """Whether episodes depend on earlier ones, so that new copies would all begin alike."""
+        return self._backend.plays_in_order()
+
+    def hides_state(self, snapshot: Snapshot, *, seed: int, processes: int = 0) -> bool:
+        """Checks whether a copy has come to play differently from a new one, as a curriculum does.
+
+        Args:
+          snapshot: of the first copy in a group. A new copy replays its last finished episode.
+          seed: the seed with which that group was opened.
+          processes: 1 to open the new copy in a worker process.
+        """
+        has_episodes = "history" in snapshot and len(History.of(snapshot))
+        if not has_episodes or self.plays_in_order or snapshot["obs_crc"] is None:
+            return False
+        with self.open(seed=seed, processes=processes) as envs:
+            return bool(envs.restore([with_one_episode(snapshot)]).any())
+
     def check_copies(self, count: int, *, in_workers: bool = False) -> None:
         """Checks that copies are independent, and warns if a seed does not reproduce its episode.
 
@@ -179,12 +199,13 @@ class Task:
         render: bool = False,
         first: int = 0,
         groups: int = 1,
+        carried: Sequence[Any] = (),
     ) -> Envs:
         """Starts copies of the environment, each at the beginning of an episode.
 
         Args:
           num_envs: the number of copies, E.
-          seed: each episode's seed is derived from this and from the index of its copy.
+          seed: each copy's random numbers are derived from this and from its index.
           processes: worker processes to spread the copies over; 0 runs them in this process. The
             results are the same either way.
           metrics: a function from `(obs, info)` to a dict of numbers. It is called for each copy
@@ -194,6 +215,7 @@ class Task:
           first: the index of the first copy. Copies with different indices play different episodes.
           groups: splits the copies and the processes into this many `Envs.groups`, which can step
             independently. The episodes are the same for any number.
+          carried: the `carried` entry of a snapshot, for each copy's `load_state_dict`.
 
         Returns:
           The running environments. Close them, or use them in a `with` block.
@@ -210,7 +232,7 @@ class Task:
             share, workers = share_of(num_envs, index, groups), share_of(processes, index, groups)
             indices = range(first + share.start, first + share.stop)
             renders = render and index == 0
-            copies = Copies(indices, seed, len(workers), metrics, cap_steps, renders)
+            copies = Copies(indices, seed, len(workers), metrics, cap_steps, renders, carried)
             return self._backend.open(copies)
 
         return EnvGroups(map(open_group, range(groups))) if groups > 1 else open_group(0)

@@ -1,5 +1,6 @@
 """Evaluates a policy on environments that are separate from those of training."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +11,10 @@ from bellmax.datasets import Bridge
 from bellmax.envs import Task
 from bellmax.envs.atari import is_usual_game
 from bellmax.envs.atari_scores import human_normalized
+from bellmax.envs.base import Snapshot
 from bellmax.envs.seeds import derive_seed
 from bellmax.envs.statistics import EpisodeStatistics
-from bellmax.errors import RunError
+from bellmax.errors import RunError, inessential
 from bellmax.policies.policy import Policy
 from bellmax.policies.video import VideoRecorder
 
@@ -61,6 +63,20 @@ def _is_clearly_above(first: Sequence[float], second: Sequence[float]) -> bool:
     return bool(np.mean(first) - np.mean(second) > 2 * error + 1e-6 * abs(np.mean(second)))
 
 
+def warn_of_hidden_state(task: Task, config: Config, trained_on: Snapshot | None) -> bool:
+    """Warns if training's environment has come to differ from a new one. Returns whether it did."""
+    with inessential("the comparison of training's environment with a new one"):
+        seed, processes = derive_seed(config.seed, "train"), min(config.processes, 1)
+        if trained_on and task.hides_state(trained_on, seed=seed, processes=processes):
+            logging.getLogger("bellmax").warning(
+                "A new copy of the environment does not repeat training's last episode, so "
+                "evaluation may score another task. If it keeps state between episodes, as a "
+                "curriculum does, give it state_dict and load_state_dict methods."
+            )
+            return True
+    return False
+
+
 def evaluate(
     policy: Policy,
     task: Task,
@@ -69,16 +85,17 @@ def evaluate(
     seed: int,
     stop: Callable[[], bool] = lambda: False,
     recorder: VideoRecorder | None = None,
+    trained_on: Snapshot | None = None,
 ) -> dict[str, Any] | None:
     """Plays `config.eval_episodes` episodes, or returns None if `stop()` becomes true first.
 
     Each environment plays a fixed number of episodes, since taking the first ones to finish would
-    favour short episodes.
+    favour short episodes. Environments take their `state_dict` from the snapshot `trained_on`.
     """
     # Only the host loop has shown that `config.num_envs` environments fit in memory.
     hosted = config.loop == "host" and not config.data
     num_envs = min(config.eval_episodes, config.num_envs if hosted else _MOST_ENVS)
-    if num_envs > 1 and not hosted and not task.allows_copies:
+    if num_envs > 1 and (task.plays_in_order or not (hosted or task.allows_copies)):
         num_envs = 1
     bridge = Bridge(task.spec, policy.learner.spec, task.name)
     memory, cap = None, config.episode_cap(task)
@@ -96,6 +113,7 @@ def evaluate(
             processes=min(config.processes, num_envs),
             cap_steps=cap,
             render=recorder is not None,
+            carried=(trained_on or {}).get("carried", ()),
         ) as envs:
             while len(returns) < config.eval_episodes:
                 if stop():

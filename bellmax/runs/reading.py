@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bellmax.agents import Learner, states
 from bellmax.config import UNKNOWN_SOURCE, Config
+from bellmax.envs.base import Snapshot
 from bellmax.envs.lookup import takes_protocol, usual_protocol
 from bellmax.errors import UserError
 from bellmax.hardware import device
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("bellmax")
 
+_TASK = ("env", "wrappers", "max_episode_steps", "frame_stack", "masks")
 # The settings that can differ from training when a finished policy is evaluated.
 EVAL_SETTINGS = tuple(
     entry.name
@@ -163,6 +165,17 @@ class Trained(NamedTuple):
         settings |= {k: v for k, v in flatten(config).items() if k.startswith("agent.")}
         policy._header = self.header | {"config": record | {"settings": settings}}
         return policy
+
+
+def first_env_of(run: object, changes: Iterable[str]) -> Snapshot | None:
+    """Returns the saved state of a run's first environment, unless `changes` name another task."""
+    if not isinstance(run, str | os.PathLike) or any(n.startswith(_TASK) for n in changes):
+        return None
+    try:
+        envs = RunFolder(os.fspath(run)).checkpoints.require("loop").load("loop").get("envs")
+    except UserError:  # An export, or a run of which only the weights were saved.
+        return None
+    return envs[0] if envs else None
 
 
 def stored_config(run: str, changes: Mapping[str, Any] | None = None) -> Config:

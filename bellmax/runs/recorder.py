@@ -16,7 +16,7 @@ from bellmax.config import Config
 from bellmax.envs.seeds import derive_seed
 from bellmax.errors import RunError, UserError, describe, describe_in_place, inessential
 from bellmax.hardware import device, hosts
-from bellmax.policies.evaluation import evaluate, evaluate_better_way
+from bellmax.policies.evaluation import evaluate, evaluate_better_way, warn_of_hidden_state
 from bellmax.policies.policy import Policy
 from bellmax.runs import curve, rescue, resume
 from bellmax.runs.diagnosis import diagnose
@@ -85,6 +85,7 @@ class Recorder:
         self.tracker: tracking.Tracker | None = None
         names = given["names"] if given else ()
         is_decided = self.config.eval_stochastic or "eval_stochastic" in names
+        self._has_warned_of_state = False
         self._may_sample = loop.learner.learns_to_sample and not is_decided
         self.parameters = count_parameters(loop)
         self.record: dict[str, Any] = {
@@ -210,9 +211,9 @@ class Recorder:
         assert loop.task
         self.policy.weights = loop.state.weights
         seed = derive_seed(self.config.seed, loop.steps)
-        play = functools.partial(
-            evaluate, self.policy, loop.task, self.config, seed=seed, stop=self.leader.stop
-        )
+        trained_on = loop.first_env()
+        options: dict[str, Any] = {"seed": seed, "stop": self.leader.stop, "trained_on": trained_on}
+        play = functools.partial(evaluate, self.policy, loop.task, self.config, **options)
         returns = [score for score, _ in loop.statistics.recent]
         try:
             result = evaluate_better_way(self.policy, play, returns) if self._may_sample else play()
@@ -232,6 +233,8 @@ class Recorder:
             if "human_normalized" in result:
                 scores["eval/human_normalized"] = result["human_normalized"]
             self._append(loop.counts() | scores)
+            if not self._has_warned_of_state:
+                self._has_warned_of_state = warn_of_hidden_state(loop.task, self.config, trained_on)
 
     def _append(self, record: dict[str, Any]) -> None:
         """Passes a record to the log files, the tracker and the callback."""

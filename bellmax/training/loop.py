@@ -11,6 +11,7 @@ import numpy as np
 from bellmax.agents import Learner, ReplayLearner, units
 from bellmax.config import Config
 from bellmax.envs import Task
+from bellmax.envs.base import Snapshot
 from bellmax.envs.seeds import derive_seed
 from bellmax.envs.statistics import EpisodeStatistics, logged_envs
 from bellmax.errors import UserError
@@ -150,6 +151,10 @@ class Loop(abc.ABC):
     def execution(self) -> dict[str, Any]:
         """Returns the resolved hardware settings that can change the run's results."""
         return {} if device.platform() == "cpu" else self.config.numerics._asdict()
+
+    def first_env(self) -> Snapshot | None:
+        """Returns a snapshot of the first environment, if it may carry state between episodes."""
+        return None
 
     def describe_restored(self, restarted: int) -> str:
         """Describes what `restore` brought back besides the agent."""

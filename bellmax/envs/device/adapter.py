@@ -17,6 +17,8 @@ class GymnasiumAdapter(gymnasium.Env):
     Shallow copies of an adapter share its compiled programs, which are freed with the last copy.
     """
 
+    metadata = {"render_modes": [], "seed_every_episode": True}  # noqa: RUF012
+
     def __init__(self, env: DeviceEnv) -> None:
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.device_env = env

@@ -3,27 +3,24 @@
 import contextlib
 import copy
 
-import numpy as np
-
 from bellmax.envs.backend import Independence
 from bellmax.envs.seeds import OwnGenerators
 from bellmax.envs.single.building import Builder, close_quietly, describe_crash
 from bellmax.envs.single.player import Player
-from bellmax.envs.single.probing import random_action, trial_profile
+from bellmax.envs.single.probing import opening, trial_profile
 from bellmax.errors import RunError, UserError
 
 _SAME_OBJECT = "its factory returns the same object on each call, instead of building a new one"
 _SHARED_STATE = "they share state: resetting one copy changes another"
 _IGNORES_SEED = (
     "The environment is not reproducible: the same seed and actions gave a different episode, so "
-    "runs will not repeat or resume exactly. Draw from self.np_random, and keep nothing between "
-    "episodes, such as the running statistics of a normalizer."
+    "runs will not repeat or resume exactly. Draw from self.np_random. If it keeps state between "
+    "episodes, give it state_dict and load_state_dict methods."
 )
 _COPIES_DIFFER = (
     "Two copies of the environment play different episodes from the same seed, so evaluation may "
     "score another task than training saw. If its constructor draws random numbers, seed them."
 )
-_STEPS = 8
 _REPEATS = 3
 _DISTURBANCES = 6  # One is not enough, since another episode may begin just like this one.
 _CONFIRMATIONS = 8  # Unseeded coin flips look like shared state with probability 4 ** -8 at most.
@@ -81,17 +78,9 @@ def _trace(player: Player, other: Player | None = None, episode: int = 0) -> lis
 
     Before each step, `other` is reset to the start of `episode`.
     """
-    rng = np.random.default_rng(0)
     try:
+        player.load_carried(player.carried or player.save_carried())
         player.reset(0)
-        seen: list[object] = [player.obs.tobytes()]
-        for _ in range(_STEPS):
-            if other:
-                other.reset(episode)
-            reward, terminated, truncated = player.step(random_action(player, rng))
-            seen.append((player.obs.tobytes(), reward, terminated, truncated))
-            if terminated or truncated:
-                break
+        return opening(player, lambda: other.reset(episode) if other else None)
     except RunError:
         return None
-    return seen

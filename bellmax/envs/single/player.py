@@ -1,20 +1,20 @@
 """Stepping one copy of a Gymnasium environment, and checking everything that it returns."""
 
-import contextlib
 import dataclasses
 import functools
 import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from bellmax.envs.base import Snapshot
-from bellmax.envs.seeds import GlobalGenerators, OwnGenerators, derive_seed
-from bellmax.envs.single import masks
+from bellmax.envs.seeds import GlobalGenerators, OwnGenerators, derive_seed, reseed_generators
+from bellmax.envs.single import carried, masks
 from bellmax.envs.single.building import CRASHES, describe_crash
+from bellmax.envs.single.history import History
 from bellmax.errors import RunError, describe
 from bellmax.spaces.fields import Field
 from bellmax.spaces.spec import Spec
@@ -44,6 +44,9 @@ class Profile:
       draws_globally: whether the environment draws from `numpy.random` or `random`.
       time_limit: the limit of its `TimeLimit` wrappers, if it has any.
       steps_checksum: a checksum of the steps that `probe` played, unless they failed.
+      seeds_once: whether only the first `reset` is given a seed, as Gymnasium advises.
+      keeps_history: whether a resume may have to replay earlier episodes than the current one.
+      plays_in_order: whether an episode is known to depend on those before it.
     """
 
     frame: Spec
@@ -52,6 +55,9 @@ class Profile:
     draws_globally: bool = False
     time_limit: int | None = None
     steps_checksum: int | None = None
+    seeds_once: bool = False
+    keeps_history: bool = False
+    plays_in_order: bool = False
 
     @functools.cached_property
     def spec(self) -> Spec:
@@ -82,13 +88,16 @@ def _stacked(field: Field, depth: int) -> Field:
 
 
 class Player:
-    """Steps one environment. Each episode is seeded, so replaying its actions restores its state.
+    """Steps one environment, and records what a resume needs to bring it back to the same state.
 
     Attributes:
       raw: the latest observation, as the environment gave it.
       obs: the packed observation that the agent sees.
       mask: the legal actions, [A], if the spec is `masked`.
       has_shown_mask: whether the environment has given a mask yet.
+      history: the finished episodes, if the profile `keeps_history`.
+      carried: what `state_dict` returned before this episode's reset. It is empty in a new copy.
+      is_new: whether the environment has had only its first reset.
     """
 
     def __init__(self, env: gymnasium.Env, profile: Profile, seed: int, index: int) -> None:
@@ -102,15 +111,34 @@ class Player:
             self._frames[-1 if self.spec.holds_mask(field) else 0 :, part]
             for field, part in zip(self.spec.fields, self.spec.slices, strict=True)
         ]
-        self.reset(0)
+        self._holders = carried.holders(env)
+        self.carried: list[Any] = []
+        self.start(0)
+        self.is_new = True
 
-    def reset(self, episode: int) -> None:
-        """Starts the episode with this number."""
-        self.episode = episode
+    def start(self, episode: int) -> None:
+        """Starts the episode with this number by a seeded reset, and forgets the earlier ones."""
+        self.history = History(episode)
+        self.reset(episode)
+
+    def next_episode(self) -> None:
+        """Records the current episode, and starts the one that follows it."""
+        if self._profile.keeps_history:
+            self.history.add(self.actions, self.checksum())
+        if self._holders:
+            self.carried = self.save_carried()
+        self.reset(self.episode + 1, continues=True)
+
+    def reset(self, episode: int, *, continues: bool = False) -> None:
+        """Starts the episode with this number. One that `continues` may get no seed."""
+        self.episode, self.is_new = episode, False
         self.actions: list[int] = []
         self.score = 0.0
+        seed = derive_seed(self.seed, self.index, episode)
+        if unseeded := continues and self._profile.seeds_once:
+            reseed_generators(self.env, seed)
         try:
-            result: Any = self.env.reset(seed=derive_seed(self.seed, self.index, episode))
+            result: Any = self.env.reset(seed=None if unseeded else seed)
         except CRASHES as error:
             raise self._crash("reset", error) from error
         is_pair = isinstance(result, tuple | list) and len(result) == 2
@@ -118,6 +146,7 @@ class Player:
             raise self._invalid(_OLD_RESET.format("returns no info"))
         self._frames[:] = 0
         self._observe(result[0], result[1], False, False)
+        self._first_crc = zlib.crc32(self.obs.tobytes()) if self._profile.keeps_history else 0
 
     def step(self, action: int) -> tuple[float, bool, bool]:
         """Takes an action by its index. Returns the reward, `terminated` and `truncated`."""
@@ -136,6 +165,7 @@ class Player:
         if not abs(reward) < 3e38:  # Beyond this, float32 is infinite.
             raise self.failure(f"returned a non-finite reward ({reward})")
         self.actions.append(action)
+        self.is_new = False
         self.score += reward
         self._observe(obs, info, terminated, truncated)
         if truncated and self.spec.masked and not self.spec.allows_any(self.mask):
@@ -215,8 +245,28 @@ class Player:
             crash += ". If reset returns no info, as in the old Gym API, return (obs, info)"
         return self.failure(crash)
 
-    def snapshot(self) -> Snapshot:
-        """Returns what `restore` needs to recreate the current state."""
+    def save_carried(self) -> list[Any]:
+        """Copies the state that the environment carries between episodes."""
+        try:
+            return carried.save(self._holders)
+        except CRASHES as error:
+            raise self._invalid(f"failed in state_dict ({describe_crash(error)})") from error
+
+    def load_carried(self, states: Sequence[Any]) -> None:
+        """Gives the environment what `save_carried` returned. Its next reset goes on from there."""
+        try:
+            carried.load(self._holders, states)
+        except CRASHES as error:
+            raise self._invalid(f"failed in load_state_dict ({describe_crash(error)})") from error
+        self.carried = list(states)
+
+    def checksum(self) -> int:
+        """Returns a checksum of the episode's first and latest observations, length and return."""
+        totals = np.array([len(self.actions), self.score])
+        return zlib.crc32(self.obs.tobytes() + totals.tobytes(), self._first_crc)
+
+    def position(self) -> Snapshot:
+        """Describes the current episode so far."""
         return {
             "episode": self.episode,
             "actions": np.array(self.actions, np.int32),
@@ -224,16 +274,12 @@ class Player:
             "obs_crc": zlib.crc32(self.obs.tobytes()),
         }
 
-    def restore(self, snapshot: Snapshot) -> bool:
-        """Replays a snapshot's episode. If it differs, starts the next one and returns False."""
-        with contextlib.suppress(RunError):  # A changed environment may reject the actions.
-            self.reset(snapshot["episode"])
-            ended = any(any(self.step(action)[1:]) for action in snapshot["actions"].tolist())
-            now = self.snapshot()
-            if not ended and all(now[key] == snapshot[key] for key in ("score", "obs_crc")):
-                return True
-        self.reset(snapshot["episode"] + 1)
-        return False
+    def snapshot(self) -> Snapshot:
+        """Returns what a resume needs to recreate the current state."""
+        saved = dict(self.position())
+        if self._profile.seeds_once or self._profile.keeps_history:
+            saved["history"] = self.history.snapshot()
+        return saved | ({"carried": self.carried} if self.carried else {})
 
 
 def _number(reward: Any) -> float:

@@ -2,15 +2,16 @@
 
 import dataclasses
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import gymnasium
 import numpy as np
 
 from bellmax.envs.backend import Masks
 from bellmax.envs.images import ImageChoice
-from bellmax.envs.seeds import GlobalGenerators
-from bellmax.envs.single import masks
+from bellmax.envs.seeds import GlobalGenerators, OwnGenerators
+from bellmax.envs.single import carried, masks
 from bellmax.envs.single.building import Builder, layers, time_limit
 from bellmax.envs.single.player import InterfaceError, Player, Profile
 from bellmax.envs.sizes import check_fields
@@ -20,6 +21,8 @@ from bellmax.spaces.acting import uniform_actions
 from bellmax.spaces.fields import Field
 
 _STEPS = 100  # How long to wait for a mask, or for a draw from the global generators.
+_OPENING_STEPS = 8
+_COMPARED_STEPS = 16  # Over all the openings that are compared with and without a seed.
 # The attributes in which the usual wrappers keep running statistics, and the flags to use instead.
 _RUNNING_STATISTICS = {"obs_rms": "--agent.normalize", "return_rms": "--agent.normalize_returns"}
 
@@ -39,8 +42,12 @@ def random_action(player: Player, rng: np.random.Generator) -> int:
     return int(uniform_actions(rng.random(1), player.spec.choices, mask)[0])
 
 
-def probe(make: Builder) -> tuple[Profile, list[str]]:
+def probe(make: Builder, *, is_known: bool = False) -> tuple[Profile, list[str]]:
     """Plays random steps. Returns the environment's profile, and warnings for its user.
+
+    Args:
+      make: builds the environment.
+      is_known: whether its episodes are known to depend on nothing but `np_random`.
 
     Raises:
       UserError: if it cannot be built, or breaks Gymnasium's API or its own spaces.
@@ -52,6 +59,7 @@ def probe(make: Builder) -> tuple[Profile, list[str]]:
         # A JAX environment has masks in every state or in none, so one step is enough.
         has_mask, checksum = _play(env, trial, 1 if make.adapter else _STEPS)
         warnings = [*trial.frame.notices.given, *_find_problems(env)]
+        seeding = {} if is_known else _choose_seeding(env, trial, bool(recipe.wrappers))
     frame = trial.frame
     if recipe.frame_stack > 1 and any(f.kind == "image" and len(f.shape) > 3 for f in frame.fields):
         raise UserError(f"{recipe.name} already stacks its frames. Remove --frame_stack.")
@@ -67,6 +75,7 @@ def probe(make: Builder) -> tuple[Profile, list[str]]:
         draws_globally=generators.state() != GlobalGenerators(0).state(),
         time_limit=time_limit(env),
         steps_checksum=checksum,
+        **seeding,
     )
     return profile, warnings
 
@@ -96,6 +105,57 @@ def _play(env: gymnasium.Env, profile: Profile, steps: int) -> tuple[bool, int |
     if player and profile.mask_names == masks.NAMES and not player.has_shown_mask:
         _refuse_unused_mask(player)
     return player.has_shown_mask if player else profile.frame.masked, checksum
+
+
+def opening(player: Player, before_step: Callable[[], None] = lambda: None) -> list[object]:
+    """Plays the first steps of an episode, always by the same random draws, and records them."""
+    rng = np.random.default_rng(0)
+    seen: list[object] = [player.obs.tobytes()]
+    for _ in range(_OPENING_STEPS):
+        before_step()
+        reward, terminated, truncated = player.step(random_action(player, rng))
+        seen.append((player.obs.tobytes(), reward, terminated, truncated))
+        if terminated or truncated:
+            break
+    return seen
+
+
+def _choose_seeding(env: gymnasium.Env, trial: Profile, has_wrappers: bool) -> dict[str, Any]:
+    """Finds how to seed and restore an environment. Returns those fields of its `Profile`."""
+    offers_state = bool(carried.holders(env))
+    chosen = {"seeds_once": True, "keeps_history": not offers_state, "plays_in_order": offers_state}
+    if env.metadata.get("seed_every_episode"):
+        return chosen | {"seeds_once": False, "keeps_history": has_wrappers and not offers_state}
+    try:
+        player = Player(OwnGenerators(env), dataclasses.replace(trial, seeds_once=True), 0, 0)
+        state = player.save_carried()
+        seeded, unseeded = _openings(player, state)
+        if seeded == unseeded:
+            return chosen
+        seeded_again, unseeded_again = _openings(player, state)
+    except InterfaceError as error:
+        raise UserError(str(error).replace("Environment 0", "The environment")) from error
+    except RunError:  # Training will report it.
+        return chosen
+    if seeded == seeded_again and unseeded != unseeded_again:
+        # It takes new entropy whenever it gets no seed, as `default_rng(seed)` in `reset` does.
+        return chosen | {"seeds_once": False}
+    return chosen | {"plays_in_order": True}
+
+
+def _openings(player: Player, state: list[Any]) -> tuple[list[object], list[object]]:
+    """Opens some episodes twice each: with a seed, and then with only the generators reseeded."""
+    seeded: list[object] = []
+    unseeded: list[object] = []
+    player.load_carried(state)
+    episode = steps = 0
+    while steps < _COMPARED_STEPS:
+        player.reset(episode)
+        seeded += opening(player)
+        player.reset(episode, continues=True)
+        unseeded += opening(player)
+        episode, steps = episode + 1, steps + len(player.actions)
+    return seeded, unseeded
 
 
 def _refuse_unused_mask(player: Player) -> None:

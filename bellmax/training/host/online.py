@@ -116,6 +116,9 @@ class HostLoop(HostBatchLoop):
             "actor": actor_checkpoints.snapshot(self._actors, with_actions=has_actions),
         }
 
+    def first_env(self) -> Snapshot | None:
+        return self.envs.first_snapshot()
+
     def _snapshot_envs(self) -> list[Snapshot]:
         """After a failure, environments that no longer answer keep their last saved state."""
         if not self.has_lost_episodes:

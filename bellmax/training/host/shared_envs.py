@@ -55,6 +55,9 @@ class SharedEnvs(Envs):
     def snapshot(self) -> list[Mapping[str, Any]]:
         return [one for part in self._on_all_hosts(self._rest, self._own.snapshot) for one in part]
 
+    def first_snapshot(self) -> Mapping[str, Any]:
+        return self._own.first_snapshot()  # Only the first host evaluates.
+
     def restore(self, snapshots: Sequence[Mapping[str, Any]]) -> np.ndarray:
         own = snapshots[self._part]
         return np.concatenate(self._on_all_hosts(self._rest, lambda: self._own.restore(own)))
