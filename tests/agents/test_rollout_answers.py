@@ -170,4 +170,6 @@ def test_the_prediction_loss_converges_to_the_next_observations_variance():
 @pytest.mark.parametrize("kind", [exhaustive(agents.RecurrentPPO), agents.PQN])
 def test_rollout_agents_respect_action_masks(kind):
     learner, state, _ = learn(tasks.masked, kind, steps=4000, run={"epsilon": 0.3})
-    assert bellmax.Policy(learner, state.weights).act(1, mask=[1, 0, 1]) == 2
+    policy = bellmax.Policy(learner, state.weights)
+    policy.reset()
+    assert policy.act(1, mask=[1, 0, 1]) == 2

@@ -190,7 +190,7 @@ def test_plug_ins_and_their_flags_work_in_every_loop(cli, loop):
     }
     if loop == "offline":
         bellmax.collect(env=TOGETHER["env"], steps=50, out="data", progress=False)
-        rest = {"data": "data", "updates": 40, "holdout": 0}
+        rest = {"data": "data", "updates": 40, "holdout": 0, "agent.ensemble": "none"}
     status, _, error = cli("train", *flags(TOGETHER | rest), "--agent.loss.width=2", "--out=run")
     assert status == 0, error
     run = bellmax.Run("run")

@@ -8,7 +8,7 @@ from jax import Array
 
 from bellmax import agents, losses
 from bellmax.agents import Evaluate, ExtraLoss, Risk, TrainingPass, Weights
-from bellmax.settings import limits, setting
+from bellmax.settings import MOST_QUANTILES, setting
 
 
 class Fractions(agents.Hooks, agents.Implicit, name="fractions"):
@@ -23,7 +23,7 @@ class Fractions(agents.Hooks, agents.Implicit, name="fractions"):
     score_samples: ClassVar[int] = 32  # type: ignore[misc]  # Even levels, for other parts.
 
     prediction_samples: int = setting(
-        8, "The number of fractions (N).", at_least=2, at_most=limits.MOST_QUANTILES
+        8, "The number of fractions (N).", at_least=2, at_most=MOST_QUANTILES
     )
     rate: float = setting(0.01, "The proposal layer's share of the learning rate.", above=0)
     entropy: float = setting(0.001, "An entropy bonus against collapsing fractions.", at_least=0)

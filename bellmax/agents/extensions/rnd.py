@@ -8,7 +8,7 @@ from jax import Array
 
 from bellmax import agents, networks
 from bellmax.agents import ComposedLearner, ExtraLoss, TrainingPass, Weights
-from bellmax.settings import limits, setting
+from bellmax.settings import MOST_UNITS, setting
 
 
 class RND(agents.Bonus, name="rnd"):
@@ -23,7 +23,7 @@ class RND(agents.Bonus, name="rnd"):
 
     scale: float = setting(0.05, "The bonus for an observation with the mean error.", above=0)
     max_ratio: float = setting(10.0, "The bonus is at most this many times `scale`.", above=0)
-    size: int = setting(64, "The width of both networks.", at_least=1, at_most=limits.MOST_UNITS)
+    size: int = setting(64, "The width of both networks.", at_least=1, at_most=MOST_UNITS)
 
     def init_variables(self, learner: ComposedLearner, weights: Weights, key: Array) -> Any:
         predictor, target = (self._network(learner).init(k).params for k in jax.random.split(key))
