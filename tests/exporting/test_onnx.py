@@ -19,7 +19,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import bellmax
 from bellmax import UserError, agents
-from bellmax.exporting.onnx_format import step
 from bellmax.networks import Torso
 from bellmax.settings import dependencies, override
 from tests import tasks
@@ -325,7 +324,7 @@ def test_a_network_that_cannot_be_converted_leaves_nothing(export):
     ],
 )
 def test_a_model_that_fails_its_check_leaves_nothing(export, monkeypatch, name, fault, message):
-    monkeypatch.setattr(step, name, fault)
+    monkeypatch.setattr(f"bellmax.exporting.onnx_format.step.{name}", fault)
     with pytest.raises(UserError, match=f"failed its check .*{message}"):
         export(untrained(agents.DQN()))
     assert not any(Path().iterdir())
