@@ -69,6 +69,7 @@ from bellmax.agents.extensions.fqf import FQF, Fractions
 from bellmax.agents.extensions.hl_gauss import HLGauss
 from bellmax.agents.extensions.resets import PeriodicReset
 from bellmax.agents.extensions.rnd import RND
+from bellmax.agents.extensions.split import Split
 
 __all__ = [
     "BC",
@@ -158,6 +159,7 @@ __all__ = [
     "Scalar",
     "Schedule",
     "ScheduledEntropy",
+    "Split",
     "StaticCVaR",
     "Target",
     "TargetNetwork",

@@ -117,7 +117,9 @@ class Alignment:
             return trained
         if (indices < 0).any():
             return trained | {"scaler": None}
-        scaler = {name: np.append(x[indices], x[count:]) for name, x in trained["scaler"].items()}
+        scaler = dict(trained["scaler"])
+        for name in ("shift", "scale"):
+            scaler[name] = np.append(scaler[name][indices], scaler[name][count:])
         collections = dict(trained.get("collections") or {})
         if INPUTS in collections:
             collections[INPUTS] = {"range": collections[INPUTS]["range"][:, indices]}

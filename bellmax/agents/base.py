@@ -149,7 +149,8 @@ class Learner(abc.ABC):
         """
         if state.weights.scaler is None:
             return state
-        weights = state.weights._replace(scaler=Scaler.fit(self.spec, obs))
+        scaler = Scaler.fit(self.spec, obs, robust=state.weights.scaler.limit is not None)
+        weights = state.weights._replace(scaler=scaler)
         return state._replace(weights=with_first_range(weights, self.spec, obs))
 
     @abc.abstractmethod

@@ -14,6 +14,8 @@ from jax import Array
 from bellmax.agents.layout import Layout
 from bellmax.spaces.spec import Spec
 
+_CORRECTION = 0.3  # Corrections start small and learn slowly, so that the sum explains what it can.
+
 
 class Branched(Layout):
     """Each of the D action dimensions has its own outputs, and no combination is ever listed."""
@@ -96,7 +98,28 @@ class Joined(Layout):
         return self._branched.one_hot(action)
 
 
-def layouts(spec: Spec, *, branching: bool, needs_list: bool) -> tuple[Layout, Layout]:
+class Interacting(Joined):
+    """A branching network with one more output for each combination, which is added to the sum.
+
+    The sum generalizes across combinations, and the corrections let it represent any values.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self._count, self.branches = spec.num_actions, (*self.branches, spec.num_actions)
+        self.width += spec.num_actions
+
+    def read(self, outputs: Array) -> Array:
+        separate, own = jnp.split(outputs, [self._branched.width], axis=1)
+        return super().read(separate) + _CORRECTION * (own - own.mean(axis=1, keepdims=True))
+
+    def one_hot(self, action: Array) -> Array:
+        return jnp.concatenate([super().one_hot(action), jax.nn.one_hot(action, self._count)], -1)
+
+
+def layouts(
+    spec: Spec, *, branching: bool, interactions: bool, needs_list: bool
+) -> tuple[Layout, Layout]:
     """Returns the layout for training, and that of the trained policy's `scores`.
 
     The policy scores every combination if there are few enough to list. Training does so only if
@@ -109,6 +132,9 @@ def layouts(spec: Spec, *, branching: bool, needs_list: bool) -> tuple[Layout, L
         )
     if not branching or len(spec.action_sizes) == 1:
         return Layout(spec), Layout(spec)
+    if interactions:
+        spec.require_listed("With --agent.interactions there can be")
+        return Interacting(spec), Interacting(spec)
     if not spec.lists_actions:
         return Branched(spec), Branched(spec)
     return (Joined if spec.masked or needs_list else Branched)(spec), Joined(spec)

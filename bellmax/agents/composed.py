@@ -1,21 +1,23 @@
 """What all built-in agents share: a network with an action layout, and parts that have hooks."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bellmax.agents import given_units
 from bellmax.agents.base import Agent, Learner, Metrics
 from bellmax.agents.branching import layouts
 from bellmax.agents.hooks import Extension, ExtraLoss, Hooks, TrainingPass
-from bellmax.agents.normalization import Normalizer
+from bellmax.agents.normalization import Normalizer, unit_of
 from bellmax.agents.parts.auxiliary import Auxiliary
 from bellmax.agents.parts.novelty import Bonus
-from bellmax.errors import UserError
+from bellmax.errors import UserError, suggest
 from bellmax.networks.network import Weights
 from bellmax.settings import setting
+from bellmax.settings.tree import walk
 from bellmax.spaces.spec import Spec
 from bellmax.spaces.steps import Batch
 
@@ -25,6 +27,12 @@ MEMBERS = "members"  # The key under which an ensemble stacks its members' own v
 class ComposedAgent(Agent):
     """An agent whose learner calls the `Hooks` of its parts."""
 
+    robust_scaling: bool = setting(
+        False,
+        "Keep outliers from setting the scales of normalize and normalize_returns: compress far "
+        "observations, remove a large constant from rewards, and clip huge avoidable penalties.",
+        role="network",
+    )
     auxiliary: Auxiliary | None = setting(
         None, "An auxiliary loss on the torso's features, as module:Name.", role="objective"
     )
@@ -43,10 +51,16 @@ class RewardAgent(ComposedAgent):
     normalize_returns: float | None = setting(
         None,
         "Reward normalization: divides rewards by a running scale, so that returns stay within "
-        "about this distance of 0. Atoms, thresholds and temperatures then refer to the scaled "
-        "rewards. none turns it off.",
+        "about this distance of 0. none turns it off.",
         above=0,
         role="network",
+    )
+    in_reward_units: Literal["changed"] | tuple[str, ...] = setting(
+        "changed",
+        "The hyperparameters that are in your units of reward, such as backup.omega. The others "
+        "refer to the scaled rewards. A preset lists those that you give. changed means those "
+        "that differ from their defaults.",
+        formerly=(),
     )
     renormalize: bool = setting(
         False,
@@ -58,7 +72,27 @@ class RewardAgent(ComposedAgent):
         "Action branching: score each action dimension separately, not every combination.",
         role="network",
     )
+    interactions: bool = setting(
+        False,
+        "With branching, also learn a correction for each combination, so that the best value of "
+        "one dimension may depend on the others.",
+        role="network",
+    )
     novelty: Bonus | None = setting(None, "An exploration bonus for reaching novel observations.")
+
+    def names_in_reward_units(self) -> set[str]:
+        """Lists the settings that must be converted, which are none if rewards are not scaled."""
+        if self.in_reward_units == "changed":
+            is_scaled = self.normalize_returns and self.reward_scale == 1
+            return given_units.changed_from_defaults(self) if is_scaled else set()
+        known = {name for name, field, _ in walk(self) if "reward_power" in field.metadata}
+        if unknown := sorted(set(self.in_reward_units) - known):
+            raise UserError(
+                f"--agent.in_reward_units lists {unknown[0]}, which is not a hyperparameter with "
+                f"a unit in this agent. {suggest(unknown[0], known)}"
+            )
+        is_scaled = self.normalize_returns or self.reward_scale != 1
+        return set(self.in_reward_units) if is_scaled else set()
 
     def check_actions(self, spec: Spec) -> None:
         if not self.branching:
@@ -89,6 +123,7 @@ class ComposedLearner(Learner):
       layout: how the network's outputs correspond to actions in training.
       policy_layout: the same for the trained policy's `scores`.
       normalizer: keeps the running statistics of rewards and observations.
+      in_given_units: the names of the hyperparameters that are in the user's units of reward.
     """
 
     agent: ComposedAgent
@@ -96,11 +131,17 @@ class ComposedLearner(Learner):
     def __init__(self, agent: ComposedAgent, spec: Spec, *, needs_list: bool = False) -> None:
         self.agent, self.spec = agent, spec
         self.hooks = agent.parts_with_hooks()
-        self.normalizer, branching = Normalizer(spec), False
+        self.normalizer = Normalizer(spec, robust_inputs=agent.robust_scaling)
+        self.in_given_units, branching, interactions = set[str](), False, False
         if isinstance(agent, RewardAgent):
-            follows_inputs, branching = agent.normalize and agent.renormalize, agent.branching
-            self.normalizer = Normalizer(spec, agent.normalize_returns, follows_inputs)
-        self.layout, self.policy_layout = layouts(spec, branching=branching, needs_list=needs_list)
+            self.normalizer.return_bound = agent.normalize_returns
+            self.normalizer.follows_inputs = agent.normalize and agent.renormalize
+            self.normalizer.robust_rewards = agent.robust_scaling
+            self.in_given_units = agent.names_in_reward_units()
+            branching, interactions = agent.branching, agent.interactions
+        self.layout, self.policy_layout = layouts(
+            spec, branching=branching, interactions=interactions, needs_list=needs_list
+        )
 
     @abc.abstractmethod
     def features(
@@ -114,6 +155,17 @@ class ComposedLearner(Learner):
     @abc.abstractmethod
     def _is_torso(self, path: list[str]) -> bool:
         """Returns whether the parameter at `path` is in the torso or the recurrent layer."""
+
+    def reward_per_output(self, weights: Weights) -> Any:
+        """Returns the environment's reward that a network output of 1 stands for."""
+        return unit_of(weights) / self.agent.reward_scale
+
+    def in_network_units(self, weights: Weights) -> Any:
+        """Returns the agent, with all its hyperparameters in the unit of these `weights`."""
+        if not self.in_given_units:
+            return self.agent
+        unit = jnp.asarray(self.reward_per_output(weights))
+        return given_units.converted(self.agent, self.in_given_units, unit)
 
     def blank_obs(self) -> Array:
         """Returns a batch of one packed observation of zeros, for initialising layers."""

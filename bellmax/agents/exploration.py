@@ -191,7 +191,7 @@ class Boltzmann(ActionRule, name="boltzmann"):
     """Samples a legal action from `softmax(scores / temperature)`."""
 
     temperature: float = setting(
-        1.0, "The softmax temperature, in reward units. Lower is greedier.", above=0
+        1.0, "The softmax temperature, in reward units. Lower is greedier.", above=0, reward_power=1
     )
 
     def choose(self, scores: Array, key: Array) -> Array:

@@ -6,20 +6,26 @@ those that it was copied with.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bellmax.agents.robust_rewards import RobustRewards
 from bellmax.networks.inputs import real_features, widen
 from bellmax.networks.network import Weights
 from bellmax.spaces.spec import Spec
 
 REWARDS, INPUTS = "reward_statistics", "input_statistics"  # Their names among the collections.
+ROBUST = "robust"  # Among the reward statistics: a `RobustRewards`, as a dict.
 
 _WINDOW = 1 << 16  # The number of rewards that a running mean covers.
+_HEADROOM = 1.5  # The bound on returns is at least this many times the largest reward.
 _COSTS_WORTH_A_TRY = 10  # In episodes.
 _LEAST_DECAY = 1e-4  # Bounds the horizon where nothing is discounted.
+_OUTDATED = 4  # Statistics restart when their rewards turn out this many times too large.
 
 
 class RewardStatistics(NamedTuple):
@@ -56,7 +62,7 @@ class RewardStatistics(NamedTuple):
         """Estimates a size that few returns exceed: 2 means plus 3 standard deviations."""
         mean = self.size / jnp.maximum(self.decay, _LEAST_DECAY)
         deviation = jnp.sqrt(self.square / jnp.maximum(self.square_decay, _LEAST_DECAY))
-        return jnp.maximum(2 * mean + 3 * deviation, 1.5 * self.largest)
+        return jnp.maximum(2 * mean + 3 * deviation, _HEADROOM * self.largest)
 
 
 @dataclasses.dataclass
@@ -66,17 +72,26 @@ class Normalizer:
     Attributes:
       return_bound: the size that returns are scaled to, or None to leave rewards as they are.
       follows_inputs: whether the observation scaler is widened as observations leave its range.
+      robust_inputs: whether the scaler ignores outliers, and compresses them.
+      robust_rewards: whether normalized rewards are also centred and clipped.
     """
 
     spec: Spec
     return_bound: float | None = None
     follows_inputs: bool = False
+    robust_inputs: bool = False
+    robust_rewards: bool = False
 
     def init(self, weights: Weights) -> Weights:
         if self.return_bound:
-            fresh = {"all": jnp.zeros(len(RewardStatistics._fields)), "unit": jnp.ones(())}
+            fresh: dict[str, Any] = {"all": jnp.zeros(len(RewardStatistics._fields))}
+            fresh["unit"] = jnp.ones(())
+            if self.robust_rewards:
+                fresh[ROBUST] = RobustRewards.initial()._asdict()
             weights = weights.with_collection(REWARDS, fresh)
         size = sum(field.size for field in self.spec.fields if field.kind == "real")
+        if self.robust_inputs and weights.scaler and size:
+            weights = weights._replace(scaler=weights.scaler.robust())
         if self.follows_inputs and size:
             weights = weights.with_collection(INPUTS, {"range": jnp.zeros((2, size))})
         return weights
@@ -90,14 +105,8 @@ class Normalizer:
         importance weights.
         """
         if self.return_bound and (rewards := weights.collection(REWARDS)):
-            stats = RewardStatistics(*rewards["all"])
-            stats = stats.add(jnp.asarray(reward), jnp.asarray(discount), weight)
-            unit = jnp.where(stats.largest > 0, stats.return_bound() / self.return_bound, 1)
-            changed = {"all": jnp.stack(stats), "unit": unit}
-            if "free" in rewards:
-                gap = jnp.average(reward == 0, weights=weight) - rewards["free"]
-                changed["free"] = rewards["free"] + reward.size / stats.covered * gap
-                changed["best"] = jnp.maximum(rewards["best"], reward.max())
+            steps = jnp.asarray(reward, jnp.float32), jnp.asarray(discount, jnp.float32), weight
+            changed = _with_rewards(rewards, self.return_bound, *steps)
             weights = weights.with_collection(REWARDS, changed)
         if inputs := weights.collection(INPUTS):
             assert weights.scaler
@@ -106,8 +115,45 @@ class Normalizer:
         return weights
 
 
+def _with_rewards(
+    rewards: dict[str, Any], bound: float, reward: Array, discount: Array, weight: Array | None
+) -> dict[str, Any]:
+    """Adds B steps to the collection of reward statistics."""
+    stats, changed = RewardStatistics(*rewards["all"]), dict[str, Any]()
+    if ROBUST in rewards:
+        horizon = 1 / jnp.maximum(stats.add(reward, discount, weight).decay, _LEAST_DECAY)
+        before = RobustRewards(**rewards[ROBUST])
+        robust = before.add(reward, discount, horizon=horizon, is_first=stats.covered == 0)
+        reward, changed[ROBUST] = robust.apply(reward, discount), robust._asdict()
+        # The statistics may hold penalties that were not yet known to be outliers.
+        is_outdated = jnp.minimum(stats.largest, before.clip) > _OUTDATED * robust.clip
+        stats = jax.tree.map(lambda mean: jnp.where(is_outdated, 0, mean), stats)
+        stats = stats._replace(largest=jnp.maximum(stats.largest, jnp.abs(reward).max()))
+        # Penalties that the policy avoids do not add up in its returns.
+        reward = jnp.where((reward <= -robust.clip) & (robust.slack == 0), 0, reward)
+    stats = stats.add(reward, discount, weight)
+    changed["all"], size = jnp.stack(stats), stats.return_bound()
+    if "free" in rewards:
+        share = jnp.average(reward == 0, weights=weight)
+        gap = share / jnp.maximum(1 - share, 1 / reward.size) - rewards["free"]
+        changed["free"] = rewards["free"] + reward.size / stats.covered * gap
+        changed["best"] = jnp.maximum(rewards["best"], reward.max())
+        size = jnp.maximum(size, _HEADROOM * _hoped_for(stats, changed))
+    return rewards | changed | {"unit": jnp.where(stats.largest > 0, size / bound, 1)}
+
+
+def _hoped_for(stats: RewardStatistics, rewards: dict[str, Any]) -> Array:
+    """Returns the size of the reward that an ensemble searches for, or 0 once it has found one.
+
+    Costs say little about how large a gain could be. If doing nothing is free, the search is worth
+    several episodes that pay a cost at every step, since it would otherwise never look worthwhile.
+    """
+    cost = rewards["free"] * stats.size / jnp.maximum(stats.decay, _LEAST_DECAY)
+    return jnp.where(rewards["best"] > 0, 0, _COSTS_WORTH_A_TRY * cost)
+
+
 def with_cost_statistics(weights: Weights) -> Weights:
-    """Also tracks the fraction of rewards that are 0 and the best reward, for `typical_reward`."""
+    """Also tracks the best reward, and the odds that a reward is 0, for `typical_reward`."""
     rewards, fresh = weights.collection(REWARDS), {"free": jnp.zeros(()), "best": jnp.zeros(())}
     return weights.with_collection(REWARDS, rewards | fresh) if rewards else weights
 
@@ -121,27 +167,62 @@ def unit_of(weights: Weights) -> Array | float:
 def typical_reward(weights: Weights) -> Array | float:
     """Returns the typical size of non-zero rewards in the network's unit, or 1 without statistics.
 
-    This scales an ensemble's priors. Until a positive reward has been seen, costs say little about
-    how large one could be. If doing nothing is free, the result is then several times the cost of
-    an episode, since exploring would otherwise never look worthwhile.
+    This scales an ensemble's priors. Until a gain has been seen, the one hoped for counts too.
     """
     if not (rewards := weights.collection(REWARDS)):
         return 1.0
     statistics = RewardStatistics(*rewards["all"])
     size = statistics.square / jnp.maximum(statistics.size, jnp.finfo(jnp.float32).tiny)
-    cost = statistics.size / jnp.maximum(statistics.decay, _LEAST_DECAY)
-    cost = jnp.where(rewards["best"] > 0, 0, _COSTS_WORTH_A_TRY * rewards["free"] * cost)
-    return jnp.where(statistics.largest > 0, jnp.maximum(size, cost) / rewards["unit"], 1)
+    size = jnp.maximum(size, _hoped_for(statistics, rewards))
+    return jnp.where(statistics.largest > 0, size / rewards["unit"], 1)
 
 
 def denormalized(weights: Weights, values: Array) -> Array:
     """Converts the network's returns back to the scale of the rewards."""
-    return values * unit_of(weights) if weights.collection(REWARDS) else values
+    if not weights.collection(REWARDS):
+        return values
+    robust = _robust(weights)
+    return values * unit_of(weights) + robust.offset if robust else values * unit_of(weights)
+
+
+def normalized(weights: Weights, reward: Array, discount: Array) -> Array:
+    """Converts rewards to those that the network learns from."""
+    robust = _robust(weights)
+    return (robust.apply(reward, discount) if robust else reward) / unit_of(weights)
+
+
+def with_looser_clip(
+    weights: Weights, reward: Array, discount: Array, is_greedy: Callable[[], Array]
+) -> Weights:
+    """Loosens the clip on penalties if the greedy policy meets them.
+
+    `is_greedy` says which of the steps took the greedy action. It runs only if any was clipped.
+    """
+    if not (robust := _robust(weights)):
+        return weights
+    is_clipped = robust.is_clipped(reward, discount).ravel()
+    changed = jax.lax.cond(
+        is_clipped.any(), lambda: robust.loosened(is_clipped, is_greedy().ravel()), lambda: robust
+    )
+    rewards = weights.collection(REWARDS) | {ROBUST: changed._asdict()}
+    return weights.with_collection(REWARDS, rewards)
+
+
+def has_clipped_penalties(weights: Weights) -> Array | bool:
+    robust = _robust(weights)
+    return robust.has_clipped() if robust else False
+
+
+def _robust(weights: Weights) -> RobustRewards | None:
+    state = (weights.collection(REWARDS) or {}).get(ROBUST)
+    return RobustRewards(**state) if state else None
 
 
 def conversion(slow: Weights, online: Weights) -> Array:
     """Returns the factor that converts the target network's returns to the online unit."""
     has_unit = RewardStatistics(*slow.collections[REWARDS]["all"]).largest > 0
+    if _robust(online):  # After a restart of the statistics, the old values are only noise.
+        has_unit &= unit_of(slow) < _OUTDATED * unit_of(online)
     return jnp.where(has_unit, unit_of(slow) / unit_of(online), 1)
 
 

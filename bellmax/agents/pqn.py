@@ -13,7 +13,7 @@ from bellmax.agents.composed import Objective
 from bellmax.agents.exploration import ActionRule, EpsilonGreedy
 from bellmax.agents.hooks import TrainingPass
 from bellmax.agents.network_learner import NetworkLearner, NetworkState
-from bellmax.agents.normalization import denormalized, unit_of
+from bellmax.agents.normalization import denormalized
 from bellmax.agents.optimizers import Optimizer, RAdam
 from bellmax.agents.parts.memory import Memory
 from bellmax.agents.rollout import MinibatchAgent, MinibatchLearner, episode_ends, swap_time
@@ -79,7 +79,12 @@ class PQNLearner(NetworkLearner, MinibatchLearner):
     def update(self, state: NetworkState, batch: Rollout, key: Array, steps: AnyArray) -> Update:
         agent, seen = self.agent, batch.steps
         chex.assert_rank([seen.action, seen.reward], 2)
-        state = state._replace(weights=self._update_normalization(state.weights, seen))
+        weights = self._update_normalization(state.weights, seen)
+        state = state._replace(
+            weights=self._loosen_clip(
+                weights, seen, lambda: self._greedy(self._unrolled_q(weights, batch)[0], seen.mask)
+            )
+        )
         returns = self._targets(state.weights, batch)
 
         def objective(weights: Weights, minibatch: tuple[Any, ...], key: Array) -> Objective:
@@ -90,7 +95,7 @@ class PQNLearner(NetworkLearner, MinibatchLearner):
             q = self.layout.select(self.layout.read(outputs[..., 0]), action)
             loss = agent.loss_scale * losses.td_loss(q, target, kappa=None).mean()
             weights = weights._replace(collections=collections)
-            metrics = {"q": q.mean() * unit_of(weights)}
+            metrics = {"q": denormalized(weights, q.mean())}
             features = self._without_rnn(features)
             current = TrainingPass(weights, weights, self._as_batch(batch, slots), features)
             return self._add_extra_losses(Objective(loss, metrics, weights), current, key)
@@ -107,23 +112,28 @@ class PQNLearner(NetworkLearner, MinibatchLearner):
     def _targets(self, weights: Weights, batch: Rollout) -> Array:
         """Computes the Q(lambda) returns, [T, E]."""
         layout, seen = self.layout, batch.steps
-        next_q = self._next_q(weights, batch)
-        greedy = hide_illegal(*layout.rows(next_q, seen.next_mask)).argmax(axis=-1)
-        next_value = layout.select(next_q, layout.join_actions(greedy))
+        _, next_q = self._unrolled_q(weights, batch)
+        next_value = layout.select(next_q, self._greedy(next_q, seen.next_mask))
         if self.agent.cut_traces:  # The trace ends and bootstraps, as it does at a time limit.
             next_action = jnp.roll(seen.action, -1, axis=0)
             explores = layout.select(next_q, next_action) < next_value
             seen = seen._replace(truncated=seen.truncated | explores)
         return self._lambda_returns(weights, seen, next_value)
 
-    def _next_q(self, weights: Weights, batch: Rollout) -> Array:
-        """Computes Q after each step, [T, E, W], one time step at a time to stay in the cache."""
+    def _greedy(self, q: Array, mask: Array | None) -> Array:
+        return self.layout.join_actions(hide_illegal(*self.layout.rows(q, mask)).argmax(axis=-1))
 
-        def one_step(memory: Any, step: tuple[Array, ...]) -> tuple[Array, Array]:
+    def _unrolled_q(self, weights: Weights, batch: Rollout) -> tuple[Array, Array]:
+        """Computes Q before and after each step, [T, E, W]. XLA drops the one that is not used.
+
+        It takes one time step at a time, to stay in the cache.
+        """
+
+        def one_step(memory: Any, step: tuple[Array, ...]) -> tuple[Array, Any]:
             obs, next_obs, done = step
             memory = self.observe(weights, obs, memory)
             next_q = self._q(weights, next_obs, self.observe(weights, next_obs, memory))
-            return zero_where(done, memory), next_q
+            return zero_where(done, memory), (self._q(weights, obs, memory), next_q)
 
         by_step = batch.steps.obs, batch.steps.next_obs, episode_ends(batch.steps)
         return jax.lax.scan(one_step, batch.memory, by_step)[1]
@@ -156,7 +166,7 @@ class PQNLearner(NetworkLearner, MinibatchLearner):
         memory: Any = None,
     ) -> Array:
         rows = hide_illegal(*self.layout.rows(self._q(weights, obs, memory), mask))
-        return self.layout.join_actions(self.agent.explore.choose(rows, key))
+        return self.layout.join_actions(self.in_network_units(weights).explore.choose(rows, key))
 
     def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
         return denormalized(weights, self.policy_layout.read(self._outputs(weights, obs, memory)))

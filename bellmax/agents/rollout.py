@@ -11,7 +11,7 @@ from jax import Array
 from bellmax import losses
 from bellmax.agents.base import Agent, Learner, Metrics, merge_leading_axes
 from bellmax.agents.composed import ComposedLearner, Objective, RewardAgent
-from bellmax.agents.normalization import unit_of
+from bellmax.agents.normalization import normalized, with_looser_clip
 from bellmax.hardware import sharding
 from bellmax.networks.network import Weights
 from bellmax.replay.device import DeviceSteps, Ring
@@ -68,15 +68,24 @@ class MinibatchLearner(ComposedLearner, RolloutLearner):
     agent: MinibatchAgent
 
     def _update_normalization(self, weights: Weights, steps: Transition) -> Weights:
-        reward = self.agent.shape_reward(steps.reward)
-        discount = step_discounts(steps, self.agent.gamma, jnp)
-        return self.normalizer.observe(weights, *merge_leading_axes((steps.obs, reward, discount)))
+        sample = merge_leading_axes((steps.obs, *self._rewards_and_discounts(steps)))
+        return self.normalizer.observe(weights, *sample)
+
+    def _loosen_clip(
+        self, weights: Weights, steps: Transition, greedy_actions: Callable[[], Array]
+    ) -> Weights:
+        """Loosens the clip on penalties if the greedy actions, [T, E], meet them."""
+        rewards = self._rewards_and_discounts(steps)
+        return with_looser_clip(weights, *rewards, lambda: greedy_actions() == steps.action)
+
+    def _rewards_and_discounts(self, steps: Transition) -> tuple[Array, Array]:
+        return self.agent.shape_reward(steps.reward), step_discounts(steps, self.agent.gamma, jnp)
 
     def _lambda_returns(self, weights: Weights, steps: Transition, next_value: Array) -> Array:
         """Computes the targets, [T, E], in the network's unit and with any exploration bonus."""
         agent, bonus = self.agent, self.reward_bonus(weights, steps.next_obs)
         if agent.normalize_returns:
-            reward = agent.shape_reward(steps.reward) / unit_of(weights)
+            reward = normalized(weights, *self._rewards_and_discounts(steps))
             reward = reward if bonus is None else reward + bonus
         else:
             reward = agent.shape_reward(steps.reward, bonus)

@@ -35,9 +35,10 @@ def transfer(state: Any, trained: dict[str, Any], alignment: Alignment) -> Trans
     own, trained = states.to_plain(state.weights), alignment.fit_scaling(trained)
     copied = _copy_layers(own, trained, "params", alignment)
     _copy_layers(own, trained, "collections", alignment)
-    keeps_scaling = own["scaler"] is not None and _fits(own["scaler"], trained["scaler"])
+    scaler, offered = own["scaler"], trained["scaler"]
+    keeps_scaling = bool(scaler and offered) and _fits(scaler["shift"], offered["shift"])
     if keeps_scaling:
-        scaler = own["scaler"] = trained["scaler"]
+        scaler |= {"shift": offered["shift"], "scale": offered["scale"]}
         inputs = (own["collections"] or {}).get(INPUTS)
         if inputs and not inputs["range"].any():
             # Without a recorded range, every feature would seem to have just begun to vary.

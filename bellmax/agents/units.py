@@ -9,11 +9,11 @@ import numpy as np
 
 from bellmax.agents.base import Agent
 from bellmax.agents.composed import MEMBERS, RewardAgent
-from bellmax.agents.normalization import REWARDS, RewardStatistics
+from bellmax.agents.normalization import REWARDS, ROBUST, RewardStatistics
 
 SAME_SCALE = 10  # Rewards whose sizes differ by a larger factor count as being in other units.
 
-_LINEAR_HEADS = ("scalar", "quantile", "implicit", "fractions")
+_LINEAR_HEADS = ("scalar", "split", "quantile", "implicit", "fractions")
 _OUTPUT_LAYERS = ("actions", "value", "actions_bias", "value_bias")
 _CRITIC_OUTPUT = ("critic", "value", "params", "Dense_0")
 
@@ -45,6 +45,8 @@ def convert(
     powers = np.array(RewardStatistics(*np.array([1, 2, 0, 0, 1, 0])))
     fresh = {"all": np.zeros(len(powers)), "free": np.zeros(()), "best": np.zeros(())}
     rewards = fresh | (rewards or {})
+    if ratio != 1:
+        rewards.pop(ROBUST, None)
     collections[REWARDS] = rewards | {
         "all": rewards["all"] * ratio**powers,
         "best": np.asarray(rewards["best"] * ratio),

@@ -56,6 +56,15 @@ class Episodes:
         extras = {name: values[which] for name, values in self.extras.items()}
         return Episodes(self.spec, self.arrays, self.index[which], extras)
 
+    def learnable(self) -> "Episodes":
+        """Returns the episodes without any last step whose next state is unknown."""
+        if "unknown" not in self.arrays:
+            return self
+        index = self.index.copy()
+        final_rows = index["start"] + index["length"] - index["terminated"]
+        index["length"] -= self.arrays["unknown"][final_rows]
+        return Episodes(self.spec, self.arrays, index, self.extras)
+
     @property
     def units(self) -> np.ndarray:
         """Each episode's unit, [E]. Only episodes of different units are independent.

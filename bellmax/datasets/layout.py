@@ -17,7 +17,7 @@ EPISODE = np.dtype([("start", "<i8"), ("length", "<i8"), ("terminated", "?"), ("
 
 # Arrays that a data set may have beside those of `columns`. They are not part of the fingerprint,
 # and a version that does not know one ignores it.
-EXTRAS = {"proposed": np.int32, "assumed": np.bool_}
+EXTRAS = {"proposed": np.int32, "assumed": np.bool_, "unknown": np.bool_}
 
 # Optional arrays with one entry for each episode, in the order of `episodes.npy`. A name and a
 # cluster are stored as `hash_texts` gives them, and a time is that of the episode's first step.

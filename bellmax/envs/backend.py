@@ -85,6 +85,10 @@ class Backend(abc.ABC):
         """Returns a checksum of the observations and rewards of some seeded steps, if it can."""
         return None
 
+    def flaws(self) -> list[str]:
+        """Lists the reasons why a new run would learn or report something wrong."""
+        return []
+
     def plays_in_order(self) -> bool:
         """Checks whether an episode is known to depend on those before it."""
         return False

@@ -12,8 +12,7 @@ from bellmax.envs.processes import ProcessEnvs
 from bellmax.envs.serial import SerialEnvs
 from bellmax.envs.single.building import Builder, call_factory
 from bellmax.envs.single.independence import examine
-from bellmax.envs.single.player import Profile
-from bellmax.envs.single.probing import probe
+from bellmax.envs.single.probing import Findings, probe
 from bellmax.envs.spaces import spec_of
 from bellmax.errors import UserError
 from bellmax.spaces.spec import Spec
@@ -36,7 +35,7 @@ class GymnasiumBackend(Backend):
                 f"--processes={copies.processes} is more than the {len(copies.indices)} "
                 "environment(s) to run. Lower it, or raise --num_envs."
             )
-        profile, warnings = self._probed
+        profile, warnings, _ = self._probed
         for warning in warnings:
             profile.frame.notices.warn(warning)
         make = functools.partial(self._make, cap=copies.cap_steps, render=copies.render)
@@ -45,24 +44,27 @@ class GymnasiumBackend(Backend):
         return SerialEnvs(make, profile, copies)
 
     @functools.cached_property
-    def _probed(self) -> tuple[Profile, list[str]]:
+    def _probed(self) -> Findings:
         return probe(self._make, is_known=self._is_gymnasiums_own)
 
     def spec(self) -> Spec:
-        return self._probed[0].spec
+        return self._probed.profile.spec
 
     def declared_spec(self) -> Spec:
         with self._make.trial() as (env, _):
             return spec_of(env.observation_space, env.action_space, pictures=self.recipe.images)
 
     def time_limit(self) -> int | None:
-        return self._probed[0].time_limit
+        return self._probed.profile.time_limit
 
     def steps_checksum(self) -> int | None:
-        return None if self._is_gymnasiums_own else self._probed[0].steps_checksum
+        return None if self._is_gymnasiums_own else self._probed.profile.steps_checksum
+
+    def flaws(self) -> list[str]:
+        return self._probed.flaws
 
     def plays_in_order(self) -> bool:
-        return self._probed[0].plays_in_order
+        return self._probed.profile.plays_in_order
 
     def examine(self, *, two_copies: bool) -> Independence:
         if self._is_gymnasiums_own:

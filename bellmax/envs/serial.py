@@ -12,7 +12,6 @@ import numpy as np
 from bellmax.envs.backend import Copies
 from bellmax.envs.base import Envs, Snapshot, measure
 from bellmax.envs.images import to_rgb
-from bellmax.envs.seeds import derive_seed
 from bellmax.envs.single import restoring
 from bellmax.envs.single.building import CRASHES, close_quietly, describe_crash
 from bellmax.envs.single.player import Player, Profile
@@ -44,7 +43,7 @@ class SerialEnvs(Envs):
 
     def _open_copy(self, index: int) -> Player:
         copies = self._copies
-        env = self._profile.build(self._make, derive_seed(copies.seed, index, "build"))
+        env = self._profile.build(self._make)
         if self._envs and env.unwrapped is next(iter(self._envs.values())).unwrapped:
             raise RunError("The environment factory must build a new one on each call.")
         self._envs[index] = env

@@ -45,10 +45,7 @@ def spec_of(
 
 
 def require_all_fields(spec: Spec) -> None:
-    """Raises UserError if the observation has a field that a network cannot read.
-
-    Only new runs and data sets call it, so those that left such a field out keep working.
-    """
+    """Raises UserError if the observation has a field that a network cannot read."""
     if not spec.left_out:
         return
     advice = "remove it in a wrapper"

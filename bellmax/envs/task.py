@@ -19,6 +19,7 @@ from bellmax.envs.images import ImageChoice
 from bellmax.envs.lookup import find_wrapper, is_atari, look_up, takes_protocol, usual_protocol
 from bellmax.envs.protocols import Protocol
 from bellmax.envs.single.history import History, with_one_episode
+from bellmax.envs.spaces import require_all_fields
 from bellmax.errors import RunError, UserError
 from bellmax.settings import Ref
 from bellmax.settings.python_values import find_unsaved
@@ -162,6 +163,15 @@ class Task:
             return False
         with self.open(seed=seed, processes=processes) as envs:
             return bool(envs.restore([with_one_episode(snapshot)]).any())
+
+    def refuse_flaws(self) -> None:
+        """Raises UserError if a policy would not get the observations and rewards that it should.
+
+        Only new runs and data sets call it, so that stored ones keep working.
+        """
+        require_all_fields(self.spec)
+        if flaws := self._backend.flaws():
+            raise UserError(flaws[0])
 
     def check_copies(self, count: int, *, in_workers: bool = False) -> None:
         """Checks that copies are independent, and warns if a seed does not reproduce its episode.

@@ -54,7 +54,7 @@ def quantile_huber(
     targets: ArrayLike,
     levels: ArrayLike | None = None,
     *,
-    kappa: float = 1.0,
+    kappa: float | Array = 1.0,
 ) -> Array:
     """Computes the quantile Huber loss of QR-DQN and IQN.
 
@@ -69,7 +69,8 @@ def quantile_huber(
       quantiles: predictions, [..., N].
       targets: equally likely outcomes, [..., N'].
       levels: the predictions' levels, [N] or [..., N]; by default `quantile_levels(N)`.
-      kappa: the Huber threshold, a Python number. At 0, `|u|` takes the place of `huber / kappa`.
+      kappa: the Huber threshold. At 0, `|u|` takes the place of `huber / kappa`. A JAX scalar must
+        be positive.
 
     Returns:
       The loss, [...].
@@ -77,6 +78,10 @@ def quantile_huber(
     Raises:
       ValueError: if `kappa` is negative.
     """
+    if isinstance(kappa, Array):
+        return kappa * quantile_huber(
+            as_float(quantiles) / kappa, as_float(targets) / kappa, levels
+        )
     if kappa < 0:
         raise ValueError(f"kappa must be at least 0, not {kappa}.")
     quantiles, targets = as_float(quantiles), as_float(targets)

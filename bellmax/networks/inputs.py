@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bellmax.networks import feature_scales
+from bellmax.networks.feature_scales import fit_image, fit_reals
 from bellmax.spaces.fields import Field, nest
 from bellmax.spaces.spec import Spec
 
 _BACKGROUND_IMAGES = 64  # The background is the median of at most this many images.
-# The largest magnitude of a standardised feature: when the scaler is fitted, and after `widen`.
-_LIMIT_AT_FIT, _LIMIT_LATER = 3, 6
+_FARTHEST = 1e9  # Keeps a placeholder finite even if standardising it overflows.
 
 Augment: TypeAlias = Callable[[list[Array]], list[Array]]  # Changes images, each [B, H, W, C].
 
@@ -40,10 +41,12 @@ class Scaler(NamedTuple):
     Attributes:
       shift: each real feature's mean, then each pixel's background, [N].
       scale: the reciprocals of their standard deviations, [N].
+      limit: standardised real features beyond this size are compressed. None leaves them alone.
     """
 
     shift: Array
     scale: Array
+    limit: Array | None = None
 
     @classmethod
     def identity(cls, spec: Spec) -> "Scaler":
@@ -52,17 +55,32 @@ class Scaler(NamedTuple):
         return cls(jnp.zeros(size), jnp.ones(size))
 
     @classmethod
-    def fit(cls, spec: Spec, obs: Array) -> "Scaler":
-        """Fits a scaler to packed observations, [B, ...], ignoring missing values."""
-        few = obs[:: math.ceil(len(obs) / _BACKGROUND_IMAGES)]
-        parts = [_fit_reals(real_features(spec, obs))]
-        parts += [_fit_image(x / f.scale) for f, x in _split(spec, few) if f.kind == "image"]
-        return cls(*map(jnp.concatenate, zip(*parts, strict=True)))
+    def fit(cls, spec: Spec, obs: Array, *, robust: bool = False) -> "Scaler":
+        """Fits a scaler to packed observations, [B, ...], ignoring missing values.
+
+        A `robust` one also ignores outliers, and has a `limit`.
+        """
+        few, reals = obs[:: math.ceil(len(obs) / _BACKGROUND_IMAGES)], real_features(spec, obs)
+        parts = [fit_reals(feature_scales.without_outliers(reals) if robust else reals)]
+        parts += [fit_image(x / f.scale) for f, x in _split(spec, few) if f.kind == "image"]
+        scaler = cls(*map(jnp.concatenate, zip(*parts, strict=True)))
+        return scaler.robust() if robust else scaler
+
+    def robust(self) -> "Scaler":
+        """Returns a copy that compresses real features beyond 6 standard deviations."""
+        return self._replace(limit=jnp.full((), feature_scales.LIMIT, jnp.float32))
 
     def apply(self, x: Array, start: int) -> Array:
         """Standardises `x` [B, F] with the F statistics from index `start` on."""
         own = slice(start, start + x.shape[-1])
         return (x - self.shift[own]) * self.scale[own]
+
+    def compress(self, x: Array) -> Array:
+        """Makes standardised features grow only logarithmically beyond the `limit`, if any."""
+        if self.limit is None:
+            return x
+        within = jnp.clip(x, -self.limit, self.limit)
+        return within + jnp.sign(x) * jnp.log(1 + jnp.minimum(jnp.abs(x - within), _FARTHEST))
 
 
 def real_features(spec: Spec, obs: Array) -> Array:
@@ -72,57 +90,13 @@ def real_features(spec: Spec, obs: Array) -> Array:
 
 
 def widen(scaler: Scaler, seen: Array, sample: Array) -> tuple[Scaler, Array]:
-    """Adapts a scaler to real features that begin to vary, or that go far beyond their range.
-
-    Args:
-      scaler: the current scaler.
-      seen: each feature's lowest and highest value so far, [2, F].
-      sample: more values, [B, F].
-
-    Returns:
-      The new `scaler` and `seen`.
-    """
-    size = seen.shape[1]
-    shift, scale = scaler.shift[:size], scaler.scale[:size]
-    low = jnp.fmin(seen[0], jnp.nanmin(sample, axis=0))
-    high = jnp.fmax(seen[1], jnp.nanmax(sample, axis=0))
-    varies = _varies(low, high)
-    begins = varies & ~_varies(*seen)
-    shift = jnp.where(begins, seen[0], shift)
-    farthest = jnp.maximum(high - shift, shift - low)
-    scale = jnp.where(begins, _LIMIT_AT_FIT / farthest, scale)
-    scale = jnp.where(varies, jnp.minimum(scale, _LIMIT_LATER / farthest), scale)
-    scaler = Scaler(scaler.shift.at[:size].set(shift), scaler.scale.at[:size].set(scale))
-    return scaler, jnp.stack([low, high])
-
-
-def _varies(low: Array, high: Array) -> Array:
-    """Checks whether a range is wider than rounding error."""
-    return high - low > 1e-6 * jnp.abs(high) + 1e-12
-
-
-def _fit_reals(sample: Array) -> tuple[Array, Array]:
-    mean = jnp.nan_to_num(jnp.nanmean(sample, axis=0))
-    # A feature that has hardly moved yet may do so later, and must not be blown up then.
-    farthest = jnp.nan_to_num(jnp.abs(sample - mean)).max(axis=0)
-    std = jnp.maximum(jnp.nanstd(sample, axis=0), farthest / _LIMIT_AT_FIT)
-    varies = _varies(jnp.nanmin(sample, axis=0), jnp.nanmax(sample, axis=0))
-    std = jnp.where(varies, std, jnp.maximum(jnp.abs(mean), 1))
-    # Inputs that are all 0 would leave every ReLU at 0, where it has no gradient.
-    return jnp.where(varies.any(), mean, mean - std), 1 / std
-
-
-def _fit_image(sample: Array) -> tuple[Array, Array]:
-    """Returns the background, and one scale for all pixels, since a convolution treats them alike.
-
-    Without its background, most of a game's screen is zero, and what moves stands out.
-    """
-    background = jnp.median(sample, axis=0)
-    moved = jnp.abs(sample - background)
-    std = jnp.maximum(jnp.sqrt(jnp.square(moved).mean()), moved.max() / _LIMIT_AT_FIT)
-    std = jnp.maximum(std, 0.1)
-    background = jnp.where(moved.any(), background, background - std)  # As in `_fit_reals`.
-    return background, jnp.full_like(background, 1 / std)
+    """Adapts a scaler to more real features, [B, F]. `seen` is their range so far, [2, F]."""
+    size, is_robust = seen.shape[1], scaler.limit is not None
+    shift, scale, seen = feature_scales.widened(
+        scaler.shift[:size], scaler.scale[:size], seen, sample, is_robust=is_robust
+    )
+    shift, scale = scaler.shift.at[:size].set(shift), scaler.scale.at[:size].set(scale)
+    return scaler._replace(shift=shift, scale=scale), seen
 
 
 def unpack(spec: Spec, obs: Array, scaler: Scaler | None = None) -> tuple[list[Array], Array]:
@@ -160,7 +134,7 @@ def unpack(spec: Spec, obs: Array, scaler: Scaler | None = None) -> tuple[list[A
                 flags.append(jnp.isnan(value).astype(jnp.float32))
     real = jnp.concatenate(reals, axis=-1)
     if scaler is not None:
-        real = scaler.apply(real, 0)
+        real = scaler.compress(scaler.apply(real, 0))
     if any(field.gaps for field in spec.fields):
         real = jnp.nan_to_num(real)
     return images, jnp.concatenate([real, *flags], axis=-1)
@@ -202,6 +176,7 @@ def structure(
             value = stored.astype(jnp.float32)
         if scaler is not None and field.kind in starts:
             value = scaler.apply(value / field.scale, starts[field.kind])
+            value = scaler.compress(value) if field.kind == "real" else value
             starts[field.kind] += field.size
         leaves[field.path] = value.reshape(len(obs), *field.shape)
     if augment:

@@ -50,6 +50,13 @@ class Draft:
         """Lists the settings that exist with the chosen parts. Other values are the preset's."""
         return {entry.name: entry.value for entry in walk(self.base, self.chosen)}
 
+    def value(self, name: str) -> Any:
+        """Returns the value that a plain setting has so far, or None if it does not exist."""
+        for entry in walk(self.base, self.chosen):
+            if entry.name == name:
+                return entry.field.convert(name, self.chosen.get(name, entry.value))
+        return None
+
     def changes(self) -> Flat:
         """Returns `chosen` for `override`, without the defaults for settings that do not exist."""
         existing = self.parts() if self.defaults else {}

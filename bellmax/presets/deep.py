@@ -4,7 +4,11 @@ from bellmax.presets.atari import LONG_RUN, NOT_TUNED
 from bellmax.presets.names import CAPACITY, DECAY, EXPLORE, FLOOR, RATE, SIZES, TARGET, Flat, Table
 
 _SEQUENCE, _BURN_IN = "agent.memory.sequence_steps", "agent.memory.burn_in_steps"
-_ANY_UNITS: Flat = {"agent.normalize": True, "agent.renormalize": True}
+_ANY_UNITS: Flat = {
+    "agent.normalize": True,
+    "agent.renormalize": True,
+    "agent.robust_scaling": True,
+}
 _PIXELS: Flat = {
     "steps": 500_000,
     "num_envs": 4,

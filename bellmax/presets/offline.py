@@ -36,6 +36,7 @@ _COMMON: Flat = {
     "updates_per_cycle": 20,
     "log_steps": "2%",
     "agent.normalize": True,
+    "agent.robust_scaling": True,
     "agent.optimizer.decay_steps": "100%",
 }
 _VECTORS: Flat = {"batch_size": 64, RATE: 1e-3}

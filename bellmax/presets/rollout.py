@@ -27,8 +27,11 @@ _PQN_PIXELS: Flat = _PQN | {"steps": 1_000_000, SIZES: (256,), RATE: 5e-4, EXPLO
 _PQN_ANY_TASK: Flat = {
     "agent.normalize_returns": 100,
     "agent.renormalize": True,
+    "agent.robust_scaling": True,
     "agent.cut_traces": True,
 }
+# It learns from each step only briefly, so it must find a distant goal many times.
+_PQN_THOROUGH: Flat = {FLOOR: 0.1, EXPLORE: "80%", "agent.epochs": 4}
 _PQN_CARTPOLE: Flat = {"steps": 300_000, "agent.reward_scale": 0.1, "agent.trace_lambda": 0.95}
 _PQN_MINATAR: Flat = {
     "steps": 3_000_000,
@@ -42,7 +45,7 @@ _PQN_MINATAR: Flat = {
     FLOOR: 0.02,
 }
 _PQN_PRESETS: Table = {
-    "pqn/default": ("", _PQN | _PQN_ANY_TASK),
+    "pqn/default": ("", _PQN | _PQN_ANY_TASK | _PQN_THOROUGH),
     "pqn/cartpole": ("", _PQN | _PQN_CARTPOLE | {"agent.cut_traces": True}),
     "pqn/pixels": ("", _PQN_PIXELS | _PQN_ANY_TASK),
     "pqn/minatar": ("", _PQN_PIXELS | _PQN_MINATAR),
@@ -68,7 +71,10 @@ _SHARED_PIXELS: Flat = _ACTOR_CRITIC | {"agent.shared": True, "agent.memory.size
 _ACTOR_CRITIC_ANY_TASK: Flat = {
     "agent.normalize_returns": 20,
     "agent.renormalize": True,
+    "agent.robust_scaling": True,
     "agent.reward_clip": None,
+    "agent.entropy.weight": 0.05,
+    "agent.advantage_eps": 0.3,
 }
 _FEEDFORWARD: Flat = {k: v for k, v in _ACTOR_CRITIC.items() if k != "agent.memory.size"}
 _NOVELTY: Flat = {

@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
-from bellmax.agents import Categorical, Head, ValueAgent
+from bellmax.agents import Agent, Categorical, Head, ValueAgent
+from bellmax.agents.composed import RewardAgent
 from bellmax.config import Config, read_setting
 from bellmax.datasets import Dataset
 from bellmax.envs import bsuite
@@ -19,10 +20,11 @@ from bellmax.presets.names import Flat
 from bellmax.presets.table import PRESETS
 from bellmax.settings import override
 from bellmax.settings.base import fields, known_part
+from bellmax.settings.tree import walk
 
 Rule: TypeAlias = Callable[[Draft], Flat]
 
-_MOST_JOINT_ACTIONS = 100
+_MOST_JOINT_ACTIONS, _MOST_INTERACTING_ACTIONS = 100, 4_096
 _STEPS_PER_SEQUENCE = 4  # A sequence's steps are correlated, so it is worth only this many.
 _SCHEDULE = "agent.explore.schedule"
 
@@ -45,9 +47,12 @@ def cover_returns_with_atoms(draft: Draft) -> Flat:
 
 
 def keep_plain_quantiles(draft: Draft) -> Flat:
-    """Drops the head's output for the mean if a user's loss or static CVaR would not train it."""
+    """Drops the head's output for the mean if static CVaR or a user's code would not train it."""
     is_static = "static" in str(draft.given.get("agent.risk")).lower()
-    return {"agent.head.with_mean": False} if is_static or draft.given.get("agent.loss") else {}
+    is_own = any(":" in str(draft.parts().get(name)) for name in ("agent.head", "agent.loss"))
+    if not draft.preset.offline:
+        is_own |= draft.base.agent.choice_name not in Agent.choices
+    return {"agent.head.with_mean": False} if is_static or is_own else {}
 
 
 def keep_n_step(draft: Draft) -> Flat:
@@ -72,7 +77,21 @@ def branch_many_actions(draft: Draft) -> Flat:
     spec = draft.untuned_task.declared_spec
     is_large = len(spec.action_sizes) > 1 and spec.num_actions > _MOST_JOINT_ACTIONS
     is_open = "branching" in tunable_fields(draft.base.agent, draft.preset)
-    return {"agent.branching": True} if is_large and is_open else {}
+    if not (is_large and is_open):
+        return {}
+    fits = spec.num_actions <= _MOST_INTERACTING_ACTIONS and "agent.branching" not in draft.given
+    return {"agent.branching": True, "agent.interactions": fits}
+
+
+def split_branched_values(draft: Draft) -> Flat:
+    """Gives a branching agent the split head, unless anything else depends on its scalar head."""
+    parts = draft.parts()
+    is_scalar = parts.get("agent.head") == "scalar" and "agent.head" not in draft.chosen
+    others = [parts.get(f"agent.{name}") for name in ("loss", "imitation", "memory", "ensemble")]
+    is_plain = not (draft.source or any(others) or draft.value("agent.rescale_values"))
+    is_plain = is_plain and draft.base.agent.choice_name in Agent.choices
+    is_branched = draft.defaults.get("agent.branching") and "agent.branching" not in draft.given
+    return {"agent.head": "split"} if is_scalar and is_plain and is_branched else {}
 
 
 def use_bsuite_budget(draft: Draft) -> Flat:
@@ -98,6 +117,8 @@ def prepare_for_risk(draft: Draft) -> Flat:
         return needs
     if not (draft.given.get("preset") and draft.preset.atari):  # Keep published values.
         needs["agent.head.kappa"] = 0
+        if not draft.preset.offline:  # A penalty must fall on a mean, and not on the low quantiles.
+            needs["agent.head.with_mean"] = bool(parts.get("agent.regularizer"))
     if risk == "static_cvar":
         needs |= {"agent.n_step": 1, "agent.head.score_samples": 32}
         needs["agent.memory.correct_returns"] = False
@@ -129,6 +150,16 @@ def start_at_final_epsilon(draft: Draft) -> Flat:
     return {_SCHEDULE: "constant"} if is_fine_tuned and not has_schedule else {}
 
 
+def keep_exploring(draft: Draft) -> Flat:
+    """Turns to epsilon-greedy if the user removes the noise or the ensemble that explored."""
+    parts, agent = draft.parts(), draft.base.agent
+    if not isinstance(agent, ValueAgent) or parts.get("agent.explore") != "greedy":
+        return {}
+    noise = draft.value("agent.noise")
+    is_removed = (agent.noise or agent.ensemble) and not (noise or parts["agent.ensemble"])
+    return {"agent.explore": "epsilon_greedy"} if is_removed else {}
+
+
 def fit_to_data(draft: Draft) -> Flat:
     """Derives an offline preset's budget, reward scale and penalty from the data set."""
     if not draft.preset.offline or draft.preset.published:
@@ -137,6 +168,26 @@ def fit_to_data(draft: Draft) -> Flat:
     if draft.source and not draft.has_begun and "agent.reward_scale" in fitted:
         draft.defaults.pop("agent.reward_scale", None)  # The inherited one does not suit this data.
     return fitted
+
+
+def list_given_units(draft: Draft) -> Flat:
+    """Lists the hyperparameters that the user gave in units of reward, if rewards are scaled."""
+    if not isinstance(draft.base.agent, RewardAgent):
+        return {}
+    normalizes, scale = draft.value("agent.normalize_returns"), draft.value("agent.reward_scale")
+    if "agent.reward_scale" in draft.given:  # The scaled rewards are then the user's own unit.
+        return {"agent.in_reward_units": ()} if normalizes else {}
+    if not normalizes and scale == 1:
+        return {}
+    objects = tuple(f"{name}." for name, value in draft.given.items() if is_object(value))
+    listed = {f"agent.{name}" for name in draft.source.get("agent.in_reward_units", ())}
+    given = draft.given.keys() | (listed & draft.defaults.keys())
+    names = [
+        name.removeprefix("agent.")
+        for name, field, _ in walk(draft.base, draft.chosen)
+        if "reward_power" in field.metadata and (name in given or name.startswith(objects))
+    ]
+    return {"agent.in_reward_units": tuple(names)}
 
 
 RULES: tuple[Rule, ...] = (
@@ -148,13 +199,16 @@ RULES: tuple[Rule, ...] = (
     keep_n_step,
     keep_raw_observations,
     branch_many_actions,
+    split_branched_values,
     use_bsuite_budget,
     count_only_episodes,
     prepare_for_risk,
     resize_batch_for_memory,
     evaluate_often_to_stop_early,
+    keep_exploring,
     start_at_final_epsilon,
     fit_to_data,
+    list_given_units,
 )
 
 

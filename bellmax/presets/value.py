@@ -46,6 +46,7 @@ _AGENTS: dict[str, Flat] = {
 _ANY_TASK: Flat = {
     "agent.normalize_returns": 100,
     "agent.renormalize": True,
+    "agent.robust_scaling": True,
     "agent.n_step_stop_steps": "50%",
 }
 _NARROW: Flat = {SIZES: (64, 64), RATE: 2e-3}
@@ -85,8 +86,13 @@ _VECTOR_TASKS: dict[str, Flat] = {
 # A quantile loss climbs to large returns slowly, unless they are scaled down.
 _SCALED: Flat = {"agent.reward_scale": 0.1}
 _CARTPOLE_ATOMS: Flat = {"agent.head.num_atoms": 51, "agent.head.low": 0, "agent.head.high": 200}
+# Quantiles miss rare outcomes, so the mean is learned beside them. They can then be exact.
+_WITH_MEAN: Flat = {"agent.head.with_mean": True, "agent.head.kappa": 0}
 _EXCEPTIONS: dict[str, Flat] = {
-    "iqn/default": _NARROW | {"agent.dueling": False},
+    "qrdqn/default": _WITH_MEAN,
+    "cql/default": _WITH_MEAN,
+    "miqn/default": _WITH_MEAN,
+    "iqn/default": _NARROW | _WITH_MEAN | {RATE: 1e-3, "agent.dueling": False},
     "c51/default": {"agent.head.num_atoms": 51},
     "qrdqn/cartpole": _SCALED,
     "iqn/cartpole": _SCALED | {"steps": 70_000, "agent.n_step": 16},

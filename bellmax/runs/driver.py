@@ -12,7 +12,6 @@ from typing import Any
 import jax
 
 from bellmax.config import Config
-from bellmax.envs.spaces import require_all_fields
 from bellmax.errors import Interrupted, RunError, UserError
 from bellmax.hardware import hosts, memory
 from bellmax.policies.policy import Policy
@@ -148,8 +147,8 @@ def _recording(
         stack.callback(loops[0].close)
         stack.enter_context(leader.stop)
         stack.callback(progress.close)
-        if not (jobs[0].checkpoint or config.data or config.start_from):
-            require_all_fields(loops[0].learner.spec)
+        if loops[0].task and not (jobs[0].checkpoint or config.data or config.start_from):
+            loops[0].task.refuse_flaws()
         policy = Policy(loops[0].learner, loops[0].state.weights, stochastic=config.eval_stochastic)
         recorders = [
             Recorder(job, loop, policy, progress, leader, callback)

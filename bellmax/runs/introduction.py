@@ -53,11 +53,14 @@ def introduce(
             f"{demos['steps_per_batch']} of each batch's {config.batch_size} steps come from the "
             f"{demos['steps']:,} in {config.demos}."
         )
-    if record["settings"].get("agent.branching") and len(spec.action_sizes) > 1:
+    branches, interacts = (
+        record["settings"].get(f"agent.{n}") for n in ("branching", "interactions")
+    )
+    if branches and not interacts and len(spec.action_sizes) > 1:
         message = f"The {len(spec.action_sizes)} parts of an action are scored separately."
         if spec.lists_actions:
             message += " If the best value of one depends on the others, try"
-            message += " --agent.branching=false."
+            message += " --agent.interactions."
         progress.say(message)
     _warn_if_always_greedy(loop, record["settings"])
     if not config.data and config.step_limit < (first := loop.schedule.next_cycle(0)):

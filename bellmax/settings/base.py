@@ -53,6 +53,7 @@ def setting(
     after_training: bool | None = None,
     identifies_run: bool = False,
     needs: tuple[Need, ...] = (),
+    reward_power: int | None = None,
 ) -> T:
     """Declares a field of a `Settings` class, which also makes it a flag.
 
@@ -82,12 +83,15 @@ def setting(
       identifies_run: whether a resumed run must be given it again, as it must its `seed`. Other
         settings that are left out keep their saved values.
       needs: the kinds of run in which a field of `Config` applies.
+      reward_power: its unit, as a power of the reward's: 1 for a temperature, and -1 for its
+        inverse. If the user gives the value, the part gets it in the network's unit, as an array.
 
     Returns:
       A dataclass field, to assign to an annotated name.
     """
     bounds = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
     optional: dict[str, Any] = {**bounds, "role": role, "after_training": after_training}
+    optional["reward_power"] = reward_power
     metadata = {name: value for name, value in optional.items() if value is not None}
     metadata |= {"help": help, "identifies_run": identifies_run, "needs": needs}
     metadata["formerly"] = default if formerly is dataclasses.MISSING else formerly

@@ -54,6 +54,7 @@ class Demonstrations:
         if learner.initial_extras(1) is not None:
             columns = extras.of_episodes(learner, self._episodes, config.seed)
             self._episodes.arrays = {**self._episodes.arrays, "extras": columns}
+        self._episodes = self._episodes.learnable()
 
     def _match_actions(self, name: str) -> np.ndarray | None:
         """Maps the data's action indices to the task's. Returns None if there are too many."""

@@ -14,6 +14,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.defaults.flawed import FLAWED
 from benchmarks.defaults.tasks import HELD_OUT, TASKS
 
 AGENTS = ("dqn", "qrdqn", "iqn", "mellowmax", "c51", "pqn", "recurrent_ppo")
@@ -50,8 +51,8 @@ def row(*cells):
     print("|", " | ".join(cells), "|")
 
 
-def report(agents, returns):
-    ranges = {name: (task().random(), task().best()) for name, task in TASKS.items()}
+def report(agents, returns, known):
+    ranges = {name: (task().random(), task().best()) for name, task in known.items()}
 
     def shares(agent, tasks, scales):
         """Of the way from a random policy's return to the best one, in percent."""
@@ -61,6 +62,15 @@ def report(agents, returns):
             if own == agent and task in tasks and scale in scales
         ]
 
+    if known is FLAWED:
+        row("Task", *(f"`{agent}`" for agent in agents))
+        row(*["---"] * (1 + len(agents)))
+        for task in known:
+            each = [shares(agent, [task], SCALES) for agent in agents]
+            row(task, *(", ".join(f"{share:.0f}" for share in cell) for cell in each))
+        medians = (statistics.median(shares(agent, known, SCALES)) for agent in agents)
+        row("Median", *(f"{median:.1f}" for median in medians))
+        return
     row("Agent", *(f"Rewards x {scale:,g}" for scale in SCALES), "Held-out tasks", "Inventory")
     row(*["---"] * 6)
     for agent in agents:
@@ -90,7 +100,9 @@ def main():
     parser.add_argument("--only", nargs="+", choices=AGENTS + PEERS)
     parser.add_argument("--seed", type=int, default=0, help="the first scale's")
     parser.add_argument("--scales", nargs="+", type=float, choices=SCALES, default=SCALES)
+    parser.add_argument("--flawed", action="store_true", help="run the twelve flawed tasks")
     options = parser.parse_args()
+    tasks = FLAWED if options.flawed else TASKS
     agents = options.only or AGENTS + PEERS * bool(options.peers)
     options.out.parent.mkdir(parents=True, exist_ok=True)
     cores = queue.Queue()
@@ -98,11 +110,11 @@ def main():
         cores.put(core)
     with concurrent.futures.ThreadPoolExecutor(cores.qsize()) as pool:
         jobs = [
-            pool.submit(train, agent, task, options, cores) for agent in agents for task in TASKS
+            pool.submit(train, agent, task, options, cores) for agent in agents for task in tasks
         ]
         for job in jobs:
             job.result()
-    report(agents, read(options.out))
+    report(agents, read(options.out), tasks)
 
 
 if __name__ == "__main__":

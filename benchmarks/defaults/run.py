@@ -5,6 +5,7 @@ The agents `sb3-dqn` and `sb3-ppo` need Stable-Baselines3, and the others Bellma
 
 import sys
 
+from benchmarks.defaults.flawed import FLAWED
 from benchmarks.defaults.tasks import TASKS
 
 PEER_STEPS = 100_000  # The budget of Bellmax's replay agents. Stable-Baselines3 has no default.
@@ -36,4 +37,6 @@ if __name__ == "__main__":
     train = peer if agent.startswith("sb3-") else ours
     for run in runs:
         scale, seed = run.split(":")
-        print(scale, seed, train(agent, TASKS[name], float(scale), int(seed)), flush=True)
+        print(
+            scale, seed, train(agent, (TASKS | FLAWED)[name], float(scale), int(seed)), flush=True
+        )

@@ -96,7 +96,8 @@ def test_priors_scale_with_the_rewards_and_with_the_cost_of_exploring():
     assert typical(np.float32([0, 0, 0, 0])) == 1
     assert typical(np.float32([0, 0, 0, 500])) == pytest.approx(500)
     assert typical(np.float32([-3, -3, -3, -3])) == pytest.approx(3)
-    assert typical(np.float32([0, 0, -0.01, -0.01])) == pytest.approx(10 * 0.5 * 0.05)
+    # Ten episodes of ten steps that each cost 0.01, times the share of steps that are free.
+    assert typical(np.float32([0, 0, -0.01, -0.01])) == pytest.approx(10 * 0.5 * 0.1, 1e-5)
     obs = 1000 * random_batch(size=50).obs
     weights = jax.jit(learner.calibrate)(state, obs).weights
     weights = weights._replace(params=jax.tree.map(jnp.zeros_like, weights.params))

@@ -100,7 +100,9 @@ def test_choosing_a_risk_measure_sets_the_defaults_that_it_needs(caplog):
     def configured(**changes):
         return bellmax.configure(agent="iqn", env=tasks.small_stakes, settings=changes).agent
 
-    assert configured().head.kappa == 1
+    assert configured(preset="iqn/acrobot").head.kappa == 1
+    assert configured(preset="iqn/acrobot", **{"agent.risk": "cvar"}).head.kappa == 0
+    assert configured(**{"agent.risk": "cvar", "agent.regularizer": "cql"}).head.with_mean
     assert configured(**{"agent.risk": "cvar"}).head.kappa == 0
     assert configured(**{"agent.risk": "static_cvar"}).n_step == 1
     blunt = configured(**{"agent.risk": "cvar", "agent.head.kappa": 1})

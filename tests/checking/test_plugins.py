@@ -172,7 +172,8 @@ def test_chain_has_the_expected_optimal_values():
 @pytest.mark.parametrize("agent", ["qrdqn", further("iqn")])
 def test_built_in_loss_as_a_plug_in_trains_identically(agent):
     common = {"agent": agent, "agent.replay": "prioritized"}
-    own = train("own", common | {"agent.head.kappa": 0.5})
+    plain = {"agent.head.with_mean": False, "agent.in_reward_units": ()}  # As a plug-in sees it.
+    own = train("own", common | plain | {"agent.head.kappa": 0.5})
     plugged = {"agent.loss": "bellmax.losses:quantile_huber", "agent.loss.kappa": 0.5}
     run = train("plugged", common | plugged)
     assert_identical(outcome(run), outcome(own))

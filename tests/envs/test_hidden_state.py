@@ -1,5 +1,6 @@
 """Environments with state outside themselves: shared, global, or kept between episodes."""
 
+import functools
 import os
 import random
 import sys
@@ -11,7 +12,7 @@ import pytest
 from gymnasium import spaces
 
 import bellmax
-from bellmax import envs
+from bellmax import UserError, envs
 from tests import tasks
 from tests.envs.scripted import Licensed, Scripted
 from tests.helpers import assert_identical, train
@@ -112,9 +113,7 @@ class Unseeded(Scripted):
     ("factory", "message"),
     [
         (Unseeded, "is not reproducible"),
-        (lambda: Scripted(reward=np.random.rand()), "another task than training saw"),
-        (lambda: gymnasium.wrappers.NormalizeObservation(Market()), "--agent.normalize"),
-        (lambda: gymnasium.wrappers.NormalizeReward(Market()), "--agent.normalize_returns"),
+        (lambda: Scripted(reward=np.random.default_rng().random()), "another task than training"),
     ],
 )
 def test_unseeded_state_gives_a_warning(factory, message, caplog):
@@ -122,6 +121,30 @@ def test_unseeded_state_gives_a_warning(factory, message, caplog):
     task.check_copies(2)
     task.open().close()
     assert message in caplog.text
+
+
+def test_a_constructor_that_draws_from_a_global_generator_builds_one_world(caplog):
+    task, rewards = envs.Task(lambda: Scripted(reward=np.random.rand())), set()
+    task.check_copies(2)
+    for seed in (0, 1):
+        with task.open(num_envs=2, seed=seed) as group:
+            rewards |= {*group.step(ZEROS).reward}
+    assert len(rewards) == 1 and not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "cure"),
+    [("NormalizeObservation", "--agent.normalize."), ("NormalizeReward", "normalize_returns.")],
+)
+def test_a_wrapper_with_running_statistics_is_refused_unless_they_are_frozen(wrapper, cure):
+    def build(is_running=True):
+        env = getattr(gymnasium.wrappers, wrapper)(Market())
+        env.update_running_mean = is_running
+        return env
+
+    with pytest.raises(UserError, match=cure):
+        bellmax.train("dqn", build, out="run", progress=False)
+    envs.Task(functools.partial(build, False)).refuse_flaws()
 
 
 class Moving(Scripted):

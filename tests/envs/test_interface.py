@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 import bellmax
-from bellmax import envs
+from bellmax import UserError, envs
 from bellmax.envs.spaces import spec_of
 from bellmax.spaces.spec import Spec
 from tests.envs.scripted import TWO, Scripted, first_seen, scripted
@@ -108,17 +108,17 @@ def test_a_crash_is_not_taken_for_the_old_api():
         group.step(ZERO)
 
 
-@pytest.mark.parametrize(("start", "warns"), [(1.7e9, True), (1.0, False)])
-def test_feature_lost_in_float32_gives_a_warning(caplog, start, warns):
-    def clock():
+def test_feature_lost_in_float32_is_refused():
+    def clock(start):
         env = Scripted()
         space = spaces.Box(0, np.inf, (1,), np.float64)
         return gymnasium.wrappers.TransformObservation(
             env, lambda _: np.array([start + env.time]), space
         )
 
-    first_seen(clock)
-    assert ("varies by 2 around 1.7e+09, which is lost in float32" in caplog.text) == warns
+    envs.Task(lambda: clock(1e5)).refuse_flaws()
+    with pytest.raises(UserError, match=r"varies by 2 around 1.7e\+09, which is lost in float32"):
+        envs.Task(lambda: clock(1.7e9)).refuse_flaws()
 
 
 def test_wrapper_that_hides_a_mask_is_refused_unless_masks_are_off():

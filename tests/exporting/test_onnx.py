@@ -59,7 +59,7 @@ class Model:
 def assert_agrees(found, prediction, actions=None):
     expected = {name: x for name, x in vars(prediction).items() if x is not None}
     del expected["actions"], expected["indices"]
-    assert set(found) == {"action", *expected}
+    assert set(found) == {"action", "valid", *expected}
     for name, values in expected.items():
         assert_allclose(found[name], values, rtol=0, atol=1e-4, err_msg=name, strict=True)
     wanted = prediction.actions if actions is None else actions
@@ -89,6 +89,30 @@ def sample(space, seed=0):
     batch = batch_space(space, ROWS)
     batch.seed(seed)
     return batch.sample()
+
+
+@pytest.mark.slow
+def test_the_model_flags_rows_that_it_cannot_read(export):
+    space = spaces.Dict({"gear": spaces.Discrete(3, start=1), "speed": spaces.Box(-1, 1, (1,))})
+    model = export(untrained(agents.DQN(), space, masked=True))
+    inputs = {
+        "obs.gear": np.int64([1, 3, 0, 4, 2, 2, 2]),
+        "obs.speed": np.float32([[0], [1e9], [0], [0], [np.nan], [-np.inf], [0]]),
+        "mask": np.arange(7)[:, None].repeat(3, axis=1) < 6,
+    }
+    assert_array_equal(model.run(inputs)["valid"], np.arange(7) < 2, strict=True)
+
+
+@pytest.mark.slow
+def test_a_policy_that_compresses_outliers_agrees_on_them(export):
+    policy = untrained(agents.DQN(normalize=True, robust_scaling=True))
+    scaler = policy.weights.scaler.robust()
+    policy, obs = (
+        bellmax.Policy(policy.learner, policy.weights._replace(scaler=scaler)),
+        sample(VECTOR),
+    )
+    obs[:2, 0] = 9999, -1e30
+    assert_agrees(export(policy).run({"obs": obs}), policy.predict(obs))
 
 
 def test_without_the_extra_the_error_says_what_to_install(monkeypatch):

@@ -103,8 +103,8 @@ def test_killed_run_resumes_exactly(changes):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGINT", pytest.param("SIGTERM", marks=EXHAUSTIVE)])
 def test_signal_saves_the_current_step(name):
-    handler, env = signal.getsignal(signal.SIGINT), functools.partial(tasks.Faulty, name, 123)
-    with pytest.raises(Interrupted, match=f"{name} and saved at step 123"):
+    handler, env = signal.getsignal(signal.SIGINT), functools.partial(tasks.Faulty, name, 223)
+    with pytest.raises(Interrupted, match=f"{name} and saved at step 223"):
         train(env=env)
     assert signal.getsignal(signal.SIGINT) is handler
     assert bellmax.Run("run").summary["status"] == "interrupted"

@@ -52,6 +52,12 @@ class RecurrentAC(MinibatchAgent, name="recurrent_ac"):
     normalize_advantages: bool = setting(
         False, "Advantage normalization: standardise each rollout's GAE advantages."
     )
+    advantage_eps: float = setting(
+        1e-8,
+        "Added to the standard deviation that normalizes advantages. A larger value keeps the "
+        "critic's noise from being amplified while there is nothing to learn.",
+        above=0,
+    )
     entropy: Entropy = setting(ConstantEntropy(), "The entropy coefficient.")
     prediction_weight: float = setting(
         0.0,

@@ -96,10 +96,12 @@ class ActorCriticLearner(MinibatchLearner):
         chex.assert_rank([seen.action, seen.reward], 2)
         weights = self._update_normalization(state.weights, seen)
         before = self.unroll(weights, batch)
+        greedy = self.layout.join_actions(before.logits.argmax(axis=-1))
+        weights = self._loosen_clip(weights, seen, lambda: greedy)
         returns = self._lambda_returns(weights, seen, self._next_values(weights, seen, before))
         advantage = returns - before.values
         if agent.normalize_advantages:
-            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+            advantage = (advantage - advantage.mean()) / (advantage.std() + agent.advantage_eps)
         log_prob = batch.log_prob
         if log_prob is None:
             log_prob = self._log_prob(before.logits, seen.action)

@@ -21,6 +21,7 @@ class Fractions(agents.Hooks, agents.Implicit, name="fractions"):
 
     owner = "fractions"
     score_samples: ClassVar[int] = 32  # type: ignore[misc]  # Even levels, for other parts.
+    with_mean: ClassVar[bool] = False  # type: ignore[misc]
 
     prediction_samples: int = setting(
         8, "The number of fractions (N).", at_least=2, at_most=MOST_QUANTILES

@@ -86,7 +86,10 @@ class Mellowmax(Backup, name="mellowmax"):
     """
 
     omega: float = setting(
-        10.0, "The inverse temperature, in 1 / reward. 0 gives the mean.", at_least=0
+        10.0,
+        "The inverse temperature, in 1 / reward. 0 gives the mean.",
+        at_least=0,
+        reward_power=-1,
     )
 
     def policy(self, scores: Array, mask: Array | None) -> tuple[Array, Array]:
@@ -113,11 +116,15 @@ class Munchausen(Backup, name="munchausen"):
 
     has_reward_term = True
 
-    temperature: float = setting(0.03, "The entropy temperature (tau), in reward units.", above=0)
+    temperature: float = setting(
+        0.03, "The entropy temperature (tau), in reward units.", above=0, reward_power=1
+    )
     scale: float = setting(
         0.9, "The weight (alpha) of the log-policy in the reward.", at_least=0, at_most=1
     )
-    floor: float = setting(-1.0, "The lower clip (l0) of temperature * log-policy.", at_most=0)
+    floor: float = setting(
+        -1.0, "The lower clip (l0) of temperature * log-policy.", at_most=0, reward_power=1
+    )
     online: bool = setting(
         False, "Take the reward's log-policy from the online network, as BTR does."
     )

@@ -19,6 +19,7 @@ class Regularizer(Part):
         1.0,
         "The penalty's weight. A quantile loss sums over its N quantiles, so scale it with N.",
         at_least=0,
+        reward_power=0,  # It depends on the head, so the update converts the penalty instead.
     )
 
     @abc.abstractmethod
@@ -40,7 +41,7 @@ class Conservative(Regularizer, name="cql"):
 
     It is `logsumexp(q) - q[action]`, over the legal actions (Kumar et al., 2020,
     https://arxiv.org/abs/2006.04779). With a quantile head, a strong penalty falls mostly on the
-    lowest quantiles, so it combines badly with a risk distortion.
+    lowest quantiles, which distorts a risk measure. The head's `with_mean` keeps it off them.
     """
 
     def penalty(self, q: Array, action: Array, mask: Array | None) -> Array:

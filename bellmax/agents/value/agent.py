@@ -9,7 +9,7 @@ from bellmax.agents.exploration import ActionRule, EpsilonGreedy
 from bellmax.agents.parts.augmentation import Augmentation
 from bellmax.agents.parts.backups import Backup, Greedy
 from bellmax.agents.parts.ensemble import Ensemble
-from bellmax.agents.parts.heads import Head, Quantile, QuantileRegression, Scalar
+from bellmax.agents.parts.heads import Head, QuantileRegression, Scalar
 from bellmax.agents.parts.imitation import Imitation
 from bellmax.agents.parts.loss import Loss
 from bellmax.agents.parts.memory import Memory
@@ -123,6 +123,7 @@ class ValueAgent(RewardAgent):
         None,
         "The margin of DQfD's large-margin loss on the actions of --demos. none adds no such loss.",
         above=0,
+        reward_power=1,
     )
     demo_weight: float = setting(
         1.0, "The weight of the large-margin loss on demonstrations.", above=0
@@ -236,7 +237,7 @@ class ValueAgent(RewardAgent):
 
     @property
     def _has_mean_output(self) -> bool:
-        return isinstance(self.head, Quantile) and self.head.with_mean
+        return isinstance(self.head, QuantileRegression) and self.head.with_mean
 
     def _check_memory(self, memory: Memory) -> None:
         if self.n_step > memory.sequence_steps:
@@ -287,7 +288,7 @@ class ValueAgent(RewardAgent):
         if isinstance(self.regularizer, Conservative) and not self._has_mean_output:
             _log.warning(
                 "A strong CQL penalty lands mostly on the lowest quantiles, which distorts what "
-                "--agent.risk reads."
+                "--agent.risk reads. Train with --agent.head.with_mean."
             )
         head = self.head
         if isinstance(head, QuantileRegression) and not self.loss and head.kappa >= _BLUNT_KAPPA:

@@ -65,6 +65,7 @@ class ValueLearner(ValuePolicy, ReplayLearner):
         self.value_hooks = [part for part in self.hooks if isinstance(part, ValueHooks)]
         self.has_ensemble = bool(agent.ensemble)
         self.reads_rewards = any(part.reads_rewards for part in self.value_hooks)
+        self.normalizer.robust_rewards &= not self.reads_rewards  # Such a part needs true rewards.
         self.acts_greedily = fast_paths and wrappers.acts_greedily(self)
         self.value_caveat = penalties.value_caveat(agent)
         self._batch_gradients: microbatches.Gradients = self._gradients
@@ -113,7 +114,7 @@ class ValueLearner(ValuePolicy, ReplayLearner):
         for part in self.value_hooks:
             if (target := part.replace_target(self, online, batch)) is not None:
                 return target
-        head, backup, layout = self.agent.head, self.agent.backup, self.layout
+        head, layout = self.agent.head, self.layout
         choice_key, level_key, reward_key = jax.random.split(key, 3)
 
         # Choose the next action. Double Q-learning does so with the online network.
@@ -122,6 +123,7 @@ class ValueLearner(ValuePolicy, ReplayLearner):
             chooser = self.evaluate(online, batch.next_obs, choice_key, augment=True)
         scores = self.action_scores(chooser, self.target_risk, choice_key)
         scores, legal = layout.rows(scores, batch.next_mask)
+        backup = self.in_network_units(chooser.weights).backup
         policy, bonus = backup.policy(scores, legal)
         expect_shape(backup, "a probability for each action", policy, scores.shape)
         expect_shape(backup, "a bonus for each step", bonus, (len(scores),))
@@ -140,8 +142,8 @@ class ValueLearner(ValuePolicy, ReplayLearner):
         `outputs` [B, A, N] are those of the online `weights` at `batch.obs`, in training mode, and
         for IQN at the quantile `levels` [B, N]. The update weights and averages the losses.
         """
-        agent, head = self.agent, self.agent.head
-        prediction = self.layout.select(outputs, batch.action)
+        agent = self.in_network_units(weights)
+        head, prediction = agent.head, self.layout.select(outputs, batch.action)
         metrics = {"q": head.mean(prediction[:, None]).mean()}
         if agent.rescale_values and not head.gives_logits:
             prediction, target = squash(prediction), Target.certain(squash(target.outcomes()))
@@ -151,8 +153,10 @@ class ValueLearner(ValuePolicy, ReplayLearner):
             errors = losses if head.distributional else errors
         expect_shape(agent.loss or head, "a loss for each step", losses, batch.action.shape)
         expect_shape(head, "an error for each step", errors, batch.action.shape)
-        if agent.regularizer or agent.demo_margin:
-            losses, metrics = penalties.add(self, losses, metrics, head.mean(outputs), batch)
+        if agent.regularizer or agent.demo_margin is not None:
+            losses, metrics = penalties.add(
+                self, weights, losses, metrics, head.mean(outputs), batch
+            )
         return losses, errors, metrics | head.metrics(target)
 
     def _objective(self, weights: Weights, inputs: UpdateInputs) -> Objective:
@@ -189,8 +193,8 @@ class ValueLearner(ValuePolicy, ReplayLearner):
 
     def _reward_term(self, online: Weights, slow: Weights, batch: Batch, key: Array) -> Array:
         """Computes the backup's addition to the reward, such as Munchausen's log-policy."""
-        backup, layout = self.agent.backup, self.layout
-        weights = online if backup.online_reward_term else slow
+        weights = online if self.agent.backup.online_reward_term else slow
+        backup, layout = self.in_network_units(weights).backup, self.layout
         q = self.evaluate(weights, batch.obs, key, augment=True)
         scores, legal = layout.rows(self.action_scores(q, self.target_risk, key), batch.mask)
         return layout.total(backup.reward_term(scores, layout.split_actions(batch.action), legal))

@@ -85,7 +85,7 @@ class ValuePolicy(QFunction):
         else:
             scores = self.mean_over_members(score, weights)
         rows = hide_illegal(*self.layout.rows(scores, mask))
-        return self.layout.join_actions(self.agent.explore.choose(rows, key))
+        return self.layout.join_actions(self.in_network_units(weights).explore.choose(rows, key))
 
     def scores(self, weights: Weights, obs: Array, *, memory: Any = None) -> Array:
         def score(evaluate: Evaluate) -> Array:

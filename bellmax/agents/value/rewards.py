@@ -1,19 +1,29 @@
 """Wrappers of the value update that change its rewards, its returns or their scale."""
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from bellmax.agents.base import merge_leading_axes
 from bellmax.agents.composed import Objective
-from bellmax.agents.normalization import conversion, unit_of
+from bellmax.agents.normalization import (
+    conversion,
+    denormalized,
+    has_clipped_penalties,
+    normalized,
+    unit_of,
+    with_looser_clip,
+)
 from bellmax.agents.value.sequences import after_burn_in, n_step_sums, step_weights
 from bellmax.agents.value_hooks import NetworkFn, ObjectiveFn, UpdateInputs, ValueHooks
 from bellmax.errors import UserError
+from bellmax.losses.actions import hide_illegal
 from bellmax.losses.rescaling import unsquash
 from bellmax.networks.network import Forward, Weights
-from bellmax.spaces.steps import step_discounts
+from bellmax.spaces.steps import Batch, step_discounts
 
 if TYPE_CHECKING:
     from bellmax.agents.value.learner import ValueLearner
@@ -46,7 +56,10 @@ class BonusRewards(ValueHooks):
 
 
 class ShorterReturns(ValueHooks):
-    """Cuts the n-step returns to one step once the run has passed `n_step_stop_steps`."""
+    """Cuts the n-step returns to one step once the run has passed `n_step_stop_steps`.
+
+    It does so at once if there are huge penalties, which exploration would spread to good actions.
+    """
 
     def window_options(self) -> dict[str, Any]:
         return {"sequence_steps": 1}
@@ -61,7 +74,7 @@ class ShorterReturns(ValueHooks):
             next_obs=steps.obs[:, 1],
             next_mask=None if steps.mask is None else steps.mask[:, 1],
         )
-        is_late = learner.agent.is_past_n_step(inputs.steps)
+        is_late = learner.agent.is_past_n_step(inputs.steps) | has_clipped_penalties(inputs.online)
         batch = jax.tree.map(lambda a, b: a if a is b else jnp.where(is_late, a, b), short, batch)
         return inputs._replace(batch=batch)
 
@@ -81,8 +94,23 @@ class UpdateStatistics(ValueHooks):
                 weight = step_weights(steps, batch.weight)
                 sample = merge_leading_axes((steps.obs[:, :-1], steps.reward, discount, weight))
         online = learner.normalizer.observe(inputs.online, *sample)
+        is_greedy = functools.partial(_is_greedy, learner, online, batch, len(sample[1]))
+        online = with_looser_clip(online, sample[1], sample[2], is_greedy)
         slow = inputs.slow._replace(scaler=online.scaler) if agent.target else online
         return inputs._replace(online=online, slow=slow)
+
+
+def _is_greedy(learner: "ValueLearner", weights: Weights, batch: Batch, size: int) -> Array:
+    """Marks the steps whose action is the greedy one. With an RNN, any of them might be."""
+    if learner.agent.memory:
+        return jnp.ones(size, bool)
+    layout = learner.layout
+
+    def scores(own: Weights) -> Array:
+        return learner.action_scores(learner.evaluate(own, batch.obs), learner.agent.risk, None)
+
+    rows = layout.rows(learner.mean_over_members(scores, weights), batch.mask)
+    return layout.join_actions(hide_illegal(*rows).argmax(axis=-1)) == batch.action
 
 
 class NormalizeRewards(ValueHooks):
@@ -95,7 +123,8 @@ class NormalizeRewards(ValueHooks):
         batch, unit = inputs.batch, unit_of(inputs.online)
         steps = batch.sequence and batch.sequence._replace(reward=batch.sequence.reward / unit)
         discount = batch.discount * conversion(inputs.slow, inputs.online)
-        batch = batch._replace(reward=batch.reward / unit, discount=discount, sequence=steps)
+        reward = normalized(inputs.online, batch.reward, batch.discount)
+        batch = batch._replace(reward=reward, discount=discount, sequence=steps)
         return inputs._replace(batch=batch)
 
     def wrap_objective(self, learner: "ValueLearner", objective: ObjectiveFn) -> ObjectiveFn:
@@ -103,7 +132,7 @@ class NormalizeRewards(ValueHooks):
             result = objective(weights, inputs)
             if "q" not in (metrics := result.metrics):
                 return result
-            return result._replace(metrics=metrics | {"q": metrics["q"] * unit_of(weights)})
+            return result._replace(metrics=metrics | {"q": denormalized(weights, metrics["q"])})
 
         return logging_in_reward_units
 

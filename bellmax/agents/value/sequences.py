@@ -110,7 +110,7 @@ class Sequences(ValueHooks):
         evaluate = learner.evaluate(inputs.slow, rows.obs)
         scores = learner.action_scores(evaluate, learner.target_risk, None)
         scores, legal = layout.rows(scores, rows.mask)
-        policy, bonus = agent.backup.policy(scores, legal)
+        policy, bonus = learner.in_network_units(inputs.slow).backup.policy(scores, legal)
         value = (policy * scores).sum(axis=1) + bonus
         regret = layout.total(value - select(scores, layout.split_actions(rows.action)))
 

@@ -4,7 +4,7 @@ import contextlib
 import copy
 
 from bellmax.envs.backend import Independence
-from bellmax.envs.seeds import OwnGenerators
+from bellmax.envs.seeds import GlobalGenerators, OwnGenerators
 from bellmax.envs.single.building import Builder, close_quietly, describe_crash
 from bellmax.envs.single.player import Player
 from bellmax.envs.single.probing import opening, trial_profile
@@ -19,7 +19,7 @@ _IGNORES_SEED = (
 )
 _COPIES_DIFFER = (
     "Two copies of the environment play different episodes from the same seed, so evaluation may "
-    "score another task than training saw. If its constructor draws random numbers, seed them."
+    "score another task than training saw. If its constructor makes a generator, seed it."
 )
 _REPEATS = 3
 _DISTURBANCES = 6  # One is not enough, since another episode may begin just like this one.
@@ -40,7 +40,8 @@ def examine(make: Builder, *, two_copies: bool) -> Independence:
         if not two_copies:
             return _compare(player, None)
         try:
-            second = make()
+            with GlobalGenerators(0).installed():
+                second = make()
             if second.unwrapped is first.unwrapped:
                 return Independence(conflict=_SAME_OBJECT)
             stack.callback(close_quietly, second)

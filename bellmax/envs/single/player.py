@@ -69,11 +69,14 @@ class Profile:
         is_lone_image = frame.has_images and not frame.packs_bytes  # Its frames are stored once.
         return dataclasses.replace(frame, fields=fields, frame_stack=depth if is_lone_image else 1)
 
-    def build(self, make: Callable[[], gymnasium.Env], seed: int) -> gymnasium.Env:
-        """Builds a copy. If it uses the global RNGs, it gets private ones with this seed."""
+    def build(self, make: Callable[[], gymnasium.Env]) -> gymnasium.Env:
+        """Builds a copy. If it uses the global RNGs, it gets private ones.
+
+        Their seed is always the same, so a constructor that draws a world draws one for all copies.
+        """
         if not self.draws_globally:
             return make()
-        with GlobalGenerators(seed).installed():
+        with GlobalGenerators(0).installed():
             return OwnGenerators(make())
 
 

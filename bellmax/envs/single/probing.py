@@ -3,7 +3,7 @@
 import dataclasses
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -27,6 +27,20 @@ _COMPARED_STEPS = 16  # Over all the openings that are compared with and without
 _RUNNING_STATISTICS = {"obs_rms": "--agent.normalize", "return_rms": "--agent.normalize_returns"}
 
 
+class Findings(NamedTuple):
+    """The result of `probe`.
+
+    Attributes:
+      profile: how to run the environment.
+      warnings: what its user should know.
+      flaws: the reasons why a new run would learn or report something wrong.
+    """
+
+    profile: Profile
+    warnings: list[str]
+    flaws: list[str]
+
+
 def trial_profile(env: gymnasium.Env, *, images: ImageChoice, use_masks: Masks) -> Profile:
     """Returns a `Profile` that looks for masks, and that collects warnings without logging them."""
     names = masks.names_for(use_masks)
@@ -42,8 +56,8 @@ def random_action(player: Player, rng: np.random.Generator) -> int:
     return int(uniform_actions(rng.random(1), player.spec.choices, mask)[0])
 
 
-def probe(make: Builder, *, is_known: bool = False) -> tuple[Profile, list[str]]:
-    """Plays random steps. Returns the environment's profile, and warnings for its user.
+def probe(make: Builder, *, is_known: bool = False) -> Findings:
+    """Plays random steps, to learn how to run the environment and what is wrong with it.
 
     Args:
       make: builds the environment.
@@ -57,8 +71,9 @@ def probe(make: Builder, *, is_known: bool = False) -> tuple[Profile, list[str]]
         trial = trial_profile(env, images=recipe.images, use_masks=recipe.masks)
         check_fields(trial.frame.fields, recipe.frame_stack)
         # A JAX environment has masks in every state or in none, so one step is enough.
-        has_mask, checksum = _play(env, trial, 1 if make.adapter else _STEPS)
-        warnings = [*trial.frame.notices.given, *_find_problems(env)]
+        has_mask, checksum, flaws = _play(env, trial, 1 if make.adapter else _STEPS)
+        warnings = [*trial.frame.notices.given, *_warn_of_plain_atari(env)]
+        flaws += _running_statistics(env)
         seeding = {} if is_known else _choose_seeding(env, trial, bool(recipe.wrappers))
     frame = trial.frame
     if recipe.frame_stack > 1 and any(f.kind == "image" and len(f.shape) > 3 for f in frame.fields):
@@ -77,11 +92,11 @@ def probe(make: Builder, *, is_known: bool = False) -> tuple[Profile, list[str]]
         steps_checksum=checksum,
         **seeding,
     )
-    return profile, warnings
+    return Findings(profile, warnings, flaws)
 
 
-def _play(env: gymnasium.Env, profile: Profile, steps: int) -> tuple[bool, int | None]:
-    """Plays random steps. Returns whether they showed an action mask, and their checksum."""
+def _play(env: gymnasium.Env, profile: Profile, steps: int) -> tuple[bool, int | None, list[str]]:
+    """Plays random steps. Returns whether they showed a mask, their checksum, and any flaws."""
     player, rng = None, np.random.default_rng(0)
     reals = {field: list[np.ndarray]() for field in profile.frame.fields if field.kind == "real"}
     checksum: int | None = 0
@@ -99,12 +114,10 @@ def _play(env: gymnasium.Env, profile: Profile, steps: int) -> tuple[bool, int |
         raise UserError(str(error).replace("Environment 0", "The environment")) from error
     except RunError:  # Training will report it, with the step at which it happens.
         checksum = None
-    for field, seen in reals.items():
-        if warning := _lost_digits(field, np.array(seen)):
-            profile.frame.notices.warn(warning)
+    flaws = [flaw for field, seen in reals.items() if (flaw := _lost_digits(field, np.array(seen)))]
     if player and profile.mask_names == masks.NAMES and not player.has_shown_mask:
         _refuse_unused_mask(player)
-    return player.has_shown_mask if player else profile.frame.masked, checksum
+    return player.has_shown_mask if player else profile.frame.masked, checksum, flaws
 
 
 def opening(player: Player, before_step: Callable[[], None] = lambda: None) -> list[object]:
@@ -176,29 +189,35 @@ def _refuse_unused_mask(player: Player) -> None:
 
 
 def _lost_digits(field: Field, seen: np.ndarray) -> str | None:
-    """Returns a warning if a feature among those `seen` [T, size] varies too little for float32."""
+    """Describes a feature among those `seen` [T, size] that varies too little for float32."""
     if not seen.size or seen.dtype.itemsize < 8 or seen.dtype.kind not in "iuf":
         return None
     span, size = np.ptp(seen, axis=0), np.abs(seen).max(axis=0)
-    is_lost = (1e-13 * size < span) & (span < 1e-5 * size)  # Less is float64's own rounding.
+    is_lost = (1e-13 * size < span) & (span < 1e-6 * size)  # Less is float64's own rounding.
     if not is_lost[index := is_lost.argmax()]:
         return None
     name = ".".join(map(str, field.path)) or "the observation"
     return (
         f"Element {index} of {name} varies by {span[index]:g} around {size[index]:g}, which is "
-        "lost in float32. If it matters, subtract its usual value in the environment."
+        "lost in float32. Subtract its usual value in the environment. If the feature does not "
+        "matter, return it as float32."
     )
 
 
-def _find_problems(env: gymnasium.Env) -> Iterator[str]:
-    """Yields warnings about what an environment or its wrappers do that its spaces do not show."""
+def _running_statistics(env: gymnasium.Env) -> Iterator[str]:
+    """Describes each wrapper that normalizes with statistics of its own."""
     for layer in layers(env):
+        if not getattr(layer, "update_running_mean", True):  # Its statistics are frozen.
+            continue
         for name in _RUNNING_STATISTICS.keys() & vars(layer).keys():
             yield (
                 f"{type(layer).__name__} keeps running statistics, which are neither shared "
-                "between copies nor saved, so evaluation, a resume and the trained policy get "
-                f"other values than training. Remove it, and use {_RUNNING_STATISTICS[name]}."
+                "between copies nor saved, so evaluation, a resume and the trained policy would "
+                f"get other values than training. Remove it, and use {_RUNNING_STATISTICS[name]}."
             )
+
+
+def _warn_of_plain_atari(env: gymnasium.Env) -> Iterator[str]:
     if any(cls.__module__.startswith("ale_py") for cls in type(env.unwrapped).__mro__):
         yield (
             "This Atari game is played as it was built, without Bellmax's protocol and Atari "

@@ -38,7 +38,7 @@ def convert(
 
     def positional(*row: Any) -> list[Any]:
         found = step(dict(zip(inputs, row, strict=True)))
-        outputs[:] = [name for name in ("action", *OUTPUTS) if name in found]
+        outputs[:] = [name for name in ("action", *OUTPUTS, "valid") if name in found]
         return [found[name] for name in outputs]
 
     rows = [jax.ShapeDtypeStruct(batch.shape[1:], batch.dtype) for batch in batches]
@@ -108,7 +108,7 @@ def _connect_outputs(graph: ir.Graph, names: Sequence[str], spec: Spec) -> None:
             table = ir.node("Constant", [], {"value": ir.tensor(labels)})
             graph.extend([table, ir.node("Gather", [table.outputs[0], inner], outputs=[outer])])
         else:
-            dtype = _type(spec.action_dtype if name == "action" else "float32")
+            dtype = _type({"action": spec.action_dtype, "valid": "bool"}.get(name, "float32"))
             outer = ir.val(name, dtype, ir.Shape(["batch", *inner.shape.dims[1:]]))
             graph.append(ir.node("Cast", [inner], {"to": dtype}, outputs=[outer]))
         graph.outputs[index] = outer

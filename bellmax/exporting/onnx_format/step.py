@@ -2,6 +2,7 @@
 
 import dataclasses
 from functools import cached_property
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,8 @@ from bellmax.policies.forward import forward, has_output, observe
 from bellmax.policies.memory import with_rewards
 from bellmax.spaces.fields import nest
 from bellmax.spaces.spec import Spec
+
+_LARGEST = np.finfo(np.float32).max
 
 
 class FloatSpec(Spec):
@@ -57,7 +60,27 @@ def step(learner: Learner, weights: Weights, given: dict[str, Array]) -> dict[st
         legal = None if mask is None else (mask | ~spec.allows_any(mask))[None]
         state = observe(learner, weights, obs, memory)
         scores = learner.logits(weights, obs, mask=legal, memory=state)[0] + given[interface.NOISE]
-    return {"action": _best_action(spec, scores, mask), **outputs}
+    return {
+        "action": _best_action(spec, scores, mask),
+        **outputs,
+        "valid": _is_valid(spec, stored, mask),
+    }
+
+
+def _is_valid(spec: Spec, stored: list[Array], mask: Array | None) -> Array:
+    """Checks that each number is finite, each category is known, and some action is legal."""
+    faults = [] if mask is None else [~spec.allows_any(mask)]
+    for index, value in enumerate(stored):
+        sizes: Any
+        if spec.columns:  # In a table, NaN is a missing value.
+            sizes, has_gaps = len(spec.columns[index].labels), True
+        else:
+            sizes, has_gaps = np.array(spec.fields[index].sizes), spec.fields[index].gaps
+        if np.any(sizes):
+            faults.append((value < 0) | (value >= np.float32(sizes)))
+        elif value.dtype.kind == "f":
+            faults.append(jnp.abs(value) > _LARGEST if has_gaps else ~(jnp.abs(value) < _LARGEST))
+    return sum((fault.astype(jnp.float32).sum() for fault in faults), jnp.zeros(())) < 0.5
 
 
 def _stored_values(spec: Spec, given: dict[str, Array]) -> list[Array]:

@@ -90,7 +90,8 @@ def write(source: Mapping[str, Any] | Path, folder: Path, options: ImportOptions
     spec = dataclasses.replace(spec, **actions.spec_entries(labels, fields.get("mask")))
     fields |= {role: x.reshape(count, *spec.obs_shape) for role, x in observed.items()}
     first = np.append(True, (fields["terminated"] | fields["truncated"])[:-1])
-    episodes.write(Rows(first=first, numbers=numbers, **fields), spec, report, folder, options)
+    rows = Rows(first=first, numbers=numbers, **fields)
+    episodes.write(rows, spec, report, folder, options, has_timeouts=True)
 
 
 def _load_npz(path: Path) -> dict[str, Any]:

@@ -20,7 +20,6 @@ from bellmax.datasets.stream import Stream
 from bellmax.envs import Envs
 from bellmax.envs.lookup import usual_protocol
 from bellmax.envs.seeds import derive_seed
-from bellmax.envs.spaces import require_all_fields
 from bellmax.envs.statistics import EpisodeStatistics
 from bellmax.errors import UserError
 from bellmax.offline.importing.scripts import Script
@@ -116,7 +115,7 @@ def collect(
         epsilon = (options.epsilon or 0.0) if script else 1.0
     task, seed = config.task(), derive_seed(options.seed, "collect")
     if not policy:
-        require_all_fields(task.spec)
+        task.refuse_flaws()
     bridge = Bridge(task.spec, policy.learner.spec if policy else task.spec, task.name)
     with (
         drafting(out, layout.MANIFEST) as folder,

@@ -20,11 +20,24 @@ from bellmax.spaces.spec import Spec
 # A larger share of dropped rows, or a larger relative change of the mean return, gets a warning.
 _MAX_DROPPED = 0.02
 _MAX_RETURN_CHANGE = 0.01
+_MAX_SKIPPED = 0.2  # Training may leave out this share of the steps, at time limits.
 _BLOCK_BYTES = 1 << 25
 
 
-def write(rows: Rows, spec: Spec, report: Report, folder: Path, options: ImportOptions) -> None:
-    """Writes the rows as a data set. No row is lost and no state assumed unless `options` ask."""
+def write(
+    rows: Rows,
+    spec: Spec,
+    report: Report,
+    folder: Path,
+    options: ImportOptions,
+    *,
+    has_timeouts: bool = False,
+) -> None:
+    """Writes the rows as a data set. No row is lost and no state assumed unless `options` ask.
+
+    With `has_timeouts`, unfinished episodes were ended by a time limit. A last step without a next
+    state then counts in the returns, and training leaves it out, unless it is a special step.
+    """
     if options.share < 1:
         units = rows.first.cumsum() if rows.clusters is None else rows.clusters
         kept = is_sampled(units, options.share)
@@ -36,12 +49,13 @@ def write(rows: Rows, spec: Spec, report: Report, folder: Path, options: ImportO
     _align_rewards(rows, closing, options)
     source_mean = _mean_return(rows, closing)
     _fold_in_closing_rows(rows, closing, report)
-    is_step = _find_steps(rows, closing, report, options)
+    skips_last = has_timeouts and not options.last_row and _has_ordinary_last_rows(rows)
+    is_step = _find_steps(rows, closing, report, options, skips_last=skips_last)
     index = _cut(rows, is_step, report, options)
     _compare_returns(source_mean, rows.reward, index, report)
     if options.check_propensities:
         propensities.check(rows, spec)
-    report.finish(_store(rows, index, spec, folder, options.share))
+    report.finish(_store(rows, index, spec, folder, options.share, skips_last=skips_last))
 
 
 def _find_closing_rows(rows: Rows) -> np.ndarray:
@@ -107,8 +121,18 @@ def _lacks_successor(rows: Rows) -> np.ndarray:
     return rows.ends & ~rows.terminated & (rows.next_obs is None)
 
 
+def _has_ordinary_last_rows(rows: Rows) -> bool:
+    """Checks that the rows without a successor are a small sample of steps like any other."""
+    is_last = _lacks_successor(rows)
+    if not is_last.any() or is_last.mean() > _MAX_SKIPPED or (is_last & rows.first).any():
+        return False
+    last, before = rows.reward[is_last], rows.reward[_of_next_row(is_last)]
+    error = np.sqrt(np.var(before) / len(last) + np.var(rows.reward[~is_last]) / len(last))
+    return bool(abs(last.mean() - before.mean()) <= 4 * error + 1e-6 * abs(before.mean()))
+
+
 def _find_steps(
-    rows: Rows, closing: np.ndarray, report: Report, options: ImportOptions
+    rows: Rows, closing: np.ndarray, report: Report, options: ImportOptions, *, skips_last: bool
 ) -> np.ndarray:
     """Flags the rows that become steps. The others are refused, or reported if `options` allow."""
     no_action, empty = rows.action < 0, np.isnan(rows.reward)
@@ -129,14 +153,14 @@ def _find_steps(
             "have no action. Add --missing_action=keep if that is an action, as for a control "
             "group, or --missing_action=drop.",
         )
-    if not options.last_row:
+    if not (options.last_row or skips_last):
         rows.refuse(
             unfinished,
             "end an unfinished episode, and the state that they led to is unknown. Give the next "
             "observations, or add --last_row=step to take the state as unchanged, or "
             "--last_row=state to use such a row only as a state, without its reward.",
         )
-    is_step = complete if options.last_row == "step" else complete & ~unfinished
+    is_step = complete & ~unfinished if options.last_row == "state" else complete
     state_only = complete & ~is_step & _of_previous_row(is_step & ~rows.ends)
     report.drop("no action", no_action.sum())
     report.drop("no reward", no_reward.sum())
@@ -148,10 +172,13 @@ def _find_steps(
             f"{share:.0%} of the rows lack an action or a reward and were dropped. That biases "
             "every result, unless they are missing at random."
         )
+    use = "is kept, and is assumed to leave the state unchanged. --next_obs gives the true state."
+    if skips_last:
+        use = "counts in the returns, and training leaves it out."
     report.note(
         is_step & unfinished,
-        "episode(s) are unfinished, and the state after their last step is unknown. That step is "
-        "kept, and is assumed to leave the state unchanged. --next_obs gives the true state.",
+        "episode(s) are unfinished, and the state after their last step is unknown. "
+        f"That step {use}",
     )
     report.note(state_only, "episode(s) are unfinished. Their last rows only serve to bootstrap.")
     return is_step
@@ -191,11 +218,14 @@ def _compare_returns(source: float, reward: np.ndarray, index: np.ndarray, repor
         )
 
 
-def _store(rows: Rows, index: np.ndarray, spec: Spec, folder: Path, share: float) -> Writer:
+def _store(
+    rows: Rows, index: np.ndarray, spec: Spec, folder: Path, share: float, *, skips_last: bool
+) -> Writer:
     """Writes each episode's steps and, unless it terminated, its final state."""
     arrays = rows.step_arrays()
     is_assumed = _lacks_successor(rows)[index["start"] + index["length"] - 1]
     optional = [*arrays, "assumed"] if is_assumed.any() else list(arrays)
+    optional += ["unknown"] if skips_last else []
     writer = Writer(folder, spec, propensities="propensity" in arrays, extras=optional, share=share)
     sizes = index["length"] + ~index["terminated"]
     writer.require_room(sizes.sum() / share)  # It takes the number of rows before sampling.
@@ -215,7 +245,9 @@ def _store(rows: Rows, index: np.ndarray, spec: Spec, folder: Path, share: float
         keys = {name: x for name, x in rows.arrays().items() if name in layout.EPISODE_EXTRAS}
         extras = {name: x[episodes["start"]] for name, x in keys.items()}
         flags = episodes["terminated"], episodes["opens"]
-        writer.add(block | {"assumed": is_copy}, episodes["length"], *flags, **extras)
+        writer.add(
+            block | {"assumed": is_copy, "unknown": is_copy}, episodes["length"], *flags, **extras
+        )
     return writer
 
 

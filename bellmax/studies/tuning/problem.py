@@ -11,13 +11,15 @@ from bellmax.datasets import Dataset
 from bellmax.errors import UserError, some
 from bellmax.presets.resolve import describe_given
 from bellmax.runs import resume
-from bellmax.settings import flatten
+from bellmax.settings import flatten, override
 from bellmax.settings.tree import walk
 from bellmax.settings.values import parse_seeds, to_text
 from bellmax.storage.studies import Planned, SearchRecord, Trial, read_search
 from bellmax.studies.jobs import Job, configure, make_job
 from bellmax.studies.tuning.default_space import default_space
 from bellmax.studies.tuning.space import parse_space
+
+_UNITS = "agent.in_reward_units"
 
 _log = logging.getLogger("bellmax")
 
@@ -44,6 +46,7 @@ class Problem:
         self.confirm_seeds = _parse_confirm_seeds(confirm_seeds, self.seeds)
         _check_flags(given)
         self.space = default_space(given) if add_usual or not search else {}
+        self._around_preset = self.space.keys() - search.keys()
         self.space |= parse_space(search, given)
         if not self.space:
             raise UserError(
@@ -79,7 +82,13 @@ class Problem:
         return Trial(number, point, {n: value for n, value in point.items() if n not in skipped})
 
     def config(self, trial: Trial) -> Config:
-        return self.start if trial.number == 0 else presets.configure(self._fixed | trial.values)
+        config = self.start if trial.number == 0 else presets.configure(self._fixed | trial.values)
+        if not isinstance(listed := flatten(config).get(_UNITS), list):
+            return config
+        # The default space lies around the preset's values, so it is in their units.
+        return override(
+            config, {_UNITS: [n for n in listed if f"agent.{n}" not in self._around_preset]}
+        )
 
     def jobs(self, trial: Trial, stage: str, seeds: Iterable[int]) -> list[Job]:
         """Returns a trial's job for each seed, in the subfolder `stage`."""

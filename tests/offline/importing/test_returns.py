@@ -101,6 +101,17 @@ def test_a_reward_is_lost_only_where_a_flag_says_so(text, options, flag, whole, 
     assert f"is {rest}, and the source's is {expected:g}" in cut.origin["warnings"][-1]
 
 
+def test_a_timeouts_last_step_counts_in_the_return_but_is_not_learned_from():
+    time = np.arange(60) % 10
+    arrays = {"observations": 1.0 * time, "actions": time % 2, "rewards": np.ones(60)}
+    episodes = bellmax.import_data(arrays | {"timeouts": time == 9}, out="a").episodes
+    assert episodes.returns().tolist() == [10] * 6
+    batch = episodes.learnable().windows(np.arange(episodes.learnable().steps))
+    assert len(batch.obs) == 54 and (batch.next_obs == batch.obs + 1).all()
+    with pytest.raises(bellmax.UserError, match="--last_row=step"):  # Only the last step pays.
+        bellmax.import_data(arrays | {"timeouts": time == 9, "rewards": 1.0 * (time == 9)}, out="b")
+
+
 def test_arrays_lose_no_reward_unless_a_flag_says_so():
     arrays = {"observations": [0.0, 1, 2], "actions": [0, 1, 0], "rewards": [1, 2, 4.0]}
     arrays["timeouts"] = [0, 0, 1]

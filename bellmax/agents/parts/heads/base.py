@@ -85,6 +85,11 @@ class Head(Part):
         """Whether its loss is robust to outliers, so that `mean` underrates rare, large returns."""
         return False
 
+    @property
+    def loss_power(self) -> int:
+        """The unit of the loss that trains `mean`, as a power of the reward's unit."""
+        return 0 if self.gives_logits else 2
+
     def levels(self, role: Role, batch_size: int, key: Array | None) -> Array | None:
         """Returns the quantile levels to feed to the network, [B, N], or None if it takes none.
 
@@ -166,7 +171,10 @@ class Scalar(Head, name="scalar"):
     distributional = False
 
     kappa: float | None = setting(
-        1.0, "The Huber loss's threshold. none gives half the squared error.", above=0
+        1.0,
+        "The Huber loss's threshold. none gives half the squared error.",
+        above=0,
+        reward_power=1,
     )
 
     @property

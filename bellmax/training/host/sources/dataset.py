@@ -25,6 +25,7 @@ class DatasetSource(HostSource):
 
     def __init__(self, learner: ReplayLearner, config: Config, episodes: Episodes) -> None:
         require_built_in_replay(learner, "--data", "Use --agent.replay=uniform or prioritized.")
+        episodes = episodes.learnable()
         self._learner, self._batch_size, self._episodes = learner, own_batch_size(config), episodes
         self._sampler: PrioritySampler | None = None
         self.needs = {}
