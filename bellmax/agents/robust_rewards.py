@@ -22,9 +22,11 @@ _ORDINARY_SHARE = 0.1  # Without a gain, ordinary rewards are at least this shar
 _HORIZONS = (5, 100)  # The range of horizons over which a penalty must outweigh ordinary rewards.
 
 _RATE_PER_ROOT_STEP = 0.006  # How fast the pressure changes, times the root of the batch size.
-_TOLERATED = 0.1  # The greedy action may meet the clip this often, relative to any action.
+_TOLERATED = 0.02  # The greedy action may meet the clip this often, relative to any action.
+_LEAST_GREEDY = 0.1  # A smaller share of greedy steps is too noisy to divide by.
 _GRACE = 4  # The pressure that an untrained network builds up before it avoids the penalty.
-_MOST_PRESSURE = 80  # Its exponential stays finite.
+_OVERSHOOT = 3  # A clip that only just deters would leave the policy on the edge.
+_MOST_PRESSURE = 30  # The clip's factor stays finite.
 
 
 class RobustRewards(NamedTuple):
@@ -85,11 +87,12 @@ class RobustRewards(NamedTuple):
     def loosened(self, is_clipped: Array, is_greedy: Array) -> "RobustRewards":
         """Loosens the clip if greedy actions keep meeting it. Both arguments are flags, [B]."""
         greedy_share = (is_clipped & is_greedy).sum() / jnp.maximum(is_clipped.sum(), 1)
-        relative = jnp.minimum(greedy_share / jnp.maximum(is_greedy.mean(), _TOLERATED), 2)
+        relative = jnp.minimum(greedy_share / jnp.maximum(is_greedy.mean(), _LEAST_GREEDY), 2)
         change = _RATE_PER_ROOT_STEP * is_clipped.size**0.5 * (relative - _TOLERATED)
         pressure = jnp.clip(self.pressure + is_clipped.any() * change, 0, _MOST_PRESSURE)
         pressure = pressure.astype(jnp.float32)
-        return self._replace(pressure=pressure, slack=jnp.maximum(self.slack, pressure - _GRACE))
+        slack = jnp.maximum(self.slack, _OVERSHOOT * (pressure - _GRACE))
+        return self._replace(pressure=pressure, slack=slack)
 
     def _centred(self, reward: Array, discount: Array) -> Array:
         return reward - self.offset * (1 - discount)
@@ -106,10 +109,11 @@ class RobustRewards(NamedTuple):
 def _offset(reward: Array, discount: Array) -> Array:
     """Fits the offset that makes the rewards smallest. Returns 0 unless they become much smaller.
 
-    Constant rewards are left alone: with a constant cost, values that start at 0 are optimistic,
-    which makes an agent explore.
+    A constant cost is left alone: values that start at 0 are then optimistic, which makes an agent
+    explore.
     """
     decay = 1 - discount
     offset = (reward * decay).sum() / jnp.maximum(jnp.square(decay).sum(), 1e-12)
     left, size = jnp.std(reward - offset * decay), jnp.abs(reward).min()
-    return jnp.where((_ROUNDING * size < left) & (_OFFSET_STDS * left < size), offset, 0)
+    is_wanted = (offset > 0) | (_ROUNDING * size < left)
+    return jnp.where(is_wanted & (_OFFSET_STDS * left < size), offset, 0)

@@ -91,8 +91,11 @@ def forget_other_rewards(state: Any, agent: Agent, largest_reward: float) -> Any
     """
     if not (rewards := state.weights.collection(REWARDS)):
         return state
-    inherited = float(RewardStatistics(*np.asarray(rewards["all"])).largest)
+    statistics = RewardStatistics(*np.asarray(rewards["all"]))
+    inherited = float(statistics.largest)
     largest = min(largest_reward * agent.reward_scale, agent.reward_clip or np.inf)
+    if offset := float(rewards.get(ROBUST, {}).get("offset", 0)):  # The statistics are without it.
+        largest = max(abs(largest - abs(offset) * (1 - agent.gamma)), inherited)
     if inherited and is_same_scale(largest / inherited):
         return state
 

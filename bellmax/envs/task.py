@@ -184,7 +184,7 @@ class Task:
           UserError: if several copies cannot be open at once.
         """
         warning, conflict = self._backend.examine(two_copies=count > 1)
-        if warning:
+        if warning and not self._backend.flaws():  # A flaw has a more exact message.
             logging.getLogger("bellmax").warning(warning)
         if not conflict:
             return

@@ -17,6 +17,7 @@ from bellmax.hardware.hosts import Topology
 from bellmax.launch.evaluate import describe_returns, show_return
 from bellmax.launch.flags import CommandLine, as_settings
 from bellmax.launch.options import JSON, option, parameters
+from bellmax.presets.resolve import MEMORY_SIZE, takes_memory_size
 from bellmax.runs import curve
 from bellmax.settings import flatten, synonyms
 from bellmax.settings.base import fields
@@ -49,6 +50,8 @@ def main(arguments: Sequence[str]) -> None:
     # Choosing the preset builds the environment, which may need its arguments.
     names = [argument.lstrip("-").partition("=")[0] for argument in line.unknown]
     line.define(option(name, None, _ARGUMENT_HELP) for name in names if name.startswith("env."))
+    if MEMORY_SIZE in names and takes_memory_size(line.given):
+        line.define([option(MEMORY_SIZE, None, "Short for --agent.memory.size. none has no RNN.")])
     top_level = {n: text for n, text in line.given.items() if n not in fields(Topology)}
     out = line.given.get("out")
     known = presets.expand(top_level, out)

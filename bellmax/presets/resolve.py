@@ -18,6 +18,8 @@ from bellmax.settings.values import read_json
 
 Folder: TypeAlias = str | os.PathLike[str] | None
 
+MEMORY_SIZE = "agent.memory_size"
+
 _JSON_WORDS = {"true": "true", "false": "false", "none": "null"}
 
 
@@ -78,6 +80,12 @@ def is_offline(given: Mapping[str, Any]) -> bool:
     return bool(read_setting("data", given))
 
 
+def takes_memory_size(given: Mapping[str, Any]) -> bool:
+    """Whether the agent has the shorthand that sizes or removes an actor-critic's RNN."""
+    name = given.get("agent") or str(given.get("preset")).partition("/")[0]
+    return name in ("recurrent_ac", "recurrent_ppo")
+
+
 def _normalize(given: Mapping[str, Any], out: Folder) -> tuple[Flat, Flat, bool]:
     """Adds a user's own preset and the source's task, and moves each `env.NAME` to `env_args`.
 
@@ -96,6 +104,10 @@ def _normalize(given: Mapping[str, Any], out: Folder) -> tuple[Flat, Flat, bool]
         given = {**own, **given}
     source, has_begun = inherited.read_source(given, out)
     given = inherited.task(given, source) | given
+    if takes_memory_size(given) and MEMORY_SIZE in given:
+        size = given.pop(MEMORY_SIZE)
+        is_none = str(size).lower() == "none"
+        given |= {"agent.memory": None} if is_none else {"agent.memory.size": size}
     for key in [key for key in given if key.startswith("env.")]:
         known, argument = env_arguments(given), key.removeprefix("env.")
         if argument not in known:

@@ -103,7 +103,8 @@ def _dead_network(loop: Loop, agent: Mapping[str, Any], policy: Policy) -> Itera
         return
     policy.weights = loop.state.weights
     scores = policy.predict_packed(obs).scores
-    if np.ptp(scores, axis=0).max() <= 1e-6 * np.abs(scores).max():
+    rounding = min(1e-6 * np.abs(scores).max(), 1e-3 * np.ptp(scores))  # Values may have an offset.
+    if np.ptp(scores, axis=0).max() <= rounding:
         cure = "Try a lower --agent.optimizer.learning_rate"
         if not loop.config.agent.normalize:
             cure += ", or --agent.normalize"

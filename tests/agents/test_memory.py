@@ -341,7 +341,6 @@ def test_picking_rows_has_the_gradient_of_plain_indexing():
     ("agent", "settings", "cure"),
     [
         ("r2d2", {"agent.memory_size": 8}, "Did you mean --agent.memory.size?"),
-        ("recurrent_ppo", {"agent.memory_size": 8}, "Did you mean --agent.memory.size?"),
         ("pqn", {"agent.ensemble": "bootstrap"}, "bootdqn"),
         ("dqn", {"agent.ensemble": "5"}, "bootstrap, none. Give a number to one of its"),
         ("dqn", {"agent.memory": "--dry_run"}, "needs a value"),
@@ -352,3 +351,13 @@ def test_the_error_for_a_likely_mistake_names_the_fix(agent, settings, cure):
     with pytest.raises(bellmax.UserError) as error:
         bellmax.configure(agent=agent, env="CartPole-v1", settings=settings)
     assert cure in str(error.value)
+
+
+def test_an_actor_critics_memory_size_is_short_for_the_size_of_its_rnn_or_for_none(cli):
+    def memory(size):
+        settings = {"agent": "recurrent_ppo", "env": "CartPole-v1", "agent.memory_size": size}
+        return bellmax.configure(settings=settings).agent.memory
+
+    assert memory(8).size == 8 and memory(None) is None
+    flags = "--agent=recurrent_ppo", "--env=CartPole-v1", "--agent.memory_size=0", "--dry_run"
+    assert "--agent.memory.size must be at least 1" in cli("train", *flags)[2]

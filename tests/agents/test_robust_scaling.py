@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from bellmax import agents
 from bellmax.agents.normalization import denormalized, normalized, unit_of
 from bellmax.agents.robust_rewards import RobustRewards
+from bellmax.agents.units import forget_other_rewards
+from bellmax.agents.value.learner import ValueState
 from bellmax.networks import Scaler
 from bellmax.networks.inputs import widen
 from tests.agents import exhaustive
@@ -75,6 +77,13 @@ def test_removing_an_offset_keeps_the_returns_of_episodes_that_end_or_go_on():
     assert_allclose(denormalized(weights, unclipped), reward[:3] @ [1, 0.9, 0.81], 1e-5)
 
 
+def test_fine_tuning_keeps_the_offset_only_for_rewards_that_have_it_too():
+    state = ValueState(observed(np.float32([1e4, 1e4 + 1])), None, None, None)
+    agent = agents.DQN(gamma=0.9)
+    assert denormalized(forget_other_rewards(state, agent, 1e4 + 1).weights, 0) > 9e4
+    assert denormalized(forget_other_rewards(state, agent, 1).weights, 0) == 0
+
+
 @pytest.mark.parametrize(
     ("batches", "lowest"),
     [
@@ -100,6 +109,13 @@ def test_the_clip_loosens_only_while_greedy_actions_meet_it():
         avoided, met = step(avoided, is_clipped, ~is_clipped), step(met, is_clipped, is_clipped)
     assert avoided.slack == 0 and met.slack > np.log(1e6)
     assert step(met, is_clipped, ~is_clipped).slack == met.slack
+
+
+def test_a_penalty_that_is_avoided_does_not_hide_a_rarer_one_that_is_met():
+    state, steps, step = RobustRewards.initial(), jnp.arange(64), jax.jit(RobustRewards.loosened)
+    for _ in range(2_000):
+        state = step(state, steps < 21, (steps >= 20) & (steps < 45))
+    assert state.slack > np.log(1e6)
 
 
 class Gauge(gymnasium.Env):
