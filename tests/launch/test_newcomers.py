@@ -140,14 +140,15 @@ CURE = ["--agent.explore=epsilon_greedy", "--agent.explore.floor=0.01"]
     ("changes", "warning"),
     [
         (["--eval_stochastic"], None),
-        (["--agent.noise=none"], "Nothing explores"),
+        (["--agent.noise=none"], None),
+        (["--agent.noise=none", "--agent.explore=greedy"], "Nothing explores"),
         (["--agent.noise=none", "--epsilon=0"], "Nothing explores"),
         (["--agent.noise=none", *CURE], None),
         (["--agent.noise=none", *CURE, "--eval_stochastic"], "--eval_stochastic has no effect"),
         (["--agent.noise=none", "--agent.explore=boltzmann", "--eval_stochastic"], None),
     ],
 )
-def test_rainbow_without_noise_gets_an_exploration_warning(cli, changes, warning):
+def test_rainbow_gets_a_warning_only_if_the_flags_rule_out_exploration(cli, changes, warning):
     status, _, err = cli("train", "--agent=rainbow", "--env=CartPole-v1", "--dry_run", *changes)
     assert status == 0
     for text in ("Nothing explores", "--eval_stochastic has no effect"):

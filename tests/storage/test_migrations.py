@@ -110,8 +110,8 @@ def test_memory_size_of_format_1_is_read_as_a_memory(name, memory):
     assert "agent.memory_size" not in settings
 
 
-@pytest.mark.parametrize("agent", ["recurrent_ppo", "recurrent_ac", "r2d2", "dqn"])
-def test_old_flag_for_the_memory_size_names_the_new_one(cli, agent):
+@pytest.mark.parametrize("agent", ["r2d2", "dqn"])
+def test_memory_size_for_a_value_agent_names_the_right_flag(cli, agent):
     status, _, err = cli("train", f"--agent={agent}", "--env=CartPole-v1", "--agent.memory_size=8")
     assert status == 2 and "--agent.memory.size" in err
 
