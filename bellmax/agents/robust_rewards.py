@@ -109,11 +109,9 @@ class RobustRewards(NamedTuple):
 def _offset(reward: Array, discount: Array) -> Array:
     """Fits the offset that makes the rewards smallest. Returns 0 unless they become much smaller.
 
-    A constant cost is left alone: values that start at 0 are then optimistic, which makes an agent
-    explore.
+    Constant rewards are left alone. With them, all that matters is when episodes end.
     """
     decay = 1 - discount
     offset = (reward * decay).sum() / jnp.maximum(jnp.square(decay).sum(), 1e-12)
     left, size = jnp.std(reward - offset * decay), jnp.abs(reward).min()
-    is_wanted = (offset > 0) | (_ROUNDING * size < left)
-    return jnp.where(is_wanted & (_OFFSET_STDS * left < size), offset, 0)
+    return jnp.where((_ROUNDING * size < left) & (_OFFSET_STDS * left < size), offset, 0)
