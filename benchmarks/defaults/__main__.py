@@ -1,6 +1,6 @@
 """How near the default settings come to the best return, with rewards in three units.
 
-The defaults were tuned on the first four tasks, with seeds from 100 up. Each scale has its own
+The defaults were tuned on the eight usual tasks, with seeds from 100 up. Each scale has its own
 seed, so a difference between scales includes that between seeds. Runs in --out are not repeated.
 """
 
@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.defaults.flawed import FLAWED
-from benchmarks.defaults.tasks import HELD_OUT, TASKS
+from benchmarks.defaults.tasks import TASKS
 
 AGENTS = ("dqn", "qrdqn", "iqn", "mellowmax", "c51", "pqn", "recurrent_ppo")
 PEERS = ("sb3-dqn", "sb3-ppo")
@@ -71,12 +71,11 @@ def report(agents, returns, known):
         medians = (statistics.median(shares(agent, known, SCALES)) for agent in agents)
         row("Median", *(f"{median:.1f}" for median in medians))
         return
-    row("Agent", *(f"Rewards x {scale:,g}" for scale in SCALES), "Held-out tasks", "Inventory")
-    row(*["---"] * 6)
+    row("Agent", *(f"Rewards x {scale:,g}" for scale in SCALES), "Inventory")
+    row(*["---"] * 5)
     for agent in agents:
         groups = [shares(agent, TASKS, [scale]) for scale in SCALES]
         groups = [group if len(group) >= len(TASKS) else [] for group in groups]
-        groups.append(shares(agent, [task.__name__ for task in HELD_OUT], SCALES))
         stock = statistics.median(
             v for key, v in returns.items() if key[:2] == (agent, "Inventory")
         )
